@@ -1,0 +1,1 @@
+//! Twinpath's demo and benchmarks.

@@ -1,0 +1,1 @@
+//! Twinpath's packet code, and typed access to its tables.

@@ -1,0 +1,1 @@
+//! Network namespaces and veth topologies for tests and demos.

@@ -1,0 +1,3 @@
+//! Firewall rules and services, compiled into twinpath's tables.
+
+pub mod rule;

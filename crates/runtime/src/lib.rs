@@ -1,0 +1,1 @@
+//! A running twinpath instance: configuration, ports, workers and control.

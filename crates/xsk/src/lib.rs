@@ -1,0 +1,1 @@
+//! AF_XDP sockets, UMEM and rings behind a safe batch API.
