@@ -1,3 +1,10 @@
 //! Firewall rules and services, compiled into twinpath's tables.
 
+pub mod diagnostic;
+pub mod load;
+pub mod maglev;
+mod parse;
 pub mod rule;
+pub mod service;
+pub mod set;
+pub mod text;

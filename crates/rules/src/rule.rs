@@ -1,6 +1,25 @@
 //! A firewall rule as a value.
 
+use std::fmt;
+
 use ipnet::IpNet;
+
+pub(crate) const ICMPV4: u8 = 1;
+pub(crate) const TCP: u8 = 6;
+pub(crate) const UDP: u8 = 17;
+pub(crate) const ICMPV6: u8 = 58;
+pub(crate) const SCTP: u8 = 132;
+
+/// The protocols that the rule language knows by name.
+pub(crate) const PROTOCOL_NAMES: [(&str, Protocol); 7] = [
+    ("tcp", Protocol::Number(TCP)),
+    ("udp", Protocol::Number(UDP)),
+    ("icmp", Protocol::Icmp),
+    ("icmpv4", Protocol::Number(ICMPV4)),
+    ("icmpv6", Protocol::Number(ICMPV6)),
+    ("sctp", Protocol::Number(SCTP)),
+    ("any", Protocol::Any),
+];
 
 /// What becomes of a packet that a rule matches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -53,4 +72,62 @@ pub struct Rule {
     pub to: Endpoint,
     /// Only with an ICMP protocol, and never with ports.
     pub icmp_type: Option<u8>,
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Allow => "allow",
+            Self::Drop => "drop",
+        })
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let named = PROTOCOL_NAMES.iter().find(|(_, named)| named == self);
+        match (named, self) {
+            (Some((name, _)), _) => f.pad(name),
+            (None, Self::Number(number)) => number.fmt(f),
+            (None, _) => unreachable!("only a number can lack a name"),
+        }
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.net {
+            None => write!(f, "any")?,
+            Some(net) if net.prefix_len() == net.max_prefix_len() => write!(f, "{}", net.addr())?,
+            Some(net) => write!(f, "{net}")?,
+        }
+        match self.ports {
+            None => Ok(()),
+            Some(Ports { first, last }) if first == last => write!(f, " port {first}"),
+            Some(Ports { first, last }) => write!(f, " port {first}-{last}"),
+        }
+    }
+}
+
+/// The rule in the rule language; it parses back to the same value.
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.action)?;
+        match (self.protocol, self.from.net.or(self.to.net)) {
+            (Protocol::Any, _) => {}
+            // By name, these pairs are refused as a slip.
+            (Protocol::Number(number @ ICMPV4), Some(IpNet::V6(_)))
+            | (Protocol::Number(number @ ICMPV6), Some(IpNet::V4(_))) => write!(f, " {number}")?,
+            (protocol, _) => write!(f, " {protocol}")?,
+        }
+        for (keyword, endpoint) in [("from", self.from), ("to", self.to)] {
+            if endpoint != Endpoint::default() {
+                write!(f, " {keyword} {endpoint}")?;
+            }
+        }
+        match self.icmp_type {
+            Some(icmp_type) => write!(f, " type {icmp_type}"),
+            None => Ok(()),
+        }
+    }
 }
