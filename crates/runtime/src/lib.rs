@@ -1,1 +1,3 @@
 //! A running twinpath instance: configuration, ports, workers and control.
+
+pub mod config;

@@ -1,0 +1,186 @@
+//! A balancer's section: services and their backends.
+
+use std::net::{IpAddr, SocketAddr};
+
+use twinpath_rules::diagnostic::quote;
+use twinpath_rules::service::{Backend, Protocol, Service};
+
+use super::choice::Choices;
+use super::walk::{Item, Table, Walker};
+use super::{Balancer, MAX_BACKENDS, MAX_SERVICE_BACKENDS, MAX_SERVICES};
+
+/// RFC 5382, REQ-5: two hours and four minutes, so that default keep-alives arrive in time.
+const TCP_IDLE_SECONDS: u32 = 7440;
+/// RFC 4787, REQ-5.
+const UDP_IDLE_SECONDS: u32 = 120;
+const MAX_IDLE_SECONDS: u32 = 1_000_000;
+const MAX_WEIGHT: u32 = 1000;
+
+const PROTOCOLS: Choices<Protocol> = Choices {
+    what: "a protocol that can be balanced",
+    words: &[("tcp", Protocol::Tcp), ("udp", Protocol::Udp)],
+    unavailable: &[],
+};
+
+/// Counts over all balancers of the file.
+#[derive(Default)]
+pub(super) struct Totals {
+    services: usize,
+    backends: usize,
+}
+
+pub(super) fn read(walker: &mut Walker, table: &Table, totals: &mut Totals) -> Balancer {
+    walker.check_keys(table, &["service", "tcp_idle_seconds", "udp_idle_seconds"]);
+    let mut seconds = |key| walker.integer(table.get(key)?, 1..=MAX_IDLE_SECONDS);
+    let tcp_idle_seconds = seconds("tcp_idle_seconds").unwrap_or(TCP_IDLE_SECONDS);
+    let udp_idle_seconds = seconds("udp_idle_seconds").unwrap_or(UDP_IDLE_SECONDS);
+
+    let mut services = Vec::new();
+    for item in walker.list(table.get("service")) {
+        totals.services += 1;
+        if !walker.within(item, totals.services, MAX_SERVICES, "services") {
+            break;
+        }
+        services.extend(service(walker, item, &services, totals));
+    }
+    Balancer {
+        services,
+        tcp_idle_seconds,
+        udp_idle_seconds,
+    }
+}
+
+fn service(
+    walker: &mut Walker,
+    item: Item,
+    earlier: &[Service],
+    totals: &mut Totals,
+) -> Option<Service> {
+    let table = walker.table(item, &["address", "protocol", "backends"])?;
+    let protocol = match table.get("protocol") {
+        None => Some(Protocol::Tcp),
+        given => walker.choice(given, &PROTOCOLS),
+    };
+    let address_item = walker.required(&table, "address", "203.0.113.10:80")?;
+    let address = address(walker, address_item, None)?;
+    let backends = backends(walker, &table, address, totals);
+    let protocol = protocol?;
+
+    let is_same = |other: &Service| (other.address, other.protocol) == (address, protocol);
+    if earlier.iter().any(is_same) {
+        walker.error(
+            address_item.span(),
+            format!("the {protocol} service {address} appears twice"),
+            "list all its backends in one service",
+        );
+    } else if backends.iter().all(|backend| backend.weight == 0) {
+        walker.warn(
+            address_item.span(),
+            format!("{address} has no backends that take new flows, and will drop them"),
+            "list one in `backends`, with a weight of 1 or more",
+        );
+    }
+    Some(Service {
+        address,
+        protocol,
+        backends,
+    })
+}
+
+fn backends(
+    walker: &mut Walker,
+    table: &Table,
+    service: SocketAddr,
+    totals: &mut Totals,
+) -> Vec<Backend> {
+    let mut backends: Vec<Backend> = Vec::new();
+    for (count, item) in (1..).zip(walker.list(table.get("backends"))) {
+        totals.backends += 1;
+        if !walker.within(item, totals.backends, MAX_BACKENDS, "backends in all")
+            || !walker.within(item, count, MAX_SERVICE_BACKENDS, "backends in a service")
+        {
+            break;
+        }
+        let Some(backend @ Backend { address, .. }) = backend(walker, item, service.port()) else {
+            continue;
+        };
+        if address.is_ipv4() != service.is_ipv4() {
+            walker.error(
+                item.span(),
+                format!("the backend {address} and its service {service} differ in IP version"),
+                "use backends of the service's IP version, and one service for each version",
+            );
+        } else if backends.iter().any(|other| other.address == address) {
+            walker.error(
+                item.span(),
+                format!("the backend {address} appears twice"),
+                format!("for a larger share, write `{{ address = \"{address}\", weight = 2 }}`"),
+            );
+        }
+        backends.push(backend);
+    }
+    backends
+}
+
+fn backend(walker: &mut Walker, item: Item, service_port: u16) -> Option<Backend> {
+    let (address_item, weight) = if item.is_table() {
+        let table = walker.table(item, &["address", "weight"])?;
+        let address = walker.required(&table, "address", "198.51.100.2:8080")?;
+        (address, table.get("weight"))
+    } else {
+        (item, None)
+    };
+    let weight = weight.and_then(|item| walker.integer(item, 0..=MAX_WEIGHT));
+    Some(Backend {
+        address: address(walker, address_item, Some(service_port))?,
+        weight: weight.unwrap_or(1) as u16,
+    })
+}
+
+fn address(walker: &mut Walker, item: Item, default_port: Option<u16>) -> Option<SocketAddr> {
+    let text = walker.string(item)?;
+    parse_address(text.trim(), default_port)
+        .map_err(|(fault, help)| {
+            walker.error(item.span(), format!("{} {fault}", quote(text)), help)
+        })
+        .ok()
+}
+
+/// The error says what is wrong with the text, and what would work.
+fn parse_address(
+    text: &str,
+    default_port: Option<u16>,
+) -> Result<SocketAddr, (&'static str, String)> {
+    let unbracketed = text
+        .strip_prefix('[')
+        .and_then(|text| text.strip_suffix(']'));
+    let address = match (unbracketed.unwrap_or(text).parse::<IpAddr>(), default_port) {
+        (Ok(ip), Some(port)) => SocketAddr::new(ip, port),
+        (Ok(ip), None) => {
+            let example = SocketAddr::new(ip, 80);
+            return Err(("has no port", format!("add one, as in `{example}`")));
+        }
+        (Err(_), _) => text.parse().map_err(|_| {
+            let help = "write `192.0.2.1:80` or `[2001:db8::1]:80`, with no leading zeros and \
+                        a port from 1 to 65535; host names are not looked up";
+            ("is not an address and port", help.to_owned())
+        })?,
+    };
+
+    let ip = address.ip();
+    let is_broadcast = matches!(ip, IpAddr::V4(ip) if ip.is_broadcast());
+    if address.port() == 0 {
+        Err(("has port 0", "use a port from 1 to 65535".to_owned()))
+    } else if ip.is_unspecified() || ip.is_multicast() || is_broadcast {
+        let help = "use the unicast address that packets are to be sent to";
+        Err(("is not the address of one host", help.to_owned()))
+    } else if ip != ip.to_canonical() {
+        let plain = SocketAddr::new(ip.to_canonical(), address.port());
+        Err(("is an IPv4-mapped address", format!("write `{plain}`")))
+    } else if text.contains('%') {
+        let help = "leave it out: Linux's routes choose the interface";
+        Err(("has a zone", help.to_owned()))
+    } else {
+        Ok(address)
+    }
+}

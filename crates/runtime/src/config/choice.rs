@@ -1,0 +1,134 @@
+//! Settings that are one word out of a few. A file, the command line and JSON spell them alike.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use twinpath_rules::diagnostic::{quote, suggest};
+
+/// A word that is none of the choices.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}; {help}")]
+pub struct UnknownChoice {
+    pub(super) message: String,
+    pub(super) help: String,
+}
+
+/// The words for a setting.
+pub(super) struct Choices<T: 'static> {
+    /// What is chosen, with its article.
+    pub what: &'static str,
+    pub words: &'static [(&'static str, T)],
+    /// Words that are no slip, but that this version cannot honour.
+    pub unavailable: &'static [&'static str],
+}
+
+impl<T: Copy> Choices<T> {
+    pub fn parse(&self, word: &str) -> Result<T, UnknownChoice> {
+        let is_word = |choice: &str| choice.eq_ignore_ascii_case(word.trim());
+        if let Some((_, value)) = self.words.iter().find(|(choice, _)| is_word(choice)) {
+            return Ok(*value);
+        }
+        let message = match self.unavailable.iter().any(|choice| is_word(choice)) {
+            true => format!("{} is not available in this version", quote(word)),
+            false => format!("{} is not {}", quote(word), self.what),
+        };
+        let choices: Vec<_> = self.words.iter().map(|(choice, _)| *choice).collect();
+        let help = suggest(word, &choices);
+        Err(UnknownChoice { message, help })
+    }
+}
+
+macro_rules! choice {
+    (
+        $(#[$doc:meta])*
+        $name:ident, $what:literal, unavailable: $unavailable:expr,
+        { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)+ }
+    ) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        pub enum $name {
+            $($(#[$variant_doc])* #[serde(rename = $word)] $variant,)+
+        }
+
+        impl $name {
+            pub(super) const CHOICES: Choices<Self> = Choices {
+                what: $what,
+                words: &[$(($word, Self::$variant),)+],
+                unavailable: &$unavailable,
+            };
+        }
+
+        impl FromStr for $name {
+            type Err = UnknownChoice;
+
+            fn from_str(word: &str) -> Result<Self, UnknownChoice> {
+                Self::CHOICES.parse(word)
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $word,)+ })
+            }
+        }
+    };
+}
+
+choice! {
+    /// Which engine runs a chain.
+    Placement, "a placement", unavailable: ["hybrid", "split"], {
+        /// Chosen from what the NIC can do.
+        Auto = "auto",
+        /// XDP.
+        Kernel = "kernel",
+        /// Workers on AF_XDP sockets.
+        User = "user",
+    }
+}
+
+choice! {
+    /// How a worker waits for packets.
+    Wait, "a way to wait", unavailable: [], {
+        /// Chosen by twinpath; an idle worker sleeps.
+        Auto = "auto",
+        /// Asleep in `poll`.
+        Poll = "poll",
+        /// Spinning on the ring.
+        Spin = "spin",
+        /// Driving the NIC's queue by preferred busy polling.
+        BusyPoll = "busy-poll",
+    }
+}
+
+choice! {
+    /// When AF_XDP sockets are open.
+    Sockets, "a choice for sockets", unavailable: [], {
+        /// They may close while the chain is in the kernel.
+        Auto = "auto",
+        /// Always.
+        Open = "open",
+    }
+}
+
+choice! {
+    /// Who routes on a host that has policy rules or VRFs.
+    PolicyRules, "a choice for policy rules", unavailable: [], {
+        /// Linux does.
+        Linux = "linux",
+        /// The fast path does, by the main table.
+        Ignore = "ignore",
+    }
+}
+
+choice! {
+    /// What `macswap` does with a frame.
+    MacswapAction, "an action of macswap", unavailable: [], {
+        /// Sends it back out of the same port.
+        Tx = "tx",
+        /// Drops it.
+        Drop = "drop",
+        /// Passes it on.
+        Pass = "pass",
+    }
+}

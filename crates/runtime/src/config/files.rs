@@ -1,0 +1,63 @@
+//! Reads the configuration file and the rule files from disk.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::Path;
+
+use twinpath_rules::diagnostic::{Diagnostic, Document};
+use twinpath_rules::load::{Files, Opened};
+use twinpath_rules::text;
+
+const MAX_CONFIG_BYTES: u64 = 64 << 20;
+
+pub(super) fn read_document(path: &Path) -> Result<Document, Diagnostic> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_CONFIG_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| unreadable(path, &error))?;
+    let name = path.display();
+    if bytes.len() as u64 > MAX_CONFIG_BYTES {
+        let mib = MAX_CONFIG_BYTES >> 20;
+        return Err(Diagnostic::error(
+            format!("{name} is larger than the limit of {mib} MiB for a configuration"),
+            "move rules to a file of their own: `rules = [\"include rules.txt\"]`",
+        ));
+    }
+    let text = text::decode(&bytes);
+    if text.lines().next().is_some_and(|line| line.contains('\0')) {
+        return Err(Diagnostic::error(
+            format!("{name} is not a text file"),
+            "a configuration is TOML, saved as UTF-8 or UTF-16",
+        ));
+    }
+    Ok(Document::new(path, text))
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> Diagnostic {
+    Diagnostic::error(
+        format!("cannot read {}: {error}", path.display()),
+        match error.kind() {
+            io::ErrorKind::PermissionDenied => "make it readable for the user that runs twinpath",
+            _ => "give the path of a configuration file, in TOML",
+        },
+    )
+}
+
+/// Rule files in the file system.
+pub(super) struct Disk;
+
+impl Files for Disk {
+    fn open(&self, path: &Path) -> io::Result<Opened> {
+        // Neither a pipe without a writer nor a terminal may hang a reload.
+        let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+        let file = File::options().read(true).custom_flags(flags).open(path)?;
+        if file.metadata()?.file_type().is_fifo() {
+            return Err(io::Error::other("a reload could not read this pipe again"));
+        }
+        Ok(Opened {
+            canonical_path: fs::canonicalize(path)?,
+            content: Box::new(file),
+        })
+    }
+}

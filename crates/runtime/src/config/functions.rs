@@ -1,0 +1,195 @@
+//! The sections that configure functions, and the chains that name them.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use twinpath_rules::diagnostic::{quote, suggest};
+use twinpath_rules::load::Loader;
+use twinpath_rules::rule::Action;
+
+use super::balancer::{self, Totals};
+use super::choice::Choices;
+use super::files::Disk;
+use super::walk::{Item, Table, Walker};
+use super::{Firewall, Function, MAX_CHAIN_LEN, Macswap, MacswapAction, check_name};
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Firewall,
+    Balancer,
+    Router,
+    Macswap,
+}
+
+/// Each of these words is a `type`, and also the name of one instance of that type.
+const KINDS: Choices<Kind> = Choices {
+    what: "a type of function",
+    words: &[
+        ("firewall", Kind::Firewall),
+        ("balancer", Kind::Balancer),
+        ("router", Kind::Router),
+        ("macswap", Kind::Macswap),
+    ],
+    unavailable: &["nat", "upf"],
+};
+
+const ACTIONS: Choices<Action> = Choices {
+    what: "a firewall's default",
+    words: &[("allow", Action::Allow), ("drop", Action::Drop)],
+    unavailable: &[],
+};
+
+struct Instance {
+    /// `None` after an error, so that a chain that names it draws no second one.
+    function: Option<Function>,
+    /// The name in its section header, if it has a section.
+    section: Option<Range<usize>>,
+    used: bool,
+}
+
+/// Every instance that a chain may name.
+#[derive(Default)]
+pub(super) struct Functions {
+    instances: BTreeMap<String, Instance>,
+    totals: Totals,
+}
+
+impl Functions {
+    pub fn read(walker: &mut Walker, root: &Table) -> Self {
+        let mut functions = Self::default();
+        for &(name, kind) in KINDS.words {
+            let section = root.get(name);
+            let table = section.and_then(|item| walker.open_table(item));
+            let function = functions.function(walker, kind, &table.unwrap_or_default());
+            functions.insert(name, Some(function), section);
+        }
+        let named = root
+            .get("function")
+            .and_then(|item| walker.open_table(item));
+        for section in named.unwrap_or_default().entries {
+            let name = section.key;
+            if let Err(error) = check_name(name) {
+                let error = walker.document.locate(section.key_span(), error);
+                walker.report.add(error);
+            } else if functions.instances.contains_key(name) || KINDS.unavailable.contains(&name) {
+                walker.error(
+                    section.key_span(),
+                    format!("`{name}` is the name of a built-in function"),
+                    format!("choose another name; `[{name}]` configures the built-in one"),
+                );
+            }
+            let function = functions.named(walker, section);
+            functions.insert(name, function, Some(section));
+        }
+        functions
+    }
+
+    fn insert(&mut self, name: &str, function: Option<Function>, section: Option<Item>) {
+        let instance = Instance {
+            function,
+            section: section.map(|item| item.key_span()),
+            used: false,
+        };
+        self.instances.insert(name.to_owned(), instance);
+    }
+
+    /// A `[function.NAME]`.
+    fn named(&mut self, walker: &mut Walker, section: Item) -> Option<Function> {
+        let mut table = walker.open_table(section)?;
+        if let Some(path) = table.get("path") {
+            let help = "only built-in functions can run; name one, as in `type = \"firewall\"`";
+            walker.unavailable(path.key_span(), "path", help);
+            return None;
+        }
+        let kind = walker.required(&table, "type", "firewall");
+        let kind = walker.choice(kind, &KINDS)?;
+        table.entries.retain(|item| item.key != "type");
+        Some(self.function(walker, kind, &table))
+    }
+
+    fn function(&mut self, walker: &mut Walker, kind: Kind, table: &Table) -> Function {
+        match kind {
+            Kind::Firewall => Function::Firewall(firewall(walker, table)),
+            Kind::Balancer => Function::Balancer(balancer::read(walker, table, &mut self.totals)),
+            Kind::Router => {
+                walker.check_keys(table, &[]);
+                Function::Router
+            }
+            Kind::Macswap => {
+                walker.check_keys(table, &["action"]);
+                let action = walker.choice(table.get("action"), &MacswapAction::CHOICES);
+                let action = action.unwrap_or(MacswapAction::Tx);
+                Function::Macswap(Macswap { action })
+            }
+        }
+    }
+
+    pub fn chain(&mut self, walker: &mut Walker, list: Option<Item>) -> Vec<String> {
+        let mut chain = Vec::new();
+        for (count, item) in (1..).zip(walker.list(list)) {
+            if !walker.within(item, count, MAX_CHAIN_LEN, "functions in a chain") {
+                break;
+            }
+            let Some(name) = walker.string(item) else {
+                continue;
+            };
+            if chain.iter().any(|earlier| earlier == name) {
+                let message = format!("{} is in this chain twice", quote(name));
+                let help = "remove one; a `[function.NAME]` makes a second instance";
+                walker.error(item.span(), message, help);
+            } else if let Some(instance) = self.instances.get_mut(name) {
+                instance.used = true;
+                chain.push(name.to_owned());
+            } else {
+                self.unknown(walker, item, name);
+            }
+        }
+        chain
+    }
+
+    fn unknown(&self, walker: &mut Walker, item: Item, name: &str) {
+        let known: Vec<_> = self.instances.keys().map(String::as_str).collect();
+        let help = suggest(name, &known);
+        if KINDS.unavailable.contains(&name) {
+            walker.unavailable(item.span(), name, help);
+        } else {
+            let message = format!("there is no function {}", quote(name));
+            let help = format!("{help}; a `[function.NAME]` section defines another");
+            walker.error(item.span(), message, help);
+        }
+    }
+
+    pub fn into_used(self, walker: &mut Walker) -> BTreeMap<String, Function> {
+        let mut used = BTreeMap::new();
+        for (name, instance) in self.instances {
+            if instance.used {
+                used.extend(instance.function.map(|function| (name, function)));
+            } else if let Some(section) = instance.section {
+                walker.warn(
+                    section,
+                    format!("no chain names {}, so it has no effect", quote(&name)),
+                    format!("add it to an `[[interface]]`: `chain = [\"{name}\"]`"),
+                );
+            }
+        }
+        used
+    }
+}
+
+fn firewall(walker: &mut Walker, table: &Table) -> Firewall {
+    walker.check_keys(table, &["default", "rules"]);
+    let default = walker.choice(table.get("default"), &ACTIONS);
+    let items = walker.list(table.get("rules")).into_iter();
+    let lines: Vec<_> = items
+        .filter_map(|item| Some((item.span(), walker.string(item)?)))
+        .collect();
+
+    let mut loader = Loader::new(&Disk, walker.report);
+    for (span, line) in lines {
+        loader.add(walker.document, span, line);
+    }
+    Firewall {
+        default: default.unwrap_or(Action::Allow),
+        rules: loader.finish(),
+    }
+}

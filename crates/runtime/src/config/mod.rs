@@ -1,0 +1,158 @@
+//! The configuration file, as validated plain values. `docs/configuration.md` describes the keys.
+//!
+//! The TOML tree is walked by hand instead of through serde, so that one pass finds several
+//! errors, and each knows its place and its cure.
+
+mod balancer;
+mod choice;
+mod files;
+mod functions;
+mod restart;
+mod settings;
+mod walk;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use twinpath_rules::diagnostic::Report;
+pub use twinpath_rules::diagnostic::{Diagnostic, Errors};
+use twinpath_rules::rule::Action;
+use twinpath_rules::service::Service;
+use twinpath_rules::set::RuleSet;
+
+pub use self::choice::{MacswapAction, Placement, PolicyRules, Sockets, UnknownChoice, Wait};
+pub use self::settings::check_name;
+use self::walk::Walker;
+
+/// The most interfaces of one instance.
+pub const MAX_INTERFACES: usize = 256;
+/// The most functions in one chain.
+pub const MAX_CHAIN_LEN: usize = 8;
+/// The most services, over all balancers.
+pub const MAX_SERVICES: usize = 1024;
+/// The most backends of one service.
+pub const MAX_SERVICE_BACKENDS: usize = 1024;
+/// The most backends, over all services.
+pub const MAX_BACKENDS: usize = 65_535;
+
+/// Reads and validates the file at `path`, and the rule files that it includes.
+///
+/// It needs no privileges, and does not look at the host's interfaces or CPUs.
+pub fn load(path: impl AsRef<Path>) -> Result<Loaded, Errors> {
+    let document = files::read_document(path.as_ref())?;
+    let root = walk::parse(&document)?;
+    let mut report = Report::default();
+    let config = settings::config(&mut Walker::new(&document, &mut report), &root);
+    let warnings = report.finish()?;
+    Ok(Loaded { config, warnings })
+}
+
+/// A configuration without errors.
+#[derive(Debug)]
+pub struct Loaded {
+    /// What the file says.
+    pub config: Config,
+    /// What the user should be shown all the same.
+    pub warnings: Vec<Diagnostic>,
+}
+
+/// One instance of twinpath.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// It passed [`check_name`], and is safe as a file name.
+    pub name: String,
+    /// `[dataplane]`.
+    pub dataplane: Dataplane,
+    /// At least one, in the order of the file.
+    pub interfaces: Vec<Interface>,
+    /// By name, exactly the function instances that some chain names.
+    pub functions: BTreeMap<String, Function>,
+}
+
+/// Settings of the whole instance.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Dataplane {
+    /// Of the interfaces that do not set their own.
+    pub placement: Placement,
+    /// Of the interfaces that do not set their own.
+    pub wait: Wait,
+    /// Of the interfaces that do not set their own.
+    pub cpus: Vec<usize>,
+    /// Whether sockets are kept under the kernel placement.
+    pub sockets: Sockets,
+    /// How many connections are tracked.
+    pub max_sessions: u32,
+    /// A bpffs.
+    pub pin_dir: PathBuf,
+    /// Who routes on a host with policy rules or VRFs.
+    pub policy_rules: PolicyRules,
+}
+
+impl Default for Dataplane {
+    fn default() -> Self {
+        Self {
+            placement: Placement::Auto,
+            wait: Wait::Auto,
+            cpus: Vec::new(),
+            sockets: Sockets::Auto,
+            max_sessions: 1_000_000,
+            pin_dir: PathBuf::from("/sys/fs/bpf"),
+            policy_rules: PolicyRules::Linux,
+        }
+    }
+}
+
+/// An interface, with what it inherits from [`Dataplane`] filled in.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    /// Linux's name for it.
+    pub name: String,
+    /// Keys of [`Config::functions`], in the order in which a packet meets them.
+    pub chain: Vec<String>,
+    /// Where the chain runs.
+    pub placement: Placement,
+    /// How its workers wait.
+    pub wait: Wait,
+    /// The CPUs for its workers. Empty means those near the NIC.
+    pub cpus: Vec<usize>,
+}
+
+/// An instance of a function.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Function {
+    /// Allows or drops by rules.
+    Firewall(Firewall),
+    /// Spreads connections over backends.
+    Balancer(Balancer),
+    /// Forwards by Linux's routes.
+    Router,
+    /// Swaps the Ethernet addresses.
+    Macswap(Macswap),
+}
+
+/// The settings of a firewall.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Firewall {
+    /// For a packet that no rule matches.
+    pub default: Action,
+    /// With every `include` expanded.
+    pub rules: RuleSet,
+}
+
+/// The settings of a load balancer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Balancer {
+    /// No pair of address and protocol appears twice.
+    pub services: Vec<Service>,
+    /// How long an established TCP connection may be silent.
+    pub tcp_idle_seconds: u32,
+    /// How long a UDP flow may be silent.
+    pub udp_idle_seconds: u32,
+}
+
+/// The settings of a `macswap`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Macswap {
+    /// What becomes of the frame afterwards.
+    pub action: MacswapAction,
+}

@@ -1,0 +1,55 @@
+//! Tells the changes that a reload can make from those that need a restart.
+
+use super::{Config, Interface};
+
+impl Config {
+    /// The keys that differ in `new` and cannot be reloaded. Empty if a reload will do.
+    ///
+    /// `wait` and `cpus` count only where they change what some interface gets.
+    pub fn needs_restart(&self, new: &Config) -> Vec<String> {
+        let (was, is) = (&self.dataplane, &new.dataplane);
+        let fixed = [
+            ("name", self.name != new.name),
+            ("dataplane.sockets", was.sockets != is.sockets),
+            (
+                "dataplane.max_sessions",
+                was.max_sessions != is.max_sessions,
+            ),
+            ("dataplane.pin_dir", was.pin_dir != is.pin_dir),
+        ];
+        let changed = fixed.into_iter().filter(|(_, changed)| *changed);
+        let mut keys: Vec<_> = changed.map(|(key, _)| key.to_owned()).collect();
+
+        for before in &self.interfaces {
+            let name = &before.name;
+            let Some(after) = new.interface(name) else {
+                keys.push(format!("interface {name} (removed)"));
+                continue;
+            };
+            let mut note = |key, inherited| {
+                let key = match inherited {
+                    true => format!("dataplane.{key}"),
+                    false => format!("{key} of interface {name}"),
+                };
+                if !keys.contains(&key) {
+                    keys.push(key);
+                }
+            };
+            if before.wait != after.wait {
+                note("wait", before.wait == was.wait && after.wait == is.wait);
+            }
+            if before.cpus != after.cpus {
+                note("cpus", before.cpus == was.cpus && after.cpus == is.cpus);
+            }
+        }
+        let names = new.interfaces.iter().map(|interface| &interface.name);
+        let added = names.filter(|name| self.interface(name).is_none());
+        keys.extend(added.map(|name| format!("interface {name} (added)")));
+        keys
+    }
+
+    /// The interface that Linux calls `name`.
+    pub fn interface(&self, name: &str) -> Option<&Interface> {
+        self.interfaces.iter().find(|found| found.name == name)
+    }
+}

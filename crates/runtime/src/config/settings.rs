@@ -1,0 +1,200 @@
+//! The top level of the file, `[dataplane]` and `[[interface]]`.
+
+use std::path::Path;
+
+use toml::Spanned;
+use toml::de::DeValue;
+use twinpath_rules::diagnostic::{Diagnostic, quote};
+
+use super::choice::Choices;
+use super::functions::Functions;
+use super::walk::{Item, Table, Walker};
+use super::{Config, Dataplane, Interface, MAX_INTERFACES, Placement, PolicyRules, Sockets, Wait};
+
+const MAX_NAME_LEN: usize = 32;
+const MAX_SESSIONS: u32 = 16_000_000;
+const MAX_CPU: u32 = libc::CPU_SETSIZE as u32 - 1;
+
+const ON_STOP: Choices<()> = Choices {
+    what: "a choice for `on_stop`",
+    words: &[("detach", ())],
+    unavailable: &["keep"],
+};
+
+/// Whether `name` can name an instance or a function. Such a name is safe as a file name.
+pub fn check_name(name: &str) -> Result<(), Diagnostic> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
+    let fits = (1..=MAX_NAME_LEN).contains(&name.len());
+    if fits && name.chars().all(allowed) && !name.starts_with(['.', '-']) {
+        return Ok(());
+    }
+    Err(Diagnostic::error(
+        format!("{} cannot be a name", quote(name)),
+        format!(
+            "use 1 to {MAX_NAME_LEN} ASCII letters, digits, `_`, `-` and `.`, \
+             and begin with neither `-` nor `.`"
+        ),
+    ))
+}
+
+pub(super) fn config(walker: &mut Walker, root: &Spanned<DeValue>) -> Config {
+    let mut root = walker.open_table(Item::root(root)).unwrap_or_default();
+    root.entries.retain(|item| {
+        let help = match item.key {
+            "nat" | "upf" => "remove it; there are `firewall`, `balancer`, `router` and `macswap`",
+            "metrics" => "remove it, and read the counters with `twinpath status --json`",
+            _ => return true,
+        };
+        walker.unavailable(item.key_span(), item.key, help);
+        false
+    });
+    let keys = [
+        "name",
+        "dataplane",
+        "interface",
+        "firewall",
+        "balancer",
+        "router",
+        "macswap",
+        "function",
+    ];
+    walker.check_keys(&root, &keys);
+
+    let name = root.get("name").and_then(|item| name(walker, item));
+    let dataplane = root
+        .get("dataplane")
+        .and_then(|item| dataplane(walker, item));
+    let dataplane = dataplane.unwrap_or_default();
+    let mut functions = Functions::read(walker, &root);
+    let interfaces = interfaces(walker, &root, &dataplane, &mut functions);
+    Config {
+        name: name.unwrap_or("default").to_owned(),
+        dataplane,
+        interfaces,
+        functions: functions.into_used(walker),
+    }
+}
+
+fn name<'a>(walker: &mut Walker, item: Item<'a>) -> Option<&'a str> {
+    let name = walker.string(item)?;
+    if let Err(error) = check_name(name) {
+        walker
+            .report
+            .add(walker.document.locate(item.span(), error));
+    }
+    Some(name)
+}
+
+fn dataplane(walker: &mut Walker, item: Item) -> Option<Dataplane> {
+    let keys = [
+        "placement",
+        "wait",
+        "sockets",
+        "cpus",
+        "max_sessions",
+        "on_stop",
+        "pin_dir",
+        "policy_rules",
+    ];
+    let table = walker.table(item, &keys)?;
+    let placement = walker.choice(table.get("placement"), &Placement::CHOICES);
+    let wait = walker.choice(table.get("wait"), &Wait::CHOICES);
+    let sockets = walker.choice(table.get("sockets"), &Sockets::CHOICES);
+    let cpus = cpus(walker, &table);
+    let max_sessions = table.get("max_sessions");
+    let max_sessions = max_sessions.and_then(|item| walker.integer(item, 1..=MAX_SESSIONS));
+    walker.choice(table.get("on_stop"), &ON_STOP);
+    let pin_dir = table.get("pin_dir").and_then(|item| walker.string(item));
+    let policy_rules = walker.choice(table.get("policy_rules"), &PolicyRules::CHOICES);
+
+    let directory = walker.document.path().parent().unwrap_or(Path::new(""));
+    let default = Dataplane::default();
+    Some(Dataplane {
+        placement: placement.unwrap_or(default.placement),
+        wait: wait.unwrap_or(default.wait),
+        cpus: cpus.unwrap_or(default.cpus),
+        sockets: sockets.unwrap_or(default.sockets),
+        max_sessions: max_sessions.unwrap_or(default.max_sessions),
+        pin_dir: pin_dir.map_or(default.pin_dir, |path| directory.join(path)),
+        policy_rules: policy_rules.unwrap_or(default.policy_rules),
+    })
+}
+
+fn cpus(walker: &mut Walker, table: &Table) -> Option<Vec<usize>> {
+    let mut cpus = Vec::new();
+    for item in walker.list(Some(table.get("cpus")?)) {
+        match walker.integer(item, 0..=MAX_CPU).map(|cpu| cpu as usize) {
+            Some(cpu) if cpus.contains(&cpu) => {
+                walker.error(
+                    item.span(),
+                    format!("CPU {cpu} is listed twice"),
+                    "remove one",
+                );
+            }
+            cpu => cpus.extend(cpu),
+        }
+    }
+    Some(cpus)
+}
+
+fn interfaces(
+    walker: &mut Walker,
+    root: &Table,
+    dataplane: &Dataplane,
+    functions: &mut Functions,
+) -> Vec<Interface> {
+    let list = root.get("interface");
+    if list.is_none_or(|list| list.is_empty_list()) {
+        let message = format!("{} names no interface", walker.document.path().display());
+        let help = "add a section `[[interface]]`, and below it `name = \"eth0\"`";
+        walker.report.add(Diagnostic::error(message, help));
+    }
+    let mut interfaces = Vec::new();
+    for (count, item) in (1..).zip(walker.list(list)) {
+        if !walker.within(item, count, MAX_INTERFACES, "interfaces") {
+            break;
+        }
+        let keys = ["name", "chain", "placement", "wait", "cpus"];
+        let Some(table) = walker.table(item, &keys) else {
+            continue;
+        };
+        let name = interface_name(walker, &table, &interfaces);
+        let chain = functions.chain(walker, table.get("chain"));
+        let placement = walker.choice(table.get("placement"), &Placement::CHOICES);
+        let wait = walker.choice(table.get("wait"), &Wait::CHOICES);
+        let cpus = cpus(walker, &table);
+        interfaces.extend(name.map(|name| Interface {
+            name: name.to_owned(),
+            chain,
+            placement: placement.unwrap_or(dataplane.placement),
+            wait: wait.unwrap_or(dataplane.wait),
+            cpus: cpus.unwrap_or_else(|| dataplane.cpus.clone()),
+        }));
+    }
+    interfaces
+}
+
+fn interface_name<'a>(
+    walker: &mut Walker,
+    table: &Table<'a>,
+    earlier: &[Interface],
+) -> Option<&'a str> {
+    let item = walker.required(table, "name", "eth0")?;
+    let name = walker.string(item)?;
+    // What the kernel's `dev_valid_name` refuses, and control characters.
+    let forbidden = |c: char| matches!(c, '/' | ':') || c.is_whitespace() || c.is_control();
+    if matches!(name, "" | "." | "..") || name.len() >= libc::IFNAMSIZ || name.contains(forbidden) {
+        walker.error(
+            item.span(),
+            format!("{} cannot be the name of an interface", quote(name)),
+            "use a name that `ip link` shows: 1 to 15 bytes, without `/`, `:` or spaces",
+        );
+    } else if earlier.iter().any(|interface| interface.name == name) {
+        walker.error(
+            item.span(),
+            format!("the interface {} appears twice", quote(name)),
+            "keep one `[[interface]]` for it, with all its functions in one chain",
+        );
+    }
+    Some(name)
+}

@@ -1,0 +1,375 @@
+//! Configuration files, from bytes on disk to values and messages.
+
+use std::fs;
+use std::path::Path;
+
+use twinpath_rules::rule::Action;
+use twinpath_rules::service::{Backend, Protocol};
+use twinpath_runtime::config::{
+    self, Config, Dataplane, Function, Loaded, MacswapAction, Placement, PolicyRules, Sockets, Wait,
+};
+
+const IN0: &str = "[[interface]]\nname = \"in0\"\n";
+
+const FULL: &str = r#"name = "edge" # café
+[dataplane]
+placement = "Kernel"
+wait = "busy-poll"
+sockets = "open"
+cpus = [2, 3]
+max_sessions = 2_000
+on_stop = "detach"
+pin_dir = "/run/bpf"
+policy_rules = "ignore"
+
+[[interface]]
+name = "in0"
+chain = ["wan", "web", "router", "macswap"]
+
+[[interface]]
+name = "out0"
+placement = "user"
+wait = "spin"
+cpus = [5]
+
+[function.wan]
+type = "firewall"
+default = "drop"
+rules = ["allow udp", """
+allow tcp
+192.0.2.1"""]
+
+[function.web]
+type = "balancer"
+udp_idle_seconds = 5
+
+[[function.web.service]]
+address = "[2001:db8::10]:80"
+backends = ["2001:db8::2", { address = "[2001:db8::3]:8080", weight = 2 }]
+
+[macswap]
+action = "pass"
+"#;
+
+fn load(bytes: impl AsRef<[u8]>) -> Result<Loaded, String> {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("t.toml");
+    fs::write(&path, bytes).unwrap();
+    config::load(&path).map_err(|errors| errors.to_string())
+}
+
+fn valid(text: &str) -> Config {
+    load(text).unwrap().config
+}
+
+#[track_caller]
+fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "no {part:?} in:\n{text}");
+    }
+}
+
+/// Expects one error, which begins where `marked` has its `|`.
+#[track_caller]
+fn assert_error(marked: &str, cure: &str) {
+    let before = &marked[..marked.find('|').unwrap()];
+    let line = before.matches('\n').count() + 1;
+    let column = before.rsplit('\n').next().unwrap().chars().count() + 1;
+    let errors = load(marked.replace('|', "")).map(drop).unwrap_err();
+    assert_has(&errors, &[&format!("t.toml:{line}:{column}: "), "^", cure]);
+    assert_eq!(errors.matches("error: ").count(), 1, "{errors}");
+}
+
+fn assert_is_full(config: &Config) {
+    assert_eq!(config.name, "edge");
+    let dataplane = Dataplane {
+        placement: Placement::Kernel,
+        wait: Wait::BusyPoll,
+        cpus: vec![2, 3],
+        sockets: Sockets::Open,
+        max_sessions: 2000,
+        pin_dir: "/run/bpf".into(),
+        policy_rules: PolicyRules::Ignore,
+    };
+    assert_eq!(config.dataplane, dataplane);
+    let effective = |name| {
+        config
+            .interface(name)
+            .map(|i| (i.placement, i.wait, &i.cpus[..]))
+    };
+    let inherited = (Placement::Kernel, Wait::BusyPoll, &[2, 3][..]);
+    assert_eq!(effective("in0"), Some(inherited));
+    assert_eq!(
+        effective("out0"),
+        Some((Placement::User, Wait::Spin, &[5][..]))
+    );
+    assert_eq!(
+        config.interfaces[0].chain,
+        ["wan", "web", "router", "macswap"]
+    );
+
+    use Function::{Balancer, Firewall, Macswap, Router};
+    let functions: Vec<_> = config.functions.values().collect();
+    let [Macswap(macswap), Router, Firewall(wan), Balancer(web)] = functions[..] else {
+        panic!("{functions:?}");
+    };
+    assert_eq!(macswap.action, MacswapAction::Pass);
+    assert_eq!(wan.default, Action::Drop);
+    let rules: Vec<_> = wan.rules.rules.iter().map(ToString::to_string).collect();
+    assert_eq!(rules, ["allow udp", "allow tcp", "drop from 192.0.2.1"]);
+    let lines = [0, 1, 2].map(|index| wan.rules.origins.get(index).unwrap().line);
+    assert_eq!(lines, [25, 26, 27]);
+    assert_eq!((web.tcp_idle_seconds, web.udp_idle_seconds), (7440, 5));
+    assert_eq!(web.services[0].protocol, Protocol::Tcp);
+    let backends = [("[2001:db8::2]:80", 1), ("[2001:db8::3]:8080", 2)];
+    let backends = backends.map(|(address, weight)| Backend {
+        address: address.parse().unwrap(),
+        weight,
+    });
+    assert_eq!(web.services[0].backends, backends);
+}
+
+#[test]
+fn every_key_loads_however_the_file_is_saved() {
+    let windows = format!("\u{feff}{}", FULL.replace('\n', "\r\n"));
+    for bytes in [
+        FULL.into(),
+        windows.clone().into_bytes(),
+        windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        FULL.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        FULL.chars().map(|c| c as u8).collect(),
+    ] {
+        let loaded = load(bytes).unwrap();
+        assert_eq!(loaded.warnings, []);
+        assert_is_full(&loaded.config);
+    }
+}
+
+#[test]
+fn only_an_interface_is_required() {
+    let config = valid(IN0);
+    assert_eq!(config.name, "default");
+    assert_eq!(config.dataplane, Dataplane::default());
+    assert!(config.interfaces[0].chain.is_empty() && config.functions.is_empty());
+    for text in ["", "interface = []"] {
+        assert_has(&load(text).unwrap_err(), &["t.toml", "[[interface]]"]);
+    }
+
+    let config = valid(&format!("{IN0}chain = ['firewall']"));
+    let Function::Firewall(firewall) = &config.functions["firewall"] else {
+        panic!("{config:?}");
+    };
+    assert_eq!(
+        (firewall.default, firewall.rules.rules.len()),
+        (Action::Allow, 0)
+    );
+}
+
+#[test]
+fn a_wrong_setting_gets_its_place_and_a_cure() {
+    const LATER: &str = "not available in this version";
+    for (marked, cure) in [
+        ("|chian = []", "did you mean `chain`"),
+        ("chain = |'firewall'", "`chain = ['firewall']`"),
+        ("chain = [|'firewal']", "did you mean `firewall`"),
+        ("chain = ['router', |'router']", "twice"),
+        ("chain = [|'nat']", LATER),
+        ("chain = [|firewall]", "TOML"),
+        ("wait = |“poll”", "curly quotes"),
+        ("placement = |'hybrid'", LATER),
+        ("placement = |'kernal'", "did you mean `kernel`"),
+        ("cpus = [|-1]", "0 to 1023"),
+        ("cpus = [1, |1]", "twice"),
+        ("|name = 'in1'", "once"),
+        ("|[[interface]]", "`name` is missing"),
+        ("[[interface]]\nname = |'in0'", "twice"),
+        ("[[interface]]\nname = |'sixteen-letters-'", "15 bytes"),
+        ("[|firewal]", "did you mean `firewall`"),
+        ("[|nat]", LATER),
+        ("[|upf]", LATER),
+        ("[|metrics]", "status --json"),
+        ("[dataplane]\non_stop = |'keep'", "`detach`"),
+        ("[dataplane]\nmax_sessions = |0", "1 to 16000000"),
+        ("[dataplane]\nmax_sessions = |16_000_001", "1 to 16000000"),
+        ("[dataplane]\nmax_sessions = |'5'", "without quotes"),
+        ("[firewall]\ndefault = |'deny'", "`allow` or `drop`"),
+        ("[firewall]\nrules = ['drop', \"drop |tpc\"]", "`tcp`"),
+        ("[firewall]\nrules = ['''\ndrop\n drop |tpc''']", "`tcp`"),
+        ("[firewall]\nrules = [|\"drop\\ttpc\"]", "`tcp`"),
+        ("[firewall]\nrules = ['include |gone']", "cannot read"),
+        ("[firewall]\nrules = ['include |.']", "directory"),
+        ("[firewall]\nrules = ['include |/dev/zero']", "not a text"),
+        ("|[function.x]", "`type` is missing"),
+        ("[function.x]\n|path = 'x.o'", LATER),
+        ("[function.x]\ntype = |'upf'", LATER),
+        ("[function.x]\ntype = 'router'\n|rules = []", "no settings"),
+        ("[function.|router]\ntype = 'router'", "built-in"),
+        ("[function.|'a b']\ntype = 'router'", "letters"),
+        ("[balancer]\ntcp_idle_seconds = |0", "1 to 1000000"),
+        ("|[balancer.service]", "`[[balancer.service]]`"),
+    ] {
+        assert_error(&format!("{IN0}{marked}\n"), cure);
+    }
+    assert_error("|[interface]\nname = 'in0'", "`[[interface]]`");
+    for name in ["", "../x", ".x", "é", &"x".repeat(33)] {
+        assert_error(&format!("name = |'{name}'\n{IN0}"), "1 to 32");
+    }
+}
+
+#[test]
+fn a_wrong_service_gets_its_place_and_a_cure() {
+    let head = format!("{IN0}[[balancer.service]]\naddress = ");
+    for (marked, cure) in [
+        ("|'192.0.2.1'", "`192.0.2.1:80`"),
+        ("|'192.0.2.1:0'", "1 to 65535"),
+        ("|'0.0.0.0:80'", "unicast"),
+        ("|'[ff02::1]:80'", "unicast"),
+        ("|'[fe80::1%2]:80'", "zone"),
+        ("|'[::ffff:192.0.2.1]:80'", "`192.0.2.1:80`"),
+        ("'192.0.2.1:80'\nprotocol = |'sctp'", "`tcp` or `udp`"),
+        (
+            "'[::1]:1'\n[[balancer.service]]\naddress = |'[::1]:1'",
+            "twice",
+        ),
+    ] {
+        assert_error(&format!("{head}{marked}"), cure);
+    }
+    for (marked, cure) in [
+        ("|'example.com:80'", "host names"),
+        ("|'[2001:db8::1]:80'", "IP version"),
+        ("'192.0.2.2', |'192.0.2.2:80'", "weight = 2"),
+        ("{ address = '192.0.2.2', weight = |1001 }", "0 to 1000"),
+        ("{ address = '192.0.2.2', |wieght = 1 }", "`weight`?"),
+    ] {
+        assert_error(
+            &format!("{head}'192.0.2.1:80'\nbackends = [{marked}]"),
+            cure,
+        );
+    }
+}
+
+#[test]
+fn several_errors_are_reported_together() {
+    let text = FULL.replace("Kernel", "kern").replace("allow udp", "alow");
+    assert_has(&load(text).unwrap_err(), &["t.toml:3:13", "t.toml:25:11"]);
+}
+
+#[test]
+fn settings_without_effect_draw_warnings() {
+    let service = "[[balancer.service]]\naddress = '192.0.2.1:80'";
+    let loaded = load(format!("{IN0}chain = ['balancer']\n[macswap]\n{service}")).unwrap();
+    let warnings: String = loaded.warnings.iter().map(ToString::to_string).collect();
+    assert_has(&warnings, &["no backends", "no chain names `macswap`"]);
+    assert!(loaded.config.functions.keys().eq(["balancer"]));
+}
+
+#[test]
+fn each_limit_holds_to_the_unit() {
+    let repeat = |count, item: &dyn Fn(usize) -> String| (0..count).map(item).collect::<String>();
+    let interfaces = |count| repeat(count, &|n| format!("[[interface]]\nname = 'e{n}'\n"));
+    let chain = |count| {
+        let names = repeat(count, &|n| format!("'f{n}',"));
+        let sections = repeat(count, &|n| format!("[function.f{n}]\ntype = 'router'\n"));
+        format!("{IN0}chain = [{names}]\n{sections}")
+    };
+    let service = |index: usize, backends| {
+        let list = repeat(backends, &|n| format!("'192.0.2.2:{}',", n + 1));
+        let port = index + 1;
+        format!("[[balancer.service]]\naddress = '192.0.2.1:{port}'\nbackends = [{list}]\n")
+    };
+    let services = |count| IN0.to_owned() + &repeat(count, &|n| service(n, 1));
+    let backends = |count| IN0.to_owned() + &service(0, count);
+    let total = |count| backends(count - 65_000) + &repeat(65, &|n| service(n + 1, 1000));
+    let cases: [(usize, &dyn Fn(usize) -> String); 5] = [
+        (256, &interfaces),
+        (8, &chain),
+        (1024, &services),
+        (1024, &backends),
+        (65_535, &total),
+    ];
+    for (limit, text) in cases {
+        valid(&text(limit));
+        let errors = load(text(limit + 1)).map(drop).unwrap_err();
+        assert_has(&errors, &[&format!("limit of {limit} ")]);
+    }
+    assert_has(
+        &config::load("/dev/zero").unwrap_err().to_string(),
+        &["64 MiB"],
+    );
+}
+
+#[test]
+fn includes_are_found_on_disk_and_cannot_hang() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = |name| dir.path().join(name);
+    let load_including = |name| {
+        let text = format!("{IN0}chain = ['firewall']\n[firewall]\nrules = ['include {name}']");
+        fs::write(path("t.toml"), text).unwrap();
+        config::load(path("t.toml")).map_err(|errors| errors.to_string())
+    };
+    fs::create_dir(path("sub")).unwrap();
+    fs::write(path("sub/loop"), "include ../sub/loop").unwrap();
+    assert_has(
+        &load_including("sub/loop").unwrap_err(),
+        &["loop:1:9", "cycle"],
+    );
+
+    fs::write(path("empty"), "").unwrap();
+    let warnings = load_including("empty").unwrap().warnings;
+    assert_has(&warnings[0].to_string(), &["t.toml:5:19: warning", "empty"]);
+
+    nix::unistd::mkfifo(&path("fifo"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    assert_has(&load_including("fifo").unwrap_err(), &["pipe"]);
+}
+
+#[test]
+fn only_fixed_keys_need_a_restart() {
+    let old = valid(FULL);
+    for (from, to, keys) in [
+        ("Kernel", "user", &[][..]),
+        ("ignore", "linux", &[]),
+        ("\"router\", ", "", &[]),
+        ("allow udp", "drop udp", &[]),
+        ("edge", "core", &["name"]),
+        ("open", "auto", &["dataplane.sockets"]),
+        ("2_000", "3_000", &["dataplane.max_sessions"]),
+        ("/run/bpf", "bpf", &["dataplane.pin_dir"]),
+        ("busy-poll", "poll", &["dataplane.wait"]),
+        ("[2, 3]", "[2]", &["dataplane.cpus"]),
+        ("spin", "poll", &["wait of interface out0"]),
+        ("cpus = [5]", "", &["cpus of interface out0"]),
+        (
+            "in0",
+            "e0",
+            &["interface in0 (removed)", "interface e0 (added)"],
+        ),
+    ] {
+        let new = valid(&FULL.replace(from, to));
+        assert_eq!(old.needs_restart(&new), keys, "{from} to {to}");
+    }
+    let mut reordered = old.clone();
+    reordered.interfaces.reverse();
+    assert!(old.needs_restart(&reordered).is_empty());
+}
+
+#[test]
+fn a_choice_is_spelt_alike_everywhere() {
+    assert_eq!("busy-poll".parse(), Ok(Wait::BusyPoll));
+    assert_eq!(Wait::BusyPoll.to_string(), "busy-poll");
+    assert_eq!(serde_json::json!(Wait::BusyPoll), "busy-poll");
+    let error = "split".parse::<Placement>().unwrap_err().to_string();
+    assert_has(&error, &["this version", "`auto`, `kernel` or `user`"]);
+}
+
+#[test]
+fn the_examples_load_without_warnings() {
+    let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples");
+    let paths = fs::read_dir(examples).unwrap().map(|e| e.unwrap().path());
+    let paths: Vec<_> = paths
+        .filter(|p| p.extension() == Some("toml".as_ref()))
+        .collect();
+    assert!(paths.len() >= 3);
+    for path in paths {
+        assert_eq!(config::load(&path).unwrap().warnings, []);
+    }
+}
