@@ -1,3 +1,4 @@
 //! A running twinpath instance: configuration, ports, workers and control.
 
 pub mod config;
+pub mod pcap;
