@@ -197,7 +197,7 @@ impl<'a> Loader<'a> {
                 text: line.text,
                 locate: &|span, diagnostic| diagnostic.at(path, number, line.text, span),
             };
-            if number == 1 && line.text.contains('\0') {
+            if number == 1 && line.text.contains('\0') && parse::statement(line.text).is_err() {
                 return Err(Diagnostic::error(
                     format!("{} is not a text file", path.display()),
                     "unpack it if it is compressed, or save it as UTF-8 or UTF-16 text",

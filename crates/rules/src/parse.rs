@@ -28,7 +28,27 @@ pub(crate) struct Fault {
 }
 
 pub(crate) fn statement(line: &str) -> Result<Statement<'_>, Fault> {
-    let mut words = Words::new(line);
+    parse(Words::new(line)).map_err(|fault| debris(line, &fault).unwrap_or(fault))
+}
+
+/// The real cause of `fault`, if that is something that an editor does not show.
+fn debris(line: &str, fault: &Fault) -> Option<Fault> {
+    let at = line[..fault.span.end].find(['\0', '\x1b'])?;
+    let diagnostic = match line.as_bytes()[at] {
+        0 => Diagnostic::error(
+            "this line holds a NUL byte",
+            "save the whole file in one encoding, UTF-8 or UTF-16",
+        ),
+        _ => Diagnostic::error(
+            "this line holds a terminal's colour codes",
+            "write the file again without them, as with `grep --color=never`",
+        ),
+    };
+    let span = at..at + 1;
+    Some(Fault { span, diagnostic })
+}
+
+fn parse(mut words: Words<'_>) -> Result<Statement<'_>, Fault> {
     let Some(first) = words.next() else {
         return Ok(Statement::Blank);
     };
@@ -133,15 +153,16 @@ fn endpoint(
     protocol_word: Option<Word>,
 ) -> Result<Endpoint, Fault> {
     let mut endpoint = Endpoint::default();
-    let mut port_keyword = words.next_if("port");
-    if port_keyword.is_none() {
-        let word = words.after(keyword, "an address", "192.0.2.0/24")?;
+    let word = words.after(keyword, "an address", "192.0.2.0/24")?;
+    let port_keyword = if word.is("port") {
+        Some(word)
+    } else {
         endpoint.net = value::address(word)?;
         if let Some(net) = endpoint.net {
             check_version(word, net.addr().is_ipv4(), rule, protocol_word)?;
         }
-        port_keyword = words.next_if("port");
-    }
+        words.next_if("port")
+    };
     if let Some(keyword) = port_keyword {
         let (Protocol::Any | Protocol::Number(TCP | UDP | SCTP)) = rule.protocol else {
             return Err(keyword.fault(

@@ -103,6 +103,8 @@ fn a_wrong_rule_gets_its_column_and_a_cure() {
         ("|inclde b", "did you mean `include`"),
         ("|// note", "begins with `#`"),
         ("|<!DOCTYPE html>", "web page"),
+        ("|\x1b[31m192.0.2.1", "colour codes"),
+        ("192.|\0", "NUL byte"),
         ("drop |tpc", "did you mean `tcp`"),
         ("drop |gre", "47"),
         ("drop |256", "0 to 255"),
@@ -144,8 +146,9 @@ fn a_wrong_rule_gets_its_column_and_a_cure() {
     ] {
         let line = marked.replace('|', "");
         let errors = load(&[("a", &format!("# first\n{line}\n"))]).unwrap_err();
+        let shown = line.replace('\x1b', "\\u{1b}").replace('\0', "\\u{0}");
         let place = format!("a:2:{}: error", marked.find('|').unwrap() + 1);
-        assert_has(&errors, &[&place, &line, "^", cure]);
+        assert_has(&errors, &[&place, &shown, "^", cure]);
     }
 }
 

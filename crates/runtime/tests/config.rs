@@ -134,6 +134,7 @@ fn every_key_loads_however_the_file_is_saved() {
     let windows = format!("\u{feff}{}", FULL.replace('\n', "\r\n"));
     for bytes in [
         FULL.into(),
+        FULL.replace(" = ", "\u{a0}=\u{a0}").into(),
         windows.clone().into_bytes(),
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         FULL.encode_utf16().flat_map(u16::to_be_bytes).collect(),
@@ -174,7 +175,9 @@ fn a_wrong_setting_gets_its_place_and_a_cure() {
         ("chain = [|'firewal']", "did you mean `firewall`"),
         ("chain = ['router', |'router']", "twice"),
         ("chain = [|'nat']", LATER),
-        ("chain = [|firewall]", "TOML"),
+        ("chain = [|firewall]", "needs quotes"),
+        ("[[interface]]\nname = |in1", "needs quotes"),
+        ("wait |'poll'", "TOML"),
         ("wait = |“poll”", "curly quotes"),
         ("placement = |'hybrid'", LATER),
         ("placement = |'kernal'", "did you mean `kernel`"),

@@ -82,6 +82,10 @@ fn length_help(address: IpAddr, length: &str) -> String {
 }
 
 pub(super) fn ports(word: Word) -> Result<Ports, Fault> {
+    if let Some(port) = decimal(word)? {
+        let (first, last) = (port, port);
+        return Ok(Ports { first, last });
+    }
     let (first, last) = match word.split('-') {
         (_, None) => word.split('–'), // As a word processor writes a range.
         range => range,

@@ -12,8 +12,9 @@ pub(super) struct Word<'a> {
 }
 
 impl Word<'_> {
+    #[inline]
     pub fn is(&self, keyword: &str) -> bool {
-        self.text.eq_ignore_ascii_case(keyword)
+        self.text == keyword || self.text.eq_ignore_ascii_case(keyword)
     }
 
     pub fn span(&self) -> Range<usize> {
@@ -21,6 +22,7 @@ impl Word<'_> {
     }
 
     /// The parts before and after the first `separator`.
+    #[inline]
     pub fn split(self, separator: char) -> (Self, Option<Self>) {
         let Some((head, tail)) = self.text.split_once(separator) else {
             return (self, None);
@@ -54,6 +56,17 @@ impl<'a> Words<'a> {
     }
 
     pub fn next(&mut self) -> Option<Word<'a>> {
+        // Nearly every word is plain ASCII between single spaces, and needs no decoding.
+        let bytes = self.line.as_bytes();
+        let start = self.at + usize::from(bytes.get(self.at) == Some(&b' '));
+        let is_plain = |byte: &&u8| PLAIN[usize::from(**byte)];
+        let end = start + bytes[start..].iter().take_while(is_plain).count();
+        if end > start && matches!(bytes.get(end), None | Some(b' ')) {
+            self.at = end;
+            let text = &self.line[start..end];
+            return Some(Word { text, start });
+        }
+
         self.advance_while(is_space);
         let word = self.advance_while(|c| !is_space(c) && !begins_comment(c));
         (!word.text.is_empty()).then_some(word)
@@ -121,7 +134,17 @@ impl<'a> Words<'a> {
     }
 }
 
-fn begins_comment(c: char) -> bool {
+/// The bytes that are surely part of a word.
+const PLAIN: [bool; 256] = {
+    let (mut plain, mut byte) = ([false; 256], b'!');
+    while byte <= b'~' {
+        plain[byte as usize] = !begins_comment(byte as char);
+        byte += 1;
+    }
+    plain
+};
+
+const fn begins_comment(c: char) -> bool {
     c == '#' || c == ';'
 }
 

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 
+use toml::de::DeTable;
 use twinpath_rules::diagnostic::{Diagnostic, Document};
 use twinpath_rules::load::{Files, Opened};
 use twinpath_rules::text;
@@ -30,6 +31,12 @@ pub(super) fn read_document(path: &Path) -> Result<Document, Diagnostic> {
             format!("{name} is not a text file"),
             "a configuration is TOML, saved as UTF-8 or UTF-16",
         ));
+    }
+    // Text pasted from a web page is laid out with non-breaking spaces, which TOML allows only
+    // in strings and comments.
+    let is_odd_space = |c: char| c.is_whitespace() && !c.is_ascii();
+    if text.contains(is_odd_space) && DeTable::parse(&text).is_err() {
+        return Ok(Document::new(path, text.replace(is_odd_space, " ")));
     }
     Ok(Document::new(path, text))
 }

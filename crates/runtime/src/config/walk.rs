@@ -17,25 +17,36 @@ pub(super) fn parse(document: &Document) -> Result<Value<'_>, Diagnostic> {
     // Only the first error: those after it tend to be its echoes.
     let root = DeTable::parse(document.text()).map_err(|error| {
         let span = error.span().unwrap_or_default();
-        let help = syntax_help(error.message(), document.line(span.start));
-        document.locate(span, Diagnostic::error(error.message(), help))
+        document.locate(span.clone(), syntax_error(document, span, error.message()))
     })?;
     Ok(Spanned::new(0..0, DeValue::Table(root.into_inner())))
 }
 
-fn syntax_help(message: &str, line: &str) -> &'static str {
+fn syntax_error(document: &Document, span: Range<usize>, message: &str) -> Diagnostic {
+    let line = document.line(span.start);
     let code = line.split('#').next().unwrap_or(line);
-    if code.contains(['“', '”', '‘', '’']) {
+    let help = if code.contains(['“', '”', '‘', '’']) {
         "replace the curly quotes with straight ones: \""
-    } else if code.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
-        "this line has a non-breaking space; replace it with a plain one"
     } else if code.trim_start().starts_with([';', '/']) {
         "a comment in this file begins with `#`"
+    } else if code.starts_with("```") {
+        "remove this line, which is Markdown"
     } else if message.contains("duplicate") {
         "set each key once; a section that repeats takes double brackets, as `[[interface]]` does"
+    } else if ["invalid float", "invalid boolean"]
+        .iter()
+        .any(|m| message.starts_with(m))
+    {
+        // The parser takes `in0` for a misspelt `inf`, and an address for a number. No key is of
+        // either type.
+        return Diagnostic::error(
+            "this value needs quotes",
+            "write text as in `name = \"eth0\"`",
+        );
     } else {
         "this file is TOML: `[section]`, `key = \"text\"`, `key = 1`, `key = [\"a\", \"b\"]`"
-    }
+    };
+    Diagnostic::error(message, help)
 }
 
 /// A value, and the key that it (or its list) stands under.
