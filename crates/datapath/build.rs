@@ -1,3 +1,191 @@
-//! Compiles the C.
+//! Compiles each function for BPF and for the host, and generates Rust from the shared headers.
 
-fn main() {}
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs, thread};
+
+/// Every stage of a chain: its name, its source, and whether it is a BPF program of its own.
+const STAGES: [(&str, &str, bool); 7] = [
+    ("ingress", "core/ingress.c", false),
+    ("egress", "core/egress.c", true),
+    ("nothing", "core/nothing.c", true),
+    ("balancer", "functions/balancer.c", true),
+    ("firewall", "functions/firewall.c", true),
+    ("macswap", "functions/macswap.c", true),
+    ("router", "functions/router.c", true),
+];
+
+fn main() {
+    println!("cargo::rerun-if-changed=c");
+    println!("cargo::rerun-if-env-changed=CLANG");
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+
+    let mut jobs = vec![bpf(&out, "reinject", "engines/reinject.c")];
+    let mut objects = Vec::new();
+    let mut native = |name: &str, source: &str| {
+        objects.push(out.join(format!("{name}.o")));
+        host(&out, name, source)
+    };
+    jobs.push(native("chain", "engines/chain.c"));
+    jobs.push(native("control", "engines/control.c"));
+    for (name, source, is_program) in STAGES {
+        let mut builds = vec![native(name, "engines/native.c")];
+        builds.extend(is_program.then(|| bpf(&out, name, "engines/xdp.c")));
+        for mut build in builds {
+            build.arg(format!("-DTP_SOURCE=\"../{source}\""));
+            build.arg(format!("-DTP_SYMBOL=tp_function_{name}"));
+            jobs.push(build);
+        }
+    }
+    thread::scope(|scope| {
+        for job in jobs {
+            scope.spawn(|| run(job));
+        }
+    });
+    cc::Build::new()
+        .objects(objects)
+        .compile("twinpath_datapath");
+    if sanitized() {
+        link_sanitizers();
+    }
+    generate_layout(&out);
+    generate_entry(&out);
+}
+
+fn var(name: &str) -> String {
+    env::var(name).unwrap_or_default()
+}
+
+fn sanitized() -> bool {
+    env::var_os("CARGO_FEATURE_SANITIZE").is_some()
+}
+
+fn clang() -> Command {
+    Command::new(env::var_os("CLANG").unwrap_or("clang".into()))
+}
+
+fn compile(source: &str, object: PathBuf) -> Command {
+    let mut clang = clang();
+    clang.args(["-std=gnu11", "-O2", "-fno-strict-aliasing", "-Ic/include"]);
+    clang.args(["-Wall", "-Wextra", "-Wshadow", "-Wno-unused-parameter"]);
+    // A warning that a later clang invents must not stop somebody's `cargo install`.
+    if var("PROFILE") == "debug" {
+        clang.arg("-Werror");
+    }
+    clang.arg("-c").arg(Path::new("c").join(source));
+    clang.arg("-o").arg(object);
+    clang
+}
+
+fn bpf(out: &Path, name: &str, source: &str) -> Command {
+    let arch = var("CARGO_CFG_TARGET_ARCH");
+    let mut clang = compile(source, out.join(format!("{name}.bpf.o")));
+    clang.args(["-target", "bpfel", "-mcpu=v3", "-g", "-fno-stack-protector"]);
+    clang
+        .arg("-idirafter")
+        .arg(format!("/usr/include/{arch}-linux-gnu"));
+    if arch == "x86_64" {
+        clang.arg("-DTP_HOST_X86");
+    }
+    clang
+}
+
+fn host(out: &Path, name: &str, source: &str) -> Command {
+    let mut clang = compile(source, out.join(format!("{name}.o")));
+    clang.args(["-target", &var("TARGET"), "-fPIC"]);
+    if sanitized() {
+        clang.args([
+            "-g",
+            "-fsanitize=address,undefined",
+            "-fno-sanitize-recover=all",
+        ]);
+    }
+    clang
+}
+
+fn run(mut clang: Command) -> String {
+    let output = clang
+        .output()
+        .unwrap_or_else(|error| panic!("cannot run clang ({error}): `apt-get install clang`"));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    String::from_utf8_lossy(&output.stdout).trim().to_owned()
+}
+
+/// The static runtime has both sanitizers, and takes over `malloc` for Rust's buffers too.
+fn link_sanitizers() {
+    let library = format!("clang_rt.asan-{}", var("CARGO_CFG_TARGET_ARCH"));
+    let mut query = clang();
+    query.arg(format!("-print-file-name=lib{library}.a"));
+    let path = PathBuf::from(run(query));
+    assert!(
+        path.is_absolute(),
+        "clang has no sanitizer runtime: run scripts/install-deps"
+    );
+    let folder = path.parent().expect("an absolute path to a file");
+    println!("cargo::rustc-link-search=native={}", folder.display());
+    println!("cargo::rustc-link-lib=static:+whole-archive,-bundle={library}");
+}
+
+fn bindings() -> bindgen::Builder {
+    bindgen::builder()
+        .clang_args(["-Ic", "-Ic/include"])
+        .prepend_enum_name(false)
+        .derive_debug(false)
+        .generate_comments(false)
+}
+
+/// The structs in shared memory: `engine.h` and every `*_layout.h`.
+fn generate_layout(out: &Path) {
+    let mut headers = vec![PathBuf::from("c/include/twinpath/engine.h")];
+    for folder in ["c/include/twinpath", "c/core", "c/functions"] {
+        let files = fs::read_dir(folder).expect("a folder of this crate");
+        let paths = files.map(|file| file.expect("a readable folder").path());
+        headers.extend(paths.filter(|path| path.to_string_lossy().ends_with("_layout.h")));
+    }
+    headers.sort();
+    let includes: String = headers
+        .iter()
+        .map(|path| format!("#include \"{}\"\n", path.display()))
+        .collect();
+    let mut code = bindings()
+        .header_contents("layout.h", &includes)
+        .allowlist_file(r".*(_layout|engine|types)\.h")
+        // No padding, and integers only, is what makes these plain data.
+        .clang_args(["-I.", "-Werror=padded"])
+        .generate()
+        .expect("the layout headers compile")
+        .to_string();
+    assert!(
+        !code.contains("*mut") && !code.contains(": bool"),
+        "a layout holds only integers"
+    );
+    let words: Vec<&str> = code.split_whitespace().collect();
+    let plain: String = words
+        .windows(3)
+        .filter(|w| w[0] == "pub" && matches!(w[1], "struct" | "union"))
+        .map(|w| w[2])
+        .map(|name| {
+            format!(
+                "unsafe impl bytemuck::Zeroable for {name} {{}}\n\
+                 unsafe impl bytemuck::Pod for {name} {{}}\n"
+            )
+        })
+        .collect();
+    code.push_str(&plain);
+    fs::write(out.join("layout.rs"), code).expect("OUT_DIR is writable");
+}
+
+fn generate_entry(out: &Path) {
+    bindings()
+        .header("c/engines/entry.h")
+        .allowlist_file(r".*(batch|entry)\.h")
+        .allowlist_recursively(false)
+        .generate()
+        .expect("entry.h compiles")
+        .write_to_file(out.join("entry.rs"))
+        .expect("OUT_DIR is writable");
+}

@@ -1,1 +1,41 @@
 //! Twinpath's packet code, and typed access to its tables.
+//!
+//! The packet logic is the C in `c/`, built for BPF and for the host. A [`Dataplane`] holds what
+//! all chains share; an [`Instance`] is a function with its settings and arrays; [`kernel`] and
+//! [`user`] run a chain of instances on the same memory.
+//!
+//! This crate is a part of the `twinpath` program, and no interface for others.
+
+mod array;
+mod dataplane;
+pub mod egress;
+mod error;
+mod flow;
+mod function;
+pub mod kernel;
+mod offline;
+mod table;
+pub mod user;
+
+pub use array::{Array, ArrayMut, Memory};
+pub use dataplane::{Dataplane, Engine, PortOptions, Totals, now_ns, seconds};
+pub use error::{Error, Result};
+pub use flow::{Flow, raw_addr};
+pub use function::{BALANCER, Counter, FIREWALL, Function, Instance, MacswapAction};
+pub use offline::{Offline, Packet};
+pub use table::{Entry, Inserted, Table};
+pub use user::Verdict;
+
+/// The structs in shared memory, generated from the C headers.
+#[allow(missing_docs, non_camel_case_types, non_upper_case_globals)]
+#[allow(clippy::undocumented_unsafe_blocks)]
+pub mod layout {
+    include!(concat!(env!("OUT_DIR"), "/layout.rs"));
+}
+
+/// The native build's entry points, likewise.
+#[allow(non_camel_case_types, non_upper_case_globals)]
+mod entry {
+    use crate::layout::*;
+    include!(concat!(env!("OUT_DIR"), "/entry.rs"));
+}

@@ -1,0 +1,40 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/* What both engines do with a verdict. */
+#pragma once
+
+#include <twinpath/engine.h>
+
+/* Whether the egress stage has work with a packet that the functions are done with. */
+tp_inline bool tp_needs_egress(struct tp_packet *packet, enum tp_verdict verdict)
+{
+	if (verdict == TP_DROP)
+		return false;
+	if (verdict == TP_BOUNCE) {
+		packet->headers.flags |= TP_BOUNCED;
+		return packet->headers.flags & TP_PARTIAL_CHECKSUM;
+	}
+	return packet->headers.flags & (TP_REWRITTEN | TP_ROUTE | TP_PARTIAL_CHECKSUM);
+}
+
+tp_inline struct tp_totals *tp_totals(struct tp_lane *lane, const struct tp_packet *packet)
+{
+	return &lane->totals[packet->port % TP_MAX_PORTS];
+}
+
+/* Counts a packet's last verdict. TP_NEXT now means Linux. */
+tp_inline void tp_account(struct tp_totals *totals, const struct tp_packet *packet,
+			  enum tp_verdict verdict)
+{
+	if (verdict == TP_DROP || packet->headers.flags & TP_REPLACED)
+		totals->dropped++;
+	else if (verdict == TP_NEXT && !(packet->headers.flags & TP_REWRITTEN))
+		totals->passed++;
+	else
+		totals->forwarded++;
+}
+
+tp_inline void tp_account_fault(struct tp_totals *totals, u64 fault)
+{
+	if (fault < TP_FAULTS)
+		totals->malformed[fault]++;
+}

@@ -1,0 +1,235 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/* What happens to a packet after the last function: it leaves by Linux's routes, or goes to Linux. */
+#include <twinpath/table.h>
+
+#include "icmp.h"
+
+#define TP_IS_EGRESS
+
+enum {
+	TTL_EXPIRED,
+	TOO_BIG,
+	ERRORS_SENT,
+	SLOW_NO_ROUTE,
+	SLOW_NO_PORT,
+	SLOW_NO_NEIGHBOUR,
+	SLOW_FRAGMENT,
+};
+
+TP_COUNTERS([TTL_EXPIRED] = TP_DROPS("ttl_expired"), [TOO_BIG] = TP_DROPS("too_big"),
+	    [ERRORS_SENT] = TP_COUNTS("icmp_errors_sent"),
+	    [SLOW_NO_ROUTE] = TP_COUNTS("slow_no_route"),
+	    [SLOW_NO_PORT] = TP_COUNTS("slow_no_port"),
+	    [SLOW_NO_NEIGHBOUR] = TP_COUNTS("slow_no_neighbour"),
+	    [SLOW_FRAGMENT] = TP_COUNTS("slow_to_fragment"));
+
+struct scratch {
+	struct tp_flow key;
+	struct tp_place place;
+	struct tp_hit neighbour;
+};
+
+TP_SCRATCH(struct scratch);
+TP_SETTINGS(struct egress_settings);
+TP_ARRAY(hops, struct egress_hop);
+TP_ARRAY(ports, struct egress_port);
+/* From an address as the destination, and an ifindex in place of the ports, to a MAC address. */
+TP_TABLE(neighbours, 1, tp_plain_key);
+
+tp_inline u32 find_route(struct tp_ctx *ctx, const struct tp_flow *flow)
+{
+	return 0;
+}
+
+/* By the addresses alone, as Linux does by default, so that fragments stay together. */
+tp_inline const struct egress_hop *choose_hop(struct tp_ctx *ctx, const struct tp_flow *flow,
+					      u32 first)
+{
+	const struct egress_hop *hop = hops_at(ctx, first);
+	u64 hash;
+
+	if (!hop || tp_likely(hop->row == 1))
+		return hop;
+	hash = (tp_sum_addr(&flow->src) * 0x9e3779b97f4a7c15 ^ tp_sum_addr(&flow->dst)) *
+	       0xd1342543de82ef95;
+	return hops_at(ctx, first + tp_hash_range(hash, hop->row));
+}
+
+tp_inline bool find_neighbour(struct tp_ctx *ctx, const struct egress_hop *hop)
+{
+	const struct tp_flow *flow = tp_flow(ctx);
+	struct scratch *s = tp_scratch(ctx);
+
+	s->key.src = (struct tp_addr){};
+	s->key.dst = hop->gateway_family ? hop->gateway : flow->dst;
+	s->key.word = tp_flow_word(hop->ifindex, 0, hop->gateway_family ?: flow->family, 0, false);
+	tp_table_place(ctx, &neighbours, &s->key, &s->place);
+	if (!tp_table_get(ctx, &neighbours, &s->key, &s->place, 0, &s->neighbour))
+		return false;
+	/* Linux does not see this traffic, so the control code tells it whom to keep asking. */
+	tp_table_touch(ctx, &neighbours, &s->neighbour, TP_FIRM | EGRESS_NEIGHBOUR_USED,
+		       TP_FOREVER);
+	return true;
+}
+
+/* Leaves an Ethernet header without tags. */
+tp_inline struct tp_eth *strip_vlans(struct tp_ctx *ctx)
+{
+	struct tp_headers *headers = tp_headers(ctx);
+	struct tp_eth *eth = tp_data(ctx, 0, sizeof(*eth)), old;
+	u32 tags = headers->l3 - sizeof(*eth);
+
+	if (!eth || tp_likely(!tags))
+		return eth;
+	old = *eth;
+	old.type_be = tp_be16(headers->flow.family == 4 ? TP_ETH_IPV4 : TP_ETH_IPV6);
+	if (!tp_move_head(ctx, tags))
+		return NULL;
+	headers->l3 -= tags;
+	headers->l4 -= tags;
+	headers->end -= tags;
+	eth = tp_data(ctx, 0, sizeof(*eth));
+	if (eth)
+		*eth = old;
+	return eth;
+}
+
+tp_inline int to_linux_body(struct tp_ctx *ctx, u64 reason)
+{
+	const struct egress_port *in = ports_at(ctx, ctx->packet->port);
+
+	/* A tag is of use to Linux only if it has devices for VLANs, and fatal otherwise. */
+	if (in && !in->has_vlans)
+		strip_vlans(ctx);
+	if (reason < TP_MAX_COUNTERS)
+		tp_count(ctx, reason);
+	return 0;
+}
+TP_COLD(hand_over, to_linux_body);
+
+tp_inline enum tp_verdict to_linux(struct tp_ctx *ctx, u32 reason)
+{
+	hand_over(ctx, reason);
+	return TP_NEXT;
+}
+
+tp_inline int refuse_body(struct tp_ctx *ctx, u64 mtu)
+{
+	const struct egress_port *in = ports_at(ctx, ctx->packet->port);
+
+	tp_count(ctx, mtu ? TOO_BIG : TTL_EXPIRED);
+	if (!in || !icmp_replace(ctx, in, mtu))
+		return false;
+	tp_count(ctx, ERRORS_SENT);
+	return true;
+}
+TP_COLD(answer, refuse_body);
+
+tp_inline enum tp_verdict refuse(struct tp_ctx *ctx, u32 mtu)
+{
+	return answer(ctx, mtu) == true ? TP_BOUNCE : TP_DROP;
+}
+
+/* The part of either IP header that forwarding reads and writes. */
+union ip {
+	struct tp_ipv4 v4;
+	u8 v6[offsetof(struct tp_ipv6, hop_limit) + 1];
+};
+
+tp_inline enum tp_verdict send(struct tp_ctx *ctx, const struct egress_hop *hop,
+			       const struct egress_port *out)
+{
+	const struct tp_headers *headers = tp_headers(ctx);
+	struct tp_eth *eth = strip_vlans(ctx);
+	union ip *ip = tp_data(ctx, sizeof(*eth), sizeof(*ip));
+
+	if (!eth || !ip)
+		return TP_NEXT;
+	eth->dst = *(const struct tp_mac *)&tp_scratch(ctx)->neighbour.record.word[TP_PLAIN_VALUE];
+	eth->src = *(const struct tp_mac *)out->mac;
+	if (headers->flow.family == 4) {
+		ip->v4.ttl--;
+		ip->v4.checksum = tp_checksum_adjust(ip->v4.checksum, (u16)~tp_be16(0x100));
+	} else {
+		ip->v6[offsetof(struct tp_ipv6, hop_limit)]--;
+	}
+	ctx->packet->out_port = hop->port;
+	ctx->packet->out_ifindex = hop->ifindex;
+	return hop->port == ctx->packet->port ? TP_BOUNCE : TP_REDIRECT;
+}
+
+tp_inline bool is_addressed_to(struct tp_ctx *ctx, const struct egress_port *port)
+{
+	const struct tp_mac *dst = tp_data(ctx, 0, sizeof(*dst));
+
+	return dst && !((dst->word[0] ^ port->mac[0]) | (dst->word[1] ^ port->mac[1]) |
+			(dst->word[2] ^ port->mac[2]));
+}
+
+tp_inline enum tp_verdict route(struct tp_ctx *ctx)
+{
+	const struct egress_port *in = ports_at(ctx, ctx->packet->port), *out;
+	const struct tp_headers *headers = tp_headers(ctx);
+	const struct egress_hop *hop;
+	const union ip *ip;
+	bool ipv4;
+	u32 found;
+
+	/* A frame for a bridge, a macvlan or another host is not this port's to forward. */
+	if (!in || !is_addressed_to(ctx, in))
+		return TP_NEXT;
+	found = find_route(ctx, &headers->flow);
+	if (found < EGRESS_FIRST_HOP)
+		return to_linux(ctx, found == EGRESS_LOCAL ? TP_MAX_COUNTERS : SLOW_NO_ROUTE);
+	hop = choose_hop(ctx, &headers->flow, found - EGRESS_FIRST_HOP);
+	tp_barrier();
+	ip = tp_data(ctx, headers->l3, sizeof(*ip));
+	if (!hop || !ip)
+		return TP_NEXT;
+	ipv4 = headers->flow.family == 4;
+	if (tp_unlikely((ipv4 ? ip->v4.ttl : ip->v6[offsetof(struct tp_ipv6, hop_limit)]) <= 1))
+		return refuse(ctx, 0);
+	if (tp_unlikely(headers->end - headers->l3 > hop->mtu)) {
+		if (ipv4 && !(ip->v4.fragment_be & tp_be16(TP_IPV4_DONT_FRAGMENT)))
+			return to_linux(ctx, SLOW_FRAGMENT);
+		return refuse(ctx, hop->mtu);
+	}
+	out = ports_at(ctx, hop->port);
+	if (!out || !tp_can_send(ctx, in->generic, out->takes_xdp_frames))
+		return to_linux(ctx, SLOW_NO_PORT);
+	if (!find_neighbour(ctx, hop))
+		return to_linux(ctx, SLOW_NO_NEIGHBOUR);
+	tp_barrier();
+	return send(ctx, hop, out);
+}
+
+/* Does what the sender left to a NIC. */
+tp_inline int complete_checksum_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct tp_headers *headers = tp_headers(ctx);
+	int sum = tp_sum_bytes(ctx, headers->l4, headers->end - headers->l4);
+	struct tp_u16 *checksum = tp_data(ctx, tp_checksum_offset(headers), sizeof(*checksum));
+
+	if (sum >= 0 && checksum)
+		checksum->value = sum == 0xffff && headers->flow.protocol == TP_UDP ? 0xffff : ~sum;
+	return 0;
+}
+TP_COLD(complete_checksum, complete_checksum_body);
+
+tp_inline enum tp_verdict egress_act(struct tp_ctx *ctx)
+{
+	const struct tp_headers *headers = tp_headers(ctx);
+	enum tp_verdict verdict = TP_NEXT;
+
+	if (headers->flags & TP_BOUNCED)
+		verdict = TP_BOUNCE;
+	else if (headers->flags & (TP_REWRITTEN | TP_ROUTE))
+		verdict = tp_settings(ctx)->offline ? TP_BOUNCE : route(ctx);
+	tp_barrier();
+	if (tp_unlikely(headers->flags & TP_PARTIAL_CHECKSUM) && verdict != TP_DROP &&
+	    !(verdict == TP_NEXT && TP_PASS_KEEPS_OFFLOAD))
+		complete_checksum(ctx, 0);
+	return verdict;
+}
+
+TP_FUNCTION(.act = egress_act);

@@ -1,0 +1,143 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/* What happens to a frame before the first function: it is parsed, or dropped as malformed. */
+#pragma once
+
+#include <twinpath/parse.h>
+#include <twinpath/table.h>
+
+#define TP_MAX_VLANS 2
+/* As long as Linux waits for the rest of an IPv4 packet. */
+#define TP_FRAGMENT_SECONDS 30
+
+/* From a fragmented packet's addresses and id to the last word of its flow. */
+TP_TABLE(tp_fragments, 1, tp_plain_key);
+
+/*
+ * Remembers the ports of a first fragment, and lends them to later ones, so that to a function
+ * all fragments of a packet are of one flow.
+ */
+tp_inline int tp_follow_fragment_body(struct tp_ctx *ctx, u64 unused)
+{
+	struct tp_insert *work = (struct tp_insert *)ctx->packet->scratch;
+	struct tp_headers *headers = tp_headers(ctx);
+	struct tp_flow *flow = &headers->flow, *key = &work->key[0];
+	struct tp_hit *hit = &work->other;
+	bool seen;
+
+	/* IPv6 fragments of one packet need not name the same protocol: RFC 8200 4.5. */
+	*key = *flow;
+	key->word = tp_flow_word(headers->fragment_id, flow->family == 4 ? flow->protocol : 0,
+				 flow->family, 0, false);
+	work->now = tp_now_seconds(ctx);
+	tp_table_place(ctx, &tp_fragments, key, &work->place[0]);
+	seen = tp_table_get(ctx, &tp_fragments, key, &work->place[0], work->now, hit);
+	if (headers->flags & TP_LATER_FRAGMENT) {
+		if (seen)
+			flow->word = hit->record.word[TP_PLAIN_VALUE];
+		return 0;
+	}
+	if (seen) {
+		if (hit->record.word[TP_PLAIN_VALUE] == flow->word)
+			return tp_table_touch(ctx, &tp_fragments, hit, 0,
+					      work->now + TP_FRAGMENT_SECONDS);
+		tp_table_remove(ctx, &tp_fragments, hit);
+	}
+	tp_plain_set_key(&work->draft, key);
+	work->draft.word[TP_PLAIN_VALUE] = flow->word;
+	work->draft.control = tp_control(0, 0, work->now + TP_FRAGMENT_SECONDS);
+	tp_barrier();
+	return tp_table_insert(ctx, &tp_fragments, work);
+}
+TP_COLD(tp_follow_fragment, tp_follow_fragment_body);
+
+/*
+ * A sender with checksum offload puts only the sum of the pseudo-header into the checksum. A veth
+ * delivers it so, with a note beside the packet that XDP cannot see. Tell it by the value.
+ */
+tp_inline int tp_spot_partial_checksum_body(struct tp_ctx *ctx, u64 unused)
+{
+	struct tp_headers *headers = tp_headers(ctx);
+	const struct tp_u16 *checksum =
+		tp_data(ctx, tp_checksum_offset(headers), sizeof(*checksum));
+	u16 length = headers->end - headers->l4, pseudo;
+	int sum;
+
+	if (!checksum || (headers->flow.protocol != TP_TCP && headers->flow.protocol != TP_UDP))
+		return 0;
+	pseudo = tp_fold(tp_sum_pseudo_header(&headers->flow, length));
+	if (checksum->value != pseudo)
+		return 0;
+	/* One complete checksum in 65536 has that value too. */
+	sum = tp_sum_bytes(ctx, headers->l4, length);
+	if (sum >= 0 && tp_fold(pseudo + (u16)sum) != 0xffff)
+		headers->flags |= TP_PARTIAL_CHECKSUM;
+	return 0;
+}
+TP_COLD(tp_spot_partial_checksum, tp_spot_partial_checksum_body);
+
+tp_inline bool tp_is_vlan(u16 type_be)
+{
+	return type_be == tp_be16(TP_ETH_VLAN) || type_be == tp_be16(TP_ETH_QINQ);
+}
+
+/* Any frame at all. */
+tp_inline int tp_parse_frame_body(struct tp_ctx *ctx, u64 length)
+{
+	const struct tp_eth *eth = tp_data(ctx, 0, sizeof(*eth));
+	struct tp_headers *headers = tp_headers(ctx);
+	u16 type_be = eth ? eth->type_be : 0;
+	u32 l3 = sizeof(*eth);
+	enum tp_fault fault;
+	u8 family;
+
+#pragma unroll
+	for (u32 i = 0; i < TP_MAX_VLANS && tp_is_vlan(type_be); i++) {
+		const struct tp_vlan *vlan = tp_data(ctx, l3, sizeof(*vlan));
+
+		type_be = vlan ? vlan->type_be : 0;
+		l3 += sizeof(*vlan);
+	}
+	/* Linux would look through a third tag of VLAN 0, past a firewall that did not. */
+	if (tp_is_vlan(type_be))
+		return TP_BAD_VLANS;
+	family = type_be == tp_be16(TP_ETH_IPV4) ? 4 : type_be == tp_be16(TP_ETH_IPV6) ? 6 : 0;
+	headers->l3 = l3;
+	tp_barrier();
+	fault = tp_parse_ip(ctx, headers, family, headers->l3, length);
+	tp_barrier();
+	if (!fault && headers->flags & (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT))
+		tp_follow_fragment(ctx, 0);
+	return fault;
+}
+TP_COLD(tp_parse_frame, tp_parse_frame_body);
+
+/* `length` is what the frame had on the wire. */
+tp_inline enum tp_fault tp_ingress(struct tp_ctx *ctx, u32 length)
+{
+	const struct {
+		struct tp_eth eth;
+		u8 version_length, unused[5];
+		union {
+			u16 ipv4_fragment_be;
+			u8 ipv6_next;
+		} TP_WIRE;
+	} TP_WIRE *peek = tp_data(ctx, 0, sizeof(*peek));
+	struct tp_headers *headers = tp_headers(ctx);
+	enum tp_fault fault;
+
+	ctx->packet->port = tp_stage(ctx)->port;
+	/* The same parser, inlined for the usual frames, where it is left with fixed offsets. */
+	if (tp_likely(peek && peek->eth.type_be == tp_be16(TP_ETH_IPV4) &&
+		      peek->version_length == 0x45 &&
+		      !(peek->ipv4_fragment_be & ~tp_be16(TP_IPV4_DONT_FRAGMENT))))
+		fault = tp_parse_ip(ctx, headers, 4, sizeof(struct tp_eth), length);
+	else if (peek && peek->eth.type_be == tp_be16(TP_ETH_IPV6) &&
+		 (peek->ipv6_next == TP_TCP || peek->ipv6_next == TP_UDP))
+		fault = tp_parse_ip(ctx, headers, 6, sizeof(struct tp_eth), length);
+	else
+		fault = tp_parse_frame(ctx, length);
+	if (tp_stage(ctx)->flags & TP_STAGE_VETH && !fault &&
+	    !(headers->flags & (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT)))
+		tp_spot_partial_checksum(ctx, 0);
+	return fault;
+}

@@ -1,0 +1,37 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/* The user engine's way through a chain: what engines/xdp.c does with tail calls. */
+#include "../core/account.h"
+#include "entry.h"
+
+void tp_run_chain(struct tp_batch *batch, u32 count, const struct tp_instance *stages,
+		  u32 stage_count)
+{
+	const struct tp_instance *egress = &stages[stage_count - 1];
+	struct tp_totals *totals = &batch->lane->totals[batch->stage.port], sum = { 0 };
+	u32 leaving = 0;
+
+	for (u32 i = 0; i < count; i++) {
+		batch->active[i] = &batch->frames[i];
+		__builtin_prefetch(batch->frames[i].start);
+	}
+	batch->active_count = count;
+	for (const struct tp_instance *stage = stages; stage != egress && batch->active_count;
+	     stage++)
+		stage->function->run(stage, batch);
+
+	for (u32 i = 0; i < count; i++) {
+		struct tp_frame *frame = &batch->frames[i];
+
+		if (tp_needs_egress(&frame->packet, frame->verdict))
+			batch->active[leaving++] = frame;
+	}
+	batch->active_count = leaving;
+	if (leaving)
+		egress->function->run(egress, batch);
+
+	for (u32 i = 0; i < count; i++)
+		tp_account(&sum, &batch->frames[i].packet, batch->frames[i].verdict);
+	totals->dropped += sum.dropped;
+	totals->passed += sum.passed;
+	totals->forwarded += sum.forwarded;
+}

@@ -1,0 +1,49 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/* The native code that Rust calls. Rust is generated from it. */
+#pragma once
+
+#include <twinpath/platform/batch.h>
+#include <twinpath/table_layout.h>
+
+extern const struct tp_function tp_function_ingress, tp_function_egress, tp_function_nothing,
+	tp_function_firewall, tp_function_balancer, tp_function_router, tp_function_macswap;
+
+/* Runs the first `count` frames through `stages`: ingress, then the functions, then egress. */
+void tp_run_chain(struct tp_batch *batch, u32 count, const struct tp_instance *stages,
+		  u32 stage_count);
+
+u32 tp_control_seconds(u64 ns);
+u64 tp_control_hash(const struct tp_seed *seed, const struct tp_flow *flow);
+
+/* A table, as the control code holds it. */
+struct tp_table_handle {
+	struct tp_instance arrays; /* head, index and records, at TP_HANDLE_ARRAYS */
+	u32 owner;
+	bool holds_sessions;
+};
+
+#define TP_HANDLE_ARRAYS 1
+
+/* What the control code sees of a live record. */
+struct tp_entry {
+	struct tp_hit hit;
+	struct tp_flow key[2];
+	u32 state;
+	u32 expiry;
+};
+
+bool tp_control_get(const struct tp_table_handle *handle, const struct tp_flow *key, u32 now,
+		    struct tp_entry *entry);
+/* Reads the first live record from `index` on. */
+bool tp_control_next(const struct tp_table_handle *handle, u32 index, u32 now,
+		     struct tp_entry *entry);
+/* `second` is a session's reverse key; of a plain record, its source address is the value. */
+enum tp_insert_result tp_control_insert(const struct tp_table_handle *handle,
+					const struct tp_flow *key, const struct tp_flow *second,
+					u32 state, u32 expiry, u32 now);
+/* These two fail only if the record has ended its life meanwhile. */
+bool tp_control_remove(const struct tp_table_handle *handle, const struct tp_entry *entry);
+bool tp_control_set_state(const struct tp_table_handle *handle, const struct tp_entry *entry,
+			  u32 state);
+/* Frees the locks and records that `owner` held when it died, and gives their number. */
+u32 tp_control_repair(const struct tp_table_handle *handle, u32 owner);

@@ -1,0 +1,112 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/*
+ * The kernel engine, around the function in TP_SOURCE.
+ *
+ * A chain is one program for each function, joined by tail calls, so each has the verifier's whole
+ * budget and the whole stack. The first is loaded as tp_head, which has the choice of engine and
+ * the parser built in; the others as tp_link. The egress stage is a link too.
+ */
+#include TP_SOURCE
+
+#include "../core/account.h"
+#include "../core/ingress.h"
+
+char tp_license[] TP_SECTION("license") = "Dual MIT/GPL";
+
+volatile struct tp_port_state tp_port_state TP_SECTION(".data.port");
+
+TP_MAP(tp_sockets, BPF_MAP_TYPE_XSKMAP, 4);
+TP_MAP(tp_next, BPF_MAP_TYPE_PROG_ARRAY, 4);
+TP_MAP(tp_egress, BPF_MAP_TYPE_PROG_ARRAY, 4);
+
+/*
+ * With a constant map and key, the kernel makes a tail call a direct jump. The comment differs
+ * between the uses, which keeps the compiler from merging them into one that has neither.
+ */
+#define TP_JUMP(md, map)                                                \
+	asm volatile("r1 = %0; r2 = %1; r3 = 0; call %2 /* " #map " */" \
+		     :                                                  \
+		     : "r"(md), "r"(&map), "i"(BPF_FUNC_tail_call)      \
+		     : "r0", "r1", "r2", "r3", "r4", "r5", "memory")
+
+tp_inline int tp_finish(struct tp_ctx *ctx, enum tp_verdict verdict)
+{
+	tp_account(tp_totals(ctx->lane, ctx->packet), ctx->packet, verdict);
+	switch (verdict) {
+	case TP_NEXT:
+		return XDP_PASS;
+	case TP_BOUNCE:
+		return XDP_TX;
+	case TP_REDIRECT:
+		return bpf_redirect(ctx->packet->out_ifindex, 0);
+	default:
+		return XDP_DROP;
+	}
+}
+
+tp_inline int tp_run(struct tp_ctx *ctx)
+{
+	enum tp_verdict verdict;
+
+	if (tp_steps.find)
+		tp_steps.find(ctx);
+	verdict = tp_steps.act(ctx);
+#ifdef TP_IS_EGRESS
+	return tp_finish(ctx, verdict);
+#else
+	if (verdict == TP_NEXT && !(tp_stage(ctx)->flags & TP_STAGE_LAST))
+		TP_JUMP(ctx->md, tp_next);
+	else if (tp_needs_egress(ctx->packet, verdict))
+		TP_JUMP(ctx->md, tp_egress);
+	else
+		return tp_finish(ctx, verdict);
+	tp_totals(ctx->lane, ctx->packet)->chain_gone++;
+	return tp_finish(ctx, TP_DROP);
+#endif
+}
+
+TP_SECTION("xdp") int tp_link(struct xdp_md *md)
+{
+	struct tp_ctx ctx;
+
+	return tp_enter(&ctx, md) ? tp_run(&ctx) : XDP_ABORTED;
+}
+
+#ifndef TP_IS_EGRESS
+/* Whether the user engine has had this frame already. If so, takes its mark off. */
+tp_inline bool tp_was_reinjected(struct tp_ctx *ctx, u32 length)
+{
+	const u64 *mark = tp_data(ctx, length - sizeof(*mark), sizeof(*mark));
+
+	return mark && *mark == tp_stage(ctx)->reinject_mark &&
+	       tp_trim(ctx, length - sizeof(*mark));
+}
+
+TP_SECTION("xdp") int tp_head(struct xdp_md *md)
+{
+	struct tp_ctx ctx = { .md = md };
+	enum tp_fault fault;
+	u32 missing = 0;
+
+	if (tp_stage(&ctx)->flags & TP_STAGE_GENERIC && tp_was_reinjected(&ctx, tp_length(&ctx)))
+		return XDP_PASS;
+	/* A queue without a socket stays here. */
+	if (tp_port_state.to_user && tp_length(&ctx) <= tp_stage(&ctx)->socket_frame_max &&
+	    bpf_redirect_map(&tp_sockets, md->rx_queue_index, XDP_PASS) == XDP_REDIRECT)
+		return XDP_REDIRECT;
+	if (!tp_enter(&ctx, md))
+		return XDP_ABORTED;
+	if (tp_stage(&ctx)->flags & TP_STAGE_REPLAY) {
+		ctx.packet->now_ns = tp_port_state.replay_now_ns;
+		missing = tp_port_state.replay_missing;
+	}
+	fault = tp_ingress(&ctx, tp_length(&ctx) + missing);
+	if (tp_unlikely(fault)) {
+		tp_account_fault(tp_totals(ctx.lane, ctx.packet), fault);
+		return tp_finish(&ctx, TP_DROP);
+	}
+	/* From here the verifier need not know how the frame was parsed. */
+	tp_barrier();
+	return tp_run(&ctx);
+}
+#endif

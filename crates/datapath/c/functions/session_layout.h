@@ -1,0 +1,18 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/* The state of a tracked connection, as the control code sees it too. */
+#pragma once
+
+#include <twinpath/table_layout.h>
+
+enum session_state {
+	SESSION_ESTABLISHED = TP_FIRM,
+	SESSION_REPLIED = 1 << 1,
+	SESSION_FORWARD_DONE = 1 << 2, /* a FIN from the side that began it, or any RST */
+	SESSION_REVERSE_DONE = 1 << 3, /* a FIN from the other side, or any RST */
+};
+
+/* How long a session outlives its last packet, in seconds. */
+struct session_timeouts {
+	u32 tcp;
+	u32 udp;
+};

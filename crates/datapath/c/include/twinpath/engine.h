@@ -1,0 +1,58 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/* The engines' own state. Functions reach it only through the platform header. */
+#pragma once
+
+#include "types.h"
+
+#define TP_MAX_PORTS 256
+
+/* The packets of one port whose verdict one lane gave. */
+struct tp_totals {
+	u64 dropped;
+	u64 passed;
+	u64 forwarded;
+	u64 malformed[TP_FAULTS]; /* a part of `dropped` */
+	u64 chain_gone; /* likewise: the rest of the chain was unloaded under the packet */
+	u64 unused[2];
+};
+
+/*
+ * A lane is whatever runs one packet at a time: a CPU in the kernel engine, a worker in the user
+ * engine. Only the lane writes here, so counting needs no atomic instruction.
+ */
+struct tp_lane {
+	/* The kernel engine's packet. Off the stack, it survives tail calls, and the verifier
+	 * does not track its contents, so that paths through the parser merge again. */
+	struct tp_packet packet;
+	u64 number;
+	u64 unused;
+	struct tp_totals totals[TP_MAX_PORTS];
+};
+
+_Static_assert(offsetof(struct tp_lane, totals) % 64 == 0, "lanes must not share a cache line");
+
+enum tp_stage_flag {
+	TP_STAGE_LAST = 1 << 0, /* no function follows */
+	TP_STAGE_REPLAY = 1 << 1, /* time and length come from a capture */
+	TP_STAGE_GENERIC = 1 << 2, /* generic XDP, which meets re-injected packets again */
+	TP_STAGE_VETH = 1 << 3, /* packets may have TP_PARTIAL_CHECKSUM */
+};
+
+/* Where a function stands. In the kernel engine these are constants to the verifier. */
+struct tp_stage {
+	u32 flags; /* enum tp_stage_flag */
+	u32 port;
+	u32 ports;
+	u32 socket_frame_max; /* a longer frame does not fit a socket's buffer */
+	u64 reinject_mark; /* a secret trailer on re-injected frames, under generic XDP */
+};
+
+/* What the control code tells a port's XDP program while it runs. */
+struct tp_port_state {
+	u32 to_user; /* the placement */
+	u32 replay_missing;
+	u64 replay_now_ns;
+};
+
+/* A writer that holds a lock is named by its process id, or by this, which is above them all. */
+#define TP_OWNER_KERNEL 0x40000000

@@ -1,0 +1,183 @@
+//! Arrays that BPF programs and this process both address.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytemuck::Pod;
+use libbpf_rs::libbpf_sys as bpf;
+
+use crate::kernel::syscall::{MapShape, create_map};
+use crate::{Error, Result};
+
+/// Where arrays are allocated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memory {
+    /// In BPF maps, for both engines.
+    Shared,
+    /// In this process, for the user engine alone. It needs no privilege.
+    Private,
+}
+
+struct Mapping {
+    base: NonNull<u8>,
+    len: u32,
+    element_size: usize,
+    map: Option<OwnedFd>,
+}
+
+// SAFETY: the mapping belongs to no thread. `ArrayMut` hands out references under the borrow
+// rules, and `Array` makes only atomic accesses.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    fn bytes(&self) -> usize {
+        self.len as usize * self.element_size
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `new` mapped, and nothing borrows it any more.
+        unsafe { libc::munmap(self.base.as_ptr().cast(), self.bytes()) };
+    }
+}
+
+/// An array that is being filled. No engine can see it yet, so it is a plain slice.
+pub struct ArrayMut<T> {
+    mapping: Mapping,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> ArrayMut<T> {
+    /// Makes `len` elements of zeroes, or one if `len` is 0, as BPF has no empty array.
+    pub(crate) fn new(memory: Memory, len: usize) -> Result<Self> {
+        const { assert!(size_of::<T>() > 0 && size_of::<T>() % 8 == 0) };
+        let what = || format!("allocate a table of {} MiB", (len * size_of::<T>()) >> 20);
+        let len = u32::try_from(len.max(1)).map_err(|_| Error::System {
+            what: what(),
+            cause: std::io::Error::from_raw_os_error(libc::E2BIG),
+        })?;
+        let shape = MapShape {
+            kind: bpf::BPF_MAP_TYPE_ARRAY,
+            value_size: size_of::<T>() as u32,
+            entries: len,
+            flags: bpf::BPF_F_MMAPABLE,
+            ..MapShape::default()
+        };
+        let map = match memory {
+            Memory::Shared => Some(create_map(c"tp_array", &shape, what)?),
+            Memory::Private => None,
+        };
+        let (flags, fd) = match &map {
+            Some(map) => (libc::MAP_SHARED, map.as_raw_fd()),
+            None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1),
+        };
+        let (bytes, access) = (
+            len as usize * size_of::<T>(),
+            libc::PROT_READ | libc::PROT_WRITE,
+        );
+        // SAFETY: a new mapping, at an address of the kernel's choice.
+        let base = unsafe { libc::mmap(ptr::null_mut(), bytes, access, flags, fd, 0) };
+        let base = NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED);
+        let base = base.ok_or_else(|| Error::last(what()))?;
+        let mapping = Mapping {
+            base,
+            len,
+            element_size: size_of::<T>(),
+            map,
+        };
+        Ok(Self {
+            mapping,
+            element: PhantomData,
+        })
+    }
+
+    /// Gives the array to the engines.
+    pub fn share(self) -> Array {
+        Array(Arc::new(self.mapping))
+    }
+}
+
+impl<T: Pod> Deref for ArrayMut<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        let Mapping { base, len, .. } = self.mapping;
+        // SAFETY: `len` initialised, page-aligned elements, which only `self` can reach.
+        unsafe { std::slice::from_raw_parts(base.as_ptr().cast(), len as usize) }
+    }
+}
+
+impl<T: Pod> DerefMut for ArrayMut<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        let Mapping { base, len, .. } = self.mapping;
+        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(base.as_ptr().cast(), len as usize) }
+    }
+}
+
+/// An array that the engines may be reading and writing. It is unmapped with its last clone.
+#[derive(Clone)]
+pub struct Array(Arc<Mapping>);
+
+impl Array {
+    /// The number of elements, which is at least 1.
+    pub fn count(&self) -> usize {
+        self.0.len as usize
+    }
+
+    /// The memory that it takes.
+    pub fn bytes(&self) -> usize {
+        self.0.bytes()
+    }
+
+    /// The whole array, word by word.
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping is page-aligned and a whole number of words, and lives as long as
+        // `self`. Since `share`, Rust reaches it only through these atomics.
+        unsafe { std::slice::from_raw_parts(self.0.base.as_ptr().cast(), self.bytes() / 8) }
+    }
+
+    /// Copies the `index`th `T`. Each word is whole, but an engine may write between two words.
+    pub fn read<T: Pod>(&self, index: usize) -> T {
+        self.read_at(index * size_of::<T>())
+    }
+
+    pub(crate) fn read_at<T: Pod>(&self, offset: usize) -> T {
+        const { assert!(size_of::<T>() % 8 == 0) };
+        let mut value = T::zeroed();
+        let words = &self.words()[offset / 8..][..size_of::<T>() / 8];
+        for (bytes, word) in bytemuck::bytes_of_mut(&mut value)
+            .chunks_exact_mut(8)
+            .zip(words)
+        {
+            bytes.copy_from_slice(&word.load(Ordering::Relaxed).to_ne_bytes());
+        }
+        value
+    }
+
+    pub(crate) fn element_size(&self) -> usize {
+        self.0.element_size
+    }
+
+    pub(crate) fn span(&self) -> crate::entry::tp_span {
+        crate::entry::tp_span {
+            base: self.0.base.as_ptr().cast(),
+            count: self.0.len,
+        }
+    }
+
+    pub(crate) fn fd(&self) -> BorrowedFd<'_> {
+        self.0
+            .map
+            .as_ref()
+            .expect("the kernel engine needs shared memory")
+            .as_fd()
+    }
+}

@@ -1,0 +1,249 @@
+//! What all chains of one running twinpath share.
+
+use std::mem::offset_of;
+use std::sync::Mutex;
+
+use bytemuck::Pod;
+
+use crate::layout::{self, tp_lane, tp_seed, tp_stage, tp_totals};
+use crate::{Array, ArrayMut, Error, Memory, Result, Table, entry};
+
+/// Fragmented packets whose ports are remembered at once. Beyond that the oldest give way.
+const FRAGMENTED_PACKETS: u32 = 65_536;
+
+/// Where a chain runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Engine {
+    /// In XDP.
+    Kernel,
+    /// In this process.
+    User,
+}
+
+/// What a chain must know of the port that it runs on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PortOptions {
+    /// The port's place among all ports, from 0.
+    pub index: u16,
+    /// XDP is attached in generic mode.
+    pub generic: bool,
+    /// It is a veth, whose peer may leave checksums undone.
+    pub veth: bool,
+    /// The longest frame that its sockets can take.
+    pub socket_frame_max: u32,
+    /// Packets come from a capture, with their own time.
+    pub replay: bool,
+}
+
+/// The packets whose verdict an engine gave.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// Dropped, for any reason.
+    pub dropped: u64,
+    /// Given to Linux untouched.
+    pub passed: u64,
+    /// Rewritten or routed.
+    pub forwarded: u64,
+    /// The part of `dropped` that no function is behind, by reason.
+    pub faults: Vec<(&'static str, u64)>,
+}
+
+const FAULTS: [(layout::tp_fault, &str); layout::TP_FAULTS as usize - 1] = [
+    (layout::TP_BAD_VLANS, "too_many_vlan_tags"),
+    (layout::TP_BAD_TRUNCATED, "truncated"),
+    (layout::TP_BAD_VERSION, "bad_ip_version"),
+    (layout::TP_BAD_HEADER_LENGTH, "bad_ip_header_length"),
+    (layout::TP_BAD_TOTAL_LENGTH, "bad_ip_total_length"),
+    (layout::TP_BAD_CHECKSUM, "bad_ip_checksum"),
+    (layout::TP_BAD_EXTENSIONS, "bad_extension_headers"),
+    (layout::TP_BAD_FRAGMENT, "bad_fragment"),
+    (layout::TP_BAD_TRANSPORT, "bad_transport_header"),
+];
+
+/// The lanes, the table of fragments, and the source of seeds.
+///
+/// A lane is a CPU in the kernel engine or a worker in the user engine. The CPUs come first.
+pub struct Dataplane {
+    allocator: Allocator,
+    ports: usize,
+    cpus: usize,
+    reinject_mark: u64,
+    pub(crate) lanes: Array,
+    pub(crate) fragments: Table,
+}
+
+/// Makes arrays, and the seeds of their hashes.
+pub(crate) struct Allocator {
+    pub(crate) memory: Memory,
+    /// Absent where senders must not be able to guess the seeds.
+    repeatable: Option<Mutex<fastrand::Rng>>,
+}
+
+impl Allocator {
+    pub(crate) fn seed(&self) -> tp_seed {
+        let mut seed = tp_seed { key: [0; 10] };
+        let bytes = bytemuck::bytes_of_mut(&mut seed);
+        match &self.repeatable {
+            Some(rng) => rng.lock().expect("nothing panics with it").fill(bytes),
+            None => {
+                // SAFETY: the kernel writes `bytes.len()` bytes at most, to `bytes`.
+                let got = unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), 0) };
+                assert_eq!(
+                    got,
+                    bytes.len() as isize,
+                    "getrandom gives 256 bytes without fail"
+                );
+            }
+        }
+        seed
+    }
+}
+
+impl Dataplane {
+    /// For live traffic on `ports` ports, with up to `workers` workers.
+    pub fn new(ports: usize, workers: usize) -> Result<Self> {
+        let allocator = Allocator {
+            memory: Memory::Shared,
+            repeatable: None,
+        };
+        Self::with(allocator, ports, workers)
+    }
+
+    /// With the same seeds every time, so that even a full table evicts the same entries.
+    pub fn repeatable(memory: Memory, ports: usize, workers: usize) -> Result<Self> {
+        let repeatable = Some(Mutex::new(fastrand::Rng::with_seed(1)));
+        Self::with(Allocator { memory, repeatable }, ports, workers)
+    }
+
+    /// A repeatable one with what [`Offline`](crate::Offline) needs for `engine`, and no more.
+    pub fn offline(engine: Engine) -> Result<Self> {
+        match engine {
+            Engine::Kernel => Self::repeatable(Memory::Shared, 1, 1),
+            Engine::User => Self::repeatable(Memory::Private, 1, 1),
+        }
+    }
+
+    fn with(allocator: Allocator, ports: usize, workers: usize) -> Result<Self> {
+        assert!((1..=layout::TP_MAX_PORTS as usize).contains(&ports));
+        let cpus = match allocator.memory {
+            Memory::Shared => libbpf_rs::num_possible_cpus()
+                .map_err(|_| Error::last("read /sys/devices/system/cpu/possible"))?,
+            Memory::Private => 0,
+        };
+        let mut lanes = ArrayMut::<tp_lane>::new(allocator.memory, cpus + workers)?;
+        for (number, lane) in (0..).zip(lanes.iter_mut()) {
+            lane.number = number;
+        }
+        Ok(Self {
+            fragments: Table::allocate(&allocator, FRAGMENTED_PACKETS, false)?,
+            reinject_mark: allocator.seed().key[0],
+            lanes: lanes.share(),
+            allocator,
+            ports,
+            cpus,
+        })
+    }
+
+    /// Allocates `len` elements of zeroes; one if `len` is 0.
+    pub fn array<T: Pod>(&self, len: usize) -> Result<ArrayMut<T>> {
+        ArrayMut::new(self.allocator.memory, len)
+    }
+
+    /// Allocates an array with these elements.
+    pub fn array_of<T: Pod>(&self, elements: &[T]) -> Result<Array> {
+        let mut array = self.array(elements.len())?;
+        array[..elements.len()].copy_from_slice(elements);
+        Ok(array.share())
+    }
+
+    /// A new seed for a hash.
+    pub fn seed(&self) -> tp_seed {
+        self.allocator.seed()
+    }
+
+    /// A table of up to `capacity` translated connections.
+    pub fn session_table(&self, capacity: u32) -> Result<Table> {
+        Table::allocate(&self.allocator, capacity, true)
+    }
+
+    pub(crate) fn plain_table(&self, capacity: u32) -> Result<Table> {
+        Table::allocate(&self.allocator, capacity, false)
+    }
+
+    /// The number of lanes. `tp_lane()` is below it.
+    pub fn lane_count(&self) -> usize {
+        self.lanes.count()
+    }
+
+    pub(crate) fn port_count(&self) -> usize {
+        self.ports
+    }
+
+    pub(crate) fn lanes_of(&self, engine: Engine) -> std::ops::Range<usize> {
+        match engine {
+            Engine::Kernel => 0..self.cpus,
+            Engine::User => self.cpus..self.lane_count(),
+        }
+    }
+
+    /// What a frame must end with when it is re-injected into a port under generic XDP.
+    pub fn reinject_mark(&self) -> [u8; 8] {
+        self.reinject_mark.to_ne_bytes()
+    }
+
+    pub(crate) fn stage(&self, port: PortOptions, last: bool) -> tp_stage {
+        assert!(usize::from(port.index) < self.ports);
+        let flags = [
+            (last, layout::TP_STAGE_LAST),
+            (port.replay, layout::TP_STAGE_REPLAY),
+            (port.generic, layout::TP_STAGE_GENERIC),
+            (port.veth, layout::TP_STAGE_VETH),
+        ];
+        tp_stage {
+            flags: flags
+                .iter()
+                .filter(|(on, _)| *on)
+                .map(|(_, flag)| flag)
+                .sum(),
+            port: port.index.into(),
+            ports: self.ports as u32,
+            socket_frame_max: port.socket_frame_max,
+            reinject_mark: self.reinject_mark,
+        }
+    }
+
+    /// What one engine has done with the packets of one port.
+    pub fn totals(&self, port: u16, engine: Engine) -> Totals {
+        let within = offset_of!(tp_lane, totals) + usize::from(port) * size_of::<tp_totals>();
+        let lanes: Vec<tp_totals> = self
+            .lanes_of(engine)
+            .map(|lane| self.lanes.read_at(lane * size_of::<tp_lane>() + within))
+            .collect();
+        let sum = |field: &dyn Fn(&tp_totals) -> u64| lanes.iter().map(field).sum();
+        let malformed = FAULTS.map(|(fault, name)| (name, sum(&|t| t.malformed[fault as usize])));
+        let gone = ("chain_unloaded", sum(&|t| t.chain_gone));
+        Totals {
+            dropped: sum(&|t| t.dropped),
+            passed: sum(&|t| t.passed),
+            forwarded: sum(&|t| t.forwarded),
+            faults: malformed.into_iter().chain([gone]).collect(),
+        }
+    }
+}
+
+/// The clock that both engines read: monotonic, as of the last timer tick.
+pub fn now_ns() -> u64 {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: `time` is valid to write, and this clock always exists.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) };
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// A time as the tables count it.
+pub fn seconds(ns: u64) -> u32 {
+    // SAFETY: it is arithmetic on its argument.
+    unsafe { entry::tp_control_seconds(ns) }
+}

@@ -1,0 +1,68 @@
+//! What can go wrong off the packet path.
+
+use std::io;
+
+/// A failure to set the data path up.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A system call failed.
+    #[error("cannot {what}: {cause}{}", cure(cause))]
+    System {
+        /// What was tried, as a verb and its object.
+        what: String,
+        /// The kernel's answer.
+        cause: io::Error,
+    },
+    /// The kernel would not take a program.
+    #[error(
+        "the kernel refused the BPF program of `{function}` (twinpath needs Linux 6.1):\n{log}"
+    )]
+    Refused {
+        /// The function that the program was built from.
+        function: &'static str,
+        /// The end of the loader's and the verifier's messages.
+        log: String,
+    },
+}
+
+/// The result of setting the data path up.
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    /// The failure that the last system call left in `errno`.
+    pub(crate) fn last(what: impl Into<String>) -> Self {
+        let cause = io::Error::last_os_error();
+        Self::System {
+            what: what.into(),
+            cause,
+        }
+    }
+
+    /// The system's error number, if it gave one.
+    pub fn errno(&self) -> Option<i32> {
+        match self {
+            Self::System { cause, .. } => cause.raw_os_error(),
+            Self::Refused { .. } => None,
+        }
+    }
+}
+
+/// Checks the result of a libbpf call, which is a negative error number on failure.
+pub(crate) fn check(result: i32, what: impl FnOnce() -> String) -> Result<i32> {
+    if result >= 0 {
+        return Ok(result);
+    }
+    let cause = io::Error::from_raw_os_error(-result);
+    Err(Error::System {
+        what: what(),
+        cause,
+    })
+}
+
+fn cure(cause: &io::Error) -> &'static str {
+    match cause.raw_os_error() {
+        Some(libc::EPERM) => "\nhelp: run as root, or with CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN",
+        Some(libc::ENOMEM) => "\nhelp: free some memory, or configure smaller tables",
+        _ => "",
+    }
+}

@@ -1,0 +1,217 @@
+//! Functions, and their instances.
+
+use std::ffi::{CStr, c_char};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use crate::entry::{self, tp_function, tp_instance};
+use crate::layout::{self, tp_counters};
+use crate::{Array, Dataplane, Result};
+
+/// One C file, in both of its builds.
+pub struct Function {
+    pub(crate) name: &'static str,
+    pub(crate) object: &'static [u8],
+    native: fn() -> &'static tp_function,
+}
+
+macro_rules! function {
+    ($name:literal, $symbol:ident) => {
+        function!(
+            $name,
+            $symbol,
+            include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".bpf.o"))
+        )
+    };
+    ($name:literal, $symbol:ident, $object:expr) => {
+        // SAFETY: the C defines the symbol as a constant.
+        Function {
+            name: $name,
+            object: $object,
+            native: || unsafe { &entry::$symbol },
+        }
+    };
+}
+
+/// The load balancer.
+pub static BALANCER: Function = function!("balancer", tp_function_balancer);
+/// The firewall.
+pub static FIREWALL: Function = function!("firewall", tp_function_firewall);
+static MACSWAP: Function = function!("macswap", tp_function_macswap);
+static ROUTER: Function = function!("router", tp_function_router);
+pub(crate) static EGRESS: Function = function!("egress", tp_function_egress);
+pub(crate) static NOTHING: Function = function!("nothing", tp_function_nothing);
+pub(crate) static INGRESS: Function = function!("ingress", tp_function_ingress, &[]);
+
+/// The array that `function.h` declares for every function.
+const COUNTERS: &str = "tp_counters";
+
+fn static_str(name: *const c_char) -> Option<&'static str> {
+    // SAFETY: a name in a `tp_function` is null or a string literal.
+    (!name.is_null()).then(|| {
+        unsafe { CStr::from_ptr(name) }
+            .to_str()
+            .expect("names are ASCII")
+    })
+}
+
+impl Function {
+    /// The name and element size of each array that it declares, in the order of their slots.
+    fn arrays(&self) -> impl Iterator<Item = (&'static str, usize)> {
+        (self.native)().arrays.iter().map_while(|info| {
+            // SAFETY: each points to a constant.
+            let info = unsafe { &**info };
+            Some((static_str(info.name)?, info.element_size as usize))
+        })
+    }
+}
+
+/// One of a function's counters, summed over the lanes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Counter {
+    /// As the function names it.
+    pub name: &'static str,
+    /// Whether it is a reason for drops.
+    pub drops: bool,
+    /// How often it happened.
+    pub value: u64,
+}
+
+/// What `macswap` does with a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MacswapAction {
+    /// Swaps its addresses, and sends it back.
+    Tx,
+    /// Swaps them, and drops it.
+    Drop,
+    /// Leaves it as it is.
+    Pass,
+}
+
+/// A function with its settings and arrays. Clones share them.
+#[derive(Clone)]
+pub struct Instance {
+    pub(crate) function: &'static Function,
+    pub(crate) settings: Arc<[u64]>,
+    /// In the order of the function's slots, which begin with the counters.
+    pub(crate) arrays: Vec<(&'static str, Array)>,
+    ports: usize,
+}
+
+impl Instance {
+    /// Binds `arrays` to the function by the names that its C gives them.
+    ///
+    /// # Panics
+    /// If the settings or the arrays are not those that the C declares.
+    pub fn new<S: Pod>(
+        dataplane: &Dataplane,
+        function: &'static Function,
+        settings: &S,
+        arrays: impl IntoIterator<Item = (impl AsRef<str>, Array)>,
+    ) -> Result<Self> {
+        // SAFETY: it points to a constant.
+        let settings_size = unsafe { *(function.native)().settings_size };
+        assert_eq!(
+            size_of::<S>(),
+            settings_size as usize,
+            "settings of {}",
+            function.name
+        );
+        let ports = dataplane.port_count();
+        let counters = dataplane
+            .array::<tp_counters>(dataplane.lane_count() * ports)?
+            .share();
+        let given: Vec<_> = arrays.into_iter().collect();
+        let bind = |(name, element_size)| {
+            let found = given
+                .iter()
+                .find(|(given, _)| given.as_ref() == name)
+                .map(|(_, array)| array);
+            let array = found.or((name == COUNTERS).then_some(&counters));
+            let array = array.unwrap_or_else(|| panic!("{} needs `{name}`", function.name));
+            assert_eq!(array.element_size(), element_size, "elements of `{name}`");
+            (name, array.clone())
+        };
+        let arrays: Vec<_> = function.arrays().map(bind).collect();
+        assert_eq!(arrays.len(), given.len() + 1, "arrays of {}", function.name);
+        let words = bytemuck::bytes_of(settings).chunks_exact(8);
+        let settings = words.map(bytemuck::pod_read_unaligned::<u64>).collect();
+        Ok(Self {
+            function,
+            settings,
+            arrays,
+            ports,
+        })
+    }
+
+    pub(crate) fn without_arrays<S: Pod>(
+        dataplane: &Dataplane,
+        function: &'static Function,
+        settings: &S,
+    ) -> Result<Self> {
+        Self::new(dataplane, function, settings, Vec::<(&str, Array)>::new())
+    }
+
+    /// An instance of `router`.
+    pub fn router(dataplane: &Dataplane) -> Result<Self> {
+        Self::without_arrays(dataplane, &ROUTER, &())
+    }
+
+    /// An instance of `macswap`.
+    pub fn macswap(dataplane: &Dataplane, action: MacswapAction) -> Result<Self> {
+        let verdict = match action {
+            MacswapAction::Tx => layout::TP_BOUNCE,
+            MacswapAction::Drop => layout::TP_DROP,
+            MacswapAction::Pass => layout::TP_NEXT,
+        };
+        let settings = layout::macswap_settings {
+            verdict: verdict.into(),
+        };
+        Self::without_arrays(dataplane, &MACSWAP, &settings)
+    }
+
+    /// Counts on from where the instance that this one replaces has got to, if it is of the same
+    /// function.
+    pub fn succeeding(mut self, old: &Self) -> Self {
+        if std::ptr::eq(self.function, old.function) && self.ports == old.ports {
+            self.arrays[0] = old.arrays[0].clone();
+        }
+        self
+    }
+
+    /// Its counters, for the packets of one port.
+    pub fn counters(&self, port: u16) -> Vec<Counter> {
+        let (_, array) = &self.arrays[0];
+        let rows = (usize::from(port)..array.count()).step_by(self.ports);
+        let rows: Vec<tp_counters> = rows.map(|row| array.read(row)).collect();
+        let named = (0..layout::TP_MAX_COUNTERS as usize).filter_map(|at| {
+            // SAFETY: `counters` points to a constant array of this length.
+            let info = unsafe { &*(self.function.native)().counters.add(at) };
+            let value = rows.iter().map(|row| row.value[at]).sum();
+            Some(Counter {
+                name: static_str(info.name)?,
+                drops: info.drops,
+                value,
+            })
+        });
+        named.collect()
+    }
+
+    /// The memory that its arrays take.
+    pub fn bytes(&self) -> usize {
+        self.arrays.iter().map(|(_, array)| array.bytes()).sum()
+    }
+
+    /// Valid while `self` or a clone of it lives.
+    pub(crate) fn native(&self) -> tp_instance {
+        // SAFETY: all zeroes is null pointers and empty spans.
+        let mut native: tp_instance = unsafe { std::mem::zeroed() };
+        native.function = (self.function.native)();
+        native.settings = self.settings.as_ptr().cast();
+        for (span, (_, array)) in native.arrays.iter_mut().zip(&self.arrays) {
+            *span = array.span();
+        }
+        native
+    }
+}

@@ -1,0 +1,106 @@
+//! Attaches programs to interfaces. Each attachment ends with its handle, and so with the process.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use libbpf_rs::{TC_INGRESS, TcHookBuilder, libbpf_sys as bpf};
+
+use super::Program;
+use super::syscall::own;
+use crate::error::check;
+use crate::{Error, Result};
+
+/// `NETDEV_XDP_ACT_NDO_XMIT` in linux/netdev.h.
+const NDO_XMIT: u64 = 1 << 2;
+
+/// Where an XDP program runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum XdpMode {
+    /// In the driver.
+    Native,
+    /// After it, on socket buffers.
+    Generic,
+}
+
+fn link(program: &Program, ifindex: u32, hook: u32, flags: u32, what: &str) -> Result<OwnedFd> {
+    let options = bpf::bpf_link_create_opts {
+        sz: size_of::<bpf::bpf_link_create_opts>() as _,
+        flags,
+        ..Default::default()
+    };
+    let program = program.as_fd().as_raw_fd();
+    // SAFETY: the options are valid for the call.
+    own(
+        unsafe { bpf::bpf_link_create(program, ifindex as i32, hook, &options) },
+        || what.into(),
+    )
+}
+
+/// An XDP program on an interface.
+pub struct XdpLink(OwnedFd);
+
+impl XdpLink {
+    /// Attaches `program`, unless another is in the way.
+    pub fn attach(program: &Program, ifindex: u32, mode: XdpMode) -> Result<Self> {
+        let flags = match mode {
+            XdpMode::Native => bpf::XDP_FLAGS_DRV_MODE,
+            XdpMode::Generic => bpf::XDP_FLAGS_SKB_MODE,
+        };
+        link(
+            program,
+            ifindex,
+            bpf::BPF_XDP,
+            flags,
+            "attach the XDP program",
+        )
+        .map(Self)
+    }
+
+    /// Swaps the program between two packets.
+    pub fn replace(&self, program: &Program) -> Result<()> {
+        let program = program.as_fd().as_raw_fd();
+        // SAFETY: the options may be null.
+        let result = unsafe { bpf::bpf_link_update(self.0.as_raw_fd(), program, std::ptr::null()) };
+        check(result, || "replace the XDP program".into()).map(drop)
+    }
+}
+
+/// Whether an interface can send frames that native XDP redirects to it. A veth can only while
+/// its peer has GRO or XDP. `None` if the kernel does not say, as before Linux 6.3.
+pub fn takes_xdp_frames(ifindex: u32) -> Option<bool> {
+    let mut options = bpf::bpf_xdp_query_opts {
+        sz: size_of::<bpf::bpf_xdp_query_opts>() as _,
+        ..Default::default()
+    };
+    // SAFETY: the options are valid for the call.
+    let result = unsafe { bpf::bpf_xdp_query(ifindex as i32, 0, &mut options) };
+    (result == 0 && options.feature_flags != 0).then_some(options.feature_flags & NDO_XMIT != 0)
+}
+
+/// Makes the frames that are written to a TAP device arrive at another interface.
+pub struct Reinjector {
+    /// A clsact filter has no handle, and goes with the device.
+    _link: Option<OwnedFd>,
+}
+
+impl Reinjector {
+    /// Attaches to `tap` by TCX, or by clsact before Linux 6.6.
+    pub fn attach(tap: u32, ifindex: u32) -> Result<Self> {
+        let object = include_bytes!(concat!(env!("OUT_DIR"), "/reinject.bpf.o"));
+        let constants = [(".rodata.settings", &ifindex.to_ne_bytes()[..])];
+        let program = Program::load("reinject", object, "tp_reinject", &constants, &[])?;
+        let what = "attach the program that hands packets to Linux";
+        if let Ok(link) = link(&program, tap, bpf::BPF_TCX_INGRESS, 0, what) {
+            return Ok(Self { _link: Some(link) });
+        }
+        let mut hook = TcHookBuilder::new(program.as_fd())
+            .ifindex(tap as i32)
+            .hook(TC_INGRESS);
+        hook.create()
+            .and_then(|mut hook| hook.attach())
+            .map_err(|error| Error::System {
+                what: format!("{what} (it needs the modules sch_ingress and cls_bpf)"),
+                cause: std::io::Error::other(error),
+            })?;
+        Ok(Self { _link: None })
+    }
+}

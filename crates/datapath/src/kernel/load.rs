@@ -1,0 +1,145 @@
+//! Loads one program of an embedded object, with our maps in the place of its own.
+
+use std::cell::RefCell;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Once;
+use std::time::Duration;
+
+use libbpf_rs::{ObjectBuilder, PrintLevel, libbpf_sys as bpf};
+
+use crate::error::check;
+use crate::layout::tp_stage;
+use crate::{Dataplane, Error, Instance, Result, Verdict};
+
+/// How much of the verifier's log an error shows.
+const LOG_LINES: usize = 30;
+
+thread_local! {
+    static MESSAGES: RefCell<String> = const { RefCell::new(String::new()) };
+}
+
+/// Keeps libbpf from printing: its messages go into errors.
+pub(super) fn catch_messages() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let keep = |_, message: String| MESSAGES.with_borrow_mut(|all| all.push_str(&message));
+        libbpf_rs::set_print(Some((PrintLevel::Warn, keep)));
+    });
+}
+
+/// A loaded BPF program.
+pub struct Program(OwnedFd);
+
+impl AsFd for Program {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Program {
+    /// Loads the program `entry`. Sections of `constants` get their bytes, `maps` replace those of
+    /// their names, and other maps are left out.
+    pub fn load(
+        function: &'static str,
+        object: &[u8],
+        entry: &str,
+        constants: &[(&str, &[u8])],
+        maps: &[(&str, BorrowedFd<'_>)],
+    ) -> Result<Self> {
+        catch_messages();
+        MESSAGES.take();
+        let load = || {
+            let mut object = ObjectBuilder::default().open_memory(object)?;
+            for mut program in object.progs_mut() {
+                program.set_autoload(program.name() == entry);
+            }
+            for mut map in object.maps_mut() {
+                let name = map.name().to_string_lossy().into_owned();
+                if let Some((_, bytes)) = constants.iter().find(|(section, _)| *section == name) {
+                    map.set_initial_value(bytes)?;
+                } else if let Some((_, fd)) = maps.iter().find(|(given, _)| *given == name) {
+                    map.reuse_fd(*fd)?;
+                } else if !name.contains(".rodata") {
+                    map.set_autocreate(false)?;
+                }
+            }
+            let object = object.load()?;
+            let program = object.progs().find(|program| program.name() == entry);
+            let program = program.expect("the object has the entry that its loader names");
+            Ok(Self(program.as_fd().try_clone_to_owned()?))
+        };
+        load().map_err(|error: libbpf_rs::Error| {
+            let log = format!("{}{error:#}", MESSAGES.take());
+            let lines: Vec<_> = log.lines().collect();
+            let log = lines[lines.len().saturating_sub(LOG_LINES)..].join("\n");
+            Error::Refused { function, log }
+        })
+    }
+
+    /// How much of the verifier's budget of a million instructions it took.
+    pub fn verified_instructions(&self) -> Result<u32> {
+        let mut info = bpf::bpf_prog_info::default();
+        let mut size = size_of_val(&info) as u32;
+        // SAFETY: the kernel writes `size` bytes at most, and follows no null pointer in `info`.
+        let result =
+            unsafe { bpf::bpf_prog_get_info_by_fd(self.0.as_raw_fd(), &mut info, &mut size) };
+        check(result, || "describe a BPF program".into()).map(|_| info.verified_insns)
+    }
+
+    /// Runs an XDP program on `frame`, `repeat` times over, with no interface. Gives the last
+    /// verdict and the mean time of a run, and leaves in `frame` what the program made of it.
+    pub fn run(&self, frame: &mut Vec<u8>, repeat: u32) -> Result<(Verdict, Duration)> {
+        let mut output = [0; 4096];
+        let mut options = bpf::bpf_test_run_opts {
+            sz: size_of::<bpf::bpf_test_run_opts>() as _,
+            data_in: frame.as_ptr().cast(),
+            data_size_in: frame.len() as u32,
+            data_out: output.as_mut_ptr().cast(),
+            data_size_out: output.len() as u32,
+            repeat: repeat as i32,
+            ..Default::default()
+        };
+        // SAFETY: both buffers have the sizes given, and outlive the call.
+        let result = unsafe { bpf::bpf_prog_test_run_opts(self.0.as_raw_fd(), &mut options) };
+        check(result, || "run a BPF program on a frame".into())?;
+        frame.clear();
+        frame.extend_from_slice(&output[..options.data_size_out as usize]);
+        let verdict = match options.retval {
+            bpf::XDP_PASS => Verdict::Linux,
+            bpf::XDP_TX => Verdict::Bounce,
+            bpf::XDP_REDIRECT => Verdict::Redirect,
+            _ => Verdict::Drop,
+        };
+        Ok((verdict, Duration::from_nanos(options.duration.into())))
+    }
+}
+
+/// Loads an instance as a stage of a chain.
+pub(super) fn stage(
+    dataplane: &Dataplane,
+    instance: &Instance,
+    entry: &str,
+    stage: &tp_stage,
+    more_maps: &[(&str, BorrowedFd<'_>)],
+) -> Result<Program> {
+    let fragments: Vec<_> = dataplane.fragments.arrays("tp_fragments").collect();
+    let mut maps = vec![("tp_lanes", dataplane.lanes.fd())];
+    maps.extend(
+        fragments
+            .iter()
+            .map(|(name, array)| (name.as_str(), array.fd())),
+    );
+    maps.extend(
+        instance
+            .arrays
+            .iter()
+            .map(|(name, array)| (*name, array.fd())),
+    );
+    maps.extend(more_maps);
+    let constants = [
+        (".rodata.stage", bytemuck::bytes_of(stage)),
+        (".rodata.settings", bytemuck::cast_slice(&instance.settings)),
+    ];
+    let function = instance.function;
+    Program::load(function.name, function.object, entry, &constants, &maps)
+}

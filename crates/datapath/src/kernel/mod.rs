@@ -1,0 +1,175 @@
+//! The kernel engine: a chain's BPF build, loaded and attached.
+
+mod attach;
+mod load;
+pub(crate) mod syscall;
+
+use std::mem::offset_of;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering;
+
+use libbpf_rs::libbpf_sys as bpf;
+
+pub use attach::{Reinjector, XdpLink, XdpMode, takes_xdp_frames};
+pub use load::Program;
+pub use syscall::wait_for_programs;
+
+use crate::function::NOTHING;
+use crate::layout::tp_port_state;
+use crate::{Array, Dataplane, Engine, Instance, PortOptions, Result};
+use syscall::{MapShape, create_map, set_fd};
+
+/// The most receive queues of one port that can have a socket.
+pub const MAX_QUEUES: u32 = 1024;
+
+/// A map that holds the program that a tail call goes to. The kernel empties it when it is closed.
+struct Jump(OwnedFd);
+
+impl Jump {
+    fn new() -> Result<Self> {
+        let shape = MapShape {
+            kind: bpf::BPF_MAP_TYPE_PROG_ARRAY,
+            ..MapShape::default()
+        };
+        create_map(c"tp_jump", &shape, || "create a program array".into()).map(Self)
+    }
+
+    fn point_to(&self, program: &Program) -> Result<()> {
+        set_fd(self.0.as_fd(), 0, program.as_fd(), "join two BPF programs")
+    }
+}
+
+/// The egress stage, which all ports' chains end in.
+pub struct Egress(Jump);
+
+impl Egress {
+    /// Loads the first instance.
+    pub fn new(dataplane: &Dataplane, instance: &Instance) -> Result<Self> {
+        let egress = Self(Jump::new()?);
+        egress.replace(dataplane, instance)?;
+        Ok(egress)
+    }
+
+    /// Loads `instance`, and sends every packet from now on through it.
+    pub fn replace(&self, dataplane: &Dataplane, instance: &Instance) -> Result<Program> {
+        let stage = dataplane.stage(PortOptions::default(), true);
+        let program = load::stage(dataplane, instance, "tp_link", &stage, &[])?;
+        self.0.point_to(&program)?;
+        Ok(program)
+    }
+}
+
+/// What a port keeps through reloads: its placement and its sockets.
+pub struct Port {
+    state: Array,
+    sockets: OwnedFd,
+}
+
+impl Port {
+    /// A port whose packets stay in the kernel.
+    pub fn new(dataplane: &Dataplane) -> Result<Self> {
+        let kind = bpf::BPF_MAP_TYPE_XSKMAP;
+        let shape = MapShape {
+            kind,
+            entries: MAX_QUEUES,
+            ..MapShape::default()
+        };
+        Ok(Self {
+            state: dataplane.array::<tp_port_state>(1)?.share(),
+            sockets: create_map(c"tp_sockets", &shape, || "create a socket map".into())?,
+        })
+    }
+
+    /// Sends the port's packets to `engine`, with one store. The user engine gets only those of
+    /// queues that have a socket.
+    pub fn place(&self, engine: Engine) {
+        const { assert!(offset_of!(tp_port_state, to_user) == 0) };
+        self.state.words()[0].store(u64::from(engine == Engine::User), Ordering::Release);
+    }
+
+    /// Gives a queue a socket, until that is closed. It must be bound, and have frames to fill.
+    pub fn set_socket(&self, queue: u32, socket: BorrowedFd<'_>) -> Result<()> {
+        set_fd(
+            self.sockets.as_fd(),
+            queue,
+            socket,
+            "give a queue its socket",
+        )
+    }
+
+    /// Describes the next packet of a capture. The port's packets stay in the kernel.
+    pub(crate) fn set_replayed(&self, missing: u32, now_ns: u64) {
+        let state = tp_port_state {
+            to_user: 0,
+            replay_missing: missing,
+            replay_now_ns: now_ns,
+        };
+        for (word, value) in self
+            .state
+            .words()
+            .iter()
+            .zip(bytemuck::cast::<_, [u64; 2]>(state))
+        {
+            word.store(value, Ordering::Relaxed);
+        }
+    }
+}
+
+/// One port's chain. Dropping it cuts the chain apart, so detach or replace it, and
+/// [`wait_for_programs`], first.
+pub struct Chain {
+    /// From the last to the head.
+    programs: Vec<Program>,
+    _jumps: Vec<Jump>,
+}
+
+impl Chain {
+    /// Loads a program for each of `functions`, and joins them.
+    pub fn load(
+        dataplane: &Dataplane,
+        port: &Port,
+        options: PortOptions,
+        functions: &[Instance],
+        egress: &Egress,
+    ) -> Result<Self> {
+        let stand_in;
+        let functions = if functions.is_empty() {
+            stand_in = [Instance::without_arrays(dataplane, &NOTHING, &())?];
+            &stand_in
+        } else {
+            functions
+        };
+        let (mut programs, mut jumps) = (Vec::new(), Vec::new());
+        for (position, instance) in functions.iter().enumerate().rev() {
+            let next = Jump::new()?;
+            let maps = [
+                ("tp_next", next.0.as_fd()),
+                ("tp_egress", egress.0.0.as_fd()),
+                ("tp_sockets", port.sockets.as_fd()),
+                (".data.port", port.state.fd()),
+            ];
+            let stage = dataplane.stage(options, programs.is_empty());
+            let entry = if position == 0 { "tp_head" } else { "tp_link" };
+            let program = load::stage(dataplane, instance, entry, &stage, &maps)?;
+            if let Some(following) = programs.last() {
+                next.point_to(following)?;
+            }
+            programs.push(program);
+            jumps.push(next);
+        }
+        Ok(Self {
+            programs,
+            _jumps: jumps,
+        })
+    }
+
+    /// The program to attach.
+    pub fn head(&self) -> &Program {
+        self.programs.last().expect("an empty chain has a stand-in")
+    }
+
+    /// All of its programs, in the order of the functions.
+    pub fn programs(&self) -> impl Iterator<Item = &Program> {
+        self.programs.iter().rev()
+    }
+}

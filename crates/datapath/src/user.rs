@@ -1,0 +1,170 @@
+//! The user engine: a chain's native build, run over batches.
+
+use std::alloc::{Layout, alloc_zeroed, handle_alloc_error};
+use std::ops::Range;
+
+use crate::entry::{self, tp_batch, tp_frame, tp_instance};
+use crate::function::INGRESS;
+use crate::layout::{self, tp_lane, tp_stage};
+use crate::{Array, Dataplane, Engine, Instance, PortOptions, Result};
+
+/// The most frames in a batch.
+pub const BATCH: usize = entry::TP_BATCH as usize;
+
+/// Where a frame goes when the chain is done with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Nowhere.
+    Drop,
+    /// To Linux, as if it had just arrived.
+    Linux,
+    /// Back out of the port that it came in by.
+    Bounce,
+    /// Out of another port.
+    Redirect,
+}
+
+/// A frame on its way in.
+pub struct Buffer<'a> {
+    /// The frame, with the room in front of it that a function may use.
+    pub memory: &'a mut [u8],
+    /// Where in `memory` the frame is.
+    pub frame: Range<usize>,
+    /// How much longer the frame was on the wire.
+    pub missing: u32,
+    /// When it arrived.
+    pub now_ns: u64,
+}
+
+/// A frame on its way out.
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    /// Where it goes.
+    pub verdict: Verdict,
+    /// With [`Verdict::Redirect`]: the port.
+    pub out_port: u16,
+    /// Where in its memory it now is.
+    pub frame: Range<usize>,
+}
+
+/// One port's chain.
+pub struct Chain {
+    stage: tp_stage,
+    native: Vec<tp_instance>,
+    _instances: Vec<Instance>,
+}
+
+// SAFETY: `native` points to constants and into `_instances`, which are `Send` and `Sync`. The C
+// writes only to shared arrays, by the protocols in its headers.
+unsafe impl Send for Chain {}
+// SAFETY: as above.
+unsafe impl Sync for Chain {}
+
+impl Chain {
+    /// Puts `functions` between the parser and `egress`.
+    pub fn new(
+        dataplane: &Dataplane,
+        port: PortOptions,
+        functions: &[Instance],
+        egress: &Instance,
+    ) -> Result<Self> {
+        let fragments = dataplane.fragments.arrays("tp_fragments");
+        let mut instances = vec![Instance::new(dataplane, &INGRESS, &(), fragments)?];
+        instances.extend(functions.iter().chain([egress]).cloned());
+        Ok(Self {
+            stage: dataplane.stage(port, false),
+            native: instances.iter().map(Instance::native).collect(),
+            _instances: instances,
+        })
+    }
+}
+
+/// What one worker runs batches in.
+pub struct Lane {
+    batch: Box<tp_batch>,
+    _lanes: Array,
+}
+
+// SAFETY: between two calls of `run` the only pointer that counts is into `_lanes`.
+unsafe impl Send for Lane {}
+
+impl Lane {
+    /// The lane of the `worker`th worker. Two threads in one lane would lose counts.
+    pub fn new(dataplane: &Dataplane, worker: usize) -> Self {
+        let number = dataplane
+            .lanes_of(Engine::User)
+            .nth(worker)
+            .expect("a lane for each worker");
+        let layout = Layout::new::<tp_batch>();
+        // SAFETY: the layout is not empty.
+        let memory = unsafe { alloc_zeroed(layout) };
+        if memory.is_null() {
+            handle_alloc_error(layout);
+        }
+        // SAFETY: the global allocator made it for this type, of which zeroes are a value.
+        let mut batch = unsafe { Box::from_raw(memory.cast::<tp_batch>()) };
+        batch.lane = dataplane
+            .lanes
+            .span()
+            .base
+            .cast::<tp_lane>()
+            .wrapping_add(number);
+        batch.owner = std::process::id();
+        Self {
+            batch,
+            _lanes: dataplane.lanes.clone(),
+        }
+    }
+
+    /// Runs the first [`BATCH`] of `buffers` through `chain`, and tells of each in their order.
+    #[inline]
+    pub fn run<'a, I: IntoIterator<Item = Buffer<'a>>>(
+        &mut self,
+        chain: &Chain,
+        buffers: I,
+    ) -> Outcomes<'_> {
+        let mut count = 0;
+        for (slot, buffer) in self.batch.frames.iter_mut().zip(buffers) {
+            let Range { start, end } = buffer.frame;
+            assert!(start <= end && end <= buffer.memory.len());
+            slot.floor = buffer.memory.as_mut_ptr();
+            slot.start = slot.floor.wrapping_add(start);
+            slot.end = slot.floor.wrapping_add(end);
+            slot.missing = buffer.missing;
+            slot.packet.now_ns = buffer.now_ns;
+            count += 1;
+        }
+        self.batch.stage = chain.stage;
+        let stages = chain.native.len() as u32;
+        // SAFETY: the first `count` frames point into memory that is ours alone for `'a`, which
+        // outlasts this call, and the C stays between `floor` and `end`. `chain` keeps its
+        // instances alive, and they begin with ingress and end with egress.
+        unsafe { entry::tp_run_chain(&mut *self.batch, count, chain.native.as_ptr(), stages) };
+        Outcomes(self.batch.frames[..count as usize].iter())
+    }
+}
+
+/// What became of each frame of a batch.
+pub struct Outcomes<'a>(std::slice::Iter<'a, tp_frame>);
+
+impl Iterator for Outcomes<'_> {
+    type Item = Outcome;
+
+    #[inline]
+    fn next(&mut self) -> Option<Outcome> {
+        let frame = self.0.next()?;
+        let verdict = match frame.verdict {
+            layout::TP_NEXT => Verdict::Linux,
+            layout::TP_BOUNCE => Verdict::Bounce,
+            layout::TP_REDIRECT => Verdict::Redirect,
+            _ => Verdict::Drop,
+        };
+        let floor = frame.floor.addr();
+        let range = frame.start.addr() - floor..frame.end.addr() - floor;
+        Some(Outcome {
+            verdict,
+            out_port: frame.packet.out_port,
+            frame: range,
+        })
+    }
+}
