@@ -53,8 +53,8 @@ impl SocketOptions {
         Self::default()
     }
 
-    /// Forces a mode; `None` takes zero-copy where the driver has it. Force [`Mode::Copy`] under
-    /// a generic XDP program.
+    /// Forces a mode; `None` takes zero-copy where the driver has it and the frames
+    /// [suit](UmemOptions::suit) it. Force [`Mode::Copy`] under a generic XDP program.
     pub fn mode(self, mode: Option<Mode>) -> Self {
         Self { mode, ..self }
     }
@@ -115,19 +115,9 @@ impl SocketOptions {
         queue: u32,
         free: &mut Vec<Frame>,
     ) -> Result<(Receiver, Sender)> {
-        let (mtu, max) = (interface.mtu(), umem.options().max_mtu());
-        if mtu > max {
-            let larger_frames_help = mtu <= UmemOptions::new().frame_size(4096).max_mtu();
-            let interface = interface.to_string();
-            return Err(Error::MtuTooLarge {
-                interface,
-                mtu,
-                max,
-                larger_frames_help,
-            });
-        }
+        let options = &self.mode(self.mode_for_mtu(umem, interface)?);
         let request = Request {
-            options: self,
+            options,
             umem,
             interface,
             queue,
@@ -171,6 +161,31 @@ impl SocketOptions {
             rings.tx,
             rings.completion,
         ))
+    }
+
+    /// The mode to ask for, so that every packet of `interface` fits a frame.
+    fn mode_for_mtu(&self, umem: &Umem, interface: &Interface) -> Result<Option<Mode>> {
+        let (mtu, driver) = (interface.mtu(), interface.driver());
+        let humblest = self.mode.unwrap_or(Mode::Copy);
+        let max = umem.options().max_mtu_in(humblest, driver);
+        if mtu > max {
+            let largest = UmemOptions::new()
+                .frame_size(4096)
+                .max_mtu_in(humblest, driver);
+            let (interface, larger_frames_help) = (interface.to_string(), mtu <= largest);
+            return Err(Error::MtuTooLarge {
+                interface,
+                mtu,
+                max,
+                larger_frames_help,
+            });
+        }
+        let only_copy_fits = mtu > umem.options().max_mtu_in(Mode::ZeroCopy, driver);
+        Ok(if only_copy_fits {
+            Some(Mode::Copy)
+        } else {
+            self.mode
+        })
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

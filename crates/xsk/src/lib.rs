@@ -26,7 +26,7 @@
 //! use twinpath_xsk::{Interface, Mode, Hook, Redirect, SocketOptions, UmemOptions, Waiter};
 //!
 //! let eth0 = Interface::by_name("eth0")?;
-//! let (umem, mut free) = UmemOptions::new().numa_node(eth0.numa_node()).create(8192)?;
+//! let (umem, mut free) = UmemOptions::new().suit(&eth0).create(8192)?;
 //! let redirect = Redirect::attach(&eth0, None)?;
 //! let forced = (redirect.hook() == Hook::Generic).then_some(Mode::Copy);
 //! let (mut rx, mut tx) = SocketOptions::new().mode(forced).bind(&umem, &eth0, 0, &mut free)?;

@@ -60,10 +60,7 @@ impl Port {
     pub fn open_with(name: &str, mut options: SocketOptions, hook: Option<Hook>) -> Result<Self> {
         options.validate()?;
         let interface = Interface::by_name(name)?;
-        let mut memory = UmemOptions::new().numa_node(interface.numa_node());
-        if interface.mtu() > memory.max_mtu() {
-            memory = memory.frame_size(4096);
-        }
+        let memory = UmemOptions::new().suit(&interface);
         let frames = interface.rx_queues().saturating_mul(options.fill_ring);
         let (umem, mut free) = memory.create(frames.saturating_add(options.tx_ring))?;
 

@@ -7,11 +7,11 @@ use std::{io, slice};
 
 use crate::error::require;
 use crate::memory::Memory;
-use crate::{Error, Frame, Pages, Result, Socket, sys};
+use crate::{Error, Frame, Interface, Mode, Pages, Result, Socket, sys};
 
 /// `XDP_PACKET_HEADROOM`, which the kernel leaves before every packet it receives.
 const KERNEL_HEADROOM: u32 = 256;
-/// Drivers size their receive buffers in these steps.
+/// The kernel rounds the room for a received packet down to a multiple of this.
 const RX_STEP: u32 = 128;
 const MAX_FRAMES: u32 = 1 << 24;
 /// What a packet has beyond its MTU: an Ethernet header and two VLAN tags.
@@ -59,18 +59,40 @@ impl UmemOptions {
         Self { huge_pages, ..self }
     }
 
-    /// The node to prefer; see [`Interface::numa_node`](crate::Interface::numa_node).
+    /// The node to prefer; see [`Interface::numa_node`].
     pub fn numa_node(self, numa_node: Option<u32>) -> Self {
         Self { numa_node, ..self }
     }
 
-    /// The largest MTU that these frames can receive, allowing for two VLAN tags.
+    /// Adapts to `interface`: 4096-byte frames if it needs them for its best mode, and its NUMA
+    /// node unless one is set. Call it last, once for each interface that will use the UMEM.
+    pub fn suit(self, interface: &Interface) -> Self {
+        let fits = interface.mtu() <= self.max_mtu_in(Mode::ZeroCopy, interface.driver());
+        Self {
+            frame_size: if fits { self.frame_size } else { 4096 },
+            numa_node: self.numa_node.or(interface.numa_node()),
+            ..self
+        }
+    }
+
+    /// The largest MTU that these frames can receive, allowing for two VLAN tags. Some drivers
+    /// manage less under zero-copy; [`suit`](Self::suit) knows them.
     pub fn max_mtu(&self) -> u32 {
+        self.max_mtu_in(Mode::Copy, None)
+    }
+
+    pub(crate) fn max_mtu_in(&self, mode: Mode, driver: Option<&str>) -> u32 {
+        let step = match (mode, driver) {
+            // These NICs size their buffers in whole KiB. A longer packet is dropped, or arrives
+            // in pieces that look like packets.
+            (Mode::ZeroCopy, Some("igb" | "igc" | "ixgbe")) => 1024,
+            _ => RX_STEP,
+        };
         let room = self
             .frame_size
             .saturating_sub(KERNEL_HEADROOM)
             .saturating_sub(self.headroom);
-        (room / RX_STEP * RX_STEP).saturating_sub(LINK_HEADERS)
+        (room / step * step).saturating_sub(LINK_HEADERS)
     }
 
     /// Makes a UMEM and all of its `frames`. This needs no privilege: the memory is locked when

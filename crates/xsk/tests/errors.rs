@@ -25,10 +25,8 @@ fn with_capabilities(kept: &[u32], test: impl FnOnce() + Send) {
         scope.spawn(|| {
             let (mut header, sets) = ([VERSION_3, 0], [bits, bits, 0, 0, 0, 0]);
             // SAFETY: the arrays have the layout of `capset`'s two arguments.
-            assert_eq!(
-                unsafe { libc::syscall(libc::SYS_capset, &mut header, &sets) },
-                0
-            );
+            let status = unsafe { libc::syscall(libc::SYS_capset, &mut header, &sets) };
+            assert_eq!(status, 0);
             test();
         });
     });

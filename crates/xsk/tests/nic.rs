@@ -9,7 +9,7 @@ use std::env;
 
 use common::*;
 use twinpath_lab::{Namespace, Veth, require_root, scaled, skip, wait_until};
-use twinpath_xsk::{Frame, Interface, Mode, Port, Redirect, Wait, Waiter};
+use twinpath_xsk::{Frame, Interface, Mode, Port, Redirect, UmemOptions, Wait, Waiter};
 
 #[test]
 fn two_cabled_nics() {
@@ -28,6 +28,27 @@ fn two_cabled_nics() {
         }
     }
     forward_beside_veth([a, b], mode);
+    small_frames_cut_no_packet(a, b);
+}
+
+/// A driver that cannot fill a 2048-byte frame under zero-copy must get copy mode.
+fn small_frames_cut_no_packet(a: &str, b: &str) {
+    let (mut port, b) = (Port::open(a).unwrap(), Interface::by_name(b).unwrap());
+    let redirect = Redirect::attach(&b, None).unwrap();
+    let (umem, mut free) = umem(512);
+    let (mut rx, _) = rings(512).bind(&umem, &b, 0, &mut free).unwrap();
+    redirect.insert(&rx).unwrap();
+    let mut waiter = Waiter::new();
+    let linked = wait_until(PATIENCE, || {
+        port.send(&packet(0)).is_ok()
+            && waiter
+                .wait([&rx], None, Some(PATIENCE / 10))
+                .unwrap()
+                .packets
+    });
+    assert!(linked, "nothing gets through");
+    assert_eq!(umem.packet(&receive(&mut rx, 1)[0]), packet(0));
+    println!("2048-byte frames: {}", rx.socket().mode());
 }
 
 /// Sends more packets than a ring holds, from one NIC to the other.
@@ -52,11 +73,14 @@ fn exchange(names: [&str; 2], mode: Mode, wait: Wait, need_wakeup: bool) {
             let len = b.recv_timeout(&mut buffer, scaled(PATIENCE)).unwrap();
             len.map(|len| buffer[..len].to_vec())
         };
-        let packets = std::iter::from_fn(&mut next).filter(|got| *got != packet(9999));
-        assert!(
-            packets.take(40).eq(burst.clone().map(packet)),
-            "{wait}: {burst:?}"
-        );
+        let mut packets = std::iter::from_fn(&mut next).filter(|got| *got != packet(9999));
+        for serial in burst {
+            assert_eq!(
+                packets.next(),
+                Some(packet(serial)),
+                "{wait}: packet {serial}"
+            );
+        }
     }
     let napi = b.sockets().next().unwrap().napi_id();
     println!(
@@ -71,7 +95,7 @@ fn forward_beside_veth(names: [&str; 2], mode: Mode) {
     let veth = Cable::new(&namespace, "v", Veth::new().queues(2));
     let [a, b] = names.map(|name| Interface::by_name(name).unwrap());
     let [_program, redirect] = [&a, &b].map(|nic| Redirect::attach(nic, None).unwrap());
-    let (umem, mut free) = umem(2048);
+    let (umem, mut free) = UmemOptions::new().suit(&a).suit(&b).create(2048).unwrap();
     let on_veth = |queue| namespace.run(|| rings(64).bind_sender(&umem, &veth.interface, queue));
 
     let before = on_veth(0).unwrap();
