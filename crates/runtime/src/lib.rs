@@ -1,4 +1,5 @@
 //! A running twinpath instance: configuration, ports, workers and control.
 
 pub mod config;
+pub mod host;
 pub mod pcap;

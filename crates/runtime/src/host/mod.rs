@@ -1,0 +1,66 @@
+//! Twinpath's view of Linux: its interfaces, routes and neighbours, the
+//! settings that twinpath changes, and what this process may do.
+//!
+//! Everything here acts on the network namespace of the calling thread. That
+//! rules out /sys/class/net, which shows the namespace of whoever mounted it.
+
+pub mod cpus;
+mod ethtool;
+mod links;
+mod mirror;
+mod neighbours;
+mod netlink;
+mod nexthops;
+mod policy;
+mod privileges;
+mod routes;
+mod settings;
+pub mod sysctl;
+mod tap;
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+
+pub use links::{Address, Link, LinkKind, Links};
+pub use mirror::{Changes, Mirror};
+pub use neighbours::{Neighbour, NeighbourKey};
+pub use nexthops::NextHop;
+pub use privileges::{Capability, Privileges, privileges};
+pub use routes::{Route, Target};
+pub use settings::Settings;
+pub use tap::Tap;
+
+/// An Ethernet address.
+pub type Mac = [u8; 6];
+
+/// A version of IP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    /// IPv4.
+    V4,
+    /// IPv6.
+    V6,
+}
+
+impl Family {
+    /// The family that `address` belongs to.
+    pub fn of(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(_) => Self::V4,
+            IpAddr::V6(_) => Self::V6,
+        }
+    }
+}
+
+/// `text` as one word of a command that an operator can paste.
+fn shell_word(text: &str) -> String {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "/._-=+".contains(c);
+    if text.chars().all(plain) {
+        text.to_owned()
+    } else if text.contains(|c: char| c.is_control() || c == '\'') {
+        format!("$'{}'", text.as_bytes().escape_ascii())
+    } else {
+        format!("'{text}'")
+    }
+}

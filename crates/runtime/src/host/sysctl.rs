@@ -1,0 +1,56 @@
+//! Per-interface sysctls.
+
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+
+use super::{Family, Link};
+
+/// Whether Linux forwards packets of `family` that arrive on `link`.
+pub fn forwarding(link: &Link, family: Family) -> Result<bool> {
+    match family {
+        Family::V4 => Ok(get(family, &link.name, "forwarding")? != 0),
+        // An interface's own `forwarding` only makes it act as a router in
+        // neighbour discovery. Older kernels lack `force_forwarding`, and one
+        // without IPv6 lacks both.
+        Family::V6 => {
+            let is_set = |interface, name| match read(&key(family, interface, name)) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+                _ => get(family, interface, name).map(|value| value != 0),
+            };
+            Ok(is_set("all", "forwarding")? || is_set(&link.name, "force_forwarding")?)
+        }
+    }
+}
+
+/// The reverse-path filter in force on `link`: 0 for none, 1 for strict, 2 for loose.
+pub fn rp_filter(link: &Link) -> Result<i32> {
+    Ok(get(Family::V4, "all", "rp_filter")?.max(get(Family::V4, &link.name, "rp_filter")?))
+}
+
+/// The value of `net.FAMILY.conf.INTERFACE.NAME`. The interface may be "all".
+pub fn get(family: Family, interface: &str, name: &str) -> Result<i32> {
+    let key = key(family, interface, name);
+    read(&key).with_context(|| format!("cannot read /proc/sys/{}", key.escape_debug()))
+}
+
+/// Written with slashes, a form that sysctl(8) takes too, and in which the dot
+/// of `eth0.7` is no separator.
+pub(super) fn key(family: Family, interface: &str, name: &str) -> String {
+    let family = match family {
+        Family::V4 => "ipv4",
+        Family::V6 => "ipv6",
+    };
+    format!("net/{family}/conf/{interface}/{name}")
+}
+
+pub(super) fn read(key: &str) -> io::Result<i32> {
+    fs::read_to_string(format!("/proc/sys/{key}"))?
+        .trim()
+        .parse()
+        .map_err(io::Error::other)
+}
+
+pub(super) fn write(key: &str, value: i32) -> io::Result<()> {
+    fs::write(format!("/proc/sys/{key}"), value.to_string())
+}

@@ -1,0 +1,116 @@
+//! A TAP device, through which the user engine hands frames to Linux.
+
+use std::fs::File;
+use std::io::{self, IoSlice, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+
+use anyhow::{Context, Result, anyhow};
+use netlink_packet_route::link::{LinkFlags, LinkHeader};
+use nix::net::if_::if_nametoindex;
+
+use super::netlink::{Netlink, attribute, encode};
+use super::{Family, ethtool, sysctl};
+
+/// The most that the driver allows: 65535 less an Ethernet header.
+const MTU: u32 = 65521;
+const IFLA_INET6_ADDR_GEN_MODE: u16 = 8;
+const IN6_ADDR_GEN_MODE_NONE: u8 = 1;
+
+/// A device on which Linux receives what is written here. It has no address,
+/// sends nothing, and goes with this value or with the process.
+#[derive(Debug)]
+pub struct Tap {
+    file: File,
+    name: String,
+    ifindex: u32,
+}
+
+impl Tap {
+    /// Makes the device, named `twinpath` and the first free number, and brings it up.
+    pub fn new() -> Result<Self> {
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open("/dev/net/tun")
+            .map_err(|error| {
+                anyhow!(
+                    "cannot open /dev/net/tun: {error}\n\
+                     help: run `modprobe tun`, or give the container that device"
+                )
+            })?;
+        let name = create(&file).context("cannot make a TAP device, which takes CAP_NET_ADMIN")?;
+        let ifindex =
+            if_nametoindex(name.as_str()).with_context(|| format!("cannot find {name}"))?;
+        let tap = Self {
+            file,
+            name,
+            ifindex,
+        };
+        tap.bring_up()
+            .with_context(|| format!("cannot bring {} up", tap.name))?;
+        Ok(tap)
+    }
+
+    /// The device's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The device's index.
+    pub fn ifindex(&self) -> u32 {
+        self.ifindex
+    }
+
+    /// Has Linux receive `frame` and `trailer` as one Ethernet frame, whole or
+    /// not at all. Never waits.
+    pub fn write(&self, frame: &[u8], trailer: &[u8]) -> io::Result<()> {
+        (&self.file)
+            .write_vectored(&[IoSlice::new(frame), IoSlice::new(trailer)])
+            .map(drop)
+    }
+
+    fn bring_up(&self) -> io::Result<()> {
+        let netlink = Netlink::open()?;
+        let set = |flags, change_mask, attribute: Vec<u8>| {
+            let header = LinkHeader {
+                index: self.ifindex,
+                flags,
+                change_mask,
+                ..LinkHeader::default()
+            };
+            netlink.request(libc::RTM_SETLINK, 0, &[encode(&header), attribute].concat())
+        };
+
+        // Only the sysctl stops a router's MLD reports, but /proc/sys is often
+        // read-only in a container. Then it is enough to have no address.
+        if sysctl::write(&sysctl::key(Family::V6, &self.name, "disable_ipv6"), 1).is_err() {
+            let mode = attribute(IFLA_INET6_ADDR_GEN_MODE, &[IN6_ADDR_GEN_MODE_NONE]);
+            let spec = attribute(libc::IFLA_AF_SPEC, &attribute(libc::AF_INET6 as u16, &mode));
+            match set(LinkFlags::empty(), LinkFlags::empty(), spec) {
+                Err(error) if error.raw_os_error() != Some(libc::EAFNOSUPPORT) => {
+                    return Err(error);
+                }
+                _ => {}
+            }
+        }
+        let flags = LinkFlags::Up | LinkFlags::Noarp;
+        set(
+            flags,
+            flags | LinkFlags::Multicast,
+            attribute(libc::IFLA_MTU, &MTU.to_ne_bytes()),
+        )
+        .map(drop)
+    }
+}
+
+/// Binds `file` to a new device, and returns the name that Linux gave it.
+fn create(file: &File) -> io::Result<String> {
+    let mut request = ethtool::ifreq("twinpath%d")?;
+    request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI) as libc::c_short;
+    // SAFETY: TUNSETIFF reads and writes one `ifreq`, and `request` outlives the call.
+    nix::Error::result(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &mut request) })?;
+    let name = request.ifr_name.iter().map(|c| c.to_ne_bytes()[0]);
+    Ok(name.take_while(|&byte| byte != 0).map(char::from).collect())
+}
