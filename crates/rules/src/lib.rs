@@ -1,5 +1,6 @@
 //! Firewall rules and services, compiled into twinpath's tables.
 
+pub mod balancer;
 pub mod diagnostic;
 pub mod load;
 pub mod maglev;

@@ -2,7 +2,7 @@
 /* What both engines do with a verdict. */
 #pragma once
 
-#include <twinpath/engine.h>
+#include <twinpath/function.h>
 
 /* Whether the egress stage has work with a packet that the functions are done with. */
 tp_inline bool tp_needs_egress(struct tp_packet *packet, enum tp_verdict verdict)
@@ -35,6 +35,7 @@ tp_inline void tp_account(struct tp_totals *totals, const struct tp_packet *pack
 
 tp_inline void tp_account_fault(struct tp_totals *totals, u64 fault)
 {
+	tp_opaque(fault);
 	if (fault < TP_FAULTS)
 		totals->malformed[fault]++;
 }

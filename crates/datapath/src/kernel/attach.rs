@@ -9,8 +9,9 @@ use super::syscall::own;
 use crate::error::check;
 use crate::{Error, Result};
 
-/// `NETDEV_XDP_ACT_NDO_XMIT` in linux/netdev.h.
+// `NETDEV_XDP_ACT_*` in linux/netdev.h.
 const NDO_XMIT: u64 = 1 << 2;
+const XSK_ZEROCOPY: u64 = 1 << 3;
 
 /// Where an XDP program runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,16 +65,29 @@ impl XdpLink {
     }
 }
 
-/// Whether an interface can send frames that native XDP redirects to it. A veth can only while
-/// its peer has GRO or XDP. `None` if the kernel does not say, as before Linux 6.3.
-pub fn takes_xdp_frames(ifindex: u32) -> Option<bool> {
-    let mut options = bpf::bpf_xdp_query_opts {
-        sz: size_of::<bpf::bpf_xdp_query_opts>() as _,
-        ..Default::default()
-    };
-    // SAFETY: the options are valid for the call.
-    let result = unsafe { bpf::bpf_xdp_query(ifindex as i32, 0, &mut options) };
-    (result == 0 && options.feature_flags != 0).then_some(options.feature_flags & NDO_XMIT != 0)
+/// What a driver says it can do.
+#[derive(Clone, Copy, Debug)]
+pub struct XdpFeatures {
+    /// It sends frames that native XDP gives it. A veth does only while its peer has GRO or XDP.
+    pub takes_xdp_frames: bool,
+    /// It has AF_XDP zero-copy.
+    pub zero_copy: bool,
+}
+
+impl XdpFeatures {
+    /// `None` if the driver has no native XDP, or the kernel does not say, as before Linux 6.3.
+    pub fn of(ifindex: u32) -> Option<Self> {
+        let mut options = bpf::bpf_xdp_query_opts {
+            sz: size_of::<bpf::bpf_xdp_query_opts>() as _,
+            ..Default::default()
+        };
+        // SAFETY: the options are valid for the call.
+        let result = unsafe { bpf::bpf_xdp_query(ifindex as i32, 0, &mut options) };
+        (result == 0 && options.feature_flags != 0).then_some(Self {
+            takes_xdp_frames: options.feature_flags & NDO_XMIT != 0,
+            zero_copy: options.feature_flags & XSK_ZEROCOPY != 0,
+        })
+    }
 }
 
 /// Makes the frames that are written to a TAP device arrive at another interface.

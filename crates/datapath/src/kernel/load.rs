@@ -5,7 +5,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Once;
 use std::time::Duration;
 
-use libbpf_rs::{ObjectBuilder, PrintLevel, libbpf_sys as bpf};
+use super::back_edges;
+use libbpf_rs::{AsRawLibbpf, ObjectBuilder, PrintLevel, libbpf_sys as bpf};
 
 use crate::error::check;
 use crate::layout::tp_stage;
@@ -62,6 +63,15 @@ impl Program {
                 } else if !name.contains(".rodata") {
                     map.set_autocreate(false)?;
                 }
+            }
+            // SAFETY: the object is open, and ours alone.
+            let prepared = unsafe { bpf::bpf_object__prepare(object.as_libbpf_object().as_ptr()) };
+            if prepared < 0 {
+                return Err(libbpf_rs::Error::from_raw_os_error(-prepared));
+            }
+            for program in object.progs().filter(|program| program.autoload()) {
+                // SAFETY: the object has just been prepared.
+                unsafe { back_edges::pad(program.as_libbpf_object()) }?;
             }
             let object = object.load()?;
             let program = object.progs().find(|program| program.name() == entry);

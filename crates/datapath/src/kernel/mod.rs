@@ -1,6 +1,7 @@
 //! The kernel engine: a chain's BPF build, loaded and attached.
 
 mod attach;
+mod back_edges;
 mod load;
 pub(crate) mod syscall;
 
@@ -10,7 +11,7 @@ use std::sync::atomic::Ordering;
 
 use libbpf_rs::libbpf_sys as bpf;
 
-pub use attach::{Reinjector, XdpLink, XdpMode, takes_xdp_frames};
+pub use attach::{Reinjector, XdpFeatures, XdpLink, XdpMode};
 pub use load::Program;
 pub use syscall::wait_for_programs;
 
