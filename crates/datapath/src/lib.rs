@@ -15,6 +15,7 @@ mod function;
 pub mod kernel;
 mod offline;
 mod table;
+pub mod trie;
 pub mod user;
 
 pub use array::{Array, ArrayMut, Memory};

@@ -2,6 +2,7 @@
 
 pub mod balancer;
 pub mod diagnostic;
+pub mod firewall;
 pub mod load;
 pub mod maglev;
 mod parse;

@@ -1,2 +1,219 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
-#include "../core/nothing.c"
+/*
+ * The first rule that matches decides. Rules are in a hash table, two tries and some trees; each
+ * gives its own first match, and is skipped if it has no rule before the best so far.
+ */
+#include <twinpath/trie.h>
+
+#include "firewall_layout.h"
+
+TP_SETTINGS(struct fw_settings);
+
+#include "firewall_exact.h"
+#include "firewall_trees.h"
+
+enum {
+	FW_BY_RULE,
+	FW_BY_DEFAULT
+};
+
+TP_COUNTERS([FW_BY_RULE] = TP_DROPS("rule"), [FW_BY_DEFAULT] = TP_DROPS("default"));
+
+TP_ARRAY(fw_sources, struct tp_trie_slot);
+TP_ARRAY(fw_destinations, struct tp_trie_slot);
+TP_ARRAY(fw_hits, u64);
+
+/* Neighbour discovery, from router solicitation to redirect: RFC 4861 4. */
+#define FW_ND_FIRST 133
+#define FW_ND_LAST 137
+
+/* Most walks in a large trie are a wide branch, then a narrow one or a guard, then a guard. */
+#define FW_ROUNDS 3
+
+/* All but `key` is the work that the user engine has done ahead. */
+struct fw_scratch {
+	u64 hash;
+	void *entry;
+	struct tp_trie_walk walk[2];
+	struct fw_key key;
+};
+
+TP_SCRATCH(struct fw_scratch);
+
+tp_inline u64 *fw_counter(struct tp_ctx *ctx, u32 verdict)
+{
+	u32 row = tp_lane(ctx) * tp_settings(ctx)->hits_per_lane;
+
+	return fw_hits_at(ctx, row + (verdict >> FW_RANK_SHIFT));
+}
+
+/* One of the two prefix lists. */
+struct fw_list {
+	tp_trie *trie;
+	const struct tp_addr *address;
+	struct tp_trie_walk *walk;
+	u32 best;
+};
+
+tp_inline struct fw_list fw_source_list(struct tp_ctx *ctx)
+{
+	return (struct fw_list){ fw_sources_at, &tp_flow(ctx)->src, &tp_scratch(ctx)->walk[0],
+				 tp_settings(ctx)->best_source };
+}
+
+tp_inline struct fw_list fw_destination_list(struct tp_ctx *ctx)
+{
+	return (struct fw_list){ fw_destinations_at, &tp_flow(ctx)->dst, &tp_scratch(ctx)->walk[1],
+				 tp_settings(ctx)->best_destination };
+}
+
+tp_inline struct tp_trie_walk fw_list_start(struct tp_ctx *ctx, struct fw_list list)
+{
+	return tp_trie_start(ctx, list.trie, list.address, tp_flow(ctx)->family);
+}
+
+/* Starts the walk or takes a step, and prefetches the next slot, or at the end the counter. */
+tp_inline void fw_list_ahead(struct tp_ctx *ctx, struct fw_list list, bool start)
+{
+	if (list.best == FW_NO_MATCH)
+		return;
+	if (start)
+		*list.walk = fw_list_start(ctx, list);
+	else if (tp_trie_width(list.walk))
+		tp_trie_step(ctx, list.trie, list.walk);
+	else
+		return;
+	if (tp_trie_width(list.walk))
+		tp_prefetch(tp_trie_next(ctx, list.trie, list.walk));
+	else
+		tp_prefetch(fw_counter(ctx, tp_trie_value(list.walk)));
+}
+
+tp_inline u32 fw_search_list(struct tp_ctx *ctx, struct fw_list list, u32 best)
+{
+	u32 verdict;
+
+	if (list.best >= best)
+		return best;
+	verdict = tp_trie_finish(ctx, list.trie,
+				 TP_PREFETCHES ? *list.walk : fw_list_start(ctx, list));
+	return verdict && verdict < best ? verdict : best;
+}
+
+tp_inline u32 fw_search_trees_inline(struct tp_ctx *ctx, u32 best)
+{
+	struct fw_key *key = &tp_scratch(ctx)->key;
+
+	if (tp_flow(ctx)->family == 4)
+		return fw_search_forest(ctx, key, false, best);
+	return fw_search_forest(ctx, key, true, best);
+}
+
+TP_COLD(fw_search_trees, fw_search_trees_inline);
+
+tp_inline u64 fw_hash(struct tp_ctx *ctx)
+{
+	return tp_hash_flow(&tp_settings(ctx)->seed, tp_flow(ctx));
+}
+
+tp_inline struct fw_tally *fw_search_exact(struct tp_ctx *ctx, bool ipv6)
+{
+	void *entry;
+
+	if (!fw_exact_table(ctx, ipv6)->slots)
+		return NULL;
+	entry = TP_PREFETCHES ? tp_scratch(ctx)->entry : fw_exact_entry(ctx, ipv6, fw_hash(ctx));
+	return ipv6 ? fw_exact_match6(entry, tp_flow(ctx)) : fw_exact_match4(entry, tp_flow(ctx));
+}
+
+tp_inline void fw_find(struct tp_ctx *ctx)
+{
+	struct fw_scratch *scratch = tp_scratch(ctx);
+	bool ipv6 = tp_flow(ctx)->family == 6;
+
+	if (!TP_PREFETCHES)
+		return;
+	if (fw_exact_table(ctx, ipv6)->slots) {
+		scratch->hash = fw_hash(ctx);
+		tp_prefetch(fw_pilot(ctx, ipv6, scratch->hash));
+	}
+	fw_list_ahead(ctx, fw_source_list(ctx), true);
+	fw_list_ahead(ctx, fw_destination_list(ctx), true);
+}
+
+tp_inline void fw_ahead(struct tp_ctx *ctx, u32 round)
+{
+	struct fw_scratch *scratch = tp_scratch(ctx);
+	bool ipv6 = tp_flow(ctx)->family == 6;
+
+	if (!round && fw_exact_table(ctx, ipv6)->slots) {
+		scratch->entry = fw_exact_entry(ctx, ipv6, scratch->hash);
+		tp_prefetch(scratch->entry ?: scratch);
+	}
+	fw_list_ahead(ctx, fw_source_list(ctx), false);
+	fw_list_ahead(ctx, fw_destination_list(ctx), false);
+}
+
+tp_inline enum tp_verdict fw_default(struct tp_ctx *ctx)
+{
+	const struct tp_flow *flow = tp_flow(ctx);
+
+	if (!tp_settings(ctx)->default_drops)
+		return TP_NEXT;
+	if (flow->family == 6 && flow->icmp_type >= FW_ND_FIRST && flow->icmp_type <= FW_ND_LAST)
+		return TP_NEXT;
+	return tp_drop(ctx, FW_BY_DEFAULT);
+}
+
+tp_inline enum tp_verdict fw_obey(struct tp_ctx *ctx, u32 verdict)
+{
+	return verdict & FW_DROPS ? tp_drop(ctx, FW_BY_RULE) : TP_NEXT;
+}
+
+tp_inline u32 fw_search_ranked(struct tp_ctx *ctx, u32 best)
+{
+	best = fw_search_list(ctx, fw_source_list(ctx), best);
+	best = fw_search_list(ctx, fw_destination_list(ctx), best);
+	return tp_settings(ctx)->best_tree < best ? (u32)fw_search_trees(ctx, best) : best;
+}
+
+tp_inline void fw_count_ranked(struct tp_ctx *ctx, u32 verdict)
+{
+	u64 *hits = fw_counter(ctx, verdict);
+
+	if (tp_unlikely(!hits))
+		return;
+	if (tp_settings(ctx)->hits_per_lane)
+		tp_store(hits, *hits + 1);
+	else
+		tp_add(hits, 1);
+}
+
+tp_inline enum tp_verdict fw_act(struct tp_ctx *ctx)
+{
+	struct fw_tally *exact;
+	u32 verdict;
+
+	if (tp_flow(ctx)->family == 4)
+		exact = fw_search_exact(ctx, false);
+	else if (tp_flow(ctx)->family == 6)
+		exact = fw_search_exact(ctx, true);
+	else
+		return TP_NEXT;
+	verdict = exact ? exact->verdict : FW_NO_MATCH;
+
+	if (tp_settings(ctx)->best_ranked < verdict) {
+		u32 ranked = fw_search_ranked(ctx, verdict);
+
+		if (ranked < verdict) {
+			fw_count_ranked(ctx, ranked);
+			return fw_obey(ctx, ranked);
+		}
+	}
+	if (!exact)
+		return fw_default(ctx);
+	tp_add(&exact->hits, 1);
+	return fw_obey(ctx, verdict);
+}
+
+TP_FUNCTION(.find = fw_find, .ahead = fw_ahead, .rounds = FW_ROUNDS, .act = fw_act);

@@ -1,0 +1,215 @@
+//! Rules that name one 5-tuple.
+
+use std::net::SocketAddr;
+
+use bytemuck::Pod;
+use twinpath_datapath::layout::{
+    self, fw_exact_table, fw_exact4, fw_exact6, fw_tally, tp_flow, tp_seed,
+};
+use twinpath_datapath::{Array, Dataplane, Flow};
+
+use super::perfect::Perfect;
+use super::{Error, Hit, Member, Tables};
+use crate::rule::{Action, Endpoint, Ports, Protocol, Rule, SCTP, TCP, UDP};
+
+/// The 5-tuple, if this is such a rule.
+pub fn flow(rule: &Rule) -> Option<Flow> {
+    let socket = |end: &Endpoint| {
+        let net = end
+            .net
+            .filter(|net| net.prefix_len() == net.max_prefix_len())?;
+        let ports = end.ports.filter(|ports| ports.first == ports.last)?;
+        Some(SocketAddr::new(net.addr(), ports.first))
+    };
+    let Protocol::Number(protocol @ (TCP | UDP | SCTP)) = rule.protocol else {
+        return None;
+    };
+    Some(Flow {
+        protocol,
+        src: socket(&rule.from)?,
+        dst: socket(&rule.to)?,
+    })
+}
+
+/// The words of a [`tp_flow`].
+type Key = [u64; 5];
+
+trait Entry: Pod {
+    const PILOTS: &str;
+    const SLOTS: &str;
+
+    fn new(key: Key, tally: fw_tally) -> Self;
+    /// All zero in an empty slot.
+    fn key(&self) -> Key;
+    fn tally(&self) -> fw_tally;
+}
+
+impl Entry for fw_exact4 {
+    const PILOTS: &str = "fw_pilots4";
+    const SLOTS: &str = "fw_exact4";
+
+    fn new([src, _, dst, _, word]: Key, tally: fw_tally) -> Self {
+        Self {
+            src_be: src as u32,
+            dst_be: dst as u32,
+            word,
+            tally,
+        }
+    }
+
+    fn key(&self) -> Key {
+        [self.src_be.into(), 0, self.dst_be.into(), 0, self.word]
+    }
+
+    fn tally(&self) -> fw_tally {
+        self.tally
+    }
+}
+
+impl Entry for fw_exact6 {
+    const PILOTS: &str = "fw_pilots6";
+    const SLOTS: &str = "fw_exact6";
+
+    fn new(key: Key, tally: fw_tally) -> Self {
+        Self {
+            flow: bytemuck::cast(key),
+            unused: 0,
+            tally,
+        }
+    }
+
+    fn key(&self) -> Key {
+        bytemuck::cast(self.flow)
+    }
+
+    fn tally(&self) -> fw_tally {
+        self.tally
+    }
+}
+
+/// The entries of each IP version. They hold all that there is to know of their rules.
+pub struct Exact {
+    v4: Array,
+    v6: Array,
+}
+
+impl Exact {
+    pub fn compile(
+        tables: &mut Tables<'_>,
+        rules: &[Rule],
+        v4: &[Member],
+        v6: &[Member],
+    ) -> Result<Self, Error> {
+        // A seed fails if two flows get the same 64 bits, which is next to never.
+        loop {
+            let seed = tables.dataplane.seed();
+            let v4 = Filled::new::<fw_exact4>(tables.dataplane, &seed, rules, v4)?;
+            let v6 = Filled::new::<fw_exact6>(tables.dataplane, &seed, rules, v6)?;
+            if let (Some(v4), Some(v6)) = (v4, v6) {
+                let settings = &mut tables.settings;
+                (settings.seed, settings.exact4, settings.exact6) = (seed, v4.size, v6.size);
+                let exact = Self {
+                    v4: v4.slots.1.clone(),
+                    v6: v6.slots.1.clone(),
+                };
+                tables
+                    .arrays
+                    .extend([v4.pilots, v4.slots, v6.pilots, v6.slots]);
+                return Ok(exact);
+            }
+        }
+    }
+
+    pub fn hits(&self) -> impl Iterator<Item = Hit> {
+        hits::<fw_exact4>(&self.v4).chain(hits::<fw_exact6>(&self.v6))
+    }
+}
+
+/// The table of one IP version.
+struct Filled {
+    size: fw_exact_table,
+    pilots: (&'static str, Array),
+    slots: (&'static str, Array),
+}
+
+impl Filled {
+    /// `None` asks for another seed.
+    fn new<E: Entry>(
+        dataplane: &Dataplane,
+        seed: &tp_seed,
+        rules: &[Rule],
+        members: &[Member],
+    ) -> Result<Option<Self>, Error> {
+        let flows = || {
+            let flows = members.iter().map(|member| flow(member.rule(rules)));
+            flows.map(|flow| tp_flow::from(flow.expect("sorted as exact")))
+        };
+        let hashes: Vec<u64> = flows().map(|flow| flow.hash(seed)).collect();
+        let Some(perfect) = Perfect::new(&hashes) else {
+            return Ok(None);
+        };
+        // In a pass of their own, the cache misses on the pilots overlap.
+        let places: Vec<usize> = hashes.into_iter().map(|hash| perfect.slot(hash)).collect();
+
+        let mut slots = dataplane.array::<E>(perfect.slots as usize)?;
+        let mut filled = vec![false; slots.len()];
+        for ((flow, member), place) in flows().zip(members).zip(places) {
+            let key = bytemuck::cast(flow);
+            if !std::mem::replace(&mut filled[place], true) {
+                let tally = fw_tally {
+                    hits: 0,
+                    verdict: member.verdict,
+                    rule: member.index,
+                };
+                slots[place] = E::new(key, tally);
+            } else if slots[place].key() != key {
+                return Ok(None);
+            }
+        }
+        Ok(Some(Self {
+            size: fw_exact_table {
+                pilots: perfect.pilots.len() as u32,
+                slots: perfect.slots,
+            },
+            pilots: (E::PILOTS, dataplane.array_of(&perfect.pilots)?),
+            slots: (E::SLOTS, slots.share()),
+        }))
+    }
+}
+
+fn hits<E: Entry>(slots: &Array) -> impl Iterator<Item = Hit> {
+    let entries = (0..slots.count()).map(|slot| slots.read::<E>(slot));
+    entries
+        .filter(|entry| entry.tally().hits != 0)
+        .map(|entry| {
+            let fw_tally {
+                hits,
+                verdict,
+                rule: index,
+            } = entry.tally();
+            let flow = Flow::from(bytemuck::cast::<_, tp_flow>(entry.key()));
+            let end = |socket: SocketAddr| Endpoint {
+                net: Some(socket.ip().into()),
+                ports: Some(Ports {
+                    first: socket.port(),
+                    last: socket.port(),
+                }),
+            };
+            let rule = Rule {
+                action: if verdict & layout::FW_DROPS == 0 {
+                    Action::Allow
+                } else {
+                    Action::Drop
+                },
+                protocol: Protocol::Number(flow.protocol),
+                from: end(flow.src),
+                to: end(flow.dst),
+                icmp_type: None,
+            };
+            Hit {
+                index: index as usize,
+                rule,
+                packets: hits,
+            }
+        })
+}
