@@ -13,7 +13,7 @@ SHELL := /bin/bash
 
 # Arguments of `cargo test --workspace` that select the guest's tests. Select by --test or by
 # name: with -p, Cargo would resolve other features and build everything again.
-GUEST_TESTS ?= --test isolation --test topology
+GUEST_TESTS ?= --test isolation --test topology --test veth_xdp
 # 6.1 or latest
 GUEST_KERNEL ?= 6.1
 

@@ -22,7 +22,7 @@ pub enum Offload {
     TxChecksum,
     /// 802.1Q tags travel beside the frame, where XDP does not see them.
     Vlan,
-    /// A veth takes frames from its peer's XDP only with this on, or with a program of its own.
+    /// A veth takes redirected frames only with this on, or with an XDP program of its own.
     Gro,
 }
 

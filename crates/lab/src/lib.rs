@@ -29,6 +29,7 @@ mod route;
 pub mod skip;
 mod time;
 mod veth;
+mod xdp;
 
 pub use ethtool::Offload;
 pub use link::{Link, Mac};

@@ -15,7 +15,8 @@ use crate::{Link, Mac, Namespace, Offload};
 /// How to make a veth pair.
 ///
 /// Both ends are set up for XDP: frames carry finished checksums and their own VLAN tags, and
-/// each end takes what its peer sends by `XDP_TX` or a redirect. [`Link::set_offload`] undoes that.
+/// each end takes what is redirected out of its peer. [`Link::set_offload`] undoes that. To take
+/// `XDP_TX` on every kernel, an end also needs [`Link::accept_xdp_tx`].
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Veth {

@@ -2,13 +2,10 @@
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::path::Path;
-use std::ptr;
 use std::time::Duration;
 
 use anyhow::Result;
-use libbpf_rs::{Xdp, XdpFlags, libbpf_sys};
 use twinpath_lab::{Link, Namespace, Offload, Veth, require_program, require_root, scaled, skip};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -125,51 +122,6 @@ fn a_port_gets_frames_as_they_were_sent() -> Result<()> {
     b.wait_for_carrier()?;
     sender.send(&frame(&[]))?;
     assert_eq!(receiver.recv(TIMEOUT)?, Some(frame(&[])));
-    Ok(())
-}
-
-/// Loads `r0 = XDP_TX; exit`.
-fn load_reflector() -> OwnedFd {
-    let instruction = |code, imm| libbpf_sys::bpf_insn {
-        code,
-        imm,
-        ..Default::default()
-    };
-    let program = [
-        instruction(0xb7, libbpf_sys::XDP_TX as i32),
-        instruction(0x95, 0),
-    ];
-    // SAFETY: the strings are terminated, the count is that of `program`, and options may be null.
-    let fd = unsafe {
-        libbpf_sys::bpf_prog_load(
-            libbpf_sys::BPF_PROG_TYPE_XDP,
-            c"reflect".as_ptr(),
-            c"Dual MIT/GPL".as_ptr(),
-            program.as_ptr(),
-            program.len() as _,
-            ptr::null_mut(),
-        )
-    };
-    assert!(fd >= 0, "cannot load a program: error {fd}");
-    // SAFETY: the descriptor is new, and nothing else owns it.
-    unsafe { OwnedFd::from_raw_fd(fd) }
-}
-
-#[test]
-fn an_end_takes_xdp_tx_from_its_peer() -> Result<()> {
-    require_root!();
-    let (a, b) = quiet_pair(Veth::new())?;
-    let program = load_reflector();
-    let attach = || Xdp::new(program.as_fd()).attach(b.index() as i32, XdpFlags::DRV_MODE);
-    b.namespace().run(attach)?;
-    let port = a.port()?;
-
-    port.send(&frame(&[]))?;
-    assert_eq!(port.recv(TIMEOUT)?, Some(frame(&[])));
-
-    a.set_offload(Offload::Gro, false)?;
-    port.send(&frame(&[]))?;
-    assert_eq!(port.recv(SILENCE)?, None);
     Ok(())
 }
 
