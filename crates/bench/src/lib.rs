@@ -1,1 +1,5 @@
 //! Twinpath's demo and benchmarks.
+//!
+//! This crate is a part of the `twinpath` program, and no interface for others.
+
+pub mod table;

@@ -175,7 +175,8 @@ impl Dataplane {
         self.lanes.count()
     }
 
-    pub(crate) fn port_count(&self) -> usize {
+    /// The number of ports.
+    pub fn port_count(&self) -> usize {
         self.ports
     }
 

@@ -25,10 +25,10 @@ macro_rules! function {
         )
     };
     ($name:literal, $symbol:ident, $object:expr) => {
-        // SAFETY: the C defines the symbol as a constant.
         Function {
             name: $name,
             object: $object,
+            // SAFETY: the C defines the symbol as a constant.
             native: || unsafe { &entry::$symbol },
         }
     };
@@ -49,11 +49,8 @@ const COUNTERS: &str = "tp_counters";
 
 fn static_str(name: *const c_char) -> Option<&'static str> {
     // SAFETY: a name in a `tp_function` is null or a string literal.
-    (!name.is_null()).then(|| {
-        unsafe { CStr::from_ptr(name) }
-            .to_str()
-            .expect("names are ASCII")
-    })
+    let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) })?;
+    Some(name.to_str().expect("names are ASCII"))
 }
 
 impl Function {

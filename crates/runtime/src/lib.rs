@@ -1,5 +1,24 @@
 //! A running twinpath instance: configuration, ports, workers and control.
+//!
+//! This crate is a part of the `twinpath` program, and no interface for others.
 
 pub mod config;
-pub mod host;
+pub mod control;
+mod functions;
+mod host;
+mod instance;
 pub mod pcap;
+mod ports;
+pub mod replay;
+mod routing;
+pub mod status;
+mod workers;
+
+pub use functions::check;
+pub use instance::run;
+
+/// An error as the user should see it. Those of a file begin with their place in it.
+pub fn error_text(error: &anyhow::Error) -> String {
+    let labelled = error.is::<config::Errors>() || error.is::<control::Refusal>();
+    format!("{}{error:#}", if labelled { "" } else { "error: " })
+}

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
 /* What happens to a packet after the last function: it leaves by Linux's routes, or goes to Linux. */
 #include <twinpath/table.h>
+#include <twinpath/trie.h>
 
 #include "icmp.h"
 
@@ -31,15 +32,11 @@ struct scratch {
 
 TP_SCRATCH(struct scratch);
 TP_SETTINGS(struct egress_settings);
+TP_ARRAY(routes, struct tp_trie_slot);
 TP_ARRAY(hops, struct egress_hop);
 TP_ARRAY(ports, struct egress_port);
 /* From an address as the destination, and an ifindex in place of the ports, to a MAC address. */
 TP_TABLE(neighbours, 1, tp_plain_key);
-
-tp_inline u32 find_route(struct tp_ctx *ctx, const struct tp_flow *flow)
-{
-	return 0;
-}
 
 /* By the addresses alone, as Linux does by default, so that fragments stay together. */
 tp_inline const struct egress_hop *choose_hop(struct tp_ctx *ctx, const struct tp_flow *flow,
@@ -178,7 +175,7 @@ tp_inline enum tp_verdict route(struct tp_ctx *ctx)
 	/* A frame for a bridge, a macvlan or another host is not this port's to forward. */
 	if (!in || !is_addressed_to(ctx, in))
 		return TP_NEXT;
-	found = find_route(ctx, &headers->flow);
+	found = tp_trie_lookup(ctx, routes_at, &headers->flow.dst, headers->flow.family);
 	if (found < EGRESS_FIRST_HOP)
 		return to_linux(ctx, found == EGRESS_LOCAL ? TP_MAX_COUNTERS : SLOW_NO_ROUTE);
 	hop = choose_hop(ctx, &headers->flow, found - EGRESS_FIRST_HOP);

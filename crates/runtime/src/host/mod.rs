@@ -22,11 +22,11 @@ mod tests;
 
 use std::net::IpAddr;
 
-pub use links::{Address, Link, LinkKind, Links};
-pub use mirror::{Changes, Mirror};
+pub use links::{Link, LinkKind, Links};
+pub use mirror::Mirror;
 pub use neighbours::{Neighbour, NeighbourKey};
 pub use nexthops::NextHop;
-pub use privileges::{Capability, Privileges, privileges};
+pub use privileges::{Capability, privileges};
 pub use routes::{Route, Target};
 pub use settings::Settings;
 pub use tap::Tap;

@@ -1,0 +1,98 @@
+//! The commands' end.
+
+use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+
+use super::{Refusal, Reply, Request, paths};
+use crate::config::Placement;
+use crate::status::Status;
+
+/// Far more than a reload of the most rules takes, which any request may have to wait for.
+const TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Speaks to one running instance.
+#[derive(Clone, Debug)]
+pub struct Client {
+    name: String,
+}
+
+impl Client {
+    /// `name` must have passed [`check_name`](crate::config::check_name).
+    pub fn new(name: &str) -> Self {
+        Self { name: name.into() }
+    }
+
+    /// Its status, with up to `rules` rules of each firewall.
+    pub fn status(&self, rules: usize) -> Result<Status> {
+        match self.call(&Request::Status { rules })? {
+            Reply::Status(status) => Ok(*status),
+            _ => bail!("the instance did not answer with its status"),
+        }
+    }
+
+    /// Returns when `placement` holds on `interface`, or on all.
+    pub fn set_placement(&self, placement: Placement, interface: Option<&str>) -> Result<()> {
+        let interface = interface.map(str::to_owned);
+        self.call(&Request::SetPlacement {
+            placement,
+            interface,
+        })
+        .map(drop)
+    }
+
+    /// Returns when the configuration file holds as it is now, with any warnings.
+    pub fn reload(&self) -> Result<Vec<String>> {
+        match self.call(&Request::Reload)? {
+            Reply::Done { warnings } => Ok(warnings),
+            _ => bail!("the instance did not say how the reload went"),
+        }
+    }
+
+    fn connect(&self) -> Result<UnixStream> {
+        let name = &self.name;
+        let mut failure = anyhow!(
+            "no instance named `{name}` is running\n\
+             help: start it with `twinpath run -c FILE`, or name another with `--name`"
+        );
+        for path in paths::candidates(name) {
+            match UnixStream::connect(&path) {
+                Ok(stream) => return Ok(stream),
+                Err(e)
+                    if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {}
+                Err(e) if e.kind() == ErrorKind::PermissionDenied => {
+                    failure = anyhow!(
+                        "permission denied: only root and its owner may control the instance `{name}`\n\
+                         help: run this with sudo"
+                    );
+                }
+                Err(e) => failure = anyhow!("cannot connect to {}: {e}", path.display()),
+            }
+        }
+        Err(failure)
+    }
+
+    fn call(&self, request: &Request) -> Result<Reply> {
+        let mut stream = self.connect()?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        // An instance that refuses us does so without reading, and its reply says why.
+        let _ = writeln!(stream, "{}", serde_json::to_string(request)?);
+        let mut line = String::new();
+        match BufReader::new(stream).read_line(&mut line) {
+            Err(e) if e.kind() == ErrorKind::WouldBlock => {
+                bail!(
+                    "the instance `{}` has not answered in {TIMEOUT:?}",
+                    self.name
+                )
+            }
+            Ok(0) | Err(_) => bail!("the instance `{}` stopped before it answered", self.name),
+            Ok(_) => {}
+        }
+        match serde_json::from_str(&line).context("cannot understand the instance's answer")? {
+            Reply::Error { message } => Err(Refusal(message).into()),
+            reply => Ok(reply),
+        }
+    }
+}

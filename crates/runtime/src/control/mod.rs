@@ -1,0 +1,43 @@
+//! The control socket: a Unix socket that takes one line of JSON, and answers with one.
+
+mod client;
+mod paths;
+mod server;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::client::Client;
+pub(crate) use self::paths::Claim;
+pub(crate) use self::server::Server;
+use crate::config::Placement;
+use crate::status::Status;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case")]
+pub(crate) enum Request {
+    Status {
+        /// How many of each firewall's rules to list.
+        #[serde(default)]
+        rules: usize,
+    },
+    SetPlacement {
+        placement: Placement,
+        /// All by default.
+        #[serde(default)]
+        interface: Option<String>,
+    },
+    Reload,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "reply", rename_all = "snake_case")]
+pub(crate) enum Reply {
+    Status(Box<Status>),
+    Done { warnings: Vec<String> },
+    Error { message: String },
+}
+
+/// An instance's refusal, worded by it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Refusal(String);

@@ -1,0 +1,184 @@
+//! The configured function instances, compiled.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock};
+
+use anyhow::{Result, anyhow};
+use twinpath_datapath::{self as datapath, Dataplane, Engine, Instance};
+use twinpath_rules::balancer::{Balancer, Timeouts};
+use twinpath_rules::firewall::{self, Firewall};
+use twinpath_rules::set::Origins;
+
+use crate::config::{self, Config, MacswapAction};
+
+/// What an instance keeps beside its place in the chains.
+pub(crate) enum Kind {
+    Firewall {
+        rules: Arc<Firewall>,
+        origins: Origins,
+        /// Of the rules, which are too many to keep for comparing.
+        digest: u64,
+    },
+    Balancer(Balancer),
+    Router,
+    Macswap,
+}
+
+pub(crate) struct Function {
+    pub instance: Instance,
+    pub kind: Kind,
+}
+
+/// By name.
+#[derive(Default)]
+pub(crate) struct Functions(BTreeMap<String, Function>);
+
+impl Functions {
+    /// Takes the functions out of `config`. An instance that `old` has too keeps its counters and
+    /// its sessions, and if its rules are the same, their hits. `old` is left working.
+    pub fn compile(dataplane: &Dataplane, config: &mut Config, old: &Self) -> Result<Self> {
+        let mut functions = BTreeMap::new();
+        for (name, settings) in std::mem::take(&mut config.functions) {
+            let old = old.0.get(&name);
+            let old_kind = old.map(|old| &old.kind);
+            let mut function = match settings {
+                config::Function::Firewall(settings) => firewall(dataplane, settings, old_kind)?,
+                config::Function::Balancer(settings) => balancer(
+                    dataplane,
+                    &settings,
+                    config.dataplane.max_sessions,
+                    old_kind,
+                )?,
+                config::Function::Router => Function {
+                    instance: Instance::router(dataplane)?,
+                    kind: Kind::Router,
+                },
+                config::Function::Macswap(settings) => macswap(dataplane, settings.action)?,
+            };
+            if let Some(old) = old {
+                function.instance = function.instance.succeeding(&old.instance);
+            }
+            functions.insert(name, function);
+        }
+        Ok(Self(functions))
+    }
+
+    /// The instances of a validated chain.
+    pub fn chain(&self, names: &[String]) -> Vec<Instance> {
+        names
+            .iter()
+            .map(|name| self.0[name].instance.clone())
+            .collect()
+    }
+
+    pub fn get(&self, name: &str) -> &Function {
+        &self.0[name]
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&String, &Function)> {
+        self.0.iter()
+    }
+
+    pub fn balancers(&self) -> impl Iterator<Item = &Balancer> {
+        self.0.values().filter_map(|function| match &function.kind {
+            Kind::Balancer(balancer) => Some(balancer),
+            _ => None,
+        })
+    }
+}
+
+fn firewall(
+    dataplane: &Dataplane,
+    settings: config::Firewall,
+    old: Option<&Kind>,
+) -> Result<Function> {
+    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    let config::Firewall {
+        default,
+        rules: set,
+    } = settings;
+    let digest = HASHER.hash_one((default, &set.rules));
+    let rules = match old {
+        Some(Kind::Firewall {
+            rules, digest: old, ..
+        }) if *old == digest => rules.clone(),
+        _ => Arc::new(firewall::compile(dataplane, default, &set.rules).map_err(
+            |error| match error {
+                firewall::Error::DoesNotFit { index, limit } => {
+                    anyhow!(config::Errors::from(set.error(
+                        index,
+                        &limit.to_string(),
+                        limit.help()
+                    )))
+                }
+                other => anyhow!(other),
+            },
+        )?),
+    };
+    let instance = rules.instance().clone();
+    Ok(Function {
+        instance,
+        kind: Kind::Firewall {
+            rules,
+            origins: set.origins,
+            digest,
+        },
+    })
+}
+
+fn balancer(
+    dataplane: &Dataplane,
+    settings: &config::Balancer,
+    max_sessions: u32,
+    old: Option<&Kind>,
+) -> Result<Function> {
+    let sessions = match old {
+        Some(Kind::Balancer(old)) => old.sessions().clone(),
+        _ => dataplane.session_table(max_sessions)?,
+    };
+    let timeouts = Timeouts {
+        tcp: settings.tcp_idle_seconds,
+        udp: settings.udp_idle_seconds,
+    };
+    let balancer = Balancer::compile(dataplane, &settings.services, timeouts, sessions)?;
+    Ok(Function {
+        instance: balancer.instance().clone(),
+        kind: Kind::Balancer(balancer),
+    })
+}
+
+fn macswap(dataplane: &Dataplane, action: MacswapAction) -> Result<Function> {
+    let action = match action {
+        MacswapAction::Tx => datapath::MacswapAction::Tx,
+        MacswapAction::Drop => datapath::MacswapAction::Drop,
+        MacswapAction::Pass => datapath::MacswapAction::Pass,
+    };
+    Ok(Function {
+        instance: Instance::macswap(dataplane, action)?,
+        kind: Kind::Macswap,
+    })
+}
+
+/// Compiles the functions of `config`, to find what is beyond a limit, and describes each in a
+/// line. It needs no privilege.
+pub fn check(mut config: Config) -> Result<Vec<String>> {
+    let dataplane = Dataplane::offline(Engine::User)?;
+    let functions = Functions::compile(&dataplane, &mut config, &Functions::default())?;
+    let count = |n: usize, thing: &str| format!("{n} {thing}{}", if n == 1 { "" } else { "s" });
+    let lines = functions
+        .iter()
+        .filter_map(|(name, function)| match &function.kind {
+            Kind::Firewall { rules, .. } => Some(format!("{name}: {}", count(rules.len(), "rule"))),
+            Kind::Balancer(balancer) => {
+                let services = balancer.services();
+                let backends = count(services.iter().map(|s| s.backends.len()).sum(), "backend");
+                Some(format!(
+                    "{name}: {}, {backends}",
+                    count(services.len(), "service")
+                ))
+            }
+            Kind::Router | Kind::Macswap => None,
+        });
+    Ok(lines.collect())
+}

@@ -1,0 +1,141 @@
+//! The control thread: signals, commands, netlink and a tick each second.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use tracing::{error, info, warn};
+use twinpath_rules::diagnostic::quote;
+
+use super::Instance;
+use crate::config::{Config, Placement};
+use crate::control::{Claim, Reply, Request, Server};
+
+const TICK: Duration = Duration::from_secs(1);
+
+/// Runs the instance that `config`, loaded from `path`, describes, until SIGTERM or SIGINT.
+/// SIGHUP reloads it. Call it before starting any thread, as it blocks those signals.
+pub fn run(config: Config, path: &Path) -> Result<()> {
+    let signals: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]
+        .into_iter()
+        .collect();
+    signals.thread_block()?;
+    let signals = SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+    // Every queue and every table is a descriptor, and the usual soft limit is 1024.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+
+    let claim = Claim::take(&config.name)?;
+    let mut instance = Instance::start(config, std::path::absolute(path)?)?;
+    let server = Server::start(&claim)?;
+    for interface in instance.status(0).interfaces {
+        let (name, placed) = (interface.name, interface.placed);
+        info!(
+            "{name}: [{}] in the {} engine, {} XDP",
+            interface.chain.join(", "),
+            placed.active,
+            interface.xdp
+        );
+    }
+    info!("instance `{}` is running", instance.config.name);
+
+    let mut next_tick = Instant::now() + TICK;
+    let mut routes_stale = false;
+    loop {
+        let fds = [signals.as_fd(), server.fd(), instance.routing.fd()];
+        let mut fds = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let rest = next_tick.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
+        match poll(&mut fds, PollTimeout::try_from(rest)?) {
+            Ok(_) | Err(Errno::EINTR) => {}
+            Err(cause) => return Err(cause).context("cannot wait for events"),
+        }
+        let host_changed = fds[2].any() == Some(true);
+
+        match signals.read_signal()?.map(|signal| signal.ssi_signo as i32) {
+            Some(libc::SIGHUP) => drop(instance.answer(Request::Reload)),
+            Some(_) => break,
+            None => {}
+        }
+        if host_changed {
+            routes_stale |= instance.routing.follow().unwrap_or_else(|cause| {
+                error!("cannot follow the host's changes: {cause:#}");
+                // The descriptor may well stay readable.
+                std::thread::sleep(TICK / 10);
+                false
+            });
+        }
+        if Instant::now() >= next_tick {
+            next_tick = Instant::now() + TICK;
+            instance.rates.sample(&instance.dataplane);
+            instance.close_idle_sockets();
+            routes_stale |= instance.routing.tick(&instance.ports);
+        }
+        if routes_stale {
+            routes_stale = instance
+                .rebuild_routes()
+                .inspect_err(|cause| error!("{cause:#}"))
+                .is_err();
+        }
+        server.serve(|request| instance.answer(request));
+    }
+    drop(server);
+    drop(instance);
+    info!("stopped");
+    Ok(())
+}
+
+impl Instance {
+    fn answer(&mut self, request: Request) -> Reply {
+        let done = |warnings| Reply::Done { warnings };
+        let reply = match request {
+            Request::Status { rules } => Ok(Reply::Status(Box::new(self.status(rules)))),
+            Request::SetPlacement {
+                placement,
+                interface,
+            } => self
+                .set_placement(placement, interface.as_deref())
+                .map(|()| done(Vec::new())),
+            Request::Reload => self
+                .reload()
+                .inspect(|warnings| warnings.iter().for_each(|warning| warn!("{warning}")))
+                .inspect_err(|cause| warn!("the reload failed, and changed nothing:\n{cause:#}"))
+                .map(done),
+        };
+        reply.unwrap_or_else(|cause| Reply::Error {
+            message: crate::error_text(&cause),
+        })
+    }
+
+    fn set_placement(&mut self, placement: Placement, only: Option<&str>) -> Result<()> {
+        let names = self
+            .config
+            .interfaces
+            .iter()
+            .map(|interface| interface.name.as_str());
+        if let Some(only) = only.filter(|only| names.clone().all(|name| name != *only)) {
+            let known: Vec<_> = names.map(quote).collect();
+            bail!(
+                "the instance has no interface {}\nhelp: it has {}",
+                quote(only),
+                known.join(", ")
+            );
+        }
+        let placements: Vec<_> = (names.zip(&self.ports))
+            .map(|(name, port)| {
+                if only.is_none_or(|only| only == name) {
+                    placement
+                } else {
+                    port.placement
+                }
+            })
+            .collect();
+        self.prepare_placements(&placements)?;
+        self.place(&placements)
+    }
+}

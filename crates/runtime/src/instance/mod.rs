@@ -1,0 +1,144 @@
+//! A running instance: its start, its changes and its end.
+
+mod event_loop;
+mod host_setup;
+mod placement;
+mod reload;
+mod report;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use twinpath_datapath::{Dataplane, PortOptions, user};
+
+pub use self::event_loop::run;
+use self::report::Rates;
+use crate::config::Config;
+use crate::functions::Functions;
+use crate::host::{self, Capability, Mirror, Settings};
+use crate::ports::{self, Port};
+use crate::routing::Routing;
+use crate::status::Counts;
+use crate::workers::{Layout, Workers};
+
+/// Dropping it leaves the host as it was found. The fields go in the order in which that is safe.
+struct Instance {
+    workers: Option<Workers>,
+    ports: Vec<Port>,
+    settings: Settings,
+    routing: Routing,
+    functions: Functions,
+    dataplane: Dataplane,
+    layout: Layout,
+    /// As last loaded, less its functions, with the interfaces in the order of `ports`.
+    config: Config,
+    path: PathBuf,
+    started: Instant,
+    /// Since when open sockets have not been needed.
+    sockets_idle: Option<Instant>,
+    /// Why `auto` could not find out whether the ports have zero-copy.
+    probe_failure: Option<String>,
+    /// By sockets that have closed.
+    lost: Counts,
+    rates: Rates,
+}
+
+impl Instance {
+    /// Returns once packets are handled in the placements that `config` asks for.
+    fn start(mut config: Config, path: PathBuf) -> Result<Self> {
+        let mirror = Mirror::new()?;
+        let links = ports::resolve(mirror.links(), &config.interfaces)?;
+        host::privileges()?.require(&[
+            Capability::NetAdmin,
+            Capability::Bpf,
+            Capability::Perfmon,
+        ])?;
+        let layout = Layout::new(&config.interfaces, &links)?;
+        let dataplane = Dataplane::new(links.len(), layout.cpus.len())?;
+        let functions = Functions::compile(&dataplane, &mut config, &Functions::default())?;
+        let ifindexes = links.iter().map(|link| link.ifindex).collect();
+        let routing = Routing::new(&dataplane, mirror, ifindexes, config.dataplane.policy_rules)?;
+
+        let mut ports = Vec::new();
+        for (index, (link, interface)) in (0..).zip(links.iter().zip(&config.interfaces)) {
+            let options = PortOptions {
+                index,
+                socket_frame_max: layout.frame_max(),
+                ..Default::default()
+            };
+            let chain = functions.chain(&interface.chain);
+            ports.push(Port::attach(
+                &dataplane,
+                &routing.kernel,
+                link,
+                options,
+                &chain,
+            )?);
+        }
+        let placements: Vec<_> = config.interfaces.iter().map(|i| i.placement).collect();
+        let mut instance = Self {
+            workers: None,
+            rates: Rates::new(ports.len()),
+            ports,
+            settings: Settings::default(),
+            routing,
+            functions,
+            dataplane,
+            layout,
+            config,
+            path,
+            started: Instant::now(),
+            sockets_idle: None,
+            probe_failure: None,
+            lost: Counts::new(),
+        };
+        instance.rebuild_routes()?;
+        for warning in instance.set_up_host() {
+            tracing::warn!("{warning}");
+        }
+        instance.prepare_placements(&placements)?;
+        instance.place(&placements)?;
+        release_memory();
+        Ok(instance)
+    }
+
+    /// The user engine's chain for each port.
+    fn user_chains(&self, config: &Config, functions: &Functions) -> Result<Arc<[user::Chain]>> {
+        let chains = self
+            .ports
+            .iter()
+            .zip(&config.interfaces)
+            .map(|(port, interface)| {
+                let chain = functions.chain(&interface.chain);
+                user::Chain::new(
+                    &self.dataplane,
+                    port.options,
+                    &chain,
+                    &self.routing.instance,
+                )
+            });
+        Ok(chains.collect::<Result<_, _>>()?)
+    }
+
+    /// Puts the routes that the mirror now has to work in both engines.
+    fn rebuild_routes(&mut self) -> Result<()> {
+        self.routing
+            .rebuild(&self.dataplane, &self.ports)
+            .context("cannot follow the routes")?;
+        if let Some(workers) = &self.workers {
+            workers.set_chains(self.user_chains(&self.config, &self.functions)?);
+        }
+        Ok(())
+    }
+}
+
+/// Compiling millions of rules leaves the allocator with much that it would otherwise keep.
+fn release_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it touches only free memory.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

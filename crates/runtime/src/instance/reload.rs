@@ -1,0 +1,114 @@
+//! Puts a changed configuration to work, whole or not at all.
+
+use anyhow::{Result, bail};
+use tracing::info;
+use twinpath_datapath::{kernel, now_ns, seconds};
+
+use super::{Instance, release_memory};
+use crate::config::{self, Config, Loaded, Placement};
+use crate::functions::Functions;
+
+impl Instance {
+    /// Returns once no packet meets the old configuration, with the warnings for the caller.
+    pub(super) fn reload(&mut self) -> Result<Vec<String>> {
+        let result = self.try_reload();
+        release_memory();
+        result
+    }
+
+    fn try_reload(&mut self) -> Result<Vec<String>> {
+        let Loaded {
+            mut config,
+            warnings,
+        } = config::load(&self.path)?;
+        let changed = self.config.needs_restart(&config);
+        if !changed.is_empty() {
+            bail!(
+                "nothing was reloaded, as a change to these needs a restart: {}\n\
+                 help: restart the instance, or undo that change and reload the rest",
+                changed.join(", ")
+            );
+        }
+        let order = &self.config.interfaces;
+        config
+            .interfaces
+            .sort_by_key(|new| order.iter().position(|old| old.name == new.name));
+
+        let functions = Functions::compile(&self.dataplane, &mut config, &self.functions)?;
+        let mut chains = Vec::new();
+        for (port, interface) in self.ports.iter().zip(&config.interfaces) {
+            let (chain, egress) = (functions.chain(&interface.chain), &self.routing.kernel);
+            chains.push(kernel::Chain::load(
+                &self.dataplane,
+                &port.maps,
+                port.options,
+                &chain,
+                egress,
+            )?);
+        }
+        let user_chains = self.user_chains(&config, &functions)?;
+        let placements = self.placements_under(&config);
+        self.prepare_placements(&placements)?;
+
+        let swapped = self.swap_chains(&mut chains);
+        kernel::wait_for_programs()?;
+        swapped?;
+        if let Some(workers) = &self.workers {
+            workers.set_chains(user_chains);
+        }
+        (self.functions, self.config) = (functions, config);
+        let now = seconds(now_ns());
+        let moved: usize = self
+            .functions
+            .balancers()
+            .map(|balancer| balancer.move_flows(now))
+            .sum();
+        self.place(&placements)?;
+        if self.routing.policy_rules != self.config.dataplane.policy_rules {
+            self.routing.policy_rules = self.config.dataplane.policy_rules;
+            self.rebuild_routes()?;
+        }
+        match moved {
+            0 => info!("reloaded"),
+            _ => info!("reloaded; flows that left a removed backend: {moved}"),
+        }
+        let host_warnings = self
+            .set_up_host()
+            .into_iter()
+            .map(|text| format!("warning: {text}"));
+        Ok(warnings
+            .iter()
+            .map(ToString::to_string)
+            .chain(host_warnings)
+            .collect())
+    }
+
+    /// A placement that was set by command holds until the file's changes.
+    fn placements_under(&self, config: &Config) -> Vec<Placement> {
+        let files = self.config.interfaces.iter().zip(&config.interfaces);
+        let choose = |(port, (old, new)): (
+            &crate::ports::Port,
+            (&config::Interface, &config::Interface),
+        )| {
+            if old.placement == new.placement {
+                port.placement
+            } else {
+                new.placement
+            }
+        };
+        self.ports.iter().zip(files).map(choose).collect()
+    }
+
+    /// Gives each port its new chain, or none of them. `chains` gets those that are out of use.
+    fn swap_chains(&mut self, chains: &mut [kernel::Chain]) -> Result<()> {
+        for at in 0..chains.len() {
+            if let Err(error) = self.ports[at].swap(&mut chains[at]) {
+                for (port, old) in self.ports.iter_mut().zip(&mut chains[..at]) {
+                    port.swap(old)?;
+                }
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+}

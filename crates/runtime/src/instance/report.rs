@@ -1,0 +1,119 @@
+//! Gathers an instance's status.
+
+use std::time::Instant;
+
+use twinpath_datapath::{Dataplane, Engine, now_ns, seconds};
+
+use super::Instance;
+use crate::ports::Port;
+use crate::status::{Details, EngineStatus, Engines, InterfaceStatus, Placed, Status, Verdicts};
+
+const ENGINES: [Engine; 2] = [Engine::Kernel, Engine::User];
+
+/// For each port and engine: its packets at the last sample, and its rate up to then.
+pub(super) struct Rates {
+    sampled: Instant,
+    ports: Vec<[(u64, u64); 2]>,
+}
+
+impl Rates {
+    pub fn new(ports: usize) -> Self {
+        Self {
+            sampled: Instant::now(),
+            ports: vec![Default::default(); ports],
+        }
+    }
+
+    pub fn sample(&mut self, dataplane: &Dataplane) {
+        let elapsed = std::mem::replace(&mut self.sampled, Instant::now())
+            .elapsed()
+            .as_secs_f64();
+        for (port, engines) in (0..).zip(&mut self.ports) {
+            for (engine, (before, rate)) in ENGINES.into_iter().zip(engines) {
+                let packets = Verdicts::of(dataplane, port, engine).packets;
+                *rate = ((packets - *before) as f64 / elapsed).round() as u64;
+                *before = packets;
+            }
+        }
+    }
+}
+
+/// The value that all interfaces have, if they agree.
+fn common(interfaces: &[InterfaceStatus], field: impl Fn(&Placed) -> &String) -> Option<String> {
+    let first = field(&interfaces[0].placed);
+    interfaces
+        .iter()
+        .all(|interface| field(&interface.placed) == first)
+        .then(|| first.clone())
+}
+
+impl Instance {
+    /// It lists up to `rules` rules of each firewall.
+    pub(super) fn status(&self, rules: usize) -> Status {
+        let chains = self
+            .config
+            .interfaces
+            .iter()
+            .map(|interface| (&interface.name, &interface.chain));
+        let interfaces: Vec<_> = (self.ports.iter().zip(chains))
+            .map(|(port, (name, chain))| self.interface_status(port, name, chain))
+            .collect();
+        let mut engines = Engines::default();
+        for interface in &interfaces {
+            engines.kernel += interface.engines.kernel;
+            engines.user += interface.engines.user;
+        }
+        let each_reason = || {
+            let reasons = interfaces
+                .iter()
+                .map(|i| format!("{}: {}", i.name, i.placed.reason));
+            reasons.collect::<Vec<_>>().join("; ")
+        };
+        let placed = Placed {
+            placement: common(&interfaces, |p| &p.placement).unwrap_or("mixed".into()),
+            active: common(&interfaces, |p| &p.active).unwrap_or("mixed".into()),
+            reason: common(&interfaces, |p| &p.reason).unwrap_or_else(each_reason),
+        };
+        let (egress, now) = (Some(&self.routing.instance), seconds(now_ns()));
+        let mut details = Details::gather(&self.dataplane, &self.functions, egress, rules, now);
+        details.lost = self.lost.clone();
+        if let Some(workers) = &self.workers {
+            workers.count_losses(&self.ports, &mut details.lost);
+        }
+        Status {
+            name: self.config.name.clone(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            uptime_seconds: self.started.elapsed().as_secs(),
+            placed,
+            engines,
+            interfaces,
+            details,
+        }
+    }
+
+    fn interface_status(&self, port: &Port, name: &str, chain: &[String]) -> InterfaceStatus {
+        let index = port.options.index;
+        let [kernel, user] = [0, 1].map(|at| EngineStatus {
+            verdicts: Verdicts::of(&self.dataplane, index, ENGINES[at]),
+            packets_per_second: self.rates.ports[usize::from(index)][at].1,
+        });
+        InterfaceStatus {
+            name: name.into(),
+            chain: chain.to_vec(),
+            placed: self.placed(port),
+            xdp: if port.options.generic {
+                "generic"
+            } else {
+                "native"
+            }
+            .into(),
+            sockets: self
+                .workers
+                .as_ref()
+                .map_or("closed".into(), |w| w.mode(index).to_string()),
+            queues: port.queues,
+            engines: Engines { kernel, user },
+        }
+    }
+}

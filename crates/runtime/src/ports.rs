@@ -1,0 +1,145 @@
+//! An interface with twinpath's program on it.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tracing::warn;
+use twinpath_datapath::kernel::{self, XdpFeatures, XdpLink, XdpMode};
+use twinpath_datapath::{Dataplane, Engine, Instance, PortOptions};
+
+use crate::config::{self, Placement};
+use crate::host::{Link, LinkKind, Links};
+
+/// Finds the configured interfaces, and refuses those that cannot be ports.
+pub(crate) fn resolve(links: &Links, interfaces: &[config::Interface]) -> Result<Vec<Link>> {
+    let mut found: Vec<Link> = Vec::new();
+    for interface in interfaces {
+        let link = links.named(&interface.name)?;
+        let name = &link.name;
+        ensure!(
+            link.ethernet,
+            "{name} is not an Ethernet interface\nhelp: name the port that its packets arrive at"
+        );
+        ensure!(
+            found.iter().all(|other| other.ifindex != link.ifindex),
+            "{name} is configured twice, under two of its names\nhelp: remove one"
+        );
+        found.push(link.clone());
+    }
+    Ok(found)
+}
+
+/// Detaches when it is dropped.
+pub(crate) struct Port {
+    link: XdpLink,
+    chain: kernel::Chain,
+    pub maps: kernel::Port,
+    pub name: String,
+    pub ifindex: u32,
+    pub queues: u32,
+    pub options: PortOptions,
+    /// What was asked for.
+    pub placement: Placement,
+    pub active: Engine,
+    /// Whether its sockets get zero-copy, once that is known.
+    pub zero_copy: Option<bool>,
+}
+
+impl Port {
+    /// Attaches `functions` in the kernel placement: natively if the driver can, else generically.
+    pub fn attach(
+        dataplane: &Dataplane,
+        egress: &kernel::Egress,
+        link: &Link,
+        mut options: PortOptions,
+        functions: &[Instance],
+    ) -> Result<Self> {
+        let name = &link.name;
+        options.veth = link.kind == LinkKind::Veth;
+        let maps = kernel::Port::new(dataplane)?;
+        let mut chain = kernel::Chain::load(dataplane, &maps, options, functions, egress)?;
+        let mut attached = XdpLink::attach(chain.head(), link.ifindex, XdpMode::Native);
+        if attached
+            .as_ref()
+            .is_err_and(|error| error.errno() == Some(libc::EOPNOTSUPP))
+        {
+            options.generic = true;
+            chain = kernel::Chain::load(dataplane, &maps, options, functions, egress)?;
+            attached = XdpLink::attach(chain.head(), link.ifindex, XdpMode::Generic);
+        }
+        let attached = attached.map_err(|error| explain(link, &error))?;
+        if options.generic {
+            warn!(
+                "{name}: its driver takes no native XDP program, so it runs generic XDP, which is slower"
+            );
+        }
+        let zero_copy = match options.generic || options.veth {
+            true => Some(false),
+            false => XdpFeatures::of(link.ifindex)
+                .filter(|can| !can.zero_copy)
+                .map(|_| false),
+        };
+        Ok(Self {
+            link: attached,
+            chain,
+            maps,
+            name: name.clone(),
+            ifindex: link.ifindex,
+            queues: link.rx_queues,
+            options,
+            placement: Placement::Kernel,
+            active: Engine::Kernel,
+            zero_copy,
+        })
+    }
+
+    /// Puts `chain` in the place of the one that runs, and leaves that one in `chain`.
+    pub fn swap(&mut self, chain: &mut kernel::Chain) -> Result<()> {
+        self.link
+            .replace(chain.head())
+            .with_context(|| format!("on {}", self.name))?;
+        std::mem::swap(&mut self.chain, chain);
+        Ok(())
+    }
+
+    /// Whether frames that native XDP sends out of this port get anywhere, if Linux says.
+    pub fn takes_xdp_frames(&self) -> Option<bool> {
+        match self.options.generic {
+            true => Some(false),
+            false => XdpFeatures::of(self.ifindex).map(|can| can.takes_xdp_frames),
+        }
+    }
+}
+
+/// The kernel gives little more than a number for a failed attachment.
+fn explain(link: &Link, error: &twinpath_datapath::Error) -> anyhow::Error {
+    let Link { name, mtu, .. } = link;
+    let veth = link.kind == LinkKind::Veth;
+    match error.errno() {
+        Some(libc::EBUSY | libc::EEXIST) => {
+            let program = link
+                .xdp_program
+                .map(|id| format!(" (id {id})"))
+                .unwrap_or_default();
+            anyhow!(
+                "{name} already has an XDP program{program}, or a bond or bridge above it has\n\
+                 help: stop what attached it, which may be another twinpath instance; \
+                 or remove it with `ip link set dev {name} xdp off`"
+            )
+        }
+        Some(libc::ERANGE) if veth => anyhow!(
+            "the MTU of {name}'s peer is too large for XDP (its own is {mtu})\n\
+             help: lower both to 3498 or less, as with `ip link set dev {name} mtu 1500`"
+        ),
+        Some(libc::ERANGE | libc::EINVAL) if *mtu > 1500 => anyhow!(
+            "the MTU of {name}, {mtu}, is too large for XDP in its driver\n\
+             help: most take about 3000; lower it, as with `ip link set dev {name} mtu 1500`"
+        ),
+        Some(libc::ENOSPC) if veth => anyhow!(
+            "{name} has fewer receive queues than its peer has transmit queues\n\
+             help: make them equal with `ethtool -L`"
+        ),
+        _ => anyhow!(
+            "{name}: {error}\nhelp: the driver may give its reason in `dmesg`; \
+             common ones are LRO being on and too many queues"
+        ),
+    }
+}

@@ -1,0 +1,193 @@
+//! Runs a capture through a chain, with no interface.
+
+use std::fs::File;
+use std::io::BufWriter;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Serialize;
+pub use twinpath_datapath::Engine;
+use twinpath_datapath::{Dataplane, Offline, Packet, Verdict};
+use twinpath_rules::diagnostic::quote;
+
+use crate::config::Config;
+use crate::functions::Functions;
+use crate::host::{self, Capability};
+use crate::pcap;
+use crate::status::{Details, Verdicts};
+
+/// Packets between two writes.
+const CHUNK: usize = 256;
+/// The chain's clock at the first packet.
+const START_NS: u64 = 1_000_000_000;
+/// The longest silence that the clock follows: longer than any timeout, and short enough that
+/// captures joined from different years fit the tables' 28 bits of seconds.
+const MAX_GAP_NS: u64 = 2_000_000 * 1_000_000_000;
+const MAX_NS: u64 = 200_000_000 * 1_000_000_000;
+
+/// What to replay, and how.
+#[derive(Clone, Copy, Debug)]
+pub struct Options<'a> {
+    /// The capture.
+    pub input: &'a Path,
+    /// Where to write what is not dropped.
+    pub output: Option<&'a Path>,
+    /// Which build of the functions runs.
+    pub engine: Engine,
+    /// Whose chain; the first interface's by default.
+    pub interface: Option<&'a str>,
+    /// How many of each firewall's rules to list.
+    pub rules: usize,
+}
+
+/// What became of a capture. The field names are those of the JSON, and are kept.
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    /// Its packets.
+    #[serde(flatten)]
+    pub verdicts: Verdicts,
+    /// If the file ends in the middle of a packet: where.
+    pub cut_off: Option<String>,
+    /// As at the last packet.
+    #[serde(flatten)]
+    pub details: Details,
+}
+
+/// The capture's time, as a clock that never goes back.
+struct Clock {
+    latest_ns: Option<u64>,
+    now_ns: u64,
+}
+
+impl Clock {
+    fn advance(&mut self, time_ns: u64) -> u64 {
+        let latest = self.latest_ns.unwrap_or(time_ns);
+        self.now_ns = (self.now_ns + time_ns.saturating_sub(latest).min(MAX_GAP_NS)).min(MAX_NS);
+        self.latest_ns = Some(latest.max(time_ns));
+        self.now_ns
+    }
+}
+
+/// Replays a capture.
+pub fn replay(mut config: Config, options: Options<'_>) -> Result<Report> {
+    let chain = chain_of(&config, options.interface)?;
+    if options.engine == Engine::Kernel {
+        let needed = [Capability::Bpf, Capability::Perfmon, Capability::NetAdmin];
+        host::privileges()?
+            .require(&needed)
+            .context("`--engine kernel` loads BPF programs")?;
+    }
+    let reading = || format!("cannot read {}", options.input.display());
+    let mut reader = pcap::Reader::open(options.input).with_context(reading)?;
+    config.functions.retain(|name, _| chain.contains(name));
+    let dataplane = Dataplane::offline(options.engine)?;
+    let functions = Functions::compile(&dataplane, &mut config, &Functions::default())?;
+    let mut engine = Offline::new(&dataplane, options.engine, &functions.chain(&chain))?;
+    let mut output = options
+        .output
+        .map(|path| Output::create(path, options.input))
+        .transpose()?;
+
+    let mut clock = Clock {
+        latest_ns: None,
+        now_ns: START_NS,
+    };
+    let (mut packets, mut times) = (Vec::new(), Vec::new());
+    let end = loop {
+        let end = match reader.next_packet() {
+            Ok(Some(packet)) => {
+                times.push(packet.time_ns);
+                packets.push(Packet {
+                    bytes: packet.data.to_vec(),
+                    missing: packet.original_len.saturating_sub(packet.data.len() as u32),
+                    now_ns: clock.advance(packet.time_ns),
+                });
+                None
+            }
+            Ok(None) => Some(Ok(None)),
+            Err(cut @ pcap::Error::CutOff { .. }) => Some(Ok(Some(cut.to_string()))),
+            Err(error) => Some(Err(error)),
+        };
+        if packets.len() == CHUNK || end.is_some() {
+            let verdicts = engine.run(&mut packets)?;
+            for ((packet, time_ns), verdict) in packets.drain(..).zip(times.drain(..)).zip(verdicts)
+            {
+                if let Some(output) = output.as_mut().filter(|_| verdict != Verdict::Drop) {
+                    output.write(&packet, time_ns)?;
+                }
+            }
+        }
+        if let Some(end) = end {
+            break end;
+        }
+    };
+    output.map(Output::finish).transpose()?;
+    let now = twinpath_datapath::seconds(clock.now_ns);
+    Ok(Report {
+        cut_off: end.with_context(reading)?,
+        verdicts: Verdicts::of(&dataplane, 0, options.engine),
+        details: Details::gather(&dataplane, &functions, None, options.rules, now),
+    })
+}
+
+fn chain_of(config: &Config, interface: Option<&str>) -> Result<Vec<String>> {
+    let Some(name) = interface else {
+        return Ok(config.interfaces[0].chain.clone());
+    };
+    let Some(interface) = config.interface(name) else {
+        let names: Vec<_> = config
+            .interfaces
+            .iter()
+            .map(|known| quote(&known.name))
+            .collect();
+        bail!(
+            "the configuration has no interface {}\nhelp: it has {}",
+            quote(name),
+            names.join(", ")
+        );
+    };
+    Ok(interface.chain.clone())
+}
+
+struct Output<'a> {
+    path: &'a Path,
+    writer: pcap::Writer<BufWriter<File>>,
+}
+
+fn writing(path: &Path) -> impl Fn() -> String {
+    move || format!("cannot write {}", path.display())
+}
+
+impl<'a> Output<'a> {
+    fn create(path: &'a Path, input: &Path) -> Result<Self> {
+        let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+        ensure!(
+            identity(path).is_none() || identity(path) != identity(input),
+            "{} is the capture that is being read\nhelp: give `-o` another file",
+            path.display()
+        );
+        let file = File::create(path).with_context(writing(path))?;
+        Ok(Self {
+            path,
+            writer: pcap::Writer::new(BufWriter::new(file)).with_context(writing(path))?,
+        })
+    }
+
+    fn write(&mut self, packet: &Packet, time_ns: u64) -> Result<()> {
+        let original_len = packet.missing.saturating_add(packet.bytes.len() as u32);
+        let packet = pcap::Packet {
+            time_ns,
+            data: &packet.bytes,
+            original_len,
+        };
+        self.writer.write(&packet).with_context(writing(self.path))
+    }
+
+    fn finish(self) -> Result<()> {
+        self.writer
+            .finish()
+            .map(drop)
+            .with_context(writing(self.path))
+    }
+}

@@ -1,0 +1,196 @@
+//! Keeps the egress stage's tables equal to Linux's routes and neighbours.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::Result;
+use tracing::{debug, info, warn};
+use twinpath_datapath::egress::{self, Hop, Neighbours};
+use twinpath_datapath::{Dataplane, Instance, kernel};
+
+use crate::config::PolicyRules;
+use crate::host::{Family, Links, Mac, Mirror, NeighbourKey, NextHop, Target};
+use crate::ports::Port;
+
+pub(crate) struct Routing {
+    mirror: Mirror,
+    neighbours: Neighbours,
+    /// Of the ports, by their number.
+    ifindexes: Vec<u32>,
+    pub policy_rules: PolicyRules,
+    /// What has been logged of the host's policy rules, and under which setting.
+    reported: (Vec<String>, PolicyRules),
+    /// What `instance` was told of each port.
+    takes_xdp_frames: Vec<bool>,
+    pub instance: Instance,
+    pub kernel: kernel::Egress,
+}
+
+impl Routing {
+    /// Until the first [`Self::rebuild`], every packet for the routes goes to Linux.
+    pub fn new(
+        dataplane: &Dataplane,
+        mirror: Mirror,
+        ifindexes: Vec<u32>,
+        policy_rules: PolicyRules,
+    ) -> Result<Self> {
+        let neighbours = Neighbours::new(dataplane)?;
+        let instance = egress::instance(dataplane, &neighbours, &[], [])?;
+        let routing = Self {
+            kernel: kernel::Egress::new(dataplane, &instance)?,
+            reported: (Vec::new(), policy_rules),
+            takes_xdp_frames: Vec::new(),
+            mirror,
+            neighbours,
+            ifindexes,
+            policy_rules,
+            instance,
+        };
+        for (key, neighbour) in routing.mirror.neighbours() {
+            routing.set_neighbour(*key, Some(neighbour.mac));
+        }
+        Ok(routing)
+    }
+
+    pub fn links(&self) -> &Links {
+        self.mirror.links()
+    }
+
+    /// Readable when [`Self::follow`] has work.
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.mirror.as_fd()
+    }
+
+    fn set_neighbour(&self, (ifindex, address): NeighbourKey, mac: Option<Mac>) {
+        if self.ifindexes.contains(&ifindex) && !self.neighbours.set(ifindex, address, mac) {
+            debug!("no room for the neighbour {address}: Linux forwards to it");
+        }
+    }
+
+    /// Takes in what Linux has changed. True if that calls for [`Self::rebuild`].
+    pub fn follow(&mut self) -> Result<bool> {
+        let changes = self.mirror.update()?;
+        for (key, mac) in changes.neighbours {
+            self.set_neighbour(key, mac);
+        }
+        Ok(changes.routing)
+    }
+
+    /// For once a second. True if a port has changed in a way that Linux does not announce, which
+    /// calls for [`Self::rebuild`].
+    pub fn tick(&self, ports: &[Port]) -> bool {
+        // Linux confirms a neighbour only when it sends to it itself.
+        for key @ (ifindex, address) in self.neighbours.take_used() {
+            if self
+                .mirror
+                .neighbours()
+                .get(&key)
+                .is_some_and(|neighbour| neighbour.stale)
+            {
+                if let Err(error) = self.mirror.refresh(ifindex, address) {
+                    debug!("{error:#}");
+                }
+            }
+        }
+        let mut known = ports.iter().zip(&self.takes_xdp_frames);
+        known.any(|(port, &did)| port.options.veth && port.takes_xdp_frames() == Some(!did))
+    }
+
+    /// Makes a new `instance`, and puts it to work in the kernel engine.
+    pub fn rebuild(&mut self, dataplane: &Dataplane, ports: &[Port]) -> Result<()> {
+        self.report_policy();
+        let described: Vec<_> = ports.iter().map(|port| self.describe(port)).collect();
+        let by_linux = self.policy_rules == PolicyRules::Linux && !self.mirror.policy().is_empty();
+        let routes = self.mirror.routes().iter().filter(|_| !by_linux);
+        let routes = routes.map(|route| (route.prefix, self.target(&route.target)));
+        let instance = egress::instance(dataplane, &self.neighbours, &described, routes)?;
+        let instance = instance.succeeding(&self.instance);
+        self.kernel.replace(dataplane, &instance)?;
+        self.instance = instance;
+
+        for (at, (port, now)) in ports.iter().zip(&described).enumerate() {
+            let before = self.takes_xdp_frames.get(at).copied();
+            report_veth(
+                port,
+                self.links().get(port.ifindex).is_some_and(|l| l.carrier),
+                before,
+                now.takes_xdp_frames,
+            );
+        }
+        self.takes_xdp_frames = described.iter().map(|port| port.takes_xdp_frames).collect();
+        Ok(())
+    }
+
+    fn describe(&self, port: &Port) -> egress::Port {
+        let links = self.links();
+        egress::Port {
+            mac: links.get(port.ifindex).map_or([0; 6], |link| link.mac),
+            icmp_sources: [Family::V4, Family::V6].map(|f| links.icmp_source(port.ifindex, f)),
+            generic: port.options.generic,
+            takes_xdp_frames: port.takes_xdp_frames().unwrap_or(true),
+            has_vlans: links.has_vlans(port.ifindex),
+        }
+    }
+
+    fn target(&self, target: &Target) -> egress::Target {
+        let hop = |hop: &NextHop| {
+            let link = self.links().get(hop.ifindex)?;
+            let port = self
+                .ifindexes
+                .iter()
+                .position(|&ifindex| ifindex == hop.ifindex);
+            Some(Hop {
+                ifindex: hop.ifindex,
+                port: port.map(|port| port as u16),
+                gateway: hop.gateway,
+                mtu: hop.mtu.map_or(link.mtu, |mtu| mtu.min(link.mtu)),
+                weight: hop.weight,
+            })
+        };
+        match target {
+            Target::Local => egress::Target::Local,
+            Target::Linux => egress::Target::Linux,
+            Target::Via(hops) => {
+                let hops = hops.iter().map(hop).collect::<Option<_>>();
+                hops.map_or(egress::Target::Linux, egress::Target::Via)
+            }
+        }
+    }
+
+    fn report_policy(&mut self) {
+        let now = (self.mirror.policy().to_vec(), self.policy_rules);
+        if now == self.reported {
+            return;
+        }
+        let list = now.0.join("; ");
+        match (now.0.is_empty(), self.policy_rules) {
+            (true, _) if self.reported.0.is_empty() => {}
+            (true, _) => info!("the host has no policy rules or VRFs any more"),
+            (false, PolicyRules::Linux) => warn!(
+                "the host has policy routing ({list}), so Linux routes what twinpath forwards, which \
+                 is slower; if it does not concern that traffic, set `policy_rules = \"ignore\"`"
+            ),
+            (false, PolicyRules::Ignore) => {
+                warn!("twinpath forwards by the main table, and ignores policy routing ({list})");
+            }
+        }
+        self.reported = now;
+    }
+}
+
+/// A veth silently drops what XDP sends through it, unless its peer is ready for that.
+fn report_veth(port: &Port, carrier: bool, before: Option<bool>, now: bool) {
+    let name = &port.name;
+    let cure = "run `ethtool -K PEER gro on` on its peer";
+    if !port.options.veth || port.options.generic || before == Some(now) {
+    } else if !now && carrier {
+        warn!(
+            "{name}: XDP cannot send through this veth, so the kernel engine leaves that to Linux; {cure}"
+        );
+    } else if now && before.is_some() {
+        info!("{name}: XDP can send through this veth now");
+    } else if port.takes_xdp_frames().is_none() {
+        warn!(
+            "{name}: what XDP sends through a veth is lost unless the peer has GRO on, and this kernel does not tell; {cure}"
+        );
+    }
+}

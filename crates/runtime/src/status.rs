@@ -1,0 +1,325 @@
+//! What `status` and `replay` report. The field names are those of their JSON, and are kept.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::ops::AddAssign;
+
+use serde::{Deserialize, Serialize};
+use twinpath_datapath::{Counter, Dataplane, Engine, Instance};
+use twinpath_rules::balancer::Balancer;
+use twinpath_rules::firewall::Firewall;
+use twinpath_rules::set::Origins;
+
+use crate::functions::{Functions, Kind};
+
+/// Counts by name.
+pub type Counts = BTreeMap<String, u64>;
+
+/// A running instance.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    /// The instance's name.
+    pub name: String,
+    /// The version of the program.
+    pub version: String,
+    /// Its process.
+    pub pid: u32,
+    /// For how long it has handled packets.
+    pub uptime_seconds: u64,
+    /// Over all interfaces; `mixed` where they differ.
+    #[serde(flatten)]
+    pub placed: Placed,
+    /// Over all interfaces.
+    pub engines: Engines,
+    /// In the order of the configuration.
+    pub interfaces: Vec<InterfaceStatus>,
+    /// Over all interfaces.
+    #[serde(flatten)]
+    pub details: Details,
+}
+
+/// Where a chain runs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Placed {
+    /// What was asked for.
+    pub placement: String,
+    /// What holds now.
+    pub active: String,
+    /// Why, in a sentence.
+    pub reason: String,
+}
+
+/// One interface.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InterfaceStatus {
+    /// As the configuration names it.
+    pub name: String,
+    /// Its functions, in order.
+    pub chain: Vec<String>,
+    /// Where they run.
+    #[serde(flatten)]
+    pub placed: Placed,
+    /// `native` or `generic`.
+    pub xdp: String,
+    /// `zero-copy`, `copy` or `closed`.
+    pub sockets: String,
+    /// Its receive queues.
+    pub queues: u32,
+    /// Its packets.
+    pub engines: Engines,
+}
+
+/// The work of both engines.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Engines {
+    /// In XDP.
+    pub kernel: EngineStatus,
+    /// In the workers.
+    pub user: EngineStatus,
+}
+
+/// The work of one engine.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct EngineStatus {
+    /// Since the start.
+    #[serde(flatten)]
+    pub verdicts: Verdicts,
+    /// Over the last second.
+    pub packets_per_second: u64,
+}
+
+/// Packets by what became of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdicts {
+    /// The sum of the other three.
+    pub packets: u64,
+    /// For any reason.
+    pub dropped: u64,
+    /// To Linux, untouched.
+    pub passed: u64,
+    /// Rewritten or routed.
+    pub forwarded: u64,
+}
+
+/// What lies behind the totals.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Details {
+    /// Dropped packets by `source.reason`. The source is a function, `ingress` or `egress`.
+    pub drops: Counts,
+    /// Packets lost in sockets, before or after their verdict.
+    pub lost: Counts,
+    /// Other events, by `source.event`.
+    pub events: Counts,
+    /// By instance.
+    pub firewalls: BTreeMap<String, FirewallStatus>,
+    /// By instance.
+    pub balancers: BTreeMap<String, BalancerStatus>,
+}
+
+/// One firewall.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FirewallStatus {
+    /// How many it has.
+    pub rules: usize,
+    /// The memory of its tables.
+    pub bytes: usize,
+    /// The rules with the most hits since they were loaded, from the top.
+    pub hits: Vec<RuleHits>,
+}
+
+/// A rule that has decided packets.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RuleHits {
+    /// Its place among the rules, from 1.
+    pub number: usize,
+    /// As it was understood.
+    pub rule: String,
+    /// Where it was written, as `file:line`.
+    pub origin: String,
+    /// How many.
+    pub packets: u64,
+}
+
+/// One balancer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BalancerStatus {
+    /// Live ones.
+    pub sessions: u64,
+    /// The room for them.
+    pub max_sessions: usize,
+    /// Sessions that a full table gave up before they were established.
+    pub evicted: u64,
+    /// Every backend of every service, and those that drain.
+    pub backends: Vec<BackendStatus>,
+}
+
+/// One backend of one service.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BackendStatus {
+    /// The service's address.
+    pub service: SocketAddr,
+    /// `tcp` or `udp`.
+    pub protocol: String,
+    /// The backend's.
+    pub address: SocketAddr,
+    /// Its live sessions.
+    pub sessions: u64,
+    /// It gets no new ones.
+    pub draining: bool,
+}
+
+impl AddAssign for Verdicts {
+    fn add_assign(&mut self, other: Self) {
+        self.packets += other.packets;
+        self.dropped += other.dropped;
+        self.passed += other.passed;
+        self.forwarded += other.forwarded;
+    }
+}
+
+impl AddAssign for EngineStatus {
+    fn add_assign(&mut self, other: Self) {
+        self.verdicts += other.verdicts;
+        self.packets_per_second += other.packets_per_second;
+    }
+}
+
+impl Verdicts {
+    pub(crate) fn of(dataplane: &Dataplane, port: u16, engine: Engine) -> Self {
+        let totals = dataplane.totals(port, engine);
+        let (dropped, passed, forwarded) = (totals.dropped, totals.passed, totals.forwarded);
+        Self {
+            packets: dropped + passed + forwarded,
+            dropped,
+            passed,
+            forwarded,
+        }
+    }
+}
+
+/// Adds to a count, and leaves out those that are zero.
+pub(crate) fn tally(counts: &mut Counts, source: &str, name: &str, value: u64) {
+    if value > 0 {
+        *counts.entry(format!("{source}.{name}")).or_default() += value;
+    }
+}
+
+impl Details {
+    /// Reads the counters of all ports, and the tables at the second `now`. Of each firewall it
+    /// lists up to `rules` rules.
+    pub(crate) fn gather(
+        dataplane: &Dataplane,
+        functions: &Functions,
+        egress: Option<&Instance>,
+        rules: usize,
+        now: u32,
+    ) -> Self {
+        let mut details = Self::default();
+        for port in 0..dataplane.port_count() as u16 {
+            for engine in [Engine::Kernel, Engine::User] {
+                for (fault, value) in dataplane.totals(port, engine).faults {
+                    tally(&mut details.drops, "ingress", fault, value);
+                }
+            }
+            let instances = functions
+                .iter()
+                .map(|(name, f)| (name.as_str(), &f.instance));
+            for (source, instance) in instances.chain(egress.map(|egress| ("egress", egress))) {
+                for Counter { name, drops, value } in instance.counters(port) {
+                    let counts = if drops {
+                        &mut details.drops
+                    } else {
+                        &mut details.events
+                    };
+                    tally(counts, source, name, value);
+                }
+            }
+        }
+        for (name, function) in functions.iter() {
+            match &function.kind {
+                Kind::Firewall {
+                    rules: firewall,
+                    origins,
+                    ..
+                } => {
+                    let status = FirewallStatus::of(firewall, origins, rules);
+                    details.firewalls.insert(name.clone(), status);
+                }
+                Kind::Balancer(balancer) => {
+                    details
+                        .balancers
+                        .insert(name.clone(), BalancerStatus::of(balancer, now));
+                }
+                Kind::Router | Kind::Macswap => {}
+            }
+        }
+        details
+    }
+}
+
+impl FirewallStatus {
+    fn of(firewall: &Firewall, origins: &Origins, most: usize) -> Self {
+        let mut top = BTreeMap::new();
+        // `take` spares the walk over millions of counters when no rule is wanted.
+        for hit in firewall.hits().take(if most == 0 { 0 } else { usize::MAX }) {
+            let rank = (Reverse(hit.packets), hit.index);
+            if top.len() < most || top.last_key_value().is_some_and(|(last, _)| rank < *last) {
+                top.insert(rank, hit.rule);
+            }
+            if top.len() > most {
+                top.pop_last();
+            }
+        }
+        let hits = top
+            .into_iter()
+            .map(|((Reverse(packets), index), rule)| RuleHits {
+                number: index + 1,
+                rule: rule.to_string(),
+                origin: origins
+                    .get(index)
+                    .map(|origin| origin.to_string())
+                    .unwrap_or_default(),
+                packets,
+            });
+        Self {
+            rules: firewall.len(),
+            bytes: firewall.bytes(),
+            hits: hits.collect(),
+        }
+    }
+}
+
+impl BalancerStatus {
+    fn of(balancer: &Balancer, now: u32) -> Self {
+        let load = balancer.load(now);
+        let sessions = load.values().sum();
+        let mut members: BTreeMap<_, _> = load.into_iter().map(|(m, n)| (m, (n, true))).collect();
+        for service in balancer.services() {
+            for backend in &service.backends {
+                let member = (service.protocol.number(), service.address, backend.address);
+                members.entry(member).or_default().1 = backend.weight == 0;
+            }
+        }
+        let backends =
+            members
+                .into_iter()
+                .map(|((protocol, service, address), (sessions, draining))| {
+                    let protocol = twinpath_rules::rule::Protocol::Number(protocol).to_string();
+                    BackendStatus {
+                        service,
+                        protocol,
+                        address,
+                        sessions,
+                        draining,
+                    }
+                });
+        let table = balancer.sessions();
+        Self {
+            sessions,
+            max_sessions: table.capacity(),
+            evicted: table.evicted(),
+            backends: backends.collect(),
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! The user engine's threads and sockets.
+
+mod layout;
+mod pool;
+mod worker;
+
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use tracing::{info, warn};
+use twinpath_datapath::Dataplane;
+use twinpath_datapath::kernel::{MAX_QUEUES, Reinjector};
+use twinpath_datapath::user::{Chain, Lane};
+use twinpath_xsk::{Interface, Mode, Receiver, Sender, SocketOptions, Umem};
+
+pub(crate) use self::layout::Layout;
+use self::pool::Pool;
+use self::worker::Worker;
+use crate::host::{self, Capability, Tap};
+use crate::ports::Port;
+use crate::status::{Counts, tally};
+
+/// Entries of each Rx and fill ring.
+const RX_RING: u32 = 2048;
+const TX_RING: u32 = 1024;
+/// How long a worker may take to answer before the control code goes on without it.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// A lock's holder changes nothing in steps, so a panic there leaves nothing half done.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The ways out of the user engine at one port.
+struct Outlet {
+    /// One a queue. A worker with no queue here borrows another's, so each has a lock, which is
+    /// taken once a batch.
+    senders: Vec<Mutex<Sender>>,
+    tap: Tap,
+    _reinjector: Reinjector,
+    /// Ends each re-injected frame; empty unless XDP would see the frame again.
+    trailer: Vec<u8>,
+    mode: Mode,
+    tx_ring_full: AtomicU64,
+    reinject_failed: AtomicU64,
+}
+
+struct Shared {
+    umem: Umem,
+    pool: Pool,
+    outlets: Vec<Outlet>,
+    /// By port.
+    chains: Mutex<Arc<[Chain]>>,
+    /// Rises when the workers are to look at `chains` and `stop`, and answer.
+    request: AtomicU64,
+    stop: AtomicBool,
+}
+
+/// How the control code and one worker signal each other.
+struct Line {
+    wake: EventFd,
+    /// The last request since which it has emptied its rings.
+    answered: AtomicU64,
+}
+
+/// Open sockets on every queue of every port, and their threads. Dropping it closes them.
+pub(crate) struct Workers {
+    shared: Arc<Shared>,
+    threads: Vec<(Arc<Line>, JoinHandle<()>)>,
+}
+
+impl Workers {
+    /// No packet comes to them until a port is placed in the user engine.
+    pub fn start(
+        dataplane: &Dataplane,
+        layout: &Layout,
+        ports: &[Port],
+        chains: Arc<[Chain]>,
+    ) -> Result<Self> {
+        host::privileges()?.require(&[Capability::NetRaw])?;
+        let interfaces = ports.iter().map(|port| Interface::by_name(&port.name));
+        let interfaces = interfaces.collect::<Result<Vec<_>, _>>()?;
+        let queues = |interface: &Interface| interface.rx_queues().min(MAX_QUEUES);
+        let sockets: u32 = interfaces.iter().map(queues).sum();
+        let frames = sockets * (RX_RING + TX_RING)
+            + sockets.min(layout.cpus.len() as u32) * pool::MOST_KEPT as u32;
+        let (umem, mut free) = layout.umem.create(frames)?;
+
+        let mut outlets = Vec::new();
+        let mut work: Vec<Vec<(u16, Receiver)>> = layout.cpus.iter().map(|_| Vec::new()).collect();
+        for ((port, interface), plan) in ports.iter().zip(&interfaces).zip(&layout.ports) {
+            let options = SocketOptions::new()
+                .mode(port.options.generic.then_some(Mode::Copy))
+                .wait(plan.wait)
+                .rx_ring(RX_RING)
+                .fill_ring(RX_RING)
+                .tx_ring(TX_RING);
+            let mut senders = Vec::new();
+            for queue in 0..queues(interface) {
+                let (receiver, sender) = options.bind(&umem, interface, queue, &mut free)?;
+                port.maps.set_socket(queue, receiver.socket().as_fd())?;
+                work[plan.worker_of(queue)].push((port.options.index, receiver));
+                senders.push(sender);
+            }
+            outlets.push(Outlet::new(dataplane, port, senders)?);
+        }
+
+        let shared = Arc::new(Shared {
+            umem,
+            pool: Pool::new(free, frames as usize),
+            outlets,
+            chains: Mutex::new(chains),
+            request: AtomicU64::new(1),
+            stop: AtomicBool::new(false),
+        });
+        let mut workers = Self {
+            shared,
+            threads: Vec::new(),
+        };
+        for (number, (queues, &cpu)) in work.into_iter().zip(&layout.cpus).enumerate() {
+            if !queues.is_empty() {
+                workers.spawn(Lane::new(dataplane, number), number, cpu, queues)?;
+            }
+        }
+        for (port, outlet) in ports.iter().zip(&workers.shared.outlets) {
+            info!("{}: sockets open in {} mode", port.name, outlet.mode);
+        }
+        workers.settle();
+        Ok(workers)
+    }
+
+    fn spawn(
+        &mut self,
+        lane: Lane,
+        number: usize,
+        cpu: usize,
+        queues: Vec<(u16, Receiver)>,
+    ) -> Result<()> {
+        let wake = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
+        let line = Arc::new(Line {
+            wake,
+            answered: AtomicU64::new(0),
+        });
+        let (shared, its_line) = (self.shared.clone(), line.clone());
+        let thread = thread::Builder::new()
+            .name(format!("worker-{cpu}"))
+            .spawn(move || {
+                if let Err(error) = host::cpus::pin(cpu) {
+                    warn!("a worker runs unpinned: {error:#}");
+                }
+                Worker::new(&shared, lane, number, queues).run(&its_line);
+            });
+        self.threads
+            .push((line, thread.context("cannot start a worker")?));
+        Ok(())
+    }
+
+    fn ask(&self) -> u64 {
+        let request = self.shared.request.fetch_add(1, Ordering::AcqRel) + 1;
+        for (line, _) in &self.threads {
+            // It fails only when the count is about to overflow, and so already wakes the worker.
+            let _ = line.wake.write(1);
+        }
+        request
+    }
+
+    /// Returns once every worker has handled the packets that waited for it.
+    pub fn settle(&self) {
+        let (request, start) = (self.ask(), Instant::now());
+        let behind = |line: &Line| line.answered.load(Ordering::Acquire) < request;
+        while self.threads.iter().any(|(line, _)| behind(line)) {
+            if start.elapsed() > PATIENCE {
+                return warn!("a worker has not run for {PATIENCE:?}: is its CPU taken?");
+            }
+            thread::sleep(Duration::from_micros(200));
+        }
+    }
+
+    /// Returns once no worker runs the chains before these.
+    pub fn set_chains(&self, chains: Arc<[Chain]>) {
+        // Held until then, so that a worker is not the one to unmap their tables.
+        let _old = std::mem::replace(&mut *lock(&self.shared.chains), chains);
+        self.settle();
+    }
+
+    pub fn mode(&self, port: u16) -> Mode {
+        self.shared.outlets[usize::from(port)].mode
+    }
+
+    /// Adds the packets that were lost on their way to a worker or from one.
+    pub fn count_losses(&self, ports: &[Port], lost: &mut Counts) {
+        for (Port { name, .. }, outlet) in ports.iter().zip(&self.shared.outlets) {
+            tally(
+                lost,
+                name,
+                "tx_ring_full",
+                outlet.tx_ring_full.load(Ordering::Relaxed),
+            );
+            tally(
+                lost,
+                name,
+                "reinject_failed",
+                outlet.reinject_failed.load(Ordering::Relaxed),
+            );
+            for sender in &outlet.senders {
+                let Ok(socket) = lock(sender).socket().statistics() else {
+                    continue;
+                };
+                tally(lost, name, "rx_ring_full", socket.rx_ring_full);
+                tally(lost, name, "rx_no_buffer", socket.rx_dropped);
+                tally(
+                    lost,
+                    name,
+                    "tx_dropped",
+                    socket.tx_dropped + socket.tx_invalid,
+                );
+            }
+        }
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.shared.stop.store(true, Ordering::Relaxed);
+        self.ask();
+        for (_, thread) in self.threads.drain(..) {
+            // A worker's panic has been printed, and its sockets close all the same.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Outlet {
+    fn new(dataplane: &Dataplane, port: &Port, senders: Vec<Sender>) -> Result<Self> {
+        let tap = Tap::new()?;
+        info!(
+            "{}: packets for Linux leave the user engine through {}",
+            port.name,
+            tap.name()
+        );
+        let copies = senders
+            .iter()
+            .any(|sender| sender.socket().mode() == Mode::Copy);
+        Ok(Self {
+            _reinjector: Reinjector::attach(tap.ifindex(), port.ifindex)?,
+            tap,
+            trailer: match port.options.generic {
+                true => dataplane.reinject_mark().to_vec(),
+                false => Vec::new(),
+            },
+            mode: if copies { Mode::Copy } else { Mode::ZeroCopy },
+            senders: senders.into_iter().map(Mutex::new).collect(),
+            tx_ring_full: AtomicU64::new(0),
+            reinject_failed: AtomicU64::new(0),
+        })
+    }
+}

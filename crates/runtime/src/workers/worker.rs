@@ -1,0 +1,201 @@
+//! One worker's loop: receive a batch, run the chain, send, refill. It allocates nothing.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tracing::error;
+use twinpath_datapath::user::{BATCH, Buffer, Chain, Lane};
+use twinpath_datapath::{Verdict, now_ns};
+use twinpath_xsk::{Frame, Receiver, Waiter};
+
+use super::{Line, RX_RING, Shared, TX_RING, lock, pool};
+
+/// How soon to offer frames again to a device that was busy, or to look for frames to fill with.
+const RETRY: Duration = Duration::from_micros(100);
+/// After this many rounds, whatever was in a ring before them has been received.
+const ROUNDS_TO_DRAIN: usize = RX_RING as usize / BATCH;
+
+struct Queue {
+    port: u16,
+    receiver: Receiver,
+}
+
+/// The frames on their way out of one port.
+struct Exit {
+    frames: Vec<Frame>,
+    /// Which of the port's senders this worker uses.
+    sender: usize,
+}
+
+pub(super) struct Worker<'a> {
+    shared: &'a Shared,
+    lane: Lane,
+    queues: Vec<Queue>,
+    /// By port.
+    exits: Vec<Exit>,
+    /// The ports that have frames in `exits`, or in a Tx ring and not yet taken.
+    unsent: Vec<u16>,
+    batch: Vec<Frame>,
+    free: Vec<Frame>,
+}
+
+impl<'a> Worker<'a> {
+    pub fn new(
+        shared: &'a Shared,
+        lane: Lane,
+        number: usize,
+        queues: Vec<(u16, Receiver)>,
+    ) -> Self {
+        let queues: Vec<_> = queues
+            .into_iter()
+            .map(|(port, receiver)| Queue { port, receiver })
+            .collect();
+        let exits = (0..).zip(&shared.outlets).map(|(port, outlet)| {
+            let own = queues.iter().find(|queue| queue.port == port);
+            let own = own.map(|queue| queue.receiver.socket().queue() as usize);
+            Exit {
+                frames: Vec::with_capacity(BATCH),
+                sender: own.unwrap_or(number % outlet.senders.len()),
+            }
+        });
+        let ports = shared.outlets.len();
+        Self {
+            exits: exits.collect(),
+            unsent: Vec::with_capacity(ports),
+            batch: Vec::with_capacity(BATCH),
+            free: Vec::with_capacity(pool::MOST_KEPT + BATCH + ports * TX_RING as usize),
+            shared,
+            lane,
+            queues,
+        }
+    }
+
+    pub fn run(mut self, line: &Line) {
+        let mut waiter = Waiter::new();
+        let mut chains: Arc<[Chain]> = Arc::new([]);
+        let (mut request, mut rounds_to_answer) = (0, 0);
+        loop {
+            let latest = self.shared.request.load(Ordering::Acquire);
+            if latest != request {
+                if self.shared.stop.load(Ordering::Relaxed) {
+                    return;
+                }
+                chains = lock(&self.shared.chains).clone();
+                (request, rounds_to_answer) = (latest, ROUNDS_TO_DRAIN);
+            }
+
+            let (mut received, mut starved) = (0, false);
+            for queue in 0..self.queues.len() {
+                received += self.serve(queue, &chains);
+                self.transmit();
+                starved |= !self.refill(queue);
+            }
+            if rounds_to_answer > 0 {
+                rounds_to_answer = if received == 0 {
+                    0
+                } else {
+                    rounds_to_answer - 1
+                };
+                if rounds_to_answer > 0 {
+                    continue;
+                }
+                line.answered.store(request, Ordering::Release);
+            }
+
+            let timeout = (starved || !self.unsent.is_empty()).then_some(RETRY);
+            let receivers = self.queues.iter().map(|queue| &queue.receiver);
+            match waiter.wait(receivers, Some(line.wake.as_fd()), timeout) {
+                Ok(ready) if ready.event => drop(line.wake.read()),
+                Ok(_) => {}
+                Err(cause) => {
+                    error!("a worker cannot wait for packets: {cause}");
+                    std::thread::sleep(Duration::from_secs(1));
+                }
+            }
+        }
+    }
+
+    /// Handles one batch of a queue, and gives its size.
+    fn serve(&mut self, queue: usize, chains: &[Chain]) -> usize {
+        let Queue { port, receiver } = &mut self.queues[queue];
+        let count = receiver.recv(&mut self.batch, BATCH);
+        if count == 0 {
+            return 0;
+        }
+        let (umem, now_ns) = (&self.shared.umem, now_ns());
+        let buffers = self.batch.iter_mut().map(|frame| Buffer {
+            frame: frame.offset()..frame.offset() + frame.len(),
+            memory: umem.chunk_mut(frame),
+            missing: 0,
+            now_ns,
+        });
+        let outcomes = self.lane.run(&chains[usize::from(*port)], buffers);
+        for (mut frame, outcome) in self.batch.drain(..).zip(outcomes) {
+            let placed = frame.set_packet(outcome.frame.start, outcome.frame.len());
+            placed.expect("the chain keeps a frame inside its chunk");
+            let out = match outcome.verdict {
+                Verdict::Bounce => *port,
+                Verdict::Redirect => outcome.out_port,
+                Verdict::Linux => {
+                    let outlet = &self.shared.outlets[usize::from(*port)];
+                    if outlet
+                        .tap
+                        .write(umem.packet(&frame), &outlet.trailer)
+                        .is_err()
+                    {
+                        outlet.reinject_failed.fetch_add(1, Ordering::Relaxed);
+                    }
+                    self.free.push(frame);
+                    continue;
+                }
+                Verdict::Drop => {
+                    self.free.push(frame);
+                    continue;
+                }
+            };
+            let exit = &mut self.exits[usize::from(out)];
+            if exit.frames.is_empty() && !self.unsent.contains(&out) {
+                self.unsent.push(out);
+            }
+            exit.frames.push(frame);
+        }
+        count
+    }
+
+    /// Sends what waits. What a full Tx ring does not take is lost, as at any congested port.
+    fn transmit(&mut self) {
+        self.unsent.retain(|&port| {
+            let outlet = &self.shared.outlets[usize::from(port)];
+            let exit = &mut self.exits[usize::from(port)];
+            let mut sender = lock(&outlet.senders[exit.sender]);
+            sender.complete(&mut self.free);
+            sender.send(&mut exit.frames);
+            if !exit.frames.is_empty() {
+                outlet
+                    .tx_ring_full
+                    .fetch_add(exit.frames.len() as u64, Ordering::Relaxed);
+                self.free.append(&mut exit.frames);
+            }
+            // A port that is down or gone is not worth waking up for.
+            sender.flush().is_ok() && sender.queued() > 0
+        });
+    }
+
+    /// Gives a queue as many frames as it has delivered, and no more, so that one with a backlog
+    /// does not starve the others. False if there were too few.
+    fn refill(&mut self, queue: usize) -> bool {
+        self.shared.pool.balance(&mut self.free);
+        let receiver = &mut self.queues[queue].receiver;
+        let wanted = RX_RING as usize - receiver.held();
+        if wanted == 0 {
+            return true;
+        }
+        let from = self.free.len().saturating_sub(wanted.min(BATCH));
+        self.batch.extend(self.free.drain(from..));
+        let filled = receiver.fill(&mut self.batch);
+        self.free.append(&mut self.batch);
+        filled == wanted
+    }
+}

@@ -1,0 +1,124 @@
+//! The commands and their flags.
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand, ValueEnum};
+use twinpath_runtime::config::{self, Placement};
+use twinpath_runtime::replay;
+
+/// Network functions that run in XDP or over AF_XDP, and move between the two under traffic.
+#[derive(Parser)]
+#[command(version, after_help = "New here? Try `sudo twinpath demo`.")]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run an instance in the foreground, until SIGTERM or Ctrl-C
+    Run {
+        #[command(flatten)]
+        file: File,
+    },
+    /// Validate a configuration; needs no privileges and no interfaces
+    Check {
+        #[command(flatten)]
+        file: File,
+    },
+    /// Run a capture through a chain; needs no interfaces
+    Replay {
+        #[command(flatten)]
+        file: File,
+        /// A pcap or pcapng file
+        #[arg(value_name = "IN")]
+        input: PathBuf,
+        /// Write the packets that were not dropped to this pcap file
+        #[arg(short, long, value_name = "OUT")]
+        output: Option<PathBuf>,
+        /// Which build of the functions to run; `kernel` needs privileges
+        #[arg(long, value_enum, default_value = "user")]
+        engine: Engine,
+        /// Whose chain to run [default: the first interface's]
+        #[arg(long, value_name = "NAME")]
+        interface: Option<String>,
+        #[command(flatten)]
+        figures: Figures,
+    },
+    /// Show placement, rates, drops and tables of a running instance
+    Status {
+        #[command(flatten)]
+        instance: Instance,
+        #[command(flatten)]
+        figures: Figures,
+    },
+    /// Have a running instance read its configuration again; on an error nothing changes
+    Reload {
+        #[command(flatten)]
+        instance: Instance,
+    },
+    /// Show or change which engine runs the chains
+    Placement {
+        #[command(flatten)]
+        instance: Instance,
+        #[command(subcommand)]
+        command: Option<PlacementCommand>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum PlacementCommand {
+    /// Move the chains under live traffic; returns when the placement holds
+    Set {
+        /// kernel, user or auto
+        mode: Placement,
+        /// Move only this interface's chain
+        #[arg(long, value_name = "NAME")]
+        interface: Option<String>,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct File {
+    /// The configuration file
+    #[arg(short, long, value_name = "FILE")]
+    pub config: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub struct Instance {
+    /// The instance, as its configuration names it
+    #[arg(long, global = true, default_value = "default", value_parser = instance_name)]
+    pub name: String,
+}
+
+#[derive(clap::Args)]
+pub struct Figures {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    /// List up to this many of each firewall's rules, by their hits
+    #[arg(long, value_name = "COUNT", default_value_t = 20)]
+    pub rules: usize,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Engine {
+    User,
+    Kernel,
+}
+
+impl From<Engine> for replay::Engine {
+    fn from(engine: Engine) -> Self {
+        match engine {
+            Engine::User => Self::User,
+            Engine::Kernel => Self::Kernel,
+        }
+    }
+}
+
+fn instance_name(name: &str) -> Result<String, String> {
+    config::check_name(name)
+        .map(|()| name.to_owned())
+        .map_err(|why| why.to_string())
+}

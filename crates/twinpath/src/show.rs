@@ -1,0 +1,140 @@
+//! Figures as text for people. Scripts use `--json`.
+
+use std::io::{self, Write};
+
+use twinpath_bench::table::{Table, grouped};
+use twinpath_runtime::replay::Report;
+use twinpath_runtime::status::{Counts, Details, Placed, Status};
+
+pub fn placement(out: &mut impl Write, placed: &Placed) -> io::Result<()> {
+    let Placed {
+        placement,
+        active,
+        reason,
+    } = placed;
+    writeln!(out, "placement {placement}, active {active}: {reason}")
+}
+
+pub fn status(out: &mut impl Write, status: &Status) -> io::Result<()> {
+    let (name, pid, up) = (&status.name, status.pid, status.uptime_seconds);
+    writeln!(
+        out,
+        "instance {name}, process {pid}, up {}:{:02}:{:02}",
+        up / 3600,
+        up / 60 % 60,
+        up % 60
+    )?;
+    placement(out, &status.placed)?;
+
+    let mut table = Table::new(["interface", "active", "xdp", "sockets", ">queues", "chain"]);
+    for interface in &status.interfaces {
+        let (queues, chain) = (interface.queues, interface.chain.join(", "));
+        let active = &interface.placed.active;
+        table.row([
+            &interface.name,
+            active,
+            &interface.xdp,
+            &interface.sockets,
+            &queues,
+            &chain,
+        ]);
+    }
+    write!(out, "\n{table}")?;
+
+    let mut table = Table::new([
+        "engine",
+        ">packets/s",
+        ">packets",
+        ">dropped",
+        ">passed",
+        ">forwarded",
+    ]);
+    for (name, engine) in [
+        ("kernel", status.engines.kernel),
+        ("user", status.engines.user),
+    ] {
+        let all = engine.verdicts;
+        let [a, b, c, d, e] = [
+            engine.packets_per_second,
+            all.packets,
+            all.dropped,
+            all.passed,
+            all.forwarded,
+        ]
+        .map(grouped);
+        table.row([&name, &a, &b, &c, &d, &e]);
+    }
+    write!(out, "\n{table}")?;
+    details(out, &status.details)
+}
+
+pub fn replay(out: &mut impl Write, report: &Report) -> io::Result<()> {
+    let all = report.verdicts;
+    let [packets, dropped, passed, forwarded] =
+        [all.packets, all.dropped, all.passed, all.forwarded].map(grouped);
+    writeln!(
+        out,
+        "{packets} packets: {dropped} dropped, {passed} passed, {forwarded} forwarded"
+    )?;
+    details(out, &report.details)
+}
+
+fn counts(out: &mut impl Write, title: &str, counts: &Counts) -> io::Result<()> {
+    let mut table = Table::new([title, ">count"]);
+    for (name, count) in counts {
+        table.row([name, &grouped(*count)]);
+    }
+    if counts.is_empty() {
+        Ok(())
+    } else {
+        write!(out, "\n{table}")
+    }
+}
+
+fn details(out: &mut impl Write, details: &Details) -> io::Result<()> {
+    counts(out, "dropped by", &details.drops)?;
+    counts(out, "lost in sockets", &details.lost)?;
+    counts(out, "event", &details.events)?;
+    for (name, firewall) in &details.firewalls {
+        let mib = firewall.bytes as f64 / f64::from(1 << 20);
+        writeln!(
+            out,
+            "\n{name}: rules {}, memory {mib:.1} MiB",
+            grouped(firewall.rules as u64)
+        )?;
+        let mut table = Table::new([">hits", "rule", "from"]);
+        for hit in &firewall.hits {
+            table.row([&grouped(hit.packets), &hit.rule, &hit.origin]);
+        }
+        if !firewall.hits.is_empty() {
+            write!(out, "{table}")?;
+        }
+    }
+    for (name, balancer) in &details.balancers {
+        let [sessions, most, evicted] = [
+            balancer.sessions,
+            balancer.max_sessions as u64,
+            balancer.evicted,
+        ]
+        .map(grouped);
+        writeln!(
+            out,
+            "\n{name}: sessions {sessions} of {most}, evicted {evicted}"
+        )?;
+        let mut table = Table::new(["service", "backend", ">sessions", ""]);
+        for backend in &balancer.backends {
+            let service = format!("{} {}", backend.protocol, backend.service);
+            let state = if backend.draining { "draining" } else { "" };
+            table.row([
+                &service,
+                &backend.address,
+                &grouped(backend.sessions),
+                &state,
+            ]);
+        }
+        if !balancer.backends.is_empty() {
+            write!(out, "{table}")?;
+        }
+    }
+    Ok(())
+}
