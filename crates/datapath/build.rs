@@ -20,7 +20,11 @@ fn main() {
     println!("cargo::rerun-if-env-changed=CLANG");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
 
-    let mut jobs = vec![bpf(&out, "reinject", "engines/reinject.c")];
+    let mut jobs = vec![
+        bpf(&out, "reinject", "engines/reinject.c"),
+        bpf(&out, "driver", "bench/driver.c"),
+        bpf(&out, "baseline", "bench/baseline.c"),
+    ];
     let mut objects = Vec::new();
     let mut native = |name: &str, source: &str| {
         objects.push(out.join(format!("{name}.o")));
@@ -141,7 +145,7 @@ fn bindings() -> bindgen::Builder {
 /// The structs in shared memory: `engine.h` and every `*_layout.h`.
 fn generate_layout(out: &Path) {
     let mut headers = vec![PathBuf::from("c/include/twinpath/engine.h")];
-    for folder in ["c/include/twinpath", "c/core", "c/functions"] {
+    for folder in ["c/include/twinpath", "c/bench", "c/core", "c/functions"] {
         let files = fs::read_dir(folder).expect("a folder of this crate");
         let paths = files.map(|file| file.expect("a readable folder").path());
         headers.extend(paths.filter(|path| path.to_string_lossy().ends_with("_layout.h")));

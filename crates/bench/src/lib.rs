@@ -2,4 +2,5 @@
 //!
 //! This crate is a part of the `twinpath` program, and no interface for others.
 
+pub mod functions;
 pub mod table;

@@ -7,6 +7,7 @@
 //! This crate is a part of the `twinpath` program, and no interface for others.
 
 mod array;
+pub mod bench;
 mod dataplane;
 pub mod egress;
 mod error;

@@ -47,6 +47,11 @@ pub struct Origin<'a> {
 }
 
 impl Origins {
+    /// The memory that it takes, but for the files' names.
+    pub fn bytes(&self) -> usize {
+        self.lines.capacity() * size_of::<u32>()
+    }
+
     /// The origin of the rule at `index`.
     pub fn get(&self, index: usize) -> Option<Origin<'_>> {
         let line = *self.lines.get(index)?;

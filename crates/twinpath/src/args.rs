@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
+use clap::builder::RangedU64ValueParser;
 use clap::{Parser, Subcommand, ValueEnum};
+use twinpath_bench::functions::WORKLOADS;
 use twinpath_runtime::config::{self, Placement};
 use twinpath_runtime::replay;
 
@@ -64,6 +66,9 @@ pub enum Command {
         #[command(subcommand)]
         command: Option<PlacementCommand>,
     },
+    /// Measure this machine; needs root, and touches no interface
+    #[command(subcommand)]
+    Bench(BenchCommand),
 }
 
 #[derive(Subcommand)]
@@ -75,6 +80,26 @@ pub enum PlacementCommand {
         /// Move only this interface's chain
         #[arg(long, value_name = "NAME")]
         interface: Option<String>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum BenchCommand {
+    /// Time the functions in both engines, beside plain XDP programs on BPF hash maps
+    Functions {
+        /// Run only the workloads whose names begin like this
+        #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = workload)]
+        only: Vec<String>,
+        /// Table sizes to try [default: 1 to 5000000]
+        #[arg(long, value_name = "COUNT", value_delimiter = ',')]
+        #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=8_000_000))]
+        entries: Vec<usize>,
+        /// Use small tables and few rounds: seconds, not minutes
+        #[arg(long)]
+        quick: bool,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
     },
 }
 
@@ -121,4 +146,11 @@ fn instance_name(name: &str) -> Result<String, String> {
     config::check_name(name)
         .map(|()| name.to_owned())
         .map_err(|why| why.to_string())
+}
+
+fn workload(start: &str) -> Result<String, String> {
+    let known = WORKLOADS.iter().any(|name| name.starts_with(start));
+    known
+        .then(|| start.to_owned())
+        .ok_or_else(|| format!("use one of {}", WORKLOADS.join(", ")))
 }

@@ -11,11 +11,12 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use serde::Serialize;
+use twinpath_bench::functions;
 use twinpath_runtime::config::{self, Config};
 use twinpath_runtime::control::Client;
 use twinpath_runtime::replay;
 
-use crate::args::{Args, Command, PlacementCommand};
+use crate::args::{Args, BenchCommand, Command, PlacementCommand};
 
 fn main() -> ExitCode {
     match execute(Args::parse().command) {
@@ -107,6 +108,22 @@ fn execute(command: Command) -> Result<()> {
                 client.set_placement(mode, interface.as_deref())?;
             }
             show::placement(out, &client.status(0)?.placed)?;
+        }
+        Command::Bench(BenchCommand::Functions {
+            only,
+            entries,
+            quick,
+            json,
+        }) => {
+            let options = functions::Options {
+                only,
+                entries,
+                quick,
+            };
+            match json {
+                true => print_json(out, &functions::run(&options, &mut io::sink())?)?,
+                false => drop(functions::run(&options, out)?),
+            }
         }
     }
     Ok(())

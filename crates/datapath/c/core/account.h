@@ -18,7 +18,7 @@ tp_inline bool tp_needs_egress(struct tp_packet *packet, enum tp_verdict verdict
 
 tp_inline struct tp_totals *tp_totals(struct tp_lane *lane, const struct tp_packet *packet)
 {
-	return &lane->totals[packet->port % TP_MAX_PORTS];
+	return &lane->totals[packet->port];
 }
 
 /* Counts a packet's last verdict. TP_NEXT now means Linux. */

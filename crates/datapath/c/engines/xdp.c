@@ -19,16 +19,6 @@ TP_MAP(tp_sockets, BPF_MAP_TYPE_XSKMAP, 4);
 TP_MAP(tp_next, BPF_MAP_TYPE_PROG_ARRAY, 4);
 TP_MAP(tp_egress, BPF_MAP_TYPE_PROG_ARRAY, 4);
 
-/*
- * With a constant map and key, the kernel makes a tail call a direct jump. The comment differs
- * between the uses, which keeps the compiler from merging them into one that has neither.
- */
-#define TP_JUMP(md, map)                                                \
-	asm volatile("r1 = %0; r2 = %1; r3 = 0; call %2 /* " #map " */" \
-		     :                                                  \
-		     : "r"(md), "r"(&map), "i"(BPF_FUNC_tail_call)      \
-		     : "r0", "r1", "r2", "r3", "r4", "r5", "memory")
-
 tp_inline int tp_finish(struct tp_ctx *ctx, enum tp_verdict verdict)
 {
 	tp_account(tp_totals(ctx->lane, ctx->packet), ctx->packet, verdict);
@@ -36,6 +26,9 @@ tp_inline int tp_finish(struct tp_ctx *ctx, enum tp_verdict verdict)
 	case TP_NEXT:
 		return XDP_PASS;
 	case TP_BOUNCE:
+		/* On Linux 6.1 a veth loses what XDP_TX gives it, unless its peer runs XDP too. */
+		if (ctx->packet->from_veth)
+			return bpf_redirect(ctx->md->ingress_ifindex, 0);
 		return XDP_TX;
 	case TP_REDIRECT:
 		return bpf_redirect(ctx->packet->out_ifindex, 0);
@@ -99,6 +92,8 @@ TP_SECTION("xdp") int tp_head(struct xdp_md *md)
 	if (tp_stage(&ctx)->flags & TP_STAGE_REPLAY) {
 		ctx.packet->now_ns = tp_port_state.replay_now_ns;
 		missing = tp_port_state.replay_missing;
+	} else {
+		ctx.packet->from_veth = tp_stage(&ctx)->flags & TP_STAGE_VETH;
 	}
 	fault = tp_ingress(&ctx, tp_length(&ctx) + missing);
 	if (tp_unlikely(fault)) {

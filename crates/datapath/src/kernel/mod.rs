@@ -24,10 +24,16 @@ use syscall::{MapShape, create_map, set_fd};
 pub const MAX_QUEUES: u32 = 1024;
 
 /// A map that holds the program that a tail call goes to. The kernel empties it when it is closed.
-struct Jump(OwnedFd);
+pub(crate) struct Jump(OwnedFd);
+
+impl AsFd for Jump {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
 
 impl Jump {
-    fn new() -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let shape = MapShape {
             kind: bpf::BPF_MAP_TYPE_PROG_ARRAY,
             ..MapShape::default()
@@ -35,7 +41,7 @@ impl Jump {
         create_map(c"tp_jump", &shape, || "create a program array".into()).map(Self)
     }
 
-    fn point_to(&self, program: &Program) -> Result<()> {
+    pub fn point_to(&self, program: &Program) -> Result<()> {
         set_fd(self.0.as_fd(), 0, program.as_fd(), "join two BPF programs")
     }
 }
@@ -144,8 +150,8 @@ impl Chain {
         for (position, instance) in functions.iter().enumerate().rev() {
             let next = Jump::new()?;
             let maps = [
-                ("tp_next", next.0.as_fd()),
-                ("tp_egress", egress.0.0.as_fd()),
+                ("tp_next", next.as_fd()),
+                ("tp_egress", egress.0.as_fd()),
                 ("tp_sockets", port.sockets.as_fd()),
                 (".data.port", port.state.fd()),
             ];

@@ -72,14 +72,10 @@ struct tp_steps {
 __attribute__((unused)) static const struct tp_counter_info tp_counter_info[TP_MAX_COUNTERS];
 #define TP_COUNTERS(...) \
 	static const struct tp_counter_info tp_counter_info[TP_MAX_COUNTERS] = { __VA_ARGS__ }
-#define TP_DROPS(name)     \
-	{                  \
-		name, true \
-	}
-#define TP_COUNTS(name)     \
-	{                   \
-		name, false \
-	}
+/* clang-format off */
+#define TP_DROPS(name) { name, true }
+#define TP_COUNTS(name) { name, false }
+/* clang-format on */
 #endif
 
 TP_ARRAY(tp_counters, struct tp_counters);

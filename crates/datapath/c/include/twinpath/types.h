@@ -81,7 +81,8 @@ struct tp_headers {
 /* What travels with a packet along the chain. */
 struct tp_packet {
 	struct tp_headers headers;
-	u16 port; /* the interface that it arrived at, by its place in the configuration */
+	u8 port; /* the interface that it arrived at, by its place in the configuration */
+	u8 from_veth; /* the kernel engine's own */
 	u16 out_port;
 	u32 out_ifindex;
 	/* A function's own, from its first step to its last. */

@@ -50,6 +50,16 @@ struct tp_ctx {
 		int (*max_entries)[1];   \
 	} name TP_SECTION(".maps")
 
+/*
+ * With a constant map and key, the kernel makes a tail call a direct jump. The comment differs
+ * between the uses, which keeps the compiler from merging them into one that has neither.
+ */
+#define TP_JUMP(md, map)                                                \
+	asm volatile("r1 = %0; r2 = %1; r3 = 0; call %2 /* " #map " */" \
+		     :                                                  \
+		     : "r"(md), "r"(&map), "i"(BPF_FUNC_tail_call)      \
+		     : "r0", "r1", "r2", "r3", "r4", "r5", "memory")
+
 #define TP_ARRAY(name, element)                                     \
 	TP_MAP(name, BPF_MAP_TYPE_ARRAY, sizeof(element));          \
 	tp_inline element *name##_at(struct tp_ctx *ctx, u32 index) \

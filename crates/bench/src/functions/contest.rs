@@ -1,0 +1,190 @@
+//! Times the baseline and both engines on the same packets, in turns.
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use fastrand::Rng;
+use twinpath_datapath::bench::{self, Driver};
+use twinpath_datapath::kernel::{self, Program};
+use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, bench_fields};
+use twinpath_datapath::user::{self, BATCH, Buffer, Lane};
+use twinpath_datapath::{Engine, Instance, PortOptions, Verdict, egress, now_ns};
+
+use super::Bench;
+use super::report::Row;
+use super::traffic::{self, Flow};
+
+/// Frames lie as they do in a UMEM, where they compete for the same few cache sets.
+const CHUNK: usize = 2048;
+const HEADROOM: usize = 256;
+/// How many of the baseline's verdicts are checked. The engines count theirs, so all are.
+const BASELINE_SAMPLE: usize = 256;
+
+#[derive(Clone, Copy)]
+pub(super) struct Effort {
+    /// The median of these counts.
+    pub rounds: usize,
+    /// In a round, after half as many to warm the caches.
+    pub packets: u32,
+}
+
+/// Packets of one kind, all of which must get the same verdict.
+pub(super) struct Traffic<'a> {
+    pub name: &'static str,
+    pub flows: &'a [Flow],
+    pub verdict: Verdict,
+}
+
+/// The user engine's counterpart of a [`Driver`].
+struct UserDriver<'a> {
+    lane: Lane,
+    memory: Vec<u8>,
+    length: usize,
+    sequence: std::iter::Cycle<std::slice::Iter<'a, bench_fields>>,
+}
+
+impl UserDriver<'_> {
+    /// Without a chain it only writes the packets.
+    fn run(&mut self, chain: Option<&user::Chain>, packets: u32) -> Duration {
+        let start = Instant::now();
+        for _ in 0..packets as usize / BATCH {
+            for (chunk, fields) in self.memory.chunks_exact_mut(CHUNK).zip(&mut self.sequence) {
+                let at = HEADROOM + BENCH_FIELDS_OFFSET as usize;
+                chunk[at..][..size_of_val(fields)].copy_from_slice(bytemuck::bytes_of(fields));
+            }
+            let chunks = black_box(&mut self.memory).chunks_exact_mut(CHUNK);
+            let Some(chain) = chain else { continue };
+            let (frame, now_ns) = (HEADROOM..HEADROOM + self.length, now_ns());
+            let buffers = chunks.map(|memory| Buffer {
+                memory,
+                frame: frame.clone(),
+                missing: 0,
+                now_ns,
+            });
+            self.lane
+                .run(chain, buffers)
+                .for_each(|outcome| drop(black_box(outcome)));
+        }
+        start.elapsed()
+    }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+impl Bench<'_> {
+    /// Records a row for each of `traffic`. The chain is as on a live port, but has no routes.
+    pub(super) fn contest(
+        &mut self,
+        (workload, entries): (&'static str, usize),
+        function: &Instance,
+        baseline: &Program,
+        traffic: [Traffic<'_>; 2],
+    ) -> Result<()> {
+        let (options, functions) = (PortOptions::default(), [function.clone()]);
+        let egress = egress::offline(&self.dataplane)?;
+        let user = user::Chain::new(&self.dataplane, options, &functions, &egress)?;
+        let port = kernel::Port::new(&self.dataplane)?;
+        let egress = kernel::Egress::new(&self.dataplane, &egress)?;
+        let kernel = kernel::Chain::load(&self.dataplane, &port, options, &functions, &egress)?;
+        for traffic in traffic {
+            let [baseline_ns, kernel_ns, user_ns] =
+                self.time(baseline, kernel.head(), &user, &traffic)?;
+            let (flows, traffic) = (traffic.flows.len(), traffic.name);
+            self.record(Row {
+                workload,
+                entries,
+                flows,
+                traffic,
+                baseline_ns,
+                kernel_ns,
+                user_ns,
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The packets of both engines that have had another verdict than this.
+    fn others(&self, verdict: Verdict) -> u64 {
+        let totals = [Engine::Kernel, Engine::User].map(|engine| self.dataplane.totals(0, engine));
+        let others = totals.iter().map(|t| match verdict {
+            Verdict::Drop => t.passed + t.forwarded + t.faults.iter().map(|(_, n)| n).sum::<u64>(),
+            Verdict::Linux => t.dropped + t.forwarded,
+            Verdict::Bounce | Verdict::Redirect => t.dropped + t.passed,
+        });
+        others.sum()
+    }
+
+    fn time(
+        &self,
+        baseline: &Program,
+        kernel: &Program,
+        user: &user::Chain,
+        traffic: &Traffic<'_>,
+    ) -> Result<[f64; 3]> {
+        let (frame, sequence) = (
+            traffic::frame(),
+            traffic::sequence(traffic.flows, &mut Rng::with_seed(1)),
+        );
+        let shared = self.dataplane.array_of(&sequence)?;
+        let drive = |program| Driver::new(&self.dataplane, program, &frame, &shared);
+        let empty = bench::empty()?;
+        let (empty, baseline, kernel) = (drive(&empty)?, drive(baseline)?, drive(kernel)?);
+        let mut native = UserDriver {
+            lane: Lane::new(&self.dataplane, 0),
+            memory: vec![0; BATCH * CHUNK],
+            length: frame.len(),
+            sequence: sequence.iter().cycle(),
+        };
+        for chunk in native.memory.chunks_exact_mut(CHUNK) {
+            chunk[HEADROOM..][..frame.len()].copy_from_slice(&frame);
+        }
+
+        let others = self.others(traffic.verdict);
+        // Every flow once, which opens the sessions of a balancer.
+        baseline.run(sequence.len() as u32)?;
+        kernel.run(sequence.len() as u32)?;
+        for _ in 0..BASELINE_SAMPLE {
+            ensure!(
+                baseline.run(1)?.0 == traffic.verdict,
+                "the baseline gave a wrong verdict"
+            );
+        }
+        // Each reads the sequence at a place of its own, or one would warm the cache for the next.
+        native.sequence.nth(sequence.len() / 2);
+
+        let Effort { rounds, packets } = self.effort;
+        let per_packet = |time: Duration| time.as_nanos() as f64 / f64::from(packets);
+        let in_xdp = |driver: &Driver| -> Result<f64> {
+            driver.run(packets / 2)?;
+            Ok(per_packet(driver.run(packets)?.1))
+        };
+        let mut in_user = |chain| {
+            native.run(chain, packets / 2);
+            per_packet(native.run(chain, packets))
+        };
+        let mut times: [Vec<f64>; 5] = Default::default();
+        for _ in 0..rounds {
+            let round = [
+                in_xdp(&empty)?,
+                in_xdp(&baseline)?,
+                in_xdp(&kernel)?,
+                in_user(None),
+                in_user(Some(user)),
+            ];
+            times
+                .iter_mut()
+                .zip(round)
+                .for_each(|(times, time)| times.push(time));
+        }
+        ensure!(
+            self.others(traffic.verdict) == others,
+            "an engine gave a wrong verdict"
+        );
+        let [empty, baseline, kernel, writing, user] = times.map(median);
+        Ok([baseline - empty, kernel - empty, user - writing])
+    }
+}

@@ -1,0 +1,250 @@
+//! The firewall's workloads. Every rule drops, so a hit is a drop and a miss goes to Linux.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV4};
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail};
+use fastrand::Rng;
+use ipnet::{IpNet, Ipv4Net};
+use twinpath_datapath::{Dataplane, Engine, Offline, Verdict, bench};
+use twinpath_rules::firewall::compile;
+use twinpath_rules::rule::{Action, Endpoint, Ports, Protocol, Rule, TCP, UDP};
+use twinpath_runtime::config::{self, Function};
+
+use super::Bench;
+use super::contest::Traffic;
+use super::report::Loading;
+use super::traffic::{Flow, random_endpoint};
+
+/// Of the workloads whose rules are not flows.
+const FLOWS: usize = 1000;
+
+fn dropping(protocol: Protocol, from: Endpoint, to: Endpoint) -> Rule {
+    Rule {
+        action: Action::Drop,
+        protocol,
+        from,
+        to,
+        icmp_type: None,
+    }
+}
+
+fn exact_rule(flow: &Flow) -> Rule {
+    let only = |end: SocketAddrV4| Endpoint {
+        net: Some(Ipv4Net::from(*end.ip()).into()),
+        ports: Some(Ports {
+            first: end.port(),
+            last: end.port(),
+        }),
+    };
+    dropping(Protocol::Number(UDP), only(flow.src), only(flow.dst))
+}
+
+fn random_flows(rng: &mut Rng) -> impl Iterator<Item = Flow> {
+    std::iter::repeat_with(|| Flow::random(rng))
+}
+
+fn contest(
+    bench: &mut Bench<'_>,
+    name: &'static str,
+    rules: Vec<Rule>,
+    hits: &[Flow],
+    misses: &[Flow],
+) -> Result<()> {
+    let firewall = compile(&bench.dataplane, Action::Allow, &rules)?;
+    drop(rules);
+    let baseline =
+        bench::baseline_firewall(&hits.iter().map(Flow::baseline_key).collect::<Vec<_>>())?;
+    let traffic = [
+        Traffic {
+            name: "hits",
+            flows: hits,
+            verdict: Verdict::Drop,
+        },
+        Traffic {
+            name: "misses",
+            flows: misses,
+            verdict: Verdict::Linux,
+        },
+    ];
+    bench.contest(
+        (name, firewall.len()),
+        firewall.instance(),
+        &baseline,
+        traffic,
+    )
+}
+
+pub(super) fn exact(bench: &mut Bench<'_>, name: &'static str, entries: usize) -> Result<()> {
+    let flows: Vec<_> = random_flows(&mut Rng::with_seed(2))
+        .take(2 * entries)
+        .collect();
+    let (hits, misses) = flows.split_at(entries);
+    contest(
+        bench,
+        name,
+        hits.iter().map(exact_rule).collect(),
+        hits,
+        misses,
+    )
+}
+
+fn prefix(address: impl Into<IpAddr>, length: u8) -> IpNet {
+    IpNet::new(address.into(), length)
+        .expect("a length of the address's family")
+        .trunc()
+}
+
+/// A random point of an IPv4 endpoint.
+fn within(endpoint: &Endpoint, rng: &mut Rng) -> SocketAddrV4 {
+    let mut point = random_endpoint(rng);
+    if let Some(IpNet::V4(net)) = endpoint.net {
+        point.set_ip(net.network() | (*point.ip() & net.hostmask()));
+    }
+    if let Some(Ports { first, last }) = endpoint.ports {
+        point.set_port(rng.u16(first..=last));
+    }
+    point
+}
+
+/// Flows that each match a random one of `rules`.
+fn aimed_at(rules: &[Rule], rng: &mut Rng) -> Vec<Flow> {
+    let reachable = |rule: &&Rule| {
+        rule.protocol != Protocol::Number(TCP) && !matches!(rule.from.net, Some(IpNet::V6(_)))
+    };
+    let rules: Vec<_> = rules.iter().filter(reachable).collect();
+    let aim = |_| {
+        let rule = rules[rng.usize(..rules.len())];
+        Flow {
+            src: within(&rule.from, rng),
+            dst: within(&rule.to, rng),
+        }
+    };
+    (0..FLOWS).map(aim).collect()
+}
+
+/// A block list: mostly hosts and /24s, some of every length from /16, and a tenth IPv6.
+pub(super) fn prefixes(bench: &mut Bench<'_>, name: &'static str, entries: usize) -> Result<()> {
+    let rng = &mut Rng::with_seed(3);
+    let mut net = || match (rng.u8(..100), *random_endpoint(rng).ip()) {
+        (..10, _) => prefix(
+            Ipv6Addr::from((1 << 125) | (rng.u128(..) >> 3)),
+            rng.u8(8..=32) * 4,
+        ),
+        (..60, address) => prefix(address, 32),
+        (..85, address) => prefix(address, 24),
+        (_, address) => prefix(address, rng.u8(16..=31)),
+    };
+    let nets: Vec<_> = (0..entries).map(|_| net()).collect();
+    let from = |&net| {
+        dropping(
+            Protocol::Any,
+            Endpoint {
+                net: Some(net),
+                ports: None,
+            },
+            Endpoint::default(),
+        )
+    };
+    let rules: Vec<_> = nets.iter().map(from).collect();
+    let hits = aimed_at(&rules, rng);
+    let nets: HashSet<_> = nets.into_iter().collect();
+    let listed =
+        |address: Ipv4Addr| (16..=32).any(|length| nets.contains(&prefix(address, length)));
+    let misses: Vec<_> = random_flows(rng)
+        .filter(|flow| !listed(*flow.src.ip()))
+        .take(FLOWS)
+        .collect();
+    contest(bench, name, rules, &hits, &misses)
+}
+
+/// An access list: prefixes of many lengths within a few networks, one side often open, and single
+/// ports, port ranges or none.
+pub(super) fn ranges(bench: &mut Bench<'_>, name: &'static str, entries: usize) -> Result<()> {
+    let rng = &mut Rng::with_seed(4);
+    let networks: Vec<_> = (0..16)
+        .map(|_| prefix(*random_endpoint(rng).ip(), 8))
+        .collect();
+    let inside = |rng: &mut Rng| {
+        within(
+            &Endpoint {
+                net: rng.choice(&networks).copied(),
+                ports: None,
+            },
+            rng,
+        )
+    };
+    let endpoint = |rng: &mut Rng, open: bool, ports_in_ten: u8| {
+        let first = rng.u16(1..60_000);
+        let last = first + if rng.bool() { 0 } else { rng.u16(1..5000) };
+        Endpoint {
+            net: (!open).then(|| prefix(*inside(rng).ip(), rng.u8(16..=32))),
+            ports: (rng.u8(..10) < ports_in_ten).then_some(Ports { first, last }),
+        }
+    };
+    let mut rule = || {
+        let (open, protocol) = (
+            rng.u8(..5),
+            Protocol::Number(if rng.bool() { TCP } else { UDP }),
+        );
+        dropping(
+            protocol,
+            endpoint(rng, open == 0, 3),
+            endpoint(rng, open == 1, 9),
+        )
+    };
+    let rules: Vec<_> = (0..entries).map(|_| rule()).collect();
+    let hits = aimed_at(&rules, rng);
+
+    let holds = |endpoint: &Endpoint, point: SocketAddrV4| {
+        endpoint
+            .net
+            .is_none_or(|net| net.contains(&IpAddr::V4(*point.ip())))
+            && endpoint
+                .ports
+                .is_none_or(|p| (p.first..=p.last).contains(&point.port()))
+    };
+    let near = std::iter::repeat_with(|| Flow {
+        src: inside(rng),
+        dst: inside(rng),
+    });
+    let unmatched = |flow: &Flow| {
+        !rules
+            .iter()
+            .any(|r| holds(&r.from, flow.src) && holds(&r.to, flow.dst))
+    };
+    let misses: Vec<_> = near.filter(unmatched).take(FLOWS).collect();
+    contest(bench, name, rules, &hits, &misses)
+}
+
+/// Reads, parses and compiles a file of exact rules, and loads the program.
+pub(super) fn load(dataplane: &Dataplane, rules: usize) -> Result<Loading> {
+    let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
+    let mut file = BufWriter::new(File::create(folder.path().join("rules"))?);
+    for flow in random_flows(&mut Rng::with_seed(5)).take(rules) {
+        writeln!(file, "{}", exact_rule(&flow))?;
+    }
+    file.flush()?;
+    let path = folder.path().join("twinpath.toml");
+    let text =
+        "interface = [{ name = 'in0', chain = ['firewall'] }]\nfirewall.rules = ['include rules']";
+    fs::write(&path, text)?;
+
+    let start = Instant::now();
+    let Some(Function::Firewall(loaded)) = config::load(&path)?.config.functions.remove("firewall")
+    else {
+        bail!("the configuration has lost its firewall");
+    };
+    let firewall = compile(dataplane, loaded.default, &loaded.rules.rules)?;
+    Offline::new(dataplane, Engine::Kernel, &[firewall.instance().clone()])?;
+    let seconds = start.elapsed().as_secs_f64();
+    let bytes = firewall.bytes() + loaded.rules.origins.bytes();
+    Ok(Loading {
+        rules,
+        seconds,
+        bytes_per_rule: bytes as f64 / rules as f64,
+    })
+}

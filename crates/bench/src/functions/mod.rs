@@ -1,0 +1,121 @@
+//! `twinpath bench functions`: what a function costs a packet, with no interface in the way.
+
+mod balancer;
+mod contest;
+mod firewall;
+mod report;
+mod traffic;
+
+use std::io::Write;
+
+use anyhow::{Context, Result};
+use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
+use nix::unistd::Pid;
+use twinpath_datapath::Dataplane;
+
+use self::contest::Effort;
+pub use self::report::Report;
+use self::report::Row;
+
+/// The workloads' names. A prefix of a name selects it.
+pub const WORKLOADS: [&str; 5] = [
+    "firewall-exact",
+    "firewall-prefixes",
+    "firewall-ranges",
+    "firewall-load",
+    "balancer",
+];
+
+/// The table sizes of a full run.
+pub const ENTRIES: [usize; 6] = [1, 1000, 10_000, 100_000, 1_000_000, 5_000_000];
+
+/// What to measure.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Prefixes of [`WORKLOADS`]; none selects all.
+    pub only: Vec<String>,
+    /// The table sizes of `firewall-exact` and `balancer`; none selects the usual ones.
+    pub entries: Vec<usize>,
+    /// Small tables and few rounds, to see that it works.
+    pub quick: bool,
+}
+
+/// What every workload needs.
+struct Bench<'a> {
+    dataplane: Dataplane,
+    effort: Effort,
+    report: Report,
+    progress: &'a mut dyn Write,
+}
+
+impl Bench<'_> {
+    fn record(&mut self, row: Row) -> Result<()> {
+        writeln!(self.progress, "{row}")?;
+        self.report.rows.push(row);
+        Ok(())
+    }
+}
+
+/// Runs the benchmark, and writes each result to `progress` as a line of a table.
+pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
+    let mut here = CpuSet::new();
+    here.set(sched_getcpu()?)?;
+    sched_setaffinity(Pid::from_raw(0), &here).context("cannot stay on one CPU")?;
+    let (effort, large, usual) = match options.quick {
+        true => (
+            Effort {
+                rounds: 3,
+                packets: 1 << 16,
+            },
+            10_000,
+            &ENTRIES[..3],
+        ),
+        false => (
+            Effort {
+                rounds: 9,
+                packets: 1 << 19,
+            },
+            1_000_000,
+            &ENTRIES[..],
+        ),
+    };
+    let sizes = if options.entries.is_empty() {
+        usual
+    } else {
+        &options.entries
+    };
+    let mut bench = Bench {
+        dataplane: Dataplane::new(1, 1)?,
+        effort,
+        report: Report::new()?,
+        progress,
+    };
+    write!(bench.progress, "{}", bench.report.heading())?;
+
+    let wanted =
+        |name: &str| options.only.is_empty() || options.only.iter().any(|o| name.starts_with(o));
+    let [exact, prefixes, ranges, load, balancer] =
+        WORKLOADS.map(|name| Some(name).filter(|n| wanted(n)));
+    if let Some(name) = exact {
+        sizes
+            .iter()
+            .try_for_each(|&entries| firewall::exact(&mut bench, name, entries))?;
+    }
+    if let Some(name) = prefixes {
+        firewall::prefixes(&mut bench, name, large)?;
+    }
+    if let Some(name) = ranges {
+        firewall::ranges(&mut bench, name, large / 100)?;
+    }
+    if let Some(name) = balancer {
+        sizes
+            .iter()
+            .try_for_each(|&entries| balancer::sessions(&mut bench, name, entries))?;
+    }
+    if load.is_some() {
+        let loading = firewall::load(&bench.dataplane, large)?;
+        writeln!(bench.progress, "\n{loading}")?;
+        bench.report.loading = Some(loading);
+    }
+    Ok(bench.report)
+}

@@ -1,0 +1,108 @@
+//! The results. The field names are those of the JSON, and are kept.
+
+use std::fmt::{self, Display};
+use std::fs;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::table::grouped;
+
+/// One run.
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    cpu: String,
+    kernel: String,
+    pub(super) rows: Vec<Row>,
+    pub(super) loading: Option<Loading>,
+}
+
+/// Nanoseconds a packet.
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct Row {
+    pub workload: &'static str,
+    pub entries: usize,
+    pub flows: usize,
+    pub traffic: &'static str,
+    pub baseline_ns: f64,
+    pub kernel_ns: f64,
+    pub user_ns: f64,
+}
+
+/// From a rule file to tables that both engines can use.
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct Loading {
+    pub rules: usize,
+    pub seconds: f64,
+    pub bytes_per_rule: f64,
+}
+
+impl Report {
+    pub(super) fn new() -> Result<Self> {
+        let cpus = fs::read_to_string("/proc/cpuinfo")?;
+        let model = cpus
+            .lines()
+            .find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+        Ok(Self {
+            cpu: model
+                .map_or(std::env::consts::ARCH, |(_, name)| name.trim())
+                .into(),
+            kernel: fs::read_to_string("/proc/sys/kernel/osrelease")?
+                .trim()
+                .into(),
+            rows: Vec::new(),
+            loading: None,
+        })
+    }
+
+    pub(super) fn heading(&self) -> String {
+        format!(
+            "{}, Linux {}\n\
+             ns per packet on one core, and how many times as fast as the baseline,\n\
+             a plain XDP program on BPF_MAP_TYPE_HASH with an entry for each flow\n\n\
+             {:17} {:>9} {:>9} {:7} {:>8} {:>12} {:>12}\n",
+            self.cpu,
+            self.kernel,
+            "workload",
+            "entries",
+            "flows",
+            "traffic",
+            "baseline",
+            "kernel",
+            "user"
+        )
+    }
+}
+
+impl Display for Row {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            workload,
+            traffic,
+            baseline_ns,
+            ..
+        } = self;
+        let [entries, flows] = [self.entries, self.flows].map(|count| grouped(count as u64));
+        let [kernel, user] =
+            [self.kernel_ns, self.user_ns].map(|ns| format!("{ns:.1} {:5.2}x", baseline_ns / ns));
+        write!(
+            f,
+            "{workload:17} {entries:>9} {flows:>9} {traffic:7} {baseline_ns:8.1} {kernel:>12} {user:>12}"
+        )
+    }
+}
+
+impl Display for Loading {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            seconds,
+            bytes_per_rule,
+            ..
+        } = self;
+        let rules = grouped(self.rules as u64);
+        write!(
+            f,
+            "{rules} exact rules load from a file in {seconds:.2} s, and take {bytes_per_rule:.0} bytes each"
+        )
+    }
+}

@@ -1,0 +1,83 @@
+//! The flows, and the packets that stand for them.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use etherparse::{IpNumber, Ipv4Header, PacketBuilder};
+use fastrand::Rng;
+use twinpath_datapath::layout::{baseline_key, bench_fields};
+
+/// Too long for a branch predictor to learn.
+const LEAST_SEQUENCE: usize = 1 << 16;
+/// Makes a frame of 64 bytes with its check sequence.
+const PAYLOAD: [u8; 18] = [0; 18];
+const TTL: u8 = 64;
+
+/// A UDP flow over IPv4.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Flow {
+    pub src: SocketAddrV4,
+    pub dst: SocketAddrV4,
+}
+
+pub(super) fn random_endpoint(rng: &mut Rng) -> SocketAddrV4 {
+    SocketAddrV4::new(Ipv4Addr::from(rng.u32(1 << 24..224 << 24)), rng.u16(1..))
+}
+
+/// The frame that each flow's fields are written into. Nothing checks its UDP checksum, which is
+/// there to be updated.
+pub(super) fn frame() -> Vec<u8> {
+    let builder = PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2]);
+    let mut frame = Vec::new();
+    let builder = builder.ipv4([192, 0, 2, 1], [192, 0, 2, 2], TTL).udp(1, 1);
+    builder
+        .write(&mut frame, &PAYLOAD)
+        .expect("a small packet, into memory");
+    frame
+}
+
+impl Flow {
+    /// With 96 random bits, two of them are never equal.
+    pub fn random(rng: &mut Rng) -> Self {
+        Self {
+            src: random_endpoint(rng),
+            dst: random_endpoint(rng),
+        }
+    }
+
+    pub fn fields(&self) -> bench_fields {
+        let (src, dst) = (self.src.ip().octets(), self.dst.ip().octets());
+        let ip = Ipv4Header::new(8 + PAYLOAD.len() as u16, TTL, IpNumber::UDP, src, dst);
+        bench_fields {
+            ttl: TTL,
+            protocol: IpNumber::UDP.0,
+            checksum: ip.expect("a small packet").calc_header_checksum().to_be(),
+            src_be: u32::from_ne_bytes(src),
+            dst_be: u32::from_ne_bytes(dst),
+            sport_be: self.src.port().to_be(),
+            dport_be: self.dst.port().to_be(),
+        }
+    }
+
+    pub fn baseline_key(&self) -> baseline_key {
+        let fields = self.fields();
+        baseline_key {
+            src_be: fields.src_be,
+            dst_be: fields.dst_be,
+            ports_be: bytemuck::cast([fields.sport_be, fields.dport_be]),
+            protocol: fields.protocol.into(),
+        }
+    }
+}
+
+/// Every flow equally often, in random order.
+pub(super) fn sequence(flows: &[Flow], rng: &mut Rng) -> Vec<bench_fields> {
+    let length = LEAST_SEQUENCE.next_multiple_of(flows.len());
+    let mut sequence: Vec<_> = flows
+        .iter()
+        .cycle()
+        .take(length)
+        .map(Flow::fields)
+        .collect();
+    rng.shuffle(&mut sequence);
+    sequence
+}

@@ -1,0 +1,123 @@
+//! The BPF programs that benchmarks need: a driver, and the baselines.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use bytemuck::Pod;
+use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys as bpf};
+
+use crate::kernel::{Jump, Program};
+use crate::layout::{
+    baseline_key, baseline_rule, baseline_service, baseline_session, bench_cursor, bench_fields,
+};
+use crate::{Array, Dataplane, Error, Result, Verdict};
+
+static DRIVER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/driver.bpf.o"));
+static BASELINE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/baseline.bpf.o"));
+
+/// Runs an XDP program on one frame again and again, each time with the next flow of a sequence.
+pub struct Driver {
+    program: Program,
+    _subject: Jump,
+    frame: Vec<u8>,
+}
+
+impl Driver {
+    /// `sequence` holds `bench_fields`, and `frame` is what they are written into.
+    pub fn new(
+        dataplane: &Dataplane,
+        subject: &Program,
+        frame: &[u8],
+        sequence: &Array,
+    ) -> Result<Self> {
+        assert_eq!(sequence.element_size(), size_of::<bench_fields>());
+        let cursor = bench_cursor {
+            next: 0,
+            count: sequence.count() as u32,
+        };
+        let cursor = dataplane.array_of(&[cursor])?;
+        let jump = Jump::new()?;
+        jump.point_to(subject)?;
+        let maps = [
+            ("cursor", cursor.fd()),
+            ("sequence", sequence.fd()),
+            ("subject", jump.as_fd()),
+        ];
+        let program = Program::load("driver", DRIVER, "driver", &[], &maps)?;
+        Ok(Self {
+            program,
+            _subject: jump,
+            frame: frame.to_vec(),
+        })
+    }
+
+    /// Runs the next `packets` of the sequence. Gives the last verdict, and the time for all.
+    pub fn run(&self, packets: u32) -> Result<(Verdict, Duration)> {
+        // The kernel's own figure is a mean in whole nanoseconds, which is too coarse.
+        let start = Instant::now();
+        let (verdict, _) = self.program.run(&mut self.frame.clone(), packets)?;
+        Ok((verdict, start.elapsed()))
+    }
+}
+
+/// A program that only returns.
+pub fn empty() -> Result<Program> {
+    Program::load("empty", DRIVER, "empty", &[], &[])
+}
+
+/// A preallocated hash map with room for `capacity` entries, which holds `value` under each key.
+fn hash_map<V: Pod>(capacity: usize, keys: &[baseline_key], value: V) -> Result<MapHandle> {
+    let options = bpf::bpf_map_create_opts {
+        sz: size_of::<bpf::bpf_map_create_opts>() as _,
+        ..Default::default()
+    };
+    let (key_size, value_size) = (size_of::<baseline_key>() as u32, size_of::<V>() as u32);
+    let fill = || {
+        let name = Some("tp_baseline");
+        let map = MapHandle::create(
+            MapType::Hash,
+            name,
+            key_size,
+            value_size,
+            capacity as u32,
+            &options,
+        )?;
+        if !keys.is_empty() {
+            let (count, values) = (keys.len() as u32, vec![value; keys.len()]);
+            let (keys, values) = (bytemuck::cast_slice(keys), bytemuck::cast_slice(&values));
+            map.update_batch(keys, values, count, MapFlags::ANY, MapFlags::ANY)?;
+        }
+        Ok(map)
+    };
+    fill().map_err(|error: libbpf_rs::Error| Error::System {
+        what: "fill the baseline's hash map".into(),
+        cause: std::io::Error::other(error),
+    })
+}
+
+/// The baseline firewall, which drops these flows.
+pub fn baseline_firewall(flows: &[baseline_key]) -> Result<Program> {
+    let rules = hash_map(flows.len(), flows, baseline_rule { hits: 0, drops: 1 })?;
+    Program::load(
+        "baseline",
+        BASELINE,
+        "firewall",
+        &[],
+        &[("rules", rules.as_fd())],
+    )
+}
+
+/// The baseline balancer, with one service, and room for `sessions` sessions.
+pub fn baseline_balancer(
+    key: baseline_key,
+    service: baseline_service,
+    sessions: usize,
+) -> Result<Program> {
+    let services = hash_map(1, &[key], service)?;
+    let sessions = hash_map::<baseline_session>(2 * sessions, &[], bytemuck::Zeroable::zeroed())?;
+    let maps = [
+        ("services", services.as_fd()),
+        ("sessions", sessions.as_fd()),
+    ];
+    Program::load("baseline", BASELINE, "balancer", &[], &maps)
+}
