@@ -2,5 +2,6 @@
 //!
 //! This crate is a part of the `twinpath` program, and no interface for others.
 
+pub mod demo;
 pub mod functions;
 pub mod table;

@@ -18,6 +18,13 @@ pub struct Args {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Watch a firewall and a load balancer change engines under traffic; needs root
+    Demo {
+        /// For how long traffic flows, 4 to 120
+        #[arg(long, value_name = "N", default_value_t = 18)]
+        #[arg(value_parser = clap::value_parser!(u64).range(4..=120))]
+        seconds: u64,
+    },
     /// Run an instance in the foreground, until SIGTERM or Ctrl-C
     Run {
         #[command(flatten)]

@@ -52,6 +52,7 @@ fn print_json(out: &mut impl Write, value: &impl Serialize) -> Result<()> {
 fn execute(command: Command) -> Result<()> {
     let out = &mut io::stdout();
     match command {
+        Command::Demo { seconds } => twinpath_bench::demo::edge(seconds)?,
         Command::Run { file } => {
             let config = load(&file.config)?;
             log::start();

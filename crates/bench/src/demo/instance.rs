@@ -1,0 +1,130 @@
+//! `twinpath run`, as a child process in a namespace.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+use std::{env, process};
+
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use tempfile::TempDir;
+use twinpath_lab::{Namespace, Process, Signal, scaled};
+use twinpath_runtime::control::Client;
+
+use super::interrupt::{Interrupt, Interrupted};
+use super::screen::Closed;
+
+/// To start or to stop, on a machine that is busy with other things.
+const PATIENCE: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// Where root's instances have their socket and their lock.
+const CONTROL_FOLDER: &str = "/run/twinpath";
+const CONFIG_FILE: &str = "twinpath.toml";
+const LOG_FILE: &str = "log";
+
+/// A running instance. Dropping it stops it, and removes its files.
+pub struct Instance {
+    pub name: String,
+    pub control: Client,
+    process: Process,
+    folder: TempDir,
+}
+
+impl Instance {
+    /// Runs `config`, which has no `name`, and calls `work` once packets are handled. An error that
+    /// may be the instance's comes with its log.
+    pub fn with(
+        namespace: &Namespace,
+        config: &str,
+        interrupt: &Interrupt,
+        work: impl FnOnce(&Self) -> Result<()>,
+    ) -> Result<()> {
+        let mut instance = Self::spawn(namespace, config)?;
+        instance
+            .wait_until_ready(interrupt)
+            .and_then(|()| work(&instance))
+            .and_then(|()| instance.stop())
+            .map_err(|error| instance.explain(error))
+    }
+
+    fn spawn(namespace: &Namespace, config: &str) -> Result<Self> {
+        // The process id alone could be that of a demo in another container.
+        let name = format!("demo-{}-{:04x}", process::id(), fastrand::u16(..));
+        let folder = tempfile::Builder::new()
+            .prefix("twinpath-demo-")
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir()
+            .map_err(|e| anyhow!("{e}\nhelp: set TMPDIR to a folder that can be written"))
+            .context("cannot make a temporary folder")?;
+        let path = folder.path().join(CONFIG_FILE);
+        fs::write(&path, format!("name = \"{name}\"\n\n{config}"))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+
+        let mut command = namespace.command(env::current_exe()?);
+        command
+            .args(["run", "-c"])
+            .arg(path)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(File::create(folder.path().join(LOG_FILE))?)
+            // A terminal signals its whole group, and the demo alone decides when this stops.
+            .process_group(0);
+        Ok(Self {
+            control: Client::new(&name),
+            name,
+            process: Process::spawn(&mut command)?,
+            folder,
+        })
+    }
+
+    fn wait_until_ready(&mut self, interrupt: &Interrupt) -> Result<()> {
+        let deadline = Instant::now() + scaled(PATIENCE);
+        while let Err(error) = self.control.status(0) {
+            interrupt.sleep_until(Instant::now() + POLL_INTERVAL)?;
+            if let Some(status) = self.process.try_wait()? {
+                bail!("the instance did not start ({status})");
+            }
+            if Instant::now() > deadline {
+                return Err(error.context("the instance did not start in time"));
+            }
+        }
+        Ok(())
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        if self.process.try_wait()?.is_none() {
+            self.process.signal(Signal::SIGTERM)?;
+        }
+        let status = self.process.wait_timeout(PATIENCE);
+        let status = status.context("the instance did not stop")?;
+        ensure!(status.success(), "the instance failed ({status})");
+        Ok(())
+    }
+
+    fn explain(&mut self, error: Error) -> Error {
+        if error.is::<Interrupted>() || error.is::<Closed>() {
+            return error;
+        }
+        let ending = match self.stop() {
+            Ok(()) => String::new(),
+            Err(failure) => format!("{failure:#}"),
+        };
+        let log = fs::read(self.folder.path().join(LOG_FILE)).unwrap_or_default();
+        let log = String::from_utf8_lossy(&log);
+        anyhow!("{error:#}\n\nThe instance's log:\n{log}{ending}")
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        // All else that it has set up goes with the namespace, so it may as well end at once.
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+        for kind in ["sock", "lock"] {
+            let file = format!("{}.{kind}", self.name);
+            let _ = fs::remove_file(Path::new(CONTROL_FOLDER).join(file));
+        }
+    }
+}

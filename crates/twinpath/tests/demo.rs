@@ -1,0 +1,214 @@
+//! `twinpath demo`, as a new user meets it: no other program, and an empty folder.
+
+use std::fs::{self, Permissions};
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{ChildStdout, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{kill, killpg};
+use nix::unistd::{Pid, geteuid};
+use tempfile::TempDir;
+use twinpath_lab::{Process, Signal, require_root};
+use twinpath_runtime::control::Client;
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_twinpath");
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Longer than [`PATIENCE`], so a demo that does not stop when told to is noticed.
+const LONG: &str = "120";
+const NOBODY: u32 = 65534;
+
+struct Demo {
+    process: Process,
+    stdout: Option<BufReader<ChildStdout>>,
+    /// Its working folder, and that for temporary files.
+    folder: TempDir,
+    instance: String,
+    instance_pid: Pid,
+    seen: String,
+}
+
+struct Ending {
+    code: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl Demo {
+    /// Returns once traffic has flowed for a second.
+    fn start(seconds: &str) -> Result<Self> {
+        let folder = tempfile::tempdir()?;
+        let mut process = Process::spawn(
+            Command::new(PROGRAM)
+                .args(["demo", "--seconds", seconds])
+                .env("PATH", "")
+                .env("TMPDIR", folder.path())
+                .current_dir(folder.path())
+                .process_group(0)
+                .stdout(Stdio::piped())
+                .stderr(Stdio::piped()),
+        )?;
+        let mut stdout = BufReader::new(process.stdout.take().unwrap());
+        let mut seen = String::new();
+        while !seen.contains(" 1s ") {
+            if stdout.read_line(&mut seen)? == 0 {
+                let stderr = io::read_to_string(process.stderr.take().unwrap())?;
+                panic!("the demo ended early:\n{seen}{stderr}");
+            }
+        }
+        let name = seen.lines().find_map(|line| line.split_once("--name "));
+        let instance = name.context("no instance is named")?.1.to_owned();
+        let instance_pid = Pid::from_raw(Client::new(&instance).status(0)?.pid as i32);
+        let demo = Self {
+            process,
+            stdout: Some(stdout),
+            folder,
+            instance,
+            instance_pid,
+            seen,
+        };
+        assert_eq!(demo.traces()?.len(), 4, "{:?}", demo.traces()?);
+        Ok(demo)
+    }
+
+    /// Its temporary folder, and its instance's socket, lock and process.
+    fn traces(&self) -> Result<Vec<String>> {
+        let mut paths = vec![
+            format!("/run/twinpath/{}.sock", self.instance),
+            format!("/run/twinpath/{}.lock", self.instance),
+            format!("/proc/{}", self.instance_pid),
+        ];
+        paths.retain(|path| Path::new(path).exists());
+        for entry in fs::read_dir(&self.folder)? {
+            paths.push(entry?.path().display().to_string());
+        }
+        Ok(paths)
+    }
+
+    /// Waits for its end, which must leave nothing.
+    fn end(mut self) -> Result<Ending> {
+        let code = self.process.wait_timeout(PATIENCE)?.code();
+        assert_eq!(self.traces()?, [""; 0]);
+        if let Some(stdout) = &mut self.stdout {
+            stdout.read_to_string(&mut self.seen)?;
+        }
+        Ok(Ending {
+            code,
+            stdout: self.seen,
+            stderr: io::read_to_string(self.process.stderr.take().unwrap())?,
+        })
+    }
+}
+
+#[test]
+fn two_demos_pass_side_by_side() -> Result<()> {
+    require_root!();
+    // The first must still run once the second has started.
+    for demo in [Demo::start("8")?, Demo::start("4")?] {
+        let end = demo.end()?;
+        let text = end.stdout + &end.stderr;
+        assert_eq!(end.code, Some(0), "{text}");
+        assert_eq!(text.matches("\n  ok  ").count(), 6, "{text}");
+        for row in ["2s  user", "3s  kernel", "4s  user"] {
+            assert!(text.contains(row), "{text}");
+        }
+        assert!(text.lines().all(|line| line.len() <= 80), "{text}");
+        assert!(!text.contains('\x1b'), "colour in a pipe: {text}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_signal_leaves_nothing() -> Result<()> {
+    require_root!();
+    for (signal, whole_group) in [
+        (Signal::SIGINT, false),
+        (Signal::SIGINT, true),
+        (Signal::SIGTERM, false),
+    ] {
+        let mut demo = Demo::start(LONG)?;
+        match whole_group {
+            true => killpg(Pid::from_raw(demo.process.id() as i32), signal)?,
+            false => demo.process.signal(signal)?,
+        }
+        let end = demo.end()?;
+        assert_eq!(end.code, Some(1));
+        assert!(end.stderr.contains("interrupted"), "{}", end.stderr);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_closed_pipe_leaves_nothing() -> Result<()> {
+    require_root!();
+    let mut demo = Demo::start(LONG)?;
+    demo.stdout = None;
+    let end = demo.end()?;
+    assert_eq!((end.code, end.stderr.as_str()), (Some(1), ""));
+    Ok(())
+}
+
+#[test]
+fn a_killed_instance_fails_the_demo_and_leaves_nothing() -> Result<()> {
+    require_root!();
+    let demo = Demo::start(LONG)?;
+    kill(demo.instance_pid, Signal::SIGKILL)?;
+    let end = demo.end()?;
+    assert_eq!(end.code, Some(1));
+    for part in ["The instance's log", "` is running", "SIGKILL"] {
+        assert!(end.stderr.contains(part), "{}", end.stderr);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_firewall_that_lets_the_flood_in_fails_the_demo() -> Result<()> {
+    require_root!();
+    let demo = Demo::start("8")?;
+    let private = fs::read_dir(&demo.folder)?.next().unwrap()?.path();
+    let file = private.join("twinpath.toml");
+    let config = fs::read_to_string(&file)?.replace("drop from", "allow from");
+    fs::write(&file, config)?;
+    Client::new(&demo.instance).reload()?;
+
+    let end = demo.end()?;
+    let text = end.stdout + &end.stderr;
+    assert_eq!(end.code, Some(1), "{text}");
+    assert!(text.contains("FAIL  no flood reached a backend"), "{text}");
+    assert!(text.contains("The instance's log"), "{text}");
+    Ok(())
+}
+
+#[test]
+fn without_root_it_says_to_use_sudo() -> Result<()> {
+    let mut command = Command::new(PROGRAM);
+    let folder = tempfile::tempdir()?;
+    if geteuid().is_root() {
+        // The build may lie where other users cannot reach. A child makes the copy, as another
+        // test's fork could hold our descriptor open, and a file being written cannot be run.
+        fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
+        let copy = folder.path().join("twinpath");
+        let copied = Command::new("install").arg(PROGRAM).arg(&copy).status()?;
+        assert!(copied.success());
+        command = Command::new(copy);
+        command.uid(NOBODY).gid(NOBODY);
+    }
+    let output = command.arg("demo").output()?;
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(1), 0));
+    assert!(String::from_utf8(output.stderr)?.contains("sudo"));
+    Ok(())
+}
+
+#[test]
+fn seconds_out_of_bounds_are_a_wrong_call() -> Result<()> {
+    for seconds in ["0", "121"] {
+        let args = ["demo", "--seconds", seconds];
+        let output = Command::new(PROGRAM).args(args).output()?;
+        assert_eq!(output.status.code(), Some(2));
+        assert!(String::from_utf8(output.stderr)?.contains("4..=120"));
+    }
+    Ok(())
+}
