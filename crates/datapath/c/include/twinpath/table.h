@@ -134,10 +134,13 @@ tp_inline bool tp_record_copy(struct tp_record *record, struct tp_record *copy)
 	return !(control & TP_BUSY) && tp_control_same(control, tp_load_ordered(&record->control));
 }
 
-/* Finds the one record that has this key, alive or expired. */
-tp_inline bool tp_table_find(struct tp_ctx *ctx, const struct tp_table *table,
-			     const struct tp_flow *key, const struct tp_place *place,
-			     struct tp_hit *hit)
+/*
+ * Finds the one record that has this key and is alive at `now`. A dead one does not end the search:
+ * a record that was freed after its slot was read still has its key, and so may its successor.
+ */
+tp_inline bool tp_table_get(struct tp_ctx *ctx, const struct tp_table *table,
+			    const struct tp_flow *key, const struct tp_place *place, u32 now,
+			    struct tp_hit *hit)
 {
 	struct tp_bucket *bucket = table->bucket(ctx, place->bucket);
 
@@ -157,18 +160,19 @@ tp_inline bool tp_table_find(struct tp_ctx *ctx, const struct tp_table *table,
 		if (!record || !tp_record_copy(record, &hit->record))
 			continue;
 		found = table->key(&hit->record, hit->side);
-		if (tp_likely(tp_flow_equal(&found, key)))
+		if (tp_likely(tp_flow_equal(&found, key) &&
+			      tp_control_expiry(hit->record.control) > now))
 			return true;
 	}
 	return false;
 }
 
-tp_inline bool tp_table_get(struct tp_ctx *ctx, const struct tp_table *table,
-			    const struct tp_flow *key, const struct tp_place *place, u32 now,
-			    struct tp_hit *hit)
+/* Finds the one record that has this key, alive or expired. */
+tp_inline bool tp_table_find(struct tp_ctx *ctx, const struct tp_table *table,
+			     const struct tp_flow *key, const struct tp_place *place,
+			     struct tp_hit *hit)
 {
-	return tp_table_find(ctx, table, key, place, hit) &&
-	       tp_control_expiry(hit->record.control) > now;
+	return tp_table_get(ctx, table, key, place, 0, hit);
 }
 
 /* For a function's `find`. */
