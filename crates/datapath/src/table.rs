@@ -55,7 +55,7 @@ pub enum Inserted {
     KeyTaken,
     /// No record could be given up for it.
     Full,
-    /// Another writer holds a bucket, and may be stopped or dead.
+    /// Another writer took the record, or holds a bucket and may be stopped or dead.
     Contended,
 }
 

@@ -7,6 +7,7 @@
 #include "session.h"
 
 #define OPEN_TRIES 8
+#define CONTENDED_TRIES 3
 #define LOWEST_MAPPED_PORT 1024
 
 enum {
@@ -116,6 +117,8 @@ tp_inline enum tp_verdict open_session(struct tp_ctx *ctx, u32 hash, u32 now)
 			s->hit = s->insert.other;
 			return TP_NEXT;
 		}
+		if (result == TP_CONTENDED && i < CONTENDED_TRIES - 1)
+			continue;
 		if (result != TP_CLASH)
 			return tp_drop(ctx, result == TP_FULL ? TABLE_FULL : TABLE_CONTENDED);
 		/* This client port reaches this backend through another service already, and the

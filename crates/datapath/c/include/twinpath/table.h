@@ -384,22 +384,16 @@ tp_inline enum tp_insert_result tp_table_link(struct tp_ctx *ctx, const struct t
 	return TP_INSERTED;
 }
 
-/* Takes a record for `work->draft`, and fills it. */
+/* Takes the record that was picked, and fills it. NULL if another lane was quicker. */
 tp_inline struct tp_record *tp_table_claim(struct tp_ctx *ctx, const struct tp_table *table,
 					   struct tp_insert *work)
 {
 	struct tp_table_head *head = table->head(ctx, 0);
-	struct tp_record *record;
-	/* The time makes a key that is refused look elsewhere when it comes again. */
-	u32 start = (work->place[0].bucket + work->place[0].tag + work->now) * 0x9e3779b1;
+	struct tp_record *record = tp_table_take(ctx, table, &work->other);
 
-	if (!head || !tp_table_pick(ctx, table, start, work->now, &work->other))
-		return NULL;
-	tp_barrier();
-	record = tp_table_take(ctx, table, &work->other);
 	if (!record)
 		return NULL;
-	if (tp_control_expiry(work->other.record.control) > work->now)
+	if (head && tp_control_expiry(work->other.record.control) > work->now)
 		tp_add(&head->evicted, 1);
 	work->index = work->other.index;
 #pragma unroll
@@ -415,17 +409,22 @@ tp_inline enum tp_insert_result tp_table_insert(struct tp_ctx *ctx, const struct
 	enum tp_insert_result result = TP_CONTENDED;
 	struct tp_bucket *low, *high;
 	struct tp_record *record;
-	u32 a, b;
+	u32 start, a, b;
 
 #pragma unroll 2
 	for (u32 side = 0; side < table->sides; side++) {
 		work->key[side] = table->key(&work->draft, side);
 		tp_table_place(ctx, table, &work->key[side], &work->place[side]);
 	}
+	/* The time makes a key that is refused look elsewhere when it comes again. */
+	start = (work->place[0].bucket + work->place[0].tag + work->now) * 0x9e3779b1;
 	/* Before locking, as it may miss the cache many times. */
+	if (!tp_table_pick(ctx, table, start, work->now, &work->other))
+		return TP_FULL;
+	tp_barrier();
 	record = tp_table_claim(ctx, table, work);
 	if (!record)
-		return TP_FULL;
+		return TP_CONTENDED;
 	a = work->place[0].bucket;
 	b = work->place[table->sides - 1].bucket;
 	low = table->bucket(ctx, a < b ? a : b);
