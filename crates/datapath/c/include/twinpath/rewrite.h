@@ -94,14 +94,16 @@ tp_inline void tp_rewrite(struct tp_ctx *ctx, const struct tp_flow *to)
 }
 
 /*
- * Makes an ICMP error that quotes a TCP or UDP packet one about the flow `to`, sent from that
- * flow's destination to its source: RFC 5508 4.2.
+ * Makes an ICMP error that quotes a TCP or UDP packet one about the flow `to`, sent to that flow's
+ * source: RFC 5508 4.2. A sender on the side that the translation hides is hidden too.
  */
 tp_inline void tp_rewrite_icmp_error(struct tp_ctx *ctx, const struct tp_headers *quoted,
 				     const struct tp_flow *to)
 {
 	const struct tp_headers *headers = tp_headers(ctx);
-	struct tp_flow outer = { .src = to->dst, .dst = to->src, .word = headers->flow.word };
+	const struct tp_addr *sender =
+		tp_addr_equal(&quoted->flow.dst, &to->dst) ? &headers->flow.src : &to->dst;
+	struct tp_flow outer = { .src = *sender, .dst = to->src, .word = headers->flow.word };
 	u64 outer_change = tp_readdress(ctx, &outer);
 	u64 quoted_change = tp_rewrite_addresses(ctx, quoted, to);
 	u64 change = tp_rewrite_ports(ctx, quoted, to->word, quoted_change, headers->end);
