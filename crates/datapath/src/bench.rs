@@ -1,7 +1,8 @@
 //! The BPF programs that benchmarks need: a driver, and the baselines.
 
 use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use bytemuck::Pod;
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys as bpf};
@@ -12,12 +13,16 @@ use crate::layout::{
 };
 use crate::{Array, Dataplane, Error, Result, Verdict};
 
+/// The packets that are timed together.
+pub const LAP: usize = crate::layout::BENCH_LAP as usize;
+
 static DRIVER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/driver.bpf.o"));
 static BASELINE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/baseline.bpf.o"));
 
 /// Runs an XDP program on one frame again and again, each time with the next flow of a sequence.
 pub struct Driver {
     program: Program,
+    cursor: Array,
     _subject: Jump,
     frame: Vec<u8>,
 }
@@ -32,8 +37,8 @@ impl Driver {
     ) -> Result<Self> {
         assert_eq!(sequence.element_size(), size_of::<bench_fields>());
         let cursor = bench_cursor {
-            next: 0,
             count: sequence.count() as u32,
+            ..bytemuck::Zeroable::zeroed()
         };
         let cursor = dataplane.array_of(&[cursor])?;
         let jump = Jump::new()?;
@@ -46,17 +51,30 @@ impl Driver {
         let program = Program::load("driver", DRIVER, "driver", &[], &maps)?;
         Ok(Self {
             program,
+            cursor,
             _subject: jump,
             frame: frame.to_vec(),
         })
     }
 
-    /// Runs the next `packets` of the sequence. Gives the last verdict, and the time for all.
-    pub fn run(&self, packets: u32) -> Result<(Verdict, Duration)> {
-        // The kernel's own figure is a mean in whole nanoseconds, which is too coarse.
-        let start = Instant::now();
-        let (verdict, _) = self.program.run(&mut self.frame.clone(), packets)?;
-        Ok((verdict, start.elapsed()))
+    /// Runs the next `packets` of the sequence, and gives the last verdict.
+    pub fn run(&self, packets: u32) -> Result<Verdict> {
+        self.program.run(&mut self.frame.clone(), packets)
+    }
+
+    /// Runs the next `laps` times [`LAP`] packets, and gives the time of each lap.
+    ///
+    /// The clock is read inside the run: the system call waits for RCU before and after it, and
+    /// the kernel's own figure is a mean in whole nanoseconds.
+    pub fn time(&self, laps: usize) -> Result<Vec<Duration>> {
+        const { assert!(std::mem::offset_of!(bench_cursor, packets) == 0) };
+        self.cursor.words()[0].store(0, Ordering::Relaxed);
+        self.run((laps * LAP + 1) as u32)?;
+        let starts = self.cursor.read::<bench_cursor>(0).lap_start_ns;
+        Ok(starts[..=laps]
+            .windows(2)
+            .map(|lap| Duration::from_nanos(lap[1] - lap[0]))
+            .collect())
     }
 }
 

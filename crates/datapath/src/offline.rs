@@ -118,7 +118,7 @@ impl Offline {
             Runner::Kernel { chain, port, .. } => {
                 for packet in packets {
                     port.set_replayed(packet.missing, packet.now_ns);
-                    verdicts.push(chain.head().run(&mut packet.bytes, 1)?.0);
+                    verdicts.push(chain.head().run(&mut packet.bytes, 1)?);
                 }
             }
             Runner::User { chain, lane } => {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
-use twinpath_datapath::bench::{self, Driver};
+use twinpath_datapath::bench::{self, Driver, LAP};
 use twinpath_datapath::kernel::{self, Program};
 use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, bench_fields};
 use twinpath_datapath::user::{self, BATCH, Buffer, Lane};
@@ -23,10 +23,11 @@ const BASELINE_SAMPLE: usize = 256;
 
 #[derive(Clone, Copy)]
 pub(super) struct Effort {
-    /// The median of these counts.
+    /// How often each contender has its turn.
     pub rounds: usize,
-    /// In a round, after half as many to warm the caches.
-    pub packets: u32,
+    /// In a turn. The first half warm the caches; the median of all the others is the result, so
+    /// a lap that was interrupted does not count.
+    pub laps: usize,
 }
 
 /// Packets of one kind, all of which must get the same verdict.
@@ -46,9 +47,9 @@ struct UserDriver<'a> {
 
 impl UserDriver<'_> {
     /// Without a chain it only writes the packets.
-    fn run(&mut self, chain: Option<&user::Chain>, packets: u32) -> Duration {
+    fn lap(&mut self, chain: Option<&user::Chain>) -> Duration {
         let start = Instant::now();
-        for _ in 0..packets as usize / BATCH {
+        for _ in 0..LAP / BATCH {
             for (chunk, fields) in self.memory.chunks_exact_mut(CHUNK).zip(&mut self.sequence) {
                 let at = HEADROOM + BENCH_FIELDS_OFFSET as usize;
                 chunk[at..][..size_of_val(fields)].copy_from_slice(bytemuck::bytes_of(fields));
@@ -70,9 +71,9 @@ impl UserDriver<'_> {
     }
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+fn ns_per_packet(mut laps: Vec<Duration>) -> f64 {
+    laps.sort();
+    laps[laps.len() / 2].as_nanos() as f64 / LAP as f64
 }
 
 impl Bench<'_> {
@@ -149,42 +150,33 @@ impl Bench<'_> {
         kernel.run(sequence.len() as u32)?;
         for _ in 0..BASELINE_SAMPLE {
             ensure!(
-                baseline.run(1)?.0 == traffic.verdict,
+                baseline.run(1)? == traffic.verdict,
                 "the baseline gave a wrong verdict"
             );
         }
         // Each reads the sequence at a place of its own, or one would warm the cache for the next.
         native.sequence.nth(sequence.len() / 2);
 
-        let Effort { rounds, packets } = self.effort;
-        let per_packet = |time: Duration| time.as_nanos() as f64 / f64::from(packets);
-        let in_xdp = |driver: &Driver| -> Result<f64> {
-            driver.run(packets / 2)?;
-            Ok(per_packet(driver.run(packets)?.1))
-        };
-        let mut in_user = |chain| {
-            native.run(chain, packets / 2);
-            per_packet(native.run(chain, packets))
-        };
-        let mut times: [Vec<f64>; 5] = Default::default();
+        let Effort { rounds, laps } = self.effort;
+        let mut in_user = |chain| (0..laps).map(|_| native.lap(chain)).collect();
+        let mut times: [Vec<Duration>; 5] = Default::default();
         for _ in 0..rounds {
             let round = [
-                in_xdp(&empty)?,
-                in_xdp(&baseline)?,
-                in_xdp(&kernel)?,
+                empty.time(laps)?,
+                baseline.time(laps)?,
+                kernel.time(laps)?,
                 in_user(None),
                 in_user(Some(user)),
             ];
-            times
-                .iter_mut()
-                .zip(round)
-                .for_each(|(times, time)| times.push(time));
+            for (times, turn) in times.iter_mut().zip(round) {
+                times.extend(&turn[laps / 2..]);
+            }
         }
         ensure!(
             self.others(traffic.verdict) == others,
             "an engine gave a wrong verdict"
         );
-        let [empty, baseline, kernel, writing, user] = times.map(median);
+        let [empty, baseline, kernel, writing, user] = times.map(ns_per_packet);
         Ok([baseline - empty, kernel - empty, user - writing])
     }
 }

@@ -64,16 +64,16 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
     let (effort, large, usual) = match options.quick {
         true => (
             Effort {
-                rounds: 3,
-                packets: 1 << 16,
+                rounds: 1,
+                laps: 16,
             },
             10_000,
             &ENTRIES[..3],
         ),
         false => (
             Effort {
-                rounds: 9,
-                packets: 1 << 19,
+                rounds: 5,
+                laps: 200,
             },
             1_000_000,
             &ENTRIES[..],

@@ -129,6 +129,7 @@ TP_SECTION("xdp") int balancer(struct xdp_md *md)
 			return XDP_PASS;
 		to = &opened;
 	}
+	tp_opaque(to);
 	now = bpf_ktime_get_coarse_ns() >> 30;
 	if (to->seen != now)
 		to->seen = now;

@@ -17,9 +17,15 @@ struct bench_fields {
 	u16 dport_be;
 };
 
+/* The driver reads the clock once in this many packets. */
+#define BENCH_LAP 4096
+#define BENCH_MAX_LAPS 256
+
 struct bench_cursor {
+	u64 packets; /* of this run */
 	u32 next;
 	u32 count;
+	u64 lap_start_ns[BENCH_MAX_LAPS];
 };
 
 /* The baselines' key: as short as a 5-tuple can be, since the kernel hashes every byte of it. */

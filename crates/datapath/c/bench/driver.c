@@ -6,6 +6,8 @@
 
 char tp_license[] TP_SECTION("license") = "Dual MIT/GPL";
 
+TP_HELPER(ktime_get_ns, u64, void);
+
 TP_ARRAY(cursor, struct bench_cursor);
 TP_ARRAY(sequence, struct bench_fields);
 TP_MAP(subject, BPF_MAP_TYPE_PROG_ARRAY, 4);
@@ -21,6 +23,8 @@ TP_SECTION("xdp") int driver(struct xdp_md *md)
 		return XDP_ABORTED;
 	*frame = *fields;
 	at->next = at->next + 1 < at->count ? at->next + 1 : 0;
+	if (tp_unlikely(at->packets++ % BENCH_LAP == 0))
+		at->lap_start_ns[at->packets / BENCH_LAP % BENCH_MAX_LAPS] = bpf_ktime_get_ns();
 	TP_JUMP(md, subject);
 	return XDP_ABORTED;
 }

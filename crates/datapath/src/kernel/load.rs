@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Once;
-use std::time::Duration;
 
 use super::back_edges;
 use libbpf_rs::{AsRawLibbpf, ObjectBuilder, PrintLevel, libbpf_sys as bpf};
@@ -97,8 +96,8 @@ impl Program {
     }
 
     /// Runs an XDP program on `frame`, `repeat` times over, with no interface. Gives the last
-    /// verdict and the mean time of a run, and leaves in `frame` what the program made of it.
-    pub fn run(&self, frame: &mut Vec<u8>, repeat: u32) -> Result<(Verdict, Duration)> {
+    /// verdict, and leaves in `frame` what the program made of it.
+    pub fn run(&self, frame: &mut Vec<u8>, repeat: u32) -> Result<Verdict> {
         let mut output = [0; 4096];
         let mut options = bpf::bpf_test_run_opts {
             sz: size_of::<bpf::bpf_test_run_opts>() as _,
@@ -114,13 +113,12 @@ impl Program {
         check(result, || "run a BPF program on a frame".into())?;
         frame.clear();
         frame.extend_from_slice(&output[..options.data_size_out as usize]);
-        let verdict = match options.retval {
+        Ok(match options.retval {
             bpf::XDP_PASS => Verdict::Linux,
             bpf::XDP_TX => Verdict::Bounce,
             bpf::XDP_REDIRECT => Verdict::Redirect,
             _ => Verdict::Drop,
-        };
-        Ok((verdict, Duration::from_nanos(options.duration.into())))
+        })
     }
 }
 
