@@ -7,3 +7,4 @@
 
 pub mod n4;
 pub mod rules;
+pub mod smf;

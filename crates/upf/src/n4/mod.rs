@@ -1,5 +1,332 @@
-//! The UPF's end of N4, Sxa and Sxb, with no I/O.
+//! The UPF's end of N4, Sxa and Sxb, with no I/O. Clause numbers are those of TS 29.244.
+//!
+//! Give a [`Node`] each datagram and each [`Event`], and call [`Node::tick`] when its
+//! [`Node::deadline`] comes. After any of these, send what [`Node::outgoing`] yields from the
+//! socket on port 8805.
 
+mod cache;
+mod counters;
+mod draft;
+mod edit;
+mod flows;
+mod meter;
+mod peer;
+mod pfd;
 mod plane;
+mod report;
+mod request;
+mod session;
+mod settings;
+mod store;
 
+use std::hash::{BuildHasher, RandomState};
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant, SystemTime};
+
+use twinpath_pfcp::ie::{self, RecoveryTimeStamp};
+use twinpath_pfcp::{Builder, Cause, Error, HeaderError, Message, MessageType as Kind};
+
+pub use counters::Counters;
+pub use peer::PeerInfo;
 pub use plane::{Buffered, Count, Event, Marks, NoResources, Seid, Usage, UserPlane, Watch};
+pub use session::{SessionInfo, StaticError};
+pub use settings::{Network, Settings};
+pub use twinpath_pfcp::ie::Addresses;
+
+/// Replies to hosts without an association: one in each interval, after a burst.
+const STRANGER_INTERVAL: Duration = Duration::from_millis(10);
+const STRANGER_BURST: u32 = 100;
+/// Timers of each kind that one tick serves, so that requests need not wait for a million.
+const TIMERS_PER_TICK: usize = 256;
+
+/// A datagram to send.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Datagram {
+    /// Its destination.
+    pub to: SocketAddr,
+    /// The local address to send it from.
+    pub from: IpAddr,
+    /// Its payload.
+    pub bytes: Vec<u8>,
+}
+
+/// An application in the [`Settings`] that no session could hold.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("application {0:?} is too large: {why}", why = flows::TOO_MANY)]
+pub struct ApplicationTooLarge(pub String);
+
+struct Request<'a> {
+    from: SocketAddr,
+    local: IpAddr,
+    message: Message<'a>,
+}
+
+struct Clock {
+    start: Instant,
+    /// `start` as a time stamp.
+    epoch: u32,
+    now: Instant,
+}
+
+impl Clock {
+    fn advance(&mut self, now: Instant) {
+        self.now = self.now.max(now);
+    }
+
+    fn second(&self) -> meter::Second {
+        (self.now - self.start).as_secs() as meter::Second
+    }
+}
+
+/// A UPF as SMFs see it.
+pub struct Node<P> {
+    settings: Settings,
+    plane: P,
+    recovery: RecoveryTimeStamp,
+    applications: flows::Applications,
+    clock: Clock,
+    peers: peer::Peers,
+    store: store::Store,
+    cache: cache::Cache,
+    requests: request::Requests,
+    /// When the replies that strangers have had will be paid for.
+    strangers_paid: Instant,
+    outgoing: Vec<Datagram>,
+    counters: Counters,
+}
+
+type Handler<P> = fn(&mut Node<P>, &Request, &mut Builder) -> Result<(), Error>;
+
+impl<P: UserPlane> Node<P> {
+    /// `wall` is the time of day at `now`, for the times in usage reports.
+    pub fn new(
+        settings: Settings,
+        plane: P,
+        now: Instant,
+        wall: SystemTime,
+    ) -> Result<Self, ApplicationTooLarge> {
+        let applications = settings.applications.iter().map(|(id, flows)| {
+            let filters = flows::expand(flows).ok_or_else(|| ApplicationTooLarge(id.clone()))?;
+            Ok((id.as_bytes().into(), filters))
+        });
+        Ok(Self {
+            applications: applications.collect::<Result<_, _>>()?,
+            recovery: RecoveryTimeStamp(ie::time_stamp(settings.recovery)),
+            settings,
+            plane,
+            clock: Clock {
+                start: now,
+                epoch: ie::time_stamp(wall),
+                now,
+            },
+            peers: Default::default(),
+            store: Default::default(),
+            cache: Default::default(),
+            requests: request::Requests::new(RandomState::new().hash_one(()) as u32),
+            strangers_paid: now,
+            outgoing: Vec::new(),
+            counters: Counters::default(),
+        })
+    }
+
+    /// The data path.
+    pub fn plane(&self) -> &P {
+        &self.plane
+    }
+
+    /// The data path. Its sessions and watches are the node's to change.
+    pub fn plane_mut(&mut self) -> &mut P {
+        &mut self.plane
+    }
+
+    /// Totals of messages and refusals.
+    pub fn counters(&self) -> &Counters {
+        &self.counters
+    }
+
+    /// Takes the datagrams that are to be sent, in order.
+    pub fn outgoing(&mut self) -> impl Iterator<Item = Datagram> {
+        self.outgoing.drain(..)
+    }
+
+    /// When `tick` is next due. Every call that takes a time can change it.
+    pub fn deadline(&self) -> Option<Instant> {
+        let usage = self.store.earliest();
+        let usage = usage.map(|(second, _)| self.clock.start + Duration::from_secs(second.into()));
+        let heartbeat = self.peers.next_heartbeat(self.settings.heartbeat);
+        [usage, heartbeat, self.requests.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// Does a bounded share of what is due. If more is, the deadline stays in the past.
+    pub fn tick(&mut self, now: Instant) {
+        self.clock.advance(now);
+        self.cache.trim(now);
+        for _ in 0..TIMERS_PER_TICK {
+            let due = self
+                .store
+                .earliest()
+                .filter(|&(at, _)| at <= self.clock.second());
+            if let Some((_, seid)) = due {
+                self.review_usage(seid, false);
+            }
+            if !self.retransmit() && due.is_none() {
+                break;
+            }
+        }
+        self.send_heartbeats();
+        self.work_off_backlogs();
+    }
+
+    /// Takes a datagram that `from` sent to our address `local`.
+    pub fn receive(&mut self, from: SocketAddr, local: IpAddr, mut datagram: &[u8], now: Instant) {
+        self.clock.advance(now);
+        if !self.settings.allows(from.ip()) {
+            self.counters.forbidden += 1;
+            return;
+        }
+        loop {
+            match Message::parse(datagram) {
+                Ok((message, rest)) => {
+                    self.dispatch(&Request {
+                        from,
+                        local,
+                        message,
+                    });
+                    self.peers.heard(from, self.clock.now);
+                    datagram = rest;
+                }
+                Err(error) => break self.malformed(from, local, error),
+            }
+            if datagram.is_empty() {
+                break;
+            }
+        }
+        self.work_off_backlogs();
+    }
+
+    fn work_off_backlogs(&mut self) {
+        for peer in self.peers.with_backlog() {
+            self.work_off_backlog(peer);
+        }
+    }
+
+    fn malformed(&mut self, from: SocketAddr, local: IpAddr, error: HeaderError) {
+        self.counters.malformed += 1;
+        // Two nodes that answered each other's answers would never stop.
+        match error {
+            HeaderError::Version { kind, sequence } if kind != Kind::VERSION_NOT_SUPPORTED => {
+                let reply = Builder::new(Kind::VERSION_NOT_SUPPORTED, None, sequence);
+                self.reply_sparingly(from, local, reply.finish());
+            }
+            _ => {}
+        }
+    }
+
+    fn dispatch(&mut self, request: &Request) {
+        counters::count(&mut self.counters.received, request.message.kind.0);
+        let handler: Handler<P> = match request.message.kind {
+            Kind::HEARTBEAT_REQUEST => return self.heartbeat(request),
+            Kind::HEARTBEAT_RESPONSE | Kind::SESSION_REPORT_RESPONSE => {
+                return self.answered(request);
+            }
+            Kind::ASSOCIATION_SETUP_REQUEST => Self::set_up,
+            Kind::ASSOCIATION_UPDATE_REQUEST => Self::update,
+            Kind::ASSOCIATION_RELEASE_REQUEST => Self::release,
+            Kind::PFD_MANAGEMENT_REQUEST => Self::manage_pfds,
+            Kind::SESSION_ESTABLISHMENT_REQUEST => Self::establish,
+            Kind::SESSION_MODIFICATION_REQUEST => Self::modify,
+            Kind::SESSION_DELETION_REQUEST => Self::delete,
+            Kind::SESSION_SET_DELETION_REQUEST => |_, _, _| {
+                Err(Error::new(
+                    Cause::NOT_SUPPORTED,
+                    "sessions are not kept in sets",
+                ))
+            },
+            _ => return self.counters.unexpected += 1,
+        };
+        self.serve(request, handler);
+    }
+
+    /// A handler writes to the response only once it is sure to succeed.
+    fn serve(&mut self, request: &Request, handler: Handler<P>) {
+        let &Request {
+            from,
+            local,
+            message,
+        } = request;
+        let key = self.cache.key(from, message.bytes);
+        if let Some(response) = self.cache.get(key, self.clock.now).map(<[u8]>::to_vec) {
+            self.counters.duplicates += 1;
+            return self.send(from, local, response);
+        }
+        let mut reply = self.start_response(request);
+        let outcome = handler(self, request, &mut reply);
+        if let Err(error) = &outcome {
+            let refusal = format!("{} from {from}: {error}", message.kind);
+            tracing::debug!("refused: {refusal}");
+            counters::count(&mut self.counters.refused, error.cause.0);
+            self.counters.last_refusal = Some(refusal);
+            reply.refusal(error);
+        }
+        let response = reply.finish();
+        if outcome.is_err() && !self.peers.knows(from) {
+            return self.reply_sparingly(from, local, response);
+        }
+        // The same request should succeed once the association is there.
+        if !outcome.is_err_and(|error| error.cause == Cause::NO_ASSOCIATION) {
+            self.cache.insert(key, &response, self.clock.now);
+        }
+        self.send(from, local, response);
+    }
+
+    /// The part of a response that is the same whatever the cause.
+    fn start_response(&self, request: &Request) -> Builder {
+        let Message { kind, sequence, .. } = request.message;
+        let stated = || Some(request.message.ies().ok()?.get::<ie::FSeid>().ok()??.seid);
+        let known = || Some(self.addressed(request).ok()?.2.smf_seid);
+        let seid = match kind {
+            Kind::SESSION_ESTABLISHMENT_REQUEST => stated(),
+            Kind::SESSION_MODIFICATION_REQUEST => known().map(|known| stated().unwrap_or(known)),
+            _ => known(),
+        };
+        let seid = kind.is_for_session().then_some(seid.unwrap_or(0));
+        let mut reply = Builder::new(kind.response(), seid, sequence);
+        if !matches!(
+            kind,
+            Kind::SESSION_MODIFICATION_REQUEST | Kind::SESSION_DELETION_REQUEST
+        ) {
+            reply.put(ie::NodeId::Address(self.settings.identity(request.local)));
+        }
+        if kind == Kind::ASSOCIATION_SETUP_REQUEST {
+            reply.put(self.recovery);
+        }
+        reply
+    }
+
+    fn reply(&mut self, to: SocketAddr, from: IpAddr, bytes: Vec<u8>) {
+        if self.peers.knows(to) {
+            self.send(to, from, bytes);
+        } else {
+            self.reply_sparingly(to, from, bytes);
+        }
+    }
+
+    /// The source of a stranger's datagram may be forged, to aim our replies at a third party.
+    fn reply_sparingly(&mut self, to: SocketAddr, from: IpAddr, bytes: Vec<u8>) {
+        let paid = self.strangers_paid.max(self.clock.now) + STRANGER_INTERVAL;
+        if paid - self.clock.now > STRANGER_INTERVAL * STRANGER_BURST {
+            self.counters.rate_limited += 1;
+        } else {
+            self.strangers_paid = paid;
+            self.send(to, from, bytes);
+        }
+    }
+
+    fn send(&mut self, to: SocketAddr, from: IpAddr, bytes: Vec<u8>) {
+        counters::count(&mut self.counters.sent, bytes[1]);
+        self.outgoing.push(Datagram { to, from, bytes });
+    }
+}

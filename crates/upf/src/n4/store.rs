@@ -1,0 +1,238 @@
+//! The sessions, who owns which TEID and address, and whose timer is next.
+
+use std::cell::Cell;
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
+
+use super::draft::Names;
+use super::meter::{Meter, NEVER, Second};
+use super::peer::PeerId;
+use super::{Seid, Settings};
+use crate::rules::{NetworkIndex, Rules, Tunnel};
+
+pub(super) struct Session {
+    /// Changed by [`Store::set_rules`] alone.
+    pub rules: Rules,
+    pub names: Option<Box<Names>>,
+    /// One for each URR, in their order. A static session has none.
+    pub meters: Box<[Meter]>,
+    /// `None` for a static session.
+    pub peer: Option<PeerId>,
+    pub smf_seid: u64,
+    /// This idle period has had its downlink data report.
+    pub notified: bool,
+    /// It waits in its peer's backlog.
+    pub queued: bool,
+    /// The SMF has set up its association again since it last named the session.
+    pub doubtful: bool,
+    /// No error indication is reported before this.
+    pub quiet_until: Second,
+    deadline: Second,
+}
+
+struct Slot {
+    generation: u32,
+    session: Option<Box<Session>>,
+}
+
+/// An IPv4 address or a /64, and the network on which it must be unique.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Claim {
+    network: NetworkIndex,
+    ipv6: bool,
+    prefix: [u8; 8],
+}
+
+/// Two sessions can have the same address only if the pools of both their networks hold it.
+fn claims(rules: &Rules, settings: &Settings) -> impl Iterator<Item = Claim> {
+    rules.subscriber.addresses().map(|address| Claim {
+        network: settings
+            .network_holding(address, rules.network)
+            .unwrap_or(0),
+        ipv6: address.is_ipv6(),
+        prefix: match address {
+            IpAddr::V4(address) => u64::from(address.to_bits()).to_be_bytes(),
+            IpAddr::V6(address) => ((address.to_bits() >> 64) as u64).to_be_bytes(),
+        },
+    })
+}
+
+/// Something that new rules want, and another session has.
+pub(super) struct Conflict {
+    pub owner: Seid,
+    /// `None` if it is a subscriber's address.
+    pub teid: Option<u32>,
+}
+
+/// The indices hold slots, which are half the size of SEIDs.
+#[derive(Default)]
+pub(super) struct Store {
+    slots: Vec<Slot>,
+    free: VecDeque<u32>,
+    teids: HashMap<u32, u32>,
+    addresses: HashMap<Claim, u32>,
+    /// By a hash of the remote tunnel, which several sessions may send into.
+    tunnels: BTreeSet<(u32, u32)>,
+    deadlines: BTreeSet<(Second, u32)>,
+    secret: RandomState,
+    teids_drawn: Cell<u64>,
+}
+
+impl Store {
+    pub fn len(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    fn seid(&self, slot: u32) -> Seid {
+        let generation = self
+            .slots
+            .get(slot as usize)
+            .map_or(0, |slot| slot.generation);
+        Seid((u64::from(generation) << 32) | u64::from(slot + 1))
+    }
+
+    pub fn get(&self, seid: Seid) -> Option<&Session> {
+        let slot = self.slots.get(seid.slot())?;
+        slot.session
+            .as_deref()
+            .filter(|_| u64::from(slot.generation) == seid.0 >> 32)
+    }
+
+    pub fn get_mut(&mut self, seid: Seid) -> Option<&mut Session> {
+        self.get(seid)?;
+        self.slots[seid.slot()].session.as_deref_mut()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Seid, &Session)> {
+        let slots = self.slots.iter().zip(0..);
+        slots.filter_map(|(slot, at)| Some((self.seid(at), slot.session.as_deref()?)))
+    }
+
+    /// What the next `insert` will return.
+    pub fn next_seid(&self) -> Seid {
+        self.seid(
+            self.free
+                .front()
+                .copied()
+                .unwrap_or(self.slots.len() as u32),
+        )
+    }
+
+    /// Adds a session that has no rules yet.
+    pub fn insert(&mut self, peer: Option<PeerId>, smf_seid: u64) -> Seid {
+        let seid = self.next_seid();
+        if self.free.pop_front().is_none() {
+            self.slots.push(Slot {
+                generation: 0,
+                session: None,
+            });
+        }
+        self.slots[seid.slot()].session = Some(Box::new(Session {
+            rules: Rules::default(),
+            names: None,
+            meters: Box::default(),
+            peer,
+            smf_seid,
+            notified: false,
+            queued: false,
+            doubtful: false,
+            quiet_until: 0,
+            deadline: NEVER,
+        }));
+        seid
+    }
+
+    pub fn remove(&mut self, seid: Seid, settings: &Settings) -> Option<Box<Session>> {
+        let rules = self.set_rules(seid, Rules::default(), settings)?;
+        self.schedule(seid, NEVER);
+        self.free.push_back(seid.slot() as u32);
+        let slot = &mut self.slots[seid.slot()];
+        slot.generation = slot.generation.wrapping_add(1);
+        let mut session = slot.session.take()?;
+        session.rules = rules;
+        Some(session)
+    }
+
+    pub fn conflicts<'a>(
+        &'a self,
+        seid: Seid,
+        rules: &'a Rules,
+        settings: &'a Settings,
+    ) -> impl Iterator<Item = Conflict> {
+        let teids = rules
+            .teids()
+            .map(|teid| (self.teids.get(&teid), Some(teid)));
+        let addresses = claims(rules, settings).map(|claim| (self.addresses.get(&claim), None));
+        teids.chain(addresses).filter_map(move |(slot, teid)| {
+            let owner = self.seid(*slot?);
+            (owner != seid).then_some(Conflict { owner, teid })
+        })
+    }
+
+    /// For rules without conflicts. Returns those that they replace.
+    pub fn set_rules(&mut self, seid: Seid, rules: Rules, settings: &Settings) -> Option<Rules> {
+        let old = std::mem::replace(&mut self.get_mut(seid)?.rules, rules);
+        let slot = seid.slot() as u32;
+        let session = self.slots[seid.slot()].session.as_deref()?;
+        let (new, secret) = (&session.rules, &self.secret);
+        for teid in old.teids() {
+            self.teids.remove(&teid);
+        }
+        self.teids.extend(new.teids().map(|teid| (teid, slot)));
+        for claim in claims(&old, settings) {
+            self.addresses.remove(&claim);
+        }
+        self.addresses
+            .extend(claims(new, settings).map(|claim| (claim, slot)));
+        // A static session has nobody to report an error indication to.
+        if session.peer.is_some() {
+            let key = |tunnel| (tunnel_hash(secret, tunnel), slot);
+            for tunnel in old.fars.iter().filter_map(|far| far.tunnel) {
+                self.tunnels.remove(&key(tunnel));
+            }
+            self.tunnels
+                .extend(new.fars.iter().filter_map(|far| far.tunnel).map(key));
+        }
+        Some(old)
+    }
+
+    /// A TEID that nobody has. It cannot be guessed, and it is in the upper half, as SMFs that
+    /// choose their own count up from 1.
+    pub fn free_teid(&self, also_taken: impl Fn(u32) -> bool) -> u32 {
+        loop {
+            let draw = self.teids_drawn.replace(self.teids_drawn.get() + 1);
+            let teid = self.secret.hash_one(draw) as u32 | (1 << 31);
+            if !self.teids.contains_key(&teid) && !also_taken(teid) {
+                return teid;
+            }
+        }
+    }
+
+    /// The sessions that send into the tunnel, and rarely one that does not.
+    pub fn by_tunnel(&self, tunnel: Tunnel) -> Vec<Seid> {
+        let hash = tunnel_hash(&self.secret, tunnel);
+        let found = self.tunnels.range((hash, 0)..=(hash, u32::MAX));
+        found.map(|&(_, slot)| self.seid(slot)).collect()
+    }
+
+    pub fn schedule(&mut self, seid: Seid, deadline: Second) {
+        let Some(session) = self.get_mut(seid).filter(|it| it.deadline != deadline) else {
+            return;
+        };
+        let old = std::mem::replace(&mut session.deadline, deadline);
+        self.deadlines.remove(&(old, seid.slot() as u32));
+        if deadline != NEVER {
+            self.deadlines.insert((deadline, seid.slot() as u32));
+        }
+    }
+
+    pub fn earliest(&self) -> Option<(Second, Seid)> {
+        let &(deadline, slot) = self.deadlines.first()?;
+        Some((deadline, self.seid(slot)))
+    }
+}
+
+fn tunnel_hash(secret: &RandomState, tunnel: Tunnel) -> u32 {
+    secret.hash_one(tunnel) as u32
+}
