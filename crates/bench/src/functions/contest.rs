@@ -65,7 +65,7 @@ impl UserDriver<'_> {
             });
             self.lane
                 .run(chain, buffers)
-                .for_each(|outcome| drop(black_box(outcome)));
+                .for_each(|outcome| _ = black_box(outcome));
         }
         start.elapsed()
     }

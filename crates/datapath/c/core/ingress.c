@@ -8,6 +8,7 @@ tp_inline enum tp_verdict ingress_act(struct tp_ctx *ctx)
 {
 	enum tp_fault fault = tp_ingress(ctx, tp_length(ctx) + ctx->frame->missing);
 
+	ctx->packet->port = tp_stage(ctx)->port;
 	if (tp_likely(!fault))
 		return TP_NEXT;
 	tp_account_fault(tp_totals(ctx->lane, ctx->packet), fault);

@@ -5,6 +5,8 @@
 #include <twinpath/parse.h>
 #include <twinpath/table.h>
 
+#include "usual.h"
+
 #define TP_MAX_VLANS 2
 /* As long as Linux waits for the rest of an IPv4 packet. */
 #define TP_FRAGMENT_SECONDS 30
@@ -64,6 +66,8 @@ tp_inline int tp_spot_partial_checksum_body(struct tp_ctx *ctx, u64 unused)
 
 	if (!checksum || (headers->flow.protocol != TP_TCP && headers->flow.protocol != TP_UDP))
 		return 0;
+	if (headers->flags & (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT))
+		return 0;
 	pseudo = tp_fold(tp_sum_pseudo_header(&headers->flow, length));
 	if (checksum->value != pseudo)
 		return 0;
@@ -114,30 +118,13 @@ TP_COLD(tp_parse_frame, tp_parse_frame_body);
 /* `length` is what the frame had on the wire. */
 tp_inline enum tp_fault tp_ingress(struct tp_ctx *ctx, u32 length)
 {
-	const struct {
-		struct tp_eth eth;
-		u8 version_length, unused[5];
-		union {
-			u16 ipv4_fragment_be;
-			u8 ipv6_next;
-		} TP_WIRE;
-	} TP_WIRE *peek = tp_data(ctx, 0, sizeof(*peek));
-	struct tp_headers *headers = tp_headers(ctx);
-	enum tp_fault fault;
+	if (!tp_parse_usual(ctx, length)) {
+		enum tp_fault fault = tp_parse_frame(ctx, length);
 
-	ctx->packet->port = tp_stage(ctx)->port;
-	/* The same parser, inlined for the usual frames, where it is left with fixed offsets. */
-	if (tp_likely(peek && peek->eth.type_be == tp_be16(TP_ETH_IPV4) &&
-		      peek->version_length == 0x45 &&
-		      !(peek->ipv4_fragment_be & ~tp_be16(TP_IPV4_DONT_FRAGMENT))))
-		fault = tp_parse_ip(ctx, headers, 4, sizeof(struct tp_eth), length);
-	else if (peek && peek->eth.type_be == tp_be16(TP_ETH_IPV6) &&
-		 (peek->ipv6_next == TP_TCP || peek->ipv6_next == TP_UDP))
-		fault = tp_parse_ip(ctx, headers, 6, sizeof(struct tp_eth), length);
-	else
-		fault = tp_parse_frame(ctx, length);
-	if (tp_stage(ctx)->flags & TP_STAGE_VETH && !fault &&
-	    !(headers->flags & (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT)))
+		if (fault)
+			return fault;
+	}
+	if (tp_stage(ctx)->flags & TP_STAGE_VETH)
 		tp_spot_partial_checksum(ctx, 0);
-	return fault;
+	return TP_SOUND;
 }

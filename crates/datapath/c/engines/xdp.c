@@ -78,10 +78,10 @@ tp_inline bool tp_was_reinjected(struct tp_ctx *ctx, u32 length)
 TP_SECTION("xdp") int tp_head(struct xdp_md *md)
 {
 	struct tp_ctx ctx = { .md = md };
+	u32 flags = tp_stage(&ctx)->flags, missing = 0;
 	enum tp_fault fault;
-	u32 missing = 0;
 
-	if (tp_stage(&ctx)->flags & TP_STAGE_GENERIC && tp_was_reinjected(&ctx, tp_length(&ctx)))
+	if (flags & TP_STAGE_GENERIC && tp_was_reinjected(&ctx, tp_length(&ctx)))
 		return XDP_PASS;
 	/* A queue without a socket stays here. */
 	if (tp_port_state.to_user && tp_length(&ctx) <= tp_stage(&ctx)->socket_frame_max &&
@@ -89,11 +89,12 @@ TP_SECTION("xdp") int tp_head(struct xdp_md *md)
 		return XDP_REDIRECT;
 	if (!tp_enter(&ctx, md))
 		return XDP_ABORTED;
-	if (tp_stage(&ctx)->flags & TP_STAGE_REPLAY) {
+	ctx.packet->port = tp_stage(&ctx)->port;
+	if (flags & TP_STAGE_REPLAY) {
 		ctx.packet->now_ns = tp_port_state.replay_now_ns;
 		missing = tp_port_state.replay_missing;
 	} else {
-		ctx.packet->from_veth = tp_stage(&ctx)->flags & TP_STAGE_VETH;
+		ctx.packet->from_veth = flags & TP_STAGE_VETH;
 	}
 	fault = tp_ingress(&ctx, tp_length(&ctx) + missing);
 	if (tp_unlikely(fault)) {

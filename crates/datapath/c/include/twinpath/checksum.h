@@ -15,16 +15,14 @@ tp_inline u16 tp_fold(u64 sum)
 	return sum + (sum >> 16);
 }
 
-tp_inline u64 tp_sum_words(const void *data, u32 count)
-{
-	const struct tp_u32 *word = data;
-	u64 sum = 0;
-
-#pragma unroll
-	for (u32 i = 0; i < count; i++)
-		sum += word[i].value;
-	return sum;
-}
+/* A macro, since clang unrolls a loop only if its count is known before inlining. */
+#define tp_sum_words(data, count)                                                               \
+	({                                                                                      \
+		const struct tp_u32 *word_ = (const void *)(data);                              \
+		u64 sum_ = 0;                                                                   \
+		_Pragma("unroll") for (u32 i_ = 0; i_ < (count); i_++) sum_ += word_[i_].value; \
+		sum_;                                                                           \
+	})
 
 tp_inline u64 tp_sum_u64(u64 word)
 {
