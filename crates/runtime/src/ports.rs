@@ -1,7 +1,7 @@
 //! An interface with twinpath's program on it.
 
 use anyhow::{Context, Result, anyhow, ensure};
-use tracing::warn;
+use tracing::{info, warn};
 use twinpath_datapath::kernel::{self, XdpFeatures, XdpLink, XdpMode};
 use twinpath_datapath::{Dataplane, Engine, Instance, PortOptions};
 
@@ -29,7 +29,8 @@ pub(crate) fn resolve(links: &Links, interfaces: &[config::Interface]) -> Result
 
 /// Detaches when it is dropped.
 pub(crate) struct Port {
-    link: XdpLink,
+    /// `None` once the interface has gone.
+    link: Option<XdpLink>,
     chain: kernel::Chain,
     pub maps: kernel::Port,
     pub name: String,
@@ -78,7 +79,7 @@ impl Port {
                 .map(|_| false),
         };
         Ok(Self {
-            link: attached,
+            link: Some(attached),
             chain,
             maps,
             name: name.clone(),
@@ -93,11 +94,34 @@ impl Port {
 
     /// Puts `chain` in the place of the one that runs, and leaves that one in `chain`.
     pub fn swap(&mut self, chain: &mut kernel::Chain) -> Result<()> {
-        self.link
-            .replace(chain.head())
-            .with_context(|| format!("on {}", self.name))?;
+        if let Some(link) = &self.link {
+            link.replace(chain.head())
+                .with_context(|| format!("on {}", self.name))?;
+        }
         std::mem::swap(&mut self.chain, chain);
         Ok(())
+    }
+
+    /// Takes in that the interface was renamed, deleted or moved to another namespace.
+    pub fn follow(&mut self, links: &Links) {
+        let name = &self.name;
+        match links.get(self.ifindex) {
+            _ if self.is_gone() => {}
+            Some(link) if link.name == *name => {}
+            Some(link) => {
+                info!("{name} is now called {}", link.name);
+                self.name.clone_from(&link.name);
+            }
+            None => {
+                warn!("{name} has gone; if it comes back, restart the instance to use it again");
+                // The program would go along to another namespace, where its routes are wrong.
+                self.link = None;
+            }
+        }
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.link.is_none()
     }
 
     /// Whether frames that native XDP sends out of this port get anywhere, if Linux says.

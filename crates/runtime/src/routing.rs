@@ -8,13 +8,13 @@ use twinpath_datapath::egress::{self, Hop, Neighbours};
 use twinpath_datapath::{Dataplane, Instance, kernel};
 
 use crate::config::PolicyRules;
-use crate::host::{Family, Links, Mac, Mirror, NeighbourKey, NextHop, Target};
+use crate::host::{Family, Links, Mac, Mirror, NeighbourKey, NextHop, Route, Target};
 use crate::ports::Port;
 
 pub(crate) struct Routing {
     mirror: Mirror,
     neighbours: Neighbours,
-    /// Of the ports, by their number.
+    /// Of the ports.
     ifindexes: Vec<u32>,
     pub policy_rules: PolicyRules,
     /// What has been logged of the host's policy rules, and under which setting.
@@ -53,6 +53,10 @@ impl Routing {
 
     pub fn links(&self) -> &Links {
         self.mirror.links()
+    }
+
+    pub fn routes(&self) -> &[Route] {
+        self.mirror.routes()
     }
 
     /// Readable when [`Self::follow`] has work.
@@ -101,7 +105,7 @@ impl Routing {
         let described: Vec<_> = ports.iter().map(|port| self.describe(port)).collect();
         let by_linux = self.policy_rules == PolicyRules::Linux && !self.mirror.policy().is_empty();
         let routes = self.mirror.routes().iter().filter(|_| !by_linux);
-        let routes = routes.map(|route| (route.prefix, self.target(&route.target)));
+        let routes = routes.map(|route| (route.prefix, self.target(ports, &route.target)));
         let instance = egress::instance(dataplane, &self.neighbours, &described, routes)?;
         let instance = instance.succeeding(&self.instance);
         self.kernel.replace(dataplane, &instance)?;
@@ -131,13 +135,12 @@ impl Routing {
         }
     }
 
-    fn target(&self, target: &Target) -> egress::Target {
+    fn target(&self, ports: &[Port], target: &Target) -> egress::Target {
         let hop = |hop: &NextHop| {
             let link = self.links().get(hop.ifindex)?;
-            let port = self
-                .ifindexes
+            let port = ports
                 .iter()
-                .position(|&ifindex| ifindex == hop.ifindex);
+                .position(|port| port.ifindex == hop.ifindex && !port.is_gone());
             Some(Hop {
                 ifindex: hop.ifindex,
                 port: port.map(|port| port as u16),

@@ -60,7 +60,7 @@ pub struct InterfaceStatus {
     /// Where they run.
     #[serde(flatten)]
     pub placed: Placed,
-    /// `native` or `generic`.
+    /// `native` or `generic`; `gone` if the interface is.
     pub xdp: String,
     /// `zero-copy`, `copy` or `closed`.
     pub sockets: String,

@@ -1,12 +1,13 @@
 //! The host settings that the chains need: those that twinpath changes, and those it only names.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use anyhow::Result;
 
 use super::Instance;
 use crate::functions::{Functions, Kind};
-use crate::host::{Family, Link, Links, Settings, sysctl};
+use crate::host::{Family, Link, Route, Settings, Target, sysctl};
 
 const STRICT_RP_FILTER: i32 = 1;
 const LOOSE_RP_FILTER: i32 = 2;
@@ -23,7 +24,7 @@ fn needs(functions: &Functions, chain: &[String], link: &Link, family: Family) -
     });
     let mut addresses = link.addresses.iter().map(|address| address.net.addr());
     let speaks = addresses.any(|address| {
-        let link_local = matches!(address, std::net::IpAddr::V6(v6) if v6.is_unicast_link_local());
+        let link_local = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
         Family::of(address) == family && !link_local
     });
     (
@@ -42,31 +43,77 @@ fn admit_translated(settings: &mut Settings, link: &Link) -> Result<()> {
     Ok(())
 }
 
-fn local_backends(functions: &Functions, links: &Links) -> impl Iterator<Item = String> {
-    let services = functions
-        .balancers()
-        .flat_map(|balancer| balancer.services());
-    let backends: BTreeSet<_> = services
-        .flat_map(|s| &s.backends)
-        .map(|b| b.address.ip())
-        .collect();
-    let own = links
+/// Where the route to each of `backends` leads, if there is one.
+fn targets<'a>(routes: &'a [Route], backends: &BTreeSet<IpAddr>) -> BTreeMap<IpAddr, &'a Target> {
+    let mut covering: Vec<_> = routes
         .iter()
-        .flat_map(|link| &link.addresses)
-        .map(|address| address.net.addr());
-    own.filter(move |address| backends.contains(address))
-        .map(|address| {
-            format!(
-                "the backend {address} is this host, whose replies this version does not translate"
+        .map(|route| {
+            (
+                route,
+                backends.range(route.prefix.network()..=route.prefix.broadcast()),
             )
         })
+        .filter(|(_, covered)| covered.clone().next().is_some())
+        .collect();
+    covering.sort_by_key(|(route, _)| route.prefix.prefix_len());
+    let mut targets = BTreeMap::new();
+    for (route, covered) in covering {
+        targets.extend(covered.map(|&backend| (backend, &route.target)));
+    }
+    targets
 }
 
 impl Instance {
+    /// Whether what arrives at `link` meets `function`, there or at a port beneath.
+    fn meets(&self, link: &Link, function: &String) -> bool {
+        let links = self.routing.links();
+        let mut ports = self.ports.iter().zip(&self.config.interfaces);
+        ports.any(|(port, interface)| {
+            let master = links.get(port.ifindex).and_then(|port| port.master);
+            let mut beneath = [Some(port.ifindex), master].into_iter().flatten();
+            interface.chain.contains(function)
+                && beneath.any(|ifindex| ifindex == link.ifindex || Some(ifindex) == link.lower)
+        })
+    }
+
+    /// A warning for each place from which replies would not pass their balancer.
+    fn untranslated_replies(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for (name, function) in self.functions.iter() {
+            let Kind::Balancer(balancer) = &function.kind else {
+                continue;
+            };
+            let backends = balancer.services().iter().flat_map(|s| &s.backends);
+            let backends = backends.map(|backend| backend.address.ip()).collect();
+            let mut seen = BTreeSet::new();
+            for (backend, target) in targets(self.routing.routes(), &backends) {
+                match target {
+                    Target::Local => warnings.push(format!(
+                        "the backend {backend} is this host, whose replies this version does not \
+                         translate"
+                    )),
+                    Target::Linux => {}
+                    Target::Via(hops) => warnings.extend(
+                        (hops.iter().filter(|hop| seen.insert(hop.ifindex)))
+                            .filter_map(|hop| self.routing.links().get(hop.ifindex))
+                            .filter(|link| !self.meets(link, name))
+                            .map(|Link { name: link, .. }| {
+                                format!(
+                                    "the backend {backend} is behind {link}, where its replies are \
+                                 not translated; give {link} a chain with `{name}`"
+                                )
+                            }),
+                    ),
+                }
+            }
+        }
+        warnings
+    }
+
     /// Changes what is twinpath's to change, and gives a warning for each thing that is not.
     pub(super) fn set_up_host(&mut self) -> Vec<String> {
         let links = self.routing.links();
-        let mut warnings: Vec<_> = local_backends(&self.functions, links).collect();
+        let mut warnings = self.untranslated_replies();
         for (port, interface) in self.ports.iter().zip(&self.config.interfaces) {
             let Some(link) = links.get(port.ifindex) else {
                 continue;

@@ -124,6 +124,9 @@ impl Instance {
 
     /// Puts the routes that the mirror now has to work in both engines.
     fn rebuild_routes(&mut self) -> Result<()> {
+        for port in &mut self.ports {
+            port.follow(self.routing.links());
+        }
         self.routing
             .rebuild(&self.dataplane, &self.ports)
             .context("cannot follow the routes")?;

@@ -102,15 +102,16 @@ impl Instance {
             name: name.into(),
             chain: chain.to_vec(),
             placed: self.placed(port),
-            xdp: if port.options.generic {
-                "generic"
-            } else {
-                "native"
+            xdp: match port.options.generic {
+                _ if port.is_gone() => "gone",
+                true => "generic",
+                false => "native",
             }
             .into(),
             sockets: self
                 .workers
                 .as_ref()
+                .filter(|_| !port.is_gone())
                 .map_or("closed".into(), |w| w.mode(index).to_string()),
             queues: port.queues,
             engines: Engines { kernel, user },

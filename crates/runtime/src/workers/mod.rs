@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use tracing::{info, warn};
 use twinpath_datapath::Dataplane;
@@ -39,7 +39,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// The ways out of the user engine at one port.
 struct Outlet {
     /// One a queue. A worker with no queue here borrows another's, so each has a lock, which is
-    /// taken once a batch.
+    /// taken once a batch. There are none if the interface had gone when the sockets opened.
     senders: Vec<Mutex<Sender>>,
     tap: Tap,
     _reinjector: Reinjector,
@@ -83,10 +83,12 @@ impl Workers {
         chains: Arc<[Chain]>,
     ) -> Result<Self> {
         host::privileges()?.require(&[Capability::NetRaw])?;
-        let interfaces = ports.iter().map(|port| Interface::by_name(&port.name));
+        let present = |port: &Port| (!port.is_gone()).then(|| Interface::by_name(&port.name));
+        let interfaces = ports.iter().map(|port| present(port).transpose());
         let interfaces = interfaces.collect::<Result<Vec<_>, _>>()?;
         let queues = |interface: &Interface| interface.rx_queues().min(MAX_QUEUES);
-        let sockets: u32 = interfaces.iter().map(queues).sum();
+        let sockets: u32 = interfaces.iter().flatten().map(queues).sum();
+        ensure!(sockets > 0, "every interface of this instance has gone");
         let frames = sockets * (RX_RING + TX_RING)
             + sockets.min(layout.cpus.len() as u32) * pool::MOST_KEPT as u32;
         let (umem, mut free) = layout.umem.create(frames)?;
@@ -101,11 +103,13 @@ impl Workers {
                 .fill_ring(RX_RING)
                 .tx_ring(TX_RING);
             let mut senders = Vec::new();
-            for queue in 0..queues(interface) {
-                let (receiver, sender) = options.bind(&umem, interface, queue, &mut free)?;
-                port.maps.set_socket(queue, receiver.socket().as_fd())?;
-                work[plan.worker_of(queue)].push((port.options.index, receiver));
-                senders.push(sender);
+            if let Some(interface) = interface {
+                for queue in 0..queues(interface) {
+                    let (receiver, sender) = options.bind(&umem, interface, queue, &mut free)?;
+                    port.maps.set_socket(queue, receiver.socket().as_fd())?;
+                    work[plan.worker_of(queue)].push((port.options.index, receiver));
+                    senders.push(sender);
+                }
             }
             outlets.push(Outlet::new(dataplane, port, senders)?);
         }
@@ -127,7 +131,8 @@ impl Workers {
                 workers.spawn(Lane::new(dataplane, number), number, cpu, queues)?;
             }
         }
-        for (port, outlet) in ports.iter().zip(&workers.shared.outlets) {
+        let outlets = ports.iter().zip(&workers.shared.outlets);
+        for (port, outlet) in outlets.filter(|(port, _)| !port.is_gone()) {
             info!("{}: sockets open in {} mode", port.name, outlet.mode);
         }
         workers.settle();
@@ -243,9 +248,10 @@ impl Outlet {
             port.name,
             tap.name()
         );
-        let copies = senders
-            .iter()
-            .any(|sender| sender.socket().mode() == Mode::Copy);
+        let copies = senders.is_empty()
+            || senders
+                .iter()
+                .any(|sender| sender.socket().mode() == Mode::Copy);
         Ok(Self {
             _reinjector: Reinjector::attach(tap.ifindex(), port.ifindex)?,
             tap,

@@ -57,7 +57,7 @@ impl<'a> Worker<'a> {
             let own = own.map(|queue| queue.receiver.socket().queue() as usize);
             Exit {
                 frames: Vec::with_capacity(BATCH),
-                sender: own.unwrap_or(number % outlet.senders.len()),
+                sender: own.unwrap_or(number % outlet.senders.len().max(1)),
             }
         });
         let ports = shared.outlets.len();
@@ -169,7 +169,10 @@ impl<'a> Worker<'a> {
         self.unsent.retain(|&port| {
             let outlet = &self.shared.outlets[usize::from(port)];
             let exit = &mut self.exits[usize::from(port)];
-            let mut sender = lock(&outlet.senders[exit.sender]);
+            let Some(mut sender) = outlet.senders.get(exit.sender).map(lock) else {
+                self.free.append(&mut exit.frames);
+                return false;
+            };
             sender.complete(&mut self.free);
             sender.send(&mut exit.frames);
             if !exit.frames.is_empty() {
