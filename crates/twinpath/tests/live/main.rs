@@ -1,0 +1,31 @@
+//! The real program, between real sockets, in namespaces.
+
+/// Declares tests that take a placement, as `NAME::kernel` and `NAME::user`.
+macro_rules! in_both_placements {
+    ($($name:ident),+ $(,)?) => {$(
+        mod $name {
+            #[test]
+            fn kernel() -> anyhow::Result<()> {
+                twinpath_lab::require_root!();
+                super::$name("kernel")
+            }
+
+            #[test]
+            fn user() -> anyhow::Result<()> {
+                twinpath_lab::require_root!();
+                super::$name("user")
+            }
+        }
+    )+};
+}
+
+mod balancer;
+mod control;
+mod fixture;
+mod frames;
+mod host;
+mod lifecycle;
+mod placement;
+mod reload;
+mod router;
+mod topologies;
