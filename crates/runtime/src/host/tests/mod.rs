@@ -23,6 +23,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use twinpath_lab::{Namespace, Veth, scaled};
 
 use super::*;
+use crate::host::mirror::Changes;
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
