@@ -189,31 +189,36 @@ tp_inline void fw_count_ranked(struct tp_ctx *ctx, u32 verdict)
 		tp_add(hits, 1);
 }
 
+tp_inline enum tp_verdict fw_obey_exact(struct tp_ctx *ctx, struct fw_tally *exact)
+{
+	u32 verdict = exact->verdict;
+
+	tp_add(&exact->hits, 1);
+	return fw_obey(ctx, verdict);
+}
+
 tp_inline enum tp_verdict fw_act(struct tp_ctx *ctx)
 {
+	const struct tp_flow *flow = tp_flow(ctx);
 	struct fw_tally *exact;
-	u32 verdict;
 
-	if (tp_flow(ctx)->family == 4)
+	if (flow->family == 4)
 		exact = fw_search_exact(ctx, false);
-	else if (tp_flow(ctx)->family == 6)
+	else if (flow->word)
 		exact = fw_search_exact(ctx, true);
 	else
 		return TP_NEXT;
-	verdict = exact ? exact->verdict : FW_NO_MATCH;
 
-	if (tp_settings(ctx)->best_ranked < verdict) {
-		u32 ranked = fw_search_ranked(ctx, verdict);
+	if (tp_settings(ctx)->best_ranked != FW_NO_MATCH) {
+		u32 to_beat = exact ? exact->verdict : FW_NO_MATCH;
+		u32 verdict = fw_search_ranked(ctx, to_beat);
 
-		if (ranked < verdict) {
-			fw_count_ranked(ctx, ranked);
-			return fw_obey(ctx, ranked);
+		if (verdict < to_beat) {
+			fw_count_ranked(ctx, verdict);
+			return fw_obey(ctx, verdict);
 		}
 	}
-	if (!exact)
-		return fw_default(ctx);
-	tp_add(&exact->hits, 1);
-	return fw_obey(ctx, verdict);
+	return exact ? fw_obey_exact(ctx, exact) : fw_default(ctx);
 }
 
 TP_FUNCTION(.find = fw_find, .ahead = fw_ahead, .rounds = FW_ROUNDS, .act = fw_act);

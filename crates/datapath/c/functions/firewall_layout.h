@@ -39,9 +39,9 @@ struct fw_exact6 {
 	struct fw_tally tally;
 };
 
-#define FW_MAX_TREES 64
+#define FW_MAX_TREES 48
 #define FW_TREE_DEPTH 8
-#define FW_LEAF_RULES 4
+#define FW_LEAF_RULES 16
 
 /*
  * Trees see a packet as five words in host order: two for each address, and one of lanes. These

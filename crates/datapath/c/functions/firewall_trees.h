@@ -36,8 +36,8 @@ tp_inline void fw_make_key(struct fw_key *key, const struct tp_flow *flow, bool 
 				   header << FW_LANE_HEADER;
 }
 
-/* The verdict of a box, or FW_NO_MATCH. All its tests share one branch. */
-tp_inline u32 fw_match_box(struct tp_ctx *ctx, const struct fw_key *key, bool ipv6, u32 index)
+/* The ranges of a box that holds the key, or NULL. All its tests share one branch. */
+tp_inline const struct fw_ranges *fw_match_box(struct tp_ctx *ctx, const struct fw_key *key, bool ipv6, u32 index)
 {
 	const struct fw_ranges *ranges;
 	u64 lanes, differs = 0;
@@ -46,7 +46,7 @@ tp_inline u32 fw_match_box(struct tp_ctx *ctx, const struct fw_key *key, bool ip
 		const struct fw_box6 *box = fw_boxes6_at(ctx, index);
 
 		if (tp_unlikely(!box))
-			return FW_NO_MATCH;
+			return NULL;
 #pragma unroll
 		for (u32 i = 0; i < FW_LANES_WORD; i++)
 			differs |= (key->word[i] ^ box->value[i]) & box->mask[i];
@@ -55,15 +55,13 @@ tp_inline u32 fw_match_box(struct tp_ctx *ctx, const struct fw_key *key, bool ip
 		const struct fw_box4 *box = fw_boxes4_at(ctx, index);
 
 		if (tp_unlikely(!box))
-			return FW_NO_MATCH;
+			return NULL;
 		differs = ((key->word[0] | key->word[2] >> 32) ^ box->value) & box->mask;
 		ranges = &box->ranges;
 	}
 	lanes = key->word[FW_LANES_WORD];
 	differs |= ((lanes - ranges->low) | (ranges->high - lanes)) & FW_BORROWS;
-	if (differs)
-		return FW_NO_MATCH;
-	return ranges->low >> FW_VERDICT_SHIFT << 16 | ranges->high >> FW_VERDICT_SHIFT;
+	return differs ? NULL : ranges;
 }
 
 tp_inline u32 fw_search_tree(struct tp_ctx *ctx, const struct fw_key *key, bool ipv6,
@@ -79,10 +77,10 @@ tp_inline u32 fw_search_tree(struct tp_ctx *ctx, const struct fw_key *key, bool 
 	}
 #pragma nounroll
 	for (u32 i = 0; i < FW_LEAF_RULES && i < cell->shift; i++) {
-		u32 verdict = fw_match_box(ctx, key, ipv6, cell->first + i);
+		const struct fw_ranges *box = fw_match_box(ctx, key, ipv6, cell->first + i);
 
-		if (verdict != FW_NO_MATCH)
-			return verdict;
+		if (box)
+			return box->low >> FW_VERDICT_SHIFT << 16 | box->high >> FW_VERDICT_SHIFT;
 	}
 	return FW_NO_MATCH;
 }

@@ -1,7 +1,10 @@
 //! Rule sets at the sizes that are promised, and beyond the limits.
 
+use std::cmp::Reverse;
+
 use fastrand::Rng;
-use twinpath_datapath::{Dataplane, Engine, Offline};
+use twinpath_datapath::layout::{self, fw_cell, fw_exact_table, fw_settings, fw_tree};
+use twinpath_datapath::{Array, Dataplane, Engine, FIREWALL, Instance, Offline};
 use twinpath_rules::firewall::{self, Error, Limit};
 use twinpath_rules::rule::{Action, Rule};
 
@@ -58,8 +61,11 @@ fn a_million_prefixes() {
 fn ten_thousand_range_rules_of_every_shape() {
     let mut rng = Rng::with_seed(13);
     for (name, shape) in RANGE_SHAPES {
-        for ipv6_percent in [0, 100] {
-            let rules = generate::rules(&mut rng, shape, sized(10_000), ipv6_percent);
+        for (ipv6_percent, narrowest_first) in [(0, false), (100, false), (30, true)] {
+            let mut rules = generate::rules(&mut rng, shape, sized(10_000), ipv6_percent);
+            if narrowest_first {
+                rules.sort_by_key(|rule| Reverse(generate::bits_fixed(rule)));
+            }
             let packets = generate::packets(&mut rng, &rules, sized(3000));
             let firewall = check(name, Action::Drop, &rules, &cases(&rules, &packets));
             assert!(
@@ -74,7 +80,8 @@ fn ten_thousand_range_rules_of_every_shape() {
 #[test]
 fn a_hundred_thousand_rules_of_an_access_list() {
     let mut rng = Rng::with_seed(14);
-    let rules = generate::rules(&mut rng, generate::access_list, sized(100_000), 30);
+    let mut rules = generate::rules(&mut rng, generate::access_list, sized(100_000), 30);
+    rules.sort_by_key(|rule| Reverse(generate::bits_fixed(rule)));
     let packets = generate::packets(&mut rng, &rules, sized(3000));
     check(
         "access list",
@@ -109,21 +116,63 @@ fn the_first_rule_beyond_a_limit_is_named() {
     }
 }
 
+/// The verifier sees the settings and not the arrays, so no rule set takes more than these do.
 #[test]
-fn every_structure_at_once_takes_under_half_of_the_verifiers_budget() {
+fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
     twinpath_lab::require_root!();
-    let rules = generate::rules(&mut Rng::with_seed(16), generate::anything, 2000, 50);
+    let table = fw_exact_table {
+        pilots: 1 << 20,
+        slots: 5 << 20,
+    };
+    let trees = std::array::from_fn(|nth| {
+        let root = fw_cell {
+            first: 256 * nth as u32,
+            mask: 255,
+            word: 0,
+            shift: 56,
+        };
+        fw_tree {
+            root,
+            best: 10 + 4 * nth as u32,
+            unused: 0,
+        }
+    });
     let dataplane = Dataplane::offline(Engine::Kernel).unwrap();
-    let firewall = firewall::compile(&dataplane, Action::Drop, &rules).unwrap();
-    let chain = [firewall.instance().clone(), firewall.instance().clone()];
+    let settings = fw_settings {
+        seed: dataplane.seed(),
+        exact4: table,
+        exact6: table,
+        best_ranked: 2,
+        best_source: 2,
+        best_destination: 6,
+        best_tree: 10,
+        hits_per_lane: 1024,
+        default_drops: 1,
+        trees4: trees,
+        trees6: trees,
+    };
+    fn array<T: bytemuck::Pod>(dataplane: &Dataplane) -> Array {
+        dataplane.array::<T>(1000).unwrap().share()
+    }
+    let arrays = [
+        ("fw_pilots4", array::<u64>(&dataplane)),
+        ("fw_pilots6", array::<u64>(&dataplane)),
+        ("fw_exact4", array::<layout::fw_exact4>(&dataplane)),
+        ("fw_exact6", array::<layout::fw_exact6>(&dataplane)),
+        ("fw_sources", array::<layout::tp_trie_slot>(&dataplane)),
+        ("fw_destinations", array::<layout::tp_trie_slot>(&dataplane)),
+        ("fw_cells", array::<fw_cell>(&dataplane)),
+        ("fw_boxes4", array::<layout::fw_box4>(&dataplane)),
+        ("fw_boxes6", array::<layout::fw_box6>(&dataplane)),
+        ("fw_hits", array::<u64>(&dataplane)),
+    ];
+    let instance = Instance::new(&dataplane, &FIREWALL, &settings, arrays).unwrap();
+    let chain = [instance.clone(), instance];
     let offline =
         Offline::new(&dataplane, Engine::Kernel, &chain).unwrap_or_else(|e| panic!("{e}"));
     for program in offline.programs() {
         let instructions = program.verified_instructions().unwrap();
-        println!(
-            "{instructions} instructions verified, {:?}",
-            firewall.counts()
-        );
+        println!("{instructions} instructions verified");
         assert!(instructions < 500_000);
     }
 }

@@ -220,15 +220,22 @@ fn wildcards(rng: &mut Rng, ipv6: bool) -> Rule {
             let longest = u16::MAX >> rng.u8(..16);
             maybe(rng, 60, |rng| range(rng, longest))
         });
-        let net_bits = nets.iter().flatten().map(|net| u32::from(net.prefix_len()));
-        let port_bits = ports
-            .iter()
-            .flatten()
-            .map(|p| (p.last - p.first).leading_zeros());
-        if net_bits.chain(port_bits).sum::<u32>() >= 12 {
-            return rule(rng, nets, ports);
+        let rule = rule(rng, nets, ports);
+        if bits_fixed(&rule) >= 12 {
+            return rule;
         }
     }
+}
+
+/// How narrow a rule is. With the narrowest first, few rules hide another.
+pub fn bits_fixed(rule: &Rule) -> u32 {
+    let bits = |end: Endpoint| {
+        let net = end.net.map_or(0, |net| net.prefix_len().into());
+        net + end
+            .ports
+            .map_or(0, |ports| (ports.last - ports.first).leading_zeros())
+    };
+    bits(rule.from) + bits(rule.to)
 }
 
 fn overlapping(rng: &mut Rng, ipv6: bool) -> Rule {

@@ -3,10 +3,14 @@
 use super::shape::{FIELDS, LANE_SHIFT, Region, Shape, WORDS};
 use twinpath_datapath::layout;
 
+/// A step down a tree takes about as long as testing this many rules, so a cut must save more.
+pub const SMALL_LEAF: usize = 5;
 /// A cell's mask has 16 bits.
 const MAX_WIDTH: u32 = 16;
 /// Rules looked at to find where an address starts to tell them apart.
 const SAMPLE: usize = 64;
+/// A group may have this many copies for each of its rules, and this many for each cell.
+const GROUP_COPIES: (usize, usize) = (4, 2);
 /// Cells that take the memory of one copy of a rule.
 const CELLS_PER_COPY: usize = 4;
 
@@ -192,18 +196,31 @@ struct Tally {
 }
 
 impl Chooser {
-    /// The cut that does most to thin out `shapes` for at most `allowance`.
-    pub fn best(&mut self, shapes: &[Shape], region: &Region, allowance: usize) -> Option<Cut> {
+    /// The cut that does most to thin out `shapes` for at most `allowance`, unless a leaf is
+    /// quicker to search.
+    pub fn best(
+        &mut self,
+        shapes: &[Shape],
+        region: &Region,
+        allowance: usize,
+        depth: u32,
+    ) -> Option<Cut> {
+        if depth == layout::FW_TREE_DEPTH {
+            return None;
+        }
         self.share.clear();
         self.share.extend(shapes.iter().map(|shape| {
             let open = (0..FIELDS).filter(|&field| !shape.fills(region, field));
             1.0 / open.count().max(1) as f32
         }));
 
-        // Copies are dearer the more levels remain and the less there is to spend.
+        // Copies are dearer the more rules are left and the less there is to spend. They are cheaper
+        // towards the greatest depth, where small steps would not arrive. The factors were fitted
+        // to the shapes of rule set in the tests, and are not critical.
         let rules = shapes.len() as f32;
-        let levels = (rules / 2.0).ln();
-        let thrift = (0.5 * levels / (allowance as f32 / rules).max(2.0).ln()).min(0.6);
+        let wealth = (allowance as f32 / rules).max(2.0);
+        let leeway = 1.0 - depth as f32 / layout::FW_TREE_DEPTH as f32;
+        let thrift = (0.4 * (rules / 2.0).ln() / wealth.ln()).min(0.6) * leeway;
 
         let mut best = None;
         let mut best_score = f32::MAX;
@@ -223,11 +240,13 @@ impl Chooser {
                 }
                 field_score = score;
                 if score < best_score {
-                    (best, best_score) = (Some(cut), score);
+                    (best, best_score) = (Some((cut, crowd)), score);
                 }
             }
         }
-        best
+        let (cut, crowd) = best?;
+        let could_be_leaf = shapes.len() <= layout::FW_LEAF_RULES as usize;
+        (!could_be_leaf || crowd + SMALL_LEAF as f32 <= rules).then_some(cut)
     }
 
     fn estimate(&mut self, cut: &Cut, shapes: &[Shape], region: &Region) -> Estimate {
@@ -278,16 +297,18 @@ pub fn narrow_group(shapes: &[Shape], region: &Region) -> Vec<bool> {
         let spans = || shapes.iter().map(|shape| widest.span(shape));
         let length = |(first, last): (usize, usize)| last + 1 - first;
 
-        // Take the narrowest rules, until a cell holds a leaf's worth on average.
-        let mut copies = [0; MAX_WIDTH as usize + 1];
+        // Take the narrowest rules, by powers of two, for as long as the copies are few.
+        let mut by_length = [(0, 0); MAX_WIDTH as usize + 1];
         for span in spans() {
-            copies[length(span).ilog2() as usize] += length(span);
+            let (rules, copies) = &mut by_length[length(span).ilog2() as usize];
+            (*rules, *copies) = (*rules + 1, *copies + length(span));
         }
-        let mut room = widest.cells() * layout::FW_LEAF_RULES as usize;
-        let mut classes = 0;
-        while classes < widest.width as usize && (classes == 0 || copies[classes] <= room) {
-            room = room.saturating_sub(copies[classes]);
-            classes += 1;
+        let (mut room, mut classes) = (widest.cells() * GROUP_COPIES.1, 0);
+        for (rules, copies) in &by_length[..widest.width as usize] {
+            let Some(left) = (room + rules * GROUP_COPIES.0).checked_sub(*copies) else {
+                break;
+            };
+            (room, classes) = (left, classes + 1);
         }
         let narrow = |span| length(span) < 1 << classes;
 

@@ -12,14 +12,15 @@ mod tree;
 use twinpath_datapath::layout;
 
 pub use boxes::compile;
-use shape::{Region, Shape};
-use tree::{Nodes, Tree, WhenFull};
+use shape::Shape;
+use tree::Nodes;
 
-/// Allowances are in copies of a rule: about 100 ns, and at most 80 bytes.
-const TREE_ALLOWANCE: usize = 500_000;
+/// Allowances are in copies of a rule: about 200 ns each.
+const TREE_ALLOWANCE: usize = 1_000_000;
 const TREE_ALLOWANCE_PER_RULE: usize = 8;
-/// After this much, no further tree is begun.
-const FOREST_ALLOWANCE: usize = 40_000_000;
+/// Beyond either of these, no further tree is begun. The second counts the copies that are stored.
+const FOREST_ALLOWANCE: usize = 32_000_000;
+const FOREST_BOXES: usize = 4_000_000;
 /// Checks that may go into finding hidden rules before each tree.
 const SHADOW_CHECKS: usize = 4_000_000;
 
@@ -44,46 +45,25 @@ impl Forest {
         let mut pending = shapes.to_vec();
         let mut spent = 0;
         while let Some(first) = pending.first() {
-            if forest.roots.len() == layout::FW_MAX_TREES as usize || spent > FOREST_ALLOWANCE {
+            if forest.roots.len() == layout::FW_MAX_TREES as usize
+                || spent > FOREST_ALLOWANCE
+                || forest.nodes.leaves.len() > FOREST_BOXES
+            {
                 return Err(first.id);
             }
             let shadows = (SHADOW_CHECKS / pending.len()).max(1);
             pending = tree::unshadowed(pending.into_iter(), shadows);
             let mut shed = vec![false; shapes.len()];
-            spent += forest.plant(&pending, &mut shed);
+            let allowance = TREE_ALLOWANCE + TREE_ALLOWANCE_PER_RULE * pending.len();
+            let (root, cost) = tree::grow(&mut forest.nodes, &mut shed, &pending, allowance);
+            spent += cost;
+            let first_kept = pending.iter().find(|shape| !shed[shape.id as usize]);
+            forest
+                .roots
+                .extend(first_kept.map(|shape| (shape.id, root)));
             pending.retain(|shape| shed[shape.id as usize]);
         }
         forest.roots.sort_by_key(|&(first, _)| first);
         Ok(forest)
-    }
-
-    /// Adds a tree with all of `shapes`, or else with those that go together
-    /// best, and marks the others in `shed`. Returns what that cost.
-    fn plant(&mut self, shapes: &[Shape], shed: &mut [bool]) -> usize {
-        let allowance = TREE_ALLOWANCE + TREE_ALLOWANCE_PER_RULE * shapes.len();
-        let mut whole = Tree::new(&mut self.nodes, shed, WhenFull::GiveUp);
-        let (root, spent) = (whole.grow(shapes, allowance), whole.spent);
-        if let Some(root) = root {
-            self.roots.push((shapes[0].id, root));
-            return spent;
-        }
-
-        let mut group = shapes.to_vec();
-        let region = tree::tighten(&mut group, &Region::ALL);
-        for (shape, narrow) in shapes.iter().zip(cut::narrow_group(&group, &region)) {
-            shed[shape.id as usize] = !narrow;
-        }
-        group = shapes
-            .iter()
-            .filter(|shape| !shed[shape.id as usize])
-            .copied()
-            .collect();
-        let mut partial = Tree::new(&mut self.nodes, shed, WhenFull::Shed);
-        self.roots.extend(
-            partial
-                .grow(&group, allowance)
-                .map(|root| (group[0].id, root)),
-        );
-        spent + partial.spent
     }
 }

@@ -1,160 +1,206 @@
 //! Grows one tree, and sheds the rules that do not fit in it.
+//!
+//! Costs and allowances are in copies of a rule, which measure both time and memory.
 
 use std::collections::HashMap;
 
-use twinpath_datapath::layout;
+use twinpath_datapath::layout::{self, fw_cell};
 
-use super::cut::{Chooser, Cut, narrow_group};
+use super::cut::{Chooser, Cut, SMALL_LEAF, narrow_group};
 use super::shape::{Region, Shape};
 
-const LEAF_RULES: usize = layout::FW_LEAF_RULES as usize;
+const LARGEST_LEAF: usize = layout::FW_LEAF_RULES as usize;
 /// Each rule of a node is checked against this many of the largest before it.
 const SHADOWS: usize = 24;
+/// During an attempt, a node whose share is spent may still make this many copies of each rule.
+const OVERDRAFT: usize = 8;
 
 /// The trees of one IP version, as they are stored.
 pub struct Nodes {
-    pub cells: Vec<layout::fw_cell>,
+    pub cells: Vec<fw_cell>,
     /// The ids of each leaf's rules, leaf after leaf.
     pub leaves: Vec<u32>,
 }
 
-/// What to do about a node that cannot be cut within its allowance.
-#[derive(Clone, Copy, PartialEq)]
-pub enum WhenFull {
-    GiveUp,
-    Shed,
+/// Where a node is, and what it may cost with all that is below it.
+#[derive(Clone, Copy)]
+struct Site {
+    region: Region,
+    allowance: usize,
+    depth: u32,
 }
 
-pub struct Tree<'a> {
+struct Tree<'a> {
     nodes: &'a mut Nodes,
-    when_full: WhenFull,
-    /// By id. A rule that is shed may stay in leaves that were already made:
-    /// it is only found twice.
+    /// By id. A rule that is shed may stay in leaves that were already made: it is found twice.
     shed: &'a mut [bool],
-    leaves: HashMap<[u32; LEAF_RULES], layout::fw_cell>,
+    leaves: HashMap<Vec<u32>, fw_cell>,
     chooser: Chooser,
-    /// In copies of a rule, which measure both time and memory.
-    pub spent: usize,
+    spent: usize,
+    /// During an attempt to shed nothing, the `spent` at which it fails.
+    attempt: Option<usize>,
+    /// By failed attempts. At `patience`, no more are made.
+    wasted: usize,
+    patience: usize,
 }
 
-impl<'a> Tree<'a> {
-    pub fn new(nodes: &'a mut Nodes, shed: &'a mut [bool], when_full: WhenFull) -> Self {
-        Self {
-            nodes,
-            when_full,
-            shed,
-            leaves: HashMap::new(),
-            chooser: Chooser::default(),
-            spent: 0,
-        }
-    }
+/// Adds a tree, and marks in `shed` the rules that it leaves out. Returns its root and its cost.
+pub fn grow(
+    nodes: &mut Nodes,
+    shed: &mut [bool],
+    shapes: &[Shape],
+    allowance: usize,
+) -> (fw_cell, usize) {
+    let mut tree = Tree {
+        nodes,
+        shed,
+        leaves: HashMap::new(),
+        chooser: Chooser::default(),
+        spent: 0,
+        attempt: None,
+        wasted: 0,
+        patience: 4 * allowance,
+    };
+    let site = Site {
+        region: Region::ALL,
+        allowance,
+        depth: 0,
+    };
+    let root = tree
+        .node(shapes.to_vec(), site)
+        .expect("only an attempt can fail");
+    (root, tree.spent + tree.wasted)
+}
 
-    /// The root, or `None` with the nodes as they were if the tree gave up.
-    pub fn grow(&mut self, shapes: &[Shape], allowance: usize) -> Option<layout::fw_cell> {
-        let (cells, leaves) = (self.nodes.cells.len(), self.nodes.leaves.len());
-        let root = self.node(shapes.to_vec(), &Region::ALL, allowance, 0);
-        if root.is_none() {
-            self.nodes.cells.truncate(cells);
-            self.nodes.leaves.truncate(leaves);
-        }
-        root
-    }
-
-    fn node(
-        &mut self,
-        mut shapes: Vec<Shape>,
-        region: &Region,
-        allowance: usize,
-        depth: u32,
-    ) -> Option<layout::fw_cell> {
-        while shapes.len() > LEAF_RULES {
-            let region = tighten(&mut shapes, region);
-            if depth < layout::FW_TREE_DEPTH {
-                if let Some(cut) = self.chooser.best(&shapes, &region, allowance) {
-                    return self.branch(&cut, &shapes, &region, allowance, depth);
-                }
+impl Tree<'_> {
+    /// Sheds from the top down, and only where an attempt shows that it must.
+    fn node(&mut self, mut shapes: Vec<Shape>, site: Site) -> Option<fw_cell> {
+        if self.attempt.is_none() && shapes.len() > LARGEST_LEAF {
+            if let Some(cell) = self.attempt(&shapes, site) {
+                return Some(cell);
             }
-            if self.when_full == WhenFull::GiveUp {
+            let region = tighten(&mut shapes, &site.region);
+            let narrow = narrow_group(&shapes, &region);
+            self.shed_unless(&mut shapes, |index| narrow[index]);
+        }
+        while shapes.len() > SMALL_LEAF {
+            let site = Site {
+                region: tighten(&mut shapes, &site.region),
+                ..site
+            };
+            let left = self
+                .attempt
+                .map_or(0, |limit| limit.saturating_sub(self.spent));
+            let allowance = site.allowance.max(left.min(shapes.len() * OVERDRAFT));
+            if let Some(cut) = self
+                .chooser
+                .best(&shapes, &site.region, allowance, site.depth)
+            {
+                return self.branch(&cut, &shapes, site);
+            } else if shapes.len() <= LARGEST_LEAF {
+                break;
+            } else if self.attempt.is_some() {
                 return None;
             }
-            self.shed_some(&mut shapes, &region);
+            let half = LARGEST_LEAF.max(shapes.len() / 2);
+            self.shed_unless(&mut shapes, |index| index < half);
         }
         Some(self.leaf(&shapes))
     }
 
-    /// Sheds the rules that are in the way of a good cut, or else the later half.
-    fn shed_some(&mut self, shapes: &mut Vec<Shape>, region: &Region) {
-        let mut keep = narrow_group(shapes, region);
-        // So that every tree holds a rule.
-        keep[0] = true;
-        if keep.iter().all(|&kept| kept) {
-            keep[LEAF_RULES.max(shapes.len() / 2)..].fill(false);
+    /// A subtree with all of `shapes`, or nothing.
+    fn attempt(&mut self, shapes: &[Shape], site: Site) -> Option<fw_cell> {
+        if self.wasted >= self.patience {
+            return None;
         }
-        for (shape, kept) in shapes.iter().zip(keep) {
-            self.shed[shape.id as usize] = !kept;
+        let (cells, leaves, spent) = (self.nodes.cells.len(), self.nodes.leaves.len(), self.spent);
+        self.attempt = Some(spent + 2 * site.allowance);
+        let cell = self.node(shapes.to_vec(), site);
+        self.attempt = None;
+        if cell.is_none() {
+            self.nodes.cells.truncate(cells);
+            self.nodes.leaves.truncate(leaves);
+            self.wasted += std::mem::replace(&mut self.spent, spent) - spent;
+        }
+        cell
+    }
+
+    fn shed_unless(&mut self, shapes: &mut Vec<Shape>, keep: impl Fn(usize) -> bool) {
+        for (index, shape) in shapes.iter().enumerate() {
+            self.shed[shape.id as usize] = !keep(index);
         }
         shapes.retain(|shape| !self.shed[shape.id as usize]);
     }
 
-    fn leaf(&mut self, shapes: &[Shape]) -> layout::fw_cell {
-        let ids = || shapes.iter().map(|shape| shape.id);
-        let mut key = [u32::MAX; LEAF_RULES];
-        key.iter_mut().zip(ids()).for_each(|(slot, id)| *slot = id);
-        *self.leaves.entry(key).or_insert_with(|| {
-            let first = self.nodes.leaves.len() as u32;
-            self.nodes.leaves.extend(ids());
-            layout::fw_cell {
-                first,
-                mask: 0,
-                word: 0,
-                shift: shapes.len() as u8,
-            }
-        })
+    fn leaf(&mut self, shapes: &[Shape]) -> fw_cell {
+        let (ids, stored) = (ids(shapes), &mut self.nodes.leaves);
+        // A failed attempt may have taken back a leaf that is still remembered.
+        let intact = |cell: &&fw_cell| {
+            stored
+                .get(cell.first as usize..)
+                .is_some_and(|rest| rest.starts_with(&ids))
+        };
+        if let Some(&cell) = self.leaves.get(&ids).filter(intact) {
+            return cell;
+        }
+        let cell = fw_cell {
+            first: stored.len() as u32,
+            mask: 0,
+            word: 0,
+            shift: ids.len() as u8,
+        };
+        stored.extend(&ids);
+        self.leaves.insert(ids, cell);
+        cell
     }
 
-    fn branch(
-        &mut self,
-        cut: &Cut,
-        shapes: &[Shape],
-        region: &Region,
-        allowance: usize,
-        depth: u32,
-    ) -> Option<layout::fw_cell> {
-        let limit = self.spent + allowance;
+    fn branch(&mut self, cut: &Cut, shapes: &[Shape], site: Site) -> Option<fw_cell> {
+        let limit = self.spent + site.allowance;
         let runs = runs(cut, shapes);
         let first_cell = self.nodes.cells.len();
         let empty = self.leaf(&[]);
         self.nodes.cells.resize(first_cell + cut.cells(), empty);
         self.spent += cut.cost(runs.iter().map(|run| run.rules.len()).sum());
 
-        let crowded = |run: &Run| Some(run.rules.len()).filter(|&rules| rules > LEAF_RULES);
+        let crowded = |run: &Run| Some(run.rules.len()).filter(|&rules| rules > SMALL_LEAF);
         let mut waiting: usize = runs.iter().filter_map(crowded).sum();
         let mut built = HashMap::new();
         for run in runs.iter().filter(|run| !run.rules.is_empty()) {
             // Twice its share, as most children leave theirs to the next.
             let left = limit.saturating_sub(self.spent);
-            let share = crowded(run).map_or(0, |rules| {
+            let allowance = crowded(run).map_or(0, |rules| {
                 waiting -= rules;
                 left * 2 * rules / (waiting + 2 * rules)
             });
 
-            let part = cut.part(region, run.first, run.last);
+            let region = cut.part(&site.region, run.first, run.last);
             let rules = run.rules.iter().map(|&index| &shapes[index as usize]);
             let rules = rules.filter(|shape| !self.shed[shape.id as usize]);
-            let rules = unshadowed(rules.map(|shape| shape.within(&part)), SHADOWS);
+            let rules = unshadowed(rules.map(|shape| shape.within(&region)), SHADOWS);
 
             // A subtree serves other cells too if it never looks at where it is.
-            let alike = rules.len() > LEAF_RULES && rules.iter().all(|r| cut.is_level(r, &part));
-            let key = alike.then(|| rules.iter().map(|shape| shape.id).collect::<Vec<_>>());
+            let level = rules.iter().all(|shape| cut.is_level(shape, &region));
+            let key = (level && rules.len() > SMALL_LEAF).then(|| ids(&rules));
             let child = match key.as_ref().and_then(|key| built.get(key)) {
                 Some(&child) => child,
-                None => self.node(rules, &part, share, depth + 1)?,
+                None => self.node(
+                    rules,
+                    Site {
+                        region,
+                        allowance,
+                        depth: site.depth + 1,
+                    },
+                )?,
             };
             built.extend(key.map(|key| (key, child)));
             self.nodes.cells[first_cell + run.first..=first_cell + run.last].fill(child);
         }
         Some(cut.encode(first_cell as u32))
     }
+}
+
+fn ids(shapes: &[Shape]) -> Vec<u32> {
+    shapes.iter().map(|shape| shape.id).collect()
 }
 
 /// Adjacent cells that no rule tells apart.
@@ -199,7 +245,7 @@ fn runs(cut: &Cut, shapes: &[Shape]) -> Vec<Run> {
 }
 
 /// Shrinks `region` to the rules, and takes from them what it then implies.
-pub fn tighten(shapes: &mut [Shape], region: &Region) -> Region {
+fn tighten(shapes: &mut [Shape], region: &Region) -> Region {
     let region = region.around(shapes);
     for shape in shapes {
         *shape = shape.within(&region);
