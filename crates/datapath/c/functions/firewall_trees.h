@@ -37,7 +37,8 @@ tp_inline void fw_make_key(struct fw_key *key, const struct tp_flow *flow, bool 
 }
 
 /* The ranges of a box that holds the key, or NULL. All its tests share one branch. */
-tp_inline const struct fw_ranges *fw_match_box(struct tp_ctx *ctx, const struct fw_key *key, bool ipv6, u32 index)
+tp_inline const struct fw_ranges *fw_match_box(struct tp_ctx *ctx, const struct fw_key *key,
+					       bool ipv6, u32 index)
 {
 	const struct fw_ranges *ranges;
 	u64 lanes, differs = 0;

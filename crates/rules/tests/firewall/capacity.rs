@@ -69,6 +69,11 @@ fn ten_thousand_range_rules_of_every_shape() {
             let packets = generate::packets(&mut rng, &rules, sized(3000));
             let firewall = check(name, Action::Drop, &rules, &cases(&rules, &packets));
             assert!(
+                firewall.counts().trees <= 12,
+                "{name}: {:?}",
+                firewall.counts()
+            );
+            assert!(
                 firewall.bytes() < 100 << 20,
                 "{name}: {} bytes",
                 firewall.bytes()

@@ -55,9 +55,11 @@ impl Planted {
                 members.push(member);
             }
         }
-        let forest = Forest::new(&shapes, cells).map_err(|id| Error::DoesNotFit {
-            index: members[id as usize].index as usize,
-            limit: Limit::Overlap,
+        let forest = Forest::new(&shapes, cells, layout::FW_MAX_TREES as usize).map_err(|id| {
+            Error::DoesNotFit {
+                index: members[id as usize].index as usize,
+                limit: Limit::Overlap,
+            }
         })?;
         Ok(Self {
             forest,

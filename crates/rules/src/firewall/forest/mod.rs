@@ -34,7 +34,7 @@ struct Forest {
 impl Forest {
     /// `shapes` have the ids 0, 1, and so on, and their cells go after `cells`. The error is the
     /// id of the first that did not fit.
-    fn new(shapes: &[Shape], cells: Vec<layout::fw_cell>) -> Result<Self, u32> {
+    fn new(shapes: &[Shape], cells: Vec<layout::fw_cell>, max_trees: usize) -> Result<Self, u32> {
         let mut forest = Self {
             nodes: Nodes {
                 cells,
@@ -45,7 +45,7 @@ impl Forest {
         let mut pending = shapes.to_vec();
         let mut spent = 0;
         while let Some(first) = pending.first() {
-            if forest.roots.len() == layout::FW_MAX_TREES as usize
+            if forest.roots.len() == max_trees
                 || spent > FOREST_ALLOWANCE
                 || forest.nodes.leaves.len() > FOREST_BOXES
             {
@@ -65,5 +65,40 @@ impl Forest {
         }
         forest.roots.sort_by_key(|&(first, _)| first);
         Ok(forest)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::firewall::Family;
+    use crate::rule::{Action, Endpoint, Ports, Protocol, Rule};
+
+    #[test]
+    fn crossing_strips_take_a_tree_each_or_the_first_left_over_is_named() {
+        let strip = |id: u16| {
+            let ports = Some(Ports {
+                first: id * 7,
+                last: id * 7 + 1,
+            });
+            let mut ends = [Endpoint { net: None, ports }, Endpoint::default()];
+            ends.rotate_left(usize::from(id % 3 == 2));
+            let [from, to] = ends;
+            let rule = Rule {
+                action: Action::Drop,
+                protocol: Protocol::Any,
+                from,
+                to,
+                icmp_type: None,
+            };
+            Shape::new(&rule, Family::V4, id.into()).unwrap()
+        };
+        let shapes: Vec<_> = (0..9000).map(strip).collect();
+        let forest = Forest::new(&shapes, Vec::new(), 2).unwrap();
+        assert_eq!(
+            forest.roots.iter().map(|root| root.0).collect::<Vec<_>>(),
+            [0, 2]
+        );
+        assert_eq!(Forest::new(&shapes, Vec::new(), 1).err(), Some(2));
     }
 }
