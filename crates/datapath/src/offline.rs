@@ -73,7 +73,7 @@ impl Offline {
         Ok(Self(match engine {
             Engine::Kernel => {
                 let port = kernel::Port::new(dataplane)?;
-                let egress = kernel::Egress::new(dataplane, egress)?;
+                let egress = kernel::Egress::with(dataplane, egress, options)?;
                 let chain = kernel::Chain::load(dataplane, &port, options, functions, &egress)?;
                 Runner::Kernel {
                     chain,
@@ -105,6 +105,8 @@ impl Offline {
             for (packet, mut head) in batch.iter_mut().zip(heads) {
                 match packet.bytes.len() {
                     short @ ..MIN_FRAME => head.bytes.truncate(short),
+                    // Only a packet that was replaced, as by an ICMP error, loses that much.
+                    _ if head.bytes.len() < MAX_FRAME / 2 => {}
                     _ => head.bytes.extend(packet.bytes.iter().skip(MAX_FRAME)),
                 }
                 packet.bytes = head.bytes;

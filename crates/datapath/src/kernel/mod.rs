@@ -47,21 +47,36 @@ impl Jump {
 }
 
 /// The egress stage, which all ports' chains end in.
-pub struct Egress(Jump);
+pub struct Egress {
+    jump: Jump,
+    options: PortOptions,
+}
 
 impl Egress {
     /// Loads the first instance.
     pub fn new(dataplane: &Dataplane, instance: &Instance) -> Result<Self> {
-        let egress = Self(Jump::new()?);
+        Self::with(dataplane, instance, PortOptions::default())
+    }
+
+    /// Likewise, for a chain that takes its time from a capture if `options` say so.
+    pub(crate) fn with(
+        dataplane: &Dataplane,
+        instance: &Instance,
+        options: PortOptions,
+    ) -> Result<Self> {
+        let egress = Self {
+            jump: Jump::new()?,
+            options,
+        };
         egress.replace(dataplane, instance)?;
         Ok(egress)
     }
 
     /// Loads `instance`, and sends every packet from now on through it.
     pub fn replace(&self, dataplane: &Dataplane, instance: &Instance) -> Result<Program> {
-        let stage = dataplane.stage(PortOptions::default(), true);
+        let stage = dataplane.stage(self.options, true);
         let program = load::stage(dataplane, instance, "tp_link", &stage, &[])?;
-        self.0.point_to(&program)?;
+        self.jump.point_to(&program)?;
         Ok(program)
     }
 }
@@ -151,7 +166,7 @@ impl Chain {
             let next = Jump::new()?;
             let maps = [
                 ("tp_next", next.as_fd()),
-                ("tp_egress", egress.0.as_fd()),
+                ("tp_egress", egress.jump.as_fd()),
                 ("tp_sockets", port.sockets.as_fd()),
                 (".data.port", port.state.fd()),
             ];
