@@ -128,7 +128,8 @@ impl Dataplane {
         let cpus = match allocator.memory {
             Memory::Shared => libbpf_rs::num_possible_cpus()
                 .map_err(|_| Error::last("read /sys/devices/system/cpu/possible"))?,
-            Memory::Private => 0,
+            // These lanes stay idle, but tables are then as large as the kernel engine has them.
+            Memory::Private => libbpf_rs::num_possible_cpus().unwrap_or(0),
         };
         let mut lanes = ArrayMut::<tp_lane>::new(allocator.memory, cpus + workers)?;
         for (number, lane) in (0..).zip(lanes.iter_mut()) {
