@@ -1,7 +1,6 @@
 //! Runs a capture through a chain, with no interface.
 
 use std::fs::File;
-use std::io::BufWriter;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -152,7 +151,7 @@ fn chain_of(config: &Config, interface: Option<&str>) -> Result<Vec<String>> {
 
 struct Output<'a> {
     path: &'a Path,
-    writer: pcap::Writer<BufWriter<File>>,
+    writer: pcap::Writer<File>,
 }
 
 fn writing(path: &Path) -> impl Fn() -> String {
@@ -170,7 +169,7 @@ impl<'a> Output<'a> {
         let file = File::create(path).with_context(writing(path))?;
         Ok(Self {
             path,
-            writer: pcap::Writer::new(BufWriter::new(file)).with_context(writing(path))?,
+            writer: pcap::Writer::new(file).with_context(writing(path))?,
         })
     }
 
