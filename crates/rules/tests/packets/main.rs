@@ -1,0 +1,13 @@
+//! Frames in, verdicts and frames out, in both engines.
+//!
+//! What is expected is built from nothing by etherparse, so equal bytes mean right checksums.
+
+mod balancer;
+mod chain;
+mod egress;
+mod frames;
+mod network;
+mod parser;
+mod sessions;
+mod stress;
+mod twin;

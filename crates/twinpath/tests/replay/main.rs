@@ -1,0 +1,6 @@
+//! `twinpath replay` and `twinpath check`, as a user calls them.
+
+mod captures;
+mod errors;
+mod folder;
+mod made_up;
