@@ -5,7 +5,9 @@
 #   make demo         ...and run its demo
 #   make bench        ...and time the functions in both engines
 #   make lint         check the format and the warnings of the Rust, C and shell
-#   make test         lint, build and run every test, then test-guest
+#   make test         lint, build and run every test, then test-sanitize and test-guest
+#   make test-sanitize
+#                     run the packet and firewall tests with ASan and UBSan in the native C
 #   make test-guest   run GUEST_TESTS on the oldest supported kernel, in QEMU
 
 SHELL := /bin/bash
@@ -13,7 +15,7 @@ SHELL := /bin/bash
 
 # Arguments of `cargo test --workspace` that select the guest's tests. Select by --test or by
 # name: with -p, Cargo would resolve other features and build everything again.
-GUEST_TESTS ?= --test isolation --test topology --test veth_xdp
+GUEST_TESTS ?= --test isolation --test topology --test veth_xdp --test packets
 # 6.1 or latest
 GUEST_KERNEL ?= 6.1
 
@@ -25,7 +27,7 @@ TWINPATH := target/release/twinpath
 test_under = $(CARGO) test --locked --workspace --no-fail-fast \
 	--config 'target."cfg(unix)".runner = "$(1)"'
 
-.PHONY: build demo bench lint test test-guest deps-build deps-lint deps-test
+.PHONY: build demo bench lint test test-sanitize test-guest deps-build deps-lint deps-test
 # apt and Cargo each hold a lock, and tests want the CPUs to themselves.
 .NOTPARALLEL:
 
@@ -47,7 +49,12 @@ lint: deps-lint
 
 test: deps-test lint build
 	$(call test_under,scripts/as-root)
-	$(MAKE) --no-print-directory test-guest
+	$(MAKE) --no-print-directory test-sanitize test-guest
+
+# Only the data path and what depends on it are built again.
+test-sanitize: deps-test
+	$(call test_under,scripts/as-root) --features twinpath-datapath/sanitize \
+		--test packets --test firewall
 
 test-guest: deps-test
 	@if scripts/guest-fetch $(GUEST_KERNEL) >/dev/null; then \
