@@ -134,7 +134,8 @@ pub fn instance(
         .map(|(net, target)| (net, value(target)))
         .collect();
     if prefixes.len() > trie::MAX_PREFIXES || hops.len() >= trie::MAX_VALUE as usize {
-        prefixes.clear();
+        // What is for this host stays known, as guarded packets must not get there.
+        prefixes.retain(|&(_, value)| value == layout::EGRESS_LOCAL);
     }
     assemble(dataplane, false, &neighbours.0, ports, &hops, prefixes)
 }

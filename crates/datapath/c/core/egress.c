@@ -15,14 +15,19 @@ enum {
 	SLOW_NO_PORT,
 	SLOW_NO_NEIGHBOUR,
 	SLOW_FRAGMENT,
+	SLOW_ERROR,
+	FOR_HOST,
+	NO_GATEWAY,
 };
 
-TP_COUNTERS([TTL_EXPIRED] = TP_DROPS("ttl_expired"), [TOO_BIG] = TP_DROPS("too_big"),
-	    [ERRORS_SENT] = TP_COUNTS("icmp_errors_sent"),
-	    [SLOW_NO_ROUTE] = TP_COUNTS("slow_no_route"),
-	    [SLOW_NO_PORT] = TP_COUNTS("slow_no_port"),
-	    [SLOW_NO_NEIGHBOUR] = TP_COUNTS("slow_no_neighbour"),
-	    [SLOW_FRAGMENT] = TP_COUNTS("slow_to_fragment"));
+TP_COUNTERS(
+	[TTL_EXPIRED] = TP_DROPS("ttl_expired"), [TOO_BIG] = TP_DROPS("too_big"),
+	[ERRORS_SENT] = TP_COUNTS("icmp_errors_sent"), [SLOW_NO_ROUTE] = TP_COUNTS("slow_no_route"),
+	[SLOW_NO_PORT] = TP_COUNTS("slow_no_port"),
+	[SLOW_NO_NEIGHBOUR] = TP_COUNTS("slow_no_neighbour"),
+	[SLOW_FRAGMENT] = TP_COUNTS("slow_to_fragment"),
+	[SLOW_ERROR] = TP_COUNTS("slow_icmp_error"), [FOR_HOST] = TP_DROPS("subscriber_to_host"),
+	[NO_GATEWAY] = TP_DROPS("not_sent_to_gateway"));
 
 struct scratch {
 	struct tp_flow key;
@@ -52,13 +57,14 @@ tp_inline const struct egress_hop *choose_hop(struct tp_ctx *ctx, const struct t
 	return hops_at(ctx, first + tp_hash_range(hash, hop->row));
 }
 
-tp_inline bool find_neighbour(struct tp_ctx *ctx, const struct egress_hop *hop)
+tp_inline bool find_neighbour(struct tp_ctx *ctx, const struct egress_hop *hop,
+			      const struct tp_addr *towards)
 {
 	const struct tp_flow *flow = tp_flow(ctx);
 	struct scratch *s = tp_scratch(ctx);
 
 	s->key.src = (struct tp_addr){};
-	s->key.dst = hop->gateway_family ? hop->gateway : flow->dst;
+	s->key.dst = hop->gateway_family ? hop->gateway : *towards;
 	s->key.word = tp_flow_word(hop->ifindex, 0, hop->gateway_family ?: flow->family, 0, false);
 	tp_table_place(ctx, &neighbours, &s->key, &s->place);
 	if (!tp_table_get(ctx, &neighbours, &s->key, &s->place, 0, &s->neighbour))
@@ -124,6 +130,8 @@ TP_COLD(answer, refuse_body);
 
 tp_inline enum tp_verdict refuse(struct tp_ctx *ctx, u32 mtu)
 {
+	if (tp_headers(ctx)->flags & TP_TUNNELLED)
+		return to_linux(ctx, SLOW_ERROR);
 	return answer(ctx, mtu) == true ? TP_BOUNCE : TP_DROP;
 }
 
@@ -163,7 +171,7 @@ tp_inline bool is_addressed_to(struct tp_ctx *ctx, const struct egress_port *por
 			(dst->word[2] ^ port->mac[2]));
 }
 
-tp_inline enum tp_verdict route(struct tp_ctx *ctx)
+tp_inline enum tp_verdict route(struct tp_ctx *ctx, const struct tp_addr *towards)
 {
 	const struct egress_port *in = ports_at(ctx, ctx->packet->port), *out;
 	const struct tp_headers *headers = tp_headers(ctx);
@@ -174,10 +182,13 @@ tp_inline enum tp_verdict route(struct tp_ctx *ctx)
 
 	/* A frame for a bridge, a macvlan or another host is not this port's to forward. */
 	if (!in || !is_addressed_to(ctx, in))
-		return TP_NEXT;
-	found = tp_trie_lookup(ctx, routes_at, &headers->flow.dst, headers->flow.family);
-	if (found < EGRESS_FIRST_HOP)
+		return headers->flags & TP_GUARDED ? tp_drop(ctx, FOR_HOST) : TP_NEXT;
+	found = tp_trie_lookup(ctx, routes_at, towards, headers->flow.family);
+	if (found < EGRESS_FIRST_HOP) {
+		if (found == EGRESS_LOCAL && headers->flags & TP_GUARDED)
+			return tp_drop(ctx, FOR_HOST);
 		return to_linux(ctx, found == EGRESS_LOCAL ? TP_MAX_COUNTERS : SLOW_NO_ROUTE);
+	}
 	hop = choose_hop(ctx, &headers->flow, found - EGRESS_FIRST_HOP);
 	tp_barrier();
 	ip = tp_data(ctx, headers->l3, sizeof(*ip));
@@ -194,38 +205,48 @@ tp_inline enum tp_verdict route(struct tp_ctx *ctx)
 	out = ports_at(ctx, hop->port);
 	if (!out || !tp_can_send(ctx, in->generic, out->takes_xdp_frames))
 		return to_linux(ctx, SLOW_NO_PORT);
-	if (!find_neighbour(ctx, hop))
+	if (!find_neighbour(ctx, hop, towards))
 		return to_linux(ctx, SLOW_NO_NEIGHBOUR);
 	tp_barrier();
 	return send(ctx, hop, out);
 }
 
-/* Does what the sender left to a NIC. */
-tp_inline int complete_checksum_body(struct tp_ctx *ctx, u64 unused)
+/* Linux would route it by its destination, and so into another network. */
+tp_inline int route_via_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct tp_headers *headers = tp_headers(ctx);
-	int sum = tp_sum_bytes(ctx, headers->l4, headers->end - headers->l4);
-	struct tp_u16 *checksum = tp_data(ctx, tp_checksum_offset(headers), sizeof(*checksum));
+	const struct tp_flow *flow = &headers->flow;
+	const union ip *ip;
+	enum tp_verdict verdict;
 
-	if (sum >= 0 && checksum)
-		checksum->value = sum == 0xffff && headers->flow.protocol == TP_UDP ? 0xffff : ~sum;
-	return 0;
+	if (tp_trie_lookup(ctx, routes_at, &flow->dst, flow->family) == EGRESS_LOCAL)
+		return tp_drop(ctx, FOR_HOST);
+	tp_barrier();
+	/* This one it will only answer. */
+	ip = tp_data(ctx, headers->l3, sizeof(*ip));
+	if (ip &&
+	    (flow->family == 4 ? ip->v4.ttl : ip->v6[offsetof(struct tp_ipv6, hop_limit)]) <= 1)
+		return to_linux(ctx, SLOW_ERROR);
+	verdict = route(ctx, &ctx->packet->via);
+	return verdict == TP_NEXT ? tp_drop(ctx, NO_GATEWAY) : verdict;
 }
-TP_COLD(complete_checksum, complete_checksum_body);
+TP_COLD(route_via, route_via_body);
 
 tp_inline enum tp_verdict egress_act(struct tp_ctx *ctx)
 {
 	const struct tp_headers *headers = tp_headers(ctx);
 	enum tp_verdict verdict = TP_NEXT;
 
-	if (headers->flags & TP_BOUNCED)
-		verdict = TP_BOUNCE;
+	if (headers->flags & (TP_BOUNCED | TP_VIA))
+		verdict = headers->flags & TP_BOUNCED || tp_settings(ctx)->offline
+				  ? TP_BOUNCE
+				  : route_via(ctx, 0);
 	else if (headers->flags & (TP_REWRITTEN | TP_ROUTE))
-		verdict = tp_settings(ctx)->offline ? TP_BOUNCE : route(ctx);
+		verdict = tp_settings(ctx)->offline ? TP_BOUNCE : route(ctx, &headers->flow.dst);
 	tp_barrier();
 	if (tp_unlikely(headers->flags & TP_PARTIAL_CHECKSUM) && verdict != TP_DROP &&
 	    !(verdict == TP_NEXT && TP_PASS_KEEPS_OFFLOAD))
-		complete_checksum(ctx, 0);
+		tp_complete_checksum(ctx, 0);
 	return verdict;
 }
 

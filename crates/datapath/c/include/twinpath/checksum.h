@@ -102,3 +102,16 @@ tp_inline int tp_sum_bytes(struct tp_ctx *ctx, u16 offset, u16 length)
 {
 	return tp_sum_span(ctx, offset | (u64)length << 16);
 }
+
+/* Does what the sender left to a NIC. */
+tp_inline int tp_complete_checksum_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct tp_headers *headers = tp_headers(ctx);
+	int sum = tp_sum_bytes(ctx, headers->l4, headers->end - headers->l4);
+	struct tp_u16 *checksum = tp_data(ctx, tp_checksum_offset(headers), sizeof(*checksum));
+
+	if (sum >= 0 && checksum)
+		checksum->value = sum == 0xffff && headers->flow.protocol == TP_UDP ? 0xffff : ~sum;
+	return 0;
+}
+TP_COLD(tp_complete_checksum, tp_complete_checksum_body);

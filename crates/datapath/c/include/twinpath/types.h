@@ -29,6 +29,7 @@ enum tp_verdict {
 	TP_DROP, /* return tp_drop(), so that it has a reason */
 	TP_BOUNCE, /* back out of the port that it came in by, as it is */
 	TP_REDIRECT, /* out of tp_packet.out_port; only the egress stage gives this */
+	TP_PUNTED, /* tp_punt() has taken a copy, which lives on in its place */
 };
 
 /* In network byte order. An IPv4 address is the first four bytes, and the rest is zero. */
@@ -66,6 +67,9 @@ enum tp_header_flag {
 	TP_ROUTE = 1 << 5, /* leaves by the routes although untouched */
 	TP_BOUNCED = 1 << 6, /* a function gave TP_BOUNCE */
 	TP_REPLACED = 1 << 7, /* dropped; the frame now holds an ICMP error about it */
+	TP_TUNNELLED = 1 << 8, /* wrapped or unwrapped: only Linux can send an error about it */
+	TP_GUARDED = 1 << 9, /* dropped if it is for this host */
+	TP_VIA = 1 << 10, /* leaves by the route to tp_packet.via, or not at all */
 };
 
 /* A parsed IP packet. Offsets count from the start of the frame. */
@@ -87,7 +91,10 @@ struct tp_packet {
 	u32 out_ifindex;
 	/* A function's own, from its first step to its last. */
 	u64 scratch[TP_SCRATCH_WORDS];
-	struct tp_flow arrived; /* valid with TP_REWRITTEN */
+	union {
+		struct tp_flow arrived; /* valid with TP_REWRITTEN, unless TP_TUNNELLED */
+		struct tp_addr via; /* of the packet's own family */
+	};
 	u64 now_ns; /* read it with tp_now_ns() */
 };
 
