@@ -5,7 +5,7 @@ use std::process::Command;
 use std::{env, fs, thread};
 
 /// Every stage of a chain: its name, its source, and whether it is a BPF program of its own.
-const STAGES: [(&str, &str, bool); 7] = [
+const STAGES: [(&str, &str, bool); 8] = [
     ("ingress", "core/ingress.c", false),
     ("egress", "core/egress.c", true),
     ("nothing", "core/nothing.c", true),
@@ -13,6 +13,7 @@ const STAGES: [(&str, &str, bool); 7] = [
     ("firewall", "functions/firewall.c", true),
     ("macswap", "functions/macswap.c", true),
     ("router", "functions/router.c", true),
+    ("upf", "functions/upf.c", true),
 ];
 
 fn main() {

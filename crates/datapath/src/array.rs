@@ -162,6 +162,15 @@ impl Array {
         value
     }
 
+    /// Replaces the `index`th `T`, word by word and in no order.
+    pub fn write<T: Pod>(&self, index: usize, value: &T) {
+        const { assert!(size_of::<T>() % 8 == 0) };
+        let words = &self.words()[index * size_of::<T>() / 8..][..size_of::<T>() / 8];
+        for (word, bytes) in words.iter().zip(bytemuck::bytes_of(value).chunks_exact(8)) {
+            word.store(bytemuck::pod_read_unaligned(bytes), Ordering::Relaxed);
+        }
+    }
+
     pub(crate) fn element_size(&self) -> usize {
         self.0.element_size
     }

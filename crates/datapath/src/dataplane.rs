@@ -171,6 +171,15 @@ impl Dataplane {
         Table::allocate(&self.allocator, capacity, false)
     }
 
+    /// The table of fragments, for a function that includes the parser of whole frames.
+    pub fn fragment_arrays(&self) -> impl Iterator<Item = (String, Array)> + use<> {
+        self.fragments.arrays("tp_fragments")
+    }
+
+    pub(crate) fn memory(&self) -> Memory {
+        self.allocator.memory
+    }
+
     /// The number of lanes. `tp_lane()` is below it.
     pub fn lane_count(&self) -> usize {
         self.lanes.count()

@@ -7,6 +7,7 @@ use bytemuck::Pod;
 
 use crate::entry::{self, tp_function, tp_instance};
 use crate::layout::{self, tp_counters};
+use crate::punt::Bell;
 use crate::{Array, Dataplane, Result};
 
 /// One C file, in both of its builds.
@@ -38,6 +39,8 @@ macro_rules! function {
 pub static BALANCER: Function = function!("balancer", tp_function_balancer);
 /// The firewall.
 pub static FIREWALL: Function = function!("firewall", tp_function_firewall);
+/// The user plane function.
+pub static UPF: Function = function!("upf", tp_function_upf);
 static MACSWAP: Function = function!("macswap", tp_function_macswap);
 static ROUTER: Function = function!("router", tp_function_router);
 pub(crate) static EGRESS: Function = function!("egress", tp_function_egress);
@@ -94,6 +97,7 @@ pub struct Instance {
     /// In the order of the function's slots, which begin with the counters.
     pub(crate) arrays: Vec<(&'static str, Array)>,
     ports: usize,
+    pub(crate) bell: Option<Arc<Bell>>,
 }
 
 impl Instance {
@@ -139,6 +143,7 @@ impl Instance {
             settings,
             arrays,
             ports,
+            bell: None,
         })
     }
 

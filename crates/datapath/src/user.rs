@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use crate::entry::{self, tp_batch, tp_frame, tp_instance};
 use crate::function::INGRESS;
+use crate::grace::Reading;
 use crate::layout::{self, tp_lane, tp_stage};
-use crate::{Array, Dataplane, Engine, Instance, PortOptions, Result};
+use crate::{Array, ArrayMut, Dataplane, Engine, Instance, Memory, PortOptions, Result, UPF};
 
 /// The most frames in a batch.
 pub const BATCH: usize = entry::TP_BATCH as usize;
@@ -52,6 +53,8 @@ pub struct Chain {
     stage: tp_stage,
     native: Vec<tp_instance>,
     _instances: Vec<Instance>,
+    /// A function reads entries that are freed after a [`Grace`](crate::Grace).
+    needs_grace: bool,
 }
 
 // SAFETY: `native` points to constants and into `_instances`, which are `Send` and `Sync`. The C
@@ -74,6 +77,7 @@ impl Chain {
         Ok(Self {
             stage: dataplane.stage(port, false),
             native: instances.iter().map(Instance::native).collect(),
+            needs_grace: functions.iter().any(|f| std::ptr::eq(f.function, &UPF)),
             _instances: instances,
         })
     }
@@ -82,19 +86,34 @@ impl Chain {
 /// What one worker runs batches in.
 pub struct Lane {
     batch: Box<tp_batch>,
-    _lanes: Array,
+    lanes: Array,
+    /// Which of `lanes` is ours.
+    place: usize,
 }
 
-// SAFETY: between two calls of `run` the only pointer that counts is into `_lanes`.
+// SAFETY: between two calls of `run` the only pointer that counts is into `lanes`.
 unsafe impl Send for Lane {}
+
+fn lane_number(dataplane: &Dataplane, worker: usize) -> usize {
+    let mut lanes = dataplane.lanes_of(Engine::User);
+    lanes.nth(worker).expect("a lane for each worker")
+}
 
 impl Lane {
     /// The lane of the `worker`th worker. Two threads in one lane would lose counts.
     pub fn new(dataplane: &Dataplane, worker: usize) -> Self {
-        let number = dataplane
-            .lanes_of(Engine::User)
-            .nth(worker)
-            .expect("a lane for each worker");
+        Self::at(dataplane.lanes.clone(), lane_number(dataplane, worker))
+    }
+
+    /// Likewise, but its packets are left out of the totals, which have counted them before, and
+    /// no [`Grace`](crate::Grace) waits for it.
+    pub fn apart(dataplane: &Dataplane, worker: usize) -> Result<Self> {
+        let mut lane = ArrayMut::<tp_lane>::new(Memory::Private, 1)?;
+        lane[0].number = lane_number(dataplane, worker) as u64;
+        Ok(Self::at(lane.share(), 0))
+    }
+
+    fn at(lanes: Array, place: usize) -> Self {
         let layout = Layout::new::<tp_batch>();
         // SAFETY: the layout is not empty.
         let memory = unsafe { alloc_zeroed(layout) };
@@ -103,16 +122,12 @@ impl Lane {
         }
         // SAFETY: the global allocator made it for this type, of which zeroes are a value.
         let mut batch = unsafe { Box::from_raw(memory.cast::<tp_batch>()) };
-        batch.lane = dataplane
-            .lanes
-            .span()
-            .base
-            .cast::<tp_lane>()
-            .wrapping_add(number);
+        batch.lane = lanes.span().base.cast::<tp_lane>().wrapping_add(place);
         batch.owner = std::process::id();
         Self {
             batch,
-            _lanes: dataplane.lanes.clone(),
+            lanes,
+            place,
         }
     }
 
@@ -136,6 +151,9 @@ impl Lane {
         }
         self.batch.stage = chain.stage;
         let stages = chain.native.len() as u32;
+        let _reading = chain
+            .needs_grace
+            .then(|| Reading::begin(&self.lanes, self.place));
         // SAFETY: the first `count` frames point into memory that is ours alone for `'a`, which
         // outlasts this call, and the C stays between `floor` and `end`. `chain` keeps its
         // instances alive, and they begin with ingress and end with egress.

@@ -6,7 +6,8 @@
 #include <twinpath/table_layout.h>
 
 extern const struct tp_function tp_function_ingress, tp_function_egress, tp_function_nothing,
-	tp_function_firewall, tp_function_balancer, tp_function_router, tp_function_macswap;
+	tp_function_firewall, tp_function_balancer, tp_function_router, tp_function_macswap,
+	tp_function_upf;
 
 /* Runs the first `count` frames through `stages`: ingress, then the functions, then egress. */
 void tp_run_chain(struct tp_batch *batch, u32 count, const struct tp_instance *stages,

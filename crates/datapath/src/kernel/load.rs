@@ -143,6 +143,8 @@ pub(super) fn stage(
             .iter()
             .map(|(name, array)| (*name, array.fd())),
     );
+    let bell = instance.bell.as_ref().and_then(|bell| bell.ring_buffer());
+    maps.extend(bell.map(|fd| ("tp_bell", fd)));
     maps.extend(more_maps);
     let constants = [
         (".rodata.stage", bytemuck::bytes_of(stage)),

@@ -25,7 +25,7 @@ struct tp_lane {
 	 * does not track its contents, so that paths through the parser merge again. */
 	struct tp_packet packet;
 	u64 number;
-	u64 unused;
+	u64 phase; /* a worker's: odd while it runs a batch that may read retired entries */
 	struct tp_totals totals[TP_MAX_PORTS];
 };
 

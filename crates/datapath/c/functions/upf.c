@@ -1,0 +1,409 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/*
+ * A 4G and 5G user plane function. docs/upf-internals.md tells how its tables are kept.
+ *
+ * A G-PDU finds its session's rules by the TEID, and any other packet by its destination. Nothing
+ * in the frame changes until a rule has matched and its meters have let the packet pass, so the
+ * slow path can run a packet again from the start.
+ */
+#include "upf_match.h"
+#include "upf_meter.h"
+#include "upf_rewrite.h"
+
+/* The slow path hears of a thousand bad G-PDUs a second, and of a hundred at once. */
+#define UPF_COMPLAINT_NS 1000000ull
+#define UPF_COMPLAINT_BURST 100
+
+/* In the place of a bucket, with UPF_NO_KEY. Any other value is the reason for a drop. */
+#define UPF_NOT_OURS TP_MAX_COUNTERS
+
+tp_inline bool upf_is_for(const struct tp_flow *flow, const struct upf_addresses *ours)
+{
+#pragma nounroll
+	for (u32 i = 0; i < UPF_MAX_ADDRESSES && i < ours->count; i++)
+		if (tp_addr_equal(&flow->dst, &ours->address[i]) && flow->family == ours->family[i])
+			return true;
+	return false;
+}
+
+tp_inline const struct upf_port *upf_port(struct tp_ctx *ctx)
+{
+	return &tp_settings(ctx)->ports[tp_stage(ctx)->port % TP_MAX_PORTS];
+}
+
+tp_inline int upf_pool_body(struct tp_ctx *ctx, u64 unused)
+{
+	return tp_trie_lookup(ctx, upf_pools_at, &tp_flow(ctx)->dst, tp_flow(ctx)->family);
+}
+/* The number of the network whose pool has the destination, plus one. */
+TP_COLD(upf_pool, upf_pool_body);
+
+tp_inline u32 upf_network(struct tp_ctx *ctx)
+{
+	const struct upf_errand *errand;
+	u32 network;
+
+	if (tp_likely(!tp_settings(ctx)->has_networks))
+		return 0;
+	errand = upf_errand_of(ctx);
+	network = errand ? errand->network : upf_port(ctx)->network;
+	if (network != UPF_ANY_NETWORK)
+		return network;
+	network = upf_pool(ctx, 0);
+	return network ? network - 1 : 0;
+}
+
+tp_inline void upf_set_key(struct tp_ctx *ctx, u32 space, u64 key)
+{
+	struct upf_scratch *s = tp_scratch(ctx);
+	u32 bucket = upf_bucket_of(ctx, space, key);
+
+	s->space = space;
+	s->key = key;
+	s->bucket = bucket;
+	if (TP_PREFETCHES)
+		tp_prefetch(upf_index_at(ctx, bucket / 2));
+}
+
+tp_inline void upf_set_no_key(struct tp_ctx *ctx, u32 reason)
+{
+	tp_scratch(ctx)->space = UPF_NO_KEY;
+	tp_scratch(ctx)->bucket = reason;
+}
+
+tp_inline void upf_find_tunnel(struct tp_ctx *ctx)
+{
+	const struct tp_headers *headers = tp_headers(ctx);
+	const struct gtpu_datagram *datagram = tp_data(ctx, headers->l4, sizeof(*datagram));
+
+	if (tp_unlikely(!(upf_port(ctx)->flags & UPF_PORT_N3)))
+		return upf_set_no_key(ctx, WRONG_PORT);
+	/* Linux reassembles for the slow path's socket, where signalling goes too. */
+	if (tp_unlikely(headers->flags & (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT)))
+		return upf_set_no_key(ctx, UPF_NOT_OURS);
+	if (tp_unlikely(!datagram || headers->l4 + sizeof(*datagram) > headers->end ||
+			(datagram->gtpu.flags & GTPU_VERSION_MASK) != GTPU_VERSION))
+		return upf_set_no_key(ctx, MALFORMED);
+	if (tp_unlikely(datagram->gtpu.type != GTPU_G_PDU))
+		return upf_set_no_key(ctx, UPF_NOT_OURS);
+	upf_set_key(ctx, UPF_TEID, tp_be32(datagram->gtpu.teid_be));
+	if (TP_PREFETCHES)
+		tp_prefetch(tp_data(
+			ctx, headers->l4 + 2 * sizeof(*datagram) + sizeof(struct tp_ipv4), 1));
+}
+
+tp_inline void upf_find(struct tp_ctx *ctx)
+{
+	const struct upf_settings *settings = tp_settings(ctx);
+	const struct tp_flow *flow = tp_flow(ctx);
+	u64 address = __builtin_bswap64(flow->dst.word[0]);
+
+	if (flow->protocol == TP_UDP) {
+		if (flow->dport_be == tp_be16(UPF_GTPU_PORT) && upf_is_for(flow, &settings->n3))
+			return upf_find_tunnel(ctx);
+		if (!(upf_port(ctx)->flags & UPF_PORT_N4) &&
+		    tp_unlikely(flow->dport_be == settings->n4_port_be) &&
+		    upf_is_for(flow, &settings->n4))
+			return upf_set_no_key(ctx, WRONG_PORT);
+	}
+	if (flow->family == 4)
+		upf_set_key(ctx, UPF_IPV4 + 2 * upf_network(ctx), address >> 32);
+	else if (flow->family == 6)
+		upf_set_key(ctx, UPF_IPV6 + 2 * upf_network(ctx), address);
+	else
+		upf_set_no_key(ctx, UPF_NOT_OURS);
+}
+
+/* Leaves in `rule` what upf_first_rule() works out in the kernel engine. */
+tp_inline void upf_ahead(struct tp_ctx *ctx, u32 round)
+{
+	struct upf_scratch *s = tp_scratch(ctx);
+	const struct upf_rule *rule;
+
+	if (s->space == UPF_NO_KEY)
+		return;
+	if (!round) {
+		s->rule = upf_head(ctx, s->bucket);
+		tp_prefetch(upf_rule(ctx));
+		return;
+	}
+	s->rule = upf_follow(ctx, s->rule, s->space, s->key);
+	rule = upf_rule(ctx);
+	if (!s->rule || !rule)
+		return;
+	if (rule->qers)
+		tp_prefetch(upf_buckets_at(ctx, rule->meter[0]));
+	if (rule->urrs)
+		tp_prefetch(upf_usage(ctx, rule, 0));
+	if (rule->flags & (UPF_QUEUED | UPF_OWNS_IPV6))
+		tp_prefetch(upf_sessions_at(ctx, rule->session));
+	if (rule->next)
+		tp_prefetch(upf_rules_at(ctx, rule->next));
+}
+
+tp_inline u32 upf_first_rule(struct tp_ctx *ctx)
+{
+	struct upf_scratch *s = tp_scratch(ctx);
+
+	if (!TP_PREFETCHES)
+		s->rule = upf_follow(ctx, upf_head(ctx, s->bucket), s->space, s->key);
+	return s->rule;
+}
+
+/* Drops a G-PDU, and has the slow path answer it where TS 29.281 5.2.1 and 7.3.1 say so. */
+tp_inline int upf_refuse_body(struct tp_ctx *ctx, u64 reason)
+{
+	struct upf_word *limit = upf_complaints_at(ctx, 0);
+	struct upf_scratch *s = tp_scratch(ctx);
+	u64 now = tp_now_ns(ctx), due;
+
+	tp_count(ctx, reason);
+	if (!limit || reason == MALFORMED || (reason == UNKNOWN_TEID && !s->key))
+		return 0;
+	due = tp_load(&limit->value);
+	if (due >= now + UPF_COMPLAINT_BURST * UPF_COMPLAINT_NS ||
+	    tp_cas(&limit->value, due, (due > now ? due : now) + UPF_COMPLAINT_NS) != due)
+		return 0;
+	s->note = (struct upf_note){
+		.subject = s->key,
+		.kind = reason == UNKNOWN_TEID ? UPF_NOTE_UNKNOWN_TEID : UPF_NOTE_UNKNOWN_EXTENSION,
+	};
+	return upf_send_note(ctx, s->gtpu - s->outer);
+}
+TP_COLD(upf_refuse, upf_refuse_body);
+
+/* Later fragments get the ports of their first, but a forged one must not lend its own. */
+tp_inline int upf_follow_fragment_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct upf_rule *rule = upf_rule(ctx);
+
+	return rule && upf_owns(ctx, rule) ? tp_follow_fragment(ctx, 0) : 0;
+}
+TP_COLD(upf_follow_fragment, upf_follow_fragment_body);
+
+/* False if it is dropped. */
+tp_inline bool upf_open_tunnel(struct tp_ctx *ctx, struct upf_scratch *s)
+{
+	const struct tp_headers *headers = tp_headers(ctx);
+	int fault = gtpu_parse(ctx, s);
+
+	tp_barrier();
+	if (tp_unlikely(fault != UPF_PARSED || !upf_first_rule(ctx))) {
+		upf_refuse(ctx, fault != UPF_PARSED ? fault : UNKNOWN_TEID);
+		return false;
+	}
+	tp_barrier();
+	gtpu_parse_payload(ctx, s);
+	tp_barrier();
+	if (tp_unlikely(headers->flags & (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT)))
+		upf_follow_fragment(ctx, 0);
+	return true;
+}
+
+/* Whether the packet is to leave by a socket, which can fragment over IPv6 and reach this host. */
+tp_inline bool upf_needs_detour(struct tp_ctx *ctx, const struct upf_rule *rule)
+{
+	return rule->flags & UPF_DETOUR ||
+	       (rule->flags & UPF_PEER_IPV6 && sizeof(struct tp_ipv6) + sizeof(struct tp_udp) +
+							       upf_header_size(ctx, rule) +
+							       upf_payload_length(ctx) >
+						       tp_settings(ctx)->n3_mtu);
+}
+
+tp_inline void upf_write_note(struct tp_ctx *ctx, struct upf_note *note,
+			      const struct upf_rule *rule, const struct upf_session *session,
+			      u8 kind)
+{
+	const struct upf_scratch *s = tp_scratch(ctx);
+
+	*note = (struct upf_note){
+		.subject = session->seid,
+		.kind = kind,
+		.direction = rule->flags & UPF_DOWNLINK,
+		.notify = !!(rule->flags & UPF_NOTIFY),
+		.qfi = s->qfi != UPF_NO_QFI ? s->qfi : rule->qfi & GTPU_QFI,
+		.pdr = rule->pdr,
+		.network = upf_is_tunnelled(ctx) ? UPF_ANY_NETWORK : (s->space - UPF_IPV4) / 2,
+	};
+}
+
+/*
+ * Gives the packet to the slow path if it must wait, follow others or take a detour; else TP_NEXT.
+ * It pays its bit rates now: a buffer is emptied faster than they allow.
+ */
+tp_inline int upf_divert_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct upf_rule *rule = upf_rule(ctx);
+	struct upf_session *session = rule ? upf_sessions_at(ctx, rule->session) : NULL;
+	struct upf_errand *errand = upf_errand_of(ctx);
+	struct upf_scratch *s = tp_scratch(ctx);
+	u64 *queue, word, add;
+	bool buffers;
+
+	if (!session)
+		return tp_drop(ctx, NO_SESSION);
+	buffers = rule->action == UPF_BUFFER;
+	if (!tp_settings(ctx)->has_slow_path)
+		return buffers ? tp_drop(ctx, BUFFER_FULL) : TP_NEXT;
+	queue = &session->queue[rule->flags & UPF_DOWNLINK];
+	word = tp_load(queue);
+	if (errand) {
+		if (!buffers)
+			return TP_NEXT;
+	} else if (buffers) {
+		if (word >> UPF_QUEUE_FULL_SHIFT)
+			return tp_drop(ctx, BUFFER_FULL);
+	} else if ((u32)word) {
+		if ((word << 1 >> 1) >> UPF_QUEUE_FOLLOWER_SHIFT >= UPF_MAX_FOLLOWERS)
+			return tp_drop(ctx, NO_ROOM);
+	} else if (!upf_needs_detour(ctx, rule)) {
+		return TP_NEXT;
+	}
+	if (!errand && (u32)word >= UPF_MAX_IN_TRANSIT)
+		return tp_drop(ctx, NO_ROOM);
+	if (upf_police(ctx, 0) != true)
+		return upf_drop_for_qos(ctx, rule, TOO_FAST);
+	if (errand) {
+		upf_write_note(ctx, &errand->note, rule, session, UPF_NOTE_QUEUED);
+		return tp_punted(ctx);
+	}
+	add = buffers ? 1 : (u32)word ? 1 + (1ull << UPF_QUEUE_FOLLOWER_SHIFT) : 0;
+	upf_write_note(ctx, &s->note, rule, session, add ? UPF_NOTE_QUEUED : UPF_NOTE_DETOUR);
+	tp_add(queue, add);
+	if (upf_send_note(ctx, s->outer_end - s->outer) != true) {
+		tp_add(queue, -add);
+		return tp_drop(ctx, NO_ROOM);
+	}
+	tp_count(ctx, PUNTED);
+	return tp_punted(ctx);
+}
+TP_COLD(upf_divert, upf_divert_body);
+
+tp_inline bool upf_may_divert(struct tp_ctx *ctx, const struct upf_rule *rule)
+{
+	const struct upf_session *session;
+
+	if (tp_likely(!(rule->flags & (UPF_QUEUED | UPF_DETOUR | UPF_PEER_IPV6))))
+		return false;
+	session = upf_sessions_at(ctx, rule->session);
+	return rule->action == UPF_BUFFER || rule->flags & (UPF_DETOUR | UPF_PEER_IPV6) ||
+	       (session && (u32)tp_load(&session->queue[rule->flags & UPF_DOWNLINK]));
+}
+
+/* Tells the slow path what has become of its packet. */
+tp_inline void upf_tell(struct tp_ctx *ctx, const struct upf_rule *rule, enum upf_note_kind kind)
+{
+	struct upf_errand *errand = upf_errand_of(ctx);
+
+	if (errand) {
+		errand->note.kind = kind;
+		errand->note.network = rule->network;
+	}
+}
+
+tp_inline void upf_choose_gateway(struct tp_ctx *ctx, const struct upf_rule *rule)
+{
+	const struct upf_network *network = upf_networks_at(ctx, rule->network);
+	const struct tp_addr *gateway;
+
+	if (!network)
+		return;
+	gateway = tp_flow(ctx)->family == 4 ? &network->gateway[0] : &network->gateway[1];
+	if (gateway->word[0]) {
+		ctx->packet->via = *gateway;
+		tp_headers(ctx)->flags |= TP_VIA;
+	}
+}
+
+tp_inline enum tp_verdict upf_to_network(struct tp_ctx *ctx, const struct upf_rule *rule,
+					 bool on_offer)
+{
+	struct tp_headers *headers = tp_headers(ctx);
+
+	if (!upf_unwrap(ctx))
+		return tp_drop(ctx, NO_ROOM);
+	if (tp_unlikely(rule->flags & UPF_SETS_DSCP))
+		upf_set_dscp(ctx, rule->tos);
+	headers->flags |= TP_REWRITTEN | TP_TUNNELLED | (on_offer ? 0 : TP_GUARDED);
+	if (tp_settings(ctx)->has_gateways && !on_offer)
+		upf_choose_gateway(ctx, rule);
+	upf_tell(ctx, rule, on_offer ? UPF_NOTE_ALLOWED : UPF_NOTE_UNWRAPPED);
+	return TP_NEXT;
+}
+
+tp_inline enum tp_verdict upf_obey(struct tp_ctx *ctx, const struct upf_rule *rule)
+{
+	enum upf_destination destination = UPF_ELSEWHERE;
+
+	if (rule->action == UPF_UNWRAP) {
+		if (tp_unlikely(!tp_flow(ctx)->family))
+			return tp_drop(ctx, BAD_PAYLOAD);
+		destination = upf_judge(ctx);
+		if (tp_unlikely(destination != UPF_ELSEWHERE && destination != UPF_ON_OFFER))
+			return tp_drop(ctx, FORBIDDEN);
+		/* Bytes behind the packet are neither counted nor sent. */
+		tp_scratch(ctx)->end = tp_headers(ctx)->end;
+	} else if (tp_unlikely(rule->action > UPF_BUFFER)) {
+		if (rule->action == UPF_DROP)
+			return tp_drop(ctx, FAR_DROPS);
+		upf_admit_any(ctx, 0);
+		return TP_DROP;
+	}
+	tp_barrier();
+	if (tp_unlikely(upf_may_divert(ctx, rule))) {
+		int verdict = upf_divert(ctx, 0);
+
+		if (verdict != TP_NEXT)
+			return verdict == TP_PUNTED ? TP_PUNTED : TP_DROP;
+	}
+	tp_barrier();
+	if (!upf_admit(ctx, rule))
+		return TP_DROP;
+	tp_barrier();
+	upf_clamp_syn(ctx);
+	if (rule->action == UPF_UNWRAP)
+		return upf_to_network(ctx, rule, destination == UPF_ON_OFFER);
+	if (!upf_wrap(ctx, rule))
+		return tp_drop(ctx, NO_ROOM);
+	upf_tell(ctx, rule, UPF_NOTE_WRAPPED);
+	return TP_NEXT;
+}
+
+tp_inline enum tp_verdict upf_act(struct tp_ctx *ctx)
+{
+	struct tp_headers *headers = tp_headers(ctx);
+	struct upf_scratch *s = tp_scratch(ctx);
+	const struct upf_rule *rule;
+	int reason;
+
+	tp_barrier();
+	if (s->space == UPF_NO_KEY)
+		return s->bucket == UPF_NOT_OURS ? TP_NEXT : tp_drop(ctx, s->bucket);
+	s->outer = headers->l3;
+	s->outer_end = headers->end;
+	if (s->space == UPF_TEID) {
+		if (!upf_open_tunnel(ctx, s))
+			return TP_DROP;
+	} else {
+		if (!upf_first_rule(ctx))
+			return upf_pool(ctx, 0) ? tp_drop(ctx, NO_SESSION) : TP_NEXT;
+		s->payload = headers->l3;
+		s->end = headers->end;
+		s->qfi = UPF_NO_QFI;
+		/* No NIC will find it inside a tunnel. */
+		if (tp_unlikely(headers->flags & TP_PARTIAL_CHECKSUM)) {
+			tp_complete_checksum(ctx, 0);
+			headers->flags &= ~TP_PARTIAL_CHECKSUM;
+		}
+	}
+	tp_barrier();
+	rule = upf_rule(ctx);
+	reason = rule ? upf_match(ctx, rule) : NO_RULE;
+	if (tp_unlikely(reason != UPF_MATCHED))
+		return tp_drop(ctx, reason);
+	tp_barrier();
+	rule = upf_rule(ctx);
+	return rule ? upf_obey(ctx, rule) : tp_drop(ctx, NO_RULE);
+}
+
+TP_FUNCTION(.find = upf_find, .ahead = upf_ahead, .rounds = 2, .act = upf_act);

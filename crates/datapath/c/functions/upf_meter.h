@@ -1,0 +1,276 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/* Bit rates and usage, on words that all lanes of both engines share. Nothing here waits. */
+#pragma once
+
+#include "upf_state.h"
+
+/* The bases move on whenever one of a usage word's top bits changes: each 2^20 packets. */
+#define UPF_REBASE_SHIFT 61
+
+tp_inline u32 upf_payload_length(struct tp_ctx *ctx)
+{
+	return tp_scratch(ctx)->end - tp_scratch(ctx)->payload;
+}
+
+tp_inline u32 upf_meter(const struct upf_rule *rule, u64 at)
+{
+	tp_opaque(at);
+	return at < UPF_MAX_QERS + UPF_MAX_URRS ? rule->meter[at] : 0;
+}
+
+tp_inline struct upf_usage *upf_usage(struct tp_ctx *ctx, const struct upf_rule *rule, u32 nth)
+{
+	return upf_usages_at(ctx, upf_meter(rule, rule->qers + nth));
+}
+
+tp_inline u64 upf_cost(const struct upf_bucket *bucket, u32 length)
+{
+	return tp_load(&bucket->cost) * length >> UPF_COST_BITS;
+}
+
+/* A packet passes unless those before it have paid for more than `burst` beyond now. */
+tp_inline bool upf_pay(struct upf_bucket *bucket, u64 now, u64 burst, u32 length)
+{
+	u64 due = tp_load(&bucket->due), cost = upf_cost(bucket, length);
+
+	if (tp_unlikely(due > now + burst))
+		return false;
+	/* Idle time earns nothing. If this fails, another lane has just seen to that. */
+	if (due < now && tp_cas(&bucket->due, due, now + cost) == due)
+		return true;
+	if (tp_likely(tp_fetch_add(&bucket->due, cost) <= now + burst))
+		return true;
+	tp_add(&bucket->due, -cost);
+	return false;
+}
+
+/* The number nearest to `base` whose low `bits` are those of `low`. */
+tp_inline u64 upf_widen(u64 base, u64 low, u32 bits)
+{
+	return base + ((long long)((low - base) << (64 - bits)) >> (64 - bits));
+}
+
+tp_inline u64 upf_bytes(const struct upf_usage *usage, u32 direction)
+{
+	return upf_widen(tp_load(&usage->base_bytes[direction]),
+			 tp_load(&usage->word[direction]) >> 1, UPF_USAGE_BYTE_BITS);
+}
+
+/* Whether a mark is reached, or would be by `more` bytes in either direction. */
+tp_inline bool upf_reached(const struct upf_usage *usage, const struct upf_marks *marks, u32 more)
+{
+	u64 uplink = upf_bytes(usage, 0) + more, downlink = upf_bytes(usage, 1);
+
+	return uplink >= tp_load(&marks->direction[0]) ||
+	       downlink + more >= tp_load(&marks->direction[1]) ||
+	       uplink + downlink >= tp_load(&marks->total);
+}
+
+tp_inline int upf_rebase_body(struct tp_ctx *ctx, u64 place)
+{
+	struct upf_usage *usage = upf_usages_at(ctx, place >> 1);
+	u64 direction = place & 1, old_bytes, old_packets, word, bytes, packets;
+
+	if (!usage)
+		return 0;
+	old_bytes = tp_load_ordered(&usage->base_bytes[direction]);
+	old_packets = tp_load_ordered(&usage->base_packets[direction]);
+	word = tp_load(&usage->word[direction]) >> 1;
+	bytes = upf_widen(old_bytes, word, UPF_USAGE_BYTE_BITS);
+	packets = upf_widen(old_packets, (word - bytes) >> UPF_USAGE_BYTE_BITS,
+			    UPF_USAGE_PACKET_BITS);
+	/* A lane that was held up here must not move them back. */
+	tp_cas(&usage->base_bytes[direction], old_bytes, bytes);
+	tp_cas(&usage->base_packets[direction], old_packets, packets);
+	return 0;
+}
+TP_COLD(upf_rebase, upf_rebase_body);
+
+/* Counts the packet in one of the rule's URRs. False if that has had its last report. */
+tp_inline bool upf_count_one(struct tp_ctx *ctx, const struct upf_rule *rule, u32 nth)
+{
+	u64 add = ((1ull << UPF_USAGE_BYTE_BITS) + upf_payload_length(ctx)) << 1, old;
+	u32 index = upf_meter(rule, rule->qers + nth), direction = rule->flags & UPF_DOWNLINK;
+	struct upf_usage *usage = upf_usages_at(ctx, index);
+
+	if (!usage)
+		return true;
+	old = tp_fetch_add(&usage->word[direction], add);
+	if (tp_unlikely((old ^ (old + add)) >> UPF_REBASE_SHIFT))
+		upf_rebase(ctx, (u64)index << 1 | direction);
+	return !(old & UPF_USAGE_SEALED);
+}
+
+/* Raises the event of one of the rule's URRs, if it is due. */
+tp_inline int upf_report_one_body(struct tp_ctx *ctx, u64 nth)
+{
+	const struct upf_rule *rule = upf_rule(ctx);
+	struct upf_usage *usage = rule ? upf_usage(ctx, rule, nth) : NULL;
+	const struct upf_session *session = rule ? upf_sessions_at(ctx, rule->session) : NULL;
+	u64 watch;
+
+	if (!usage || !session)
+		return 0;
+	/* Before the marks, so that the old ones cannot use up the event of a new watch. */
+	watch = tp_load_ordered(&usage->watch);
+	if (!(watch & 1) || !upf_reached(usage, &usage->report, 0) ||
+	    tp_cas(&usage->watch, watch, watch - 1) != watch)
+		return 0;
+	tp_scratch(ctx)->note =
+		(struct upf_note){ .subject = session->seid, .kind = UPF_NOTE_USAGE };
+	if (upf_send_note(ctx, 0) != true)
+		tp_cas(&usage->watch, watch - 1, watch);
+	return 0;
+}
+TP_COLD(upf_report_one, upf_report_one_body);
+
+tp_inline void upf_report(struct tp_ctx *ctx, const struct upf_rule *rule)
+{
+#pragma nounroll
+	for (u32 i = 0; i < UPF_MAX_URRS && i < tp_load(&rule->urrs); i++)
+		upf_report_one(ctx, i);
+}
+
+/*
+ * Counts the packet in those of the rule's URRs that are not in `skip`. Gives 0 if the session has
+ * ended: the first URR decides, so that a packet is not both counted and dropped.
+ */
+tp_inline int upf_count_body(struct tp_ctx *ctx, u64 skip)
+{
+	const struct upf_rule *rule = upf_rule(ctx);
+	struct upf_scratch *s = tp_scratch(ctx);
+
+	if (!rule)
+		return false;
+	skip |= rule->urrs_inactive;
+	s->cursor = 0;
+	tp_barrier();
+#pragma nounroll
+	for (u32 i = 0; i < UPF_MAX_URRS && i < tp_load(&rule->urrs); i++) {
+		if (skip >> i & 1)
+			continue;
+		if (!upf_count_one(ctx, rule, i) && !s->cursor)
+			return false;
+		s->cursor++;
+		tp_barrier();
+	}
+	if (s->near_mark)
+		upf_report(ctx, rule);
+	return true;
+}
+TP_COLD(upf_count, upf_count_body);
+
+/* Drops a packet for a QER's sake. Some URRs count it all the same. */
+tp_inline enum tp_verdict upf_drop_for_qos(struct tp_ctx *ctx, const struct upf_rule *rule,
+					   u32 reason)
+{
+	if (rule->urrs_before_qos) {
+		tp_scratch(ctx)->near_mark = true;
+		upf_count(ctx, (u8)~rule->urrs_before_qos);
+	}
+	return tp_drop(ctx, reason);
+}
+
+tp_inline bool upf_is_near(struct tp_ctx *ctx, const struct upf_usage *usage)
+{
+	return usage && tp_load(&usage->watch) &&
+	       upf_reached(usage, &usage->nearest, upf_payload_length(ctx));
+}
+
+/* Gives 1 if a URR of the rule has stopped its traffic, and sets `near_mark`. */
+tp_inline int upf_is_stopped_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct upf_rule *rule = upf_rule(ctx);
+	struct upf_scratch *s = tp_scratch(ctx);
+
+	s->near_mark = false;
+#pragma nounroll
+	for (u32 i = 0; rule && i < UPF_MAX_URRS && i < tp_load(&rule->urrs); i++) {
+		const struct upf_usage *usage = upf_usage(ctx, rule, i);
+
+		if (!upf_is_near(ctx, usage))
+			continue;
+		s->near_mark = true;
+		if (upf_reached(usage, &usage->stop, 0)) {
+			upf_report(ctx, rule);
+			return true;
+		}
+	}
+	return false;
+}
+TP_COLD(upf_is_stopped, upf_is_stopped_body);
+
+/* Gives 1 if the packet is within all of the rule's bit rates. If not, it has paid none. */
+tp_inline int upf_police_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct upf_rule *rule = upf_rule(ctx);
+	const struct upf_errand *errand = upf_errand_of(ctx);
+	u32 length = upf_payload_length(ctx), paid;
+	struct upf_bucket *bucket;
+	u64 now;
+
+	if (!rule || !rule->qers || (errand && errand->policed))
+		return true;
+	now = tp_now_ns(ctx) << UPF_TICK_BITS;
+#pragma nounroll
+	for (paid = 0; paid < UPF_MAX_QERS; paid++) {
+		if (paid >= tp_load(&rule->qers))
+			return true;
+		bucket = upf_buckets_at(ctx, upf_meter(rule, paid));
+		if (bucket && !upf_pay(bucket, now, tp_settings(ctx)->burst, length))
+			break;
+	}
+	if (paid == UPF_MAX_QERS)
+		return true;
+#pragma nounroll
+	for (u32 i = 0; i < paid; i++) {
+		bucket = upf_buckets_at(ctx, upf_meter(rule, i));
+		if (bucket)
+			tp_add(&bucket->due, -upf_cost(bucket, length));
+	}
+	return false;
+}
+TP_COLD(upf_police, upf_police_body);
+
+/* Applies any QERs and URRs. TP_NEXT if the packet has passed them, and is counted. */
+tp_inline int upf_admit_any_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct upf_rule *rule = upf_rule(ctx);
+
+	if (!rule || upf_is_stopped(ctx, 0))
+		return tp_drop(ctx, NO_QUOTA);
+	if (rule->action == UPF_GATE_CLOSED)
+		return upf_drop_for_qos(ctx, rule, GATE_CLOSED);
+	if (upf_police(ctx, 0) != true)
+		return upf_drop_for_qos(ctx, rule, TOO_FAST);
+	return upf_count(ctx, 0) == true ? TP_NEXT : tp_drop(ctx, NO_SESSION);
+}
+TP_COLD(upf_admit_any, upf_admit_any_body);
+
+/* The same, inlined for a rule with one bit rate at most, and up to two URRs far from their marks. */
+tp_inline bool upf_admit(struct tp_ctx *ctx, const struct upf_rule *rule)
+{
+	if (tp_unlikely(rule->qers > 1 || rule->urrs > 2 || rule->urrs_inactive ||
+			tp_settings(ctx)->is_slow_path ||
+			(rule->urrs && upf_is_near(ctx, upf_usage(ctx, rule, 0))) ||
+			(rule->urrs > 1 && upf_is_near(ctx, upf_usage(ctx, rule, 1)))))
+		return upf_admit_any(ctx, 0) == TP_NEXT;
+	tp_barrier();
+	if (rule->qers) {
+		struct upf_bucket *bucket = upf_buckets_at(ctx, rule->meter[0]);
+
+		if (bucket && !upf_pay(bucket, tp_now_ns(ctx) << UPF_TICK_BITS,
+				       tp_settings(ctx)->burst, upf_payload_length(ctx))) {
+			upf_drop_for_qos(ctx, rule, TOO_FAST);
+			return false;
+		}
+	}
+	tp_barrier();
+	if (rule->urrs && tp_unlikely(!upf_count_one(ctx, rule, 0))) {
+		tp_count(ctx, NO_SESSION);
+		return false;
+	}
+	if (rule->urrs > 1)
+		upf_count_one(ctx, rule, 1);
+	return true;
+}

@@ -1,0 +1,150 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/* What the parts of upf.c share: arrays, counters, a packet's scratch, and the index. */
+#pragma once
+
+#include <twinpath/punt.h>
+#include <twinpath/trie.h>
+
+#include "../core/ingress.h"
+#include "upf_layout.h"
+
+enum upf_counter {
+	MALFORMED,
+	UNKNOWN_EXTENSION,
+	UNKNOWN_TEID,
+	BAD_PAYLOAD,
+	WRONG_PORT,
+	NO_SESSION,
+	NO_RULE,
+	FORGED_SOURCE,
+	FORBIDDEN,
+	FAR_DROPS,
+	GATE_CLOSED,
+	TOO_FAST,
+	NO_QUOTA,
+	BUFFER_FULL,
+	NO_ROOM,
+	PUNTED,
+};
+
+TP_COUNTERS([MALFORMED] = TP_DROPS("malformed_gtpu"),
+	    [UNKNOWN_EXTENSION] = TP_DROPS("unknown_extension"),
+	    [UNKNOWN_TEID] = TP_DROPS("unknown_teid"), [BAD_PAYLOAD] = TP_DROPS("bad_inner_packet"),
+	    [WRONG_PORT] = TP_DROPS("wrong_interface"), [NO_SESSION] = TP_DROPS("no_session"),
+	    [NO_RULE] = TP_DROPS("no_rule"), [FORGED_SOURCE] = TP_DROPS("forged_source"),
+	    [FORBIDDEN] = TP_DROPS("forbidden_destination"), [FAR_DROPS] = TP_DROPS("far_drop"),
+	    [GATE_CLOSED] = TP_DROPS("gate_closed"), [TOO_FAST] = TP_DROPS("rate_exceeded"),
+	    [NO_QUOTA] = TP_DROPS("quota_exhausted"), [BUFFER_FULL] = TP_DROPS("buffer_full"),
+	    [NO_ROOM] = TP_DROPS("no_room"), [PUNTED] = TP_COUNTS("to_slow_path"));
+
+#define UPF_NO_QFI 0xff
+
+struct upf_scratch {
+	struct tp_insert for_fragments; /* tp_follow_fragment() works here */
+	u64 key;
+	u32 space; /* enum upf_space */
+	u32 bucket;
+	u32 rule;
+	/* Offsets in the frame. Without a tunnel, the payload is the IP packet. */
+	u32 outer;
+	u32 outer_end;
+	u32 gtpu;
+	u32 payload;
+	u32 end;
+	u32 qfi; /* of the container that it came with */
+	u32 pdcp_type; /* of the extension header with its PDCP number, or zero */
+	u32 pdcp_at;
+	u32 near_mark; /* a URR may reach a mark with this packet */
+	u32 cursor; /* a loop's, where the verifier does not tell its values apart */
+	u32 next_type;
+	union {
+		struct upf_note note;
+		u64 note_words[2];
+	};
+};
+
+TP_SCRATCH(struct upf_scratch);
+TP_SETTINGS(struct upf_settings);
+TP_ARRAY(upf_index, struct upf_heads);
+TP_ARRAY(upf_rules, struct upf_rule);
+TP_ARRAY(upf_filters, struct upf_filter);
+TP_ARRAY(upf_sessions, struct upf_session);
+TP_ARRAY(upf_buckets, struct upf_bucket);
+TP_ARRAY(upf_usages, struct upf_usage);
+TP_ARRAY(upf_networks, struct upf_network);
+/* From a subscriber's address to its network's number, plus one. */
+TP_ARRAY(upf_pools, struct tp_trie_slot);
+/* Each lane's next IPv4 identification. */
+TP_ARRAY(upf_ids, struct upf_word);
+/* When the slow path may next be told of a packet that it should answer. */
+TP_ARRAY(upf_complaints, struct upf_word);
+TP_ARRAY(upf_errand, struct upf_errand);
+
+tp_inline bool upf_is_tunnelled(struct tp_ctx *ctx)
+{
+	return tp_scratch(ctx)->space == UPF_TEID;
+}
+
+/* The rule that is being tried, or has matched. */
+tp_inline const struct upf_rule *upf_rule(struct tp_ctx *ctx)
+{
+	return upf_rules_at(ctx, tp_scratch(ctx)->rule);
+}
+
+/* NULL outside the slow path. */
+tp_inline struct upf_errand *upf_errand_of(struct tp_ctx *ctx)
+{
+	return tp_unlikely(tp_settings(ctx)->is_slow_path) ? upf_errand_at(ctx, 0) : NULL;
+}
+
+/* Both this and upf_address_key() have their twins in the control code's index.rs. */
+tp_inline u32 upf_bucket_of(struct tp_ctx *ctx, u32 space, u64 key)
+{
+	const struct upf_settings *settings = tp_settings(ctx);
+	u64 hash;
+
+	if (space == UPF_GUARD)
+		return key * settings->seed[0] >> (64 - UPF_GUARD_BITS);
+	hash = ((key >> UPF_RUN_BITS) + space * settings->seed[1]) * settings->seed[0];
+	hash = (hash ^ hash >> 32) * settings->seed[1];
+	return (1 << UPF_GUARD_BITS) + tp_hash_range(hash, settings->runs) +
+	       key % (1 << UPF_RUN_BITS);
+}
+
+/* The key of a guarded address or a peer. */
+tp_inline u64 upf_address_key(struct tp_ctx *ctx, const struct tp_addr *address, u8 family)
+{
+	return address->word[0] + (address->word[1] + family) * tp_settings(ctx)->seed[1];
+}
+
+tp_inline u32 upf_head(struct tp_ctx *ctx, u32 bucket)
+{
+	const struct upf_heads *heads = upf_index_at(ctx, bucket / 2);
+
+	return heads ? tp_load(&heads->rule[bucket % 2]) : 0;
+}
+
+/* A key's first rule, from the head of its bucket on. Each load depends on the one before. */
+tp_inline u32 upf_follow(struct tp_ctx *ctx, u32 index, u32 space, u64 key)
+{
+#pragma nounroll
+	for (u32 i = 0; i < UPF_MAX_CHAIN && index; i++) {
+		const struct upf_rule *rule = upf_rules_at(ctx, index);
+
+		if (!rule)
+			break;
+		if (tp_likely(rule->key == key && rule->space == space))
+			return index;
+		index = tp_load(&rule->chain);
+	}
+	return 0;
+}
+
+tp_inline int upf_send_note_body(struct tp_ctx *ctx, u64 length)
+{
+	struct upf_scratch *s = tp_scratch(ctx);
+
+	return tp_punt(ctx, s->note_words, s->outer, length);
+}
+/* Punts the scratch's note, with that many bytes of the packet as it came. Gives 1 if it could. */
+TP_COLD(upf_send_note, upf_send_note_body);

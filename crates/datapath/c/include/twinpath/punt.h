@@ -1,0 +1,100 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/*
+ * Hands packets and notes to the control code.
+ *
+ * Both engines write one ring, so packets keep their order when the placement changes. A writer
+ * reserves a slot, fills it and publishes it. The reader goes no further than the first slot that
+ * is not published, and nobody waits for the reader: a full ring refuses.
+ */
+#pragma once
+
+#include "function.h"
+#include "punt_layout.h"
+
+#define TP_PUNT_TRIES 64
+
+TP_ARRAY(tp_punt_ring, struct tp_punt_ring);
+TP_ARRAY(tp_punt_slots, struct tp_punt_slot);
+
+#ifdef __bpf__
+TP_HELPER(ringbuf_output, long, void *map, void *data, u64 size, u64 flags);
+TP_HELPER(xdp_load_bytes, long, struct xdp_md *md, u32 offset, void *to, u32 length);
+TP_MAP(tp_bell, BPF_MAP_TYPE_RINGBUF, 4);
+
+tp_inline void tp_ring_bell(const struct tp_punt_ring *ring)
+{
+	u64 nothing = 0;
+
+	bpf_ringbuf_output(&tp_bell, &nothing, sizeof(nothing), BPF_RB_FORCE_WAKEUP);
+}
+
+tp_inline void tp_copy_out(struct tp_ctx *ctx, u32 offset, u8 *to, u64 length)
+{
+	/* The verifier of Linux 6.1 learns a lower bound from an inequality alone. */
+	length--;
+	tp_opaque(length);
+	if (length < TP_PUNT_BYTES)
+		bpf_xdp_load_bytes(ctx->md, offset, to, length + 1);
+}
+#else
+int eventfd_write(int fd, u64 value);
+
+tp_inline void tp_ring_bell(const struct tp_punt_ring *ring)
+{
+	eventfd_write(ring->eventfd, 1);
+}
+
+tp_inline void tp_copy_out(struct tp_ctx *ctx, u32 offset, u8 *to, u64 length)
+{
+	__builtin_memcpy(to, ctx->frame->start + offset, length);
+}
+#endif
+
+tp_inline bool tp_punt_reserve(struct tp_punt_ring *ring, u64 *place)
+{
+#pragma nounroll
+	for (u32 i = 0; i < TP_PUNT_TRIES; i++) {
+		u64 taken = tp_load_ordered(&ring->taken);
+
+		*place = tp_load(&ring->reserved);
+		if (*place - taken >= ring->slots)
+			return false;
+		if (tp_cas(&ring->reserved, *place, *place + 1) == *place)
+			return true;
+	}
+	return false;
+}
+
+/*
+ * Sends two words, and `length` bytes of the frame from `offset` on. False if there is no room.
+ * Call it from TP_COLD.
+ */
+tp_inline bool tp_punt(struct tp_ctx *ctx, const u64 note[2], u32 offset, u32 length)
+{
+	struct tp_punt_ring *ring = tp_punt_ring_at(ctx, 0);
+	struct tp_punt_slot *slot;
+	u64 place;
+
+	if (!ring || length > TP_PUNT_BYTES || offset + length > tp_length(ctx) ||
+	    !tp_punt_reserve(ring, &place))
+		return false;
+	slot = tp_punt_slots_at(ctx, place & (ring->slots - 1));
+	if (!slot)
+		return false;
+	slot->head.note[0] = note[0];
+	slot->head.note[1] = note[1];
+	slot->head.length = length;
+	slot->head.port = ctx->packet->port;
+	tp_copy_out(ctx, offset, slot->bytes, length);
+	tp_store_release(&slot->head.sequence, place + 1);
+	if (tp_cas(&ring->asleep, 1, 0))
+		tp_ring_bell(ring);
+	return true;
+}
+
+/* The verdict for a packet whose copy is to be sent in its place. It counts as forwarded. */
+tp_inline enum tp_verdict tp_punted(struct tp_ctx *ctx)
+{
+	tp_headers(ctx)->flags = 0;
+	return TP_PUNTED;
+}

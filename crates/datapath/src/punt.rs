@@ -1,0 +1,206 @@
+//! The control code's end of the ring that `c/include/twinpath/punt.h` fills.
+
+use std::ffi::{c_int, c_void};
+use std::mem::offset_of;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytemuck::{Pod, Zeroable};
+use libbpf_rs::libbpf_sys as bpf;
+
+use crate::kernel::syscall::own;
+use crate::layout::{tp_punt_head, tp_punt_ring, tp_punt_slot};
+use crate::{Array, Dataplane, Error, Function, Instance, Memory, Result};
+
+/// What the engines ring: an eventfd for a worker, and a BPF ring buffer for XDP.
+pub(crate) struct Bell {
+    eventfd: OwnedFd,
+    ring_buffer: Option<OwnedFd>,
+}
+
+impl Bell {
+    pub fn ring_buffer(&self) -> Option<BorrowedFd<'_>> {
+        self.ring_buffer.as_ref().map(AsFd::as_fd)
+    }
+}
+
+/// libbpf's reader of a ring buffer.
+struct Reader(NonNull<bpf::ring_buffer>);
+
+// SAFETY: libbpf's reader belongs to no thread, and only `&mut self` reaches it.
+unsafe impl Send for Reader {}
+// SAFETY: as above.
+unsafe impl Sync for Reader {}
+
+impl Reader {
+    fn new(map: BorrowedFd<'_>) -> Result<Self> {
+        extern "C" fn ignore(_: *mut c_void, _: *mut c_void, _: bpf::size_t) -> c_int {
+            0
+        }
+        let (map, context) = (map.as_raw_fd(), ptr::null_mut());
+        // SAFETY: the callback uses none of its arguments, and there are no options.
+        let reader = unsafe { bpf::ring_buffer__new(map, Some(ignore), context, ptr::null()) };
+        let reader = NonNull::new(reader).ok_or_else(|| Error::last("map a ring buffer"))?;
+        Ok(Self(reader))
+    }
+
+    fn discard(&mut self) {
+        // SAFETY: the reader is alive.
+        unsafe { bpf::ring_buffer__consume(self.0.as_ptr()) };
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        // SAFETY: nothing uses it after this.
+        unsafe { bpf::ring_buffer__free(self.0.as_ptr()) };
+    }
+}
+
+fn descriptor(result: c_int, what: &str) -> Result<OwnedFd> {
+    if result < 0 {
+        return Err(Error::last(what));
+    }
+    // SAFETY: the callers pass a new descriptor, which nothing else owns.
+    Ok(unsafe { OwnedFd::from_raw_fd(result) })
+}
+
+fn ring_buffer() -> Result<OwnedFd> {
+    let (kind, name) = (bpf::BPF_MAP_TYPE_RINGBUF, c"tp_bell".as_ptr());
+    // A whole number of pages, whatever their size.
+    let bytes = 1 << 16;
+    // SAFETY: the name is valid for the call, and there are no options.
+    let map = unsafe { bpf::bpf_map_create(kind, name, 0, 0, bytes, ptr::null()) };
+    own(map, || "create a ring buffer".into())
+}
+
+/// What a function has handed over.
+pub struct Punt {
+    /// Of the chain that it was in.
+    pub port: u16,
+    /// The function's own.
+    pub note: [u64; 2],
+    /// From the IP header on; as much as the function asked for, which may be nothing.
+    pub packet: Vec<u8>,
+}
+
+/// A ring that both engines write, and this one reader empties in their order.
+pub struct Punts {
+    ring: Array,
+    slots: Array,
+    bell: Arc<Bell>,
+    reader: Option<Reader>,
+    epoll: OwnedFd,
+}
+
+impl Punts {
+    /// With room for `slots` packets: a power of two, or 0 for a ring that takes nothing.
+    pub fn new(dataplane: &Dataplane, slots: u32) -> Result<Self> {
+        assert!(slots == 0 || slots.is_power_of_two());
+        // SAFETY: it takes no pointer.
+        let eventfd = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
+        let eventfd = descriptor(eventfd, "create an eventfd")?;
+        // SAFETY: likewise.
+        let epoll = unsafe { libc::epoll_create1(libc::EPOLL_CLOEXEC) };
+        let epoll = descriptor(epoll, "create an epoll instance")?;
+        let shared = dataplane.memory() == Memory::Shared;
+        let bell = Bell {
+            eventfd,
+            ring_buffer: shared.then(ring_buffer).transpose()?,
+        };
+        for fd in [bell.eventfd.as_fd()].into_iter().chain(bell.ring_buffer()) {
+            let (epoll, fd, events) = (epoll.as_raw_fd(), fd.as_raw_fd(), libc::EPOLLIN as u32);
+            let mut event = libc::epoll_event { events, u64: 0 };
+            // SAFETY: `event` is valid for the call.
+            if unsafe { libc::epoll_ctl(epoll, libc::EPOLL_CTL_ADD, fd, &mut event) } < 0 {
+                return Err(Error::last("watch a doorbell"));
+            }
+        }
+        let ring = tp_punt_ring {
+            slots,
+            eventfd: bell.eventfd.as_raw_fd() as u32,
+            asleep: 1,
+            ..Zeroable::zeroed()
+        };
+        Ok(Self {
+            ring: dataplane.array_of(&[ring])?,
+            slots: dataplane.array::<tp_punt_slot>(slots as usize)?.share(),
+            reader: bell.ring_buffer().map(Reader::new).transpose()?,
+            bell: Arc::new(bell),
+            epoll,
+        })
+    }
+
+    /// As [`Instance::new`], for a function that punts into this ring.
+    pub fn instance<S: Pod>(
+        &self,
+        dataplane: &Dataplane,
+        function: &'static Function,
+        settings: &S,
+        mut arrays: Vec<(String, Array)>,
+    ) -> Result<Instance> {
+        arrays.push(("tp_punt_ring".into(), self.ring.clone()));
+        arrays.push(("tp_punt_slots".into(), self.slots.clone()));
+        let mut instance = Instance::new(dataplane, function, settings, arrays)?;
+        // The C knows the eventfd by its number, which must not come to mean another file.
+        instance.bell = Some(self.bell.clone());
+        Ok(instance)
+    }
+
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        &self.ring.words()[offset / 8]
+    }
+
+    /// The oldest slot, if its writer has finished it.
+    fn ready(&self) -> Option<usize> {
+        let taken = self.word(offset_of!(tp_punt_ring, taken));
+        let taken = taken.load(Ordering::Relaxed);
+        let start = taken as usize % self.slots.count() * size_of::<tp_punt_slot>();
+        let sequence = &self.slots.words()[(start + offset_of!(tp_punt_head, sequence)) / 8];
+        (sequence.load(Ordering::SeqCst) == taken + 1).then_some(start)
+    }
+
+    /// Takes the oldest. After `None`, the next to come makes the descriptor readable.
+    pub fn pop(&mut self) -> Option<Punt> {
+        let start = self.ready().or_else(|| {
+            self.sleep();
+            self.ready()
+        })?;
+        let head: tp_punt_head = self.slots.read_at(start);
+        let length = head.length as usize;
+        let words = &self.slots.words()[(start + offset_of!(tp_punt_slot, bytes)) / 8..];
+        let mut packet = vec![0; length.next_multiple_of(8)];
+        for (bytes, word) in packet.chunks_exact_mut(8).zip(words) {
+            bytes.copy_from_slice(&word.load(Ordering::Relaxed).to_ne_bytes());
+        }
+        packet.truncate(length);
+        let taken = self.word(offset_of!(tp_punt_ring, taken));
+        taken.store(head.sequence, Ordering::Release);
+        Some(Punt {
+            port: head.port as u16,
+            note: head.note,
+            packet,
+        })
+    }
+
+    /// Silences the bell, and asks for it to be rung.
+    fn sleep(&mut self) {
+        // A writer clears `asleep` before it rings, so the bell may sound while that is set.
+        let mut count = 0;
+        // SAFETY: `count` is valid to write. It fails only if nobody has rung.
+        unsafe { libc::eventfd_read(self.bell.eventfd.as_raw_fd(), &mut count) };
+        if let Some(reader) = &mut self.reader {
+            reader.discard();
+        }
+        let asleep = self.word(offset_of!(tp_punt_ring, asleep));
+        asleep.store(1, Ordering::SeqCst);
+    }
+}
+
+impl AsFd for Punts {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
