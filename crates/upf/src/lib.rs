@@ -6,5 +6,6 @@
 #![forbid(unsafe_code)]
 
 pub mod n4;
+pub mod plane;
 pub mod rules;
 pub mod smf;

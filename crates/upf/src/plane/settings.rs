@@ -1,0 +1,198 @@
+//! What the packet path is told, as plain values.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use bytemuck::Zeroable;
+use ipnet::IpNet;
+use twinpath_datapath::layout::{self, tp_trie_slot, upf_addresses, upf_network};
+use twinpath_datapath::layout::{upf_port, upf_settings};
+use twinpath_datapath::{raw_addr, trie};
+
+use super::index::Index;
+use crate::rules::NetworkIndex;
+
+/// Addresses in [`Settings::n3`], and in [`Settings::n4`].
+pub const MAX_N3: usize = layout::UPF_MAX_ADDRESSES as usize;
+/// Data networks.
+pub const MAX_NETWORKS: usize = 1024;
+/// The greatest [`Settings::max_sessions`].
+pub const MAX_SESSIONS: u32 = 1 << 23;
+
+/// The settings of a [`Plane`](super::Plane).
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    /// Our GTP-U addresses. A tunnel is sent from the one that shares the longest prefix with its
+    /// peer. They last as long as the plane.
+    pub n3: Vec<IpAddr>,
+    /// What peers know as our GTP-U address, if that is another: one for each family at most.
+    pub advertised: Vec<IpAddr>,
+    /// Our PFCP addresses.
+    pub n4: Vec<IpAddr>,
+    /// Their UDP port.
+    pub n4_port: u16,
+    /// Further addresses that no subscriber may reach.
+    pub guarded: Vec<IpAddr>,
+    /// Addresses of this host that subscribers may reach, except on the ports of GTP and PFCP.
+    pub local: Vec<IpAddr>,
+    /// By [`NetworkIndex`]; at least one.
+    pub networks: Vec<Network>,
+    /// By the port's index. A port that is missing has the default.
+    pub ports: Vec<Port>,
+    /// Sizes the tables, and bounds [`Seid::slot`](crate::n4::Seid::slot). It lasts as long as the
+    /// plane.
+    pub max_sessions: u32,
+    /// A longer tunnel packet over IPv6 takes the slow path, to be fragmented.
+    pub n3_mtu: u16,
+    /// Lowers the MSS in SYNs, both ways, so that packets fit this MTU; at least 576.
+    pub clamp_mtu: Option<u16>,
+    /// How far ahead of its bit rate traffic may get. The clock ticks every 1 to 10 ms, and a
+    /// burst below that loses a part of the rate.
+    pub burst: Duration,
+    /// What one session buffers at most, unless the SMF suggests less.
+    pub buffer_packets: u16,
+    /// What all sessions buffer at most.
+    pub buffer_bytes: usize,
+    /// How long a packet is buffered at most.
+    pub buffer_time: Duration,
+    /// No error indication is sent for this long after the start: TS 23.527 4.3.2.
+    pub quiet_start: Duration,
+    /// How often each tunnel peer is sent an echo request.
+    pub echo_interval: Option<Duration>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            n3: Vec::new(),
+            advertised: Vec::new(),
+            n4: Vec::new(),
+            n4_port: 8805,
+            guarded: Vec::new(),
+            local: Vec::new(),
+            networks: vec![Network::default()],
+            ports: Vec::new(),
+            max_sessions: 65_536,
+            n3_mtu: 1500,
+            clamp_mtu: None,
+            burst: Duration::from_millis(50),
+            buffer_packets: 512,
+            buffer_bytes: 64 << 20,
+            buffer_time: Duration::from_secs(60),
+            quiet_start: Duration::ZERO,
+            // TS 29.281 7.2.1 allows no more.
+            echo_interval: Some(Duration::from_secs(60)),
+        }
+    }
+}
+
+/// A data network.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Network {
+    /// Its subscribers' addresses. A packet for one that has no session is dropped.
+    pub pools: Vec<IpNet>,
+    /// Where its uplink goes, whatever the routes say: one for each family at most.
+    pub gateways: Vec<IpAddr>,
+}
+
+impl Network {
+    pub(super) fn gateway(&self, ipv4: bool) -> Option<IpAddr> {
+        self.gateways.iter().copied().find(|g| g.is_ipv4() == ipv4)
+    }
+}
+
+/// What an interface is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Port {
+    /// GTP-U for our addresses may arrive here.
+    pub n3: bool,
+    /// PFCP for our addresses may arrive here.
+    pub n4: bool,
+    /// The data network that plain packets come from. With `None`, the pools tell.
+    pub network: Option<NetworkIndex>,
+}
+
+impl Default for Port {
+    fn default() -> Self {
+        Self {
+            n3: true,
+            n4: true,
+            network: None,
+        }
+    }
+}
+
+pub(super) const ANY_NETWORK: u16 = layout::UPF_ANY_NETWORK as u16;
+
+pub(super) fn family(address: IpAddr) -> u8 {
+    if address.is_ipv4() { 4 } else { 6 }
+}
+
+fn raw_addresses(addresses: &[IpAddr]) -> upf_addresses {
+    let mut raw = upf_addresses::zeroed();
+    raw.count = addresses.len() as u64;
+    for (at, &address) in addresses.iter().enumerate() {
+        raw.address[at] = raw_addr(address);
+        raw.family[at] = family(address);
+    }
+    raw
+}
+
+impl Settings {
+    /// With `ports` in the place of our own.
+    pub(super) fn raw(&self, index: &Index, ports: &[Port]) -> upf_settings {
+        assert!(self.n3.len() <= MAX_N3 && self.n4.len() <= MAX_N3);
+        assert!((1..=MAX_NETWORKS).contains(&self.networks.len()));
+        let port = |at| {
+            let port: Port = ports.get(at).copied().unwrap_or_default();
+            let flags =
+                u32::from(port.n3) * layout::UPF_PORT_N3 + u32::from(port.n4) * layout::UPF_PORT_N4;
+            upf_port {
+                flags: flags as u16,
+                network: port.network.unwrap_or(ANY_NETWORK),
+            }
+        };
+        upf_settings {
+            seed: index.seed,
+            runs: index.runs,
+            burst: (self.burst.as_nanos() as u64) << layout::UPF_TICK_BITS,
+            n3_mtu: self.n3_mtu.into(),
+            n4_port_be: self.n4_port.to_be(),
+            clamp_mtu: self.clamp_mtu.unwrap_or(0),
+            has_networks: (self.networks.len() > 1).into(),
+            has_gateways: self.networks.iter().any(|n| !n.gateways.is_empty()).into(),
+            n3: raw_addresses(&self.n3),
+            n4: raw_addresses(&self.n4),
+            ports: std::array::from_fn(port),
+            ..Zeroable::zeroed()
+        }
+    }
+
+    pub(super) fn raw_networks(&self) -> Vec<upf_network> {
+        let raw = |network: &Network| upf_network {
+            gateway: [true, false]
+                .map(|ipv4| network.gateway(ipv4).map_or(Zeroable::zeroed(), raw_addr)),
+        };
+        self.networks.iter().map(raw).collect()
+    }
+
+    /// An address of our own may lie in a pool, and is no subscriber's.
+    pub(super) fn pools(&self) -> Vec<tp_trie_slot> {
+        let networks = (1..).zip(&self.networks);
+        let pools = networks.flat_map(|(n, network)| network.pools.iter().map(move |&p| (p, n)));
+        let ours = self.n3.iter().chain(&self.n4).chain(&self.local);
+        trie::longest_prefix(pools.chain(ours.map(|&address| (address.into(), 0))))
+    }
+
+    /// Which of `n3` sends to `peer`. `None` if none is of its family.
+    pub(super) fn source_for(&self, peer: IpAddr) -> Option<usize> {
+        let differing = |ours: IpAddr| match (ours, peer) {
+            (IpAddr::V4(a), IpAddr::V4(b)) => Some((a.to_bits() ^ b.to_bits()).checked_ilog2()),
+            (IpAddr::V6(a), IpAddr::V6(b)) => Some((a.to_bits() ^ b.to_bits()).checked_ilog2()),
+            _ => None,
+        };
+        let candidates = self.n3.iter().enumerate();
+        let ranked = candidates.filter_map(|(at, &ours)| Some((differing(ours)?, at)));
+        ranked.min().map(|(_, at)| at)
+    }
+}

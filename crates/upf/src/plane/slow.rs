@@ -1,0 +1,243 @@
+//! The slow path's packets: those that are punted, buffered, reassembled or sent by the host.
+
+use std::collections::{HashMap, VecDeque};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use twinpath_datapath::Punt;
+use twinpath_datapath::layout::{self, upf_note};
+
+use super::buffers::{Buffers, Waiting};
+use super::gtpu::{self, Outer};
+use super::runner::Errand;
+use super::settings::ANY_NETWORK;
+use super::{Plane, Wire};
+use crate::n4::{Buffered, Event, Seid};
+use crate::rules::NetworkIndex;
+
+/// Packets in one `poll`, so that PFCP gets its turn. A buffer is always emptied whole.
+const BUDGET: usize = 256;
+const SWEEP_NS: u64 = 1_000_000_000;
+const UDP_HEADER: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Slow {
+    pub buffers: Buffers,
+    /// Sessions whose queue words are held until their buffered packets have met the new rules.
+    releases: VecDeque<Seid>,
+    /// The PDRs that have raised their event since their session's rules last changed.
+    notified: HashMap<Seid, Vec<u16>>,
+    sweep_ns: u64,
+}
+
+impl Plane {
+    /// Before a session's new rules are published.
+    pub(super) fn hold_buffer(&mut self, seid: Seid, buffered: Buffered) {
+        self.slow.notified.remove(&seid);
+        if buffered == Buffered::Discard {
+            self.stats.buffer_drops += self.slow.buffers.take(seid).len() as u64;
+        }
+        let Some(queues) = self.tables.queues(seid) else {
+            return;
+        };
+        if self.slow.buffers.len(seid) > 0 {
+            queues.iter().for_each(|queue| queue.hold());
+            self.slow.releases.push_back(seid);
+        }
+        queues.iter().for_each(|queue| queue.set_full(false));
+    }
+
+    /// Runs the buffered packets of the next session whose rules have changed, and counts them.
+    fn release_next(&mut self, now_ns: u64, wire: &mut impl Wire) -> Option<usize> {
+        let seid = self.slow.releases.pop_front()?;
+        let packets = self.slow.buffers.take(seid);
+        let count = packets.len();
+        for waiting in packets {
+            self.stats.released += u64::from(self.run(waiting, now_ns, wire));
+        }
+        for queue in self.tables.queues(seid).into_iter().flatten() {
+            queue.advance();
+        }
+        Some(count)
+    }
+
+    /// Does a bounded amount of work on punted packets, buffers and timers.
+    ///
+    /// Call it when the doorbell rings, after changing sessions or receiving, and within the time
+    /// that it gives.
+    pub fn poll(&mut self, now_ns: u64, wire: &mut impl Wire) -> Option<Duration> {
+        self.paths.start(now_ns);
+        let mut done = 0;
+        // What is in the ring came after all that is buffered.
+        while done < BUDGET {
+            if let Some(count) = self.release_next(now_ns, wire) {
+                done += count.max(1);
+            } else if let Some(punt) = self.punts.pop() {
+                self.take_punt(punt, now_ns, wire);
+                done += 1;
+            } else {
+                break;
+            }
+        }
+        let timers = [self.sweep(now_ns), self.tend_paths(now_ns, wire)];
+        let next_ns = timers
+            .into_iter()
+            .flatten()
+            .chain((done >= BUDGET).then_some(now_ns));
+        next_ns
+            .min()
+            .map(|due| Duration::from_nanos(due.saturating_sub(now_ns)))
+    }
+
+    /// Drops what has been buffered too long. Gives the time to do so again.
+    fn sweep(&mut self, now_ns: u64) -> Option<u64> {
+        if self.slow.buffers.total.packets == 0 {
+            return None;
+        }
+        if now_ns >= self.slow.sweep_ns {
+            self.slow.sweep_ns = now_ns + SWEEP_NS;
+            let oldest = now_ns.saturating_sub(self.settings.buffer_time.as_nanos() as u64);
+            self.stats.buffer_drops += self.slow.buffers.expire(oldest, |seid| {
+                let queues = self.tables.queues(seid).into_iter().flatten();
+                queues.for_each(|queue| queue.set_full(false));
+            });
+        }
+        Some(self.slow.sweep_ns)
+    }
+
+    fn take_punt(&mut self, punt: Punt, now_ns: u64, wire: &mut impl Wire) {
+        let note: upf_note = bytemuck::cast(punt.note);
+        let (seid, kind) = (Seid(note.subject), u32::from(note.kind));
+        match kind {
+            layout::UPF_NOTE_USAGE => self.events.push_back(Event::Usage(seid)),
+            layout::UPF_NOTE_UNKNOWN_TEID | layout::UPF_NOTE_UNKNOWN_EXTENSION => {
+                let teid = (kind == layout::UPF_NOTE_UNKNOWN_TEID).then_some(note.subject as u32);
+                if let Some(outer) = Outer::of(&punt.packet) {
+                    self.complain(&outer, teid, now_ns, wire);
+                }
+            }
+            // Its TEID or address may be another subscriber's by now.
+            _ if self.tables.session(seid).is_none() => self.stats.buffer_drops += 1,
+            _ => {
+                let errand = Errand {
+                    packet: punt.packet,
+                    port: Some(punt.port),
+                    network: note.network,
+                    policed: true,
+                };
+                let since_ns = now_ns;
+                self.run(Waiting { errand, since_ns }, now_ns, wire);
+                if let (layout::UPF_NOTE_QUEUED, Some(queues)) = (kind, self.tables.queues(seid)) {
+                    queues[usize::from(note.direction)].advance();
+                }
+            }
+        }
+    }
+
+    /// A packet that no engine has run.
+    fn run_fresh(&mut self, errand: Errand, now_ns: u64, wire: &mut impl Wire) {
+        while self.release_next(now_ns, wire).is_some() {}
+        let since_ns = now_ns;
+        self.run(Waiting { errand, since_ns }, now_ns, wire);
+    }
+
+    /// Takes an IP packet that the host sends to a subscriber. Without a network, the pools tell.
+    pub fn receive_plain(
+        &mut self,
+        now_ns: u64,
+        network: Option<NetworkIndex>,
+        packet: &[u8],
+        wire: &mut impl Wire,
+    ) {
+        let errand = Errand {
+            packet: packet.to_vec(),
+            port: None,
+            network: network.unwrap_or(ANY_NETWORK),
+            policed: false,
+        };
+        self.run_fresh(errand, now_ns, wire);
+    }
+
+    /// Takes a G-PDU that came by way of Linux, in its IP packet.
+    pub(super) fn receive_pdu(&mut self, now_ns: u64, packet: Vec<u8>, wire: &mut impl Wire) {
+        let port = self.settings.ports.iter().position(|port| port.n3);
+        let errand = Errand {
+            packet,
+            port: Some(port.unwrap_or(0) as u16),
+            network: ANY_NETWORK,
+            policed: false,
+        };
+        self.run_fresh(errand, now_ns, wire);
+    }
+
+    /// Sends, buffers or drops a packet. True if it was sent.
+    fn run(&mut self, waiting: Waiting, now_ns: u64, wire: &mut impl Wire) -> bool {
+        let ran = self
+            .runner
+            .as_mut()
+            .and_then(|runner| runner.run(&waiting.errand, now_ns));
+        let Some((note, packet)) = ran else {
+            return false;
+        };
+        match (u32::from(note.kind), Outer::of(packet)) {
+            (layout::UPF_NOTE_QUEUED, _) => {
+                self.buffer(&note, waiting);
+                return false;
+            }
+            (layout::UPF_NOTE_WRAPPED, Some(outer)) => {
+                let peer = SocketAddr::new(outer.destination, gtpu::PORT);
+                let payload = packet.get(outer.length + UDP_HEADER..).unwrap_or_default();
+                wire.send_tunnel(outer.source, peer, outer.tos, payload);
+            }
+            (layout::UPF_NOTE_UNWRAPPED, Some(outer)) if wire.is_local(outer.destination) => {
+                self.stats.forbidden += 1;
+                return false;
+            }
+            (layout::UPF_NOTE_UNWRAPPED, Some(outer)) => {
+                let network = self.settings.networks.get(usize::from(note.network));
+                let ipv4 = matches!(outer.destination, IpAddr::V4(_));
+                wire.send_plain(note.network, network.and_then(|n| n.gateway(ipv4)), packet);
+            }
+            (layout::UPF_NOTE_ALLOWED, _) => wire.send_plain(note.network, None, packet),
+            _ => return false,
+        }
+        true
+    }
+
+    fn buffer(&mut self, note: &upf_note, mut waiting: Waiting) {
+        let seid = Seid(note.subject);
+        let (Some(session), Some(queues)) = (self.tables.session(seid), self.tables.queues(seid))
+        else {
+            return;
+        };
+        if note.notify != 0 {
+            let notified = self.slow.notified.entry(seid).or_default();
+            if !notified.contains(&note.pdr) {
+                notified.push(note.pdr);
+                self.events.push_back(Event::DownlinkData {
+                    seid,
+                    pdr: note.pdr,
+                    qfi: Some(note.qfi).filter(|&qfi| qfi != 0),
+                });
+            }
+        }
+        waiting.errand.policed = true;
+        let most = self.settings.buffer_packets;
+        let most = session
+            .buffer_packets
+            .map_or(most, |suggested| suggested.min(most));
+        if self.slow.buffers.len(seid) >= most.into() {
+            self.stats.buffer_drops += 1;
+            // The fast path can drop the rest, unless the SMF is yet to hear of one.
+            if !session.notifies || self.slow.notified.contains_key(&seid) {
+                queues[usize::from(note.direction)].set_full(true);
+            }
+        } else if !self
+            .slow
+            .buffers
+            .push(seid, waiting, self.settings.buffer_bytes)
+        {
+            self.stats.buffer_drops += 1;
+        }
+    }
+}
