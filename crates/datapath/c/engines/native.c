@@ -18,6 +18,10 @@ static void tp_run(const struct tp_instance *restrict instance, struct tp_batch 
 		tp_steps.find(&ctx);
 	}
 	for (u32 round = 0; round != tp_steps.rounds; round++) {
+		struct tp_ctx any = tp_context(instance, batch, batch->frames);
+
+		if (tp_steps.needs_round && !tp_steps.needs_round(&any, round))
+			break;
 		for (u32 i = 0; i < count; i++) {
 			struct tp_ctx ctx = tp_context(instance, batch, batch->active[i]);
 

@@ -140,7 +140,7 @@ tp_inline void translate(struct tp_ctx *ctx)
 }
 
 /* A packet without a session. One in the middle of a connection gets its old backend by Maglev. */
-tp_inline int first_packet_body(struct tp_ctx *ctx, u64 now)
+tp_inline int first_packet_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct tp_flow *flow = tp_flow(ctx);
 	const struct balancer_service *service = find_service(ctx, flow);
@@ -156,7 +156,7 @@ tp_inline int first_packet_body(struct tp_ctx *ctx, u64 now)
 		return tp_drop(ctx, NO_BACKEND);
 	s->other.src = backend->address;
 	s->other.word = backend->port_be | (u32)flow->sport_be << 16;
-	if (open_session(ctx, hash, now) == TP_DROP)
+	if (open_session(ctx, hash, tp_now_seconds(ctx)) == TP_DROP)
 		return TP_DROP;
 	tp_barrier();
 	translate(ctx);
@@ -197,6 +197,28 @@ tp_inline int icmp_error_body(struct tp_ctx *ctx, u64 unused)
 }
 TP_COLD(icmp_error, icmp_error_body);
 
+/* Translates a packet by its session. False if it has none. */
+tp_inline bool follow_session(struct tp_ctx *ctx)
+{
+	struct scratch *s = tp_scratch(ctx);
+	u32 now = tp_now_seconds(ctx);
+	u8 tcp_flags;
+
+	if (!tp_table_get(ctx, &sessions, tp_flow(ctx), &s->place, now, &s->hit))
+		return false;
+	tcp_flags = session_tcp_flags(ctx);
+	/* A SYN in a connection that is closing begins a new one, with a new choice. */
+	if (tp_unlikely((tcp_flags & (TP_TCP_SYN | TP_TCP_ACK)) == TP_TCP_SYN) && !s->hit.side &&
+	    tp_control_state(s->hit.record.control) & SESSION_CLOSED) {
+		forget_session(ctx, 0);
+		return false;
+	}
+	session_touch(ctx, &sessions, &tp_settings(ctx)->timeouts, &s->hit, tcp_flags, now);
+	tp_barrier();
+	translate(ctx);
+	return true;
+}
+
 tp_inline void balancer_find(struct tp_ctx *ctx)
 {
 	struct tp_place *place = &tp_scratch(ctx)->place;
@@ -217,7 +239,6 @@ tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 {
 	const struct tp_flow *flow = tp_flow(ctx);
 	struct scratch *s = tp_scratch(ctx);
-	u32 now;
 
 	if (tp_unlikely(!has_session(flow))) {
 		if (!(tp_headers(ctx)->flags & TP_LATER_FRAGMENT)) {
@@ -228,22 +249,13 @@ tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 		}
 		return TP_NEXT;
 	}
-	now = tp_now_seconds(ctx);
-	if (tp_likely(tp_table_get(ctx, &sessions, flow, &s->place, now, &s->hit))) {
-		u8 tcp_flags = session_tcp_flags(ctx);
-
-		/* A SYN in a connection that is closing begins a new one, with a new choice. */
-		if (tp_likely((tcp_flags & (TP_TCP_SYN | TP_TCP_ACK)) != TP_TCP_SYN) ||
-		    s->hit.side || !(tp_control_state(s->hit.record.control) & SESSION_CLOSED)) {
-			session_touch(ctx, &sessions, &tp_settings(ctx)->timeouts, &s->hit,
-				      tcp_flags, now);
-			tp_barrier();
-			translate(ctx);
-			return TP_NEXT;
-		}
-		forget_session(ctx, 0);
-	}
-	return first_packet(ctx, now) == TP_NEXT ? TP_NEXT : TP_DROP;
+	if (tp_table_may_hold(ctx, &sessions, &s->place) && follow_session(ctx))
+		return TP_NEXT;
+	/* Traffic that is none of the balancer's is spared the call. */
+	tp_barrier();
+	if (!find_service(ctx, flow))
+		return TP_NEXT;
+	return first_packet(ctx, 0) == TP_NEXT ? TP_NEXT : TP_DROP;
 }
 
 TP_FUNCTION(.find = balancer_find, .ahead = balancer_ahead, .rounds = 1, .act = balancer_act);

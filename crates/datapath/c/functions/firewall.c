@@ -154,6 +154,14 @@ tp_inline void fw_ahead(struct tp_ctx *ctx, u32 round)
 	fw_list_ahead(ctx, fw_destination_list(ctx), false);
 }
 
+tp_inline bool fw_needs_round(struct tp_ctx *ctx, u32 round)
+{
+	const struct fw_settings *settings = tp_settings(ctx);
+
+	return (!round && (settings->exact4.slots || settings->exact6.slots)) ||
+	       settings->best_source != FW_NO_MATCH || settings->best_destination != FW_NO_MATCH;
+}
+
 tp_inline enum tp_verdict fw_default(struct tp_ctx *ctx)
 {
 	const struct tp_flow *flow = tp_flow(ctx);
@@ -221,4 +229,5 @@ tp_inline enum tp_verdict fw_act(struct tp_ctx *ctx)
 	return exact ? fw_obey_exact(ctx, exact) : fw_default(ctx);
 }
 
-TP_FUNCTION(.find = fw_find, .ahead = fw_ahead, .rounds = FW_ROUNDS, .act = fw_act);
+TP_FUNCTION(.find = fw_find, .ahead = fw_ahead, .rounds = FW_ROUNDS, .needs_round = fw_needs_round,
+	    .act = fw_act);

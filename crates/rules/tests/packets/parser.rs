@@ -164,3 +164,40 @@ fn a_packet_that_a_capture_cut_short_is_not_malformed() {
         }
     }
 }
+
+/// A tagged frame never takes the short cut past the parser.
+#[test]
+fn the_short_cut_for_usual_frames_agrees_with_the_parser() {
+    const TAG: [u8; 4] = [0x81, 0, 0, 7];
+    let tagged = |frame: &[u8]| [&frame[..12], &TAG, &frame[12..]].concat();
+    let (mut plain, mut parsed) = (balancing(&[1]).start(), balancing(&[1]).start());
+    for (v, protocol) in kinds() {
+        let ip = data(v.request(protocol, 1000));
+        let frame = ip.frame();
+        for (at, bit) in
+            (L3..L3 + ip.header_length() + 14).flat_map(|at| (0..8).map(move |bit| (at, bit)))
+        {
+            let mut frame = frame.clone();
+            frame[at] ^= 1 << bit;
+            // Otherwise the header checksum would hide every other check.
+            if matches!(v, V4) && !(L3 + 10..L3 + 12).contains(&at) {
+                let words = frame[L3..L3 + 20]
+                    .chunks(2)
+                    .enumerate()
+                    .filter(|(at, _)| *at != 5);
+                let sum: u32 = words
+                    .map(|(_, w)| u32::from(u16::from_be_bytes([w[0], w[1]])))
+                    .sum();
+                frame[L3 + 10..L3 + 12].copy_from_slice(&(!((sum % 0xffff) as u16)).to_be_bytes());
+            }
+            let expected = parsed.send_frame(tagged(&frame));
+            let (verdict, output) = plain.send_frame(frame);
+            assert_eq!(
+                (verdict, tagged(&output)),
+                expected,
+                "bit {bit} of byte {at}"
+            );
+        }
+    }
+    assert!(plain.totals().iter().all(|&packets| packets > 0));
+}

@@ -49,9 +49,12 @@ struct tp_steps {
 	 * that packets write may be out of date when `act` runs. */
 	void (*find)(struct tp_ctx *ctx);
 	/* Optional, and only the user engine runs it, `rounds` times: it follows what has been
-	 * fetched, and prefetches what `act` will read next. No verdict may depend on it. */
+	 * fetched, and prefetches what `act` will read next. `act` may carry on from where it got
+	 * to, under TP_PREFETCHES. */
 	void (*ahead)(struct tp_ctx *ctx, u32 round);
 	u32 rounds;
+	/* Optional: whether the settings leave a round any work. Asked once a batch. */
+	bool (*needs_round)(struct tp_ctx *ctx, u32 round);
 	enum tp_verdict (*act)(struct tp_ctx *ctx);
 };
 

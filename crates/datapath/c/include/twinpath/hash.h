@@ -44,6 +44,8 @@ tp_inline u64 tp_hash_word(const u64 *key, u64 word)
  * Pair-multiply hashing: one independent multiplication for eight bytes, none wider than BPF's 64
  * bits. It is universal, so a sender who does not know the seed cannot aim at a bucket. The last
  * round spreads the sum, whose low bits are weak, over the whole result.
+ *
+ * The balancer chooses backends by it, so a change here would move flows at an upgrade.
  */
 tp_inline u64 tp_hash_flow(const struct tp_seed *seed, const struct tp_flow *flow)
 {

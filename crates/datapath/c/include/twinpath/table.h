@@ -122,6 +122,25 @@ tp_inline u32 *tp_bucket_slot(struct tp_bucket *bucket, const struct tp_place *p
 	return (u32 *)bucket + (at & TP_BUCKET_SLOTS);
 }
 
+/* False if no slot has the key's tag, which settles nearly every miss with one branch. */
+tp_inline bool tp_bucket_may_hold(struct tp_bucket *bucket, const struct tp_place *place)
+{
+	const u64 both = 0x100000001, tags = place->tag * both, masks = place->tag_mask * both;
+	const u64 *pair = (const u64 *)bucket;
+	u64 borrows = 0;
+
+	if (!((tp_load(tp_bucket_slot(bucket, place, 0)) ^ place->tag) & place->tag_mask))
+		return true;
+		/* Two slots at a time: taking one away sets a half's top bit only if the half is zero. */
+#pragma unroll
+	for (u32 i = 0; i < sizeof(*bucket) / sizeof(*pair); i++) {
+		u64 differences = (tp_load(&pair[i]) ^ tags) & masks;
+
+		borrows |= (differences - both) & ~differences;
+	}
+	return borrows & both << 31;
+}
+
 /* Copies a record unless a writer has it, or takes it meanwhile. */
 tp_inline bool tp_record_copy(struct tp_record *record, struct tp_record *copy)
 {
@@ -175,6 +194,15 @@ tp_inline bool tp_table_find(struct tp_ctx *ctx, const struct tp_table *table,
 	return tp_table_get(ctx, table, key, place, 0, hit);
 }
 
+/* A quick test for a function that expects many misses, before it so much as reads the clock. */
+tp_inline bool tp_table_may_hold(struct tp_ctx *ctx, const struct tp_table *table,
+				 const struct tp_place *place)
+{
+	struct tp_bucket *bucket = table->bucket(ctx, place->bucket);
+
+	return bucket && tp_bucket_may_hold(bucket, place);
+}
+
 /* For a function's `find`. */
 tp_inline void tp_table_prefetch_bucket(struct tp_ctx *ctx, const struct tp_table *table,
 					const struct tp_place *place)
@@ -189,7 +217,9 @@ tp_inline void tp_table_prefetch_record(struct tp_ctx *ctx, const struct tp_tabl
 {
 	struct tp_bucket *bucket = table->bucket(ctx, place->bucket);
 
-	for (u32 step = 0; bucket && step <= TP_BUCKET_SLOTS; step++) {
+	if (!bucket || !tp_bucket_may_hold(bucket, place))
+		return;
+	for (u32 step = 0; step <= TP_BUCKET_SLOTS; step++) {
 		u32 entry = tp_load(tp_bucket_slot(bucket, place, step)) ^ place->tag;
 
 		if (!(entry & place->tag_mask)) {

@@ -207,5 +207,10 @@ tp_inline bool tp_can_send(struct tp_ctx *ctx, bool from_generic, bool takes_xdp
 	})
 #else
 /* Before Linux 6.15, the only ordered load in BPF is an atomic whose result is used. */
-#define tp_load_ordered(p) __sync_val_compare_and_swap(p, 0, 0)
+#define tp_load_ordered(p)                                        \
+	({                                                        \
+		typeof(*(p)) loaded_ = __sync_fetch_and_or(p, 0); \
+		tp_opaque(loaded_);                               \
+		loaded_;                                          \
+	})
 #endif
