@@ -72,8 +72,8 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         ),
         false => (
             Effort {
-                rounds: 5,
-                laps: 200,
+                rounds: 15,
+                laps: 64,
             },
             1_000_000,
             &ENTRIES[..],
