@@ -97,6 +97,14 @@ pub struct Node<P> {
 
 type Handler<P> = fn(&mut Node<P>, &Request, &mut Builder) -> Result<(), Error>;
 
+fn applications(settings: &Settings) -> Result<flows::Applications, ApplicationTooLarge> {
+    let all = settings.applications.iter().map(|(id, flows)| {
+        let filters = flows::expand(flows).ok_or_else(|| ApplicationTooLarge(id.clone()))?;
+        Ok((id.as_bytes().into(), filters))
+    });
+    all.collect()
+}
+
 impl<P: UserPlane> Node<P> {
     /// `wall` is the time of day at `now`, for the times in usage reports.
     pub fn new(
@@ -105,12 +113,8 @@ impl<P: UserPlane> Node<P> {
         now: Instant,
         wall: SystemTime,
     ) -> Result<Self, ApplicationTooLarge> {
-        let applications = settings.applications.iter().map(|(id, flows)| {
-            let filters = flows::expand(flows).ok_or_else(|| ApplicationTooLarge(id.clone()))?;
-            Ok((id.as_bytes().into(), filters))
-        });
         Ok(Self {
-            applications: applications.collect::<Result<_, _>>()?,
+            applications: applications(&settings)?,
             recovery: RecoveryTimeStamp(ie::time_stamp(settings.recovery)),
             settings,
             plane,
@@ -127,6 +131,25 @@ impl<P: UserPlane> Node<P> {
             outgoing: Vec::new(),
             counters: Counters::default(),
         })
+    }
+
+    /// Takes new settings, in which each network has kept its place and its pools' addresses.
+    ///
+    /// Sessions and the recovery time stamp stay. A session meets a changed application when it
+    /// is next modified.
+    pub fn reconfigure(&mut self, mut settings: Settings) -> Result<(), ApplicationTooLarge> {
+        self.applications = applications(&settings)?;
+        if settings.networks != self.settings.networks {
+            self.store.index_addresses(&settings);
+        }
+        settings.recovery = self.settings.recovery;
+        self.settings = settings;
+        Ok(())
+    }
+
+    /// Those in force.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
     }
 
     /// The data path.

@@ -1,6 +1,6 @@
 //! Session establishment, modification and deletion (6.3), and static sessions.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use twinpath_pfcp::ie::{self, FailedRule, UsageReportTrigger as Reason};
 use twinpath_pfcp::{Builder, Cause, Error, Group, IeType};
@@ -78,6 +78,13 @@ impl<P: UserPlane> Node<P> {
         Ok(seid)
     }
 
+    /// Ends a session that `add_static` made, and no other.
+    pub fn remove_static(&mut self, seid: Seid) {
+        if self.store.get(seid).is_some_and(|it| it.peer.is_none()) {
+            self.end_session(seid);
+        }
+    }
+
     /// How many sessions there are.
     pub fn session_count(&self) -> usize {
         self.store.len()
@@ -85,9 +92,23 @@ impl<P: UserPlane> Node<P> {
 
     /// Every session, in the order of their slots.
     pub fn sessions(&self) -> impl Iterator<Item = SessionInfo<'_>> {
-        self.store
-            .iter()
-            .map(|(seid, session)| self.info(seid, session))
+        self.sessions_from(0)
+    }
+
+    /// Those in `slot` and after it, for listing many in several steps.
+    pub fn sessions_from(&self, slot: usize) -> impl Iterator<Item = SessionInfo<'_>> {
+        let sessions = self.store.iter_from(slot);
+        sessions.map(|(seid, session)| self.info(seid, session))
+    }
+
+    /// The session that has this local TEID.
+    pub fn session_with_teid(&self, teid: u32) -> Option<SessionInfo<'_>> {
+        self.session(self.store.by_teid(teid)?)
+    }
+
+    /// The session whose subscriber has this address, in the first network whose pools hold it.
+    pub fn session_with_address(&self, address: IpAddr) -> Option<SessionInfo<'_>> {
+        self.session(self.store.by_address(address, &self.settings)?)
     }
 
     /// One session.

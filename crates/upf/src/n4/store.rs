@@ -46,16 +46,19 @@ struct Claim {
 
 /// Two sessions can have the same address only if the pools of both their networks hold it.
 fn claims(rules: &Rules, settings: &Settings) -> impl Iterator<Item = Claim> {
-    rules.subscriber.addresses().map(|address| Claim {
-        network: settings
-            .network_holding(address, rules.network)
-            .unwrap_or(0),
+    let addresses = rules.subscriber.addresses();
+    addresses.map(|address| claim(address, rules.network, settings))
+}
+
+fn claim(address: IpAddr, network: NetworkIndex, settings: &Settings) -> Claim {
+    Claim {
+        network: settings.network_holding(address, network).unwrap_or(0),
         ipv6: address.is_ipv6(),
         prefix: match address {
             IpAddr::V4(address) => u64::from(address.to_bits()).to_be_bytes(),
             IpAddr::V6(address) => ((address.to_bits() >> 64) as u64).to_be_bytes(),
         },
-    })
+    }
 }
 
 /// Something that new rules want, and another session has.
@@ -105,8 +108,28 @@ impl Store {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Seid, &Session)> {
-        let slots = self.slots.iter().zip(0..);
-        slots.filter_map(|(slot, at)| Some((self.seid(at), slot.session.as_deref()?)))
+        self.iter_from(0)
+    }
+
+    pub fn iter_from(&self, first: usize) -> impl Iterator<Item = (Seid, &Session)> {
+        let slots = self.slots.iter().enumerate().skip(first);
+        slots.filter_map(|(at, slot)| Some((self.seid(at as u32), slot.session.as_deref()?)))
+    }
+
+    pub fn by_teid(&self, teid: u32) -> Option<Seid> {
+        Some(self.seid(*self.teids.get(&teid)?))
+    }
+
+    pub fn by_address(&self, address: IpAddr, settings: &Settings) -> Option<Seid> {
+        Some(self.seid(*self.addresses.get(&claim(address, 0, settings))?))
+    }
+
+    /// For when the pools change, and with them the networks that addresses are claimed on.
+    pub fn index_addresses(&mut self, settings: &Settings) {
+        let claimed = self.iter().flat_map(|(seid, session)| {
+            claims(&session.rules, settings).map(move |claim| (claim, seid.slot() as u32))
+        });
+        self.addresses = claimed.collect();
     }
 
     /// What the next `insert` will return.

@@ -271,6 +271,31 @@ fn teids_and_addresses_have_one_owner() {
 }
 
 #[test]
+fn owners_are_found_across_new_settings() {
+    let mut rig = Rig::with(|settings| settings.networks = vec![Default::default()]);
+    let fixed_seid = rig.node.add_static(fixed(1, 1)).unwrap();
+    let ue = rig.establish(session(Shape::Plain, 2));
+    let address = ue.subscriber.addresses().next().unwrap();
+
+    let mut settings = rig.node.settings().clone();
+    settings.networks.push(twinpath_upf::n4::Network {
+        instance: "late".into(),
+        pools: vec![address.into()],
+    });
+    rig.node.reconfigure(settings).unwrap();
+    let found = rig.node.session_with_address(address);
+    assert_eq!(found.unwrap().seid, ue.upf_seid);
+    assert_eq!(rig.node.session_with_teid(1).unwrap().seid, fixed_seid);
+    assert_eq!(rig.node.sessions_from(1).count(), 1);
+
+    rig.node.remove_static(fixed_seid);
+    rig.node.remove_static(ue.upf_seid);
+    assert!(rig.node.session_with_teid(1).is_none());
+    rig.accept(|smf| smf.delete(&ue));
+    assert!(rig.node.session_with_address(address).is_none());
+}
+
+#[test]
 fn a_full_node_or_data_path() {
     let mut rig = Rig::with(|settings| settings.max_sessions = 1);
     rig.node.plane_mut().no_room_for = Some(Seid(1));
