@@ -40,6 +40,7 @@ TP_COLD(upf_pool, upf_pool_body);
 
 tp_inline u32 upf_network(struct tp_ctx *ctx)
 {
+	const struct upf_network *found;
 	const struct upf_errand *errand;
 	u32 network;
 
@@ -50,7 +51,10 @@ tp_inline u32 upf_network(struct tp_ctx *ctx)
 	if (network != UPF_ANY_NETWORK)
 		return network;
 	network = upf_pool(ctx, 0);
-	return network ? network - 1 : 0;
+	network = network ? network - 1 : 0;
+	found = upf_networks_at(ctx, network);
+	/* No session is in UPF_ANY_NETWORK. */
+	return !errand && found && found->has_port ? UPF_ANY_NETWORK : network;
 }
 
 tp_inline void upf_set_key(struct tp_ctx *ctx, u32 space, u64 key)

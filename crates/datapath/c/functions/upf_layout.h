@@ -209,6 +209,7 @@ struct upf_usage {
 
 struct upf_network {
 	struct tp_addr gateway[2]; /* IPv4 and IPv6; zero for none */
+	u64 has_port; /* no other port reaches its subscribers */
 };
 
 /* A word in a cache line of its own. */

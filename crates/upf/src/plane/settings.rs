@@ -108,7 +108,8 @@ pub struct Port {
     pub n3: bool,
     /// PFCP for our addresses may arrive here.
     pub n4: bool,
-    /// The data network that plain packets come from. With `None`, the pools tell.
+    /// The data network that plain packets come from. With `None`, the pools tell, but a network
+    /// that some port names is then out of reach.
     pub network: Option<NetworkIndex>,
 }
 
@@ -169,11 +170,16 @@ impl Settings {
     }
 
     pub(super) fn raw_networks(&self) -> Vec<upf_network> {
-        let raw = |network: &Network| upf_network {
+        let raw = |(index, network): (NetworkIndex, &Network)| upf_network {
+            has_port: self
+                .ports
+                .iter()
+                .any(|port| port.network == Some(index))
+                .into(),
             gateway: [true, false]
                 .map(|ipv4| network.gateway(ipv4).map_or(Zeroable::zeroed(), raw_addr)),
         };
-        self.networks.iter().map(raw).collect()
+        (0..).zip(&self.networks).map(raw).collect()
     }
 
     /// An address of our own may lie in a pool, and is no subscriber's.
