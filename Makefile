@@ -4,7 +4,7 @@
 #   make build        build target/release/twinpath
 #   make demo         ...and run its demo
 #   make bench        ...and time the functions in both engines
-#   make lint         check the format and the warnings of the Rust, C and shell
+#   make lint         check the format and the warnings of the Rust, C, Python and shell
 #   make test         lint, build and run every test, then test-sanitize and test-guest
 #   make test-sanitize
 #                     run the packet and firewall tests with ASan and UBSan in the native C
@@ -45,6 +45,7 @@ lint: deps-lint
 	$(CARGO) fmt --all --check
 	git ls-files -z '*.c' '*.h' | xargs -0 -r clang-format --dry-run -Werror
 	shellcheck .ci/run scripts/*
+	git ls-files -z '*.py' | xargs -0 -r pyflakes3
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 
 test: deps-test lint build

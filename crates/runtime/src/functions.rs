@@ -23,6 +23,8 @@ pub(crate) enum Kind {
     Balancer(Balancer),
     Router,
     Macswap,
+    /// Its tables and sessions outlive a reload, and are kept elsewhere.
+    Upf,
 }
 
 pub(crate) struct Function {
@@ -37,7 +39,13 @@ pub(crate) struct Functions(BTreeMap<String, Function>);
 impl Functions {
     /// Takes the functions out of `config`. An instance that `old` has too keeps its counters and
     /// its sessions, and if its rules are the same, their hits. `old` is left working.
-    pub fn compile(dataplane: &Dataplane, config: &mut Config, old: &Self) -> Result<Self> {
+    /// Without `upf`, that function is left out.
+    pub fn compile(
+        dataplane: &Dataplane,
+        config: &mut Config,
+        upf: Option<Instance>,
+        old: &Self,
+    ) -> Result<Self> {
         let mut functions = BTreeMap::new();
         for (name, settings) in std::mem::take(&mut config.functions) {
             let old = old.0.get(&name);
@@ -55,6 +63,13 @@ impl Functions {
                     kind: Kind::Router,
                 },
                 config::Function::Macswap(settings) => macswap(dataplane, settings.action)?,
+                config::Function::Upf => match upf.clone() {
+                    Some(instance) => Function {
+                        instance,
+                        kind: Kind::Upf,
+                    },
+                    None => continue,
+                },
             };
             if let Some(old) = old {
                 function.instance = function.instance.succeeding(&old.instance);
@@ -164,7 +179,7 @@ fn macswap(dataplane: &Dataplane, action: MacswapAction) -> Result<Function> {
 /// line. It needs no privilege.
 pub fn check(mut config: Config) -> Result<Vec<String>> {
     let dataplane = Dataplane::offline(Engine::User)?;
-    let functions = Functions::compile(&dataplane, &mut config, &Functions::default())?;
+    let functions = Functions::compile(&dataplane, &mut config, None, &Functions::default())?;
     let count = |n: usize, thing: &str| format!("{n} {thing}{}", if n == 1 { "" } else { "s" });
     let lines = functions
         .iter()
@@ -178,7 +193,14 @@ pub fn check(mut config: Config) -> Result<Vec<String>> {
                     count(services.len(), "service")
                 ))
             }
-            Kind::Router | Kind::Macswap => None,
+            Kind::Router | Kind::Macswap | Kind::Upf => None,
         });
-    Ok(lines.collect())
+    let upf = config.upf.map(|upf| {
+        let networks = count(upf.networks.len(), "network");
+        format!(
+            "upf: {networks}, {}",
+            count(upf.static_sessions(), "static session")
+        )
+    });
+    Ok(lines.chain(upf).collect())
 }

@@ -12,6 +12,7 @@ mod ports;
 pub mod replay;
 mod routing;
 pub mod status;
+pub mod upf;
 mod workers;
 
 pub use functions::check;

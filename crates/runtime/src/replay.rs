@@ -10,11 +10,12 @@ pub use twinpath_datapath::Engine;
 use twinpath_datapath::{Dataplane, Offline, Packet, Verdict};
 use twinpath_rules::diagnostic::quote;
 
-use crate::config::Config;
+use crate::config::{Config, UPF};
 use crate::functions::Functions;
 use crate::host::{self, Capability};
 use crate::pcap;
 use crate::status::{Details, Verdicts};
+use crate::upf;
 
 /// Packets between two writes.
 const CHUNK: usize = 256;
@@ -81,7 +82,15 @@ pub fn replay(mut config: Config, options: Options<'_>) -> Result<Report> {
     let mut reader = pcap::Reader::open(options.input).with_context(reading)?;
     config.functions.retain(|name, _| chain.contains(name));
     let dataplane = Dataplane::offline(options.engine)?;
-    let functions = Functions::compile(&dataplane, &mut config, &Functions::default())?;
+    let settings = config
+        .upf
+        .take()
+        .filter(|_| config.functions.contains_key(UPF));
+    let mut upf = settings
+        .map(|it| upf::Offline::new(&dataplane, &it))
+        .transpose()?;
+    let in_chain = upf.as_ref().map(upf::Offline::instance);
+    let functions = Functions::compile(&dataplane, &mut config, in_chain, &Functions::default())?;
     let mut engine = Offline::new(&dataplane, options.engine, &functions.chain(&chain))?;
     let mut output = options
         .output
@@ -108,8 +117,13 @@ pub fn replay(mut config: Config, options: Options<'_>) -> Result<Report> {
             Err(cut @ pcap::Error::CutOff { .. }) => Some(Ok(Some(cut.to_string()))),
             Err(error) => Some(Err(error)),
         };
-        if packets.len() == CHUNK || end.is_some() {
+        // PFCP ends a chunk, as it changes what becomes of the packets after it.
+        let listener = (upf.as_mut()).filter(|upf| packets.last().is_some_and(|it| upf.is_for(it)));
+        if packets.len() == CHUNK || end.is_some() || listener.is_some() {
             let verdicts = engine.run(&mut packets)?;
+            if let (Some(upf), Some(Verdict::Linux)) = (listener, verdicts.last()) {
+                upf.hear(&packets[packets.len() - 1]);
+            }
             for ((packet, time_ns), verdict) in packets.drain(..).zip(times.drain(..)).zip(verdicts)
             {
                 if let Some(output) = output.as_mut().filter(|_| verdict != Verdict::Drop) {
@@ -126,7 +140,10 @@ pub fn replay(mut config: Config, options: Options<'_>) -> Result<Report> {
     Ok(Report {
         cut_off: end.with_context(reading)?,
         verdicts: Verdicts::of(&dataplane, 0, options.engine),
-        details: Details::gather(&dataplane, &functions, None, options.rules, now),
+        details: Details {
+            upf: upf.as_ref().map(upf::Offline::status),
+            ..Details::gather(&dataplane, &functions, None, options.rules, now)
+        },
     })
 }
 

@@ -1,5 +1,6 @@
 //! Keeps the egress stage's tables equal to Linux's routes and neighbours.
 
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::Result;
@@ -99,12 +100,19 @@ impl Routing {
         known.any(|(port, &did)| port.options.veth && port.takes_xdp_frames() == Some(!did))
     }
 
-    /// Makes a new `instance`, and puts it to work in the kernel engine.
-    pub fn rebuild(&mut self, dataplane: &Dataplane, ports: &[Port]) -> Result<()> {
+    /// Makes a new `instance`, and puts it to work in the kernel engine. `gateways` are those
+    /// that functions send to whatever the routes say.
+    pub fn rebuild(
+        &mut self,
+        dataplane: &Dataplane,
+        ports: &[Port],
+        gateways: &[IpAddr],
+    ) -> Result<()> {
         self.report_policy();
         let described: Vec<_> = ports.iter().map(|port| self.describe(port)).collect();
         let by_linux = self.policy_rules == PolicyRules::Linux && !self.mirror.policy().is_empty();
-        let routes = self.mirror.routes().iter().filter(|_| !by_linux);
+        let essential = by_linux.then(|| essential(self.mirror.routes(), gateways));
+        let routes = essential.as_deref().unwrap_or(self.mirror.routes()).iter();
         let routes = routes.map(|route| (route.prefix, self.target(ports, &route.target)));
         let instance = egress::instance(dataplane, &self.neighbours, &described, routes)?;
         let instance = instance.succeeding(&self.instance);
@@ -178,6 +186,21 @@ impl Routing {
         }
         self.reported = now;
     }
+}
+
+/// What the fast path must know even while Linux does the routing: the host's own addresses, which
+/// subscribers are kept from, and the ways to `gateways`, which Linux would not send to.
+fn essential(routes: &[Route], gateways: &[IpAddr]) -> Vec<Route> {
+    let to_gateways = gateways.iter().filter_map(|gateway| {
+        let covering = routes.iter().filter(|route| route.prefix.contains(gateway));
+        let longest = covering.max_by_key(|route| route.prefix.prefix_len())?;
+        Some(Route {
+            prefix: (*gateway).into(),
+            target: longest.target.clone(),
+        })
+    });
+    let local = routes.iter().filter(|route| route.target == Target::Local);
+    local.cloned().chain(to_gateways).collect()
 }
 
 /// A veth silently drops what XDP sends through it, unless its peer is ready for that.

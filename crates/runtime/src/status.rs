@@ -12,6 +12,7 @@ use twinpath_rules::firewall::Firewall;
 use twinpath_rules::set::Origins;
 
 use crate::functions::{Functions, Kind};
+use crate::upf::UpfStatus;
 
 /// Counts by name.
 pub type Counts = BTreeMap<String, u64>;
@@ -115,6 +116,9 @@ pub struct Details {
     pub firewalls: BTreeMap<String, FirewallStatus>,
     /// By instance.
     pub balancers: BTreeMap<String, BalancerStatus>,
+    /// There if a chain has `upf`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub upf: Option<UpfStatus>,
 }
 
 /// One firewall.
@@ -251,7 +255,7 @@ impl Details {
                         .balancers
                         .insert(name.clone(), BalancerStatus::of(balancer, now));
                 }
-                Kind::Router | Kind::Macswap => {}
+                Kind::Router | Kind::Macswap | Kind::Upf => {}
             }
         }
         details

@@ -1,5 +1,6 @@
 //! The commands and their flags.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
@@ -7,6 +8,7 @@ use clap::{Parser, Subcommand, ValueEnum};
 use twinpath_bench::functions::WORKLOADS;
 use twinpath_runtime::config::{self, Placement};
 use twinpath_runtime::replay;
+use twinpath_runtime::upf::Pick;
 
 /// Network functions that run in XDP or over AF_XDP, and move between the two under traffic.
 #[derive(Parser)]
@@ -73,6 +75,13 @@ pub enum Command {
         #[command(subcommand)]
         command: Option<PlacementCommand>,
     },
+    /// Look into the user plane function of a running instance
+    Upf {
+        #[command(flatten)]
+        instance: Instance,
+        #[command(subcommand)]
+        command: UpfCommand,
+    },
     /// Measure this machine; needs root, and touches no interface
     #[command(subcommand)]
     Bench(BenchCommand),
@@ -88,6 +97,42 @@ pub enum PlacementCommand {
         #[arg(long, value_name = "NAME")]
         interface: Option<String>,
     },
+}
+
+#[derive(Subcommand)]
+pub enum UpfCommand {
+    /// List sessions with their rules and counters
+    Sessions {
+        #[command(flatten)]
+        which: WhichSession,
+        /// List up to this many
+        #[arg(long, value_name = "COUNT", default_value_t = 20)]
+        limit: usize,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(clap::Args)]
+#[group(multiple = false)]
+pub struct WhichSession {
+    /// Only that of the subscriber with this address
+    #[arg(long, value_name = "ADDRESS")]
+    ue: Option<IpAddr>,
+    /// Only the one with this local TEID
+    #[arg(long, value_parser = identifier::<u32>)]
+    teid: Option<u32>,
+    /// Only the one with this local SEID
+    #[arg(long, value_parser = identifier::<u64>)]
+    seid: Option<u64>,
+}
+
+impl From<WhichSession> for Pick {
+    fn from(WhichSession { ue, teid, seid }: WhichSession) -> Self {
+        let one = (ue.map(Self::Ue).or(teid.map(Self::Teid))).or(seid.map(Self::Seid));
+        one.unwrap_or(Self::All)
+    }
 }
 
 #[derive(Subcommand)]
@@ -147,6 +192,17 @@ impl From<Engine> for replay::Engine {
             Engine::Kernel => Self::Kernel,
         }
     }
+}
+
+fn identifier<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
+    let (digits, radix) = text.strip_prefix("0x").map_or((text, 10), |hex| (hex, 16));
+    let number = u64::from_str_radix(digits, radix).ok();
+    (number.and_then(|number| number.try_into().ok())).ok_or_else(|| {
+        format!(
+            "write a number of {} bits, as 26 or 0x1a",
+            size_of::<T>() * 8
+        )
+    })
 }
 
 fn instance_name(name: &str) -> Result<String, String> {

@@ -2,6 +2,7 @@
 
 mod args;
 mod log;
+mod sessions;
 mod show;
 
 use std::io::{self, Write};
@@ -16,7 +17,7 @@ use twinpath_runtime::config::{self, Config};
 use twinpath_runtime::control::Client;
 use twinpath_runtime::replay;
 
-use crate::args::{Args, BenchCommand, Command, PlacementCommand};
+use crate::args::{Args, BenchCommand, Command, PlacementCommand, UpfCommand};
 
 fn main() -> ExitCode {
     match execute(Args::parse().command) {
@@ -109,6 +110,10 @@ fn execute(command: Command) -> Result<()> {
                 client.set_placement(mode, interface.as_deref())?;
             }
             show::placement(out, &client.status(0)?.placed)?;
+        }
+        Command::Upf { instance, command } => {
+            let UpfCommand::Sessions { which, limit, json } = command;
+            sessions::list(out, &Client::new(&instance.name), which.into(), limit, json)?;
         }
         Command::Bench(BenchCommand::Functions {
             only,

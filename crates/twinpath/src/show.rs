@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use twinpath_bench::table::{Table, grouped};
 use twinpath_runtime::replay::Report;
 use twinpath_runtime::status::{Counts, Details, Placed, Status};
+use twinpath_runtime::upf::UpfStatus;
 
 pub fn placement(out: &mut impl Write, placed: &Placed) -> io::Result<()> {
     let Placed {
@@ -136,5 +137,30 @@ fn details(out: &mut impl Write, details: &Details) -> io::Result<()> {
             write!(out, "{table}")?;
         }
     }
-    Ok(())
+    details.upf.iter().try_for_each(|it| upf(out, it))
+}
+
+fn upf(out: &mut impl Write, upf: &UpfStatus) -> io::Result<()> {
+    let [sessions, most] = [upf.sessions as u64, upf.max_sessions.into()].map(grouped);
+    let [packets, bytes] = [upf.buffered_packets, upf.buffered_bytes].map(grouped);
+    let mib = upf.bytes as f64 / f64::from(1 << 20);
+    writeln!(
+        out,
+        "\nupf: sessions {sessions} of {most}, memory {mib:.1} MiB, \
+         buffered packets {packets} ({bytes} bytes)"
+    )?;
+    let [peers, silent] = [upf.gtpu_peers, upf.silent_gtpu_peers].map(grouped);
+    writeln!(out, "tunnel peers {peers}, not answering {silent}")?;
+    let mut table = Table::new(["SMF", "address", ">sessions", ""]);
+    for smf in &upf.smfs {
+        let state = if smf.reachable { "" } else { "not answering" };
+        let sessions = grouped(smf.sessions as u64);
+        table.row([&smf.node_id, &smf.address, &sessions, &state]);
+    }
+    if !upf.smfs.is_empty() {
+        write!(out, "{table}")?;
+    }
+    counts(out, "upf event", &upf.counts)?;
+    let mut refusal = upf.last_refusal.iter();
+    refusal.try_for_each(|text| writeln!(out, "\nlast refused: {text}"))
 }

@@ -11,7 +11,7 @@ use super::balancer::{self, Totals};
 use super::choice::Choices;
 use super::files::Disk;
 use super::walk::{Item, Table, Walker};
-use super::{Firewall, Function, MAX_CHAIN_LEN, Macswap, MacswapAction, check_name};
+use super::{Firewall, Function, MAX_CHAIN_LEN, Macswap, MacswapAction, UPF, check_name};
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -19,6 +19,7 @@ enum Kind {
     Balancer,
     Router,
     Macswap,
+    Upf,
 }
 
 /// Each of these words is a `type`, and also the name of one instance of that type.
@@ -29,8 +30,9 @@ const KINDS: Choices<Kind> = Choices {
         ("balancer", Kind::Balancer),
         ("router", Kind::Router),
         ("macswap", Kind::Macswap),
+        (UPF, Kind::Upf),
     ],
-    unavailable: &["nat", "upf"],
+    unavailable: &["nat"],
 };
 
 const ACTIONS: Choices<Action> = Choices {
@@ -101,8 +103,13 @@ impl Functions {
             walker.unavailable(path.key_span(), "path", help);
             return None;
         }
-        let kind = walker.required(&table, "type", "firewall");
-        let kind = walker.choice(kind, &KINDS)?;
+        let item = walker.required(&table, "type", "firewall")?;
+        let kind = walker.choice(Some(item), &KINDS)?;
+        if matches!(kind, Kind::Upf) {
+            let help = "configure it in `[upf]`; `[[upf.network]]` adds data networks to it";
+            walker.error(item.span(), "an instance has only one UPF", help);
+            return None;
+        }
         table.entries.retain(|item| item.key != "type");
         Some(self.function(walker, kind, &table))
     }
@@ -121,6 +128,8 @@ impl Functions {
                 let action = action.unwrap_or(MacswapAction::Tx);
                 Function::Macswap(Macswap { action })
             }
+            // Its section refers to the interfaces, and so is read after them.
+            Kind::Upf => Function::Upf,
         }
     }
 
@@ -138,6 +147,10 @@ impl Functions {
                 let help = "remove one; a `[function.NAME]` makes a second instance";
                 walker.error(item.span(), message, help);
             } else if let Some(instance) = self.instances.get_mut(name) {
+                if name == UPF && instance.section.is_none() && !instance.used {
+                    let help = "add one, with at least `n3 = \"192.0.2.1\"`";
+                    walker.error(item.span(), "`upf` needs a section `[upf]`", help);
+                }
                 instance.used = true;
                 chain.push(name.to_owned());
             } else {

@@ -9,6 +9,7 @@ mod files;
 mod functions;
 mod restart;
 mod settings;
+mod upf;
 mod walk;
 
 use std::collections::BTreeMap;
@@ -22,8 +23,11 @@ use twinpath_rules::set::RuleSet;
 
 pub use self::choice::{MacswapAction, Placement, PolicyRules, Sockets, UnknownChoice, Wait};
 pub use self::settings::check_name;
+pub use self::upf::{Network, SessionRange, Upf};
 use self::walk::Walker;
 
+/// What chains call the user plane function.
+pub const UPF: &str = "upf";
 /// The most interfaces of one instance.
 pub const MAX_INTERFACES: usize = 256;
 /// The most functions in one chain.
@@ -67,6 +71,8 @@ pub struct Config {
     pub interfaces: Vec<Interface>,
     /// By name, exactly the function instances that some chain names.
     pub functions: BTreeMap<String, Function>,
+    /// There if some chain names `upf`.
+    pub upf: Option<Upf>,
 }
 
 /// Settings of the whole instance.
@@ -117,6 +123,13 @@ pub struct Interface {
     pub cpus: Vec<usize>,
 }
 
+impl Interface {
+    /// Whether its chain has the UPF.
+    pub fn has_upf(&self) -> bool {
+        self.chain.iter().any(|name| name == UPF)
+    }
+}
+
 /// An instance of a function.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Function {
@@ -128,6 +141,8 @@ pub enum Function {
     Router,
     /// Swaps the Ethernet addresses.
     Macswap(Macswap),
+    /// The user plane function. There is one, and its settings are [`Config::upf`].
+    Upf,
 }
 
 /// The settings of a firewall.

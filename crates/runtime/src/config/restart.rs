@@ -19,6 +19,12 @@ impl Config {
         ];
         let changed = fixed.into_iter().filter(|(_, changed)| *changed);
         let mut keys: Vec<_> = changed.map(|(key, _)| key.to_owned()).collect();
+        match (&self.upf, &new.upf) {
+            (Some(was), Some(is)) => keys.extend(was.needs_restart(is).map(str::to_owned)),
+            (Some(_), None) => keys.push("upf (removed from every chain)".into()),
+            (None, Some(_)) => keys.push("upf (added)".into()),
+            (None, None) => {}
+        }
 
         for before in &self.interfaces {
             let name = &before.name;

@@ -10,6 +10,7 @@ use super::choice::Choices;
 use super::functions::Functions;
 use super::walk::{Item, Table, Walker};
 use super::{Config, Dataplane, Interface, MAX_INTERFACES, Placement, PolicyRules, Sockets, Wait};
+use super::{UPF, upf};
 
 const MAX_NAME_LEN: usize = 32;
 const MAX_SESSIONS: u32 = 16_000_000;
@@ -41,7 +42,7 @@ pub(super) fn config(walker: &mut Walker, root: &Spanned<DeValue>) -> Config {
     let mut root = walker.open_table(Item::root(root)).unwrap_or_default();
     root.entries.retain(|item| {
         let help = match item.key {
-            "nat" | "upf" => "remove it; there are `firewall`, `balancer`, `router` and `macswap`",
+            "nat" => "remove it; there are `firewall`, `balancer`, `upf`, `router` and `macswap`",
             "metrics" => "remove it, and read the counters with `twinpath status --json`",
             _ => return true,
         };
@@ -54,6 +55,7 @@ pub(super) fn config(walker: &mut Walker, root: &Spanned<DeValue>) -> Config {
         "interface",
         "firewall",
         "balancer",
+        "upf",
         "router",
         "macswap",
         "function",
@@ -67,7 +69,11 @@ pub(super) fn config(walker: &mut Walker, root: &Spanned<DeValue>) -> Config {
     let dataplane = dataplane.unwrap_or_default();
     let mut functions = Functions::read(walker, &root);
     let interfaces = interfaces(walker, &root, &dataplane, &mut functions);
+    let section = root.get(UPF).filter(Item::is_table);
+    let upf = section.and_then(|item| walker.open_table(item));
+    let upf = upf.map(|table| upf::read(walker, &table, &interfaces));
     Config {
+        upf: upf.filter(|_| interfaces.iter().any(Interface::has_upf)),
         name: name.unwrap_or("default").to_owned(),
         dataplane,
         interfaces,

@@ -3,6 +3,7 @@
 //! A getter that meets a wrong value reports it and returns nothing. Its caller goes on with a
 //! default, so as to find the other errors too; the result is discarded.
 
+use std::fmt::Debug;
 use std::ops::{Range, RangeInclusive};
 
 use toml::Spanned;
@@ -202,6 +203,14 @@ impl<'a> Walker<'a> {
         Vec::new()
     }
 
+    /// As [`Self::list`], but a lone value is a list of one.
+    pub fn one_or_list<'i>(&mut self, item: Option<Item<'i>>) -> Vec<Item<'i>> {
+        match item {
+            Some(lone) if !lone.value.get_ref().is_array() => vec![lone],
+            _ => self.list(item),
+        }
+    }
+
     /// A table whose keys are not checked yet.
     pub fn open_table<'i>(&mut self, item: Item<'i>) -> Option<Table<'i>> {
         let Some(table) = item.value.get_ref().as_table() else {
@@ -241,10 +250,15 @@ impl<'a> Walker<'a> {
         }
     }
 
-    pub fn required<'i>(&mut self, table: &Table<'i>, key: &str, like: &str) -> Option<Item<'i>> {
+    pub fn required<'i>(
+        &mut self,
+        table: &Table<'i>,
+        key: &str,
+        like: impl Debug,
+    ) -> Option<Item<'i>> {
         let item = table.get(key);
         if item.is_none() {
-            let help = format!("add it, as in `{key} = \"{like}\"`");
+            let help = format!("add it, as in `{key} = {like:?}`");
             self.error(table.span.clone(), format!("`{key}` is missing"), help);
         }
         item

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::{Refusal, Reply, Request, paths};
 use crate::config::Placement;
 use crate::status::Status;
+use crate::upf::{Page, Pick};
 
 /// Far more than a reload of the most rules takes, which any request may have to wait for.
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -48,6 +49,14 @@ impl Client {
         match self.call(&Request::Reload)? {
             Reply::Done { warnings } => Ok(warnings),
             _ => bail!("the instance did not say how the reload went"),
+        }
+    }
+
+    /// Up to `limit` of the UPF's sessions, from 0 or from where an earlier page said.
+    pub fn upf_sessions(&self, pick: Pick, from: usize, limit: usize) -> Result<Page> {
+        match self.call(&Request::UpfSessions { pick, from, limit })? {
+            Reply::UpfSessions(page) => Ok(page),
+            _ => bail!("the instance did not answer with its sessions"),
         }
     }
 

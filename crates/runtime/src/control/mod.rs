@@ -11,6 +11,7 @@ pub(crate) use self::paths::Claim;
 pub(crate) use self::server::Server;
 use crate::config::Placement;
 use crate::status::Status;
+use crate::upf::{Page, Pick};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
@@ -27,12 +28,18 @@ pub(crate) enum Request {
         interface: Option<String>,
     },
     Reload,
+    UpfSessions {
+        pick: Pick,
+        from: usize,
+        limit: usize,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "reply", rename_all = "snake_case")]
 pub(crate) enum Reply {
     Status(Box<Status>),
+    UpfSessions(Page),
     Done { warnings: Vec<String> },
     Error { message: String },
 }

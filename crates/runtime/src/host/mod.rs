@@ -7,6 +7,7 @@
 pub mod cpus;
 mod ethtool;
 mod links;
+mod lookup;
 mod mirror;
 mod neighbours;
 mod netlink;
@@ -19,10 +20,12 @@ pub mod sysctl;
 mod tap;
 #[cfg(test)]
 mod tests;
+mod tun;
 
 use std::net::IpAddr;
 
 pub use links::{Link, LinkKind, Links};
+pub use lookup::{Lookup, Way};
 pub use mirror::Mirror;
 pub use neighbours::{Neighbour, NeighbourKey};
 pub use nexthops::NextHop;
@@ -30,6 +33,7 @@ pub use privileges::{Capability, privileges};
 pub use routes::{Route, Target};
 pub use settings::Settings;
 pub use tap::Tap;
+pub use tun::Tun;
 
 /// An Ethernet address.
 pub type Mac = [u8; 6];

@@ -29,28 +29,16 @@ pub struct Tap {
 impl Tap {
     /// Makes the device, named `twinpath` and the first free number, and brings it up.
     pub fn new() -> Result<Self> {
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open("/dev/net/tun")
-            .map_err(|error| {
-                anyhow!(
-                    "cannot open /dev/net/tun: {error}\n\
-                     help: run `modprobe tun`, or give the container that device"
-                )
-            })?;
-        let name = create(&file).context("cannot make a TAP device, which takes CAP_NET_ADMIN")?;
-        let ifindex =
-            if_nametoindex(name.as_str()).with_context(|| format!("cannot find {name}"))?;
-        let tap = Self {
+        let (file, name, ifindex) = create("twinpath", libc::IFF_TAP)?;
+        // Only this stops a router's MLD reports, but /proc/sys is often read-only in a
+        // container. Then it is enough to have no address.
+        let _ = sysctl::write(&sysctl::key(Family::V6, &name, "disable_ipv6"), 1);
+        bring_up(ifindex, MTU).with_context(|| format!("cannot bring {name} up"))?;
+        Ok(Self {
             file,
             name,
             ifindex,
-        };
-        tap.bring_up()
-            .with_context(|| format!("cannot bring {} up", tap.name))?;
-        Ok(tap)
+        })
     }
 
     /// The device's name.
@@ -70,47 +58,53 @@ impl Tap {
             .write_vectored(&[IoSlice::new(frame), IoSlice::new(trailer)])
             .map(drop)
     }
-
-    fn bring_up(&self) -> io::Result<()> {
-        let netlink = Netlink::open()?;
-        let set = |flags, change_mask, attribute: Vec<u8>| {
-            let header = LinkHeader {
-                index: self.ifindex,
-                flags,
-                change_mask,
-                ..LinkHeader::default()
-            };
-            netlink.request(libc::RTM_SETLINK, 0, &[encode(&header), attribute].concat())
-        };
-
-        // Only the sysctl stops a router's MLD reports, but /proc/sys is often
-        // read-only in a container. Then it is enough to have no address.
-        if sysctl::write(&sysctl::key(Family::V6, &self.name, "disable_ipv6"), 1).is_err() {
-            let mode = attribute(IFLA_INET6_ADDR_GEN_MODE, &[IN6_ADDR_GEN_MODE_NONE]);
-            let spec = attribute(libc::IFLA_AF_SPEC, &attribute(libc::AF_INET6 as u16, &mode));
-            match set(LinkFlags::empty(), LinkFlags::empty(), spec) {
-                Err(error) if error.raw_os_error() != Some(libc::EAFNOSUPPORT) => {
-                    return Err(error);
-                }
-                _ => {}
-            }
-        }
-        let flags = LinkFlags::Up | LinkFlags::Noarp;
-        set(
-            flags,
-            flags | LinkFlags::Multicast,
-            attribute(libc::IFLA_MTU, &MTU.to_ne_bytes()),
-        )
-        .map(drop)
-    }
 }
 
-/// Binds `file` to a new device, and returns the name that Linux gave it.
-fn create(file: &File) -> io::Result<String> {
-    let mut request = ethtool::ifreq("twinpath%d")?;
-    request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI) as libc::c_short;
+/// Makes a TUN or TAP device, named `stem` and the first free number. Returns its file, its name
+/// and its index.
+pub(super) fn create(stem: &str, mode: libc::c_int) -> Result<(File, String, u32)> {
+    let file = File::options()
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open("/dev/net/tun")
+        .map_err(|error| {
+            anyhow!(
+                "cannot open /dev/net/tun: {error}\n\
+                 help: run `modprobe tun`, or give the container that device"
+            )
+        })?;
+    let mut request = ethtool::ifreq(&format!("{stem}%d"))?;
+    request.ifr_ifru.ifru_flags = (mode | libc::IFF_NO_PI) as libc::c_short;
     // SAFETY: TUNSETIFF reads and writes one `ifreq`, and `request` outlives the call.
-    nix::Error::result(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &mut request) })?;
+    nix::Error::result(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &mut request) })
+        .map_err(io::Error::from)
+        .context("cannot make a TUN or TAP device, which takes CAP_NET_ADMIN")?;
     let name = request.ifr_name.iter().map(|c| c.to_ne_bytes()[0]);
-    Ok(name.take_while(|&byte| byte != 0).map(char::from).collect())
+    let name: String = name.take_while(|&byte| byte != 0).map(char::from).collect();
+    let ifindex = if_nametoindex(name.as_str()).with_context(|| format!("cannot find {name}"))?;
+    Ok((file, name, ifindex))
+}
+
+/// Brings a device up with no address, no ARP and no multicast.
+pub(super) fn bring_up(ifindex: u32, mtu: u32) -> io::Result<()> {
+    let netlink = Netlink::open()?;
+    let set = |flags, change_mask, attribute: Vec<u8>| {
+        let header = LinkHeader {
+            index: ifindex,
+            flags,
+            change_mask,
+            ..LinkHeader::default()
+        };
+        netlink.request(libc::RTM_SETLINK, 0, &[encode(&header), attribute].concat())
+    };
+    let mode = attribute(IFLA_INET6_ADDR_GEN_MODE, &[IN6_ADDR_GEN_MODE_NONE]);
+    let spec = attribute(libc::IFLA_AF_SPEC, &attribute(libc::AF_INET6 as u16, &mode));
+    match set(LinkFlags::empty(), LinkFlags::empty(), spec) {
+        Err(error) if error.raw_os_error() != Some(libc::EAFNOSUPPORT) => return Err(error),
+        _ => {}
+    }
+    let flags = LinkFlags::Up | LinkFlags::Noarp;
+    let mtu = attribute(libc::IFLA_MTU, &mtu.to_ne_bytes());
+    set(flags, flags | LinkFlags::Multicast, mtu).map(drop)
 }

@@ -16,6 +16,7 @@ use twinpath_rules::diagnostic::quote;
 use super::Instance;
 use crate::config::{Config, Placement};
 use crate::control::{Claim, Reply, Request, Server};
+use crate::upf::Upf;
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -74,6 +75,7 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
             next_tick = Instant::now() + TICK;
             instance.rates.sample(&instance.dataplane);
             instance.close_idle_sockets();
+            instance.upf.as_mut().map(Upf::tick).transpose()?;
             routes_stale |= instance.routing.tick(&instance.ports);
         }
         if routes_stale {
@@ -106,6 +108,9 @@ impl Instance {
                 .inspect(|warnings| warnings.iter().for_each(|warning| warn!("{warning}")))
                 .inspect_err(|cause| warn!("the reload failed, and changed nothing:\n{cause:#}"))
                 .map(done),
+            Request::UpfSessions { pick, from, limit } => (self.upf.as_ref())
+                .map(|upf| Reply::UpfSessions(upf.sessions(pick, from, limit)))
+                .context("the instance has no UPF\nhelp: name another with `--name`"),
         };
         reply.unwrap_or_else(|cause| Reply::Error {
             message: crate::error_text(&cause),

@@ -34,7 +34,8 @@ fn needs(functions: &Functions, chain: &[String], link: &Link, family: Family) -
 }
 
 /// A reply that the fast path cannot send reaches Linux with the service's address as its source,
-/// on the backends' side. Linux must not take that for a forgery.
+/// on the backends' side. Linux must not take that for a forgery. Nor must it a tunnel from the
+/// UPF's address, or a subscriber's packet on the tunnel's interface.
 fn admit_translated(settings: &mut Settings, link: &Link) -> Result<()> {
     settings.sysctl(link, Family::V4, "accept_local", 1)?;
     if sysctl::rp_filter(link)? == STRICT_RP_FILTER {
@@ -134,6 +135,9 @@ impl Instance {
                 (Family::V6, "net.ipv6.conf.all.forwarding"),
             ] {
                 let (forwards, translates) = needs(&self.functions, &interface.chain, link, family);
+                let tunnels = interface.has_upf()
+                    && (self.config.upf.iter()).any(|upf| upf.speaks(family == Family::V4));
+                let (forwards, translates) = (forwards || tunnels, translates || tunnels);
                 if forwards && sysctl::forwarding(link, family).is_ok_and(|on| !on) {
                     warnings.push(format!(
                         "{name}: IP forwarding is off, so Linux drops what the fast path leaves to \
@@ -156,6 +160,7 @@ impl Instance {
                     .map(|e| format!("{e:#}")),
             );
         }
+        warnings.extend(self.upf.iter().flat_map(|upf| upf.warnings(links)));
         warnings
     }
 }

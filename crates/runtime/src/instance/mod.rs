@@ -21,12 +21,14 @@ use crate::host::{self, Capability, Mirror, Settings};
 use crate::ports::{self, Port};
 use crate::routing::Routing;
 use crate::status::Counts;
+use crate::upf::Upf;
 use crate::workers::{Layout, Workers};
 
 /// Dropping it leaves the host as it was found. The fields go in the order in which that is safe.
 struct Instance {
     workers: Option<Workers>,
     ports: Vec<Port>,
+    upf: Option<Upf>,
     settings: Settings,
     routing: Routing,
     functions: Functions,
@@ -56,8 +58,16 @@ impl Instance {
             Capability::Perfmon,
         ])?;
         let layout = Layout::new(&config.interfaces, &links)?;
-        let dataplane = Dataplane::new(links.len(), layout.cpus.len())?;
-        let functions = Functions::compile(&dataplane, &mut config, &Functions::default())?;
+        // The lane after the workers' is for the UPF's thread.
+        let upf_lane = layout.cpus.len();
+        let dataplane = Dataplane::new(links.len(), upf_lane + usize::from(config.upf.is_some()))?;
+        let upf = Upf::start(&dataplane, &config, mirror.links(), upf_lane)?;
+        let in_chains = upf.as_ref().map(Upf::instance);
+        let functions =
+            Functions::compile(&dataplane, &mut config, in_chains, &Functions::default())?;
+        if let Some(upf) = &upf {
+            upf.follow(&dataplane, &config, &functions)?;
+        }
         let ifindexes = links.iter().map(|link| link.ifindex).collect();
         let routing = Routing::new(&dataplane, mirror, ifindexes, config.dataplane.policy_rules)?;
 
@@ -82,6 +92,7 @@ impl Instance {
             workers: None,
             rates: Rates::new(ports.len()),
             ports,
+            upf,
             settings: Settings::default(),
             routing,
             functions,
@@ -127,8 +138,14 @@ impl Instance {
         for port in &mut self.ports {
             port.follow(self.routing.links());
         }
+        let gateways: Vec<_> = self
+            .config
+            .upf
+            .iter()
+            .flat_map(|upf| upf.gateways())
+            .collect();
         self.routing
-            .rebuild(&self.dataplane, &self.ports)
+            .rebuild(&self.dataplane, &self.ports, &gateways)
             .context("cannot follow the routes")?;
         if let Some(workers) = &self.workers {
             workers.set_chains(self.user_chains(&self.config, &self.functions)?);

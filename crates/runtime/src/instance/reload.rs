@@ -7,6 +7,7 @@ use twinpath_datapath::{kernel, now_ns, seconds};
 use super::{Instance, release_memory};
 use crate::config::{self, Config, Loaded, Placement};
 use crate::functions::Functions;
+use crate::upf;
 
 impl Instance {
     /// Returns once no packet meets the old configuration, with the warnings for the caller.
@@ -34,7 +35,13 @@ impl Instance {
             .interfaces
             .sort_by_key(|new| order.iter().position(|old| old.name == new.name));
 
-        let functions = Functions::compile(&self.dataplane, &mut config, &self.functions)?;
+        let upf = match &self.upf {
+            Some(upf) => upf.prepare(&self.dataplane, &config, self.routing.links())?,
+            None => None,
+        };
+        let in_chains = upf.as_ref().map(upf::Reload::instance);
+        let functions =
+            Functions::compile(&self.dataplane, &mut config, in_chains, &self.functions)?;
         let mut chains = Vec::new();
         for (port, interface) in self.ports.iter().zip(&config.interfaces) {
             let (chain, egress) = (functions.chain(&interface.chain), &self.routing.kernel);
@@ -50,9 +57,12 @@ impl Instance {
         let placements = self.placements_under(&config);
         self.prepare_placements(&placements)?;
 
-        let swapped = self.swap_chains(&mut chains);
+        let swapped = match upf {
+            Some(upf) => upf.commit(|| self.swap_chains(&mut chains)),
+            None => self.swap_chains(&mut chains).map(|()| None),
+        };
         kernel::wait_for_programs()?;
-        swapped?;
+        let upf_warning = swapped?;
         if let Some(workers) = &self.workers {
             workers.set_chains(user_chains);
         }
@@ -64,7 +74,10 @@ impl Instance {
             .map(|balancer| balancer.move_flows(now))
             .sum();
         self.place(&placements)?;
-        if self.routing.policy_rules != self.config.dataplane.policy_rules {
+        if let Some(upf) = &self.upf {
+            upf.follow(&self.dataplane, &self.config, &self.functions)?;
+        }
+        if self.routing.policy_rules != self.config.dataplane.policy_rules || self.upf.is_some() {
             self.routing.policy_rules = self.config.dataplane.policy_rules;
             self.rebuild_routes()?;
         }
@@ -75,6 +88,7 @@ impl Instance {
         let host_warnings = self
             .set_up_host()
             .into_iter()
+            .chain(upf_warning)
             .map(|text| format!("warning: {text}"));
         Ok(warnings
             .iter()

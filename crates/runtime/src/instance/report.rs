@@ -7,6 +7,7 @@ use twinpath_datapath::{Dataplane, Engine, now_ns, seconds};
 use super::Instance;
 use crate::ports::Port;
 use crate::status::{Details, EngineStatus, Engines, InterfaceStatus, Placed, Status, Verdicts};
+use crate::upf::Upf;
 
 const ENGINES: [Engine; 2] = [Engine::Kernel, Engine::User];
 
@@ -76,6 +77,7 @@ impl Instance {
         };
         let (egress, now) = (Some(&self.routing.instance), seconds(now_ns()));
         let mut details = Details::gather(&self.dataplane, &self.functions, egress, rules, now);
+        details.upf = self.upf.as_ref().map(Upf::status);
         details.lost = self.lost.clone();
         if let Some(workers) = &self.workers {
             workers.count_losses(&self.ports, &mut details.lost);

@@ -1,0 +1,114 @@
+//! A TUN device, and routes that lead to it.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::{Context, Result, anyhow};
+use ipnet::IpNet;
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::route::{RouteHeader, RouteProtocol, RouteScope, RouteType};
+
+use super::lookup::destination;
+use super::netlink::{Netlink, attribute, encode};
+use super::tap::{bring_up, create};
+
+const MTU: u32 = 1500;
+/// That of the route that comes with an IPv6 address. For IPv4 it is 0.
+const IPV6_METRIC: u32 = 256;
+
+/// A device that carries IP packets between Linux and this process. It has no address, and goes
+/// with this value or with the process, as do its routes.
+#[derive(Debug)]
+pub struct Tun {
+    file: File,
+    ifindex: u32,
+    routes: Vec<IpNet>,
+}
+
+impl Tun {
+    /// Makes the device, named `stem` and the first free number, and brings it up.
+    pub fn new(stem: &str) -> Result<Self> {
+        let (file, name, ifindex) = create(stem, libc::IFF_TUN)?;
+        bring_up(ifindex, MTU).with_context(|| format!("cannot bring {name} up"))?;
+        Ok(Self {
+            file,
+            ifindex,
+            routes: Vec::new(),
+        })
+    }
+
+    /// Has exactly these prefixes lead to it, or changes nothing.
+    pub fn set_routes(&mut self, prefixes: &[IpNet]) -> Result<()> {
+        let netlink = Netlink::open()?;
+        let new: Vec<_> = (prefixes.iter().filter(|it| !self.routes.contains(it))).collect();
+        let remove = |prefix: &IpNet| {
+            // It fails only if somebody else has removed the route.
+            let _ = netlink.request(libc::RTM_DELROUTE, 0, &self.route(*prefix));
+        };
+        for (done, &&prefix) in new.iter().enumerate() {
+            let flags = NLM_F_CREATE | NLM_F_EXCL;
+            if let Err(error) = netlink.request(libc::RTM_NEWROUTE, flags, &self.route(prefix)) {
+                new[..done].iter().copied().for_each(remove);
+                return Err(explain(prefix, &error));
+            }
+        }
+        let stale = self.routes.iter().filter(|it| !prefixes.contains(it));
+        stale.for_each(remove);
+        self.routes = prefixes.to_vec();
+        Ok(())
+    }
+
+    fn route(&self, prefix: IpNet) -> Vec<u8> {
+        let (address_family, destination) = destination(prefix.addr());
+        let header = RouteHeader {
+            address_family,
+            destination_prefix_length: prefix.prefix_len(),
+            table: RouteHeader::RT_TABLE_MAIN,
+            protocol: RouteProtocol::Static,
+            scope: RouteScope::Link,
+            kind: RouteType::Unicast,
+            ..RouteHeader::default()
+        };
+        let metric = if prefix.addr().is_ipv6() {
+            IPV6_METRIC
+        } else {
+            0
+        };
+        let device = attribute(libc::RTA_OIF, &self.ifindex.to_ne_bytes());
+        let metric = attribute(libc::RTA_PRIORITY, &metric.to_ne_bytes());
+        [encode(&header), destination, device, metric].concat()
+    }
+
+    /// Takes a packet that Linux has sent. Never waits.
+    pub fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        (&self.file).read(buffer)
+    }
+
+    /// Has Linux receive a packet. Never waits.
+    pub fn write(&self, packet: &[u8]) -> io::Result<()> {
+        (&self.file).write(packet).map(drop)
+    }
+}
+
+impl AsFd for Tun {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+fn explain(prefix: IpNet, error: &io::Error) -> anyhow::Error {
+    match (error.raw_os_error(), prefix.addr()) {
+        (Some(libc::EEXIST), _) => anyhow!(
+            "the host already has a route for the pool {prefix}\n\
+             help: another UPF may have left it, as on Open5GS's `ogstun`; \
+             remove it with `ip route delete {prefix}`"
+        ),
+        (Some(libc::EACCES | libc::EOPNOTSUPP), IpAddr::V6(_)) => anyhow!(
+            "cannot route the pool {prefix}, as new interfaces have IPv6 off\n\
+             help: run `sysctl -w net.ipv6.conf.default.disable_ipv6=0`, or remove the pool"
+        ),
+        _ => anyhow!("cannot add a route for the pool {prefix}: {error}"),
+    }
+}

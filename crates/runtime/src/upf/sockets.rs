@@ -1,0 +1,198 @@
+//! The UPF's ways in and out through Linux.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::os::fd::AsRawFd;
+
+use anyhow::{Context, Result, anyhow};
+use nix::sys::socket::{setsockopt, sockopt};
+use socket2::{Domain, Protocol, Socket, Type};
+use tracing::debug;
+use twinpath_upf::n4::Datagram;
+use twinpath_upf::plane::Wire;
+use twinpath_upf::rules::NetworkIndex;
+
+use crate::config::{self, Network};
+use crate::host::{Lookup, Tun, Way};
+
+pub(super) const PFCP_PORT: u16 = 8805;
+const GTPU_PORT: u16 = 2152;
+/// Linux doubles it. That holds over a second of requests, at 10,000 a second.
+const BUFFER_BYTES: usize = 16 << 20;
+const UDP_NO_CHECK6_RX: libc::c_int = 102;
+
+/// A socket on one address, so that replies come from the address that was spoken to, and an SMF
+/// on the same host can have the same port.
+pub(super) struct Bound {
+    pub address: IpAddr,
+    pub socket: UdpSocket,
+    /// As last set.
+    tos: u8,
+}
+
+pub(super) struct Sockets {
+    pub n4: Vec<Bound>,
+    pub outlet: Outlet,
+}
+
+/// What the slow path sends through.
+pub(super) struct Outlet {
+    pub n3: Vec<Bound>,
+    pub tun: Tun,
+    /// Raw sockets, for the IP versions that have a gateway.
+    to_gateways: Vec<(Domain, Socket)>,
+    lookup: Lookup,
+    /// Packets and datagrams that Linux did not take.
+    pub failures: u64,
+}
+
+impl Sockets {
+    pub fn open(settings: &config::Upf) -> Result<Self> {
+        let bind_all = |key, addresses: &[IpAddr], port| {
+            let bound = addresses.iter().map(|&address| {
+                Bound::new(address, port).map_err(|error| explain(key, address, port, &error))
+            });
+            bound.collect::<Result<Vec<_>>>()
+        };
+        Ok(Self {
+            n4: bind_all("n4", &settings.n4, PFCP_PORT)?,
+            outlet: Outlet {
+                n3: bind_all("n3", &settings.n3, GTPU_PORT)?,
+                tun: Tun::new("twinupf")?,
+                to_gateways: Vec::new(),
+                lookup: Lookup::new()?,
+                failures: 0,
+            },
+        })
+    }
+
+    pub fn send_pfcp(&mut self, datagram: &Datagram) {
+        let sent = at(&mut self.n4, datagram.from)
+            .and_then(|bound| bound.socket.send_to(&datagram.bytes, datagram.to));
+        self.outlet.note(sent);
+    }
+}
+
+fn explain(key: &str, address: IpAddr, port: u16, error: &io::Error) -> anyhow::Error {
+    match error.kind() {
+        io::ErrorKind::AddrNotAvailable => anyhow!(
+            "`{key}`: {address} is not an address of this host\n\
+             help: name one that `ip address` shows, and that is not tentative; \
+             behind a NAT, the outer N3 address goes in `n3_advertise`"
+        ),
+        io::ErrorKind::AddrInUse => anyhow!(
+            "`{key}`: another program has UDP port {port} on {address}, or on all addresses\n\
+             help: `ss -ulpn sport = {port}` names it; stop it if it is a UPF, \
+             or give it an address of its own"
+        ),
+        _ => anyhow!("`{key}`: cannot listen on UDP port {port} of {address}: {error}"),
+    }
+}
+
+fn at(all: &mut [Bound], address: IpAddr) -> io::Result<&mut Bound> {
+    let found = all.iter_mut().find(|bound| bound.address == address);
+    found.ok_or(io::ErrorKind::AddrNotAvailable.into())
+}
+
+fn domain(address: IpAddr) -> Domain {
+    Domain::for_address((address, 0).into())
+}
+
+fn set_option(socket: &UdpSocket, level: i32, name: i32, value: libc::c_int) -> io::Result<()> {
+    let (pointer, size) = ((&raw const value).cast(), size_of_val(&value) as u32);
+    // SAFETY: the kernel reads `size` bytes at `pointer`, which is `value`.
+    let result = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, size) };
+    Ok(nix::Error::result(result).map(drop)?)
+}
+
+impl Bound {
+    fn new(address: IpAddr, port: u16) -> io::Result<Self> {
+        let socket = UdpSocket::bind((address, port))?;
+        socket.set_nonblocking(true)?;
+        // Going past the host's limits takes CAP_NET_ADMIN outside any user namespace.
+        setsockopt(&socket, sockopt::RcvBufForce, &BUFFER_BYTES)
+            .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &BUFFER_BYTES))?;
+        setsockopt(&socket, sockopt::SndBufForce, &BUFFER_BYTES)
+            .or_else(|_| setsockopt(&socket, sockopt::SndBuf, &BUFFER_BYTES))?;
+        if address.is_ipv4() {
+            let never_df = libc::IP_PMTUDISC_DONT;
+            set_option(&socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, never_df)?;
+        } else if port == GTPU_PORT {
+            // RFC 6935 lets tunnels leave the checksum out.
+            set_option(&socket, libc::IPPROTO_UDP, UDP_NO_CHECK6_RX, 1)?;
+        }
+        Ok(Self {
+            address,
+            socket,
+            tos: 0,
+        })
+    }
+
+    fn send(&mut self, peer: SocketAddr, tos: u8, payload: &[u8]) -> io::Result<usize> {
+        if tos != self.tos {
+            let (level, name) = match self.address {
+                IpAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_TOS),
+                IpAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_TCLASS),
+            };
+            set_option(&self.socket, level, name, tos.into())?;
+            self.tos = tos;
+        }
+        self.socket.send_to(payload, peer)
+    }
+}
+
+impl Outlet {
+    /// Routes the pools of `networks` to the TUN, and opens what their gateways need. After an
+    /// error the routes are as they were.
+    pub fn serve(&mut self, networks: &[Network]) -> Result<()> {
+        for domain in networks
+            .iter()
+            .flat_map(|it| &it.gateways)
+            .copied()
+            .map(domain)
+        {
+            if self.to_gateways.iter().all(|(open, _)| *open != domain) {
+                let raw = Some(Protocol::from(libc::IPPROTO_RAW));
+                let socket = Socket::new(domain, Type::RAW.nonblocking(), raw)
+                    .context("`gateway` needs a raw socket, which takes CAP_NET_RAW")?;
+                self.to_gateways.push((domain, socket));
+            }
+        }
+        let pools = networks.iter().flat_map(|network| &network.ue_pools);
+        self.tun.set_routes(&pools.copied().collect::<Vec<_>>())
+    }
+
+    /// A raw socket routes by the address that it is given, whatever the packet's header says.
+    fn send_through(&self, gateway: IpAddr, packet: &[u8]) -> io::Result<usize> {
+        let mut open = self.to_gateways.iter();
+        let found = open.find(|(version, _)| *version == domain(gateway));
+        let (_, socket) = found.ok_or(io::ErrorKind::NetworkUnreachable)?;
+        socket.send_to(packet, &SocketAddr::new(gateway, 0).into())
+    }
+
+    fn note<T>(&mut self, sent: io::Result<T>) {
+        if let Err(error) = sent {
+            self.failures += 1;
+            debug!("the UPF cannot send: {error}");
+        }
+    }
+}
+
+impl Wire for Outlet {
+    fn send_tunnel(&mut self, local: IpAddr, peer: SocketAddr, tos: u8, payload: &[u8]) {
+        let sent = at(&mut self.n3, local).and_then(|bound| bound.send(peer, tos, payload));
+        self.note(sent);
+    }
+
+    fn send_plain(&mut self, _: NetworkIndex, gateway: Option<IpAddr>, packet: &[u8]) {
+        match gateway {
+            Some(gateway) => self.note(self.send_through(gateway, packet)),
+            None => self.note(self.tun.write(packet)),
+        }
+    }
+
+    fn is_local(&self, address: IpAddr) -> bool {
+        // In doubt, the subscriber is kept out.
+        !matches!(self.lookup.way_to(address), Ok(way) if way != Way::Local)
+    }
+}

@@ -1,0 +1,140 @@
+"""What a session has counted, spent and kept, while the placement changes."""
+
+import contextlib
+import itertools
+import threading
+import time
+
+from cores import Free5gc
+from life import SETTINGS, UE, buffered
+from rig import N3, Upf, same, until, waiting
+from smf import Smf
+from traffic import Bearer, Gnb, Server, datagram, wrap
+
+PAYLOAD, SIZE = b"x" * 472, 500
+
+
+def attach(**settings):
+    gnb, server = Gnb(), Server()
+    session = Free5gc(Smf("192.0.2.4", N3, "ran").associate(), UE, **settings)
+    session.activate(gnb, 0x10)
+    bearer = Bearer(UE, session.teid, gnb, 0x10, qfi=9)
+    bearer.exchange(server)
+    for urr in (1, 2):
+        session.query(urr)
+    return session, bearer, server
+
+
+@contextlib.contextmanager
+def moving(upf):
+    """Changes the placement back and forth. Yields a test of whether it has done so six times."""
+    stop, moves = threading.Event(), []
+
+    def move():
+        for placement in itertools.cycle(["user", "kernel"]):
+            upf.place(placement)
+            moves.append(placement)
+            if stop.wait(0.05):
+                break
+
+    thread = threading.Thread(target=move)
+    thread.start()
+    try:
+        yield lambda: len(moves) >= 6 or not thread.is_alive()
+    finally:
+        stop.set()
+        thread.join()
+    assert len(moves) >= 6
+    assert all(engine["packets"] > 20 for engine in upf.status()["engines"].values())
+
+
+def keep_usage_exact():
+    with Upf(SETTINGS) as upf:
+        session, bearer, server = attach()
+        uplink = wrap(bearer.teid, datagram(UE, server.address, PAYLOAD), qfi=9)
+        sent, reports = 0, []
+        with moving(upf) as enough:
+            while not enough():
+                for _ in range(50):
+                    bearer.gnb.send(uplink)
+                    server.send(UE, PAYLOAD)
+                sent += 50
+                # While packets are on their way.
+                reports.append(session.query(2))
+                for _ in range(50):
+                    server.socket.recv(2000)
+                    bearer.gnb.socket.recv(2000)
+        reports.append(session.delete()[1])
+        for way in (0, 1):
+            same(sum(report.packets[way] for report in reports), sent)
+            same(sum(report.bytes[way] for report in reports), sent * SIZE)
+
+
+def keep_a_rate_limit():
+    """A bucket that a move refilled, or one for each engine, would let too many through."""
+    per_second = 100
+    with Upf(SETTINGS) as upf:
+        session, bearer, server = attach(kbps=per_second * SIZE * 8 // 1000)
+        uplink = wrap(bearer.teid, datagram(UE, server.address, PAYLOAD), qfi=9)
+
+        def flood(count):
+            """Returns the packets that passed each way, once the UPF has judged them all."""
+            for _ in range(count):
+                bearer.gnb.send(uplink)
+                server.send(UE, PAYLOAD)
+            offered = [0, 0]
+
+            def judged():
+                offered[:] = map(sum, zip(offered, session.query(1).packets))
+                return offered == [count, count]
+
+            until(judged)
+            passed = session.query(2).packets
+            for receiver, number in zip((server, bearer.gnb), passed):
+                for _ in range(number):
+                    receiver.socket.recv(2000)
+                same(waiting(receiver.socket), [])
+            return passed
+
+        # From here on the buckets are empty, and what passes is what time has put into them.
+        while True:
+            start = time.monotonic()
+            if max(flood(100)) < 100:
+                break
+        rounds = []
+        with moving(upf) as enough:
+            while not enough() or time.monotonic() < start + 1:
+                rounds.append(flood(100))
+        allowance = (time.monotonic() - start) * per_second + 2
+        for passed in map(sum, zip(*rounds)):
+            assert 0 < passed <= allowance, (passed, allowance)
+
+
+def keep_buffered_packets_in_order():
+    with Upf(SETTINGS) as upf:
+        session, bearer, server = attach()
+        for last in ("user", "kernel"):
+            payloads = (b"number %d" % n for n in itertools.count())
+            sent = []
+
+            def send(count, pause=0):
+                for payload in itertools.islice(payloads, count):
+                    server.send(UE, payload)
+                    sent.append(payload)
+                    time.sleep(pause)
+
+            session.idle()
+            for placement in ("kernel", "user", "kernel", last):
+                upf.place(placement)
+                send(10)
+                until(lambda: buffered(upf) == len(sent))
+            session.expect_paging(session.paged_pdr)
+            session.smf.expect_no_report()
+
+            # These race the release, and must not overtake it.
+            racer = threading.Thread(target=send, args=(100, 0.0002))
+            racer.start()
+            session.activate(bearer.gnb, 0x10)
+            racer.join()
+            size = sum(bearer.expect(payload) for payload in sent)
+            same(session.query(2)[2:], ((0, size), (0, len(sent))))
