@@ -192,9 +192,11 @@ class Upf:
 
     def dissect(self):
         """Has tshark look for faults in all that the instance sent to the RAN and the SMFs."""
+        arrivals = sum(map(waiting, self.taps), [])
+        assert arrivals
         with open("sent.pcap", "wb") as file:
             file.write(struct.pack("=IHHIIII", 0xA1B2C3D4, 2, 4, 0, 0, 1 << 18, 1))
-            for frame, (_, _, direction, *_) in sum(map(waiting, self.taps), []):
+            for frame, (_, _, direction, *_) in arrivals:
                 if direction != socket.PACKET_OUTGOING:
                     file.write(struct.pack("=IIII", 0, 0, len(frame), len(frame)) + frame)
         # What subscribers' TCPs say to each other is their affair.
