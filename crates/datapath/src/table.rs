@@ -165,6 +165,13 @@ impl Table {
         unsafe { entry::tp_control_remove(&self.handle(), &entry.0) }
     }
 
+    /// Frees a session's forward key for a new session. Replies still find the old one, until it
+    /// expires. False if the key was free already.
+    pub fn release_key(&self, entry: &Entry) -> bool {
+        // SAFETY: as in `remove`.
+        unsafe { entry::tp_control_release_key(&self.handle(), &entry.0) }
+    }
+
     pub(crate) fn set_state(&self, entry: &Entry, state: u32) -> bool {
         // SAFETY: as in `remove`.
         unsafe { entry::tp_control_set_state(&self.handle(), &entry.0, state) }

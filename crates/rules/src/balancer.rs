@@ -133,9 +133,10 @@ impl Balancer {
         load
     }
 
-    /// Ends the sessions that should not stay with a backend that was removed, so that their next
-    /// packet chooses again: UDP flows, and TCP connections that it never answered. The others
-    /// drain. Call it once no engine runs an earlier instance. Gives the number ended.
+    /// Has the flows that should not stay with a removed backend choose again at their next
+    /// packet: UDP flows, and TCP connections that it never answered. The others drain. What the
+    /// backend still sends is translated. Call it once no engine runs an earlier instance. Gives
+    /// the number of flows.
     pub fn move_flows(&self, now: u32) -> usize {
         let members = self.services.iter().flat_map(|service| {
             let backends = service.backends.iter();
@@ -148,7 +149,7 @@ impl Balancer {
             !drains && !members.contains(&member)
         });
         moving
-            .filter(|session| self.sessions.remove(session))
+            .filter(|session| self.sessions.release_key(session))
             .count()
     }
 }

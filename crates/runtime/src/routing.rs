@@ -121,12 +121,9 @@ impl Routing {
 
         for (at, (port, now)) in ports.iter().zip(&described).enumerate() {
             let before = self.takes_xdp_frames.get(at).copied();
-            report_veth(
-                port,
-                self.links().get(port.ifindex).is_some_and(|l| l.carrier),
-                before,
-                now.takes_xdp_frames,
-            );
+            if let Some(link) = self.links().get(port.ifindex) {
+                report_veth(port, link.carrier, before, now.takes_xdp_frames);
+            }
         }
         self.takes_xdp_frames = described.iter().map(|port| port.takes_xdp_frames).collect();
         Ok(())

@@ -127,6 +127,13 @@ bool tp_control_set_state(const struct tp_table_handle *handle, const struct tp_
 	return false;
 }
 
+bool tp_control_release_key(const struct tp_table_handle *handle, const struct tp_entry *entry)
+{
+	struct access a = open_table(handle);
+
+	return tp_table_unlink_side(&a.ctx, a.table, &entry->hit.record, entry->hit.index, 0);
+}
+
 static bool held_by(struct tp_record *record, u32 owner)
 {
 	u64 control = tp_load(&record->control);

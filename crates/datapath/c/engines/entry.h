@@ -46,5 +46,7 @@ enum tp_insert_result tp_control_insert(const struct tp_table_handle *handle,
 bool tp_control_remove(const struct tp_table_handle *handle, const struct tp_entry *entry);
 bool tp_control_set_state(const struct tp_table_handle *handle, const struct tp_entry *entry,
 			  u32 state);
+/* Leaves a record only its second key. False if it had lost the first already. */
+bool tp_control_release_key(const struct tp_table_handle *handle, const struct tp_entry *entry);
 /* Frees the locks and records that `owner` held when it died, and gives their number. */
 u32 tp_control_repair(const struct tp_table_handle *handle, u32 owner);

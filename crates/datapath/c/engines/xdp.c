@@ -75,6 +75,13 @@ tp_inline bool tp_was_reinjected(struct tp_ctx *ctx, u32 length)
 	       tp_trim(ctx, length - sizeof(*mark));
 }
 
+/* False if the queue has no socket, or the frame does not fit one. */
+tp_inline bool tp_to_socket(struct tp_ctx *ctx)
+{
+	return tp_length(ctx) <= tp_stage(ctx)->socket_frame_max &&
+	       bpf_redirect_map(&tp_sockets, ctx->md->rx_queue_index, XDP_PASS) == XDP_REDIRECT;
+}
+
 TP_SECTION("xdp") int tp_head(struct xdp_md *md)
 {
 	struct tp_ctx ctx = { .md = md };
@@ -83,9 +90,7 @@ TP_SECTION("xdp") int tp_head(struct xdp_md *md)
 
 	if (flags & TP_STAGE_GENERIC && tp_was_reinjected(&ctx, tp_length(&ctx)))
 		return XDP_PASS;
-	/* A queue without a socket stays here. */
-	if (tp_port_state.to_user && tp_length(&ctx) <= tp_stage(&ctx)->socket_frame_max &&
-	    bpf_redirect_map(&tp_sockets, md->rx_queue_index, XDP_PASS) == XDP_REDIRECT)
+	if (tp_port_state.placement == TP_IN_USER && tp_to_socket(&ctx))
 		return XDP_REDIRECT;
 	if (!tp_enter(&ctx, md))
 		return XDP_ABORTED;
@@ -102,6 +107,12 @@ TP_SECTION("xdp") int tp_head(struct xdp_md *md)
 		return tp_finish(&ctx, TP_DROP);
 	}
 	/* From here the verifier need not know how the frame was parsed. */
+	tp_barrier();
+	/* A fragment must not overtake the first of its packet, which has the ports. */
+	if (tp_unlikely(tp_port_state.placement == TP_LEAVING_USER) &&
+	    tp_headers(&ctx)->flags & TP_LATER_FRAGMENT && !tp_flow(&ctx)->known &&
+	    tp_to_socket(&ctx))
+		return XDP_REDIRECT;
 	tp_barrier();
 	return tp_run(&ctx);
 }

@@ -16,7 +16,7 @@ pub use load::Program;
 pub use syscall::wait_for_programs;
 
 use crate::function::NOTHING;
-use crate::layout::tp_port_state;
+use crate::layout::{self, tp_port_state};
 use crate::{Array, Dataplane, Engine, Instance, PortOptions, Result};
 use syscall::{MapShape, create_map, set_fd};
 
@@ -105,8 +105,20 @@ impl Port {
     /// Sends the port's packets to `engine`, with one store. The user engine gets only those of
     /// queues that have a socket.
     pub fn place(&self, engine: Engine) {
-        const { assert!(offset_of!(tp_port_state, to_user) == 0) };
-        self.state.words()[0].store(u64::from(engine == Engine::User), Ordering::Release);
+        self.set_placement(match engine {
+            Engine::Kernel => layout::TP_IN_KERNEL,
+            Engine::User => layout::TP_IN_USER,
+        });
+    }
+
+    /// As [`Self::place`] with the kernel engine, for as long as the sockets' rings hold packets.
+    pub fn leave_user(&self) {
+        self.set_placement(layout::TP_LEAVING_USER);
+    }
+
+    fn set_placement(&self, placement: layout::tp_placement) {
+        const { assert!(offset_of!(tp_port_state, placement) == 0) };
+        self.state.words()[0].store(placement.into(), Ordering::Release);
     }
 
     /// Gives a queue a socket, until that is closed. It must be bound, and have frames to fill.
@@ -122,7 +134,7 @@ impl Port {
     /// Describes the next packet of a capture. The port's packets stay in the kernel.
     pub(crate) fn set_replayed(&self, missing: u32, now_ns: u64) {
         let state = tp_port_state {
-            to_user: 0,
+            placement: layout::TP_IN_KERNEL,
             replay_missing: missing,
             replay_now_ns: now_ns,
         };

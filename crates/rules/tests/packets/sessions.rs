@@ -120,6 +120,7 @@ fn on_reload_tcp_drains_and_udp_moves() {
     }
 
     assert_eq!(twin.reload(services(&[2])), 6);
+    assert_eq!(twin.reload(services(&[2])), 0);
     for v in VERSIONS {
         // Not even a stray SYN moves a connection that is open.
         exchange(
@@ -128,7 +129,6 @@ fn on_reload_tcp_drains_and_udp_moves() {
             1,
             &[Client(ACK), Client(SYN), Backend(ACK)],
         );
-        twin.passes(&data(v.to_backend(v.request(UDP, answered), 1).reverse()));
         for (protocol, port) in [
             (UDP, answered),
             (UDP, unanswered),
@@ -137,6 +137,13 @@ fn on_reload_tcp_drains_and_udp_moves() {
         ] {
             exchange(&mut twin, v.request(protocol, port), 2, HANDSHAKE);
         }
+        // A late reply of the removed backend does not show the client its address.
+        let moved = v.request(UDP, answered);
+        twin.translates(
+            &data(v.to_backend(moved, 1).reverse()),
+            &data(moved.reverse()),
+        );
+        exchange(&mut twin, moved, 2, &[Client(ACK)]);
 
         // A port that is used again begins a connection of its own, with a whole life.
         let reused = v.request(TCP, closed);

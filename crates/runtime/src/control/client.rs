@@ -62,25 +62,31 @@ impl Client {
 
     fn connect(&self) -> Result<UnixStream> {
         let name = &self.name;
-        let mut failure = anyhow!(
-            "no instance named `{name}` is running\n\
-             help: start it with `twinpath run -c FILE`, or name another with `--name`"
-        );
+        let mut failure = None;
         for path in paths::candidates(name) {
             match UnixStream::connect(&path) {
                 Ok(stream) => return Ok(stream),
                 Err(e)
                     if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {}
                 Err(e) if e.kind() == ErrorKind::PermissionDenied => {
-                    failure = anyhow!(
+                    failure = Some(anyhow!(
                         "permission denied: only root and its owner may control the instance `{name}`\n\
                          help: run this with sudo"
-                    );
+                    ));
                 }
-                Err(e) => failure = anyhow!("cannot connect to {}: {e}", path.display()),
+                Err(e) => failure = Some(anyhow!("cannot connect to {}: {e}", path.display())),
             }
         }
-        Err(failure)
+        Err(failure.unwrap_or_else(|| {
+            let others = match paths::running().join(", ") {
+                names if names.is_empty() => names,
+                names => format!(" (running: {names})"),
+            };
+            anyhow!(
+                "no instance named `{name}` is running\n\
+                 help: start it with `twinpath run -c FILE`, or name another with `--name`{others}"
+            )
+        }))
     }
 
     fn call(&self, request: &Request) -> Result<Reply> {

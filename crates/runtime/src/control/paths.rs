@@ -3,11 +3,14 @@
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::fcntl::{Flock, FlockArg};
 use nix::unistd::{AccessFlags, Uid, access};
+
+use crate::config::check_name;
 
 const SYSTEM: &str = "/run/twinpath";
 /// For an owner who may not write to [`SYSTEM`]. The user's id follows.
@@ -26,9 +29,8 @@ fn is_personal(folder: &Path) -> bool {
     })
 }
 
-/// Where the socket of the instance `name` may be, the likeliest place first. Root looks at
-/// everybody's.
-pub(super) fn candidates(name: &str) -> Vec<PathBuf> {
+/// Where sockets may be, the likeliest place first. Root looks at everybody's.
+fn folders() -> Vec<PathBuf> {
     let mut folders = vec![personal()];
     if Uid::effective().is_root() {
         folders = fs::read_dir("/tmp")
@@ -42,9 +44,27 @@ pub(super) fn candidates(name: &str) -> Vec<PathBuf> {
     folders.retain(|folder| is_personal(folder));
     folders.insert(0, SYSTEM.into());
     folders
+}
+
+/// Where the socket of the instance `name` may be.
+pub(super) fn candidates(name: &str) -> impl Iterator<Item = PathBuf> {
+    folders()
         .into_iter()
-        .map(|folder| folder.join(format!("{name}.sock")))
-        .collect()
+        .map(move |folder| folder.join(format!("{name}.sock")))
+}
+
+/// The names of the instances that this user can reach.
+pub(super) fn running() -> Vec<String> {
+    let files = folders()
+        .into_iter()
+        .flat_map(fs::read_dir)
+        .flatten()
+        .flatten();
+    let named = files.filter_map(|file| {
+        let name = file.file_name().to_str()?.strip_suffix(".sock")?.to_owned();
+        (check_name(&name).is_ok() && UnixStream::connect(file.path()).is_ok()).then_some(name)
+    });
+    named.collect()
 }
 
 fn make_folder(folder: &Path, mode: u32) -> io::Result<()> {

@@ -117,6 +117,8 @@ impl Instance {
         let mut warnings = self.untranslated_replies();
         for (port, interface) in self.ports.iter().zip(&self.config.interfaces) {
             let Some(link) = links.get(port.ifindex) else {
+                let name = &interface.name;
+                warnings.push(format!("{name} has gone, and no chain runs on a new interface of that name until a restart"));
                 continue;
             };
             let name = &link.name;

@@ -59,7 +59,10 @@ impl Instance {
             let engine = engine_for(port, placement);
             port.placement = placement;
             if std::mem::replace(&mut port.active, engine) != engine {
-                port.maps.place(engine);
+                match engine {
+                    Engine::Kernel => port.maps.leave_user(),
+                    Engine::User => port.maps.place(engine),
+                }
                 moved.push(at);
             }
         }
@@ -69,6 +72,7 @@ impl Instance {
             self.workers.iter().for_each(Workers::settle);
         }
         for port in moved.into_iter().map(|at| &self.ports[at]) {
+            port.maps.place(port.active);
             let Placed { active, reason, .. } = self.placed(port);
             info!("{}: runs in the {active} engine: {reason}", port.name);
         }

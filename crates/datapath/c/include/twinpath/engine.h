@@ -47,9 +47,15 @@ struct tp_stage {
 	u64 reinject_mark; /* a secret trailer on re-injected frames, under generic XDP */
 };
 
+enum tp_placement {
+	TP_IN_KERNEL,
+	TP_IN_USER,
+	TP_LEAVING_USER, /* in the kernel, while packets may still wait in the sockets' rings */
+};
+
 /* What the control code tells a port's XDP program while it runs. */
 struct tp_port_state {
-	u32 to_user; /* the placement */
+	u32 placement; /* enum tp_placement */
 	u32 replay_missing;
 	u64 replay_now_ns;
 };

@@ -266,21 +266,25 @@ tp_inline bool tp_bucket_replace(struct tp_bucket *bucket, const struct tp_place
 	return false;
 }
 
-/* Takes the index entries of a busy record away. They name it, so no lock is needed. */
+/* Takes one of a record's index entries away. It names the record, so no lock is needed. */
+tp_inline bool tp_table_unlink_side(struct tp_ctx *ctx, const struct tp_table *table,
+				    const struct tp_record *contents, u32 index, u32 side)
+{
+	struct tp_flow key = table->key(contents, side);
+	struct tp_bucket *bucket;
+	struct tp_place place;
+
+	tp_table_place(ctx, table, &key, &place);
+	bucket = table->bucket(ctx, place.bucket);
+	return bucket && tp_bucket_replace(bucket, &place, place.tag | index << 1 | side, 0);
+}
+
 tp_inline void tp_table_unlink(struct tp_ctx *ctx, const struct tp_table *table,
 			       const struct tp_record *contents, u32 index)
 {
 #pragma unroll 2
-	for (u32 side = 0; side < table->sides; side++) {
-		struct tp_flow key = table->key(contents, side);
-		struct tp_bucket *bucket;
-		struct tp_place place;
-
-		tp_table_place(ctx, table, &key, &place);
-		bucket = table->bucket(ctx, place.bucket);
-		if (bucket)
-			tp_bucket_replace(bucket, &place, place.tag | index << 1 | side, 0);
-	}
+	for (u32 side = 0; side < table->sides; side++)
+		tp_table_unlink_side(ctx, table, contents, index, side);
 }
 
 /* Makes a record busy and unlinks it, if its control word is still that of `victim`. */
