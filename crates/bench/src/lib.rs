@@ -4,4 +4,5 @@
 
 pub mod demo;
 pub mod functions;
+mod gtpu;
 pub mod table;

@@ -1,6 +1,6 @@
 //! The BPF programs that benchmarks need: a driver, and the baselines.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys as bpf};
 use crate::kernel::{Jump, Program};
 use crate::layout::{
     baseline_key, baseline_rule, baseline_service, baseline_session, bench_cursor, bench_fields,
+    bench_original, bench_subscriber,
 };
 use crate::{Array, Dataplane, Error, Result, Verdict};
 
@@ -36,19 +37,56 @@ impl Driver {
         sequence: &Array,
     ) -> Result<Self> {
         assert_eq!(sequence.element_size(), size_of::<bench_fields>());
+        let maps = [("sequence", sequence.fd())];
+        Self::load(dataplane, "driver", subject, frame, sequence.count(), &maps)
+    }
+
+    /// For a subject that moves the frame's head. `subscribers` holds `bench_subscriber`, whose
+    /// fields are written at `fields_offset` once the frame is as it was.
+    pub fn restoring(
+        dataplane: &Dataplane,
+        subject: &Program,
+        frame: &[u8],
+        fields_offset: usize,
+        subscribers: &Array,
+    ) -> Result<Self> {
+        assert_eq!(subscribers.element_size(), size_of::<bench_subscriber>());
+        let original = dataplane.array_of(&[bench_original {
+            head: bytemuck::pod_read_unaligned(&frame[..crate::layout::BENCH_HEAD_SIZE as usize]),
+            length: frame.len() as u32,
+            fields_offset: fields_offset as u32,
+        }])?;
+        let maps = [
+            ("original", original.fd()),
+            ("subscribers", subscribers.fd()),
+        ];
+        Self::load(
+            dataplane,
+            "restoring_driver",
+            subject,
+            frame,
+            subscribers.count(),
+            &maps,
+        )
+    }
+
+    fn load(
+        dataplane: &Dataplane,
+        entry: &str,
+        subject: &Program,
+        frame: &[u8],
+        count: usize,
+        maps: &[(&str, BorrowedFd<'_>)],
+    ) -> Result<Self> {
         let cursor = bench_cursor {
-            count: sequence.count() as u32,
+            count: count as u32,
             ..bytemuck::Zeroable::zeroed()
         };
         let cursor = dataplane.array_of(&[cursor])?;
         let jump = Jump::new()?;
         jump.point_to(subject)?;
-        let maps = [
-            ("cursor", cursor.fd()),
-            ("sequence", sequence.fd()),
-            ("subject", jump.as_fd()),
-        ];
-        let program = Program::load("driver", DRIVER, "driver", &[], &maps)?;
+        let maps = [maps, &[("cursor", cursor.fd()), ("subject", jump.as_fd())]].concat();
+        let program = Program::load("driver", DRIVER, entry, &[], &maps)?;
         Ok(Self {
             program,
             cursor,

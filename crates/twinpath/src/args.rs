@@ -142,7 +142,7 @@ pub enum BenchCommand {
         /// Run only the workloads whose names begin like this
         #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = workload)]
         only: Vec<String>,
-        /// Table sizes to try [default: 1 to 5000000]
+        /// Table sizes to try [default: 1 to 5000000; for upf 1, 8000 and 1000000]
         #[arg(long, value_name = "COUNT", value_delimiter = ',')]
         #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=8_000_000))]
         entries: Vec<usize>,

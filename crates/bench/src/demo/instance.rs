@@ -35,17 +35,17 @@ pub struct Instance {
 impl Instance {
     /// Runs `config`, which has no `name`, and calls `work` once packets are handled. An error that
     /// may be the instance's comes with its log.
-    pub fn with(
+    pub fn with<T>(
         namespace: &Namespace,
         config: &str,
         interrupt: &Interrupt,
-        work: impl FnOnce(&Self) -> Result<()>,
-    ) -> Result<()> {
+        work: impl FnOnce(&Self) -> Result<T>,
+    ) -> Result<T> {
         let mut instance = Self::spawn(namespace, config)?;
         instance
             .wait_until_ready(interrupt)
             .and_then(|()| work(&instance))
-            .and_then(|()| instance.stop())
+            .and_then(|result| instance.stop().map(|()| result))
             .map_err(|error| instance.explain(error))
     }
 

@@ -21,12 +21,18 @@ impl Interrupt {
         Ok(Self(SignalFd::with_flags(&signals, flags)?))
     }
 
+    /// Fails if there has been a signal.
+    pub fn check(&self) -> Result<()> {
+        if self.0.read_signal()?.is_some() {
+            bail!(Interrupted);
+        }
+        Ok(())
+    }
+
     /// Sleeps until `deadline`. It fails as soon as there is a signal, an earlier one too.
     pub fn sleep_until(&self, deadline: Instant) -> Result<()> {
         loop {
-            if self.0.read_signal()?.is_some() {
-                bail!(Interrupted);
-            }
+            self.check()?;
             let Some(left) = deadline.checked_duration_since(Instant::now()) else {
                 return Ok(());
             };
@@ -41,5 +47,5 @@ impl Interrupt {
 
 /// The user's wish, and no fault of the instance.
 #[derive(Debug, thiserror::Error)]
-#[error("the demo was interrupted, and has cleaned up")]
+#[error("interrupted; nothing is left behind")]
 pub struct Interrupted;

@@ -4,8 +4,9 @@
 //! saw. A demo has a folder; the files beside this one are for all of them.
 
 mod edge;
-mod instance;
-mod interrupt;
+pub(crate) mod host;
+pub(crate) mod instance;
+pub(crate) mod interrupt;
 mod pace;
 mod screen;
 

@@ -16,8 +16,8 @@ use super::report::Row;
 use super::traffic::{self, Flow};
 
 /// Frames lie as they do in a UMEM, where they compete for the same few cache sets.
-const CHUNK: usize = 2048;
-const HEADROOM: usize = 256;
+pub(super) const CHUNK: usize = 2048;
+pub(super) const HEADROOM: usize = 256;
 /// How many of the baseline's verdicts are checked. The engines count theirs, so all are.
 const BASELINE_SAMPLE: usize = 256;
 
@@ -30,11 +30,55 @@ pub(super) struct Effort {
     pub laps: usize,
 }
 
+impl Effort {
+    /// Nanoseconds a packet for each contender. `round` gives each a turn of so many laps.
+    pub fn medians<const N: usize>(
+        self,
+        mut round: impl FnMut(usize) -> Result<[Vec<Duration>; N]>,
+    ) -> Result<[f64; N]> {
+        let mut times = [const { Vec::new() }; N];
+        for _ in 0..self.rounds {
+            for (times, turn) in times.iter_mut().zip(round(self.laps)?) {
+                times.extend(&turn[self.laps / 2..]);
+            }
+        }
+        Ok(times.map(ns_per_packet))
+    }
+}
+
 /// Packets of one kind, all of which must get the same verdict.
 pub(super) struct Traffic<'a> {
     pub name: &'static str,
     pub flows: &'a [Flow],
     pub verdict: Verdict,
+}
+
+/// A function's chain in each engine. It is as on a live port, but has no routes.
+pub(super) struct Chains {
+    pub kernel: kernel::Chain,
+    pub user: user::Chain,
+    _ends: (kernel::Port, kernel::Egress),
+}
+
+/// Runs the frames that have been written into `memory`, if there is a chain.
+#[inline]
+pub(super) fn run_batch(
+    lane: &mut Lane,
+    chain: Option<&user::Chain>,
+    memory: &mut [u8],
+    length: usize,
+) {
+    let chunks = black_box(memory).chunks_exact_mut(CHUNK);
+    let Some(chain) = chain else { return };
+    let (frame, now_ns) = (HEADROOM..HEADROOM + length, now_ns());
+    let buffers = chunks.map(|memory| Buffer {
+        memory,
+        frame: frame.clone(),
+        missing: 0,
+        now_ns,
+    });
+    lane.run(chain, buffers)
+        .for_each(|outcome| _ = black_box(outcome));
 }
 
 /// The user engine's counterpart of a [`Driver`].
@@ -54,18 +98,7 @@ impl UserDriver<'_> {
                 let at = HEADROOM + BENCH_FIELDS_OFFSET as usize;
                 chunk[at..][..size_of_val(fields)].copy_from_slice(bytemuck::bytes_of(fields));
             }
-            let chunks = black_box(&mut self.memory).chunks_exact_mut(CHUNK);
-            let Some(chain) = chain else { continue };
-            let (frame, now_ns) = (HEADROOM..HEADROOM + self.length, now_ns());
-            let buffers = chunks.map(|memory| Buffer {
-                memory,
-                frame: frame.clone(),
-                missing: 0,
-                now_ns,
-            });
-            self.lane
-                .run(chain, buffers)
-                .for_each(|outcome| _ = black_box(outcome));
+            run_batch(&mut self.lane, chain, &mut self.memory, self.length);
         }
         start.elapsed()
     }
@@ -77,7 +110,21 @@ fn ns_per_packet(mut laps: Vec<Duration>) -> f64 {
 }
 
 impl Bench<'_> {
-    /// Records a row for each of `traffic`. The chain is as on a live port, but has no routes.
+    pub(super) fn chains(&self, function: &Instance) -> Result<Chains> {
+        let (options, functions) = (PortOptions::default(), [function.clone()]);
+        let egress = egress::offline(&self.dataplane)?;
+        let user = user::Chain::new(&self.dataplane, options, &functions, &egress)?;
+        let port = kernel::Port::new(&self.dataplane)?;
+        let egress = kernel::Egress::new(&self.dataplane, &egress)?;
+        let kernel = kernel::Chain::load(&self.dataplane, &port, options, &functions, &egress)?;
+        Ok(Chains {
+            kernel,
+            user,
+            _ends: (port, egress),
+        })
+    }
+
+    /// Records a row for each of `traffic`.
     pub(super) fn contest(
         &mut self,
         (workload, entries): (&'static str, usize),
@@ -85,15 +132,10 @@ impl Bench<'_> {
         baseline: &Program,
         traffic: [Traffic<'_>; 2],
     ) -> Result<()> {
-        let (options, functions) = (PortOptions::default(), [function.clone()]);
-        let egress = egress::offline(&self.dataplane)?;
-        let user = user::Chain::new(&self.dataplane, options, &functions, &egress)?;
-        let port = kernel::Port::new(&self.dataplane)?;
-        let egress = kernel::Egress::new(&self.dataplane, &egress)?;
-        let kernel = kernel::Chain::load(&self.dataplane, &port, options, &functions, &egress)?;
+        let Chains { kernel, user, .. } = &self.chains(function)?;
         for traffic in traffic {
             let [baseline_ns, kernel_ns, user_ns] =
-                self.time(baseline, kernel.head(), &user, &traffic)?;
+                self.time(baseline, kernel.head(), user, &traffic)?;
             let (flows, traffic) = (traffic.flows.len(), traffic.name);
             self.record(Row {
                 workload,
@@ -109,7 +151,7 @@ impl Bench<'_> {
     }
 
     /// The packets of both engines that have had another verdict than this.
-    fn others(&self, verdict: Verdict) -> u64 {
+    pub(super) fn others(&self, verdict: Verdict) -> u64 {
         let totals = [Engine::Kernel, Engine::User].map(|engine| self.dataplane.totals(0, engine));
         let others = totals.iter().map(|t| match verdict {
             Verdict::Drop => t.passed + t.forwarded + t.faults.iter().map(|(_, n)| n).sum::<u64>(),
@@ -157,26 +199,20 @@ impl Bench<'_> {
         // Each reads the sequence at a place of its own, or one would warm the cache for the next.
         native.sequence.nth(sequence.len() / 2);
 
-        let Effort { rounds, laps } = self.effort;
-        let mut in_user = |chain| (0..laps).map(|_| native.lap(chain)).collect();
-        let mut times: [Vec<Duration>; 5] = Default::default();
-        for _ in 0..rounds {
-            let round = [
+        let [empty, baseline, kernel, writing, user] = self.effort.medians(|laps| {
+            let mut in_user = |chain| (0..laps).map(|_| native.lap(chain)).collect();
+            Ok([
                 empty.time(laps)?,
                 baseline.time(laps)?,
                 kernel.time(laps)?,
                 in_user(None),
                 in_user(Some(user)),
-            ];
-            for (times, turn) in times.iter_mut().zip(round) {
-                times.extend(&turn[laps / 2..]);
-            }
-        }
+            ])
+        })?;
         ensure!(
             self.others(traffic.verdict) == others,
             "an engine gave a wrong verdict"
         );
-        let [empty, baseline, kernel, writing, user] = times.map(ns_per_packet);
         Ok([baseline - empty, kernel - empty, user - writing])
     }
 }

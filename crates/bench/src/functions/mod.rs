@@ -4,7 +4,9 @@ mod balancer;
 mod contest;
 mod firewall;
 mod report;
+mod setup;
 mod traffic;
+mod upf;
 
 use std::io::Write;
 
@@ -18,23 +20,30 @@ pub use self::report::Report;
 use self::report::Row;
 
 /// The workloads' names. A prefix of a name selects it.
-pub const WORKLOADS: [&str; 5] = [
+pub const WORKLOADS: [&str; 8] = [
     "firewall-exact",
     "firewall-prefixes",
     "firewall-ranges",
     "firewall-load",
     "balancer",
+    "upf-uplink",
+    "upf-downlink",
+    "upf-setup",
 ];
 
 /// The table sizes of a full run.
 pub const ENTRIES: [usize; 6] = [1, 1000, 10_000, 100_000, 1_000_000, 5_000_000];
+
+/// The UPF's numbers of sessions in a full run.
+const SESSIONS: [usize; 3] = [1, 8000, 1_000_000];
 
 /// What to measure.
 #[derive(Clone, Debug)]
 pub struct Options {
     /// Prefixes of [`WORKLOADS`]; none selects all.
     pub only: Vec<String>,
-    /// The table sizes of `firewall-exact` and `balancer`; none selects the usual ones.
+    /// The table sizes of `firewall-exact`, `balancer`, `upf-uplink` and `upf-downlink`; none
+    /// selects the usual ones.
     pub entries: Vec<usize>,
     /// Small tables and few rounds, to see that it works.
     pub quick: bool,
@@ -79,10 +88,10 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
             &ENTRIES[..],
         ),
     };
-    let sizes = if options.entries.is_empty() {
-        usual
-    } else {
-        &options.entries
+    let (sizes, sessions) = match &options.entries[..] {
+        [] if options.quick => (usual, &SESSIONS[..2]),
+        [] => (usual, &SESSIONS[..]),
+        given => (given, given),
     };
     let mut bench = Bench {
         dataplane: Dataplane::new(1, 1)?,
@@ -94,8 +103,16 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
 
     let wanted =
         |name: &str| options.only.is_empty() || options.only.iter().any(|o| name.starts_with(o));
-    let [exact, prefixes, ranges, load, balancer] =
-        WORKLOADS.map(|name| Some(name).filter(|n| wanted(n)));
+    let [
+        exact,
+        prefixes,
+        ranges,
+        load,
+        balancer,
+        uplink,
+        downlink,
+        setup,
+    ] = WORKLOADS.map(|name| Some(name).filter(|n| wanted(n)));
     if let Some(name) = exact {
         sizes
             .iter()
@@ -112,10 +129,26 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
             .iter()
             .try_for_each(|&entries| balancer::sessions(&mut bench, name, entries))?;
     }
+    for (name, direction) in [
+        (uplink, upf::Direction::Uplink),
+        (downlink, upf::Direction::Downlink),
+    ] {
+        if let Some(name) = name {
+            sessions
+                .iter()
+                .try_for_each(|&count| upf::sessions(&mut bench, name, direction, count))?;
+        }
+    }
     if load.is_some() {
         let loading = firewall::load(&bench.dataplane, large)?;
         writeln!(bench.progress, "\n{loading}")?;
         bench.report.loading = Some(loading);
+    }
+    // Last, as it takes over the signals.
+    if setup.is_some() {
+        let setup = setup::sessions(if options.quick { 10_000 } else { 200_000 })?;
+        writeln!(bench.progress, "\n{setup}")?;
+        bench.report.setup = Some(setup);
     }
     Ok(bench.report)
 }

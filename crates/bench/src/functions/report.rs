@@ -15,6 +15,7 @@ pub struct Report {
     kernel: String,
     pub(super) rows: Vec<Row>,
     pub(super) loading: Option<Loading>,
+    pub(super) setup: Option<Setup>,
 }
 
 /// Nanoseconds a packet.
@@ -37,6 +38,15 @@ pub(super) struct Loading {
     pub bytes_per_rule: f64,
 }
 
+/// Plain sessions, set up over PFCP in a running instance.
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct Setup {
+    pub sessions: u32,
+    pub sessions_per_second: f64,
+    pub table_bytes_per_session: f64,
+    pub process_bytes_per_session: f64,
+}
+
 impl Report {
     pub(super) fn new() -> Result<Self> {
         let cpus = fs::read_to_string("/proc/cpuinfo")?;
@@ -52,6 +62,7 @@ impl Report {
                 .into(),
             rows: Vec::new(),
             loading: None,
+            setup: None,
         })
     }
 
@@ -59,7 +70,8 @@ impl Report {
         format!(
             "{}, Linux {}\n\
              ns per packet on one core, and how many times as fast as the baseline,\n\
-             a plain XDP program on BPF_MAP_TYPE_HASH with an entry for each flow\n\n\
+             a plain XDP program on BPF_MAP_TYPE_HASH with an entry for each flow.\n\
+             For upf rows the baseline is that of firewall-exact: hits, at 1,000 entries.\n\n\
              {:17} {:>9} {:>9} {:7} {:>8} {:>12} {:>12}\n",
             self.cpu,
             self.kernel,
@@ -103,6 +115,25 @@ impl Display for Loading {
         write!(
             f,
             "{rules} exact rules load from a file in {seconds:.2} s, and take {bytes_per_rule:.0} bytes each"
+        )
+    }
+}
+
+impl Display for Setup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (tables, process) = (self.table_bytes_per_session, self.process_bytes_per_session);
+        let [sessions, rate, all, tables, process] = [
+            self.sessions.into(),
+            self.sessions_per_second,
+            tables + process,
+            tables,
+            process,
+        ]
+        .map(|figure| grouped(figure.round() as u64));
+        write!(
+            f,
+            "{sessions} sessions are set up over PFCP at {rate} a second, SMF and UPF on one core,\n\
+             and take {all} bytes each: {tables} in tables and {process} in the process"
         )
     }
 }

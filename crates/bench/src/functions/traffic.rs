@@ -10,7 +10,7 @@ use twinpath_datapath::layout::{baseline_key, bench_fields};
 const LEAST_SEQUENCE: usize = 1 << 16;
 /// Makes a frame of 64 bytes with its check sequence.
 const PAYLOAD: [u8; 18] = [0; 18];
-const TTL: u8 = 64;
+pub(super) const TTL: u8 = 64;
 
 /// A UDP flow over IPv4.
 #[derive(Clone, Copy, Debug)]
@@ -45,8 +45,13 @@ impl Flow {
     }
 
     pub fn fields(&self) -> bench_fields {
+        self.fields_with(PAYLOAD.len())
+    }
+
+    /// For a packet with a payload of this size, whose header is as `etherparse` makes it.
+    pub fn fields_with(&self, payload: usize) -> bench_fields {
         let (src, dst) = (self.src.ip().octets(), self.dst.ip().octets());
-        let ip = Ipv4Header::new(8 + PAYLOAD.len() as u16, TTL, IpNumber::UDP, src, dst);
+        let ip = Ipv4Header::new(8 + payload as u16, TTL, IpNumber::UDP, src, dst);
         bench_fields {
             ttl: TTL,
             protocol: IpNumber::UDP.0,
@@ -71,13 +76,13 @@ impl Flow {
 
 /// Every flow equally often, in random order.
 pub(super) fn sequence(flows: &[Flow], rng: &mut Rng) -> Vec<bench_fields> {
-    let length = LEAST_SEQUENCE.next_multiple_of(flows.len());
-    let mut sequence: Vec<_> = flows
-        .iter()
-        .cycle()
-        .take(length)
-        .map(Flow::fields)
-        .collect();
+    shuffled(flows.len(), |at| flows[at].fields(), rng)
+}
+
+/// Each of `count` items equally often, in random order.
+pub(super) fn shuffled<T>(count: usize, item: impl Fn(usize) -> T, rng: &mut Rng) -> Vec<T> {
+    let length = LEAST_SEQUENCE.next_multiple_of(count);
+    let mut sequence: Vec<_> = (0..count).cycle().take(length).map(item).collect();
     rng.shuffle(&mut sequence);
     sequence
 }

@@ -17,6 +17,27 @@ struct bench_fields {
 	u16 dport_be;
 };
 
+/*
+ * For a function that moves the frame's head, which must then be put back for every packet. It may
+ * overwrite the first BENCH_HEAD_SIZE bytes.
+ */
+#define BENCH_HEAD_SIZE 96
+
+struct bench_original {
+	u64 head[BENCH_HEAD_SIZE / 8];
+	u32 length;
+	u32 fields_offset;
+};
+
+/* The TEID's place in a G-PDU over IPv4. In a plain UDP packet that is payload. */
+#define BENCH_TEID_OFFSET 46
+
+struct bench_subscriber {
+	struct bench_fields fields;
+	u32 teid_be;
+	u32 unused;
+};
+
 /* The driver reads the clock once in this many packets. */
 #define BENCH_LAP 4096
 #define BENCH_MAX_LAPS 256

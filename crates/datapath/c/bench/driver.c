@@ -10,7 +10,18 @@ TP_HELPER(ktime_get_ns, u64, void);
 
 TP_ARRAY(cursor, struct bench_cursor);
 TP_ARRAY(sequence, struct bench_fields);
+TP_ARRAY(original, struct bench_original);
+TP_ARRAY(subscribers, struct bench_subscriber);
 TP_MAP(subject, BPF_MAP_TYPE_PROG_ARRAY, 4);
+
+tp_inline int run_subject(struct xdp_md *md, struct bench_cursor *at)
+{
+	at->next = at->next + 1 < at->count ? at->next + 1 : 0;
+	if (tp_unlikely(at->packets++ % BENCH_LAP == 0))
+		at->lap_start_ns[at->packets / BENCH_LAP % BENCH_MAX_LAPS] = bpf_ktime_get_ns();
+	TP_JUMP(md, subject);
+	return XDP_ABORTED;
+}
 
 TP_SECTION("xdp") int driver(struct xdp_md *md)
 {
@@ -22,11 +33,32 @@ TP_SECTION("xdp") int driver(struct xdp_md *md)
 	if (!fields || !frame)
 		return XDP_ABORTED;
 	*frame = *fields;
-	at->next = at->next + 1 < at->count ? at->next + 1 : 0;
-	if (tp_unlikely(at->packets++ % BENCH_LAP == 0))
-		at->lap_start_ns[at->packets / BENCH_LAP % BENCH_MAX_LAPS] = bpf_ktime_get_ns();
-	TP_JUMP(md, subject);
-	return XDP_ABORTED;
+	return run_subject(md, at);
+}
+
+/*
+ * Undoes what the subject did to the last packet. No step depends on what that was: the helper is
+ * called even to move the head by nothing, so the empty subject pays as much as any other.
+ */
+TP_SECTION("xdp") int restoring_driver(struct xdp_md *md)
+{
+	struct tp_ctx ctx = { .md = md };
+	struct bench_cursor *at = cursor_at(&ctx, 0);
+	const struct bench_subscriber *next = at ? subscribers_at(&ctx, at->next) : NULL;
+	const struct bench_original *frame = original_at(&ctx, 0);
+	struct bench_fields *fields;
+	u64 *head;
+
+	if (!next || !frame || !tp_move_head(&ctx, tp_length(&ctx) - frame->length))
+		return XDP_ABORTED;
+	head = tp_data(&ctx, 0, sizeof(frame->head));
+	fields = tp_data(&ctx, frame->fields_offset, sizeof(*fields));
+	if (!head || !fields)
+		return XDP_ABORTED;
+	__builtin_memcpy(head, frame->head, sizeof(frame->head));
+	*(u32 *)((u8 *)head + BENCH_TEID_OFFSET) = next->teid_be;
+	*fields = next->fields;
+	return run_subject(md, at);
 }
 
 /* What this takes under the driver is subtracted from every figure. */

@@ -5,11 +5,11 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::thread;
 
 use anyhow::{Context, Result};
-use nix::sys::socket::{setsockopt, sockopt};
 use twinpath_lab::Namespace;
 
 use super::network::{ECHO_BACKEND_PORT, HTTP_BACKEND_PORT, is_blocked};
 use super::tally::SharedTally;
+use crate::demo::host::roomy_socket;
 
 /// Asks a backend for its name.
 pub const NAME_REQUEST: &str = "GET / HTTP/1.1\r\nHost: demo\r\nConnection: close\r\n\r\n";
@@ -19,19 +19,9 @@ pub const ECHO_REQUEST: &str =
 pub const ECHO_RESPONSE: &str =
     "HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: echo\r\n\r\n";
 
-/// A datagram that came through XDP is charged a page, and the default has room for only fifty.
-const RECEIVE_BUFFER_BYTES: usize = 4 << 20;
-
 pub fn name_response(name: &str) -> String {
     let length = name.len();
     format!("HTTP/1.1 200 OK\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n{name}")
-}
-
-/// A UDP socket that loses nothing while its thread waits for a CPU.
-pub fn roomy_socket(namespace: &Namespace, port: u16) -> Result<UdpSocket> {
-    let socket = namespace.run(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port)))?;
-    setsockopt(&socket, sockopt::RcvBufForce, &RECEIVE_BUFFER_BYTES)?;
-    Ok(socket)
 }
 
 /// Serves until the process ends. A failure here shows at the client, which counts it.
@@ -44,7 +34,7 @@ pub fn start(namespace: &Namespace, name: &'static str, tally: SharedTally) -> R
             thread::spawn(move || answer(&stream, name));
         }
     });
-    let socket = roomy_socket(namespace, ECHO_BACKEND_PORT)?;
+    let socket = roomy_socket(namespace, (Ipv4Addr::UNSPECIFIED, ECHO_BACKEND_PORT))?;
     thread::spawn(move || echo(&socket, &tally));
     Ok(())
 }

@@ -3,15 +3,16 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{TcpStream, UdpSocket};
+use std::net::{Ipv4Addr, TcpStream, UdpSocket};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use twinpath_lab::{Namespace, scaled};
 
-use super::backend::{ECHO_REQUEST, ECHO_RESPONSE, NAME_REQUEST, name_response, roomy_socket};
+use super::backend::{ECHO_REQUEST, ECHO_RESPONSE, NAME_REQUEST, name_response};
 use super::network::{BACKEND_NAMES, ECHO_SERVICE, HTTP_SERVICE};
 use super::tally::SharedTally;
+use crate::demo::host::roomy_socket;
 use crate::demo::pace::{STEPS_PER_SECOND, Source};
 
 pub const STREAMS: usize = 8;
@@ -134,7 +135,7 @@ pub struct Datagrams {
 impl Datagrams {
     pub fn open(namespace: &Namespace, tally: SharedTally) -> Result<Self> {
         let open = |_| {
-            let socket = roomy_socket(namespace, 0)?;
+            let socket = roomy_socket(namespace, (Ipv4Addr::UNSPECIFIED, 0))?;
             socket.set_nonblocking(true)?;
             Ok(socket)
         };

@@ -8,8 +8,9 @@ use etherparse::PacketBuilder;
 use nix::errno::Errno;
 use twinpath_lab::{Mac, Port};
 
-use super::network::{ECHO_SERVICE, Host, random_blocked_address};
+use super::network::{ECHO_SERVICE, random_blocked_address};
 use super::tally::SharedTally;
+use crate::demo::host::Host;
 use crate::demo::pace::{STEPS_PER_SECOND, Source};
 
 /// At this rate a worker may stand still for two seconds before its socket's ring is full.

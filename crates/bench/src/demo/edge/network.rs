@@ -3,7 +3,9 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use anyhow::Result;
-use twinpath_lab::{Link, Namespace, Veth};
+use twinpath_lab::Namespace;
+
+use crate::demo::host::Host;
 
 pub const PICTURE: &str = "                         +-----------------+
     client  --------- in0|      edge       |out0 ------  backend a
@@ -46,28 +48,6 @@ pub fn random_blocked_address() -> Ipv4Addr {
 
 pub fn is_blocked(address: Ipv4Addr) -> bool {
     (address.to_bits() ^ BLOCKED.to_bits()) >> BLOCKED_HOST_BITS == 0
-}
-
-/// A host with a cable to the edge.
-pub struct Host {
-    pub link: Link,
-    /// The edge's end.
-    pub gateway: Link,
-}
-
-impl Host {
-    fn new(edge: &Namespace, port: &str, gateway: &str, address: &str, length: u8) -> Result<Self> {
-        let namespace = Namespace::without_ipv6()?;
-        let (link, far) = Veth::new().connect(&namespace, "eth0", edge, port)?;
-        link.add_address(&format!("{address}/{length}"))?;
-        far.add_address(&format!("{gateway}/{length}"))?;
-        namespace.add_route("0.0.0.0/0", gateway)?;
-        Ok(Self { link, gateway: far })
-    }
-
-    pub fn namespace(&self) -> &Namespace {
-        self.link.namespace()
-    }
 }
 
 pub struct Network {

@@ -1,0 +1,274 @@
+//! The UPF's workloads: packets of 512 bytes, each of a random session, all forwarded.
+//!
+//! The function moves the frame's head and overwrites its headers, so both engines' drivers put
+//! the frame back for every packet. They do so with the same steps whatever was done to it, and
+//! the same drivers with nothing to drive are what is subtracted.
+
+use std::iter::{Cycle, repeat_with};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::slice;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use etherparse::PacketBuilder;
+use fastrand::Rng;
+use ipnet::Ipv4Net;
+use twinpath_datapath::bench::{self, Driver, LAP};
+use twinpath_datapath::layout::{
+    BENCH_FIELDS_OFFSET, BENCH_HEAD_SIZE, BENCH_TEID_OFFSET, bench_subscriber,
+};
+use twinpath_datapath::user::{self, BATCH, Lane};
+use twinpath_datapath::{Dataplane, Verdict};
+use twinpath_upf::n4::{Buffered, Count, Marks, Seid, UserPlane, Watch};
+use twinpath_upf::plane::{Network, Plane, Settings};
+use twinpath_upf::rules::{StaticSession, Subscriber, Tunnel};
+
+use super::Bench;
+use super::contest::{CHUNK, Chains, Effort, HEADROOM, run_batch};
+use super::report::Row;
+use super::traffic::{self, Flow, TTL};
+use crate::gtpu;
+
+/// Of the subscriber's IP packet.
+const PACKET_BYTES: usize = 512;
+const PAYLOAD: [u8; PACKET_BYTES - 28] = [0; PACKET_BYTES - 28];
+const N3: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+const GNB: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+const SERVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(198, 51, 100, 2), 443);
+const POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 0, 0, 0), 8);
+const QFI: u8 = 9;
+/// A packet in 8 ns, which no core reaches. Every packet is still charged.
+const KBPS: u64 = 512_000_000;
+/// A volume threshold that is compared with, and never reached.
+const THRESHOLD_BYTES: u64 = 1 << 44;
+const URR: u32 = 1;
+const BASELINE_ENTRIES: usize = 1000;
+
+#[derive(Clone, Copy)]
+pub(super) enum Direction {
+    Uplink,
+    Downlink,
+}
+
+impl Direction {
+    /// The frame that each session's fields are written into, and where they go.
+    fn frame(self) -> (Vec<u8>, usize) {
+        let packet = |src: Ipv4Addr, dst: Ipv4Addr, payload: &[u8]| {
+            let mut frame = Vec::new();
+            PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2])
+                .ipv4(src.octets(), dst.octets(), TTL)
+                .udp(gtpu::PORT, gtpu::PORT)
+                .write(&mut frame, payload)
+                .expect("a small packet, into memory");
+            frame
+        };
+        let plain = packet(*SERVER.ip(), POOL.addr(), &PAYLOAD);
+        let frame = match self {
+            Self::Downlink => plain.clone(),
+            Self::Uplink => packet(
+                GNB,
+                N3,
+                &gtpu::uplink(0, QFI, &plain[plain.len() - PACKET_BYTES..]),
+            ),
+        };
+        let fields_offset = BENCH_FIELDS_OFFSET as usize + frame.len() - plain.len();
+        (frame, fields_offset)
+    }
+
+    fn subscriber(self, number: u32) -> bench_subscriber {
+        let subscriber = SocketAddrV4::new(address(number), 40_000);
+        let (src, dst) = match self {
+            Self::Uplink => (subscriber, SERVER),
+            Self::Downlink => (SERVER, subscriber),
+        };
+        bench_subscriber {
+            fields: Flow { src, dst }.fields_with(PAYLOAD.len()),
+            teid_be: number.to_be(),
+            unused: 0,
+        }
+    }
+}
+
+fn address(number: u32) -> Ipv4Addr {
+    Ipv4Addr::from_bits(POOL.addr().to_bits() + number)
+}
+
+/// With the sessions 1 to `count`.
+fn plane(dataplane: &Dataplane, count: u32) -> Result<Plane> {
+    let settings = Settings {
+        n3: vec![N3.into()],
+        networks: vec![Network {
+            pools: vec![POOL.into()],
+            ..Network::default()
+        }],
+        max_sessions: count,
+        ..Settings::default()
+    };
+    let mut plane = Plane::new(dataplane, &settings, None)?;
+    let report = Marks {
+        total: THRESHOLD_BYTES,
+        ..Marks::NEVER
+    };
+    for number in 1..=count {
+        let session = StaticSession {
+            subscriber: Subscriber {
+                ipv4: Some(address(number)),
+                ipv6: None,
+            },
+            network: 0,
+            local_teid: number,
+            remote: Tunnel {
+                address: GNB.into(),
+                teid: number,
+            },
+            qfi: Some(QFI),
+            uplink_kbps: KBPS,
+            downlink_kbps: KBPS,
+        };
+        let seid = Seid(number.into());
+        plane.install(seid, &session.into(), Buffered::Keep)?;
+        plane.settle(seid);
+        plane.watch(
+            seid,
+            URR,
+            Watch {
+                report,
+                ..Watch::NONE
+            },
+        );
+    }
+    Ok(plane)
+}
+
+/// The user engine's counterpart of [`Driver::restoring`].
+struct UserDriver<'a> {
+    lane: Lane,
+    memory: Vec<u8>,
+    frame: &'a [u8],
+    fields_offset: usize,
+    sequence: Cycle<slice::Iter<'a, bench_subscriber>>,
+}
+
+impl UserDriver<'_> {
+    /// Without a chain it only writes the packets.
+    fn lap(&mut self, chain: Option<&user::Chain>) -> Duration {
+        let head = &self.frame[..BENCH_HEAD_SIZE as usize];
+        let start = Instant::now();
+        for _ in 0..LAP / BATCH {
+            for (chunk, next) in self.memory.chunks_exact_mut(CHUNK).zip(&mut self.sequence) {
+                let mut put = |at: usize, bytes: &[u8]| {
+                    chunk[HEADROOM + at..][..bytes.len()].copy_from_slice(bytes);
+                };
+                put(0, head);
+                put(BENCH_TEID_OFFSET as usize, &next.teid_be.to_ne_bytes());
+                put(self.fields_offset, bytemuck::bytes_of(&next.fields));
+            }
+            run_batch(&mut self.lane, chain, &mut self.memory, self.frame.len());
+        }
+        start.elapsed()
+    }
+}
+
+/// The baseline firewall on its own traffic, and the empty program that is subtracted from it.
+fn yardstick(dataplane: &Dataplane) -> Result<[Driver; 2]> {
+    let rng = &mut Rng::with_seed(2);
+    let flows: Vec<_> = repeat_with(|| Flow::random(rng))
+        .take(BASELINE_ENTRIES)
+        .collect();
+    let keys: Vec<_> = flows.iter().map(Flow::baseline_key).collect();
+    let sequence = dataplane.array_of(&traffic::sequence(&flows, &mut Rng::with_seed(1)))?;
+    let drive = |program| Driver::new(dataplane, &program, &traffic::frame(), &sequence);
+    let baseline = drive(bench::baseline_firewall(&keys)?)?;
+    ensure!(
+        baseline.run(1)? == Verdict::Drop,
+        "the baseline gave a wrong verdict"
+    );
+    Ok([baseline, drive(bench::empty()?)?])
+}
+
+pub(super) fn sessions(
+    bench: &mut Bench<'_>,
+    workload: &'static str,
+    direction: Direction,
+    count: usize,
+) -> Result<()> {
+    let dataplane = &bench.dataplane;
+    let mut plane = plane(dataplane, count as u32)?;
+    let Chains { kernel, user, .. } = &bench.chains(plane.instance())?;
+    let (frame, fields_offset) = direction.frame();
+    let subscriber = |at| direction.subscriber(at as u32 + 1);
+    let sequence = traffic::shuffled(count, subscriber, &mut Rng::with_seed(1));
+    let shared = dataplane.array_of(&sequence)?;
+
+    let drive = |program| Driver::restoring(dataplane, program, &frame, fields_offset, &shared);
+    let empty = bench::empty()?;
+    let (restoring, in_kernel) = (drive(&empty)?, drive(kernel.head())?);
+    let [baseline, empty] = yardstick(dataplane)?;
+    let mut native = UserDriver {
+        lane: Lane::new(dataplane, 0),
+        memory: vec![0; BATCH * CHUNK],
+        frame: &frame,
+        fields_offset,
+        sequence: sequence.iter().cycle(),
+    };
+
+    let others = bench.others(Verdict::Bounce);
+    in_kernel.run(sequence.len() as u32)?;
+    // Each reads the sequence at a place of its own, or one would warm the cache for the next.
+    native.sequence.nth(sequence.len() / 2);
+    let [empty, baseline, restoring, kernel, writing, user] = bench.effort.medians(|laps| {
+        let mut in_user = |chain| (0..laps).map(|_| native.lap(chain)).collect();
+        Ok([
+            empty.time(laps)?,
+            baseline.time(laps)?,
+            restoring.time(laps)?,
+            in_kernel.time(laps)?,
+            in_user(None),
+            in_user(Some(user)),
+        ])
+    })?;
+    ensure!(
+        bench.others(Verdict::Bounce) == others,
+        "an engine gave a wrong verdict"
+    );
+    // In a turn the kernel's driver runs one packet more, to read the clock.
+    let Effort { rounds, laps } = bench.effort;
+    check_usage(
+        &mut plane,
+        direction,
+        count,
+        sequence.len() + rounds * (2 * laps * LAP + 1),
+    )?;
+    bench.record(Row {
+        workload,
+        entries: count,
+        flows: count,
+        traffic: "hits",
+        baseline_ns: baseline - empty,
+        kernel_ns: kernel - restoring,
+        user_ns: user - writing,
+    })
+}
+
+fn check_usage(plane: &mut Plane, direction: Direction, sessions: usize, run: usize) -> Result<()> {
+    let mut counted = 0;
+    for number in 1..=sessions as u64 {
+        let usage = plane.usage(Seid(number), URR);
+        let (this, other) = match direction {
+            Direction::Uplink => (usage.uplink, usage.downlink),
+            Direction::Downlink => (usage.downlink, usage.uplink),
+        };
+        ensure!(
+            this.packets > 0
+                && this.bytes == this.packets * PACKET_BYTES as u64
+                && other == Count::default(),
+            "the URR of session {number} has counted wrongly: {usage:?}"
+        );
+        counted += this.packets;
+    }
+    ensure!(
+        counted == run as u64,
+        "the URRs counted {counted} packets, but {run} were run"
+    );
+    Ok(())
+}

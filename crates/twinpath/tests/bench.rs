@@ -1,0 +1,94 @@
+//! `twinpath bench functions`. It checks its own verdicts and counts; no test judges its speed.
+
+use std::process::{Command, Output};
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+use twinpath_lab::require_root;
+
+fn bench(args: &[&str]) -> Result<Output> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_twinpath"));
+    Ok(command.args(["bench", "functions"]).args(args).output()?)
+}
+
+fn quick(args: &[&str]) -> Result<String> {
+    let output = bench(&[&["--quick"], args].concat())?;
+    ensure!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// JSON has no numbers but finite ones.
+fn is_positive(figure: &Value) -> bool {
+    figure.as_f64().is_some_and(|figure| figure > 0.0)
+}
+
+#[test]
+fn every_workload_gives_its_figures() -> Result<()> {
+    require_root!();
+    let report: Value = serde_json::from_str(&quick(&["--json"])?)?;
+    let rows = report["rows"].as_array().unwrap();
+    let entries = |workload: &str| -> Vec<_> {
+        let rows = rows.iter().filter(|row| row["workload"] == workload);
+        rows.map(|row| row["entries"].as_u64().unwrap()).collect()
+    };
+    for workload in ["firewall-exact", "balancer"] {
+        assert_eq!(entries(workload), [1, 1, 1000, 1000, 10_000, 10_000]);
+    }
+    for workload in ["firewall-prefixes", "firewall-ranges"] {
+        assert_eq!(entries(workload).len(), 2);
+    }
+    for workload in ["upf-uplink", "upf-downlink"] {
+        assert_eq!(entries(workload), [1, 8000]);
+    }
+    for row in rows {
+        // These are differences of two times, which a busy machine can take below zero.
+        for column in ["baseline_ns", "kernel_ns", "user_ns"] {
+            assert!(row[column].is_f64(), "{row}");
+        }
+    }
+    for (part, field) in [
+        ("loading", "seconds"),
+        ("loading", "bytes_per_rule"),
+        ("setup", "sessions_per_second"),
+        ("setup", "table_bytes_per_session"),
+        ("setup", "process_bytes_per_session"),
+    ] {
+        assert!(
+            is_positive(&report[part][field]),
+            "{part}.{field}: {report}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_workload_and_its_size_can_be_chosen() -> Result<()> {
+    require_root!();
+    let text = quick(&["--only", "upf-up", "--entries", "77"])?;
+    let (heading, table) = text.split_once("\nworkload").unwrap();
+    assert!(heading.contains("For upf rows the baseline is"), "{text}");
+    let rows = table.lines().skip(1);
+    let rows: Vec<Vec<_>> = rows
+        .map(|row| row.split_whitespace().take(2).collect())
+        .collect();
+    assert_eq!(rows, [["upf-uplink", "77"]], "{text}");
+    Ok(())
+}
+
+#[test]
+fn wrong_calls_say_what_would_do() -> Result<()> {
+    for (args, help) in [
+        (["--only", "upf-sideways"], "upf-uplink, upf-downlink"),
+        (["--entries", "0"], "1..=8000000"),
+        (["--entries", "8000001"], "1..=8000000"),
+    ] {
+        let output = bench(&args)?;
+        assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0));
+        assert!(String::from_utf8(output.stderr)?.contains(help), "{args:?}");
+    }
+    Ok(())
+}
