@@ -21,7 +21,10 @@ pub struct Args {
 #[derive(Subcommand)]
 pub enum Command {
     /// Watch a firewall and a load balancer change engines under traffic; needs root
+    #[command(args_conflicts_with_subcommands = true)]
     Demo {
+        #[command(subcommand)]
+        other: Option<OtherDemo>,
         /// For how long traffic flows, 4 to 120
         #[arg(long, value_name = "N", default_value_t = 18)]
         #[arg(value_parser = clap::value_parser!(u64).range(4..=120))]
@@ -85,6 +88,12 @@ pub enum Command {
     /// Measure this machine; needs root, and touches no interface
     #[command(subcommand)]
     Bench(BenchCommand),
+}
+
+#[derive(Subcommand)]
+pub enum OtherDemo {
+    /// Watch the UPF take a subscriber through attach, paging, handover and a usage report
+    Upf,
 }
 
 #[derive(Subcommand)]

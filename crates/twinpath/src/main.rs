@@ -17,7 +17,7 @@ use twinpath_runtime::config::{self, Config};
 use twinpath_runtime::control::Client;
 use twinpath_runtime::replay;
 
-use crate::args::{Args, BenchCommand, Command, PlacementCommand, UpfCommand};
+use crate::args::{Args, BenchCommand, Command, OtherDemo, PlacementCommand, UpfCommand};
 
 fn main() -> ExitCode {
     match execute(Args::parse().command) {
@@ -53,7 +53,10 @@ fn print_json(out: &mut impl Write, value: &impl Serialize) -> Result<()> {
 fn execute(command: Command) -> Result<()> {
     let out = &mut io::stdout();
     match command {
-        Command::Demo { seconds } => twinpath_bench::demo::edge(seconds)?,
+        Command::Demo { other, seconds } => match other {
+            None => twinpath_bench::demo::edge(seconds)?,
+            Some(OtherDemo::Upf) => twinpath_bench::demo::upf()?,
+        },
         Command::Run { file } => {
             let config = load(&file.config)?;
             log::start();

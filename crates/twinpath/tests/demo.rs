@@ -40,10 +40,20 @@ struct Ending {
 impl Demo {
     /// Returns once traffic has flowed for a second.
     fn start(seconds: &str) -> Result<Self> {
+        Self::start_until(&["--seconds", seconds], " 1s ")
+    }
+
+    /// Returns once the subscriber is idle.
+    fn start_upf() -> Result<Self> {
+        Self::start_until(&["upf"], "s  idle ")
+    }
+
+    fn start_until(args: &[&str], cue: &str) -> Result<Self> {
         let folder = tempfile::tempdir()?;
         let mut process = Process::spawn(
             Command::new(PROGRAM)
-                .args(["demo", "--seconds", seconds])
+                .arg("demo")
+                .args(args)
                 .env("PATH", "")
                 .env("TMPDIR", folder.path())
                 .current_dir(folder.path())
@@ -53,7 +63,7 @@ impl Demo {
         )?;
         let mut stdout = BufReader::new(process.stdout.take().unwrap());
         let mut seen = String::new();
-        while !seen.contains(" 1s ") {
+        while !seen.contains(cue) {
             if stdout.read_line(&mut seen)? == 0 {
                 let stderr = io::read_to_string(process.stderr.take().unwrap())?;
                 panic!("the demo ended early:\n{seen}{stderr}");
@@ -118,6 +128,35 @@ fn two_demos_pass_side_by_side() -> Result<()> {
         assert!(text.lines().all(|line| line.len() <= 80), "{text}");
         assert!(!text.contains('\x1b'), "colour in a pipe: {text}");
     }
+    Ok(())
+}
+
+#[test]
+fn the_upf_demo_passes() -> Result<()> {
+    require_root!();
+    let end = Demo::start_upf()?.end()?;
+    let text = end.stdout + &end.stderr;
+    assert_eq!(end.code, Some(0), "{text}");
+    assert_eq!(text.matches("\n  ok  ").count(), 7, "{text}");
+    for part in [
+        "gNB a, in the kernel engine",
+        "200 were held, 200 arrive in order",
+        "gNB b, in the user engine",
+    ] {
+        assert!(text.contains(part), "{text}");
+    }
+    assert!(text.lines().all(|line| line.len() <= 80), "{text}");
+    Ok(())
+}
+
+#[test]
+fn ctrl_c_ends_the_upf_demo_and_leaves_nothing() -> Result<()> {
+    require_root!();
+    let demo = Demo::start_upf()?;
+    killpg(Pid::from_raw(demo.process.id() as i32), Signal::SIGINT)?;
+    let end = demo.end()?;
+    assert_eq!(end.code, Some(1));
+    assert!(end.stderr.contains("interrupted"), "{}", end.stderr);
     Ok(())
 }
 

@@ -9,6 +9,7 @@ pub(crate) mod instance;
 pub(crate) mod interrupt;
 mod pace;
 mod screen;
+mod upf;
 
 use anyhow::{Result, ensure};
 use nix::unistd::geteuid;
@@ -16,6 +17,7 @@ use nix::unistd::geteuid;
 pub use self::edge::run as edge;
 use self::interrupt::Interrupt;
 use self::screen::Screen;
+pub use self::upf::run as upf;
 
 /// What every demo does first, before it has a thread or anything to clean up.
 fn begin() -> Result<(Screen, Interrupt)> {
