@@ -256,7 +256,10 @@ impl Outlet {
             _reinjector: Reinjector::attach(tap.ifindex(), port.ifindex)?,
             tap,
             trailer: match port.options.generic {
-                true => dataplane.reinject_mark().to_vec(),
+                // When generic XDP cuts the mark off, Linux 6.1 sets the buffer's tail a link header
+                // too far. That breaks neighbour discovery, and corrupts what TCP appends there. A
+                // byte of padding has IP trim the packet once more, which puts the tail right.
+                true => [&[0], &dataplane.reinject_mark()[..]].concat(),
                 false => Vec::new(),
             },
             mode: if copies { Mode::Copy } else { Mode::ZeroCopy },

@@ -119,20 +119,21 @@ fn generic_xdp_hands_linux_each_frame_once(placement: &'static str) -> Result<()
     far.wait_for_carrier()?;
     let twinpath = Instance::start(near.namespace(), &macswap(placement, "pass"))?;
     let (wire, linux) = (far.port()?, near.port()?);
-    let paddings = [0, 1, 14, 700, 1467, 1468];
-    for padding in paddings {
+    let sizes = [0, 1, 14, 700, 1467, 1468];
+    for size in sizes {
         let sent = frame(
             &far,
             &near,
             &[],
             1,
-            &[&b"test"[..], &vec![0; padding]].concat(),
+            &[&b"test"[..], &vec![0; size]].concat(),
         );
         wire.send(&sent)?;
-        assert_eq!(next(&linux)?, Some(sent));
+        let padding = vec![0; usize::from(placement == "user")];
+        assert_eq!(next(&linux)?, Some([sent, padding].concat()));
     }
     let engines = twinpath.status()?.engines;
     let packets = engines.kernel.verdicts.packets + engines.user.verdicts.packets;
-    assert_eq!(packets, paddings.len() as u64);
+    assert_eq!(packets, sizes.len() as u64);
     Ok(())
 }

@@ -65,14 +65,14 @@ fn it_starts_again_after_a_kill(placement: &'static str) -> Result<()> {
     let net = Network::new()?;
     let mut twinpath = Instance::start(&net.host, &Config::balancer(placement))?;
     net.warm()?;
-    let mut connection = net.tcp(SERVICES[0])?;
-    let backend = connection.backend()?;
+    let flow = net.udp(SERVICES[0])?;
+    let backend = flow.echo(16)?;
     twinpath.stop(Signal::SIGKILL)?;
     assert_fails(&twinpath.command("status").output()?, &["no instance"]);
     twinpath.restart(&net.host)?;
     twinpath.carries(placement, || net.use_services())?;
     // Its session has gone, but Maglev makes the same choice.
-    assert_eq!(connection.backend()?, backend);
+    assert_eq!(flow.echo(16)?, backend);
     Ok(())
 }
 

@@ -104,7 +104,10 @@ fn generic_xdp_on_both_sides(placement: &'static str) -> Result<()> {
     net.use_services()?;
     net.warm()?;
     twinpath.carries(placement, || net.use_services())?;
-    // Full frames that are untouched pass Linux, and so meet the program twice.
+    // Full frames that are untouched go to Linux, and so meet the program twice.
+    for backend in [BACKENDS[0][0], BACKENDS[1][0]] {
+        Tcp::connect(&net.host, backend)?.exchange(0, 200_000)?;
+    }
     net.tcp(BACKENDS[0][0])?
         .exchange(100_000, 100_000)
         .map(drop)
