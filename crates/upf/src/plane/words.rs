@@ -125,12 +125,10 @@ impl<'a> Queue<'a> {
 
     /// A packet has been sent or buffered, or a hold is over.
     pub fn advance(&self) {
-        let step = |word: u64| {
-            Some(if word as u32 == 1 {
-                word & Self::FULL
-            } else {
-                word - 1
-            })
+        let step = |word: u64| match word as u32 {
+            0 => None,
+            1 => Some(word & Self::FULL),
+            _ => Some(word - 1),
         };
         let _ = self
             .0

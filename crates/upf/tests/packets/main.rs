@@ -1,0 +1,14 @@
+//! The `upf` function and its slow path, packet by packet, in both engines.
+
+mod bad_input;
+mod buffering;
+mod build;
+mod captures;
+mod detection;
+mod guards;
+mod meters;
+mod rig;
+mod signalling;
+mod tables;
+mod threads;
+mod tunnels;
