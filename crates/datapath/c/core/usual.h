@@ -44,27 +44,58 @@ tp_inline void tp_usual_offsets(struct tp_headers *out, u32 l4, u32 end)
 	out->end = end;
 }
 
-tp_inline bool tp_parse_usual_ipv4(struct tp_ctx *ctx, const struct tp_usual_ipv4 *frame, u32 limit)
+/*
+ * These two read the packet at `l3`, whose header and eight bytes more are in the frame. They give
+ * the offset of its end, or zero and leave `flow` as it was.
+ */
+tp_inline u32 tp_usual_ipv4(struct tp_ctx *ctx, struct tp_flow *flow, const struct tp_ipv4 *ip,
+			    u32 l3, u32 limit)
 {
-	const u32 l4 = offsetof(struct tp_usual_ipv4, l4);
-	const struct tp_ipv4 *ip = (const void *)frame->ip;
-	struct tp_headers *out = tp_headers(ctx);
-	u32 end = sizeof(frame->eth) + tp_be16(ip->length_be);
+	const u32 l4 = l3 + sizeof(*ip);
+	u32 end = l3 + tp_be16(ip->length_be);
 	u64 word, src = ip->src_be, dst = ip->dst_be;
 
 	if (ip->version_length != 0x45 || ip->fragment_be & ~tp_be16(TP_IPV4_DONT_FRAGMENT) ||
 	    end > limit || end < l4)
-		return false;
+		return 0;
 	/* A right checksum makes the sum a multiple of 65535, and only those come out small when
 	 * multiplied by its inverse modulo 2^64. */
 	if ((tp_sum_words(ip, 3) + src + dst) * 0xfffefffefffeffff >> 20)
-		return false;
-	word = tp_usual_transport(ctx, (const void *)frame->l4, l4, 4, ip->protocol, end - l4);
+		return 0;
+	word = tp_usual_transport(ctx, (const void *)(ip + 1), l4, 4, ip->protocol, end - l4);
 	if (!word)
-		return false;
-	out->flow = (struct tp_flow){ { { src } }, { { dst } }, { word } };
-	tp_usual_offsets(out, l4, end);
-	return true;
+		return 0;
+	*flow = (struct tp_flow){ { { src } }, { { dst } }, { word } };
+	return end;
+}
+
+tp_inline u32 tp_usual_ipv6(struct tp_ctx *ctx, struct tp_flow *flow, const struct tp_ipv6 *ip,
+			    u32 l3, u32 limit)
+{
+	const u32 l4 = l3 + sizeof(*ip);
+	u32 length = tp_be16(ip->payload_be);
+	u64 word;
+
+	if ((ip->version_label_be & 0xf0) != 0x60 || l4 + length > limit)
+		return 0;
+	word = tp_usual_transport(ctx, (const void *)(ip + 1), l4, 6, ip->next, length);
+	if (!word)
+		return 0;
+	*flow = (struct tp_flow){ { { ip->src_be[0], ip->src_be[1] } },
+				  { { ip->dst_be[0], ip->dst_be[1] } },
+				  { word } };
+	return l4 + length;
+}
+
+tp_inline bool tp_parse_usual_ipv4(struct tp_ctx *ctx, const struct tp_usual_ipv4 *frame, u32 limit)
+{
+	struct tp_headers *out = tp_headers(ctx);
+	u32 end =
+		tp_usual_ipv4(ctx, &out->flow, (const void *)frame->ip, sizeof(frame->eth), limit);
+
+	if (end)
+		tp_usual_offsets(out, offsetof(struct tp_usual_ipv4, l4), end);
+	return end;
 }
 
 tp_inline bool tp_parse_usual_ipv6(struct tp_ctx *ctx, u32 limit)
@@ -72,24 +103,11 @@ tp_inline bool tp_parse_usual_ipv6(struct tp_ctx *ctx, u32 limit)
 	const u32 l3 = sizeof(struct tp_eth), l4 = l3 + sizeof(struct tp_ipv6);
 	const u8 *frame = tp_data(ctx, 0, l4 + sizeof(struct tp_udp));
 	struct tp_headers *out = tp_headers(ctx);
-	const struct tp_ipv6 *ip;
-	u32 length;
-	u64 word;
+	u32 end = frame ? tp_usual_ipv6(ctx, &out->flow, (const void *)(frame + l3), l3, limit) : 0;
 
-	if (!frame)
-		return false;
-	ip = (const void *)(frame + l3);
-	length = tp_be16(ip->payload_be);
-	if ((ip->version_label_be & 0xf0) != 0x60 || l4 + length > limit)
-		return false;
-	word = tp_usual_transport(ctx, (const void *)(frame + l4), l4, 6, ip->next, length);
-	if (!word)
-		return false;
-	out->flow = (struct tp_flow){ { { ip->src_be[0], ip->src_be[1] } },
-				      { { ip->dst_be[0], ip->dst_be[1] } },
-				      { word } };
-	tp_usual_offsets(out, l4, l4 + length);
-	return true;
+	if (end)
+		tp_usual_offsets(out, l4, end);
+	return end;
 }
 
 tp_inline bool tp_parse_usual(struct tp_ctx *ctx, u32 limit)

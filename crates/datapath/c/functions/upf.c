@@ -6,9 +6,7 @@
  * in the frame changes until a rule has matched and its meters have let the packet pass, so the
  * slow path can run a packet again from the start.
  */
-#include "upf_match.h"
-#include "upf_meter.h"
-#include "upf_rewrite.h"
+#include "upf_usual.h"
 
 /* The slow path hears of a thousand bad G-PDUs a second, and of a hundred at once. */
 #define UPF_COMPLAINT_NS 1000000ull
@@ -17,11 +15,18 @@
 /* In the place of a bucket, with UPF_NO_KEY. Any other value is the reason for a drop. */
 #define UPF_NOT_OURS TP_MAX_COUNTERS
 
+tp_inline bool upf_is_nth(const struct tp_flow *flow, const struct upf_addresses *ours, u32 nth)
+{
+	return tp_addr_equal(&flow->dst, &ours->address[nth]) && flow->family == ours->family[nth];
+}
+
 tp_inline bool upf_is_for(const struct tp_flow *flow, const struct upf_addresses *ours)
 {
+	if (tp_likely(upf_is_nth(flow, ours, 0)))
+		return true;
 #pragma nounroll
-	for (u32 i = 0; i < UPF_MAX_ADDRESSES && i < ours->count; i++)
-		if (tp_addr_equal(&flow->dst, &ours->address[i]) && flow->family == ours->family[i])
+	for (u64 i = 1; i < UPF_MAX_ADDRESSES && i < ours->count; i++)
+		if (upf_is_nth(flow, ours, i))
 			return true;
 	return false;
 }
@@ -105,12 +110,11 @@ tp_inline void upf_find(struct tp_ctx *ctx)
 	if (flow->protocol == TP_UDP) {
 		if (flow->dport_be == tp_be16(UPF_GTPU_PORT) && upf_is_for(flow, &settings->n3))
 			return upf_find_tunnel(ctx);
-		if (!(upf_port(ctx)->flags & UPF_PORT_N4) &&
-		    tp_unlikely(flow->dport_be == settings->n4_port_be) &&
-		    upf_is_for(flow, &settings->n4))
+		if (tp_unlikely(flow->dport_be == settings->n4_port_be) &&
+		    !(upf_port(ctx)->flags & UPF_PORT_N4) && upf_is_for(flow, &settings->n4))
 			return upf_set_no_key(ctx, WRONG_PORT);
 	}
-	if (flow->family == 4)
+	if (tp_likely(flow->family == 4))
 		upf_set_key(ctx, UPF_IPV4 + 2 * upf_network(ctx), address >> 32);
 	else if (flow->family == 6)
 		upf_set_key(ctx, UPF_IPV6 + 2 * upf_network(ctx), address);
@@ -135,23 +139,14 @@ tp_inline void upf_ahead(struct tp_ctx *ctx, u32 round)
 	rule = upf_rule(ctx);
 	if (!s->rule || !rule)
 		return;
-	if (rule->qers)
-		tp_prefetch(upf_buckets_at(ctx, rule->meter[0]));
-	if (rule->urrs)
-		tp_prefetch(upf_usage(ctx, rule, 0));
+	tp_prefetch(upf_buckets_at(ctx, rule->first_bucket));
+	tp_prefetch(upf_usages_at(ctx, rule->first_usages[0]));
+	if (!(rule->flags & UPF_USUAL))
+		tp_prefetch(upf_rest(ctx));
 	if (rule->flags & (UPF_QUEUED | UPF_OWNS_IPV6))
 		tp_prefetch(upf_sessions_at(ctx, rule->session));
 	if (rule->next)
 		tp_prefetch(upf_rules_at(ctx, rule->next));
-}
-
-tp_inline u32 upf_first_rule(struct tp_ctx *ctx)
-{
-	struct upf_scratch *s = tp_scratch(ctx);
-
-	if (!TP_PREFETCHES)
-		s->rule = upf_follow(ctx, upf_head(ctx, s->bucket), s->space, s->key);
-	return s->rule;
 }
 
 /* Drops a G-PDU, and has the slow path answer it where TS 29.281 5.2.1 and 7.3.1 say so. */
@@ -180,8 +175,15 @@ TP_COLD(upf_refuse, upf_refuse_body);
 tp_inline int upf_follow_fragment_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct upf_rule *rule = upf_rule(ctx);
+	struct upf_scratch *s = tp_scratch(ctx);
+	u32 first = s->rule;
 
-	return rule && upf_owns(ctx, rule) ? tp_follow_fragment(ctx, 0) : 0;
+	if (rule && upf_owns_packet(ctx, rule))
+		tp_follow_fragment(ctx, 0);
+	/* The key and the bucket have done their work. */
+	s->space = UPF_TEID;
+	s->rule = first;
+	return 0;
 }
 TP_COLD(upf_follow_fragment, upf_follow_fragment_body);
 
@@ -197,7 +199,7 @@ tp_inline bool upf_open_tunnel(struct tp_ctx *ctx, struct upf_scratch *s)
 		return false;
 	}
 	tp_barrier();
-	gtpu_parse_payload(ctx, s);
+	gtpu_parse_payload(ctx, 0);
 	tp_barrier();
 	if (tp_unlikely(headers->flags & (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT)))
 		upf_follow_fragment(ctx, 0);
@@ -218,6 +220,7 @@ tp_inline void upf_write_note(struct tp_ctx *ctx, struct upf_note *note,
 			      const struct upf_rule *rule, const struct upf_session *session,
 			      u8 kind)
 {
+	const struct upf_rule_rest *rest = upf_rest(ctx);
 	const struct upf_scratch *s = tp_scratch(ctx);
 
 	*note = (struct upf_note){
@@ -226,7 +229,7 @@ tp_inline void upf_write_note(struct tp_ctx *ctx, struct upf_note *note,
 		.direction = rule->flags & UPF_DOWNLINK,
 		.notify = !!(rule->flags & UPF_NOTIFY),
 		.qfi = s->qfi != UPF_NO_QFI ? s->qfi : rule->qfi & GTPU_QFI,
-		.pdr = rule->pdr,
+		.pdr = rest ? rest->pdr : 0,
 		.network = upf_is_tunnelled(ctx) ? UPF_ANY_NETWORK : (s->space - UPF_IPV4) / 2,
 	};
 }
@@ -283,17 +286,6 @@ tp_inline int upf_divert_body(struct tp_ctx *ctx, u64 unused)
 }
 TP_COLD(upf_divert, upf_divert_body);
 
-tp_inline bool upf_may_divert(struct tp_ctx *ctx, const struct upf_rule *rule)
-{
-	const struct upf_session *session;
-
-	if (tp_likely(!(rule->flags & (UPF_QUEUED | UPF_DETOUR | UPF_PEER_IPV6))))
-		return false;
-	session = upf_sessions_at(ctx, rule->session);
-	return rule->action == UPF_BUFFER || rule->flags & (UPF_DETOUR | UPF_PEER_IPV6) ||
-	       (session && (u32)tp_load(&session->queue[rule->flags & UPF_DOWNLINK]));
-}
-
 /* Tells the slow path what has become of its packet. */
 tp_inline void upf_tell(struct tp_ctx *ctx, const struct upf_rule *rule, enum upf_note_kind kind)
 {
@@ -305,32 +297,14 @@ tp_inline void upf_tell(struct tp_ctx *ctx, const struct upf_rule *rule, enum up
 	}
 }
 
-tp_inline void upf_choose_gateway(struct tp_ctx *ctx, const struct upf_rule *rule)
-{
-	const struct upf_network *network = upf_networks_at(ctx, rule->network);
-	const struct tp_addr *gateway;
-
-	if (!network)
-		return;
-	gateway = tp_flow(ctx)->family == 4 ? &network->gateway[0] : &network->gateway[1];
-	if (gateway->word[0]) {
-		ctx->packet->via = *gateway;
-		tp_headers(ctx)->flags |= TP_VIA;
-	}
-}
-
 tp_inline enum tp_verdict upf_to_network(struct tp_ctx *ctx, const struct upf_rule *rule,
 					 bool on_offer)
 {
-	struct tp_headers *headers = tp_headers(ctx);
-
 	if (!upf_unwrap(ctx))
 		return tp_drop(ctx, NO_ROOM);
 	if (tp_unlikely(rule->flags & UPF_SETS_DSCP))
 		upf_set_dscp(ctx, rule->tos);
-	headers->flags |= TP_REWRITTEN | TP_TUNNELLED | (on_offer ? 0 : TP_GUARDED);
-	if (tp_settings(ctx)->has_gateways && !on_offer)
-		upf_choose_gateway(ctx, rule);
+	upf_direct(ctx, rule, on_offer);
 	upf_tell(ctx, rule, on_offer ? UPF_NOTE_ALLOWED : UPF_NOTE_UNWRAPPED);
 	return TP_NEXT;
 }
@@ -342,7 +316,7 @@ tp_inline enum tp_verdict upf_obey(struct tp_ctx *ctx, const struct upf_rule *ru
 	if (rule->action == UPF_UNWRAP) {
 		if (tp_unlikely(!tp_flow(ctx)->family))
 			return tp_drop(ctx, BAD_PAYLOAD);
-		destination = upf_judge(ctx);
+		destination = upf_judge(ctx, 0);
 		if (tp_unlikely(destination != UPF_ELSEWHERE && destination != UPF_ON_OFFER))
 			return tp_drop(ctx, FORBIDDEN);
 		/* Bytes behind the packet are neither counted nor sent. */
@@ -350,39 +324,37 @@ tp_inline enum tp_verdict upf_obey(struct tp_ctx *ctx, const struct upf_rule *ru
 	} else if (tp_unlikely(rule->action > UPF_BUFFER)) {
 		if (rule->action == UPF_DROP)
 			return tp_drop(ctx, FAR_DROPS);
-		upf_admit_any(ctx, 0);
+		upf_admit(ctx, 0);
 		return TP_DROP;
 	}
 	tp_barrier();
-	if (tp_unlikely(upf_may_divert(ctx, rule))) {
+	if (rule->flags & (UPF_QUEUED | UPF_DETOUR | UPF_PEER_IPV6)) {
 		int verdict = upf_divert(ctx, 0);
 
 		if (verdict != TP_NEXT)
 			return verdict == TP_PUNTED ? TP_PUNTED : TP_DROP;
 	}
 	tp_barrier();
-	if (!upf_admit(ctx, rule))
+	if (upf_admit(ctx, 0) != TP_NEXT)
 		return TP_DROP;
 	tp_barrier();
 	upf_clamp_syn(ctx);
 	if (rule->action == UPF_UNWRAP)
 		return upf_to_network(ctx, rule, destination == UPF_ON_OFFER);
-	if (!upf_wrap(ctx, rule))
+	if (upf_wrap(ctx, 0) != true)
 		return tp_drop(ctx, NO_ROOM);
 	upf_tell(ctx, rule, UPF_NOTE_WRAPPED);
 	return TP_NEXT;
 }
 
-tp_inline enum tp_verdict upf_act(struct tp_ctx *ctx)
+/* Any packet that has a key. Gives a verdict. */
+tp_inline int upf_any_body(struct tp_ctx *ctx, u64 unused)
 {
 	struct tp_headers *headers = tp_headers(ctx);
 	struct upf_scratch *s = tp_scratch(ctx);
 	const struct upf_rule *rule;
 	int reason;
 
-	tp_barrier();
-	if (s->space == UPF_NO_KEY)
-		return s->bucket == UPF_NOT_OURS ? TP_NEXT : tp_drop(ctx, s->bucket);
 	s->outer = headers->l3;
 	s->outer_end = headers->end;
 	if (s->space == UPF_TEID) {
@@ -401,13 +373,27 @@ tp_inline enum tp_verdict upf_act(struct tp_ctx *ctx)
 		}
 	}
 	tp_barrier();
-	rule = upf_rule(ctx);
-	reason = rule ? upf_match(ctx, rule) : NO_RULE;
+	reason = upf_match(ctx, 0);
 	if (tp_unlikely(reason != UPF_MATCHED))
 		return tp_drop(ctx, reason);
 	tp_barrier();
 	rule = upf_rule(ctx);
 	return rule ? upf_obey(ctx, rule) : tp_drop(ctx, NO_RULE);
+}
+TP_COLD(upf_any, upf_any_body);
+
+tp_inline enum tp_verdict upf_act(struct tp_ctx *ctx)
+{
+	const struct upf_scratch *s = tp_scratch(ctx);
+	int verdict;
+
+	if (s->space == UPF_NO_KEY)
+		return s->bucket == UPF_NOT_OURS ? TP_NEXT : tp_drop(ctx, s->bucket);
+	verdict = upf_usual(ctx);
+	if (tp_likely(verdict != UPF_UNUSUAL))
+		return verdict;
+	verdict = upf_any(ctx, 0);
+	return verdict == TP_NEXT || verdict == TP_PUNTED ? verdict : TP_DROP;
 }
 
 TP_FUNCTION(.find = upf_find, .ahead = upf_ahead, .rounds = 2, .act = upf_act);

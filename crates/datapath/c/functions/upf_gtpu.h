@@ -90,7 +90,7 @@ tp_inline int gtpu_skip_options_body(struct tp_ctx *ctx, u64 flags)
 	s->next_type = flags & GTPU_HAS_EXTENSION ? options->next_type : 0;
 	tp_barrier();
 #pragma nounroll
-	for (u32 i = 0; i < GTPU_MAX_EXTENSIONS && s->next_type; i++) {
+	for (u64 i = 0; i < GTPU_MAX_EXTENSIONS && s->next_type; i++) {
 		int fault = gtpu_skip_extension(ctx, s);
 
 		if (fault != UPF_PARSED)
@@ -107,10 +107,6 @@ tp_inline int gtpu_parse(struct tp_ctx *ctx, struct upf_scratch *s)
 	const struct tp_headers *headers = tp_headers(ctx);
 	u32 l4 = headers->l4, payload = l4 + sizeof(struct gtpu_datagram), length;
 	const struct gtpu_datagram *datagram = tp_data(ctx, l4, sizeof(*datagram));
-	const struct {
-		struct gtpu_options options;
-		struct gtpu_unit container;
-	} TP_WIRE *usual = tp_data(ctx, payload, sizeof(*usual));
 	u8 flags;
 
 	if (!datagram)
@@ -122,43 +118,23 @@ tp_inline int gtpu_parse(struct tp_ctx *ctx, struct upf_scratch *s)
 	s->gtpu = l4 + sizeof(struct tp_udp);
 	s->end = payload + length;
 	s->pdcp_type = 0;
-	if (flags & GTPU_HAS_EXTENSION && usual && length >= sizeof(*usual) &&
-	    usual->options.next_type == GTPU_CONTAINER && usual->container.units == 1 &&
-	    !usual->container.next_type) {
-		s->qfi = usual->container.content[1] & GTPU_QFI;
-		s->payload = payload + sizeof(*usual);
-		return UPF_PARSED;
-	}
 	s->qfi = UPF_NO_QFI;
 	s->payload = payload;
-	return tp_unlikely(flags & GTPU_HAS_OPTIONS) ? gtpu_skip_options(ctx, flags) : UPF_PARSED;
+	return flags & GTPU_HAS_OPTIONS ? gtpu_skip_options(ctx, flags) : UPF_PARSED;
 }
 
-tp_inline int gtpu_parse_any_payload_body(struct tp_ctx *ctx, u64 unused)
+/* Makes the headers those of the payload. Their family is 0 unless it is a sound IP packet. */
+tp_inline int gtpu_parse_payload_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct upf_scratch *s = tp_scratch(ctx);
 	const u8 *first = tp_data(ctx, s->payload, 1);
-
-	return tp_parse_ip(ctx, tp_headers(ctx), first && s->payload < s->end ? *first >> 4 : 0,
-			   s->payload, s->end);
-}
-TP_COLD(gtpu_parse_any_payload, gtpu_parse_any_payload_body);
-
-/* Makes the headers those of the payload. Their family is 0 unless it is a sound IP packet. */
-tp_inline void gtpu_parse_payload(struct tp_ctx *ctx, const struct upf_scratch *s)
-{
-	const struct tp_ipv4 *ip = tp_data(ctx, s->payload, sizeof(*ip));
 	struct tp_headers *headers = tp_headers(ctx);
-	enum tp_fault fault;
+	u8 family = first && s->payload < s->end ? *first >> 4 : 0;
 
-	/* The same parser, inlined for the usual packets. */
-	if (tp_likely(ip && ip->version_length == 0x45 &&
-		      !(ip->fragment_be & ~tp_be16(TP_IPV4_DONT_FRAGMENT))))
-		fault = tp_parse_ip(ctx, headers, 4, s->payload, s->end);
-	else
-		fault = gtpu_parse_any_payload(ctx, 0);
-	if (tp_unlikely(fault)) {
+	if (tp_parse_ip(ctx, headers, family, s->payload, s->end)) {
 		headers->flow.word = 0;
 		headers->flags = 0;
 	}
+	return 0;
 }
+TP_COLD(gtpu_parse_payload, gtpu_parse_payload_body);

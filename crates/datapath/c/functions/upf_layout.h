@@ -92,11 +92,13 @@ enum upf_rule_flag {
 	UPF_SETS_DSCP = 1 << 11,
 	UPF_DETOUR = 1 << 12, /* leaves by the slow path if there is one */
 	UPF_ONE_PROTOCOL = 1 << 13, /* every filter asks for `protocol` */
+	UPF_USUAL = 1 << 14, /* upf_usual.h can do all that it asks */
 };
 
 /*
  * A PDR with its FAR and what it needs of its QERs and URRs, as one key sees it. Only `chain`
- * changes once it is linked. An IPv4 session with one QER and one URR reads the first line alone.
+ * changes once it is linked. What the usual packet does not read is in a second array, so that
+ * these lie close together, and fill every set of a cache.
  */
 struct upf_rule {
 	u64 key;
@@ -116,14 +118,19 @@ struct upf_rule {
 	u8 source; /* which of the N3 addresses */
 	u16 network;
 	u32 session;
-	u32 subscriber_be;
+	u32 ipv4_be; /* the subscriber's address if the key is a TEID, else the peer's */
 	u32 teid_be;
-	u32 peer_be;
+	u32 first_bucket;
+	u32 first_usages[2];
 	u64 qfis; /* a bit for each that matches; zero for no condition */
-	u32 meter[UPF_MAX_QERS + UPF_MAX_URRS]; /* `qers` buckets, then `urrs` usages */
+};
+
+struct upf_rule_rest {
+	struct tp_addr peer; /* zero for no tunnel */
+	u32 buckets[UPF_MAX_QERS];
+	u32 usages[UPF_MAX_URRS];
 	u32 filter;
 	u32 pdr;
-	struct tp_addr peer;
 };
 
 enum upf_filter_flag {
@@ -201,7 +208,10 @@ struct upf_usage {
 	u64 word[2];
 	u64 base_bytes[2];
 	u64 watch; /* zero for none; else a serial number, which is odd until its event is raised */
-	struct upf_marks nearest; /* the lower of the two below */
+	struct upf_marks nearest; /* the lower of `report` and `stop` */
+};
+
+struct upf_usage_rest {
 	struct upf_marks report;
 	struct upf_marks stop;
 	u64 base_packets[2];
@@ -249,6 +259,5 @@ struct upf_errand {
 	struct upf_note note;
 };
 
-_Static_assert(sizeof(struct upf_rule) == 128 && offsetof(struct upf_rule, meter[2]) == 64, "");
-_Static_assert(sizeof(struct upf_usage) == 128 && offsetof(struct upf_usage, report) == 64, "");
-_Static_assert(sizeof(struct upf_filter) == 64 && sizeof(struct upf_note) == 16, "");
+_Static_assert(sizeof(struct upf_rule) == 64 && sizeof(struct upf_usage) == 64, "a line each");
+_Static_assert(sizeof(struct upf_note) == 16, "a punt has two words");

@@ -69,37 +69,45 @@ tp_inline int upf_try_filter_body(struct tp_ctx *ctx, u64 unused)
 }
 TP_COLD(upf_try_filter, upf_try_filter_body);
 
-tp_inline int upf_try_filters_body(struct tp_ctx *ctx, u64 first)
+tp_inline int upf_try_filters_body(struct tp_ctx *ctx, u64 unused)
 {
+	const struct upf_rule_rest *rest = upf_rest(ctx);
 	struct upf_scratch *s = tp_scratch(ctx);
 
-	s->cursor = first;
+	s->cursor = rest ? rest->filter : 0;
 	tp_barrier();
 #pragma nounroll
-	for (u32 i = 0; i < UPF_MAX_FILTERS && s->cursor; i++)
+	for (u64 i = 0; i < UPF_MAX_FILTERS && s->cursor; i++)
 		if (upf_try_filter(ctx, 0) == true)
 			return true;
 	return false;
 }
 TP_COLD(upf_try_filters, upf_try_filters_body);
 
-/* Whether the subscriber's end of the packet is an address of the session, if the rule asks. */
-tp_inline bool upf_owns(struct tp_ctx *ctx, const struct upf_rule *rule)
+/* Whether an address is the session's, if the rule asks. */
+tp_inline bool upf_owns(struct tp_ctx *ctx, const struct upf_rule *rule, u8 family,
+			const struct tp_addr *address)
 {
-	const struct tp_flow *flow = tp_flow(ctx);
-	const struct tp_addr *address = rule->flags & UPF_DOWNLINK ? &flow->dst : &flow->src;
 	const struct upf_session *session;
 
 	if (!(rule->flags & (UPF_OWNS_IPV4 | UPF_OWNS_IPV6)))
 		return true;
-	if (flow->family == 4)
-		return rule->flags & UPF_OWNS_IPV4 && address->word[0] == rule->subscriber_be;
+	if (family == 4)
+		return rule->flags & UPF_OWNS_IPV4 && address->word[0] == rule->ipv4_be;
 	session = upf_sessions_at(ctx, rule->session);
-	if (!session || flow->family != 6 || !(rule->flags & UPF_OWNS_IPV6))
+	if (!session || family != 6 || !(rule->flags & UPF_OWNS_IPV6))
 		return false;
 	/* A router solicitation comes from the link-local address. */
 	return address->word[0] == session->ipv6.word[0] ||
 	       (address->word[0] == UPF_LINK_LOCAL && address->word[1] == session->ipv6.word[1]);
+}
+
+tp_inline bool upf_owns_packet(struct tp_ctx *ctx, const struct upf_rule *rule)
+{
+	const struct tp_flow *flow = tp_flow(ctx);
+
+	return upf_owns(ctx, rule, flow->family,
+			rule->flags & UPF_DOWNLINK ? &flow->dst : &flow->src);
 }
 
 enum upf_match {
@@ -109,16 +117,13 @@ enum upf_match {
 	UPF_ASK_FILTERS,
 };
 
-tp_inline enum upf_match upf_try_rule(struct tp_ctx *ctx, const struct upf_rule *rule)
+/* All but the address and the filters. */
+tp_inline enum upf_match upf_try_rule(const struct upf_rule *rule, const struct tp_flow *flow,
+				      u32 qfi)
 {
-	const struct tp_flow *flow = tp_flow(ctx);
-	u32 qfi = tp_scratch(ctx)->qfi;
-
-	if (tp_unlikely(!upf_owns(ctx, rule)))
-		return UPF_NOT_OWNED;
 	if (rule->qfis && (qfi == UPF_NO_QFI || !(rule->qfis >> (qfi & 63) & 1)))
 		return UPF_MISS;
-	if (!(rule->flags & UPF_FILTERED))
+	if (tp_likely(!(rule->flags & UPF_FILTERED)))
 		return UPF_MATCH;
 	if (!flow->family || (rule->flags & UPF_ONE_PROTOCOL && rule->protocol != flow->protocol))
 		return UPF_MISS;
@@ -133,9 +138,9 @@ tp_inline int upf_try_next_body(struct tp_ctx *ctx, u64 unused)
 
 	if (!rule)
 		return UPF_MISS;
-	match = upf_try_rule(ctx, rule);
-	if (match == UPF_MATCH ||
-	    (match == UPF_ASK_FILTERS && upf_try_filters(ctx, rule->filter) == true))
+	match = upf_owns_packet(ctx, rule) ? upf_try_rule(rule, tp_flow(ctx), tp_scratch(ctx)->qfi)
+					   : UPF_NOT_OWNED;
+	if (match == UPF_MATCH || (match == UPF_ASK_FILTERS && upf_try_filters(ctx, 0) == true))
 		return UPF_MATCH;
 	tp_scratch(ctx)->rule = rule->next;
 	return match;
@@ -144,14 +149,15 @@ TP_COLD(upf_try_next, upf_try_next_body);
 
 #define UPF_MATCHED (-1)
 
-tp_inline int upf_match_any_body(struct tp_ctx *ctx, u64 unused)
+/* Moves `rule` on to the first that matches. Gives UPF_MATCHED, or the reason for a drop. */
+tp_inline int upf_match_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct upf_scratch *s = tp_scratch(ctx);
 	const struct upf_rule *first = upf_rule(ctx);
 	bool forged = first && !(first->flags & UPF_DOWNLINK);
 
 #pragma nounroll
-	for (u32 i = 0; i < UPF_MAX_RULES && s->rule; i++) {
+	for (u64 i = 0; i < UPF_MAX_RULES && s->rule; i++) {
 		int match = upf_try_next(ctx, 0);
 
 		if (match == UPF_MATCH)
@@ -162,24 +168,7 @@ tp_inline int upf_match_any_body(struct tp_ctx *ctx, u64 unused)
 		return BAD_PAYLOAD;
 	return forged ? FORGED_SOURCE : NO_RULE;
 }
-TP_COLD(upf_match_any, upf_match_any_body);
-
-/* Moves `rule` on to the first that matches. Gives UPF_MATCHED, or the reason for a drop. */
-tp_inline int upf_match(struct tp_ctx *ctx, const struct upf_rule *first)
-{
-	enum upf_match match = upf_try_rule(ctx, first);
-	const struct upf_rule *second;
-
-	if (tp_likely(match == UPF_MATCH))
-		return UPF_MATCHED;
-	/* Open5GS puts a rule for router solicitations before every session's default. */
-	second = match == UPF_MISS && first->next ? upf_rules_at(ctx, first->next) : NULL;
-	if (second && upf_try_rule(ctx, second) == UPF_MATCH) {
-		tp_scratch(ctx)->rule = first->next;
-		return UPF_MATCHED;
-	}
-	return upf_match_any(ctx, 0);
-}
+TP_COLD(upf_match, upf_match_body);
 
 enum upf_destination {
 	UPF_ELSEWHERE,
@@ -189,18 +178,29 @@ enum upf_destination {
 
 tp_inline const struct upf_rule *upf_look_up(struct tp_ctx *ctx, u32 space, u64 key)
 {
-	u32 index = upf_follow(ctx, upf_head(ctx, upf_bucket_of(ctx, space, key)), space, key);
+	u32 bucket =
+		space == UPF_GUARD ? upf_guard_bucket_of(ctx, key) : upf_bucket_of(ctx, space, key);
+	u32 index = upf_follow(ctx, upf_head(ctx, bucket), space, key);
 
 	return index ? upf_rules_at(ctx, index) : NULL;
 }
 
-tp_inline int upf_judge_closely_body(struct tp_ctx *ctx, u64 key)
+tp_inline bool upf_is_routable(const struct tp_flow *flow)
 {
-	const struct upf_rule *guard = upf_look_up(ctx, UPF_GUARD, key);
+	return tp_is_routable(&flow->dst, flow->family) && tp_is_routable(&flow->src, flow->family);
+}
+
+/* Of a packet that is to be unwrapped. The egress stage knows the rest of the host's addresses. */
+tp_inline int upf_judge_body(struct tp_ctx *ctx, u64 unused)
+{
 	const struct tp_flow *flow = tp_flow(ctx);
+	u64 key = upf_address_key(ctx, &flow->dst, flow->family);
+	const struct upf_rule *guard = upf_look_up(ctx, UPF_GUARD, key);
 	u16 port_be = flow->protocol == TP_UDP ? flow->dport_be : 0;
 	bool tunnel = port_be == tp_be16(UPF_GTPU_PORT);
 
+	if (!upf_is_routable(flow))
+		return UPF_OFF_LIMITS;
 	if (!guard)
 		return tunnel && upf_look_up(ctx, UPF_PEER, key) ? UPF_OFF_LIMITS : UPF_ELSEWHERE;
 	if (guard->action != UPF_ALLOW || tunnel || port_be == tp_be16(UPF_GTPC_PORT) ||
@@ -208,19 +208,13 @@ tp_inline int upf_judge_closely_body(struct tp_ctx *ctx, u64 key)
 		return UPF_OFF_LIMITS;
 	return UPF_ON_OFFER;
 }
-TP_COLD(upf_judge_closely, upf_judge_closely_body);
+TP_COLD(upf_judge, upf_judge_body);
 
-/* Of a packet that is to be unwrapped. The egress stage knows the rest of the host's addresses. */
-tp_inline enum upf_destination upf_judge(struct tp_ctx *ctx)
+/* True only if upf_judge() would give UPF_ELSEWHERE. */
+tp_inline bool upf_is_harmless(struct tp_ctx *ctx, const struct tp_flow *flow)
 {
-	const struct tp_flow *flow = tp_flow(ctx);
 	u64 key = upf_address_key(ctx, &flow->dst, flow->family);
 
-	if (tp_unlikely(!tp_is_routable(&flow->dst, flow->family) ||
-			!tp_is_routable(&flow->src, flow->family)))
-		return UPF_OFF_LIMITS;
-	if (tp_unlikely(upf_head(ctx, upf_bucket_of(ctx, UPF_GUARD, key)) ||
-			flow->dport_be == tp_be16(UPF_GTPU_PORT)))
-		return upf_judge_closely(ctx, key);
-	return UPF_ELSEWHERE;
+	return upf_is_routable(flow) && flow->dport_be != tp_be16(UPF_GTPU_PORT) &&
+	       !upf_head(ctx, upf_guard_bucket_of(ctx, key));
 }

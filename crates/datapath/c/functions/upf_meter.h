@@ -12,15 +12,21 @@ tp_inline u32 upf_payload_length(struct tp_ctx *ctx)
 	return tp_scratch(ctx)->end - tp_scratch(ctx)->payload;
 }
 
-tp_inline u32 upf_meter(const struct upf_rule *rule, u64 at)
+/* The place of the matched rule's `nth` URR. */
+tp_inline u32 upf_nth_usage(struct tp_ctx *ctx, u64 nth)
 {
-	tp_opaque(at);
-	return at < UPF_MAX_QERS + UPF_MAX_URRS ? rule->meter[at] : 0;
+	const struct upf_rule_rest *rest = upf_rest(ctx);
+
+	tp_opaque(nth);
+	return rest ? rest->usages[nth % UPF_MAX_URRS] : 0;
 }
 
-tp_inline struct upf_usage *upf_usage(struct tp_ctx *ctx, const struct upf_rule *rule, u32 nth)
+tp_inline struct upf_bucket *upf_nth_bucket(struct tp_ctx *ctx, u64 nth)
 {
-	return upf_usages_at(ctx, upf_meter(rule, rule->qers + nth));
+	const struct upf_rule_rest *rest = upf_rest(ctx);
+
+	tp_opaque(nth);
+	return rest ? upf_buckets_at(ctx, rest->buckets[nth % UPF_MAX_QERS]) : NULL;
 }
 
 tp_inline u64 upf_cost(const struct upf_bucket *bucket, u32 length)
@@ -69,33 +75,31 @@ tp_inline bool upf_reached(const struct upf_usage *usage, const struct upf_marks
 tp_inline int upf_rebase_body(struct tp_ctx *ctx, u64 place)
 {
 	struct upf_usage *usage = upf_usages_at(ctx, place >> 1);
+	struct upf_usage_rest *rest = upf_usage_rests_at(ctx, place >> 1);
 	u64 direction = place & 1, old_bytes, old_packets, word, bytes, packets;
 
-	if (!usage)
+	if (!usage || !rest)
 		return 0;
 	old_bytes = tp_load_ordered(&usage->base_bytes[direction]);
-	old_packets = tp_load_ordered(&usage->base_packets[direction]);
+	old_packets = tp_load_ordered(&rest->base_packets[direction]);
 	word = tp_load(&usage->word[direction]) >> 1;
 	bytes = upf_widen(old_bytes, word, UPF_USAGE_BYTE_BITS);
 	packets = upf_widen(old_packets, (word - bytes) >> UPF_USAGE_BYTE_BITS,
 			    UPF_USAGE_PACKET_BITS);
 	/* A lane that was held up here must not move them back. */
 	tp_cas(&usage->base_bytes[direction], old_bytes, bytes);
-	tp_cas(&usage->base_packets[direction], old_packets, packets);
+	tp_cas(&rest->base_packets[direction], old_packets, packets);
 	return 0;
 }
 TP_COLD(upf_rebase, upf_rebase_body);
 
-/* Counts the packet in one of the rule's URRs. False if that has had its last report. */
-tp_inline bool upf_count_one(struct tp_ctx *ctx, const struct upf_rule *rule, u32 nth)
+/* Counts a packet in the URR at `index`. False if that has had its last report. */
+tp_inline bool upf_count_one(struct tp_ctx *ctx, struct upf_usage *usage, u32 index, u32 direction,
+			     u32 length)
 {
-	u64 add = ((1ull << UPF_USAGE_BYTE_BITS) + upf_payload_length(ctx)) << 1, old;
-	u32 index = upf_meter(rule, rule->qers + nth), direction = rule->flags & UPF_DOWNLINK;
-	struct upf_usage *usage = upf_usages_at(ctx, index);
+	u64 add = ((1ull << UPF_USAGE_BYTE_BITS) + length) << 1;
+	u64 old = tp_fetch_add(&usage->word[direction], add);
 
-	if (!usage)
-		return true;
-	old = tp_fetch_add(&usage->word[direction], add);
 	if (tp_unlikely((old ^ (old + add)) >> UPF_REBASE_SHIFT))
 		upf_rebase(ctx, (u64)index << 1 | direction);
 	return !(old & UPF_USAGE_SEALED);
@@ -105,15 +109,17 @@ tp_inline bool upf_count_one(struct tp_ctx *ctx, const struct upf_rule *rule, u3
 tp_inline int upf_report_one_body(struct tp_ctx *ctx, u64 nth)
 {
 	const struct upf_rule *rule = upf_rule(ctx);
-	struct upf_usage *usage = rule ? upf_usage(ctx, rule, nth) : NULL;
+	u32 index = upf_nth_usage(ctx, nth);
+	struct upf_usage *usage = upf_usages_at(ctx, index);
+	const struct upf_usage_rest *rest = upf_usage_rests_at(ctx, index);
 	const struct upf_session *session = rule ? upf_sessions_at(ctx, rule->session) : NULL;
 	u64 watch;
 
-	if (!usage || !session)
+	if (!usage || !rest || !session)
 		return 0;
 	/* Before the marks, so that the old ones cannot use up the event of a new watch. */
 	watch = tp_load_ordered(&usage->watch);
-	if (!(watch & 1) || !upf_reached(usage, &usage->report, 0) ||
+	if (!(watch & 1) || !upf_reached(usage, &rest->report, 0) ||
 	    tp_cas(&usage->watch, watch, watch - 1) != watch)
 		return 0;
 	tp_scratch(ctx)->note =
@@ -127,7 +133,7 @@ TP_COLD(upf_report_one, upf_report_one_body);
 tp_inline void upf_report(struct tp_ctx *ctx, const struct upf_rule *rule)
 {
 #pragma nounroll
-	for (u32 i = 0; i < UPF_MAX_URRS && i < tp_load(&rule->urrs); i++)
+	for (u64 i = 0; i < UPF_MAX_URRS && i < tp_load(&rule->urrs); i++)
 		upf_report_one(ctx, i);
 }
 
@@ -146,10 +152,15 @@ tp_inline int upf_count_body(struct tp_ctx *ctx, u64 skip)
 	s->cursor = 0;
 	tp_barrier();
 #pragma nounroll
-	for (u32 i = 0; i < UPF_MAX_URRS && i < tp_load(&rule->urrs); i++) {
-		if (skip >> i & 1)
+	for (u64 i = 0; i < UPF_MAX_URRS && i < tp_load(&rule->urrs); i++) {
+		u32 index = upf_nth_usage(ctx, i);
+		struct upf_usage *usage = upf_usages_at(ctx, index);
+
+		if (!usage || skip >> i & 1)
 			continue;
-		if (!upf_count_one(ctx, rule, i) && !s->cursor)
+		if (!upf_count_one(ctx, usage, index, rule->flags & UPF_DOWNLINK,
+				   upf_payload_length(ctx)) &&
+		    !s->cursor)
 			return false;
 		s->cursor++;
 		tp_barrier();
@@ -171,10 +182,9 @@ tp_inline enum tp_verdict upf_drop_for_qos(struct tp_ctx *ctx, const struct upf_
 	return tp_drop(ctx, reason);
 }
 
-tp_inline bool upf_is_near(struct tp_ctx *ctx, const struct upf_usage *usage)
+tp_inline bool upf_is_near(const struct upf_usage *usage, u32 length)
 {
-	return usage && tp_load(&usage->watch) &&
-	       upf_reached(usage, &usage->nearest, upf_payload_length(ctx));
+	return tp_load(&usage->watch) && upf_reached(usage, &usage->nearest, length);
 }
 
 /* Gives 1 if a URR of the rule has stopped its traffic, and sets `near_mark`. */
@@ -185,13 +195,15 @@ tp_inline int upf_is_stopped_body(struct tp_ctx *ctx, u64 unused)
 
 	s->near_mark = false;
 #pragma nounroll
-	for (u32 i = 0; rule && i < UPF_MAX_URRS && i < tp_load(&rule->urrs); i++) {
-		const struct upf_usage *usage = upf_usage(ctx, rule, i);
+	for (u64 i = 0; rule && i < UPF_MAX_URRS && i < tp_load(&rule->urrs); i++) {
+		u32 index = upf_nth_usage(ctx, i);
+		const struct upf_usage *usage = upf_usages_at(ctx, index);
+		const struct upf_usage_rest *rest = upf_usage_rests_at(ctx, index);
 
-		if (!upf_is_near(ctx, usage))
+		if (!usage || !rest || !upf_is_near(usage, upf_payload_length(ctx)))
 			continue;
 		s->near_mark = true;
-		if (upf_reached(usage, &usage->stop, 0)) {
+		if (upf_reached(usage, &rest->stop, 0)) {
 			upf_report(ctx, rule);
 			return true;
 		}
@@ -205,9 +217,9 @@ tp_inline int upf_police_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct upf_rule *rule = upf_rule(ctx);
 	const struct upf_errand *errand = upf_errand_of(ctx);
-	u32 length = upf_payload_length(ctx), paid;
+	u32 length = upf_payload_length(ctx);
 	struct upf_bucket *bucket;
-	u64 now;
+	u64 now, paid;
 
 	if (!rule || !rule->qers || (errand && errand->policed))
 		return true;
@@ -216,15 +228,15 @@ tp_inline int upf_police_body(struct tp_ctx *ctx, u64 unused)
 	for (paid = 0; paid < UPF_MAX_QERS; paid++) {
 		if (paid >= tp_load(&rule->qers))
 			return true;
-		bucket = upf_buckets_at(ctx, upf_meter(rule, paid));
+		bucket = upf_nth_bucket(ctx, paid);
 		if (bucket && !upf_pay(bucket, now, tp_settings(ctx)->burst, length))
 			break;
 	}
 	if (paid == UPF_MAX_QERS)
 		return true;
 #pragma nounroll
-	for (u32 i = 0; i < paid; i++) {
-		bucket = upf_buckets_at(ctx, upf_meter(rule, i));
+	for (u64 i = 0; i < paid; i++) {
+		bucket = upf_nth_bucket(ctx, i);
 		if (bucket)
 			tp_add(&bucket->due, -upf_cost(bucket, length));
 	}
@@ -233,7 +245,7 @@ tp_inline int upf_police_body(struct tp_ctx *ctx, u64 unused)
 TP_COLD(upf_police, upf_police_body);
 
 /* Applies any QERs and URRs. TP_NEXT if the packet has passed them, and is counted. */
-tp_inline int upf_admit_any_body(struct tp_ctx *ctx, u64 unused)
+tp_inline int upf_admit_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct upf_rule *rule = upf_rule(ctx);
 
@@ -245,32 +257,4 @@ tp_inline int upf_admit_any_body(struct tp_ctx *ctx, u64 unused)
 		return upf_drop_for_qos(ctx, rule, TOO_FAST);
 	return upf_count(ctx, 0) == true ? TP_NEXT : tp_drop(ctx, NO_SESSION);
 }
-TP_COLD(upf_admit_any, upf_admit_any_body);
-
-/* The same, inlined for a rule with one bit rate at most, and up to two URRs far from their marks. */
-tp_inline bool upf_admit(struct tp_ctx *ctx, const struct upf_rule *rule)
-{
-	if (tp_unlikely(rule->qers > 1 || rule->urrs > 2 || rule->urrs_inactive ||
-			tp_settings(ctx)->is_slow_path ||
-			(rule->urrs && upf_is_near(ctx, upf_usage(ctx, rule, 0))) ||
-			(rule->urrs > 1 && upf_is_near(ctx, upf_usage(ctx, rule, 1)))))
-		return upf_admit_any(ctx, 0) == TP_NEXT;
-	tp_barrier();
-	if (rule->qers) {
-		struct upf_bucket *bucket = upf_buckets_at(ctx, rule->meter[0]);
-
-		if (bucket && !upf_pay(bucket, tp_now_ns(ctx) << UPF_TICK_BITS,
-				       tp_settings(ctx)->burst, upf_payload_length(ctx))) {
-			upf_drop_for_qos(ctx, rule, TOO_FAST);
-			return false;
-		}
-	}
-	tp_barrier();
-	if (rule->urrs && tp_unlikely(!upf_count_one(ctx, rule, 0))) {
-		tp_count(ctx, NO_SESSION);
-		return false;
-	}
-	if (rule->urrs > 1)
-		upf_count_one(ctx, rule, 1);
-	return true;
-}
+TP_COLD(upf_admit, upf_admit_body);

@@ -14,13 +14,13 @@
 #define UPF_SUM_PARTS 4
 
 /* Makes the frame an Ethernet header, `room` bytes, and what was between `from` and `end`. */
-tp_inline bool upf_reframe(struct tp_ctx *ctx, u32 from, u32 room, u16 type)
+tp_inline bool upf_reframe(struct tp_ctx *ctx, u32 from, u32 end, u32 room, u16 type)
 {
 	struct head {
 		u32 macs[3];
 		u16 type_be;
 	} TP_WIRE *head = tp_data(ctx, 0, UPF_ETH);
-	u32 end = tp_scratch(ctx)->end, macs[3];
+	u32 macs[3];
 
 	if (!head)
 		return false;
@@ -62,7 +62,7 @@ tp_inline int upf_clamp_body(struct tp_ctx *ctx, u64 end)
 
 	s->cursor = tp_headers(ctx)->l4 + sizeof(struct tp_tcp);
 #pragma nounroll
-	for (u32 i = 0; i < UPF_TCP_MAX_OPTIONS; i++) {
+	for (u64 i = 0; i < UPF_TCP_MAX_OPTIONS; i++) {
 		const u8 *option;
 
 		tp_barrier();
@@ -86,7 +86,7 @@ tp_inline void upf_clamp_syn(struct tp_ctx *ctx)
 	const struct tp_headers *headers = tp_headers(ctx);
 	const struct tp_tcp *tcp;
 
-	if (!tp_settings(ctx)->clamp_mtu || headers->flow.protocol != TP_TCP ||
+	if (tp_likely(!tp_settings(ctx)->clamp_mtu) || headers->flow.protocol != TP_TCP ||
 	    headers->flags & TP_LATER_FRAGMENT)
 		return;
 	tcp = tp_data(ctx, headers->l4, sizeof(*tcp));
@@ -119,13 +119,33 @@ tp_inline bool upf_unwrap(struct tp_ctx *ctx)
 	struct tp_headers *headers = tp_headers(ctx);
 	u32 gone = headers->l3 - UPF_ETH;
 
-	if (!upf_reframe(ctx, headers->l3, 0,
+	if (!upf_reframe(ctx, headers->l3, headers->end, 0,
 			 headers->flow.family == 4 ? TP_ETH_IPV4 : TP_ETH_IPV6))
 		return false;
 	headers->l3 = UPF_ETH;
 	headers->l4 -= gone;
 	headers->end -= gone;
 	return true;
+}
+
+/* Marks an unwrapped packet for the egress stage. */
+tp_inline void upf_direct(struct tp_ctx *ctx, const struct upf_rule *rule, bool on_offer)
+{
+	struct tp_headers *headers = tp_headers(ctx);
+	const struct upf_network *network;
+	const struct tp_addr *gateway;
+
+	headers->flags |= TP_REWRITTEN | TP_TUNNELLED | (on_offer ? 0 : TP_GUARDED);
+	if (tp_likely(!tp_settings(ctx)->has_gateways) || on_offer)
+		return;
+	network = upf_networks_at(ctx, rule->network);
+	if (!network)
+		return;
+	gateway = headers->flow.family == 4 ? &network->gateway[0] : &network->gateway[1];
+	if (gateway->word[0]) {
+		ctx->packet->via = *gateway;
+		headers->flags |= TP_VIA;
+	}
 }
 
 /* Linux may have to fragment the tunnel. A capture is run in one sequence, on whatever CPU. */
@@ -150,9 +170,7 @@ tp_inline void upf_describe(struct tp_ctx *ctx, u8 family, u32 l4, u32 length)
 	struct tp_headers *headers = tp_headers(ctx);
 
 	headers->flow.word = tp_flow_word(UPF_PORTS_BE, TP_UDP, family, 0, true);
-	headers->l3 = UPF_ETH;
-	headers->l4 = l4;
-	headers->end = l4 + length;
+	tp_usual_offsets(headers, l4, l4 + length);
 	headers->flags = TP_REWRITTEN | TP_TUNNELLED;
 }
 
@@ -163,11 +181,11 @@ struct upf_outer4 {
 
 /* Over IPv4 the UDP checksum may be left out. The sum is of values, as reading back would stall. */
 tp_inline void upf_write_outer4(struct tp_ctx *ctx, const struct upf_rule *rule,
-				struct upf_outer4 *outer, u32 length)
+				struct upf_outer4 *outer, u32 dst, u32 length)
 {
 	u32 first = 0x45 | rule->tos << 8 | (u32)tp_be16(sizeof(outer->ip) + length) << 16;
 	u32 id = tp_be16(upf_next_id(ctx)), third = UPF_TTL | TP_UDP << 8;
-	u32 src = upf_source(ctx, rule)->word[0], dst = rule->peer_be;
+	u32 src = upf_source(ctx, rule)->word[0];
 	struct tp_flow *flow = &tp_headers(ctx)->flow;
 
 	outer->ip[0].value = first;
@@ -182,7 +200,8 @@ tp_inline void upf_write_outer4(struct tp_ctx *ctx, const struct upf_rule *rule,
 }
 
 /* All but the UDP checksum. */
-tp_inline bool upf_write_outer6(struct tp_ctx *ctx, const struct upf_rule *rule, u32 length)
+tp_inline bool upf_write_outer6(struct tp_ctx *ctx, const struct upf_rule *rule,
+				const struct tp_addr *dst, u32 length)
 {
 	struct {
 		struct tp_ipv6 ip;
@@ -193,7 +212,7 @@ tp_inline bool upf_write_outer6(struct tp_ctx *ctx, const struct upf_rule *rule,
 	if (!outer)
 		return false;
 	flow->src = *upf_source(ctx, rule);
-	flow->dst = rule->peer;
+	flow->dst = *dst;
 	outer->ip = (struct tp_ipv6){
 		.version_label_be = tp_be32(6u << 28 | rule->tos << 20),
 		.payload_be = tp_be16(length),
@@ -215,7 +234,7 @@ tp_inline int upf_write_checksum_body(struct tp_ctx *ctx, u64 length)
 	struct tp_udp *udp;
 
 #pragma nounroll
-	for (u32 at = 0; at < UPF_SUM_PARTS * UPF_SUM_BYTES && at < length; at += UPF_SUM_BYTES) {
+	for (u64 at = 0; at < UPF_SUM_PARTS * UPF_SUM_BYTES && at < length; at += UPF_SUM_BYTES) {
 		int part = tp_sum_bytes(ctx, headers->l4 + at,
 					length - at < UPF_SUM_BYTES ? length - at : UPF_SUM_BYTES);
 
@@ -352,15 +371,16 @@ tp_inline u32 upf_ip_size(const struct upf_rule *rule)
 }
 
 /* Any packet into any tunnel. Gives 1 if there was room. */
-tp_inline int upf_wrap_any_body(struct tp_ctx *ctx, u64 unused)
+tp_inline int upf_wrap_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct upf_rule *rule = upf_rule(ctx);
 	struct upf_scratch *s = tp_scratch(ctx);
+	const struct upf_rule_rest *rest = upf_rest(ctx);
 	u64 pdcp = upf_read_pdcp(ctx);
 	u32 header, length;
 	bool ipv6;
 
-	if (!rule)
+	if (!rule || !rest)
 		return false;
 	ipv6 = rule->flags & UPF_PEER_IPV6;
 	header = upf_header_size(ctx, rule);
@@ -368,18 +388,18 @@ tp_inline int upf_wrap_any_body(struct tp_ctx *ctx, u64 unused)
 	s->cursor = UPF_ETH + upf_ip_size(rule) + sizeof(struct tp_udp);
 	/* A header that is kept is in the room already. */
 	if (length + sizeof(struct tp_ipv4) > TP_MAX_IP_LENGTH ||
-	    !upf_reframe(ctx, s->payload, s->cursor - UPF_ETH + header,
+	    !upf_reframe(ctx, s->payload, s->end, s->cursor - UPF_ETH + header,
 			 ipv6 ? TP_ETH_IPV6 : TP_ETH_IPV4))
 		return false;
 	if (ipv6) {
-		if (!upf_write_outer6(ctx, rule, length))
+		if (!upf_write_outer6(ctx, rule, &rest->peer, length))
 			return false;
 	} else {
 		struct upf_outer4 *outer = tp_data(ctx, UPF_ETH, sizeof(*outer));
 
 		if (!outer)
 			return false;
-		upf_write_outer4(ctx, rule, outer, length);
+		upf_write_outer4(ctx, rule, outer, rest->peer.word[0], length);
 	}
 	tp_barrier();
 	if (upf_keeps_header(ctx, rule)) {
@@ -395,36 +415,4 @@ tp_inline int upf_wrap_any_body(struct tp_ctx *ctx, u64 unused)
 		upf_write_checksum(ctx, length);
 	return true;
 }
-TP_COLD(upf_wrap_any, upf_wrap_any_body);
-
-/* The same, inlined for a plain packet into a tunnel over IPv4. */
-tp_inline bool upf_wrap(struct tp_ctx *ctx, const struct upf_rule *rule)
-{
-	const struct upf_scratch *s = tp_scratch(ctx);
-	struct {
-		struct upf_outer4 outer;
-		struct gtpu gtpu;
-		struct gtpu_options options;
-		struct gtpu_unit container;
-	} TP_WIRE *all;
-	bool marks = rule->flags & UPF_MARKS;
-	u32 room = marks ? sizeof(*all) : sizeof(all->outer) + sizeof(all->gtpu);
-	u32 length = room + s->end - s->payload;
-
-	if (tp_unlikely(rule->flags & (UPF_PEER_IPV6 | UPF_HAS_PPI) || upf_is_tunnelled(ctx) ||
-			length > TP_MAX_IP_LENGTH))
-		return upf_wrap_any(ctx, 0) == true;
-	if (!upf_reframe(ctx, s->payload, room, TP_ETH_IPV4))
-		return false;
-	/* Without a container this reaches into the payload, which is longer than one. */
-	all = tp_data(ctx, UPF_ETH, sizeof(*all));
-	if (!all)
-		return false;
-	upf_write_outer4(ctx, rule, &all->outer, length - sizeof(all->outer.ip));
-	all->gtpu = upf_header(rule, marks, length - sizeof(all->outer));
-	if (marks) {
-		all->options = (struct gtpu_options){ .next_type = GTPU_CONTAINER };
-		all->container = upf_container(rule);
-	}
-	return true;
-}
+TP_COLD(upf_wrap, upf_wrap_body);

@@ -40,11 +40,13 @@ TP_COUNTERS([MALFORMED] = TP_DROPS("malformed_gtpu"),
 #define UPF_NO_QFI 0xff
 
 struct upf_scratch {
-	struct tp_insert for_fragments; /* tp_follow_fragment() works here */
+	/* All that the usual packet needs comes first, in the cache line of its headers. */
 	u64 key;
 	u32 space; /* enum upf_space */
 	u32 bucket;
 	u32 rule;
+	/* tp_follow_fragment() overwrites the scratch up to the end of this. */
+	u8 for_fragments[sizeof(struct tp_insert)];
 	/* Offsets in the frame. Without a tunnel, the payload is the IP packet. */
 	u32 outer;
 	u32 outer_end;
@@ -67,10 +69,12 @@ TP_SCRATCH(struct upf_scratch);
 TP_SETTINGS(struct upf_settings);
 TP_ARRAY(upf_index, struct upf_heads);
 TP_ARRAY(upf_rules, struct upf_rule);
+TP_ARRAY(upf_rule_rests, struct upf_rule_rest);
 TP_ARRAY(upf_filters, struct upf_filter);
 TP_ARRAY(upf_sessions, struct upf_session);
 TP_ARRAY(upf_buckets, struct upf_bucket);
 TP_ARRAY(upf_usages, struct upf_usage);
+TP_ARRAY(upf_usage_rests, struct upf_usage_rest);
 TP_ARRAY(upf_networks, struct upf_network);
 /* From a subscriber's address to its network's number, plus one. */
 TP_ARRAY(upf_pools, struct tp_trie_slot);
@@ -91,24 +95,32 @@ tp_inline const struct upf_rule *upf_rule(struct tp_ctx *ctx)
 	return upf_rules_at(ctx, tp_scratch(ctx)->rule);
 }
 
+tp_inline const struct upf_rule_rest *upf_rest(struct tp_ctx *ctx)
+{
+	return upf_rule_rests_at(ctx, tp_scratch(ctx)->rule);
+}
+
 /* NULL outside the slow path. */
 tp_inline struct upf_errand *upf_errand_of(struct tp_ctx *ctx)
 {
 	return tp_unlikely(tp_settings(ctx)->is_slow_path) ? upf_errand_at(ctx, 0) : NULL;
 }
 
-/* Both this and upf_address_key() have their twins in the control code's index.rs. */
+/* These three have their twins in the control code's index.rs. */
 tp_inline u32 upf_bucket_of(struct tp_ctx *ctx, u32 space, u64 key)
 {
 	const struct upf_settings *settings = tp_settings(ctx);
 	u64 hash;
 
-	if (space == UPF_GUARD)
-		return key * settings->seed[0] >> (64 - UPF_GUARD_BITS);
 	hash = ((key >> UPF_RUN_BITS) + space * settings->seed[1]) * settings->seed[0];
 	hash = (hash ^ hash >> 32) * settings->seed[1];
 	return (1 << UPF_GUARD_BITS) + tp_hash_range(hash, settings->runs) +
 	       key % (1 << UPF_RUN_BITS);
+}
+
+tp_inline u32 upf_guard_bucket_of(struct tp_ctx *ctx, u64 key)
+{
+	return key * tp_settings(ctx)->seed[0] >> (64 - UPF_GUARD_BITS);
 }
 
 /* The key of a guarded address or a peer. */
@@ -127,8 +139,9 @@ tp_inline u32 upf_head(struct tp_ctx *ctx, u32 bucket)
 /* A key's first rule, from the head of its bucket on. Each load depends on the one before. */
 tp_inline u32 upf_follow(struct tp_ctx *ctx, u32 index, u32 space, u64 key)
 {
+	/* Counters are 64 bits wide: Linux 6.1 forgets the value of a narrower one that is spilled. */
 #pragma nounroll
-	for (u32 i = 0; i < UPF_MAX_CHAIN && index; i++) {
+	for (u64 i = 0; i < UPF_MAX_CHAIN && index; i++) {
 		const struct upf_rule *rule = upf_rules_at(ctx, index);
 
 		if (!rule)
@@ -138,6 +151,16 @@ tp_inline u32 upf_follow(struct tp_ctx *ctx, u32 index, u32 space, u64 key)
 		index = tp_load(&rule->chain);
 	}
 	return 0;
+}
+
+/* The first rule of the scratch's key. The user engine has worked it out ahead. */
+tp_inline u32 upf_first_rule(struct tp_ctx *ctx)
+{
+	struct upf_scratch *s = tp_scratch(ctx);
+
+	if (!TP_PREFETCHES)
+		s->rule = upf_follow(ctx, upf_head(ctx, s->bucket), s->space, s->key);
+	return s->rule;
 }
 
 tp_inline int upf_send_note_body(struct tp_ctx *ctx, u64 length)

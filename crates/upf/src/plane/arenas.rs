@@ -1,11 +1,16 @@
 //! Arrays of cells that are handed out, and taken back once no packet can be reading them.
 
+use std::ops::Range;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use twinpath_datapath::layout::{upf_bucket, upf_filter, upf_rule, upf_session, upf_usage};
+use twinpath_datapath::layout::{
+    UPF_DOWNLINK, upf_bucket, upf_filter, upf_rule, upf_rule_rest, upf_session, upf_usage,
+    upf_usage_rest,
+};
 use twinpath_datapath::{Array, Dataplane, Grace, Result};
 
+use super::compile::Rule;
 use crate::n4::NoResources;
 
 /// Cells of each kind beyond the sessions' share: for those that are retired, and so that a small
@@ -35,29 +40,46 @@ type Cells = Vec<(Kind, u32)>;
 
 struct Arena {
     array: Array,
-    free: Vec<u32>,
-    /// Cells from here on were never used. Cell 0 never is.
-    fresh: u32,
-    cells: u32,
+    /// Those of the lower end, and of the upper.
+    free: [Vec<u32>; 2],
+    /// The cells that were never used. Cell 0 never is.
+    fresh: Range<u32>,
 }
 
 impl Arena {
     fn new<T: bytemuck::Pod>(dataplane: &Dataplane, cells: usize, each: usize) -> Result<Self> {
         Ok(Self {
             array: dataplane.array::<T>((cells + SLACK) * each)?.share(),
-            free: Vec::new(),
-            fresh: 1,
-            cells: (cells + SLACK) as u32,
+            free: Default::default(),
+            fresh: 1..(cells + SLACK) as u32,
         })
     }
 
     fn room(&self) -> usize {
-        self.free.len() + (self.cells - self.fresh) as usize
+        self.free.iter().map(Vec::len).sum::<usize>() + self.fresh.len()
+    }
+
+    fn take(&mut self, upper: bool) -> Option<u32> {
+        let freed = self.free[usize::from(upper)].pop();
+        let fresh = || match upper {
+            true => self.fresh.next_back(),
+            false => self.fresh.next(),
+        };
+        freed
+            .or_else(fresh)
+            .or_else(|| self.free[usize::from(!upper)].pop())
+    }
+
+    fn give_back(&mut self, cell: u32) {
+        self.free[usize::from(cell >= self.fresh.end)].push(cell);
     }
 }
 
 pub(super) struct Arenas {
     arenas: [Arena; 5],
+    /// Each has a cell for every rule, or for every usage.
+    pub rule_rests: Array,
+    pub usage_rests: Array,
     grace: Grace,
     /// Unlinked since the grace period began.
     retired: Cells,
@@ -68,13 +90,16 @@ pub(super) struct Arenas {
 impl Arenas {
     /// Shares that hold the sessions of Open5GS and free5GC. Larger ones borrow from smaller.
     pub fn new(dataplane: &Dataplane, sessions: usize) -> Result<Self> {
+        let (rules, usages) = (sessions * 5, sessions * 2);
         Ok(Self {
+            rule_rests: dataplane.array::<upf_rule_rest>(rules + SLACK)?.share(),
+            usage_rests: dataplane.array::<upf_usage_rest>(usages + SLACK)?.share(),
             arenas: [
-                Arena::new::<upf_rule>(dataplane, sessions * 5, 1)?,
-                Arena::new::<upf_filter>(dataplane, sessions * 2, 1)?,
+                Arena::new::<upf_rule>(dataplane, rules, 1)?,
+                Arena::new::<upf_filter>(dataplane, sessions * 3 / 2, 1)?,
                 Arena::new::<upf_session>(dataplane, sessions, 1)?,
                 Arena::new::<upf_bucket>(dataplane, sessions * 2, 2)?,
-                Arena::new::<upf_usage>(dataplane, sessions * 2, 1)?,
+                Arena::new::<upf_usage>(dataplane, usages, 1)?,
             ],
             grace: Grace::new(dataplane),
             retired: Vec::new(),
@@ -86,14 +111,17 @@ impl Arenas {
         &self.arenas[kind as usize].array
     }
 
-    pub fn rule(&self, cell: u32) -> upf_rule {
-        self.array(Kind::Rule).read(cell as usize)
+    pub fn rule(&self, cell: u32) -> Rule {
+        Rule {
+            raw: self.array(Kind::Rule).read(cell as usize),
+            rest: self.rule_rests.read(cell as usize),
+        }
     }
 
-    /// A key's rules, and their cells.
-    pub fn rules(&self, first: u32) -> impl Iterator<Item = (u32, upf_rule)> {
-        let read = |cell| (cell != 0).then(|| (cell, self.rule(cell)));
-        std::iter::successors(read(first), move |(_, rule)| read(rule.next))
+    /// A key's rules.
+    pub fn rules(&self, first: u32) -> impl Iterator<Item = Rule> {
+        let read = |cell| (cell != 0).then(|| self.rule(cell));
+        std::iter::successors(read(first), move |rule| read(rule.raw.next))
     }
 
     /// Makes sure that a session can `take` these.
@@ -123,12 +151,19 @@ impl Arenas {
 
     /// A cell that was reserved, with anything in it.
     pub fn take(&mut self, kind: Kind) -> u32 {
-        let arena = &mut self.arenas[kind as usize];
-        arena.free.pop().unwrap_or_else(|| {
-            assert!(arena.fresh < arena.cells, "{kind:?} was not reserved");
-            arena.fresh += 1;
-            arena.fresh - 1
-        })
+        self.arenas[kind as usize]
+            .take(false)
+            .expect("it was reserved")
+    }
+
+    /// Writes a rule into a cell that was reserved. The directions fill the array from its two
+    /// ends, so that a CPU that serves one of them caches none of the other.
+    pub fn add_rule(&mut self, rule: &Rule) -> u32 {
+        let arena = &mut self.arenas[Kind::Rule as usize];
+        let cell = arena.take(rule.has(UPF_DOWNLINK)).expect("it was reserved");
+        arena.array.write(cell as usize, &rule.raw);
+        self.rule_rests.write(cell as usize, &rule.rest);
+        cell
     }
 
     /// Gives back a cell to which nothing leads any more.
@@ -145,7 +180,7 @@ impl Arenas {
         if let Some((cells, thread)) = self.waiting.take_if(|(_, thread)| thread.is_finished()) {
             if thread.join().unwrap_or(false) {
                 for (kind, cell) in cells {
-                    self.arenas[kind as usize].free.push(cell);
+                    self.arenas[kind as usize].give_back(cell);
                 }
             } else {
                 self.retired.extend(cells);

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use bytemuck::Zeroable;
-use twinpath_datapath::layout::{self, upf_filter, upf_rule};
+use twinpath_datapath::layout::{self, upf_filter, upf_rule, upf_rule_rest};
 use twinpath_datapath::raw_addr;
 
 use super::index::Key;
@@ -93,16 +93,38 @@ pub(super) fn filter(filter: &Filter) -> Option<upf_filter> {
     Some(raw)
 }
 
-/// The tunnel that a compiled rule sends into.
-pub(super) fn tunnel(rule: &upf_rule) -> Option<Tunnel> {
-    let address = match u32::from(rule.flags) & layout::UPF_PEER_IPV6 {
-        0 => IpAddr::from(rule.peer_be.to_ne_bytes()),
-        _ => IpAddr::from(bytemuck::cast::<_, [u8; 16]>(rule.peer)),
-    };
-    (rule.peer_be != 0 || address.is_ipv6()).then_some(Tunnel {
-        address,
-        teid: u32::from_be(rule.teid_be),
-    })
+/// A compiled rule.
+pub(super) struct Rule {
+    pub raw: upf_rule,
+    pub rest: upf_rule_rest,
+}
+
+impl Rule {
+    pub fn new(key: Key) -> Self {
+        Self {
+            raw: upf_rule {
+                key: key.value,
+                space: key.space,
+                ..Zeroable::zeroed()
+            },
+            rest: Zeroable::zeroed(),
+        }
+    }
+
+    /// Whether it has any of these flags.
+    pub fn has(&self, flags: layout::upf_rule_flag) -> bool {
+        u32::from(self.raw.flags) & flags != 0
+    }
+
+    /// The tunnel that it sends into, or would.
+    pub fn tunnel(&self) -> Option<Tunnel> {
+        let address = match self.has(layout::UPF_PEER_IPV6) {
+            true => IpAddr::from(bytemuck::cast::<_, [u8; 16]>(self.rest.peer)),
+            false => IpAddr::from((self.rest.peer.word[0] as u32).to_ne_bytes()),
+        };
+        let teid = u32::from_be(self.raw.teid_be);
+        (!address.is_unspecified()).then_some(Tunnel { address, teid })
+    }
 }
 
 /// A session's rules, and where its lasting parts are.
@@ -121,22 +143,37 @@ fn flag(on: bool, flag: u32) -> u16 {
     if on { flag as u16 } else { 0 }
 }
 
+/// Whether the C's short cut can do all that the rule asks.
+fn is_usual(pdr: &Pdr, rule: &upf_rule) -> bool {
+    let (action, beyond) = match pdr.teid {
+        Some(_) => (
+            layout::UPF_UNWRAP,
+            layout::UPF_DOWNLINK | layout::UPF_SETS_DSCP,
+        ),
+        None => (
+            layout::UPF_WRAP,
+            layout::UPF_PEER_IPV6 | layout::UPF_HAS_PPI | layout::UPF_DETOUR,
+        ),
+    };
+    u32::from(rule.action) == action
+        && u32::from(rule.flags) & beyond == 0
+        && rule.qers <= 1
+        && rule.urrs <= 2
+        && rule.urrs_inactive == 0
+}
+
 impl Compiler<'_> {
     /// All but its links and its filters.
-    pub fn rule(&self, key: Key, pdr: &Pdr) -> upf_rule {
-        let direction = direction(pdr);
-        let mut rule = upf_rule {
-            key: key.value,
-            space: key.space,
-            session: self.session,
-            pdr: pdr.id.into(),
-            flags: flag(direction == 1, layout::UPF_DOWNLINK)
-                | flag(self.queued[direction], layout::UPF_QUEUED),
-            ..Zeroable::zeroed()
-        };
-        self.conditions(pdr, &mut rule);
-        self.forwarding(pdr, &mut rule);
-        self.meters(pdr, &mut rule);
+    pub fn rule(&self, key: Key, pdr: &Pdr) -> Rule {
+        let (direction, mut rule) = (direction(pdr), Rule::new(key));
+        let Rule { raw, rest } = &mut rule;
+        (raw.session, rest.pdr) = (self.session, pdr.id.into());
+        raw.flags = flag(direction == 1, layout::UPF_DOWNLINK)
+            | flag(self.queued[direction], layout::UPF_QUEUED);
+        self.conditions(pdr, raw);
+        self.forwarding(pdr, raw, rest);
+        self.meters(pdr, raw, rest);
+        raw.flags |= flag(is_usual(pdr, raw), layout::UPF_USUAL);
         rule
     }
 
@@ -153,7 +190,7 @@ impl Compiler<'_> {
         };
         if pdr.teid.is_some() {
             rule.flags |= flag(ipv4, layout::UPF_OWNS_IPV4) | flag(ipv6, layout::UPF_OWNS_IPV6);
-            rule.subscriber_be = subscriber.ipv4.map_or(0, |ipv4| ipv4.to_bits().to_be());
+            rule.ipv4_be = subscriber.ipv4.map_or(0, |ipv4| ipv4.to_bits().to_be());
         }
         rule.qfis = pdr.qfis;
         if let Some(filters) = &pdr.filters {
@@ -165,7 +202,7 @@ impl Compiler<'_> {
         }
     }
 
-    fn forwarding(&self, pdr: &Pdr, rule: &mut upf_rule) {
+    fn forwarding(&self, pdr: &Pdr, rule: &mut upf_rule, rest: &mut upf_rule_rest) {
         let far = self.rules.far(pdr);
         let source = (far.tunnel).and_then(|tunnel| self.settings.source_for(tunnel.address));
         let action = match (far.action, far.tunnel) {
@@ -188,8 +225,10 @@ impl Compiler<'_> {
             );
         if let (Some(Tunnel { address, teid }), Some(source)) = (far.tunnel, source) {
             rule.flags |= flag(address.is_ipv6(), layout::UPF_PEER_IPV6);
-            rule.peer = raw_addr(address);
-            rule.peer_be = rule.peer.word[0] as u32;
+            rest.peer = raw_addr(address);
+            if pdr.teid.is_none() {
+                rule.ipv4_be = rest.peer.word[0] as u32;
+            }
             rule.teid_be = teid.to_be();
             rule.source = source as u8;
         }
@@ -205,7 +244,7 @@ impl Compiler<'_> {
         }
     }
 
-    fn meters(&self, pdr: &Pdr, rule: &mut upf_rule) {
+    fn meters(&self, pdr: &Pdr, rule: &mut upf_rule, rest: &mut upf_rule_rest) {
         let direction = direction(pdr);
         for at in pdr.qers.iter().map(|&at| usize::from(at)) {
             let qer = &self.rules.qers[at];
@@ -214,16 +253,18 @@ impl Compiler<'_> {
                 rule.action = layout::UPF_GATE_CLOSED as u8;
             }
             if rates(qer)[direction] != 0 {
-                rule.meter[usize::from(rule.qers)] = self.qers[at].1 * 2 + direction as u32;
+                rest.buckets[usize::from(rule.qers)] = self.qers[at].1 * 2 + direction as u32;
                 rule.qers += 1;
             }
         }
         for at in pdr.urrs.iter().map(|&at| usize::from(at)) {
             let urr = &self.rules.urrs[at];
-            rule.meter[usize::from(rule.qers + rule.urrs)] = self.urrs[at].1;
+            rest.usages[usize::from(rule.urrs)] = self.urrs[at].1;
             rule.urrs_before_qos |= u8::from(urr.before_qos) << rule.urrs;
             rule.urrs_inactive |= u8::from(urr.inactive) << rule.urrs;
             rule.urrs += 1;
         }
+        (rule.first_bucket, rule.first_usages) =
+            (rest.buckets[0], [rest.usages[0], rest.usages[1]]);
     }
 }

@@ -92,7 +92,7 @@ impl Index {
         }
     }
 
-    /// As `upf_bucket_of`.
+    /// As `upf_bucket_of` and `upf_guard_bucket_of`.
     fn bucket(&self, Key { space, value }: Key) -> u32 {
         let [a, b] = self.seed;
         if u32::from(space) == layout::UPF_GUARD {

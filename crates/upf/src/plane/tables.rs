@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
 use bytemuck::Zeroable;
-use twinpath_datapath::layout::{self, upf_filter, upf_rule, upf_session};
+use twinpath_datapath::layout::{self, upf_filter, upf_session};
 use twinpath_datapath::{Array, Dataplane, raw_addr};
 
 use super::arenas::{Arenas, Kind, Needs};
-use super::compile::{self, Compiler};
+use super::compile::{self, Compiler, Rule};
 use super::index::{Index, Key};
 use super::settings::{MAX_SESSIONS, Settings};
 use super::words::{self, Counters, Queue};
@@ -76,11 +76,13 @@ impl Tables {
     }
 
     /// By the names that the C gives them.
-    pub fn arrays(&self) -> [(&'static str, Array); 6] {
+    pub fn arrays(&self) -> [(&'static str, Array); 8] {
         let arena = |kind| self.arenas.array(kind).clone();
         [
             ("upf_index", self.index.heads.clone()),
             ("upf_rules", arena(Kind::Rule)),
+            ("upf_rule_rests", self.arenas.rule_rests.clone()),
+            ("upf_usage_rests", self.arenas.usage_rests.clone()),
             ("upf_filters", arena(Kind::Filter)),
             ("upf_sessions", arena(Kind::Session)),
             ("upf_buckets", arena(Kind::Qer)),
@@ -229,14 +231,14 @@ impl Tables {
     }
 
     /// Writes a rule that nothing leads to yet, and gives its cell.
-    fn write(&mut self, mut rule: upf_rule, pdr: &Pdr, next: u32) -> u32 {
+    fn write(&mut self, mut rule: Rule, pdr: &Pdr, next: u32) -> u32 {
         for mut filter in pdr.filters.iter().flatten().filter_map(compile::filter) {
-            filter.next = rule.filter;
-            rule.filter = self.arenas.take(Kind::Filter);
+            filter.next = rule.rest.filter;
+            rule.rest.filter = self.arenas.take(Kind::Filter);
             let filters = self.arenas.array(Kind::Filter);
-            filters.write(rule.filter as usize, &filter);
+            filters.write(rule.rest.filter as usize, &filter);
         }
-        if let Some(Tunnel { address, .. }) = compile::tunnel(&rule) {
+        if let Some(Tunnel { address, .. }) = rule.tunnel() {
             let new = Peer {
                 rules: 0,
                 unanswered: 0,
@@ -247,10 +249,8 @@ impl Tables {
                 self.set_address(layout::UPF_PEER, address, Some(layout::UPF_DROP));
             }
         }
-        rule.next = next;
-        let cell = self.arenas.take(Kind::Rule);
-        self.arenas.array(Kind::Rule).write(cell as usize, &rule);
-        cell
+        rule.raw.next = next;
+        self.arenas.add_rule(&rule)
     }
 
     /// Leads a key to other rules, or with 0 to none, and retires those that it had.
@@ -259,16 +259,16 @@ impl Tables {
         while cell != 0 {
             let rule = self.arenas.rule(cell);
             self.arenas.retire(Kind::Rule, cell);
-            let mut filter = rule.filter;
+            let mut filter = rule.rest.filter;
             while filter != 0 {
                 self.arenas.retire(Kind::Filter, filter);
                 let filters = self.arenas.array(Kind::Filter);
                 filter = filters.read::<upf_filter>(filter as usize).next;
             }
-            if let Some(Tunnel { address, .. }) = compile::tunnel(&rule) {
+            if let Some(Tunnel { address, .. }) = rule.tunnel() {
                 self.release_peer(address);
             }
-            cell = rule.next;
+            cell = rule.raw.next;
         }
     }
 
@@ -286,15 +286,9 @@ impl Tables {
     fn set_address(&mut self, space: layout::upf_space, address: IpAddr, action: Option<u32>) {
         let key = self.index.address_key(space, address);
         let first = action.map_or(0, |action| {
-            let rule = upf_rule {
-                key: key.value,
-                space: key.space,
-                action: action as u8,
-                ..Zeroable::zeroed()
-            };
-            let cell = self.arenas.take(Kind::Rule);
-            self.arenas.array(Kind::Rule).write(cell as usize, &rule);
-            cell
+            let mut rule = Rule::new(key);
+            rule.raw.action = action as u8;
+            self.arenas.add_rule(&rule)
         });
         self.replace(key, first);
     }
@@ -369,13 +363,10 @@ impl Tables {
     /// The tunnels that the traffic of a local one is relayed into, apart from the SMF's.
     pub fn relays(&self, teid: u32) -> Vec<Tunnel> {
         let rules = self.arenas.rules(self.index.get(Key::teid(teid)));
-        let relaying = rules.filter(|(_, rule)| {
-            u32::from(rule.action) == layout::UPF_WRAP
-                && u32::from(rule.flags) & layout::UPF_DETOUR == 0
+        let relaying = rules.filter(|rule| {
+            u32::from(rule.raw.action) == layout::UPF_WRAP && !rule.has(layout::UPF_DETOUR)
         });
-        let mut tunnels: Vec<_> = relaying
-            .filter_map(|(_, rule)| compile::tunnel(&rule))
-            .collect();
+        let mut tunnels: Vec<_> = relaying.filter_map(|rule| rule.tunnel()).collect();
         tunnels.sort_unstable();
         tunnels.dedup();
         tunnels

@@ -3,16 +3,19 @@
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use twinpath_datapath::layout::{self, upf_bucket, upf_marks, upf_session, upf_usage};
+use twinpath_datapath::Array;
+use twinpath_datapath::layout::{
+    self, upf_bucket, upf_marks, upf_session, upf_usage, upf_usage_rest,
+};
 
 use super::arenas::{Arenas, Kind};
 use super::compile;
 use crate::n4::{Count, Marks, Usage, Watch};
 use crate::rules::Qer;
 
-fn cell_words<T>(arenas: &Arenas, kind: Kind, cell: u32) -> &[AtomicU64] {
+fn cell_words<T>(array: &Array, cell: u32) -> &[AtomicU64] {
     let words = size_of::<T>() / 8;
-    &arenas.array(kind).words()[cell as usize * words..][..words]
+    &array.words()[cell as usize * words..][..words]
 }
 
 /// As `upf_widen`.
@@ -21,26 +24,36 @@ fn widen(base: u64, low: u64, bits: u32) -> u64 {
 }
 
 /// A URR's cell.
-pub(super) struct Counters<'a>(&'a [AtomicU64]);
+pub(super) struct Counters<'a> {
+    usage: &'a [AtomicU64],
+    rest: &'a [AtomicU64],
+}
 
 impl<'a> Counters<'a> {
     pub fn at(arenas: &'a Arenas, cell: u32) -> Self {
-        Self(cell_words::<upf_usage>(arenas, Kind::Usage, cell))
+        Self {
+            usage: cell_words::<upf_usage>(arenas.array(Kind::Usage), cell),
+            rest: cell_words::<upf_usage_rest>(&arenas.usage_rests, cell),
+        }
     }
 
     pub fn reset(&self) {
-        self.0.iter().for_each(|w| w.store(0, Ordering::Relaxed));
+        for word in self.usage.iter().chain(self.rest) {
+            word.store(0, Ordering::Relaxed);
+        }
     }
 
     fn read_with(&self, fetch: impl Fn(&AtomicU64) -> u64) -> Usage {
         let [uplink, downlink] = [0, 1].map(|direction| {
-            let field = |offset: usize| &self.0[offset / 8 + direction];
-            let word = fetch(field(offset_of!(upf_usage, word))) >> 1;
-            let base = |offset| field(offset).load(Ordering::Relaxed);
-            let bits = layout::UPF_USAGE_BYTE_BITS;
-            let bytes = widen(base(offset_of!(upf_usage, base_bytes)), word, bits);
+            let at = |offset: usize| offset / 8 + direction;
+            let word = fetch(&self.usage[at(offset_of!(upf_usage, word))]) >> 1;
+            let (bits, base) = (
+                layout::UPF_USAGE_BYTE_BITS,
+                &self.usage[at(offset_of!(upf_usage, base_bytes))],
+            );
+            let bytes = widen(base.load(Ordering::Relaxed), word, bits);
             let packets = widen(
-                base(offset_of!(upf_usage, base_packets)),
+                self.rest[at(offset_of!(upf_usage_rest, base_packets))].load(Ordering::Relaxed),
                 word.wrapping_sub(bytes) >> bits,
                 layout::UPF_USAGE_PACKET_BITS,
             );
@@ -68,24 +81,24 @@ impl<'a> Counters<'a> {
         };
         let (report, stop) = (raw(watch.report), raw(watch.stop));
         let nearest = std::array::from_fn(|at| report[at].min(stop[at]));
-        for (offset, marks) in [
-            (offset_of!(upf_usage, report), report),
-            (offset_of!(upf_usage, stop), stop),
-            (offset_of!(upf_usage, nearest), nearest),
+        for (words, offset, marks) in [
+            (self.rest, offset_of!(upf_usage_rest, report), report),
+            (self.rest, offset_of!(upf_usage_rest, stop), stop),
+            (self.usage, offset_of!(upf_usage, nearest), nearest),
         ] {
-            for (word, mark) in self.0[offset / 8..].iter().zip(marks) {
+            for (word, mark) in words[offset / 8..].iter().zip(marks) {
                 word.store(mark, Ordering::Relaxed);
             }
         }
         let armed = u64::from(watch != Watch::NONE) * ((serial << 1) | 1);
-        self.0[offset_of!(upf_usage, watch) / 8].store(armed, Ordering::Release);
+        self.usage[offset_of!(upf_usage, watch) / 8].store(armed, Ordering::Release);
     }
 }
 
 /// A bucket whose rate changes starts afresh: its debt was in the old rate's time.
 pub(super) fn set_rates(arenas: &Arenas, cell: u32, qer: &Qer, is_new: bool) {
     for (direction, kbps) in (0..).zip(compile::rates(qer)) {
-        let words = cell_words::<upf_bucket>(arenas, Kind::Qer, cell * 2 + direction);
+        let words = cell_words::<upf_bucket>(arenas.array(Kind::Qer), cell * 2 + direction);
         let (cost, word) = (
             compile::cost(kbps),
             &words[offset_of!(upf_bucket, cost) / 8],
@@ -98,7 +111,7 @@ pub(super) fn set_rates(arenas: &Arenas, cell: u32, qer: &Qer, is_new: bool) {
 }
 
 pub(super) fn set_ipv6(arenas: &Arenas, cell: u32, address: layout::tp_addr) {
-    let words = cell_words::<upf_session>(arenas, Kind::Session, cell);
+    let words = cell_words::<upf_session>(arenas.array(Kind::Session), cell);
     for (word, half) in words[offset_of!(upf_session, ipv6) / 8..]
         .iter()
         .zip(address.word)
@@ -114,7 +127,7 @@ impl<'a> Queue<'a> {
     const FULL: u64 = 1 << layout::UPF_QUEUE_FULL_SHIFT;
 
     pub fn at(arenas: &'a Arenas, cell: u32, direction: usize) -> Self {
-        let words = cell_words::<upf_session>(arenas, Kind::Session, cell);
+        let words = cell_words::<upf_session>(arenas.array(Kind::Session), cell);
         Self(&words[offset_of!(upf_session, queue) / 8 + direction])
     }
 

@@ -53,7 +53,7 @@ tp_inline void tp_copy_out(struct tp_ctx *ctx, u32 offset, u8 *to, u64 length)
 tp_inline bool tp_punt_reserve(struct tp_punt_ring *ring, u64 *place)
 {
 #pragma nounroll
-	for (u32 i = 0; i < TP_PUNT_TRIES; i++) {
+	for (u64 i = 0; i < TP_PUNT_TRIES; i++) {
 		u64 taken = tp_load_ordered(&ring->taken);
 
 		*place = tp_load(&ring->reserved);
