@@ -64,11 +64,7 @@ fn check(name: &str, expected: usize) {
                 // One sender leaves bytes behind its message.
                 let length = u16::from_be_bytes([udp.payload()[2], udp.payload()[3]]);
                 let message = &udp.payload()[..8 + usize::from(length)];
-                pdus.push((
-                    addresses(&sliced).1,
-                    Gtpu::parse(message),
-                    frame.clone(),
-                ));
+                pdus.push((addresses(&sliced).1, Gtpu::parse(message), frame.clone()));
             }
             _ => {}
         }

@@ -261,13 +261,14 @@ fn gtpu_and_pfcp_are_not_taken_from_a_data_network() {
 #[test]
 fn networks_share_addresses_and_keep_to_their_gateways() {
     let mut settings = settings();
-    let pools = ["198.18.0.0/16", "10.0.0.0/8"]
-        .map(|pool| pool.parse().unwrap())
-        .into();
-    settings.networks.push(Network {
-        pools,
-        gateways: vec![GATEWAY],
-    });
+    let network = |pools: &[&str], gateways| Network {
+        pools: pools.iter().map(|pool| pool.parse().unwrap()).collect(),
+        gateways,
+    };
+    settings
+        .networks
+        .push(network(&["198.18.0.0/16", "172.16.0.0/12"], vec![GATEWAY]));
+    settings.networks.push(network(&["10.0.0.0/8"], Vec::new()));
     settings.ports = vec![
         Port::default(),
         Port {
@@ -276,19 +277,27 @@ fn networks_share_addresses_and_keep_to_their_gateways() {
         },
     ];
     with(&settings, |rig| {
-        let other_ue = ip("10.0.0.1");
+        let (other_ue, private_ue) = (ip("10.0.0.1"), ip("172.16.0.1"));
         rig.install(&session());
-        for (seid, ue) in [(2, UE), (3, other_ue)] {
-            let mut rules = on_network(session_of(&[ue], seid), 1);
+        for (seid, ue, network) in [(2, UE, 1), (3, other_ue, 2), (4, private_ue, 1)] {
+            let mut rules = on_network(session_of(&[ue], seid), network);
             rules.fars[DOWNLINK].tunnel = Some(tunnel(GNB, seid));
             rig.install_as(Seid(seid.into()), &rules);
         }
-        for (port, ue, teid) in [(1, UE, 2), (0, UE, GNB_TEID), (0, other_ue, 3)] {
+        for (port, ue, teid) in [
+            (1, UE, 2),
+            (1, private_ue, 4),
+            (0, UE, GNB_TEID),
+            (0, other_ue, 3),
+        ] {
             (rig.port.index, rig.chains) = (port, Vec::new());
             let mut expected = downlink(&data(SERVER, ue));
             expected.gtpu.teid = teid;
             assert_eq!(rig.down(&data(SERVER, ue)), Tunnel(expected));
         }
+
+        // Its network has a port, and this is another.
+        assert_eq!(rig.down(&data(SERVER, private_ue)), Dropped("no_session"));
 
         let neighbours = add_routes(rig);
         rig.chains.clear();

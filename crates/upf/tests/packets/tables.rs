@@ -34,7 +34,7 @@ fn sessions_come_change_and_go_as_in_a_map() {
             let (rng, mut teids) = (&mut Rng::with_seed(5), HashMap::new());
             let mut ended = Vec::new();
             for step in 1..=4 * sessions {
-// Scattered, and never the same twice.
+                // Scattered, and never the same twice.
                 let (nth, teid) = (rng.u32(1..=sessions), step.wrapping_mul(0x9e37_79b1));
                 if rng.u8(..4) == 0 {
                     rig.plane.remove(Seid(nth.into()));

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use etherparse::{IpDscp, TcpOptionElement};
-use twinpath_datapath::Engine;
+use twinpath_datapath::{Engine, Instance, Offline};
 use twinpath_upf::plane::Settings;
 use twinpath_upf::rules::{Indices, Interface, Rules, Subscriber};
 
@@ -343,5 +343,24 @@ fn each_program_takes_less_than_half_of_the_verifiers_budget() {
         let instructions = program.verified_instructions().unwrap();
         println!("{instructions} instructions");
         assert!(instructions < 500_000, "{instructions} instructions");
+    }
+}
+
+#[test]
+fn the_longest_chain_runs_with_upf_at_its_end() {
+    for &engine in engines() {
+        let mut rig = Rig::new(&[engine], &settings(), true);
+        rig.install(&session());
+        // The configuration allows eight functions.
+        let mut functions = vec![Instance::router(&rig.dataplane).unwrap(); 7];
+        functions.push(rig.plane.instance().clone());
+        rig.chains = vec![Offline::new(&rig.dataplane, engine, &functions).unwrap()];
+        // A fragment takes the general path, and so the deepest calls.
+        let [first, _] = fragments(&data(UE, SERVER), 1);
+        assert_eq!(rig.up(&first), Plain(first));
+        assert_eq!(
+            rig.down(&data(SERVER, UE)),
+            Tunnel(downlink(&data(SERVER, UE)))
+        );
     }
 }
