@@ -16,6 +16,10 @@ SHELL := /bin/bash
 # Arguments of `cargo test --workspace` that select the guest's tests. Select by --test or by
 # name: with -p, Cargo would resolve other features and build everything again.
 GUEST_TESTS ?= --test isolation --test topology --test veth_xdp --test packets
+# The tests with real traffic, of which all would take an hour there. Names select in every binary
+# of a call, so these have a call of their own.
+GUEST_LIVE_TESTS ?= --test live -- tcp_and_udp_reach first_datagrams_wait_for_neighbours::user \
+	generic_xdp_on_both_sides::user vlan_devices_above vlan_devices_as_ports::user
 # 6.1 or latest
 GUEST_KERNEL ?= 6.1
 
@@ -60,6 +64,7 @@ test-sanitize: deps-test
 test-guest: deps-test
 	@if scripts/guest-fetch $(GUEST_KERNEL) >/dev/null; then \
 		set -x; $(call test_under,scripts/guest $(GUEST_KERNEL)) $(GUEST_TESTS); \
+		$(call test_under,scripts/guest $(GUEST_KERNEL)) $(GUEST_LIVE_TESTS); \
 	elif [[ $${CI-} == true ]]; then \
 		echo "test-guest: no guest, and with CI=true it may not be skipped" >&2; exit 1; \
 	else \

@@ -146,7 +146,7 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
     }
     // Last, as it takes over the signals.
     if setup.is_some() {
-        let setup = setup::sessions(if options.quick { 10_000 } else { 200_000 })?;
+        let setup = setup::sessions(if options.quick { 10_000 } else { 1_000_000 })?;
         writeln!(bench.progress, "\n{setup}")?;
         bench.report.setup = Some(setup);
     }

@@ -18,12 +18,19 @@ volatile struct tp_port_state tp_port_state TP_SECTION(".data.port");
 TP_MAP(tp_sockets, BPF_MAP_TYPE_XSKMAP, 4);
 TP_MAP(tp_next, BPF_MAP_TYPE_PROG_ARRAY, 4);
 TP_MAP(tp_egress, BPF_MAP_TYPE_PROG_ARRAY, 4);
+TP_MAP(tp_afresh, BPF_MAP_TYPE_CPUMAP, 4);
 
 tp_inline int tp_finish(struct tp_ctx *ctx, enum tp_verdict verdict)
 {
 	tp_account(tp_totals(ctx->lane, ctx->packet), ctx->packet, verdict);
 	switch (verdict) {
 	case TP_NEXT:
+#ifdef TP_IS_EGRESS
+		/* A veth passes the sender's own buffer on, with a note of where to finish a checksum
+		 * that a tunnel has made untrue. From a CPU map, Linux gets the bytes in a new one. */
+		if (ctx->packet->from_veth && ctx->packet->headers.flags & TP_TUNNELLED)
+			return bpf_redirect_map(&tp_afresh, 0, XDP_PASS);
+#endif
 		return XDP_PASS;
 	case TP_BOUNCE:
 		/* On Linux 6.1 a veth loses what XDP_TX gives it, unless its peer runs XDP too. */

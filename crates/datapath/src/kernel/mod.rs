@@ -7,7 +7,7 @@ pub(crate) mod syscall;
 
 use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use libbpf_rs::libbpf_sys as bpf;
 
@@ -18,10 +18,12 @@ pub use syscall::wait_for_programs;
 use crate::function::NOTHING;
 use crate::layout::{self, tp_port_state};
 use crate::{Array, Dataplane, Engine, Instance, PortOptions, Result};
-use syscall::{MapShape, create_map, set_fd};
+use syscall::{MapShape, create_map, set, set_fd};
 
 /// The most receive queues of one port that can have a socket.
 pub const MAX_QUEUES: u32 = 1024;
+/// Frames that can wait in the CPU map.
+const AFRESH_QUEUE: u32 = 4096;
 
 /// A map that holds the program that a tail call goes to. The kernel empties it when it is closed.
 pub(crate) struct Jump(OwnedFd);
@@ -50,6 +52,9 @@ impl Jump {
 pub struct Egress {
     jump: Jump,
     options: PortOptions,
+    /// A CPU map, whose one entry is a kernel thread, and so is made only for a veth.
+    afresh: OwnedFd,
+    afresh_started: AtomicBool,
 }
 
 impl Egress {
@@ -64,7 +69,13 @@ impl Egress {
         instance: &Instance,
         options: PortOptions,
     ) -> Result<Self> {
+        let shape = MapShape {
+            kind: bpf::BPF_MAP_TYPE_CPUMAP,
+            ..MapShape::default()
+        };
         let egress = Self {
+            afresh: create_map(c"tp_afresh", &shape, || "create a CPU map".into())?,
+            afresh_started: AtomicBool::new(false),
             jump: Jump::new()?,
             options,
         };
@@ -75,9 +86,23 @@ impl Egress {
     /// Loads `instance`, and sends every packet from now on through it.
     pub fn replace(&self, dataplane: &Dataplane, instance: &Instance) -> Result<Program> {
         let stage = dataplane.stage(self.options, true);
-        let program = load::stage(dataplane, instance, "tp_link", &stage, &[])?;
+        let maps = [("tp_afresh", self.afresh.as_fd())];
+        let program = load::stage(dataplane, instance, "tp_link", &stage, &maps)?;
         self.jump.point_to(&program)?;
         Ok(program)
+    }
+
+    fn serve_veth(&self) -> Result<()> {
+        if !self.afresh_started.load(Ordering::Relaxed) {
+            set(
+                self.afresh.as_fd(),
+                0,
+                AFRESH_QUEUE,
+                "start a CPU map's thread",
+            )?;
+            self.afresh_started.store(true, Ordering::Relaxed);
+        }
+        Ok(())
     }
 }
 
@@ -166,6 +191,9 @@ impl Chain {
         functions: &[Instance],
         egress: &Egress,
     ) -> Result<Self> {
+        if options.veth && !options.replay {
+            egress.serve_veth()?;
+        }
         let stand_in;
         let functions = if functions.is_empty() {
             stand_in = [Instance::without_arrays(dataplane, &NOTHING, &())?];

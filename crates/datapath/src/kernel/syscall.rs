@@ -62,9 +62,13 @@ pub(crate) fn create_map(
 
 /// Stores a descriptor in a map of programs, sockets or maps.
 pub(super) fn set_fd(map: BorrowedFd<'_>, key: u32, fd: BorrowedFd<'_>, what: &str) -> Result<()> {
-    let value = fd.as_raw_fd();
+    set(map, key, fd.as_raw_fd() as u32, what)
+}
+
+/// For a map of the default shape.
+pub(super) fn set(map: BorrowedFd<'_>, key: u32, value: u32, what: &str) -> Result<()> {
     let (key, value) = ((&raw const key).cast(), (&raw const value).cast());
-    // SAFETY: in those kinds of map, both the key and the value have four bytes.
+    // SAFETY: in such a map, both the key and the value have four bytes.
     let result = unsafe { bpf::bpf_map_update_elem(map.as_raw_fd(), key, value, 0) };
     check(result, || what.into()).map(drop)
 }

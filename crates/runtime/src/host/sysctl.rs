@@ -6,6 +6,9 @@ use anyhow::{Context, Result};
 
 use super::{Family, Link};
 
+/// How much Linux keeps for a neighbour while it resolves its address.
+pub const UNRESOLVED_BYTES: &str = "unres_qlen_bytes";
+
 /// Whether Linux forwards packets of `family` that arrive on `link`.
 pub fn forwarding(link: &Link, family: Family) -> Result<bool> {
     match family {
@@ -28,7 +31,7 @@ pub fn rp_filter(link: &Link) -> Result<i32> {
     Ok(get(Family::V4, "all", "rp_filter")?.max(get(Family::V4, &link.name, "rp_filter")?))
 }
 
-/// The value of `net.FAMILY.conf.INTERFACE.NAME`. The interface may be "all".
+/// The value of `net.FAMILY.conf.INTERFACE.NAME`, or of [`UNRESOLVED_BYTES`]. The interface may be "all".
 pub fn get(family: Family, interface: &str, name: &str) -> Result<i32> {
     let key = key(family, interface, name);
     read(&key).with_context(|| format!("cannot read /proc/sys/{}", key.escape_debug()))
@@ -41,7 +44,12 @@ pub(super) fn key(family: Family, interface: &str, name: &str) -> String {
         Family::V4 => "ipv4",
         Family::V6 => "ipv6",
     };
-    format!("net/{family}/conf/{interface}/{name}")
+    let group = if name == UNRESOLVED_BYTES {
+        "neigh"
+    } else {
+        "conf"
+    };
+    format!("net/{family}/{group}/{interface}/{name}")
 }
 
 pub(super) fn read(key: &str) -> io::Result<i32> {

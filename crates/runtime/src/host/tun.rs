@@ -102,8 +102,8 @@ fn explain(prefix: IpNet, error: &io::Error) -> anyhow::Error {
     match (error.raw_os_error(), prefix.addr()) {
         (Some(libc::EEXIST), _) => anyhow!(
             "the host already has a route for the pool {prefix}\n\
-             help: another UPF may have left it, as on Open5GS's `ogstun`; \
-             remove it with `ip route delete {prefix}`"
+             help: another UPF may have left it, as on Open5GS's `ogstun`: \
+             then `ip route delete {prefix}`. If it is one of the host's own networks, choose another pool"
         ),
         (Some(libc::EACCES | libc::EOPNOTSUPP), IpAddr::V6(_)) => anyhow!(
             "cannot route the pool {prefix}, as new interfaces have IPv6 off\n\

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use anyhow::Result;
 
 use super::Instance;
+use crate::config::Upf;
 use crate::functions::{Functions, Kind};
 use crate::host::{Family, Link, Route, Settings, Target, sysctl};
 
@@ -62,6 +63,28 @@ fn targets<'a>(routes: &'a [Route], backends: &BTreeSet<IpAddr>) -> BTreeMap<IpA
         targets.extend(covered.map(|&backend| (backend, &route.target)));
     }
     targets
+}
+
+/// A buffer is released at once, often to a base station that Linux must first resolve. By default
+/// Linux would keep only the last hundred packets meanwhile.
+fn hold_a_released_buffer(
+    settings: &mut Settings,
+    upf: &Upf,
+    links: &Links,
+    link: &Link,
+) -> Result<()> {
+    /// What Linux charges for a full-size packet in two fragments.
+    const PACKET_BYTES: i32 = 4096;
+    let wanted = i32::from(upf.buffer_packets) * PACKET_BYTES;
+    for &n3 in &upf.n3 {
+        let has_n3 = |link: &Link| link.addresses.iter().any(|own| own.net.addr() == n3);
+        let elsewhere = links.iter().any(|other| other.ethernet && has_n3(other)) && !has_n3(link);
+        let family = Family::of(n3);
+        if !elsewhere && sysctl::get(family, &link.name, sysctl::UNRESOLVED_BYTES)? < wanted {
+            settings.sysctl(link, family, sysctl::UNRESOLVED_BYTES, wanted)?;
+        }
+    }
+    Ok(())
 }
 
 impl Instance {
@@ -153,6 +176,14 @@ impl Instance {
                         .filter(|upper| upper.lower == Some(link.ifindex));
                     let arrivals = [link].into_iter().chain(vlans);
                     changes.extend(arrivals.map(|link| admit_translated(&mut self.settings, link)));
+                }
+            }
+            if let Some(upf) = self.config.upf.as_ref().filter(|_| interface.has_upf()) {
+                let uppers = links
+                    .iter()
+                    .filter(|upper| upper.lower == Some(link.ifindex));
+                for link in [link].into_iter().chain(uppers) {
+                    changes.push(hold_a_released_buffer(&mut self.settings, upf, links, link));
                 }
             }
             warnings.extend(

@@ -40,7 +40,12 @@ fn node(
     now: Instant,
 ) -> Result<Node> {
     let plane = Plane::new(dataplane, &settings::for_plane(settings, sides), lane)?;
-    let mut node = Node::new(settings::for_node(settings), plane, now, SystemTime::now())?;
+    let mut node = Node::new(
+        settings::for_node(settings, sides),
+        plane,
+        now,
+        SystemTime::now(),
+    )?;
     statics::add(&mut node, &settings.sessions)?;
     Ok(node)
 }
@@ -163,6 +168,7 @@ impl Upf {
         Ok(Some(Reload {
             plane: (self.thread.turn().node.plane()).prepare(dataplane, &for_plane)?,
             shared: self.thread.shared(),
+            sides,
             settings,
         }))
     }
@@ -183,6 +189,7 @@ impl Upf {
 /// New settings that are not at work yet.
 pub(crate) struct Reload {
     plane: plane::Prepared,
+    sides: Sides,
     shared: Arc<Shared>,
     settings: config::Upf,
 }
@@ -212,7 +219,7 @@ impl Reload {
         }
         let old = std::mem::replace(settings, self.settings);
         node.plane_mut().commit(self.plane);
-        node.reconfigure(settings::for_node(settings))?;
+        node.reconfigure(settings::for_node(settings, &self.sides))?;
         self.shared.wake();
         if !statics_changed {
             return Ok(None);

@@ -18,6 +18,8 @@ const QUIET_START: Duration = Duration::from_secs(15);
 pub(super) struct Sides {
     ports: Vec<plane::Port>,
     n3_mtu: Option<u16>,
+    /// Of all interfaces.
+    addresses: Vec<IpAddr>,
 }
 
 impl Sides {
@@ -39,6 +41,11 @@ impl Sides {
         let mtus = n3_links.filter_map(|(&ifindex, _)| links.get(ifindex)?.mtu.try_into().ok());
         Self {
             n3_mtu: mtus.min(),
+            addresses: links
+                .iter()
+                .flat_map(|link| &link.addresses)
+                .map(|it| it.net.addr())
+                .collect(),
             ports: ports.collect(),
         }
     }
@@ -89,7 +96,7 @@ pub(super) fn for_plane(upf: &config::Upf, sides: &Sides) -> plane::Settings {
     }
 }
 
-pub(super) fn for_node(upf: &config::Upf) -> n4::Settings {
+pub(super) fn for_node(upf: &config::Upf, sides: &Sides) -> n4::Settings {
     let mut n3 = n4::Addresses::default();
     for address in upf.n3_advertise.iter().chain(&upf.n3) {
         match *address {
@@ -105,6 +112,7 @@ pub(super) fn for_node(upf: &config::Upf) -> n4::Settings {
         n4: upf.n4.clone(),
         n3,
         networks: networks.collect(),
+        host: sides.addresses.clone(),
         peers: upf.pfcp_peers.clone(),
         applications: upf.applications.clone().into_iter().collect(),
         max_sessions: upf.max_sessions,

@@ -65,7 +65,10 @@ fn tcp_drains_and_udp_moves(placement: &'static str) -> Result<()> {
     let draining: Vec<_> = draining
         .map(|b| format!("{} {}", b.protocol, b.address))
         .collect();
-    assert_eq!(draining, BACKENDS.map(|all| format!("tcp {}", all[0])));
+    // The UDP flows have left, but the removed backend's late replies would still be translated.
+    let expected =
+        ["tcp", "udp"].map(|protocol| BACKENDS.map(|all| format!("{protocol} {}", all[0])));
+    assert_eq!(draining, expected.concat());
     Ok(())
 }
 

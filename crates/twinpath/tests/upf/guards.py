@@ -1,5 +1,7 @@
 """What subscribers and strangers may not do."""
 
+import contextlib
+
 from scapy.contrib import pfcp as p
 
 from cores import Open5gs
@@ -72,3 +74,16 @@ def only_listed_peers_speak_pfcp():
             listed.associate()
             same(waiting(stranger.socket) + waiting(outsider.socket), [])
             same([smf["address"] for smf in upf.status()["upf"]["smfs"]], ["192.0.2.4:8805"])
+
+
+def no_session_takes_an_address_of_the_host():
+    with Upf(SETTINGS) as upf:
+        smf = Smf("192.0.2.4", N3, "ran").associate()
+        for addresses in (["198.51.100.1"], [UE, "2001:db8:6::99"]):
+            with contextlib.suppress(AssertionError):
+                Open5gs(smf, *addresses)
+            same(upf.sessions(), [])
+            assert "this host's" in str(upf.status()["upf"]["last_refusal"])
+        # Merely being outside the pools is no fault.
+        Open5gs(smf, "198.19.7.7")
+        same(len(upf.sessions()), 1)

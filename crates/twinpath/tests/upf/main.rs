@@ -52,6 +52,7 @@ fn scenario(module: &str, function: &str) -> Result<()> {
     require_root!();
     require_program!("tshark");
     require_program!("ip");
+    require_program!("ethtool");
     if !have_scapy() {
         return Ok(());
     }
@@ -108,15 +109,18 @@ scenarios! {
         keep_usage_exact,
         keep_a_rate_limit,
         keep_buffered_packets_in_order,
+        a_buffer_waits_for_an_unresolved_base_station,
     }
     sizes {
         full_packets_pass_both_ways,
         tcp_flows_with_a_clamped_mss,
+        senders_may_leave_checksums_to_the_nic,
     }
     guards {
         forged_sources_are_dropped,
         subscribers_reach_only_what_is_local,
         only_listed_peers_speak_pfcp,
+        no_session_takes_an_address_of_the_host,
     }
     networks {
         n3_and_n6_share_an_interface,

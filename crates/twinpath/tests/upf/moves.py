@@ -7,7 +7,7 @@ import time
 
 from cores import Free5gc
 from life import SETTINGS, UE, buffered
-from rig import N3, Upf, same, until, waiting
+from rig import N3, Upf, inside, ip, same, until, waiting
 from smf import Smf
 from traffic import Bearer, Gnb, Server, datagram, wrap
 
@@ -138,3 +138,29 @@ def keep_buffered_packets_in_order():
             racer.join()
             size = sum(bearer.expect(payload) for payload in sent)
             same(session.query(2)[2:], ((0, size), (0, len(sent))))
+
+
+def a_buffer_waits_for_an_unresolved_base_station():
+    def ignore_arp(mode):
+        with inside("ran"), open("/proc/sys/net/ipv4/conf/ran0/arp_ignore", "w") as setting:
+            setting.write(mode)
+
+    with Upf(SETTINGS) as upf:
+        session, bearer, server = attach()
+        for _ in upf.placements():
+            session.idle()
+            payloads = [b"%1200d" % n for n in range(400)]
+            for count, payload in enumerate(payloads, 1):
+                server.send(UE, payload)
+                if count % 100 == 0:
+                    until(lambda: buffered(upf) == count)
+            session.expect_paging(session.paged_pdr)
+            # The base station misses the first ARP request.
+            ignore_arp("8")
+            ip("upf", f"neighbour flush to {bearer.gnb.address}")
+            before = upf.status()["upf"]["counts"].get("buffer.released", 0)
+            session.activate(bearer.gnb, 0x10)
+            until(lambda: upf.status()["upf"]["counts"].get("buffer.released") == before + 400)
+            ignore_arp("0")
+            for payload in payloads:
+                bearer.expect(payload)

@@ -93,6 +93,7 @@ def tap(namespace, interface):
 def host_state():
     """What an instance must leave as it found it."""
     settings = pathlib.Path("/proc/sys/net/ipv4/conf").glob("*/*")
+    settings = [*settings, *pathlib.Path("/proc/sys/net").glob("ipv?/neigh/*/unres_qlen_bytes")]
     routes = ip("upf", "route show table all") + ip("upf", "rule") + ip("upf", "-6 rule")
     links = json.loads(ip("upf", "-json link"))
     return (

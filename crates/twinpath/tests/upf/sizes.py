@@ -7,6 +7,7 @@ import random
 import select
 import socket
 import struct
+import subprocess
 import threading
 
 from rig import N3, N3_V6, PATIENCE, Upf, family, inside, ip, same
@@ -90,3 +91,18 @@ def tcp_flows_with_a_clamped_mss():
             for _ in upf.placements():
                 same(transfer("198.51.100.2"), [mss] * 2)
                 same(transfer("2001:db8:6::2"), [mss_v6] * 2)
+
+
+def senders_may_leave_checksums_to_the_nic():
+    """As on a new veth. What goes to Linux must not be summed where the checksum used to be."""
+    for namespace, interface in (("ran", "ran0"), ("dn", "dn0")):
+        with inside(namespace):
+            subprocess.run(["ethtool", "-K", interface, "tx", "on"], check=True, capture_output=True)
+    gnb = Gnb()
+    with Upf(f'n3 = "{N3}"\n{POOLS}{static([UE, UE_V6], 1, gnb.address)}') as upf:
+        attach_handset(gnb, 1)
+        for _ in upf.placements():
+            # The uplink too goes by way of Linux, until the server is resolved.
+            ip("upf", "neighbour flush dev n6")
+            transfer("198.51.100.2")
+            transfer("2001:db8:6::2")

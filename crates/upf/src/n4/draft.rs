@@ -140,6 +140,16 @@ impl Draft {
         self.pdrs.sort_by_key(|pdr| (pdr.precedence, pdr.id));
         self.follow_references()?;
         let subscriber = self.subscriber()?;
+        for pdr in &self.pdrs {
+            if pdr
+                .subscriber
+                .addresses()
+                .any(|address| settings.takes_from_host(address))
+            {
+                let why = "the subscriber's address is this host's, and in no pool";
+                return Err(Error::in_rule(FailedRule::Pdr(pdr.id), why));
+            }
+        }
         let network = self.network(subscriber, settings);
         let mut room = MAX_FILTERS;
         // Sized exactly: what a shrinking allocation gives back is too small to be used again.

@@ -19,6 +19,8 @@ pub struct Settings {
     pub n3: Addresses,
     /// The first is the default. Those beyond what a [`NetworkIndex`] holds are not used.
     pub networks: Vec<Network>,
+    /// The host's addresses. A session outside the pools that would take one is refused.
+    pub host: Vec<IpAddr>,
     /// Who may speak PFCP. Anybody may if this is empty.
     pub peers: Vec<IpNet>,
     /// Flows by application id. An SMF's own definition of the same id comes first.
@@ -41,6 +43,7 @@ impl Default for Settings {
             n4: Vec::new(),
             n3: Addresses::default(),
             networks: Vec::new(),
+            host: Vec::new(),
             peers: Vec::new(),
             applications: HashMap::new(),
             recovery: SystemTime::now(),
@@ -85,6 +88,14 @@ impl Settings {
         let holds = |network: &Network| network.pools.iter().any(|pool| pool.contains(&address));
         self.find_network(|index, network| index == preferred && holds(network))
             .or_else(|| self.find_network(|_, network| holds(network)))
+    }
+
+    /// Whether a subscriber at this address would get traffic that is the host's. Within the pools
+    /// that is the operator's affair: a simulated handset may well be on this host.
+    pub(super) fn takes_from_host(&self, address: IpAddr) -> bool {
+        let owned = IpNet::new_assert(address, if address.is_ipv4() { 32 } else { 64 });
+        self.network_holding(address, 0).is_none()
+            && self.host.iter().any(|own| owned.contains(own))
     }
 
     pub(super) fn allows(&self, peer: IpAddr) -> bool {
