@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::Instance;
 use crate::config::Upf;
 use crate::functions::{Functions, Kind};
-use crate::host::{Family, Link, Route, Settings, Target, sysctl};
+use crate::host::{Family, Link, Links, Route, Settings, Target, sysctl};
 
 const STRICT_RP_FILTER: i32 = 1;
 const LOOSE_RP_FILTER: i32 = 2;
