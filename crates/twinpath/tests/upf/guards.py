@@ -82,8 +82,8 @@ def no_session_takes_an_address_of_the_host():
         for addresses in (["198.51.100.1"], [UE, "2001:db8:6::99"]):
             with contextlib.suppress(AssertionError):
                 Open5gs(smf, *addresses)
-            same(upf.sessions(), [])
+            same(upf.sessions()["total"], 0)
             assert "this host's" in str(upf.status()["upf"]["last_refusal"])
         # Merely being outside the pools is no fault.
         Open5gs(smf, "198.19.7.7")
-        same(len(upf.sessions()), 1)
+        same(upf.sessions()["total"], 1)

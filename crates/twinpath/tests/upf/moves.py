@@ -149,7 +149,8 @@ def a_buffer_waits_for_an_unresolved_base_station():
         session, bearer, server = attach()
         for _ in upf.placements():
             session.idle()
-            payloads = [b"%1200d" % n for n in range(400)]
+            # More than Linux keeps by default, and fewer than a veth takes at once.
+            payloads = [b"%1200d" % n for n in range(200)]
             for count, payload in enumerate(payloads, 1):
                 server.send(UE, payload)
                 if count % 100 == 0:
@@ -160,7 +161,7 @@ def a_buffer_waits_for_an_unresolved_base_station():
             ip("upf", f"neighbour flush to {bearer.gnb.address}")
             before = upf.status()["upf"]["counts"].get("buffer.released", 0)
             session.activate(bearer.gnb, 0x10)
-            until(lambda: upf.status()["upf"]["counts"].get("buffer.released") == before + 400)
+            until(lambda: upf.status()["upf"]["counts"].get("buffer.released") == before + 200)
             ignore_arp("0")
             for payload in payloads:
                 bearer.expect(payload)
