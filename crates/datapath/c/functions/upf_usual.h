@@ -65,8 +65,11 @@ tp_inline int upf_usual_admit(struct tp_ctx *ctx, const struct upf_rule *rule, u
 {
 	const u32 *indices = rule->first_usages;
 	struct upf_usage *first = NULL, *second = NULL;
-	struct upf_bucket *bucket;
+	struct upf_bucket *bucket = upf_buckets_at(ctx, rule->first_bucket);
 
+	/* BPF cannot prefetch, but a load lets this miss overlap with the URR's. */
+	if (!TP_PREFETCHES && bucket)
+		(void)tp_load(&bucket->due);
 	if (tp_likely(rule->urrs)) {
 		first = upf_usages_at(ctx, indices[0]);
 		if (tp_unlikely(!first || upf_is_near(first, length)))
@@ -80,7 +83,6 @@ tp_inline int upf_usual_admit(struct tp_ctx *ctx, const struct upf_rule *rule, u
 	if (tp_likely(rule->qers)) {
 		u64 now = tp_now_ns(ctx) << UPF_TICK_BITS;
 
-		bucket = upf_buckets_at(ctx, rule->first_bucket);
 		if (tp_unlikely(!bucket || !upf_pay(bucket, now, tp_settings(ctx)->burst, length)))
 			return UPF_UNUSUAL;
 	}

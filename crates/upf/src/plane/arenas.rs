@@ -96,9 +96,9 @@ impl Arenas {
             usage_rests: dataplane.array::<upf_usage_rest>(usages + SLACK)?.share(),
             arenas: [
                 Arena::new::<upf_rule>(dataplane, rules, 1)?,
-                Arena::new::<upf_filter>(dataplane, sessions * 3 / 2, 1)?,
+                Arena::new::<upf_filter>(dataplane, sessions, 1)?,
                 Arena::new::<upf_session>(dataplane, sessions, 1)?,
-                Arena::new::<upf_bucket>(dataplane, sessions * 2, 2)?,
+                Arena::new::<upf_bucket>(dataplane, sessions * 3 / 2, 2)?,
                 Arena::new::<upf_usage>(dataplane, usages, 1)?,
             ],
             grace: Grace::new(dataplane),
