@@ -196,7 +196,7 @@ fn pcapng_keeps_sections_and_interfaces_apart_even_in_a_slow_pipe() {
     struct Trickle<'a>(&'a [u8]);
     impl Read for Trickle<'_> {
         fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-            (&mut self.0).take(1).read(out)
+            Read::take(&mut self.0, 1).read(out)
         }
     }
     let (blocks, packets) = mixed_pcapng();

@@ -139,9 +139,9 @@ impl UmemOptions {
                 sockets: Mutex::default(),
             }),
         };
-        // SAFETY: each chunk of the new memory is named once.
         let frames = (0..len as u64)
             .step_by(size as usize)
+            // SAFETY: each chunk of the new memory is named once.
             .map(|at| unsafe { umem.blank(at) });
         let frames = frames.collect();
         Ok((umem, frames))
@@ -259,9 +259,10 @@ impl Umem {
     #[inline]
     pub(crate) unsafe fn blank(&self, address: u64) -> Frame {
         // SAFETY: the caller's promise.
+        let frame = unsafe { self.frame(address, 0) };
         Frame {
             offset: self.headroom() as u16,
-            ..unsafe { self.frame(address, 0) }
+            ..frame
         }
     }
 

@@ -30,10 +30,8 @@ fn link(program: &Program, ifindex: u32, hook: u32, flags: u32, what: &str) -> R
     };
     let program = program.as_fd().as_raw_fd();
     // SAFETY: the options are valid for the call.
-    own(
-        unsafe { bpf::bpf_link_create(program, ifindex as i32, hook, &options) },
-        || what.into(),
-    )
+    let result = unsafe { bpf::bpf_link_create(program, ifindex as i32, hook, &options) };
+    own(result, || what.into())
 }
 
 /// An XDP program on an interface.

@@ -54,10 +54,9 @@ pub(crate) fn create_map(
         ..
     } = *shape;
     // SAFETY: the name and the options are valid for the call.
-    own(
-        unsafe { bpf::bpf_map_create(kind, name.as_ptr(), 4, value_size, entries, &options) },
-        what,
-    )
+    let result =
+        unsafe { bpf::bpf_map_create(kind, name.as_ptr(), 4, value_size, entries, &options) };
+    own(result, what)
 }
 
 /// Stores a descriptor in a map of programs, sockets or maps.
