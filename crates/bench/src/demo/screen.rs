@@ -5,6 +5,9 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Context, Result, ensure};
+use twinpath_runtime::status::Engines;
+
+use crate::table::grouped;
 
 /// The values are ANSI's.
 #[derive(Clone, Copy)]
@@ -23,6 +26,21 @@ pub struct Check {
     pub holds: bool,
     /// The figures that decided it.
     pub evidence: String,
+}
+
+impl Check {
+    pub fn both_engines(engines: &Engines) -> Self {
+        let [kernel, user] = [engines.kernel, engines.user].map(|e| e.verdicts.forwarded);
+        Self {
+            claim: "both engines carried traffic",
+            holds: kernel > 0 && user > 0,
+            evidence: format!(
+                "forwarded: kernel {}, user {}",
+                grouped(kernel),
+                grouped(user)
+            ),
+        }
+    }
 }
 
 /// Nobody reads the output any more.

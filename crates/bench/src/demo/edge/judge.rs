@@ -28,21 +28,12 @@ impl Sample {
     /// For a sample taken once nothing is in flight. No check holds for want of traffic.
     pub fn checks(&self) -> [Check; 6] {
         let hosts = &self.hosts;
-        let [kernel, user] = [self.engines.kernel, self.engines.user].map(|e| e.verdicts.forwarded);
         let [a, b] = hosts.served;
         let (sent, echoed) = (hosts.datagrams_sent, hosts.datagrams_echoed);
         let (flood, hits) = (hosts.flood_sent, self.firewall_hits);
         let (leaked, kib) = (hosts.flood_at_backends, hosts.verified_bytes / 1024);
         [
-            Check {
-                claim: "both engines carried traffic",
-                holds: kernel > 0 && user > 0,
-                evidence: format!(
-                    "forwarded: kernel {}, user {}",
-                    grouped(kernel),
-                    grouped(user)
-                ),
-            },
+            Check::both_engines(&self.engines),
             Check {
                 claim: "both backends served",
                 holds: a > 0 && b > 0,

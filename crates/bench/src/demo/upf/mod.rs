@@ -291,18 +291,9 @@ impl Demo<'_> {
 
     fn judge_traffic(&self) -> Result<[Check; 2]> {
         let engines = self.instance.control.status(0)?.engines;
-        let [kernel, user] = [engines.kernel, engines.user].map(|e| e.verdicts.forwarded);
         let (sent, echoed) = (self.sent.uplink.packets, self.echoed);
         Ok([
-            Check {
-                claim: "both engines carried traffic",
-                holds: kernel > 0 && user > 0,
-                evidence: format!(
-                    "forwarded: kernel {}, user {}",
-                    grouped(kernel),
-                    grouped(user)
-                ),
-            },
+            Check::both_engines(&engines),
             Check {
                 claim: "every datagram came back",
                 holds: echoed == sent,
