@@ -1,0 +1,140 @@
+//! The command line: arguments in, text out.
+
+mod args;
+mod log;
+mod sessions;
+mod show;
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use serde::Serialize;
+use twinpath_bench::functions;
+use twinpath_runtime::config::{self, Config};
+use twinpath_runtime::control::Client;
+use twinpath_runtime::replay;
+
+use crate::args::{Args, BenchCommand, Command, OtherDemo, PlacementCommand, UpfCommand};
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    match execute(Args::parse().command) {
+        Ok(()) => ExitCode::SUCCESS,
+        // As under `| head`.
+        Err(error) if error.downcast_ref().is_some_and(is_broken_pipe) => ExitCode::FAILURE,
+        Err(error) => {
+            complain(twinpath_runtime::error_text(&error));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn is_broken_pipe(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::BrokenPipe
+}
+
+/// Writes to standard error, if there is one.
+fn complain(text: impl ToString) {
+    let _ = writeln!(io::stderr(), "{}", text.to_string().trim_end());
+}
+
+fn load(path: &Path) -> Result<Config> {
+    let loaded = config::load(path)?;
+    loaded.warnings.iter().for_each(complain);
+    Ok(loaded.config)
+}
+
+fn print_json(out: &mut impl Write, value: &impl Serialize) -> Result<()> {
+    Ok(writeln!(out, "{}", serde_json::to_string_pretty(value)?)?)
+}
+
+fn execute(command: Command) -> Result<()> {
+    let out = &mut io::stdout();
+    match command {
+        Command::Demo { other, seconds } => match other {
+            None => twinpath_bench::demo::edge(seconds)?,
+            Some(OtherDemo::Upf) => twinpath_bench::demo::upf()?,
+        },
+        Command::Run { file } => {
+            let config = load(&file.config)?;
+            log::start();
+            twinpath_runtime::run(config, &file.config)?;
+        }
+        Command::Check { file } => {
+            let functions = twinpath_runtime::check(load(&file.config)?)?;
+            writeln!(out, "{} is valid", file.config.display())?;
+            functions
+                .iter()
+                .try_for_each(|line| writeln!(out, "  {line}"))?;
+        }
+        Command::Replay {
+            file,
+            input,
+            output,
+            engine,
+            interface,
+            figures,
+        } => {
+            let options = replay::Options {
+                input: &input,
+                output: output.as_deref(),
+                engine: engine.into(),
+                interface: interface.as_deref(),
+                rules: figures.rules,
+            };
+            let report = replay::replay(load(&file.config)?, options)?;
+            if let Some(cut) = &report.cut_off {
+                complain(format!("warning: {}: {cut}", input.display()));
+            }
+            match figures.json {
+                true => print_json(out, &report)?,
+                false => show::replay(out, &report)?,
+            }
+        }
+        Command::Status { instance, figures } => {
+            let status = Client::new(&instance.name).status(figures.rules)?;
+            match figures.json {
+                true => print_json(out, &status)?,
+                false => show::status(out, &status)?,
+            }
+        }
+        Command::Reload { instance } => {
+            Client::new(&instance.name)
+                .reload()?
+                .iter()
+                .for_each(complain);
+            writeln!(out, "reloaded")?;
+        }
+        Command::Placement { instance, command } => {
+            let client = Client::new(&instance.name);
+            if let Some(PlacementCommand::Set { mode, interface }) = command {
+                client.set_placement(mode, interface.as_deref())?;
+            }
+            show::placement(out, &client.status(0)?.placed)?;
+        }
+        Command::Upf { instance, command } => {
+            let UpfCommand::Sessions { which, limit, json } = command;
+            sessions::list(out, &Client::new(&instance.name), which.into(), limit, json)?;
+        }
+        Command::Bench(BenchCommand::Functions {
+            only,
+            entries,
+            quick,
+            json,
+        }) => {
+            let options = functions::Options {
+                only,
+                entries,
+                quick,
+            };
+            match json {
+                true => print_json(out, &functions::run(&options, &mut io::sink())?)?,
+                false => drop(functions::run(&options, out)?),
+            }
+        }
+    }
+    Ok(())
+}
