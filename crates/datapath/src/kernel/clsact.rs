@@ -1,0 +1,182 @@
+//! Twinpath's egress filters on a kernel without TCX.
+//!
+//! A filter outlives its process, so its handle says all that the next one must know: that it is
+//! twinpath's, which of them it is, and whether twinpath made the qdisc.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd};
+
+use libbpf_rs::{TC_H_CLSACT, TC_H_MAJ_MASK, TC_H_MIN_EGRESS, TC_H_MIN_INGRESS, libbpf_sys as bpf};
+
+use super::{Program, TcOrder};
+use crate::error::check;
+use crate::{Error, Result};
+
+/// "twp", in the upper three bytes of a handle.
+const OURS: u32 = 0x7477_7000;
+const LATER: u32 = 1;
+const MADE_QDISC: u32 = 2;
+/// Filters of another kind cannot share a priority, so each of ours has several to try.
+const PRIORITIES: u32 = 8;
+
+/// Names one filter of a hook.
+#[derive(Clone, Copy)]
+struct Id {
+    priority: u32,
+    handle: u32,
+}
+
+impl Id {
+    fn is_ours(&self) -> bool {
+        self.handle & !(LATER | MADE_QDISC) == OURS
+    }
+
+    fn options(self) -> bpf::bpf_tc_opts {
+        bpf::bpf_tc_opts {
+            sz: size_of::<bpf::bpf_tc_opts>() as _,
+            priority: self.priority,
+            handle: self.handle,
+            ..Default::default()
+        }
+    }
+}
+
+fn hook(ifindex: u32, attach_point: bpf::bpf_tc_attach_point) -> bpf::bpf_tc_hook {
+    bpf::bpf_tc_hook {
+        sz: size_of::<bpf::bpf_tc_hook>() as _,
+        ifindex: ifindex as i32,
+        attach_point,
+        ..Default::default()
+    }
+}
+
+/// Everybody's filters on one side of the qdisc, which libbpf cannot list.
+fn list(ifindex: u32, side: u32) -> Result<Vec<Id>> {
+    let dump = || {
+        let kind = libc::SOCK_RAW | libc::SOCK_CLOEXEC;
+        // SAFETY: it takes no pointer.
+        let fd = unsafe { libc::socket(libc::AF_NETLINK, kind, libc::NETLINK_ROUTE) };
+        if fd < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is new.
+        let mut socket = unsafe { File::from_raw_fd(fd) };
+        // A `struct nlmsghdr` and a `struct tcmsg`, as words. The answers begin likewise.
+        let flags = (libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u32;
+        let what = u32::from(libc::RTM_GETTFILTER) | flags << 16;
+        let parent = TC_H_CLSACT & TC_H_MAJ_MASK | side;
+        let request = [36, what, 0, 0, 0, ifindex, 0, parent, 0];
+        socket.write_all(bytemuck::bytes_of(&request))?;
+        let (mut found, mut buffer) = (Vec::new(), vec![0u32; 8192]);
+        loop {
+            let length = socket.read(bytemuck::cast_slice_mut(&mut buffer))?;
+            let mut rest = &buffer[..length.div_ceil(4)];
+            while let [length, what, _, _, first, ..] = *rest {
+                match i32::from(what as u16) {
+                    libc::NLMSG_DONE => return Ok(found),
+                    libc::NLMSG_ERROR => return Err(io::Error::from_raw_os_error(-(first as i32))),
+                    _ => found.push(Id {
+                        priority: rest[8] >> 16,
+                        handle: rest[6],
+                    }),
+                }
+                rest = &rest[length.div_ceil(4) as usize..];
+            }
+        }
+    };
+    dump().map_err(|cause| Error::System {
+        what: "list the interface's TC filters".into(),
+        cause,
+    })
+}
+
+/// Removed when it is dropped.
+pub(super) struct Filter {
+    ifindex: u32,
+    id: Id,
+}
+
+impl Filter {
+    pub fn attach(program: &Program, ifindex: u32, order: TcOrder) -> Result<Self> {
+        let later = u32::from(order == TcOrder::Later);
+        let mut ours = list(ifindex, TC_H_MIN_EGRESS)?;
+        ours.retain(Id::is_ours);
+        if let Some(&id) = ours.iter().find(|id| id.handle & LATER == later) {
+            put(program, ifindex, id)?;
+            return Ok(Self { ifindex, id });
+        }
+        let mut qdisc = hook(ifindex, bpf::BPF_TC_EGRESS);
+        // SAFETY: the hook is valid for the call.
+        let made = match unsafe { bpf::bpf_tc_hook_create(&mut qdisc) } {
+            result if result == -libc::EEXIST => ours.iter().any(|id| id.handle & MADE_QDISC != 0),
+            result => {
+                let what = "add a clsact qdisc (it needs the module sch_ingress)";
+                check(result, || what.into()).map(|_| true)?
+            }
+        };
+        let mut filter = Self {
+            ifindex,
+            id: Id {
+                priority: 1 + later * PRIORITIES,
+                handle: OURS | later | if made { MADE_QDISC } else { 0 },
+            },
+        };
+        while let Err(error) = put(program, ifindex, filter.id) {
+            if error.errno() != Some(libc::EINVAL) || filter.id.priority % PRIORITIES == 0 {
+                return Err(error);
+            }
+            filter.id.priority += 1;
+        }
+        // An `ingress` qdisc takes a filter for either side, and runs it on what arrives.
+        if list(ifindex, TC_H_MIN_INGRESS)?.iter().any(Id::is_ours) {
+            return Err(Error::System {
+                what: "attach a filter at TC egress".into(),
+                cause: io::Error::other(
+                    "the interface has an `ingress` qdisc\n\
+                     help: put a `clsact` qdisc in its place, which takes the same filters",
+                ),
+            });
+        }
+        Ok(filter)
+    }
+
+    pub fn replace(&self, program: &Program) -> Result<()> {
+        put(program, self.ifindex, self.id)
+    }
+
+    pub fn remove_stale(ifindex: u32) -> Result<()> {
+        for id in list(ifindex, TC_H_MIN_EGRESS)? {
+            if id.is_ours() {
+                drop(Self { ifindex, id });
+            }
+        }
+        Ok(())
+    }
+}
+
+fn put(program: &Program, ifindex: u32, id: Id) -> Result<()> {
+    let mut options = bpf::bpf_tc_opts {
+        prog_fd: program.as_fd().as_raw_fd(),
+        flags: bpf::BPF_TC_F_REPLACE,
+        ..id.options()
+    };
+    // SAFETY: the hook and the options are valid for the call.
+    let result = unsafe { bpf::bpf_tc_attach(&hook(ifindex, bpf::BPF_TC_EGRESS), &mut options) };
+    let what = "attach a filter at TC egress (it needs the module cls_bpf)";
+    check(result, || what.into()).map(drop)
+}
+
+impl Drop for Filter {
+    /// It fails only if the interface has gone, and the filter with it.
+    fn drop(&mut self) {
+        // SAFETY: the hook and the options are valid for the call.
+        unsafe { bpf::bpf_tc_detach(&hook(self.ifindex, bpf::BPF_TC_EGRESS), &self.id.options()) };
+        let unused = |side| list(self.ifindex, side).is_ok_and(|filters| filters.is_empty());
+        if self.id.handle & MADE_QDISC != 0 && unused(TC_H_MIN_EGRESS) && unused(TC_H_MIN_INGRESS) {
+            let mut qdisc = hook(self.ifindex, bpf::BPF_TC_INGRESS | bpf::BPF_TC_EGRESS);
+            // SAFETY: the hook is valid for the call.
+            unsafe { bpf::bpf_tc_hook_destroy(&mut qdisc) };
+        }
+    }
+}
