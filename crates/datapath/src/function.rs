@@ -7,6 +7,7 @@ use bytemuck::Pod;
 
 use crate::entry::{self, tp_function, tp_instance};
 use crate::layout::{self, tp_counters};
+use crate::made::{Made, intern};
 use crate::punt::Bell;
 use crate::{Array, Dataplane, Result};
 
@@ -93,6 +94,8 @@ pub enum MacswapAction {
 #[derive(Clone)]
 pub struct Instance {
     pub(crate) function: &'static Function,
+    /// A function that was made at run time, which then runs in the place of `function`.
+    pub(crate) made: Option<Arc<Made>>,
     pub(crate) settings: Arc<[u64]>,
     /// In the order of the function's slots, which begin with the counters.
     pub(crate) arrays: Vec<(&'static str, Array)>,
@@ -140,6 +143,7 @@ impl Instance {
         let settings = words.map(bytemuck::pod_read_unaligned::<u64>).collect();
         Ok(Self {
             function,
+            made: None,
             settings,
             arrays,
             ports,
@@ -153,6 +157,25 @@ impl Instance {
         settings: &S,
     ) -> Result<Self> {
         Self::new(dataplane, function, settings, Vec::<(&str, Array)>::new())
+    }
+
+    /// An instance of a function that was made at run time. `arrays` follow its counters.
+    #[allow(dead_code)]
+    pub(crate) fn made(
+        dataplane: &Dataplane,
+        made: Arc<Made>,
+        settings: &[u64],
+        arrays: impl IntoIterator<Item = (String, Array)>,
+    ) -> Result<Self> {
+        let mut instance = Self::without_arrays(dataplane, &NOTHING, &())?;
+        let arrays = arrays.into_iter();
+        instance
+            .arrays
+            .extend(arrays.map(|(name, array)| (intern(&name), array)));
+        assert!(instance.arrays.len() <= layout::TP_MAX_ARRAYS as usize);
+        instance.settings = settings.into();
+        instance.made = Some(made);
+        Ok(instance)
     }
 
     /// An instance of `router`.
@@ -176,7 +199,12 @@ impl Instance {
     /// Counts on from where the instance that this one replaces has got to, if it is of the same
     /// function.
     pub fn succeeding(mut self, old: &Self) -> Self {
-        if std::ptr::eq(self.function, old.function) && self.ports == old.ports {
+        let same = match (&self.made, &old.made) {
+            (None, None) => std::ptr::eq(self.function, old.function),
+            (Some(new), Some(old)) => new.counters.starts_with(&old.counters),
+            _ => false,
+        };
+        if same && self.ports == old.ports {
             self.arrays[0] = old.arrays[0].clone();
         }
         self
@@ -188,16 +216,22 @@ impl Instance {
         let rows = (usize::from(port)..array.count()).step_by(self.ports);
         let rows: Vec<tp_counters> = rows.map(|row| array.read(row)).collect();
         let named = (0..layout::TP_MAX_COUNTERS as usize).filter_map(|at| {
-            // SAFETY: `counters` points to a constant array of this length.
-            let info = unsafe { &*(self.function.native)().counters.add(at) };
+            let (name, drops) = self.counter_info(at)?;
             let value = rows.iter().map(|row| row.value[at]).sum();
-            Some(Counter {
-                name: static_str(info.name)?,
-                drops: info.drops,
-                value,
-            })
+            Some(Counter { name, drops, value })
         });
         named.collect()
+    }
+
+    /// The name of a counter that is in use, and whether it is a reason for drops.
+    fn counter_info(&self, at: usize) -> Option<(&'static str, bool)> {
+        if let Some(made) = &self.made {
+            return *made.counters.get(at)?;
+        }
+        assert!(at < layout::TP_MAX_COUNTERS as usize);
+        // SAFETY: `counters` points to a constant array of that length.
+        let info = unsafe { &*(self.function.native)().counters.add(at) };
+        Some((static_str(info.name)?, info.drops))
     }
 
     /// The memory that its arrays take.
@@ -209,7 +243,10 @@ impl Instance {
     pub(crate) fn native(&self) -> tp_instance {
         // SAFETY: all zeroes is null pointers and empty spans.
         let mut native: tp_instance = unsafe { std::mem::zeroed() };
-        native.function = (self.function.native)();
+        native.function = match &self.made {
+            Some(made) => made.native(),
+            None => (self.function.native)(),
+        };
         native.settings = self.settings.as_ptr().cast();
         for (span, (_, array)) in native.arrays.iter_mut().zip(&self.arrays) {
             *span = array.span();

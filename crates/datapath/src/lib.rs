@@ -15,6 +15,8 @@ mod flow;
 mod function;
 mod grace;
 pub mod kernel;
+#[allow(dead_code)]
+mod made;
 mod offline;
 mod punt;
 mod table;
