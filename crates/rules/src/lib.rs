@@ -3,6 +3,7 @@
 pub mod balancer;
 pub mod diagnostic;
 pub mod firewall;
+pub mod health;
 pub mod load;
 pub mod maglev;
 mod parse;

@@ -111,6 +111,7 @@ mod tests {
         let backend = |(index, &weight): (usize, &u16)| Backend {
             address: ([198, 18, (index >> 8) as u8, index as u8], 8080).into(),
             weight,
+            drain: false,
         };
         weights.iter().enumerate().map(backend).collect()
     }

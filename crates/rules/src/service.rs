@@ -1,8 +1,11 @@
 //! A load-balanced service as a value.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
+use crate::balancer::Member;
+use crate::health::Check;
 use crate::rule::{TCP, UDP};
 
 /// The transport protocol of a service.
@@ -33,10 +36,48 @@ impl fmt::Display for Protocol {
 /// A server behind a service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Backend {
-    /// Of the service's IP version.
+    /// Of the service's IP version, unless packets are wrapped.
     pub address: SocketAddr,
     /// Its share of new flows, relative to the other backends. With 0 it takes none.
     pub weight: u16,
+    /// It takes no new flows, whatever its weight.
+    pub drain: bool,
+}
+
+impl Backend {
+    /// One of the weight 1.
+    pub fn new(address: SocketAddr) -> Self {
+        Self {
+            address,
+            weight: 1,
+            drain: false,
+        }
+    }
+
+    /// Whether its configuration lets it take new flows.
+    pub fn is_willing(&self) -> bool {
+        self.weight > 0 && !self.drain
+    }
+}
+
+/// How packets get to a backend, and replies back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// The destination is translated.
+    Dnat,
+    /// So is the source, which brings replies back whatever the backend's routes.
+    Snat,
+    /// Packets are wrapped in IP, and replies go straight to the client.
+    Dsr,
+}
+
+/// What a backend is chosen by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Affinity {
+    /// The whole flow.
+    None,
+    /// The client's address.
+    Client,
 }
 
 /// An address that clients connect to, and the servers that answer for it.
@@ -48,4 +89,33 @@ pub struct Service {
     pub protocol: Protocol,
     /// No address appears twice. May be empty.
     pub backends: Vec<Backend>,
+    /// How packets reach them.
+    pub mode: Mode,
+    /// What backends see packets come from; some of each of their IP versions, unless the mode is
+    /// [`Mode::Dnat`].
+    pub sources: Vec<IpAddr>,
+    /// What they are chosen by.
+    pub affinity: Affinity,
+    /// How they are probed.
+    pub health: Option<Arc<Check>>,
+}
+
+impl Service {
+    /// One with every default.
+    pub fn new(address: SocketAddr, protocol: Protocol, backends: Vec<Backend>) -> Self {
+        Self {
+            address,
+            protocol,
+            backends,
+            mode: Mode::Dnat,
+            sources: Vec::new(),
+            affinity: Affinity::None,
+            health: None,
+        }
+    }
+
+    /// Names one of its backends among those of all services.
+    pub fn member(&self, backend: &Backend) -> Member {
+        (self.protocol.number(), self.address, backend.address)
+    }
 }

@@ -125,6 +125,7 @@ fn assert_is_full(config: &Config) {
     let backends = backends.map(|(address, weight)| Backend {
         address: address.parse().unwrap(),
         weight,
+        drain: false,
     });
     assert_eq!(web.services[0].backends, backends);
 }

@@ -31,15 +31,8 @@ pub(super) fn sessions(bench: &mut Bench<'_>, name: &'static str, entries: usize
     let first_backend = FIRST_BACKEND.ip().to_bits();
     let backends = (first_backend..)
         .take(BACKENDS.into())
-        .map(|address| Backend {
-            address: SocketAddrV4::new(address.into(), FIRST_BACKEND.port()).into(),
-            weight: 1,
-        });
-    let service = Service {
-        address: SERVICE.into(),
-        protocol: Protocol::Udp,
-        backends: backends.collect(),
-    };
+        .map(|address| Backend::new((Ipv4Addr::from(address), FIRST_BACKEND.port()).into()));
+    let service = Service::new(SERVICE.into(), Protocol::Udp, backends.collect());
     let sessions = bench.dataplane.session_table(entries as u32)?;
     let timeouts = Timeouts { tcp: 600, udp: 600 };
     let balancer = Balancer::compile(&bench.dataplane, &[service], timeouts, sessions)?;

@@ -98,16 +98,12 @@ pub fn ifindex(port: u16) -> u32 {
 
 /// The service that `request` is for.
 pub fn service(request: Flow, backends: impl IntoIterator<Item = SocketAddr>) -> Service {
-    let backend = |address| Backend { address, weight: 1 };
-    Service {
-        address: request.dst,
-        protocol: if request.protocol == TCP {
-            Protocol::Tcp
-        } else {
-            Protocol::Udp
-        },
-        backends: backends.into_iter().map(backend).collect(),
-    }
+    let protocol = match request.protocol {
+        TCP => Protocol::Tcp,
+        _ => Protocol::Udp,
+    };
+    let backends = backends.into_iter().map(Backend::new).collect();
+    Service::new(request.dst, protocol, backends)
 }
 
 /// The first service, of each kind, with these hosts of [`BACKENDS`].

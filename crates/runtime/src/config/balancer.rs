@@ -80,11 +80,7 @@ fn service(
             "list one in `backends`, with a weight of 1 or more",
         );
     }
-    Some(Service {
-        address,
-        protocol,
-        backends,
-    })
+    Some(Service::new(address, protocol, backends))
 }
 
 fn backends(
@@ -134,6 +130,7 @@ fn backend(walker: &mut Walker, item: Item, service_port: u16) -> Option<Backend
     Some(Backend {
         address: address(walker, address_item, Some(service_port))?,
         weight: weight.unwrap_or(1) as u16,
+        drain: false,
     })
 }
 
