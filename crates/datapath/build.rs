@@ -16,6 +16,9 @@ const STAGES: [(&str, &str, bool); 8] = [
     ("upf", "functions/upf.c", true),
 ];
 
+/// The stages that have an `outbound` step, and so a program for TC.
+const OUTBOUND: [&str; 2] = ["balancer", "firewall"];
+
 fn main() {
     println!("cargo::rerun-if-changed=c");
     println!("cargo::rerun-if-env-changed=CLANG");
@@ -36,6 +39,9 @@ fn main() {
     for (name, source, is_program) in STAGES {
         let mut builds = vec![native(name, "engines/native.c")];
         builds.extend(is_program.then(|| bpf(&out, name, "engines/xdp.c")));
+        if OUTBOUND.contains(&name) {
+            builds.push(bpf(&out, &format!("{name}.tc"), "engines/tc.c"));
+        }
         for mut build in builds {
             build.arg(format!("-DTP_SOURCE=\"../{source}\""));
             build.arg(format!("-DTP_SYMBOL=tp_function_{name}"));

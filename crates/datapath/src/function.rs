@@ -15,6 +15,8 @@ use crate::{Array, Dataplane, Result};
 pub struct Function {
     pub(crate) name: &'static str,
     pub(crate) object: &'static [u8],
+    /// The build for TC, if it has an `outbound` step.
+    pub(crate) outbound: Option<&'static [u8]>,
     native: fn() -> &'static tp_function,
 }
 
@@ -26,10 +28,22 @@ macro_rules! function {
             include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".bpf.o"))
         )
     };
+    ($name:literal, $symbol:ident, outbound) => {
+        Function {
+            outbound: Some(include_bytes!(concat!(
+                env!("OUT_DIR"),
+                "/",
+                $name,
+                ".tc.bpf.o"
+            ))),
+            ..function!($name, $symbol)
+        }
+    };
     ($name:literal, $symbol:ident, $object:expr) => {
         Function {
             name: $name,
             object: $object,
+            outbound: None,
             // SAFETY: the C defines the symbol as a constant.
             native: || unsafe { &entry::$symbol },
         }
@@ -37,9 +51,9 @@ macro_rules! function {
 }
 
 /// The load balancer.
-pub static BALANCER: Function = function!("balancer", tp_function_balancer);
+pub static BALANCER: Function = function!("balancer", tp_function_balancer, outbound);
 /// The firewall.
-pub static FIREWALL: Function = function!("firewall", tp_function_firewall);
+pub static FIREWALL: Function = function!("firewall", tp_function_firewall, outbound);
 /// The user plane function.
 pub static UPF: Function = function!("upf", tp_function_upf);
 static MACSWAP: Function = function!("macswap", tp_function_macswap);
@@ -232,6 +246,11 @@ impl Instance {
         // SAFETY: `counters` points to a constant array of that length.
         let info = unsafe { &*(self.function.native)().counters.add(at) };
         Some((static_str(info.name)?, info.drops))
+    }
+
+    /// Whether its function has a step for what Linux sends.
+    pub fn has_outbound(&self) -> bool {
+        self.function.outbound.is_some()
     }
 
     /// The memory that its arrays take.

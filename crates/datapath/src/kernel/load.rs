@@ -130,6 +130,19 @@ pub(super) fn stage(
     stage: &tp_stage,
     more_maps: &[(&str, BorrowedFd<'_>)],
 ) -> Result<Program> {
+    let object = instance.function.object;
+    stage_of(dataplane, instance, object, entry, stage, more_maps)
+}
+
+/// Likewise, from any build of its function.
+pub(super) fn stage_of(
+    dataplane: &Dataplane,
+    instance: &Instance,
+    object: &[u8],
+    entry: &str,
+    stage: &tp_stage,
+    more_maps: &[(&str, BorrowedFd<'_>)],
+) -> Result<Program> {
     let fragments: Vec<_> = dataplane.fragments.arrays("tp_fragments").collect();
     let mut maps = vec![("tp_lanes", dataplane.lanes.fd())];
     maps.extend(
@@ -150,6 +163,5 @@ pub(super) fn stage(
         (".rodata.stage", bytemuck::bytes_of(stage)),
         (".rodata.settings", bytemuck::cast_slice(&instance.settings)),
     ];
-    let function = instance.function;
-    Program::load(function.name, function.object, entry, &constants, &maps)
+    Program::load(instance.function.name, object, entry, &constants, &maps)
 }

@@ -31,7 +31,9 @@
  */
 #pragma once
 
-#ifdef __bpf__
+#if defined(TP_AT_TC)
+#include "platform/tc.h"
+#elif defined(__bpf__)
 #include "platform/xdp.h"
 #else
 #include "platform/native.h"
@@ -56,6 +58,11 @@ struct tp_steps {
 	/* Optional: whether the settings leave a round any work. Asked once a batch. */
 	bool (*needs_round)(struct tp_ctx *ctx, u32 round);
 	enum tp_verdict (*act)(struct tp_ctx *ctx);
+	/* Optional. Sees what Linux sends out of a port whose chain names the function, in the
+	 * kernel whatever the placement, with the chain in reverse and without `find`. That includes
+	 * what the chain left to Linux to forward. The frame may end after the headers, may stand
+	 * for many segments, and cannot change its size. Gives TP_NEXT or TP_DROP. */
+	enum tp_verdict (*outbound)(struct tp_ctx *ctx);
 };
 
 #define TP_FUNCTION(...) static const struct tp_steps tp_steps = { __VA_ARGS__ }
