@@ -44,6 +44,8 @@ pub struct Totals {
     pub passed: u64,
     /// Rewritten or routed.
     pub forwarded: u64,
+    /// The part of `forwarded` that went to Linux.
+    pub delivered: u64,
     /// The part of `dropped` that no function is behind, by reason.
     pub faults: Vec<(&'static str, u64)>,
 }
@@ -237,6 +239,7 @@ impl Dataplane {
             dropped: sum(&|t| t.dropped),
             passed: sum(&|t| t.passed),
             forwarded: sum(&|t| t.forwarded),
+            delivered: sum(&|t| t.delivered),
             faults: malformed.into_iter().chain([gone]).collect(),
         }
     }

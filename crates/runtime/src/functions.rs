@@ -32,6 +32,15 @@ pub(crate) struct Function {
     pub kind: Kind,
 }
 
+impl Function {
+    pub fn firewall(&self) -> Option<&Arc<Firewall>> {
+        match &self.kind {
+            Kind::Firewall { rules, .. } => Some(rules),
+            _ => None,
+        }
+    }
+}
+
 /// By name.
 #[derive(Default)]
 pub(crate) struct Functions(BTreeMap<String, Function>);

@@ -2,17 +2,20 @@
 //!
 //! This crate is a part of the `twinpath` program, and no interface for others.
 
+mod classes;
 pub mod config;
 pub mod control;
 mod functions;
 mod host;
 mod instance;
+mod mix;
 pub mod pcap;
 mod ports;
 pub mod replay;
 mod routing;
 pub mod status;
 pub mod upf;
+mod watch;
 mod workers;
 
 pub use functions::check;

@@ -2,11 +2,14 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use tracing::{info, warn};
-use twinpath_datapath::kernel::{self, XdpFeatures, XdpLink, XdpMode};
-use twinpath_datapath::{Dataplane, Engine, Instance, PortOptions};
+use twinpath_datapath::kernel::{self, Dispatch, XdpFeatures, XdpLink, XdpMode};
+use twinpath_datapath::{Dataplane, Instance, PortOptions};
 
+use crate::classes::Classes;
 use crate::config::{self, Placement};
 use crate::host::{Link, LinkKind, Links};
+use crate::mix::Mix;
+use crate::watch::Watch;
 
 /// Finds the configured interfaces, and refuses those that cannot be ports.
 pub(crate) fn resolve(links: &Links, interfaces: &[config::Interface]) -> Result<Vec<Link>> {
@@ -39,7 +42,15 @@ pub(crate) struct Port {
     pub options: PortOptions,
     /// What was asked for.
     pub placement: Placement,
-    pub active: Engine,
+    /// What holds, which is never `auto`.
+    pub active: Placement,
+    /// What that comes to in XDP.
+    pub dispatch: Dispatch,
+    /// The workers leave out its first function, which XDP runs.
+    pub skips_first: bool,
+    pub classes: Classes,
+    pub mix: Mix,
+    pub watch: Watch,
     /// Whether its sockets get zero-copy, once that is known.
     pub zero_copy: Option<bool>,
 }
@@ -87,7 +98,12 @@ impl Port {
             queues: link.rx_queues,
             options,
             placement: Placement::Kernel,
-            active: Engine::Kernel,
+            active: Placement::Kernel,
+            dispatch: Dispatch::Kernel,
+            skips_first: false,
+            classes: Classes::default(),
+            mix: Mix::new(),
+            watch: Watch::default(),
             zero_copy,
         })
     }

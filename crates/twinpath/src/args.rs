@@ -100,7 +100,7 @@ pub enum OtherDemo {
 pub enum PlacementCommand {
     /// Move the chains under live traffic; returns when the placement holds
     Set {
-        /// kernel, user or auto
+        /// kernel, user, hybrid, split or auto
         mode: Placement,
         /// Move only this interface's chain
         #[arg(long, value_name = "NAME")]

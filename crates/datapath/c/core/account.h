@@ -27,10 +27,12 @@ tp_inline void tp_account(struct tp_totals *totals, const struct tp_packet *pack
 {
 	if (verdict == TP_DROP || packet->headers.flags & TP_REPLACED)
 		totals->dropped++;
-	else if (verdict == TP_NEXT && !(packet->headers.flags & TP_REWRITTEN))
-		totals->passed++;
-	else
+	else if (verdict != TP_NEXT)
 		totals->forwarded++;
+	else if (packet->headers.flags & TP_REWRITTEN)
+		totals->forwarded++, totals->delivered++;
+	else
+		totals->passed++;
 }
 
 tp_inline void tp_account_fault(struct tp_totals *totals, u64 fault)

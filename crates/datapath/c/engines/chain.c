@@ -34,4 +34,5 @@ void tp_run_chain(struct tp_batch *batch, u32 count, const struct tp_instance *s
 	totals->dropped += sum.dropped;
 	totals->passed += sum.passed;
 	totals->forwarded += sum.forwarded;
+	totals->delivered += sum.delivered;
 }

@@ -9,13 +9,12 @@
 #include TP_SOURCE
 
 #include "../core/account.h"
+#include "../core/dispatch.h"
 #include "../core/ingress.h"
 
 char tp_license[] TP_SECTION("license") = "Dual MIT/GPL";
 
-volatile struct tp_port_state tp_port_state TP_SECTION(".data.port");
-
-TP_MAP(tp_sockets, BPF_MAP_TYPE_XSKMAP, 4);
+TP_MAP(tp_hot, BPF_MAP_TYPE_PROG_ARRAY, 4);
 TP_MAP(tp_next, BPF_MAP_TYPE_PROG_ARRAY, 4);
 TP_MAP(tp_egress, BPF_MAP_TYPE_PROG_ARRAY, 4);
 TP_MAP(tp_afresh, BPF_MAP_TYPE_CPUMAP, 4);
@@ -44,13 +43,15 @@ tp_inline int tp_finish(struct tp_ctx *ctx, enum tp_verdict verdict)
 	}
 }
 
-tp_inline int tp_run(struct tp_ctx *ctx)
+tp_inline enum tp_verdict tp_run(struct tp_ctx *ctx)
 {
-	enum tp_verdict verdict;
-
 	if (tp_steps.find)
 		tp_steps.find(ctx);
-	verdict = tp_steps.act(ctx);
+	return tp_steps.act(ctx);
+}
+
+tp_inline int tp_go_on(struct tp_ctx *ctx, enum tp_verdict verdict)
+{
 #ifdef TP_IS_EGRESS
 	return tp_finish(ctx, verdict);
 #else
@@ -69,7 +70,7 @@ TP_SECTION("xdp") int tp_link(struct xdp_md *md)
 {
 	struct tp_ctx ctx;
 
-	return tp_enter(&ctx, md) ? tp_run(&ctx) : XDP_ABORTED;
+	return tp_enter(&ctx, md) ? tp_go_on(&ctx, tp_run(&ctx)) : XDP_ABORTED;
 }
 
 #ifndef TP_IS_EGRESS
@@ -82,45 +83,83 @@ tp_inline bool tp_was_reinjected(struct tp_ctx *ctx, u32 length)
 	       tp_trim(ctx, length - sizeof(*mark));
 }
 
-/* False if the queue has no socket, or the frame does not fit one. */
-tp_inline bool tp_to_socket(struct tp_ctx *ctx)
+/* False if the frame is malformed, which it counts. */
+tp_inline bool tp_admit(struct tp_ctx *ctx)
 {
-	return tp_length(ctx) <= tp_stage(ctx)->socket_frame_max &&
-	       bpf_redirect_map(&tp_sockets, ctx->md->rx_queue_index, XDP_PASS) == XDP_REDIRECT;
-}
-
-TP_SECTION("xdp") int tp_head(struct xdp_md *md)
-{
-	struct tp_ctx ctx = { .md = md };
-	u32 flags = tp_stage(&ctx)->flags, missing = 0;
+	u32 flags = tp_stage(ctx)->flags, missing = 0;
 	enum tp_fault fault;
 
-	if (flags & TP_STAGE_GENERIC && tp_was_reinjected(&ctx, tp_length(&ctx)))
-		return XDP_PASS;
-	if (tp_port_state.placement == TP_IN_USER && tp_to_socket(&ctx))
-		return XDP_REDIRECT;
-	if (!tp_enter(&ctx, md))
-		return XDP_ABORTED;
-	ctx.packet->port = tp_stage(&ctx)->port;
+	ctx->packet->port = tp_stage(ctx)->port;
 	if (flags & TP_STAGE_REPLAY) {
-		ctx.packet->now_ns = tp_port_state.replay_now_ns;
+		ctx->packet->now_ns = tp_port_state.replay_now_ns;
 		missing = tp_port_state.replay_missing;
 	} else {
-		ctx.packet->from_veth = flags & TP_STAGE_VETH;
+		ctx->packet->from_veth = flags & TP_STAGE_VETH;
 	}
-	fault = tp_ingress(&ctx, tp_length(&ctx) + missing);
+	fault = tp_ingress(ctx, tp_length(ctx) + missing);
 	if (tp_unlikely(fault)) {
-		tp_account_fault(tp_totals(ctx.lane, ctx.packet), fault);
-		return tp_finish(&ctx, TP_DROP);
+		tp_account_fault(tp_totals(ctx->lane, ctx->packet), fault);
+		return false;
 	}
 	/* From here the verifier need not know how the frame was parsed. */
 	tp_barrier();
-	/* A fragment must not overtake the first of its packet, which has the ports. */
-	if (tp_unlikely(tp_port_state.placement == TP_LEAVING_USER) &&
-	    tp_headers(&ctx)->flags & TP_LATER_FRAGMENT && !tp_flow(&ctx)->known &&
-	    tp_to_socket(&ctx))
+	return true;
+}
+
+/* The first fragment of a packet has its ports, and may be waiting in the ring. */
+tp_inline bool tp_follows_its_first(struct tp_ctx *ctx)
+{
+	return tp_unlikely(tp_headers(ctx)->flags & TP_LATER_FRAGMENT) && !tp_flow(ctx)->known &&
+	       tp_port_state.dispatch & (TP_TO_USER | TP_DRAINING) && tp_insist(ctx);
+}
+
+#ifdef TP_HOISTS
+/* The hottest drop rules, before the sockets. The head has found the worker ready. */
+TP_SECTION("xdp") int tp_sieve(struct xdp_md *md)
+{
+	struct tp_queue *queue;
+	struct tp_ctx ctx;
+
+	if (!tp_enter(&ctx, md))
+		return XDP_ABORTED;
+	if (tp_admit(&ctx) && tp_run(&ctx) == TP_NEXT) {
+		queue = tp_queue(&ctx);
+		if (queue && tp_enqueue(&ctx, queue))
+			return XDP_REDIRECT;
+		tp_totals(ctx.lane, ctx.packet)->chain_gone++;
+	}
+	return tp_finish(&ctx, TP_DROP);
+}
+#endif
+
+TP_SECTION("xdp") int tp_head(struct xdp_md *md)
+{
+	u32 dispatch = tp_port_state.dispatch;
+	struct tp_ctx ctx = { .md = md };
+	enum tp_verdict verdict;
+	struct tp_queue *queue;
+
+	if (tp_stage(&ctx)->flags & TP_STAGE_GENERIC && tp_was_reinjected(&ctx, tp_length(&ctx)))
+		return XDP_PASS;
+	if (dispatch & TP_TO_USER && (queue = tp_select(&ctx, dispatch))) {
+		if (dispatch & TP_SIEVED && tp_has_socket(&ctx))
+			TP_JUMP(md, tp_hot);
+		if (tp_enqueue(&ctx, queue))
+			return XDP_REDIRECT;
+	}
+	if (!tp_enter(&ctx, md))
+		return XDP_ABORTED;
+	if (!tp_admit(&ctx))
+		return tp_finish(&ctx, TP_DROP);
+	if (tp_follows_its_first(&ctx))
 		return XDP_REDIRECT;
 	tp_barrier();
-	return tp_run(&ctx);
+	verdict = tp_run(&ctx);
+#ifdef TP_HOISTS
+	if (verdict == TP_NEXT && tp_port_state.dispatch & TP_AFTER_FIRST &&
+	    (queue = tp_select(&ctx, 0)) && tp_enqueue(&ctx, queue))
+		return XDP_REDIRECT;
+#endif
+	return tp_go_on(&ctx, verdict);
 }
 #endif

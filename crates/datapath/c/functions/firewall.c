@@ -7,6 +7,9 @@
 
 #include "firewall_layout.h"
 
+/* It changes no packet, so at the head of a chain it can stay in XDP while the rest moves. */
+#define TP_HOISTS
+
 TP_SETTINGS(struct fw_settings);
 
 #include "firewall_exact.h"
@@ -22,6 +25,7 @@ TP_COUNTERS([FW_BY_RULE] = TP_DROPS("rule"), [FW_BY_DEFAULT] = TP_DROPS("default
 TP_ARRAY(fw_sources, struct tp_trie_slot);
 TP_ARRAY(fw_destinations, struct tp_trie_slot);
 TP_ARRAY(fw_hits, u64);
+TP_ARRAY(fw_noticed, u64);
 
 /* Neighbour discovery, from router solicitation to redirect: RFC 4861 4. */
 #define FW_ND_FIRST 133
@@ -185,12 +189,30 @@ tp_inline u32 fw_search_ranked(struct tp_ctx *ctx, u32 best)
 	return tp_settings(ctx)->best_tree < best ? (u32)fw_search_trees(ctx, best) : best;
 }
 
+/* Whether the user engine should tell the control code of a rule that has had so many hits. */
+tp_inline bool fw_is_due(u32 verdict, u64 hits)
+{
+	return tp_unlikely(hits % FW_NOTICE_EVERY == FW_NOTICE_EVERY - 1) && verdict & FW_DROPS;
+}
+
+/* The busier a rule, the likelier it is to be the last one in its slot. */
+tp_inline void fw_notice(struct tp_ctx *ctx, enum fw_structure structure, u64 place)
+{
+	u64 spot = place << FW_SPOT_SHIFT | structure;
+	u64 *slot = fw_noticed_at(ctx, tp_hash_range(spot * FW_SLOT_MIXER, FW_NOTICED_SLOTS));
+
+	if (slot && tp_load(slot) != spot)
+		tp_store(slot, spot);
+}
+
 tp_inline void fw_count_ranked(struct tp_ctx *ctx, u32 verdict)
 {
 	u64 *hits = fw_counter(ctx, verdict);
 
 	if (tp_unlikely(!hits))
 		return;
+	if (TP_PREFETCHES && fw_is_due(verdict, tp_load(hits)))
+		fw_notice(ctx, FW_IN_RANKED, verdict >> FW_RANK_SHIFT);
 	if (tp_settings(ctx)->hits_per_lane)
 		tp_store(hits, *hits + 1);
 	else
@@ -201,6 +223,16 @@ tp_inline enum tp_verdict fw_obey_exact(struct tp_ctx *ctx, struct fw_tally *exa
 {
 	u32 verdict = exact->verdict;
 
+	if (TP_PREFETCHES && fw_is_due(verdict, tp_load(&exact->hits))) {
+		void *entry = tp_scratch(ctx)->entry;
+
+		if (tp_flow(ctx)->family == 4)
+			fw_notice(ctx, FW_IN_EXACT4,
+				  (struct fw_exact4 *)entry - fw_exact4_at(ctx, 0));
+		else
+			fw_notice(ctx, FW_IN_EXACT6,
+				  (struct fw_exact6 *)entry - fw_exact6_at(ctx, 0));
+	}
 	tp_add(&exact->hits, 1);
 	return fw_obey(ctx, verdict);
 }

@@ -39,6 +39,17 @@ struct fw_exact6 {
 	struct fw_tally tally;
 };
 
+/* The user engine notices a drop rule every so many hits, and names it by its structure and place. */
+#define FW_NOTICE_EVERY 32
+#define FW_NOTICED_SLOTS 8192
+#define FW_SPOT_SHIFT 2
+
+enum fw_structure {
+	FW_IN_EXACT4 = 1,
+	FW_IN_EXACT6,
+	FW_IN_RANKED,
+};
+
 #define FW_MAX_TREES 48
 #define FW_TREE_DEPTH 8
 #define FW_LEAF_RULES 16

@@ -3,9 +3,9 @@
 mod attach;
 mod back_edges;
 mod load;
+mod port;
 pub(crate) mod syscall;
 
-use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -13,15 +13,13 @@ use libbpf_rs::libbpf_sys as bpf;
 
 pub use attach::{Reinjector, XdpFeatures, XdpLink, XdpMode};
 pub use load::Program;
+pub use port::{Dispatch, MAX_QUEUES, Port, Progress, QUEUE_FRAMES, Selector, Takeovers};
 pub use syscall::wait_for_programs;
 
 use crate::function::NOTHING;
-use crate::layout::{self, tp_port_state};
-use crate::{Array, Dataplane, Engine, Instance, PortOptions, Result};
+use crate::{Dataplane, Instance, PortOptions, Result};
 use syscall::{MapShape, create_map, set, set_fd};
 
-/// The most receive queues of one port that can have a socket.
-pub const MAX_QUEUES: u32 = 1024;
 /// Frames that can wait in the CPU map.
 const AFRESH_QUEUE: u32 = 4096;
 
@@ -106,74 +104,6 @@ impl Egress {
     }
 }
 
-/// What a port keeps through reloads: its placement and its sockets.
-pub struct Port {
-    state: Array,
-    sockets: OwnedFd,
-}
-
-impl Port {
-    /// A port whose packets stay in the kernel.
-    pub fn new(dataplane: &Dataplane) -> Result<Self> {
-        let kind = bpf::BPF_MAP_TYPE_XSKMAP;
-        let shape = MapShape {
-            kind,
-            entries: MAX_QUEUES,
-            ..MapShape::default()
-        };
-        Ok(Self {
-            state: dataplane.array::<tp_port_state>(1)?.share(),
-            sockets: create_map(c"tp_sockets", &shape, || "create a socket map".into())?,
-        })
-    }
-
-    /// Sends the port's packets to `engine`, with one store. The user engine gets only those of
-    /// queues that have a socket.
-    pub fn place(&self, engine: Engine) {
-        self.set_placement(match engine {
-            Engine::Kernel => layout::TP_IN_KERNEL,
-            Engine::User => layout::TP_IN_USER,
-        });
-    }
-
-    /// As [`Self::place`] with the kernel engine, for as long as the sockets' rings hold packets.
-    pub fn leave_user(&self) {
-        self.set_placement(layout::TP_LEAVING_USER);
-    }
-
-    fn set_placement(&self, placement: layout::tp_placement) {
-        const { assert!(offset_of!(tp_port_state, placement) == 0) };
-        self.state.words()[0].store(placement.into(), Ordering::Release);
-    }
-
-    /// Gives a queue a socket, until that is closed. It must be bound, and have frames to fill.
-    pub fn set_socket(&self, queue: u32, socket: BorrowedFd<'_>) -> Result<()> {
-        set_fd(
-            self.sockets.as_fd(),
-            queue,
-            socket,
-            "give a queue its socket",
-        )
-    }
-
-    /// Describes the next packet of a capture. The port's packets stay in the kernel.
-    pub(crate) fn set_replayed(&self, missing: u32, now_ns: u64) {
-        let state = tp_port_state {
-            placement: layout::TP_IN_KERNEL,
-            replay_missing: missing,
-            replay_now_ns: now_ns,
-        };
-        for (word, value) in self
-            .state
-            .words()
-            .iter()
-            .zip(bytemuck::cast::<_, [u64; 2]>(state))
-        {
-            word.store(value, Ordering::Relaxed);
-        }
-    }
-}
-
 /// One port's chain. Dropping it cuts the chain apart, so detach or replace it, and
 /// [`wait_for_programs`], first.
 pub struct Chain {
@@ -204,12 +134,11 @@ impl Chain {
         let (mut programs, mut jumps) = (Vec::new(), Vec::new());
         for (position, instance) in functions.iter().enumerate().rev() {
             let next = Jump::new()?;
-            let maps = [
+            let jumps_to = [
                 ("tp_next", next.as_fd()),
                 ("tp_egress", egress.jump.as_fd()),
-                ("tp_sockets", port.sockets.as_fd()),
-                (".data.port", port.state.fd()),
             ];
+            let maps = [&jumps_to[..], &port.maps()].concat();
             let stage = dataplane.stage(options, programs.is_empty());
             let entry = if position == 0 { "tp_head" } else { "tp_link" };
             let program = load::stage(dataplane, instance, entry, &stage, &maps)?;

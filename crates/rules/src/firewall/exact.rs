@@ -120,6 +120,14 @@ impl Exact {
         }
     }
 
+    /// The rule in a slot that has one.
+    pub fn hit(&self, ipv6: bool, slot: usize) -> Hit {
+        match ipv6 {
+            false => hit(self.v4.read::<fw_exact4>(slot)),
+            true => hit(self.v6.read::<fw_exact6>(slot)),
+        }
+    }
+
     pub fn hits(&self) -> impl Iterator<Item = Hit> {
         hits::<fw_exact4>(&self.v4).chain(hits::<fw_exact6>(&self.v6))
     }
@@ -179,37 +187,37 @@ impl Filled {
 
 fn hits<E: Entry>(slots: &Array) -> impl Iterator<Item = Hit> {
     let entries = (0..slots.count()).map(|slot| slots.read::<E>(slot));
-    entries
-        .filter(|entry| entry.tally().hits != 0)
-        .map(|entry| {
-            let fw_tally {
-                hits,
-                verdict,
-                rule: index,
-            } = entry.tally();
-            let flow = Flow::from(bytemuck::cast::<_, tp_flow>(entry.key()));
-            let end = |socket: SocketAddr| Endpoint {
-                net: Some(socket.ip().into()),
-                ports: Some(Ports {
-                    first: socket.port(),
-                    last: socket.port(),
-                }),
-            };
-            let rule = Rule {
-                action: if verdict & layout::FW_DROPS == 0 {
-                    Action::Allow
-                } else {
-                    Action::Drop
-                },
-                protocol: Protocol::Number(flow.protocol),
-                from: end(flow.src),
-                to: end(flow.dst),
-                icmp_type: None,
-            };
-            Hit {
-                index: index as usize,
-                rule,
-                packets: hits,
-            }
-        })
+    entries.filter(|entry| entry.tally().hits != 0).map(hit)
+}
+
+fn hit(entry: impl Entry) -> Hit {
+    let fw_tally {
+        hits,
+        verdict,
+        rule: index,
+    } = entry.tally();
+    let flow = Flow::from(bytemuck::cast::<_, tp_flow>(entry.key()));
+    let end = |socket: SocketAddr| Endpoint {
+        net: Some(socket.ip().into()),
+        ports: Some(Ports {
+            first: socket.port(),
+            last: socket.port(),
+        }),
+    };
+    let rule = Rule {
+        action: if verdict & layout::FW_DROPS == 0 {
+            Action::Allow
+        } else {
+            Action::Drop
+        },
+        protocol: Protocol::Number(flow.protocol),
+        from: end(flow.src),
+        to: end(flow.dst),
+        icmp_type: None,
+    };
+    Hit {
+        index: index as usize,
+        rule,
+        packets: hits,
+    }
 }

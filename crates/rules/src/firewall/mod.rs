@@ -4,6 +4,7 @@
 
 mod exact;
 mod forest;
+mod hot;
 mod lists;
 mod perfect;
 mod ranked;
@@ -13,6 +14,8 @@ use twinpath_datapath::{Array, Dataplane, FIREWALL, Instance, trie};
 
 use crate::rule::{Action, Rule};
 use exact::Exact;
+use hot::Hoisting;
+pub use hot::{Heat, MAX_HOT_RULES, Small};
 use ranked::Ranked;
 
 /// The most rules in a firewall. Any number of them may be exact 5-tuples.
@@ -103,6 +106,8 @@ pub struct Firewall {
     counts: Counts,
     exact: Exact,
     ranked: Ranked,
+    hoisting: Hoisting,
+    searched_bytes: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -213,7 +218,9 @@ pub fn compile(dataplane: &Dataplane, default: Action, rules: &[Rule]) -> Result
         &lists::compile(rules, &members.destinations),
     )?;
     let exact = Exact::compile(&mut tables, rules, &members.exact4, &members.exact6)?;
+    let searched_bytes = tables.arrays.iter().map(|(_, array)| array.bytes()).sum();
     let ranked = Ranked::compile(&mut tables, rules, &members.ranked)?;
+    let hoisting = Hoisting::new(&mut tables, rules)?;
 
     let Tables {
         mut settings,
@@ -242,6 +249,8 @@ pub fn compile(dataplane: &Dataplane, default: Action, rules: &[Rule]) -> Result
         counts,
         exact,
         ranked,
+        hoisting,
+        searched_bytes,
     })
 }
 
@@ -271,8 +280,18 @@ impl Firewall {
         self.instance.bytes() + self.ranked.private_bytes()
     }
 
+    /// The part of it that lookups range over.
+    pub fn searched_bytes(&self) -> usize {
+        self.searched_bytes
+    }
+
     /// The rules that have been hit, in no order. It reads every counter.
     pub fn hits(&self) -> impl Iterator<Item = Hit> {
-        self.exact.hits().chain(self.ranked.hits())
+        let hoisted = self.hoisting.hits().clone();
+        let hits = self.exact.hits().chain(self.ranked.hits());
+        hits.map(move |hit| Hit {
+            packets: hit.packets + hoisted.get(&hit.index).unwrap_or(&0),
+            ..hit
+        })
     }
 }

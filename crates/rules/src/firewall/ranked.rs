@@ -91,19 +91,21 @@ impl Ranked {
         size_of_val(&*self.indices) + size_of_val(&*self.rules) + boxed * size_of::<Rule>()
     }
 
+    fn packets(&self, rank: usize) -> u64 {
+        let lanes = self.counters.words()[rank..].iter().step_by(self.row);
+        lanes.map(|counter| counter.load(Ordering::Relaxed)).sum()
+    }
+
+    pub fn hit(&self, rank: usize) -> Hit {
+        Hit {
+            index: self.indices[rank] as usize,
+            rule: self.rules[rank].rule(),
+            packets: self.packets(rank),
+        }
+    }
+
     pub fn hits(&self) -> impl Iterator<Item = Hit> {
-        self.rules
-            .iter()
-            .zip(&self.indices)
-            .enumerate()
-            .filter_map(|(rank, (kept, &index))| {
-                let lanes = self.counters.words()[rank..].iter().step_by(self.row);
-                let packets = lanes.map(|counter| counter.load(Ordering::Relaxed)).sum();
-                (packets != 0).then(|| Hit {
-                    index: index as usize,
-                    rule: kept.rule(),
-                    packets,
-                })
-            })
+        let ranks = (0..self.rules.len()).filter(|&rank| self.packets(rank) != 0);
+        ranks.map(|rank| self.hit(rank))
     }
 }

@@ -77,13 +77,17 @@ macro_rules! choice {
 
 choice! {
     /// Which engine runs a chain.
-    Placement, "a placement", unavailable: ["hybrid", "split"], {
-        /// Chosen from what the NIC can do.
+    Placement, "a placement", unavailable: [], {
+        /// Chosen from what the NIC can do, and what the traffic is.
         Auto = "auto",
         /// XDP.
         Kernel = "kernel",
         /// Workers on AF_XDP sockets.
         User = "user",
+        /// The firewall at the head drops in XDP, and the workers do the rest.
+        Hybrid = "hybrid",
+        /// XDP for local traffic, and the workers for what passes through.
+        Split = "split",
     }
 }
 

@@ -1,6 +1,7 @@
 //! Which CPUs there are for workers, and pinning a thread to one.
 
 use std::fs;
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, anyhow};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -20,6 +21,17 @@ pub fn of_node(node: u32) -> Result<Vec<usize>> {
     let path = format!("/sys/devices/system/node/node{node}/cpulist");
     let list = fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?;
     parse_list(&list).with_context(|| format!("{path} is not a list of CPUs"))
+}
+
+/// The size of a core's second-level cache, beyond which a table's lookups begin to wait for memory.
+pub fn cache_bytes() -> usize {
+    static KIB: LazyLock<usize> = LazyLock::new(|| {
+        let size = fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").ok();
+        let size = size.and_then(|size| size.trim().strip_suffix('K')?.parse::<usize>().ok());
+        // Some CPUs share a larger one between cores.
+        size.map_or(1024, |size| size.clamp(512, 2048))
+    });
+    *KIB << 10
 }
 
 /// Confines the calling thread to `cpu`.

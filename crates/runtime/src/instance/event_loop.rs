@@ -1,4 +1,4 @@
-//! The control thread: signals, commands, netlink and a tick each second.
+//! The control thread: signals, commands, netlink, and the work that is due by the clock.
 
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -19,6 +19,8 @@ use crate::control::{Claim, Reply, Request, Server};
 use crate::upf::Upf;
 
 const TICK: Duration = Duration::from_secs(1);
+/// How often the placement follows the traffic.
+const PULSE: Duration = Duration::from_millis(100);
 
 /// Runs the instance that `config`, loaded from `path`, describes, until SIGTERM or SIGINT.
 /// SIGHUP reloads it. Call it before starting any thread, as it blocks those signals.
@@ -38,7 +40,7 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
     for interface in instance.status(0).interfaces {
         let (name, placed) = (interface.name, interface.placed);
         info!(
-            "{name}: [{}] in the {} engine, {} XDP",
+            "{name}: [{}] in the {} placement, {} XDP",
             interface.chain.join(", "),
             placed.active,
             interface.xdp
@@ -47,11 +49,12 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
     info!("instance `{}` is running", instance.config.name);
 
     let mut next_tick = Instant::now() + TICK;
+    let mut next_pulse = Instant::now() + PULSE;
     let mut routes_stale = false;
     loop {
         let fds = [signals.as_fd(), server.fd(), instance.routing.fd()];
         let mut fds = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        let rest = next_tick.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
+        let rest = next_pulse.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
         match poll(&mut fds, PollTimeout::try_from(rest)?) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(cause) => return Err(cause).context("cannot wait for events"),
@@ -70,6 +73,12 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
                 std::thread::sleep(TICK / 10);
                 false
             });
+        }
+        if Instant::now() >= next_pulse {
+            next_pulse = Instant::now() + PULSE;
+            if let Err(cause) = instance.pulse() {
+                error!("the placement cannot follow the traffic: {cause:#}");
+            }
         }
         if Instant::now() >= next_tick {
             next_tick = Instant::now() + TICK;
@@ -93,10 +102,28 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
 }
 
 impl Instance {
+    fn pulse(&mut self) -> Result<()> {
+        let mut held = false;
+        for port in &mut self.ports {
+            port.mix.sample(&self.dataplane, port.options.index);
+            held |= port.watch.look(&port.name, &port.maps, port.queues);
+        }
+        // After a redirect that failed, a worker may sleep while XDP thinks that it is behind.
+        if let Some(workers) = self.workers.as_ref().filter(|_| held) {
+            workers.wake();
+        }
+        self.reconcile()?;
+        self.tend_sieves()?;
+        self.reconcile()
+    }
+
     fn answer(&mut self, request: Request) -> Reply {
         let done = |warnings| Reply::Done { warnings };
         let reply = match request {
-            Request::Status { rules } => Ok(Reply::Status(Box::new(self.status(rules)))),
+            Request::Status { rules } => {
+                self.sieves.credit();
+                Ok(Reply::Status(Box::new(self.status(rules))))
+            }
             Request::SetPlacement {
                 placement,
                 interface,

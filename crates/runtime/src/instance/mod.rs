@@ -5,6 +5,8 @@ mod host_setup;
 mod placement;
 mod reload;
 mod report;
+mod sieves;
+mod sockets;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -15,6 +17,7 @@ use twinpath_datapath::{Dataplane, PortOptions, user};
 
 pub use self::event_loop::run;
 use self::report::Rates;
+use self::sieves::Sieves;
 use crate::config::Config;
 use crate::functions::Functions;
 use crate::host::{self, Capability, Mirror, Settings};
@@ -28,6 +31,7 @@ use crate::workers::{Layout, Workers};
 struct Instance {
     workers: Option<Workers>,
     ports: Vec<Port>,
+    sieves: Sieves,
     upf: Option<Upf>,
     settings: Settings,
     routing: Routing,
@@ -92,6 +96,7 @@ impl Instance {
             workers: None,
             rates: Rates::new(ports.len()),
             ports,
+            sieves: Sieves::default(),
             upf,
             settings: Settings::default(),
             routing,
@@ -126,7 +131,7 @@ impl Instance {
                 user::Chain::new(
                     &self.dataplane,
                     port.options,
-                    &chain,
+                    &chain[usize::from(port.skips_first)..],
                     &self.routing.instance,
                 )
             });
@@ -147,6 +152,7 @@ impl Instance {
         self.routing
             .rebuild(&self.dataplane, &self.ports, &gateways)
             .context("cannot follow the routes")?;
+        self.classify();
         if let Some(workers) = &self.workers {
             workers.set_chains(self.user_chains(&self.config, &self.functions)?);
         }

@@ -1,113 +1,231 @@
-//! Moves chains between the engines, and opens and closes the sockets for that.
+//! Works out what each placement means for a port, and moves the packets there.
 
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
 use anyhow::Result;
-use tracing::{info, warn};
-use twinpath_datapath::{Engine, kernel};
-use twinpath_xsk::Mode;
+use tracing::info;
+use twinpath_datapath::kernel::{self, Dispatch, Selector};
+use twinpath_rules::firewall::Firewall;
 
 use super::Instance;
-use crate::config::{Placement, Sockets};
+use crate::classes::Classes;
+use crate::config::Placement;
+use crate::functions::Function;
+use crate::host::cpus;
 use crate::ports::Port;
 use crate::status::Placed;
 use crate::workers::Workers;
 
-/// Opening or closing a zero-copy socket resets its queue, and an idle one slows XDP down. So
-/// sockets close only when the chains have stayed in the kernel for this long.
-const LINGER: Duration = Duration::from_secs(30);
-
-fn engine_for(port: &Port, placement: Placement) -> Engine {
-    match (placement, port.zero_copy) {
-        (Placement::User, _) | (Placement::Auto, Some(true)) => Engine::User,
-        (Placement::Kernel | Placement::Auto, _) => Engine::Kernel,
-    }
-}
-
 impl Instance {
-    /// Does all that can fail for `place`, and moves nothing. `placements` is by port.
-    pub(super) fn prepare_placements(&mut self, placements: &[Placement]) -> Result<()> {
-        let wanted = || self.ports.iter().zip(placements);
-        let needed = self.config.dataplane.sockets == Sockets::Open
-            || wanted().any(|(port, &placement)| engine_for(port, placement) == Engine::User);
-        // Only a bound socket tells for certain.
-        let in_doubt = wanted().any(|(port, &p)| p == Placement::Auto && port.zero_copy.is_none());
-        if self.workers.is_some() || !(needed || in_doubt) {
-            return Ok(());
+    /// The placement that is meant for now, which is never `auto`.
+    pub(super) fn resolve(&self, port: &Port, placement: Placement) -> Placement {
+        match (placement, port.zero_copy) {
+            (Placement::Auto, Some(true)) => Placement::User,
+            (Placement::Auto, _) => Placement::Kernel,
+            (fixed, _) => fixed,
         }
-        let chains = self.user_chains(&self.config, &self.functions)?;
-        match Workers::start(&self.dataplane, &self.layout, &self.ports, chains) {
-            Ok(workers) => {
-                for port in &mut self.ports {
-                    port.zero_copy = Some(workers.mode(port.options.index) == Mode::ZeroCopy);
+    }
+
+    pub(super) fn chain(&self, port: &Port) -> &[String] {
+        &self.config.interfaces[usize::from(port.options.index)].chain
+    }
+
+    /// The first function of a chain, if it is a firewall.
+    pub(super) fn head(&self, port: &Port) -> Option<(&Function, &Arc<Firewall>)> {
+        let head = self.functions.get(self.chain(port).first()?);
+        Some((head, head.firewall()?))
+    }
+
+    /// The firewall whose hottest drop rules the port should have in XDP.
+    fn to_sieve(&self, port: &Port) -> Option<(&Function, &Arc<Firewall>)> {
+        let placement = self.resolve(port, port.placement);
+        self.head(port).filter(|(_, firewall)| match placement {
+            Placement::Hybrid => firewall.searched_bytes() > cpus::cache_bytes(),
+            Placement::Split => port.classes.forwards && port.mix.is_flood(),
+            _ => false,
+        })
+    }
+
+    /// How many rules it has there.
+    fn hoisted(&self, port: &Port) -> Option<usize> {
+        let (_, firewall) = self.to_sieve(port)?;
+        Some(self.sieves.hoisted(firewall, port))
+    }
+
+    fn dispatch_for(&self, port: &Port) -> Dispatch {
+        let hoisted = self.hoisted(port);
+        let user = |select| Dispatch::User {
+            select,
+            sieved: hoisted.is_some_and(|rules| rules > 0),
+        };
+        match self.resolve(port, port.placement) {
+            Placement::Auto | Placement::Kernel => Dispatch::Kernel,
+            Placement::Hybrid if self.head(port).is_some() && hoisted.is_none() => {
+                match self.chain(port) {
+                    [_] => Dispatch::Kernel,
+                    _ => Dispatch::AfterFirst,
                 }
-                self.workers = Some(workers);
             }
-            Err(error) if needed => return Err(error),
-            Err(error) => {
-                warn!("`auto` stays in the kernel, as sockets do not open: {error:#}");
-                self.probe_failure = format!("{error:#}").lines().next().map(str::to_owned);
-            }
+            Placement::User | Placement::Hybrid => user(Selector::All),
+            Placement::Split if port.classes.forwards => user(Selector::PassThrough),
+            Placement::Split => Dispatch::Kernel,
         }
-        Ok(())
     }
 
     /// Returns once every packet runs where `placements` says.
     pub(super) fn place(&mut self, placements: &[Placement]) -> Result<()> {
-        let mut moved = Vec::new();
-        for (at, (port, &placement)) in self.ports.iter_mut().zip(placements).enumerate() {
-            let engine = engine_for(port, placement);
+        for (port, &placement) in self.ports.iter_mut().zip(placements) {
             port.placement = placement;
-            if std::mem::replace(&mut port.active, engine) != engine {
-                match engine {
-                    Engine::Kernel => port.maps.leave_user(),
-                    Engine::User => port.maps.place(engine),
-                }
-                moved.push(at);
+        }
+        self.reconcile()
+    }
+
+    /// Gives every port the dispatch that it should have now, as far as the workers allow.
+    pub(super) fn reconcile(&mut self) -> Result<()> {
+        let mut wanted: Vec<_> = self.ports.iter().map(|p| self.dispatch_for(p)).collect();
+        let skips: Vec<_> = wanted.iter().map(|&d| d == Dispatch::AfterFirst).collect();
+        self.set_skips(&skips)?;
+
+        let settled = self.workers.as_ref().is_some_and(Workers::is_settled);
+        let mut actives = Vec::new();
+        for (port, wanted) in self.ports.iter().zip(&mut wanted) {
+            let held = port.dispatch == Dispatch::Kernel && *wanted != Dispatch::Kernel && !settled;
+            if held {
+                *wanted = Dispatch::Kernel;
             }
+            let meant = self.resolve(port, port.placement);
+            actives.push(if held { Placement::Kernel } else { meant });
         }
-        if !moved.is_empty() {
-            self.sockets_idle = None;
-            kernel::wait_for_programs()?;
-            self.workers.iter().for_each(Workers::settle);
-        }
-        for port in moved.into_iter().map(|at| &self.ports[at]) {
-            port.maps.place(port.active);
-            let Placed { active, reason, .. } = self.placed(port);
-            info!("{}: runs in the {active} engine: {reason}", port.name);
+        self.dispatch(&wanted)?;
+        for (at, active) in actives.into_iter().enumerate() {
+            if std::mem::replace(&mut self.ports[at].active, active) != active {
+                self.sockets_idle = None;
+                let port = &self.ports[at];
+                info!(
+                    "{}: moved to {active}: {}",
+                    port.name,
+                    self.placed(port).reason
+                );
+            }
         }
         Ok(())
     }
 
-    /// For once a second.
-    pub(super) fn close_idle_sockets(&mut self) {
-        let needed = self.config.dataplane.sockets == Sockets::Open
-            || self.ports.iter().any(|port| port.active == Engine::User);
-        if needed || self.workers.is_none() {
-            self.sockets_idle = None;
-        } else if self.sockets_idle.get_or_insert_with(Instant::now).elapsed() >= LINGER {
-            if let Some(workers) = self.workers.take() {
-                workers.count_losses(&self.ports, &mut self.lost);
-            }
-            info!("sockets closed: every chain has stayed in the kernel");
+    /// Tells the workers, by port, whether to skip the firewall at the head. Nothing in a ring says
+    /// whether it has met that firewall, so a port that changes is first drained into the kernel
+    /// engine, and left there.
+    pub(super) fn set_skips(&mut self, skips: &[bool]) -> Result<()> {
+        let ports = || self.ports.iter().zip(skips);
+        if ports().all(|(port, &skip)| port.skips_first == skip) {
+            return Ok(());
         }
+        let meanwhile = |(port, &skip): (&Port, &bool)| match port.skips_first == skip {
+            true => port.dispatch,
+            false => Dispatch::Kernel,
+        };
+        self.dispatch(&ports().map(meanwhile).collect::<Vec<_>>())?;
+        let drained = self.workers.as_ref().is_none_or(Workers::is_settled);
+        let mut changed = false;
+        for (port, &skip) in self.ports.iter_mut().zip(skips) {
+            // To meet the firewall twice only counts a hit twice.
+            let skip = skip && (drained || port.skips_first);
+            changed |= std::mem::replace(&mut port.skips_first, skip) != skip;
+        }
+        if let Some(workers) = self.workers.as_ref().filter(|_| changed) {
+            workers.set_chains(self.user_chains(&self.config, &self.functions)?);
+        }
+        Ok(())
+    }
+
+    /// Returns once no packet is where the dispatch before `wanted` sent it.
+    fn dispatch(&mut self, wanted: &[Dispatch]) -> Result<()> {
+        let mut moved = Vec::new();
+        for (port, &wanted) in self.ports.iter_mut().zip(wanted) {
+            match (std::mem::replace(&mut port.dispatch, wanted), wanted) {
+                (before, _) if before == wanted => continue,
+                (Dispatch::User { .. }, Dispatch::Kernel) => port.maps.dispatch(Dispatch::Draining),
+                _ => port.maps.dispatch(wanted),
+            }
+            moved.push(port);
+        }
+        if !moved.is_empty() {
+            kernel::wait_for_programs()?;
+            self.workers.iter().for_each(Workers::settle);
+        }
+        for port in moved {
+            port.maps.dispatch(port.dispatch);
+        }
+        Ok(())
+    }
+
+    /// Follows the hottest drop rules. Call [`Self::reconcile`] before and after.
+    pub(super) fn tend_sieves(&mut self) -> Result<()> {
+        let mut sieves = std::mem::take(&mut self.sieves);
+        let wanted = |port| Some((port, self.to_sieve(port)?.0));
+        let wanted: Vec<_> = self.ports.iter().filter_map(wanted).collect();
+        let tended = sieves.tend(&self.dataplane, &wanted);
+        self.sieves = sieves;
+        tended
+    }
+
+    /// Tells each port what is local, after a change of the chains or of the host's addresses.
+    pub(super) fn classify(&mut self) {
+        let ifindexes: Vec<_> = self.ports.iter().map(|port| port.ifindex).collect();
+        let (config, links) = (&self.config, self.routing.links());
+        for (port, interface) in self.ports.iter_mut().zip(&config.interfaces) {
+            let classes = Classes::of(&interface.chain, &self.functions, config, links, &ifindexes);
+            if classes != port.classes {
+                port.maps
+                    .set_local(classes.local.iter().map(|(&address, through)| {
+                        (address, through.iter().map(|through| through.ports.clone()))
+                    }));
+                port.classes = classes;
+            }
+        }
+    }
+
+    /// What the active placement comes to for this port's chain, where that needs saying.
+    fn meaning(&self, port: &Port) -> Option<String> {
+        let hot = self.hoisted(port).map(|rules| match rules {
+            0 => "no drop rule is hot yet".into(),
+            1 => "XDP has the hottest drop rule".into(),
+            _ => format!("XDP has the {rules} hottest drop rules"),
+        });
+        Some(match (port.active, port.dispatch, hot) {
+            (Placement::Hybrid, _, Some(hot)) => format!("the rules outgrow the cache, and {hot}"),
+            (Placement::Hybrid, Dispatch::User { .. }, _) => {
+                "with no firewall at its head, the whole chain runs in the workers".into()
+            }
+            (Placement::Hybrid, ..) => "the firewall runs in XDP".into(),
+            (Placement::Split, Dispatch::Kernel, _) => "the chain passes nothing through".into(),
+            (Placement::Split, _, hot) => {
+                let flood = hot.map(|hot| format!("; under this flood {hot}"));
+                format!(
+                    "XDP tells local traffic by its destination{}",
+                    flood.unwrap_or_default()
+                )
+            }
+            _ => return None,
+        })
     }
 
     pub(super) fn placed(&self, port: &Port) -> Placed {
         let reason = match (port.placement, port.zero_copy, &self.probe_failure) {
-            (Placement::Kernel | Placement::User, ..) => "that was asked for".into(),
-            (_, Some(true), _) => "the driver has AF_XDP zero-copy".into(),
-            (_, None, Some(failure)) => format!("sockets do not open: {failure}"),
-            _ => "without AF_XDP zero-copy, the user engine would copy each packet".into(),
+            _ if port.active != self.resolve(port, port.placement) => {
+                "a worker does not answer, and the move waits for it".into()
+            }
+            (Placement::Auto, Some(true), _) => "the driver has AF_XDP zero-copy".into(),
+            (Placement::Auto, None, Some(failure)) => format!("sockets do not open: {failure}"),
+            (Placement::Auto, ..) => {
+                "without AF_XDP zero-copy, the user engine would copy each packet".into()
+            }
+            _ => "that was asked for".into(),
         };
-        let active = match port.active {
-            Engine::Kernel => Placement::Kernel,
-            Engine::User => Placement::User,
-        };
+        let parts = [Some(reason), self.meaning(port), port.watch.remark()];
         Placed {
             placement: port.placement.to_string(),
-            active: active.to_string(),
-            reason,
+            active: port.active.to_string(),
+            reason: parts.into_iter().flatten().collect::<Vec<_>>().join("; "),
         }
     }
 }

@@ -53,9 +53,11 @@ impl Instance {
                 egress,
             )?);
         }
-        let user_chains = self.user_chains(&config, &functions)?;
         let placements = self.placements_under(&config);
         self.prepare_placements(&placements)?;
+        // No packet may meet the old firewall in XDP, and the rest of the new chain in a worker.
+        self.set_skips(&vec![false; self.ports.len()])?;
+        let user_chains = self.user_chains(&config, &functions)?;
 
         let swapped = match upf {
             Some(upf) => upf.commit(|| self.swap_chains(&mut chains)),
@@ -73,6 +75,7 @@ impl Instance {
             .balancers()
             .map(|balancer| balancer.move_flows(now))
             .sum();
+        self.classify();
         self.place(&placements)?;
         if let Some(upf) = &self.upf {
             upf.follow(&self.dataplane, &self.config, &self.functions)?;

@@ -6,8 +6,11 @@ use twinpath_datapath::{Dataplane, Engine, now_ns, seconds};
 
 use super::Instance;
 use crate::ports::Port;
-use crate::status::{Details, EngineStatus, Engines, InterfaceStatus, Placed, Status, Verdicts};
+use crate::status::{
+    Details, EngineStatus, Engines, InterfaceStatus, Placed, Status, Verdicts, tally,
+};
 use crate::upf::Upf;
+use crate::watch;
 
 const ENGINES: [Engine; 2] = [Engine::Kernel, Engine::User];
 
@@ -78,6 +81,11 @@ impl Instance {
         let (egress, now) = (Some(&self.routing.instance), seconds(now_ns()));
         let mut details = Details::gather(&self.dataplane, &self.functions, egress, rules, now);
         details.upf = self.upf.as_ref().map(Upf::status);
+        for port in &self.ports {
+            let (count, packets) = watch::takeovers(&port.maps, port.queues);
+            tally(&mut details.events, &port.name, "takeovers", count);
+            tally(&mut details.events, &port.name, "taken_over", packets);
+        }
         details.lost = self.lost.clone();
         if let Some(workers) = &self.workers {
             workers.count_losses(&self.ports, &mut details.lost);

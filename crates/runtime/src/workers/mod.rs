@@ -14,19 +14,19 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use tracing::{info, warn};
 use twinpath_datapath::Dataplane;
-use twinpath_datapath::kernel::{MAX_QUEUES, Reinjector};
+use twinpath_datapath::kernel::{MAX_QUEUES, QUEUE_FRAMES, Reinjector};
 use twinpath_datapath::user::{Chain, Lane};
-use twinpath_xsk::{Interface, Mode, Receiver, Sender, SocketOptions, Umem};
+use twinpath_xsk::{Interface, Mode, Sender, SocketOptions, Umem};
 
 pub(crate) use self::layout::Layout;
 use self::pool::Pool;
-use self::worker::Worker;
+use self::worker::{Queue, Worker};
 use crate::host::{self, Capability, Tap};
 use crate::ports::Port;
 use crate::status::{Counts, tally};
 
 /// Entries of each Rx and fill ring.
-const RX_RING: u32 = 2048;
+const RX_RING: u32 = QUEUE_FRAMES;
 const TX_RING: u32 = 1024;
 /// How long a worker may take to answer before the control code goes on without it.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -94,7 +94,7 @@ impl Workers {
         let (umem, mut free) = layout.umem.create(frames)?;
 
         let mut outlets = Vec::new();
-        let mut work: Vec<Vec<(u16, Receiver)>> = layout.cpus.iter().map(|_| Vec::new()).collect();
+        let mut work: Vec<Vec<Queue>> = layout.cpus.iter().map(|_| Vec::new()).collect();
         for ((port, interface), plan) in ports.iter().zip(&interfaces).zip(&layout.ports) {
             let options = SocketOptions::new()
                 .mode(port.options.generic.then_some(Mode::Copy))
@@ -106,8 +106,11 @@ impl Workers {
             if let Some(interface) = interface {
                 for queue in 0..queues(interface) {
                     let (receiver, sender) = options.bind(&umem, interface, queue, &mut free)?;
-                    port.maps.set_socket(queue, receiver.socket().as_fd())?;
-                    work[plan.worker_of(queue)].push((port.options.index, receiver));
+                    work[plan.worker_of(queue)].push(Queue {
+                        port: port.options.index,
+                        progress: port.maps.set_socket(queue, receiver.socket().as_fd())?,
+                        receiver,
+                    });
                     senders.push(sender);
                 }
             }
@@ -139,13 +142,7 @@ impl Workers {
         Ok(workers)
     }
 
-    fn spawn(
-        &mut self,
-        lane: Lane,
-        number: usize,
-        cpu: usize,
-        queues: Vec<(u16, Receiver)>,
-    ) -> Result<()> {
+    fn spawn(&mut self, lane: Lane, number: usize, cpu: usize, queues: Vec<Queue>) -> Result<()> {
         let wake = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
         let line = Arc::new(Line {
             wake,
@@ -165,20 +162,31 @@ impl Workers {
         Ok(())
     }
 
-    fn ask(&self) -> u64 {
-        let request = self.shared.request.fetch_add(1, Ordering::AcqRel) + 1;
+    /// Has every worker look at its rings.
+    pub fn wake(&self) {
         for (line, _) in &self.threads {
             // It fails only when the count is about to overflow, and so already wakes the worker.
             let _ = line.wake.write(1);
         }
-        request
+    }
+
+    fn ask(&self) {
+        self.shared.request.fetch_add(1, Ordering::AcqRel);
+        self.wake();
+    }
+
+    /// False while a worker that [`Self::settle`] gave up on has not caught up.
+    pub fn is_settled(&self) -> bool {
+        let request = self.shared.request.load(Ordering::Relaxed);
+        let mut lines = self.threads.iter();
+        lines.all(|(line, _)| line.answered.load(Ordering::Acquire) == request)
     }
 
     /// Returns once every worker has handled the packets that waited for it.
     pub fn settle(&self) {
-        let (request, start) = (self.ask(), Instant::now());
-        let behind = |line: &Line| line.answered.load(Ordering::Acquire) < request;
-        while self.threads.iter().any(|(line, _)| behind(line)) {
+        let start = Instant::now();
+        self.ask();
+        while !self.is_settled() {
             if start.elapsed() > PATIENCE {
                 return warn!("a worker has not run for {PATIENCE:?}: is its CPU taken?");
             }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tracing::error;
+use twinpath_datapath::kernel::Progress;
 use twinpath_datapath::user::{BATCH, Buffer, Chain, Lane};
 use twinpath_datapath::{Verdict, now_ns};
 use twinpath_xsk::{Frame, Receiver, Waiter};
@@ -17,9 +18,10 @@ const RETRY: Duration = Duration::from_micros(100);
 /// After this many rounds, whatever was in a ring before them has been received.
 const ROUNDS_TO_DRAIN: usize = RX_RING as usize / BATCH;
 
-struct Queue {
-    port: u16,
-    receiver: Receiver,
+pub(super) struct Queue {
+    pub port: u16,
+    pub receiver: Receiver,
+    pub progress: Progress,
 }
 
 /// The frames on their way out of one port.
@@ -42,16 +44,7 @@ pub(super) struct Worker<'a> {
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(
-        shared: &'a Shared,
-        lane: Lane,
-        number: usize,
-        queues: Vec<(u16, Receiver)>,
-    ) -> Self {
-        let queues: Vec<_> = queues
-            .into_iter()
-            .map(|(port, receiver)| Queue { port, receiver })
-            .collect();
+    pub fn new(shared: &'a Shared, lane: Lane, number: usize, queues: Vec<Queue>) -> Self {
         let exits = (0..).zip(&shared.outlets).map(|(port, outlet)| {
             let own = queues.iter().find(|queue| queue.port == port);
             let own = own.map(|queue| queue.receiver.socket().queue() as usize);
@@ -119,8 +112,18 @@ impl<'a> Worker<'a> {
 
     /// Handles one batch of a queue, and gives its size.
     fn serve(&mut self, queue: usize, chains: &[Chain]) -> usize {
-        let Queue { port, receiver } = &mut self.queues[queue];
+        let Queue {
+            port,
+            receiver,
+            progress,
+        } = &mut self.queues[queue];
         let count = receiver.recv(&mut self.batch, BATCH);
+        if count > 0 {
+            progress.took(count);
+        }
+        if count < BATCH {
+            progress.level(|| receiver.pending() == 0);
+        }
         if count == 0 {
             return 0;
         }

@@ -13,7 +13,8 @@ struct tp_totals {
 	u64 forwarded;
 	u64 malformed[TP_FAULTS]; /* a part of `dropped` */
 	u64 chain_gone; /* likewise: the rest of the chain was unloaded under the packet */
-	u64 unused[2];
+	u64 delivered; /* a part of `forwarded`: rewritten, and given to Linux */
+	u64 unused;
 };
 
 /*
@@ -45,19 +46,6 @@ struct tp_stage {
 	u32 ports;
 	u32 socket_frame_max; /* a longer frame does not fit a socket's buffer */
 	u64 reinject_mark; /* a secret trailer on re-injected frames, under generic XDP */
-};
-
-enum tp_placement {
-	TP_IN_KERNEL,
-	TP_IN_USER,
-	TP_LEAVING_USER, /* in the kernel, while packets may still wait in the sockets' rings */
-};
-
-/* What the control code tells a port's XDP program while it runs. */
-struct tp_port_state {
-	u32 placement; /* enum tp_placement */
-	u32 replay_missing;
-	u64 replay_now_ns;
 };
 
 /* A writer that holds a lock is named by its process id, or by this, which is above them all. */

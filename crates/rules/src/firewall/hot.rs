@@ -1,0 +1,223 @@
+//! The busiest drop rules of a large firewall, as a small one that XDP can afford.
+//!
+//! The small firewall drops only what the large one would, and what it allows meets the large one.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use twinpath_datapath::{Array, Dataplane, Instance, layout};
+
+use super::{Error, Firewall, Hit, Tables, compile};
+use crate::rule::{Action, Endpoint, ICMPV4, ICMPV6, Protocol, Rule};
+
+/// The most drop rules in the small firewall: some 150 KiB of 5-tuples.
+pub const MAX_HOT_RULES: usize = 4096;
+/// A rule that is not exact can be hoisted if no more allow rules than this come before it.
+const MAX_ALLOWS: usize = 1024;
+/// The most rules whose counters are read at each look.
+const MAX_WATCHED: usize = 2 * MAX_HOT_RULES;
+/// How much of a rule's heat is left at the next look.
+const COOLING: f32 = 0.75;
+/// A rule with less heat is forgotten.
+const COLD: f32 = 0.5;
+/// The share of the heat that another choice must gain, to be worth loading a program.
+const GAIN: f32 = 0.1;
+
+/// What a firewall keeps so that rules can be hoisted out of it.
+pub(super) struct Hoisting {
+    noticed: Array,
+    /// The first allow rules, by their index.
+    allows: Vec<(usize, Rule)>,
+    /// Before this index, `allows` has them all.
+    known_before: usize,
+    /// The hits of hoisted rules, by their index.
+    hits: Mutex<HashMap<usize, u64>>,
+}
+
+impl Hoisting {
+    pub fn new(tables: &mut Tables<'_>, rules: &[Rule]) -> Result<Self, Error> {
+        let slots = layout::FW_NOTICED_SLOTS as usize;
+        let noticed = tables.dataplane.array::<u64>(slots)?.share();
+        tables.arrays.push(("fw_noticed", noticed.clone()));
+        let mut allows = (0..)
+            .zip(rules.iter().copied())
+            .filter(|(_, rule)| rule.action == Action::Allow);
+        Ok(Self {
+            noticed,
+            allows: allows.by_ref().take(MAX_ALLOWS).collect(),
+            known_before: allows.next().map_or(usize::MAX, |(index, _)| index),
+            hits: Mutex::default(),
+        })
+    }
+
+    pub fn hits(&self) -> MutexGuard<'_, HashMap<usize, u64>> {
+        self.hits.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Where a rule's counter is, as `fw_notice` says it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Spot(u64);
+
+impl Spot {
+    fn structure(self) -> layout::fw_structure {
+        (self.0 % (1 << layout::FW_SPOT_SHIFT)) as _
+    }
+
+    fn read(self, firewall: &Firewall) -> Hit {
+        let place = (self.0 >> layout::FW_SPOT_SHIFT) as usize;
+        match self.structure() {
+            layout::FW_IN_RANKED => firewall.ranked.hit(place),
+            structure => firewall.exact.hit(structure == layout::FW_IN_EXACT6, place),
+        }
+    }
+}
+
+struct Watched {
+    /// With its packets in both firewalls at the last look.
+    hit: Hit,
+    heat: f32,
+    hoisted: bool,
+}
+
+/// A firewall of hoisted rules.
+pub struct Small {
+    firewall: Firewall,
+    large: Arc<Firewall>,
+    /// For each of its rules: its index in the large one, and the hits that were credited there.
+    origins: Vec<(usize, u64)>,
+}
+
+impl Small {
+    /// What goes before the sockets.
+    pub fn instance(&self) -> &Instance {
+        self.firewall.instance()
+    }
+
+    /// Adds its new hits to those of the large firewall, which counts the allowed packets itself.
+    pub fn credit(&mut self) {
+        let mut hits = self.large.hoisting.hits();
+        for hit in self.firewall.hits() {
+            let (index, credited) = &mut self.origins[hit.index];
+            if hit.rule.action == Action::Drop {
+                *hits.entry(*index).or_default() += hit.packets - *credited;
+                *credited = hit.packets;
+            }
+        }
+    }
+}
+
+impl Drop for Small {
+    fn drop(&mut self) {
+        self.credit();
+    }
+}
+
+/// Follows which drop rules of a firewall are busy.
+pub struct Heat {
+    firewall: Arc<Firewall>,
+    watched: HashMap<Spot, Watched>,
+}
+
+impl Heat {
+    /// With no rule hot yet.
+    pub fn new(firewall: Arc<Firewall>) -> Self {
+        Self {
+            firewall,
+            watched: HashMap::new(),
+        }
+    }
+
+    /// The firewall that it follows.
+    pub fn firewall(&self) -> &Arc<Firewall> {
+        &self.firewall
+    }
+
+    /// The drop rules in the last [`Self::hoist`] that are still warm.
+    pub fn hoisted(&self) -> usize {
+        self.watched.values().filter(|rule| rule.hoisted).count()
+    }
+
+    /// Takes in the hits since the last look. True if other rules should be hoisted now.
+    pub fn look(&mut self) -> bool {
+        let hoisting = &self.firewall.hoisting;
+        let hoisted_hits = hoisting.hits();
+        let read = |spot: Spot| {
+            let mut hit = spot.read(&self.firewall);
+            hit.packets += hoisted_hits.get(&hit.index).unwrap_or(&0);
+            hit
+        };
+        for (&spot, rule) in &mut self.watched {
+            let before = std::mem::replace(&mut rule.hit, read(spot)).packets;
+            rule.heat = rule.heat * COOLING + (rule.hit.packets - before) as f32;
+        }
+        let slots = hoisting.noticed.words().iter();
+        for slot in slots.filter(|slot| slot.load(Ordering::Relaxed) != 0) {
+            let spot = Spot(slot.swap(0, Ordering::Relaxed));
+            let hit = read(spot);
+            if spot.structure() != layout::FW_IN_RANKED || hit.index < hoisting.known_before {
+                let (heat, hoisted) = (1.0, false);
+                (self.watched.entry(spot)).or_insert(Watched { hit, heat, hoisted });
+            }
+        }
+        drop(hoisted_hits);
+
+        let mut heats: Vec<f32> = self.watched.values().map(|rule| rule.heat).collect();
+        heats.sort_unstable_by(|a, b| b.total_cmp(a));
+        let least = heats.get(MAX_WATCHED).map_or(COLD, |heat| heat.max(COLD));
+        self.watched.retain(|_, rule| rule.heat > least);
+        let hottest = heats.iter().take(MAX_HOT_RULES);
+        let best: f32 = hottest.filter(|&&heat| heat > least).sum();
+        let hoisted = self.watched.values().filter(|rule| rule.hoisted);
+        let caught: f32 = hoisted.map(|rule| rule.heat).sum();
+        best - caught > GAIN * best
+    }
+
+    /// Compiles the hottest drop rules, with the earlier allow rules that overlap them.
+    pub fn hoist(&mut self, dataplane: &Dataplane) -> Result<Small, Error> {
+        let mut hottest: Vec<_> = self.watched.iter_mut().collect();
+        hottest.sort_unstable_by(|(_, a), (_, b)| b.heat.total_cmp(&a.heat));
+        let mut rules = BTreeMap::new();
+        for (place, (spot, watched)) in hottest.into_iter().enumerate() {
+            watched.hoisted = place < MAX_HOT_RULES;
+            if !watched.hoisted {
+                continue;
+            }
+            let Hit { index, rule, .. } = watched.hit;
+            rules.insert(index, rule);
+            // An exact rule has one flow, and has been seen to be the first for it.
+            if spot.structure() == layout::FW_IN_RANKED {
+                let allows = self.firewall.hoisting.allows.iter().copied();
+                let earlier = allows.take_while(|(at, _)| *at < index);
+                rules.extend(earlier.filter(|(_, allow)| may_overlap(allow, &rule)));
+            }
+        }
+        let (origins, rules): (_, Vec<_>) = rules
+            .into_iter()
+            .map(|(index, rule)| ((index, 0), rule))
+            .unzip();
+        Ok(Small {
+            firewall: compile(dataplane, Action::Allow, &rules)?,
+            large: self.firewall.clone(),
+            origins,
+        })
+    }
+}
+
+/// False only if no packet matches both.
+fn may_overlap(a: &Rule, b: &Rule) -> bool {
+    let protocols = match (a.protocol, b.protocol) {
+        (Protocol::Number(a), Protocol::Number(b)) => a == b,
+        (Protocol::Icmp, Protocol::Number(n)) | (Protocol::Number(n), Protocol::Icmp) => {
+            n == ICMPV4 || n == ICMPV6
+        }
+        _ => true,
+    };
+    let ends = |a: &Endpoint, b: &Endpoint| {
+        let (nets, ports) = (a.net.zip(b.net), a.ports.zip(b.ports));
+        nets.is_none_or(|(a, b)| a.contains(&b) || b.contains(&a))
+            && ports.is_none_or(|(a, b)| a.first <= b.last && b.first <= a.last)
+    };
+    protocols && ends(&a.from, &b.from) && ends(&a.to, &b.to)
+}

@@ -1,0 +1,66 @@
+//! Opens the sockets when a placement needs them, and closes them when none has for a while.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use tracing::{info, warn};
+use twinpath_xsk::Mode;
+
+use super::Instance;
+use crate::config::{Placement, Sockets};
+use crate::workers::Workers;
+
+/// Opening or closing a zero-copy socket resets its queue, and an idle one slows XDP down. So
+/// sockets close only when the chains have stayed in the kernel for this long.
+const LINGER: Duration = Duration::from_secs(30);
+
+impl Instance {
+    /// Does all that can fail for `place`, and moves nothing. `placements` is by port.
+    pub(super) fn prepare_placements(&mut self, placements: &[Placement]) -> Result<()> {
+        let wanted = || self.ports.iter().zip(placements);
+        let needed = self.config.dataplane.sockets == Sockets::Open
+            || wanted()
+                .any(|(port, &placement)| self.resolve(port, placement) != Placement::Kernel);
+        // Only a bound socket tells for certain.
+        let in_doubt = wanted().any(|(port, &p)| p == Placement::Auto && port.zero_copy.is_none());
+        if !(needed || in_doubt) {
+            return Ok(());
+        }
+        match self.open_sockets() {
+            Err(error) if !needed => {
+                warn!("`auto` stays in the kernel, as sockets do not open: {error:#}");
+                self.probe_failure = format!("{error:#}").lines().next().map(str::to_owned);
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
+    pub(super) fn open_sockets(&mut self) -> Result<()> {
+        if self.workers.is_some() {
+            return Ok(());
+        }
+        let chains = self.user_chains(&self.config, &self.functions)?;
+        let workers = Workers::start(&self.dataplane, &self.layout, &self.ports, chains)?;
+        for port in &mut self.ports {
+            port.zero_copy = Some(workers.mode(port.options.index) == Mode::ZeroCopy);
+        }
+        self.workers = Some(workers);
+        Ok(())
+    }
+
+    /// For once a second.
+    pub(super) fn close_idle_sockets(&mut self) {
+        let mut placements = self.ports.iter().map(|p| self.resolve(p, p.placement));
+        let needed = self.config.dataplane.sockets == Sockets::Open
+            || placements.any(|placement| placement != Placement::Kernel);
+        if needed || self.workers.is_none() {
+            self.sockets_idle = None;
+        } else if self.sockets_idle.get_or_insert_with(Instant::now).elapsed() >= LINGER {
+            if let Some(workers) = self.workers.take() {
+                workers.count_losses(&self.ports, &mut self.lost);
+            }
+            info!("sockets closed: every chain has stayed in the kernel");
+        }
+    }
+}
