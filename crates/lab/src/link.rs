@@ -46,7 +46,7 @@ impl Namespace {
         })
     }
 
-    fn describe_link(&self, name: &str) -> Result<LinkMessage> {
+    pub(crate) fn describe_link(&self, name: &str) -> Result<LinkMessage> {
         let mut replies = self
             .request(Message::GetLink(named(name)), 0)
             .with_context(|| format!("cannot find the interface {name:?}"))?;

@@ -122,7 +122,7 @@ impl Namespace {
         Ok(())
     }
 
-    fn current() -> Result<Self> {
+    pub(crate) fn current() -> Result<Self> {
         let file = File::open("/proc/thread-self/ns/net").context("is /proc mounted?")?;
         Ok(Self(Arc::new(file.into())))
     }
