@@ -1,13 +1,14 @@
 //! The control code's hold on a table that packets write too. The protocol is in `table.h`.
 
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
+use std::net::IpAddr;
 
 use bytemuck::Zeroable;
 
 use crate::dataplane::Allocator;
 use crate::entry::{self, tp_entry, tp_table_handle};
-use crate::layout::{self, tp_bucket, tp_flow, tp_record, tp_table_head};
-use crate::{Array, ArrayMut, Result};
+use crate::layout::{self, tp_addr, tp_bucket, tp_flow, tp_record, tp_table_head};
+use crate::{Array, ArrayMut, Result, raw_addr};
 
 /// With five keys to two buckets of fifteen slots, one insert in 14 million finds its bucket full,
 /// and then only in a table that is full too.
@@ -106,6 +107,22 @@ impl Table {
     /// How many live records have given way to new ones.
     pub fn evicted(&self) -> u64 {
         self.arrays[0].read::<tp_table_head>(0).evicted
+    }
+
+    /// What `session_set_source` takes for `address`. An IPv6 address becomes one of the table's
+    /// aliases for as long as the table lives: `None` if all 128 are taken. For one thread.
+    pub fn source(&self, address: IpAddr) -> Option<u32> {
+        let raw = raw_addr(address);
+        if address.is_ipv4() {
+            return Some(raw.word[0] as u32);
+        }
+        let first = offset_of!(tp_table_head, aliases) / size_of::<tp_addr>();
+        let number = (0..layout::TP_TABLE_ALIASES).find(|&number| {
+            let alias: tp_addr = self.arrays[0].read(first + number as usize);
+            alias.word == raw.word || alias.word == [0; 2]
+        })?;
+        self.arrays[0].write(first + number as usize, &raw);
+        Some(number)
     }
 
     /// Valid while `self` lives.

@@ -90,10 +90,7 @@ impl Balancer {
             service_seed,
             service_slots,
             maglev_seed: MAGLEV_SEED,
-            timeouts: session_timeouts {
-                tcp: timeouts.tcp,
-                udp: timeouts.udp,
-            },
+            timeouts: session_timeouts::new(timeouts.tcp, timeouts.udp),
         };
         let mut arrays: Vec<(String, Array)> = sessions.arrays("sessions").collect();
         arrays.push(("services".into(), dataplane.array_of(&slots)?));

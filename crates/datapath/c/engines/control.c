@@ -1,11 +1,10 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
 /* The control code's way into the tables: the code that packets run, behind plain calls. */
-#include "../functions/session.h"
+#include "../functions/session_record.h"
 #include "entry.h"
 
 TP_TABLE(plain, 1, tp_plain_key);
-static const struct tp_table sessions = { plain_head_at, plain_index_at, plain_records_at,
-					  session_key, 2 };
+static const struct tp_table sessions = TP_TABLE_IN(plain, 2, NULL, session_key);
 
 struct access {
 	struct tp_ctx ctx;
@@ -20,14 +19,15 @@ static struct access open_table(const struct tp_table_handle *handle)
 	};
 }
 
-static void describe(const struct tp_table *table, struct tp_entry *entry)
+static void describe(struct access *a, struct tp_entry *entry)
 {
 	const struct tp_record *record = &entry->hit.record;
 	const u64 *value = &record->word[TP_PLAIN_VALUE];
 
-	entry->key[0] = table->key(record, 0);
-	entry->key[1] = table->sides == 2 ? table->key(record, 1)
-					  : (struct tp_flow){ .src = { { value[0], value[1] } } };
+	entry->key[0] = tp_table_key(&a->ctx, a->table, record, 0);
+	entry->key[1] = a->table->sides == 2
+				? tp_table_key(&a->ctx, a->table, record, 1)
+				: (struct tp_flow){ .src = { { value[0], value[1] } } };
 	entry->state = tp_control_state(record->control);
 	entry->expiry = tp_control_expiry(record->control);
 }
@@ -51,7 +51,7 @@ bool tp_control_get(const struct tp_table_handle *handle, const struct tp_flow *
 	tp_table_place(&a.ctx, a.table, key, &place);
 	if (!tp_table_get(&a.ctx, a.table, key, &place, now, &entry->hit))
 		return false;
-	describe(a.table, entry);
+	describe(&a, entry);
 	return true;
 }
 
@@ -66,7 +66,25 @@ bool tp_control_next(const struct tp_table_handle *handle, u32 index, u32 now,
 		if (tp_record_copy(record, &entry->hit.record) &&
 		    tp_control_expiry(entry->hit.record.control) > now) {
 			entry->hit.index = index;
-			describe(a.table, entry);
+			describe(&a, entry);
+			return true;
+		}
+	}
+	return false;
+}
+
+/* False for an IPv6 address that is not among the table's aliases. */
+static bool set_source(struct access *a, struct tp_record *draft, const struct tp_flow *reverse)
+{
+	const struct tp_table_head *head = a->table->head(&a->ctx, 0);
+
+	if (reverse->family == 4) {
+		session_set_source(draft, reverse->dst.word[0]);
+		return true;
+	}
+	for (u32 i = 0; i < TP_TABLE_ALIASES; i++) {
+		if (tp_addr_equal(&head->aliases[i], &reverse->dst)) {
+			session_set_source(draft, i);
 			return true;
 		}
 	}
@@ -82,6 +100,8 @@ enum tp_insert_result tp_control_insert(const struct tp_table_handle *handle,
 
 	if (handle->holds_sessions) {
 		session_draft(&work.draft, key, second, state, expiry);
+		if (!tp_addr_equal(&second->dst, &key->src) && !set_source(&a, &work.draft, second))
+			return TP_FULL;
 	} else {
 		tp_plain_set_key(&work.draft, key);
 		__builtin_memcpy(&work.draft.word[TP_PLAIN_VALUE], &second->src,

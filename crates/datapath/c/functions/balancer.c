@@ -1,13 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
 /* A load balancer that translates a service's address into a backend's, and back for replies. */
-#include <twinpath/parse.h>
-#include <twinpath/rewrite.h>
-
 #include "balancer_layout.h"
 #include "session.h"
 
 #define OPEN_TRIES 8
-#define CONTENDED_TRIES 3
 #define LOWEST_MAPPED_PORT 1024
 
 enum {
@@ -30,26 +26,15 @@ TP_COUNTERS([NO_BACKEND] = TP_DROPS("no_backend"), [TABLE_FULL] = TP_DROPS("tabl
 	    [STRAY_FRAGMENTS] = TP_COUNTS("fragments_without_first"));
 
 struct scratch {
-	struct tp_place place;
-	struct tp_hit hit;
-	struct tp_flow other; /* the reverse key of a new session, or the key of a quoted packet */
-	union {
-		struct tp_insert insert;
-		struct tp_headers quoted;
-	};
+	struct session_work session;
 };
 
 TP_SCRATCH(struct scratch);
 TP_SETTINGS(struct balancer_settings);
-TP_TABLE(sessions, 2, session_key);
+SESSION_TABLE(sessions, session_key_narrow);
 TP_ARRAY(services, struct balancer_service);
 TP_ARRAY(maglev, struct balancer_choices);
 TP_ARRAY(backends, struct balancer_backend);
-
-tp_inline bool has_session(const struct tp_flow *flow)
-{
-	return flow->known && (flow->protocol == TP_TCP || flow->protocol == TP_UDP);
-}
 
 tp_inline const struct balancer_service *find_service(struct tp_ctx *ctx,
 						      const struct tp_flow *flow)
@@ -83,58 +68,40 @@ choose_backend(struct tp_ctx *ctx, const struct balancer_service *service, u64 h
 	return choices ? backends_at(ctx, service->first_backend + choices->backend[at % 4]) : NULL;
 }
 
-tp_inline int insert_session_body(struct tp_ctx *ctx, u64 unused)
-{
-	return tp_table_insert(ctx, &sessions, &tp_scratch(ctx)->insert);
-}
-TP_COLD(insert_session, insert_session_body);
-
 /* Opens a session with the backend in `other`, and leaves it in `hit`. Gives a verdict. */
-tp_inline enum tp_verdict open_session(struct tp_ctx *ctx, u32 hash, u32 now)
+tp_inline enum tp_verdict open_session(struct tp_ctx *ctx, u32 hash)
 {
-	struct scratch *s = tp_scratch(ctx);
+	struct tp_record *draft = &tp_scratch(ctx)->session.insert.draft;
 	const struct tp_flow *flow = tp_flow(ctx);
-	u32 state = session_next_state(0, 0, flow->protocol, session_tcp_flags(ctx));
 
-	session_draft(&s->insert.draft, flow, &s->other, state,
-		      session_expiry(&tp_settings(ctx)->timeouts, state, flow->protocol, now));
-	s->insert.now = now;
-	s->hit.side = 0;
+	session_begin(ctx, &sessions, flow, &tp_settings(ctx)->timeouts, 0);
 #pragma nounroll
 	for (u32 i = 0; i < OPEN_TRIES; i++) {
-		u64 *ports = &s->insert.draft.word[SESSION_PORTS];
-		int result = insert_session(ctx, 0);
+		enum tp_insert_result result = session_open(ctx, &sessions);
 
 		if (result == TP_INSERTED) {
-			s->hit.record = s->insert.draft;
 			tp_count(ctx, SESSIONS_OPENED);
-			if (*ports >> 48 != flow->sport_be)
+			if (session_source_port(draft) != flow->sport_be)
 				tp_count(ctx, PORTS_MAPPED);
 			return TP_NEXT;
 		}
-		if (result == TP_EXISTS) {
-			/* Another lane was quicker, and the insert has read its session. */
-			s->hit = s->insert.other;
+		if (result == TP_EXISTS)
 			return TP_NEXT;
-		}
-		if (result == TP_CONTENDED && i < CONTENDED_TRIES - 1)
-			continue;
 		if (result != TP_CLASH)
 			return tp_drop(ctx, result == TP_FULL ? TABLE_FULL : TABLE_CONTENDED);
 		/* This client port reaches this backend through another service already, and the
 		 * backend could not tell the two apart. Show it another port. */
 		hash = hash * 0x9e3779b1 + 1;
-		*ports = (*ports << 16 >> 16) |
-			 (u64)tp_be16(LOWEST_MAPPED_PORT +
-				      ((hash >> 16) * (0x10000 - LOWEST_MAPPED_PORT) >> 16))
-				 << 48;
+		session_set_source_port(
+			draft, tp_be16(LOWEST_MAPPED_PORT +
+				       ((hash >> 16) * (0x10000 - LOWEST_MAPPED_PORT) >> 16)));
 	}
 	return tp_drop(ctx, NO_FREE_PORT);
 }
 
 tp_inline void translate(struct tp_ctx *ctx)
 {
-	struct tp_flow to = session_translation(&tp_scratch(ctx)->hit);
+	struct tp_flow to = session_translation(ctx, &sessions);
 
 	tp_rewrite(ctx, &to);
 }
@@ -145,7 +112,7 @@ tp_inline int first_packet_body(struct tp_ctx *ctx, u64 unused)
 	const struct tp_flow *flow = tp_flow(ctx);
 	const struct balancer_service *service = find_service(ctx, flow);
 	const struct balancer_backend *backend;
-	struct scratch *s = tp_scratch(ctx);
+	struct session_work *s = &tp_scratch(ctx)->session;
 	u64 hash;
 
 	if (!service)
@@ -156,7 +123,7 @@ tp_inline int first_packet_body(struct tp_ctx *ctx, u64 unused)
 		return tp_drop(ctx, NO_BACKEND);
 	s->other.src = backend->address;
 	s->other.word = backend->port_be | (u32)flow->sport_be << 16;
-	if (open_session(ctx, hash, tp_now_seconds(ctx)) == TP_DROP)
+	if (open_session(ctx, hash) == TP_DROP)
 		return TP_DROP;
 	tp_barrier();
 	translate(ctx);
@@ -164,83 +131,33 @@ tp_inline int first_packet_body(struct tp_ctx *ctx, u64 unused)
 }
 TP_COLD(first_packet, first_packet_body);
 
-tp_inline int forget_session_body(struct tp_ctx *ctx, u64 unused)
-{
-	return tp_table_remove(ctx, &sessions, &tp_scratch(ctx)->hit);
-}
-TP_COLD(forget_session, forget_session_body);
-
-/* An error goes to the sender of the packet that it quotes, which is a reply to some side. */
 tp_inline int icmp_error_body(struct tp_ctx *ctx, u64 unused)
 {
-	const struct tp_headers *headers = tp_headers(ctx);
-	struct scratch *s = tp_scratch(ctx);
-	struct tp_headers *quoted = &s->quoted;
-
-	if (tp_parse_ip(ctx, quoted, headers->flow.family, headers->l4 + sizeof(struct tp_icmp),
-			TP_NO_LIMIT))
-		return 0;
-	tp_barrier();
-	if (!has_session(&quoted->flow) || quoted->l4 + sizeof(struct tp_udp) > headers->end ||
-	    !tp_addr_equal(&quoted->flow.src, &headers->flow.dst))
-		return 0;
-	s->other = tp_flow_reverse(&quoted->flow);
-	tp_table_place(ctx, &sessions, &s->other, &s->place);
-	if (!tp_table_get(ctx, &sessions, &s->other, &s->place, tp_now_seconds(ctx), &s->hit))
-		return 0;
-	tp_barrier();
-	s->other = session_key(&s->hit.record, !s->hit.side);
-	tp_barrier();
-	tp_rewrite_icmp_error(ctx, quoted, &s->other);
-	tp_count(ctx, ERRORS_TRANSLATED);
+	if (session_find_quoted(ctx, &sessions)) {
+		session_translate_error(ctx, &sessions);
+		tp_count(ctx, ERRORS_TRANSLATED);
+	}
 	return 0;
 }
 TP_COLD(icmp_error, icmp_error_body);
 
-/* Translates a packet by its session. False if it has none. */
-tp_inline bool follow_session(struct tp_ctx *ctx)
-{
-	struct scratch *s = tp_scratch(ctx);
-	u32 now = tp_now_seconds(ctx);
-	u8 tcp_flags;
-
-	if (!tp_table_get(ctx, &sessions, tp_flow(ctx), &s->place, now, &s->hit))
-		return false;
-	tcp_flags = session_tcp_flags(ctx);
-	/* A SYN in a connection that is closing begins a new one, with a new choice. */
-	if (tp_unlikely((tcp_flags & (TP_TCP_SYN | TP_TCP_ACK)) == TP_TCP_SYN) && !s->hit.side &&
-	    tp_control_state(s->hit.record.control) & SESSION_CLOSED) {
-		forget_session(ctx, 0);
-		return false;
-	}
-	session_touch(ctx, &sessions, &tp_settings(ctx)->timeouts, &s->hit, tcp_flags, now);
-	tp_barrier();
-	translate(ctx);
-	return true;
-}
-
 tp_inline void balancer_find(struct tp_ctx *ctx)
 {
-	struct tp_place *place = &tp_scratch(ctx)->place;
-
-	if (!has_session(tp_flow(ctx)))
-		return;
-	tp_table_place(ctx, &sessions, tp_flow(ctx), place);
-	tp_table_prefetch_bucket(ctx, &sessions, place);
+	if (session_has_ports(tp_flow(ctx)))
+		session_prepare(ctx, &sessions, tp_flow(ctx));
 }
 
 tp_inline void balancer_ahead(struct tp_ctx *ctx, u32 round)
 {
-	if (has_session(tp_flow(ctx)))
-		tp_table_prefetch_record(ctx, &sessions, &tp_scratch(ctx)->place);
+	if (session_has_ports(tp_flow(ctx)))
+		session_prefetch(ctx, &sessions);
 }
 
 tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 {
 	const struct tp_flow *flow = tp_flow(ctx);
-	struct scratch *s = tp_scratch(ctx);
 
-	if (tp_unlikely(!has_session(flow))) {
+	if (tp_unlikely(!session_has_ports(flow))) {
 		if (!(tp_headers(ctx)->flags & TP_LATER_FRAGMENT)) {
 			if (tp_is_icmp_error(flow))
 				icmp_error(ctx, 0);
@@ -249,8 +166,10 @@ tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 		}
 		return TP_NEXT;
 	}
-	if (tp_table_may_hold(ctx, &sessions, &s->place) && follow_session(ctx))
+	if (session_follow(ctx, &sessions, flow, &tp_settings(ctx)->timeouts, NULL)) {
+		translate(ctx);
 		return TP_NEXT;
+	}
 	/* Traffic that is none of the balancer's is spared the call. */
 	tp_barrier();
 	if (!find_service(ctx, flow))

@@ -5,14 +5,23 @@
 #include <twinpath/table_layout.h>
 
 enum session_state {
-	SESSION_ESTABLISHED = TP_FIRM,
+	/* Never evicted. With SESSION_REPLIED, the connection is established. */
+	SESSION_FIRM = TP_FIRM,
 	SESSION_REPLIED = 1 << 1,
 	SESSION_FORWARD_DONE = 1 << 2, /* a FIN from the side that began it, or any RST */
 	SESSION_REVERSE_DONE = 1 << 3, /* a FIN from the other side, or any RST */
+	SESSION_ESTABLISHED = SESSION_FIRM | SESSION_REPLIED,
+	SESSION_CLOSED = SESSION_FORWARD_DONE | SESSION_REVERSE_DONE,
 };
 
 /* How long a session outlives its last packet, in seconds. */
 struct session_timeouts {
 	u32 tcp;
 	u32 udp;
+	u32 tcp_opening;
+	u32 udp_opening;
+	u32 tcp_half_closed;
+	u32 tcp_closed;
+	u32 icmp;
+	u32 other;
 };

@@ -46,7 +46,10 @@ tp_inline enum tp_fault tp_parse_transport(struct tp_ctx *ctx, struct tp_headers
 			return TP_BAD_TRANSPORT;
 		word |= first->ports_be;
 	} else if (is_icmp) {
-		word |= tp_flow_word(0, 0, 0, ((const struct tp_icmp *)first)->type, false);
+		const struct tp_icmp *icmp = (const struct tp_icmp *)first;
+		u32 id = tp_is_icmp_query(family, icmp->type) ? icmp->value_be << 16 : 0;
+
+		word |= tp_flow_word(id, 0, 0, icmp->type, false);
 	} else {
 		word |= first->ports_be;
 		if (protocol == TP_TCP) {

@@ -70,6 +70,29 @@ tp_inline u64 tp_rewrite_ports(struct tp_ctx *ctx, const struct tp_headers *head
 	return change + tp_sum_change(old, new);
 }
 
+/*
+ * Likewise for an ICMP query, whose identifier is whichever port of `ports_be` is not zero. Only
+ * ICMPv6 has the addresses in its checksum.
+ */
+tp_inline u64 tp_rewrite_identifier(struct tp_ctx *ctx, const struct tp_headers *headers,
+				    u32 ports_be, u64 address_change)
+{
+	struct tp_icmp *icmp = tp_data(ctx, headers->l4, sizeof(*icmp));
+	u64 change;
+	u32 value;
+	u16 old;
+
+	if (!icmp)
+		return 0;
+	value = (icmp->value_be & 0xffff0000) | (u16)(ports_be | ports_be >> 16);
+	change = tp_sum_change(icmp->value_be, value);
+	old = icmp->checksum;
+	icmp->value_be = value;
+	icmp->checksum =
+		tp_checksum_adjust(old, change + (headers->flow.family == 6 ? address_change : 0));
+	return change + tp_sum_change(old, icmp->checksum);
+}
+
 /* Makes the packet one of the flow `to`, which differs in its addresses only. */
 tp_inline u64 tp_readdress(struct tp_ctx *ctx, const struct tp_flow *to)
 {
@@ -93,9 +116,21 @@ tp_inline void tp_rewrite(struct tp_ctx *ctx, const struct tp_flow *to)
 		tp_rewrite_ports(ctx, headers, headers->flow.word, change, headers->end);
 }
 
+/* Gives an ICMP query, or any fragment of one, the addresses and the identifier of `to`. */
+tp_inline void tp_rewrite_query(struct tp_ctx *ctx, const struct tp_flow *to)
+{
+	const struct tp_headers *headers = tp_headers(ctx);
+	u64 id = to->sport_be | to->dport_be;
+	struct tp_flow flow = { to->src, to->dst, { headers->flow.word >> 32 << 32 | id << 16 } };
+	u64 change = tp_readdress(ctx, &flow);
+
+	if (!(headers->flags & TP_LATER_FRAGMENT))
+		tp_rewrite_identifier(ctx, headers, flow.word, change);
+}
+
 /*
- * Makes an ICMP error that quotes a TCP or UDP packet one about the flow `to`, sent to that flow's
- * source: RFC 5508 4.2. A sender on the side that the translation hides is hidden too.
+ * Makes an ICMP error that quotes TCP, UDP or an ICMP query one about the flow `to`, sent to that
+ * flow's source: RFC 5508 4.2. A sender on the side that the translation hides is hidden too.
  */
 tp_inline void tp_rewrite_icmp_error(struct tp_ctx *ctx, const struct tp_headers *quoted,
 				     const struct tp_flow *to)
@@ -106,7 +141,9 @@ tp_inline void tp_rewrite_icmp_error(struct tp_ctx *ctx, const struct tp_headers
 	struct tp_flow outer = { .src = *sender, .dst = to->src, .word = headers->flow.word };
 	u64 outer_change = tp_readdress(ctx, &outer);
 	u64 quoted_change = tp_rewrite_addresses(ctx, quoted, to);
-	u64 change = tp_rewrite_ports(ctx, quoted, to->word, quoted_change, headers->end);
+	u64 change = quoted->flow.protocol == headers->flow.protocol
+			     ? tp_rewrite_identifier(ctx, quoted, to->word, quoted_change)
+			     : tp_rewrite_ports(ctx, quoted, to->word, quoted_change, headers->end);
 	struct tp_icmp *icmp = tp_data(ctx, headers->l4, sizeof(*icmp));
 
 	/* A quoted IPv4 header still sums to zero, and ICMPv4 has no pseudo-header. */

@@ -31,15 +31,30 @@ struct tp_table {
 	struct tp_record *(*record)(struct tp_ctx *ctx, u32 index);
 	struct tp_flow (*key)(const struct tp_record *record, u32 side);
 	u32 sides;
+	/* In place of `key`, for keys that lie partly outside their records. */
+	struct tp_flow (*key_in)(struct tp_ctx *ctx, const struct tp_table *table,
+				 const struct tp_record *record, u32 side);
 };
 
+#define TP_TABLE_ARRAYS(name)                        \
+	TP_ARRAY(name##_head, struct tp_table_head); \
+	TP_ARRAY(name##_index, struct tp_bucket);    \
+	TP_ARRAY(name##_records, struct tp_record)
+/* clang-format off */
+#define TP_TABLE_IN(name, sides, key, key_in) \
+	{ name##_head_at, name##_index_at, name##_records_at, key, sides, key_in }
+/* clang-format on */
+
 /* `key(record, side)` gives a record's key, for each `side` below `sides`, which is 1 or 2. */
-#define TP_TABLE(name, sides, key)                                                                \
-	TP_ARRAY(name##_head, struct tp_table_head);                                              \
-	TP_ARRAY(name##_index, struct tp_bucket);                                                 \
-	TP_ARRAY(name##_records, struct tp_record);                                               \
-	static const struct tp_table name = { name##_head_at, name##_index_at, name##_records_at, \
-					      key, sides }
+#define TP_TABLE(name, sides, key) \
+	TP_TABLE_ARRAYS(name);     \
+	static const struct tp_table name = TP_TABLE_IN(name, sides, key, NULL)
+
+tp_inline struct tp_flow tp_table_key(struct tp_ctx *ctx, const struct tp_table *table,
+				      const struct tp_record *record, u32 side)
+{
+	return table->key ? table->key(record, side) : table->key_in(ctx, table, record, side);
+}
 
 /* A plain record is one key, then two words of value. */
 #define TP_PLAIN_VALUE 5
@@ -178,7 +193,7 @@ tp_inline bool tp_table_get(struct tp_ctx *ctx, const struct tp_table *table,
 		record = table->record(ctx, entry >> 1);
 		if (!record || !tp_record_copy(record, &hit->record))
 			continue;
-		found = table->key(&hit->record, hit->side);
+		found = tp_table_key(ctx, table, &hit->record, hit->side);
 		if (tp_likely(tp_flow_equal(&found, key) &&
 			      tp_control_expiry(hit->record.control) > now))
 			return true;
@@ -270,7 +285,7 @@ tp_inline bool tp_bucket_replace(struct tp_bucket *bucket, const struct tp_place
 tp_inline bool tp_table_unlink_side(struct tp_ctx *ctx, const struct tp_table *table,
 				    const struct tp_record *contents, u32 index, u32 side)
 {
-	struct tp_flow key = table->key(contents, side);
+	struct tp_flow key = tp_table_key(ctx, table, contents, side);
 	struct tp_bucket *bucket;
 	struct tp_place place;
 
@@ -447,7 +462,7 @@ tp_inline enum tp_insert_result tp_table_insert(struct tp_ctx *ctx, const struct
 
 #pragma unroll 2
 	for (u32 side = 0; side < table->sides; side++) {
-		work->key[side] = table->key(&work->draft, side);
+		work->key[side] = tp_table_key(ctx, table, &work->draft, side);
 		tp_table_place(ctx, table, &work->key[side], &work->place[side]);
 	}
 	/* The time makes a key that is refused look elsewhere when it comes again. */

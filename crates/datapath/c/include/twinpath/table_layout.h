@@ -6,6 +6,7 @@
 
 #define TP_BUCKET_SLOTS 15
 #define TP_RECORD_WORDS 7
+#define TP_TABLE_ALIASES 128
 
 /* The lowest bit of a record's state. A full table gives up only records that lack it. */
 #define TP_FIRM 1
@@ -25,6 +26,8 @@ struct tp_table_head {
 	u32 full_until; /* a second at which an insert found no free record, plus two */
 	u64 evicted;
 	u64 unused_too[6];
+	/* Addresses that records name by their number. Each is zero, until it is set for good. */
+	struct tp_addr aliases[TP_TABLE_ALIASES];
 };
 
 /* A slot is zero, or a tag from the key's hash, the record's number and which of its keys. */

@@ -46,7 +46,7 @@ struct tp_flow {
 		u64 word;
 		struct {
 			u16 sport_be;
-			u16 dport_be;
+			u16 dport_be; /* or the identifier of an ICMP query, request or reply */
 			u8 protocol;
 			u8 family; /* 4, 6, or 0 for a frame that is not IP */
 			u8 icmp_type;

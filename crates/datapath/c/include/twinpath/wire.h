@@ -124,6 +124,19 @@ tp_inline bool tp_is_icmp_error(const struct tp_flow *flow)
 	return flow->family == 4 ? type == 3 || type == 11 || type == 12 : type < 128;
 }
 
+/* Echo, or IPv4's timestamp: RFC 792, RFC 4443 4.1. */
+tp_inline bool tp_is_icmp_request(u8 family, u8 type)
+{
+	return family == 4 ? type == 8 || type == 13 : type == 128;
+}
+
+/* Such a request, or its reply. The first half of `value_be` is its identifier. */
+tp_inline bool tp_is_icmp_query(u8 family, u8 type)
+{
+	return tp_is_icmp_request(family, type) ||
+	       (family == 4 ? !type || type == 14 : type == 129);
+}
+
 /* Whether an address can name one host beyond a link: RFC 1812 5.3.7, RFC 4291 2.5. */
 tp_inline bool tp_is_routable(const struct tp_addr *addr, u8 family)
 {
