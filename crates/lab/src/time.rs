@@ -34,6 +34,6 @@ pub fn wait_until(timeout: Duration, mut condition: impl FnMut() -> bool) -> boo
         if expired {
             return false;
         }
-        thread::sleep(POLL_INTERVAL);
+        thread::sleep(scaled(POLL_INTERVAL));
     }
 }
