@@ -131,9 +131,10 @@ tp_inline int first_packet_body(struct tp_ctx *ctx, u64 unused)
 }
 TP_COLD(first_packet, first_packet_body);
 
-tp_inline int icmp_error_body(struct tp_ctx *ctx, u64 unused)
+tp_inline int icmp_error_body(struct tp_ctx *ctx, u64 only_to_client)
 {
-	if (session_find_quoted(ctx, &sessions)) {
+	if (session_find_quoted(ctx, &sessions) &&
+	    (!only_to_client || tp_scratch(ctx)->session.hit.side)) {
 		session_translate_error(ctx, &sessions);
 		tp_count(ctx, ERRORS_TRANSLATED);
 	}
@@ -160,7 +161,7 @@ tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 	if (tp_unlikely(!session_has_ports(flow))) {
 		if (!(tp_headers(ctx)->flags & TP_LATER_FRAGMENT)) {
 			if (tp_is_icmp_error(flow))
-				icmp_error(ctx, 0);
+				icmp_error(ctx, false);
 		} else if (flow->protocol == TP_TCP || flow->protocol == TP_UDP) {
 			tp_count(ctx, STRAY_FRAGMENTS);
 		}
@@ -177,4 +178,21 @@ tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 	return first_packet(ctx, 0) == TP_NEXT ? TP_NEXT : TP_DROP;
 }
 
-TP_FUNCTION(.find = balancer_find, .ahead = balancer_ahead, .rounds = 1, .act = balancer_act);
+/* Replies that no chain has met. What a chain has translated already is the key of no session. */
+tp_inline enum tp_verdict balancer_outbound(struct tp_ctx *ctx)
+{
+	const struct tp_flow *flow = tp_flow(ctx);
+
+	if (session_has_ports(flow)) {
+		session_prepare(ctx, &sessions, flow);
+		if (session_follow(ctx, &sessions, flow, &tp_settings(ctx)->timeouts, NULL) &&
+		    tp_scratch(ctx)->session.hit.side)
+			translate(ctx);
+	} else if (tp_is_icmp_error(flow)) {
+		icmp_error(ctx, true);
+	}
+	return TP_NEXT;
+}
+
+TP_FUNCTION(.find = balancer_find, .ahead = balancer_ahead, .rounds = 1, .act = balancer_act,
+	    .outbound = balancer_outbound);

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd};
 
-use libbpf_rs::{TC_H_CLSACT, TC_H_MAJ_MASK, TC_H_MIN_EGRESS, TC_H_MIN_INGRESS, libbpf_sys as bpf};
+use libbpf_rs::{TC_H_CLSACT, TC_H_MIN_EGRESS, TC_H_MIN_INGRESS, libbpf_sys as bpf};
 
 use super::{Program, TcOrder};
 use crate::error::check;
@@ -65,7 +65,7 @@ fn list(ifindex: u32, side: u32) -> Result<Vec<Id>> {
         // A `struct nlmsghdr` and a `struct tcmsg`, as words. The answers begin likewise.
         let flags = (libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u32;
         let what = u32::from(libc::RTM_GETTFILTER) | flags << 16;
-        let parent = TC_H_CLSACT & TC_H_MAJ_MASK | side;
+        let parent = TC_H_CLSACT & 0xffff_0000 | side;
         let request = [36, what, 0, 0, 0, ifindex, 0, parent, 0];
         socket.write_all(bytemuck::bytes_of(&request))?;
         let (mut found, mut buffer) = (Vec::new(), vec![0u32; 8192]);

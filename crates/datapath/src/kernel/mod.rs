@@ -2,9 +2,12 @@
 
 mod attach;
 mod back_edges;
+mod clsact;
 mod load;
+mod outbound;
 mod port;
 pub(crate) mod syscall;
+mod tc;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,8 +16,10 @@ use libbpf_rs::libbpf_sys as bpf;
 
 pub use attach::{Reinjector, XdpFeatures, XdpLink, XdpMode};
 pub use load::Program;
+pub use outbound::Outbound;
 pub use port::{Dispatch, MAX_QUEUES, Port, Progress, QUEUE_FRAMES, Selector, Takeovers};
 pub use syscall::wait_for_programs;
+pub use tc::{TcEgress, TcOrder};
 
 use crate::function::NOTHING;
 use crate::{Dataplane, Instance, PortOptions, Result};

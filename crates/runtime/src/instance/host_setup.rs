@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use anyhow::Result;
 
 use super::Instance;
-use crate::config::Upf;
+use crate::config::{Config, Upf};
 use crate::functions::{Functions, Kind};
 use crate::host::{Family, Link, Links, Route, Settings, Target, sysctl};
 
@@ -46,7 +46,10 @@ fn admit_translated(settings: &mut Settings, link: &Link) -> Result<()> {
 }
 
 /// Where the route to each of `backends` leads, if there is one.
-fn targets<'a>(routes: &'a [Route], backends: &BTreeSet<IpAddr>) -> BTreeMap<IpAddr, &'a Target> {
+pub(super) fn targets<'a>(
+    routes: &'a [Route],
+    backends: &BTreeSet<IpAddr>,
+) -> BTreeMap<IpAddr, &'a Target> {
     let mut covering: Vec<_> = routes
         .iter()
         .map(|route| {
@@ -88,19 +91,25 @@ fn hold_a_released_buffer(
 }
 
 impl Instance {
-    /// Whether what arrives at `link` meets `function`, there or at a port beneath.
-    fn meets(&self, link: &Link, function: &String) -> bool {
+    /// The chains that what arrives at `link` meets, there or at a port beneath.
+    pub(super) fn chains_at<'a>(
+        &'a self,
+        config: &'a Config,
+        link: &'a Link,
+    ) -> impl Iterator<Item = &'a [String]> {
         let links = self.routing.links();
-        let mut ports = self.ports.iter().zip(&self.config.interfaces);
-        ports.any(|(port, interface)| {
+        let ports = self.ports.iter().zip(&config.interfaces);
+        ports.filter_map(move |(port, interface)| {
             let master = links.get(port.ifindex).and_then(|port| port.master);
             let mut beneath = [Some(port.ifindex), master].into_iter().flatten();
-            interface.chain.contains(function)
-                && beneath.any(|ifindex| ifindex == link.ifindex || Some(ifindex) == link.lower)
+            beneath
+                .any(|ifindex| ifindex == link.ifindex || Some(ifindex) == link.lower)
+                .then_some(&interface.chain[..])
         })
     }
 
-    /// A warning for each place from which replies would not pass their balancer.
+    /// A warning for each port at which replies would not pass their balancer. From anywhere else
+    /// they pass Linux, and are translated as they leave.
     fn untranslated_replies(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         for (name, function) in self.functions.iter() {
@@ -112,15 +121,14 @@ impl Instance {
             let mut seen = BTreeSet::new();
             for (backend, target) in targets(self.routing.routes(), &backends) {
                 match target {
-                    Target::Local => warnings.push(format!(
-                        "the backend {backend} is this host, whose replies this version does not \
-                         translate"
-                    )),
-                    Target::Linux => {}
+                    Target::Local | Target::Linux => {}
                     Target::Via(hops) => warnings.extend(
                         (hops.iter().filter(|hop| seen.insert(hop.ifindex)))
                             .filter_map(|hop| self.routing.links().get(hop.ifindex))
-                            .filter(|link| !self.meets(link, name))
+                            .filter(|link| {
+                                let mut chains = self.chains_at(&self.config, link);
+                                chains.any(|chain| !chain.contains(name))
+                            })
                             .map(|Link { name: link, .. }| {
                                 format!(
                                     "the backend {backend} is behind {link}, where its replies are \

@@ -2,6 +2,7 @@
 
 mod event_loop;
 mod host_setup;
+mod outbound;
 mod placement;
 mod reload;
 mod report;
@@ -30,6 +31,8 @@ use crate::workers::{Layout, Workers};
 /// Dropping it leaves the host as it was found. The fields go in the order in which that is safe.
 struct Instance {
     workers: Option<Workers>,
+    /// One for each port.
+    hooks: Vec<outbound::Hook>,
     ports: Vec<Port>,
     sieves: Sieves,
     upf: Option<Upf>,
@@ -95,6 +98,7 @@ impl Instance {
         let mut instance = Self {
             workers: None,
             rates: Rates::new(ports.len()),
+            hooks: outbound::Hook::cleared(&ports)?,
             ports,
             sieves: Sieves::default(),
             upf,
@@ -156,7 +160,7 @@ impl Instance {
         if let Some(workers) = &self.workers {
             workers.set_chains(self.user_chains(&self.config, &self.functions)?);
         }
-        Ok(())
+        self.follow_outbound()
     }
 }
 

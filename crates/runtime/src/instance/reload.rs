@@ -59,11 +59,16 @@ impl Instance {
         self.set_skips(&vec![false; self.ports.len()])?;
         let user_chains = self.user_chains(&config, &functions)?;
 
-        let swapped = match upf {
+        // A new backend's first reply must find the hook there.
+        let hooks = self.plan_outbound(Some((&config, &functions)))?;
+        let swapped = self.attach_outbound(hooks).and_then(|()| match upf {
             Some(upf) => upf.commit(|| self.swap_chains(&mut chains)),
             None => self.swap_chains(&mut chains).map(|()| None),
-        };
+        });
         kernel::wait_for_programs()?;
+        if swapped.is_err() {
+            self.restore_outbound()?;
+        }
         let upf_warning = swapped?;
         if let Some(workers) = &self.workers {
             workers.set_chains(user_chains);

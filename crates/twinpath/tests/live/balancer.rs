@@ -34,8 +34,7 @@ fn replies_that_would_miss_the_balancer_draw_a_warning() -> Result<()> {
         warnings.contains("give out0 a chain with `balancer`"),
         "{warnings}"
     );
-    assert!(warnings.contains("192.0.2.1 is this host"), "{warnings}");
-    assert_eq!(warnings.lines().count(), 2, "{warnings}");
+    assert_eq!(warnings.lines().count(), 1, "{warnings}");
     Ok(())
 }
 

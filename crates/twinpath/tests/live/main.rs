@@ -25,6 +25,7 @@ mod fixture;
 mod frames;
 mod host;
 mod lifecycle;
+mod local;
 mod placement;
 mod reload;
 mod router;
