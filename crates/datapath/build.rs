@@ -29,6 +29,9 @@ fn main() {
         bpf(&out, "driver", "bench/driver.c"),
         bpf(&out, "baseline", "bench/baseline.c"),
     ];
+    let mut handover = bpf(&out, "handover", "engines/xdp.c");
+    handover.arg("-DTP_SOURCE=\"../core/handover.c\"");
+    jobs.push(handover);
     let mut objects = Vec::new();
     let mut native = |name: &str, source: &str| {
         objects.push(out.join(format!("{name}.o")));

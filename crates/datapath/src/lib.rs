@@ -19,6 +19,7 @@ pub mod kernel;
 mod made;
 mod offline;
 mod punt;
+pub mod rust;
 mod session;
 mod table;
 pub mod trie;

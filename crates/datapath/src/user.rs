@@ -7,6 +7,7 @@ use crate::entry::{self, tp_batch, tp_frame, tp_instance};
 use crate::function::INGRESS;
 use crate::grace::Reading;
 use crate::layout::{self, tp_lane, tp_stage};
+use crate::rust::Resumes;
 use crate::{Array, ArrayMut, Dataplane, Engine, Instance, Memory, PortOptions, Result, UPF};
 
 /// The most frames in a batch.
@@ -44,6 +45,8 @@ pub struct Outcome {
     pub verdict: Verdict,
     /// With [`Verdict::Redirect`]: the port.
     pub out_port: u16,
+    /// The Tx queue that a function has picked for it.
+    pub tx_queue: Option<u16>,
     /// Where in its memory it now is.
     pub frame: Range<usize>,
 }
@@ -55,6 +58,7 @@ pub struct Chain {
     _instances: Vec<Instance>,
     /// A function reads entries that are freed after a [`Grace`](crate::Grace).
     needs_grace: bool,
+    resumes: Option<Resumes>,
 }
 
 // SAFETY: `native` points to constants and into `_instances`, which are `Send` and `Sync`. The C
@@ -78,8 +82,20 @@ impl Chain {
             stage: dataplane.stage(port, false),
             native: instances.iter().map(Instance::native).collect(),
             needs_grace: functions.iter().any(|f| std::ptr::eq(f.function, &UPF)),
+            resumes: Resumes::of(&instances),
             _instances: instances,
         })
+    }
+
+    /// Has it also finish the packets that the kernel engine's build of `other` hands over.
+    pub fn also_resume(&mut self, other: &Self) {
+        if let Some(theirs) = &other.resumes {
+            match &mut self.resumes {
+                Some(ours) => ours.add(theirs),
+                None => self.resumes = Some(theirs.clone()),
+            }
+            self.needs_grace |= other.needs_grace;
+        }
     }
 }
 
@@ -146,18 +162,24 @@ impl Lane {
             slot.start = slot.floor.wrapping_add(start);
             slot.end = slot.floor.wrapping_add(end);
             slot.missing = buffer.missing;
+            slot.tx_queue = 0;
             slot.packet.now_ns = buffer.now_ns;
             count += 1;
         }
         self.batch.stage = chain.stage;
-        let stages = chain.native.len() as u32;
+        let (batch, stages) = (&mut *self.batch, &chain.native);
         let _reading = chain
             .needs_grace
             .then(|| Reading::begin(&self.lanes, self.place));
         // SAFETY: the first `count` frames point into memory that is ours alone for `'a`, which
         // outlasts this call, and the C stays between `floor` and `end`. `chain` keeps its
         // instances alive, and they begin with ingress and end with egress.
-        unsafe { entry::tp_run_chain(&mut *self.batch, count, chain.native.as_ptr(), stages) };
+        unsafe {
+            match &chain.resumes {
+                Some(resumes) => resumes.run(batch, count, stages),
+                None => entry::tp_run_chain(batch, 0, count, stages.as_ptr(), stages.len() as u32),
+            }
+        }
         Outcomes(self.batch.frames[..count as usize].iter())
     }
 }
@@ -182,6 +204,7 @@ impl Iterator for Outcomes<'_> {
         Some(Outcome {
             verdict,
             out_port: frame.packet.out_port,
+            tx_queue: frame.tx_queue.checked_sub(1).map(|queue| queue as u16),
             frame: range,
         })
     }

@@ -1,5 +1,7 @@
 //! The configured function instances, compiled.
 
+mod rust;
+
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
@@ -25,6 +27,7 @@ pub(crate) enum Kind {
     Macswap,
     /// Its tables and sessions outlive a reload, and are kept elsewhere.
     Upf,
+    Rust(rust::Rust),
 }
 
 pub(crate) struct Function {
@@ -72,6 +75,7 @@ impl Functions {
                     kind: Kind::Router,
                 },
                 config::Function::Macswap(settings) => macswap(dataplane, settings.action)?,
+                config::Function::Rust(it) => rust::compile(dataplane, &name, it, old_kind)?,
                 config::Function::Upf => match upf.clone() {
                     Some(instance) => Function {
                         instance,
@@ -202,6 +206,7 @@ pub fn check(mut config: Config) -> Result<Vec<String>> {
                     count(services.len(), "service")
                 ))
             }
+            Kind::Rust(_) => Some(format!("{name}: in Rust, and so in the user engine only")),
             Kind::Router | Kind::Macswap | Kind::Upf => None,
         });
     let upf = config.upf.map(|upf| {

@@ -10,7 +10,7 @@ pub use twinpath_datapath::Engine;
 use twinpath_datapath::{Dataplane, Offline, Packet, Verdict};
 use twinpath_rules::diagnostic::quote;
 
-use crate::config::{Config, UPF};
+use crate::config::{Config, Function, UPF};
 use crate::functions::Functions;
 use crate::host::{self, Capability};
 use crate::pcap;
@@ -73,6 +73,13 @@ impl Clock {
 pub fn replay(mut config: Config, options: Options<'_>) -> Result<Report> {
     let chain = chain_of(&config, options.interface)?;
     if options.engine == Engine::Kernel {
+        let in_rust = |name: &&String| matches!(config.functions[*name], Function::Rust(_));
+        if let Some(name) = chain.iter().find(in_rust) {
+            bail!(
+                "`{name}` is written in Rust, which the kernel engine cannot run\n\
+                 help: replay this chain with `--engine user`"
+            );
+        }
         let needed = [Capability::Bpf, Capability::Perfmon, Capability::NetAdmin];
         host::privileges()?
             .require(&needed)

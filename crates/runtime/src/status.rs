@@ -255,6 +255,7 @@ impl Details {
                         .balancers
                         .insert(name.clone(), BalancerStatus::of(balancer, now));
                 }
+                Kind::Rust(rust) => rust.count(name, &mut details),
                 Kind::Router | Kind::Macswap | Kind::Upf => {}
             }
         }

@@ -1,6 +1,49 @@
-//! The command line: arguments in, text out.
+//! The `twinpath` program as a library, to which you can add network functions in Rust.
+//!
+//! Implement [`Function`], register it with a [`Program`], and call [`Program::main`]. The result
+//! has the whole command line, and a `[function.NAME]` section can name the new type.
+//!
+//! ```no_run
+//! use twinpath::{Batch, Error, Function, Program, Reason, Setup};
+//!
+//! #[derive(serde::Deserialize)]
+//! struct Settings {
+//!     bytes: usize,
+//! }
+//!
+//! #[derive(Clone)]
+//! struct Limit {
+//!     bytes: usize,
+//!     too_long: Reason,
+//! }
+//!
+//! impl Function for Limit {
+//!     type Settings = Settings;
+//!
+//!     fn new(Settings { bytes }: Settings, setup: &mut Setup) -> Result<Self, Error> {
+//!         let too_long = setup.reason("too_long");
+//!         Ok(Self { bytes, too_long })
+//!     }
+//!
+//!     fn run(&mut self, batch: &mut Batch) {
+//!         for packet in batch.packets() {
+//!             if packet.payload().len() > self.bytes {
+//!                 packet.drop(self.too_long);
+//!             }
+//!         }
+//!     }
+//! }
+//!
+//! fn main() -> std::process::ExitCode {
+//!     Program::new().function::<Limit>("limit").main()
+//! }
+//! ```
+//!
+//! Such a function runs in the user engine only. What comes before it in a chain can still run in
+//! XDP. `docs/rust-functions.md` is the manual.
 
 mod args;
+mod function;
 mod log;
 mod sessions;
 mod show;
@@ -18,9 +61,14 @@ use twinpath_runtime::control::Client;
 use twinpath_runtime::replay;
 
 use crate::args::{Args, BenchCommand, Command, OtherDemo, PlacementCommand, UpfCommand};
+pub use crate::function::{Batch, Counter, Error, Flow, Function, Packet, Program, Reason, Setup};
 
-/// Runs the command that the process's arguments name.
+/// Runs the command that the process's arguments name, with the built-in functions.
 pub fn main() -> ExitCode {
+    Program::new().main()
+}
+
+fn command_line() -> ExitCode {
     match execute(Args::parse().command) {
         Ok(()) => ExitCode::SUCCESS,
         // As under `| head`.

@@ -3,16 +3,17 @@
 #include "../core/account.h"
 #include "entry.h"
 
-void tp_run_chain(struct tp_batch *batch, u32 count, const struct tp_instance *stages,
+void tp_run_chain(struct tp_batch *batch, u32 first, u32 count, const struct tp_instance *stages,
 		  u32 stage_count)
 {
 	const struct tp_instance *egress = &stages[stage_count - 1];
 	struct tp_totals *totals = &batch->lane->totals[batch->stage.port], sum = { 0 };
+	struct tp_frame *frames = &batch->frames[first];
 	u32 leaving = 0;
 
 	for (u32 i = 0; i < count; i++) {
-		batch->active[i] = &batch->frames[i];
-		__builtin_prefetch(batch->frames[i].start);
+		batch->active[i] = &frames[i];
+		__builtin_prefetch(frames[i].start);
 	}
 	batch->active_count = count;
 	for (const struct tp_instance *stage = stages; stage != egress && batch->active_count;
@@ -20,7 +21,7 @@ void tp_run_chain(struct tp_batch *batch, u32 count, const struct tp_instance *s
 		stage->function->run(stage, batch);
 
 	for (u32 i = 0; i < count; i++) {
-		struct tp_frame *frame = &batch->frames[i];
+		struct tp_frame *frame = &frames[i];
 
 		if (tp_needs_egress(&frame->packet, frame->verdict))
 			batch->active[leaving++] = frame;
@@ -30,7 +31,7 @@ void tp_run_chain(struct tp_batch *batch, u32 count, const struct tp_instance *s
 		egress->function->run(egress, batch);
 
 	for (u32 i = 0; i < count; i++)
-		tp_account(&sum, &batch->frames[i].packet, batch->frames[i].verdict);
+		tp_account(&sum, &frames[i].packet, frames[i].verdict);
 	totals->dropped += sum.dropped;
 	totals->passed += sum.passed;
 	totals->forwarded += sum.forwarded;

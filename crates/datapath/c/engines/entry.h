@@ -9,8 +9,11 @@ extern const struct tp_function tp_function_ingress, tp_function_egress, tp_func
 	tp_function_firewall, tp_function_balancer, tp_function_router, tp_function_macswap,
 	tp_function_upf;
 
-/* Runs the first `count` frames through `stages`: ingress, then the functions, then egress. */
-void tp_run_chain(struct tp_batch *batch, u32 count, const struct tp_instance *stages,
+/*
+ * Runs `count` frames from `first` on through `stages`: ingress, unless they have their headers
+ * already, then the functions, then egress.
+ */
+void tp_run_chain(struct tp_batch *batch, u32 first, u32 count, const struct tp_instance *stages,
 		  u32 stage_count);
 
 u32 tp_control_seconds(u64 ns);

@@ -52,8 +52,12 @@ tp_inline enum tp_verdict tp_run(struct tp_ctx *ctx)
 
 tp_inline int tp_go_on(struct tp_ctx *ctx, enum tp_verdict verdict)
 {
-#ifdef TP_IS_EGRESS
+#if defined(TP_IS_EGRESS)
 	return tp_finish(ctx, verdict);
+#elif defined(TP_IS_HANDOVER)
+	if (verdict != TP_NEXT)
+		return tp_finish(ctx, verdict);
+	return tp_insist(ctx) ? XDP_REDIRECT : tp_finish(ctx, tp_drop(ctx, HANDOVER_NO_WORKER));
 #else
 	if (verdict == TP_NEXT && !(tp_stage(ctx)->flags & TP_STAGE_LAST))
 		TP_JUMP(ctx->md, tp_next);

@@ -130,7 +130,8 @@ pub(super) fn stage(
     stage: &tp_stage,
     more_maps: &[(&str, BorrowedFd<'_>)],
 ) -> Result<Program> {
-    let object = instance.function.object;
+    let made = instance.made.as_ref().and_then(|it| it.object.as_deref());
+    let object = made.unwrap_or(instance.function.object);
     stage_of(dataplane, instance, object, entry, stage, more_maps)
 }
 

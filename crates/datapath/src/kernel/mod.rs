@@ -134,7 +134,9 @@ impl Chain {
             stand_in = [Instance::without_arrays(dataplane, &NOTHING, &())?];
             &stand_in
         } else {
-            functions
+            // The first function in Rust hands every packet over.
+            let mut parts = functions.split_inclusive(Instance::is_rust);
+            parts.next().expect("there is a function")
         };
         let (mut programs, mut jumps) = (Vec::new(), Vec::new());
         for (position, instance) in functions.iter().enumerate().rev() {

@@ -10,6 +10,7 @@ use twinpath_rules::rule::Action;
 use super::balancer::{self, Totals};
 use super::choice::Choices;
 use super::files::Disk;
+use super::rust;
 use super::walk::{Item, Table, Walker};
 use super::{Firewall, Function, MAX_CHAIN_LEN, Macswap, MacswapAction, UPF, check_name};
 
@@ -104,13 +105,21 @@ impl Functions {
             return None;
         }
         let item = walker.required(&table, "type", "firewall")?;
-        let kind = walker.choice(Some(item), &KINDS)?;
+        table.entries.retain(|item| item.key != "type");
+        let word = walker.string(item)?;
+        if let Some(registered) = rust::types().iter().find(|it| it.name == word) {
+            return rust::read(walker, registered, section, &table).map(Function::Rust);
+        }
+        let built_in = KINDS.words.iter().map(|(word, _)| *word);
+        let unknown = |error: super::UnknownChoice| {
+            walker.error(item.span(), error.message, rust::type_help(word, built_in));
+        };
+        let kind = KINDS.parse(word).map_err(unknown).ok()?;
         if matches!(kind, Kind::Upf) {
             let help = "configure it in `[upf]`; `[[upf.network]]` adds data networks to it";
             walker.error(item.span(), "an instance has only one UPF", help);
             return None;
         }
-        table.entries.retain(|item| item.key != "type");
         Some(self.function(walker, kind, &table))
     }
 

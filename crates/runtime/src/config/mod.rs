@@ -8,6 +8,7 @@ mod choice;
 mod files;
 mod functions;
 mod restart;
+pub mod rust;
 mod settings;
 mod upf;
 mod walk;
@@ -143,6 +144,8 @@ pub enum Function {
     Macswap(Macswap),
     /// The user plane function. There is one, and its settings are [`Config::upf`].
     Upf,
+    /// Of a type that the program has registered.
+    Rust(rust::Function),
 }
 
 /// The settings of a firewall.

@@ -71,6 +71,10 @@ impl<'a> Item<'a> {
         self.value.span()
     }
 
+    pub fn value(&self) -> &'a Value<'a> {
+        self.value
+    }
+
     pub fn key_span(&self) -> Range<usize> {
         self.key_span.0..self.key_span.1
     }

@@ -221,7 +221,12 @@ impl Instance {
             }
             _ => "that was asked for".into(),
         };
-        let parts = [Some(reason), self.meaning(port), port.watch.remark()];
+        let parts = [
+            Some(reason),
+            self.meaning(port),
+            self.functions.why_immovable(self.chain(port)),
+            port.watch.remark(),
+        ];
         Placed {
             placement: port.placement.to_string(),
             active: port.active.to_string(),

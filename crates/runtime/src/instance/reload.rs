@@ -58,6 +58,7 @@ impl Instance {
         // No packet may meet the old firewall in XDP, and the rest of the new chain in a worker.
         self.set_skips(&vec![false; self.ports.len()])?;
         let user_chains = self.user_chains(&config, &functions)?;
+        self.expect_handovers(&functions, &user_chains)?;
 
         // A new backend's first reply must find the hook there.
         let hooks = self.plan_outbound(Some((&config, &functions)))?;
@@ -71,6 +72,10 @@ impl Instance {
         }
         let upf_warning = swapped?;
         if let Some(workers) = &self.workers {
+            // What the old chains have handed over is finished by them.
+            if self.functions.any_in_rust() {
+                workers.settle();
+            }
             workers.set_chains(user_chains);
         }
         (self.functions, self.config) = (functions, config);

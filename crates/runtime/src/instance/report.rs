@@ -89,6 +89,7 @@ impl Instance {
         details.lost = self.lost.clone();
         if let Some(workers) = &self.workers {
             workers.count_losses(&self.ports, &mut details.lost);
+            workers.count_events(&self.ports, &mut details.events);
         }
         Status {
             name: self.config.name.clone(),

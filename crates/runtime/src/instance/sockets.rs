@@ -1,13 +1,16 @@
 //! Opens the sockets when a placement needs them, and closes them when none has for a while.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tracing::{info, warn};
+use twinpath_datapath::user::Chain;
 use twinpath_xsk::Mode;
 
 use super::Instance;
 use crate::config::{Placement, Sockets};
+use crate::functions::Functions;
 use crate::workers::Workers;
 
 /// Opening or closing a zero-copy socket resets its queue, and an idle one slows XDP down. So
@@ -15,10 +18,33 @@ use crate::workers::Workers;
 const LINGER: Duration = Duration::from_secs(30);
 
 impl Instance {
+    /// Whether the sockets stay open whatever the placements are.
+    fn keeps_sockets(&self) -> bool {
+        self.config.dataplane.sockets == Sockets::Open || self.functions.any_in_rust()
+    }
+
+    /// Before a reload swaps the kernel engine's chains: has the workers finish what either the
+    /// old ones or those of `functions` hand over. `new` is the user engine's build of the latter.
+    pub(super) fn expect_handovers(&mut self, functions: &Functions, new: &[Chain]) -> Result<()> {
+        if !functions.any_in_rust() {
+            return Ok(());
+        }
+        self.open_sockets()?;
+        let mut chains = self.user_chains(&self.config, &self.functions)?;
+        let old = Arc::get_mut(&mut chains).expect("they have just been made");
+        for (old, new) in old.iter_mut().zip(new) {
+            old.also_resume(new);
+        }
+        if let Some(workers) = &self.workers {
+            workers.set_chains(chains);
+        }
+        Ok(())
+    }
+
     /// Does all that can fail for `place`, and moves nothing. `placements` is by port.
     pub(super) fn prepare_placements(&mut self, placements: &[Placement]) -> Result<()> {
         let wanted = || self.ports.iter().zip(placements);
-        let needed = self.config.dataplane.sockets == Sockets::Open
+        let needed = self.keeps_sockets()
             || wanted()
                 .any(|(port, &placement)| self.resolve(port, placement) != Placement::Kernel);
         // Only a bound socket tells for certain.
@@ -52,8 +78,8 @@ impl Instance {
     /// For once a second.
     pub(super) fn close_idle_sockets(&mut self) {
         let mut placements = self.ports.iter().map(|p| self.resolve(p, p.placement));
-        let needed = self.config.dataplane.sockets == Sockets::Open
-            || placements.any(|placement| placement != Placement::Kernel);
+        let needed =
+            self.keeps_sockets() || placements.any(|placement| placement != Placement::Kernel);
         if needed || self.workers.is_none() {
             self.sockets_idle = None;
         } else if self.sockets_idle.get_or_insert_with(Instant::now).elapsed() >= LINGER {

@@ -48,6 +48,8 @@ struct Outlet {
     mode: Mode,
     tx_ring_full: AtomicU64,
     reinject_failed: AtomicU64,
+    /// Packets for which a function picked a Tx queue that the port lacks.
+    no_such_tx_queue: AtomicU64,
 }
 
 struct Shared {
@@ -205,6 +207,14 @@ impl Workers {
         self.shared.outlets[usize::from(port)].mode
     }
 
+    /// Adds what has happened to packets that were sent all the same.
+    pub fn count_events(&self, ports: &[Port], events: &mut Counts) {
+        for (port, outlet) in ports.iter().zip(&self.shared.outlets) {
+            let count = outlet.no_such_tx_queue.load(Ordering::Relaxed);
+            tally(events, &port.name, "no_such_tx_queue", count);
+        }
+    }
+
     /// Adds the packets that were lost on their way to a worker or from one.
     pub fn count_losses(&self, ports: &[Port], lost: &mut Counts) {
         for (Port { name, .. }, outlet) in ports.iter().zip(&self.shared.outlets) {
@@ -274,6 +284,7 @@ impl Outlet {
             senders: senders.into_iter().map(Mutex::new).collect(),
             tx_ring_full: AtomicU64::new(0),
             reinject_failed: AtomicU64::new(0),
+            no_such_tx_queue: AtomicU64::new(0),
         })
     }
 }

@@ -1,5 +1,6 @@
 //! One worker's loop: receive a batch, run the chain, send, refill. It allocates nothing.
 
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -24,21 +25,34 @@ pub(super) struct Queue {
     pub progress: Progress,
 }
 
-/// The frames on their way out of one port.
+/// The frames on their way out of one Tx queue.
 struct Exit {
     frames: Vec<Frame>,
-    /// Which of the port's senders this worker uses.
+    port: usize,
+    /// Which of the port's senders.
     sender: usize,
+}
+
+impl Exit {
+    fn new(port: usize, sender: usize) -> Self {
+        Self {
+            frames: Vec::with_capacity(BATCH),
+            port,
+            sender,
+        }
+    }
 }
 
 pub(super) struct Worker<'a> {
     shared: &'a Shared,
     lane: Lane,
     queues: Vec<Queue>,
-    /// By port.
+    /// This worker's usual one for each port, and then those that functions can pick.
     exits: Vec<Exit>,
-    /// The ports that have frames in `exits`, or in a Tx ring and not yet taken.
-    unsent: Vec<u16>,
+    /// By port: where in `exits` its Tx queues are.
+    choices: Vec<Range<usize>>,
+    /// The exits that have frames, here or in a Tx ring and not yet taken.
+    unsent: Vec<usize>,
     batch: Vec<Frame>,
     free: Vec<Frame>,
 }
@@ -48,15 +62,20 @@ impl<'a> Worker<'a> {
         let exits = (0..).zip(&shared.outlets).map(|(port, outlet)| {
             let own = queues.iter().find(|queue| queue.port == port);
             let own = own.map(|queue| queue.receiver.socket().queue() as usize);
-            Exit {
-                frames: Vec::with_capacity(BATCH),
-                sender: own.unwrap_or(number % outlet.senders.len().max(1)),
-            }
+            let sender = own.unwrap_or(number % outlet.senders.len().max(1));
+            Exit::new(port.into(), sender)
         });
+        let (mut exits, mut choices) = (exits.collect::<Vec<_>>(), Vec::new());
+        for (port, outlet) in shared.outlets.iter().enumerate() {
+            let first = exits.len();
+            exits.extend((0..outlet.senders.len()).map(|sender| Exit::new(port, sender)));
+            choices.push(first..exits.len());
+        }
         let ports = shared.outlets.len();
         Self {
-            exits: exits.collect(),
-            unsent: Vec::with_capacity(ports),
+            unsent: Vec::with_capacity(exits.len()),
+            exits,
+            choices,
             batch: Vec::with_capacity(BATCH),
             free: Vec::with_capacity(pool::MOST_KEPT + BATCH + ports * TX_RING as usize),
             shared,
@@ -158,7 +177,18 @@ impl<'a> Worker<'a> {
                     continue;
                 }
             };
-            let exit = &mut self.exits[usize::from(out)];
+            let mut out = usize::from(out);
+            if let Some(queue) = outcome.tx_queue {
+                out = self.choices[out]
+                    .clone()
+                    .nth(queue.into())
+                    .unwrap_or_else(|| {
+                        let outlet = &self.shared.outlets[out];
+                        outlet.no_such_tx_queue.fetch_add(1, Ordering::Relaxed);
+                        out
+                    });
+            }
+            let exit = &mut self.exits[out];
             if exit.frames.is_empty() && !self.unsent.contains(&out) {
                 self.unsent.push(out);
             }
@@ -169,9 +199,9 @@ impl<'a> Worker<'a> {
 
     /// Sends what waits. What a full Tx ring does not take is lost, as at any congested port.
     fn transmit(&mut self) {
-        self.unsent.retain(|&port| {
-            let outlet = &self.shared.outlets[usize::from(port)];
-            let exit = &mut self.exits[usize::from(port)];
+        self.unsent.retain(|&exit| {
+            let exit = &mut self.exits[exit];
+            let outlet = &self.shared.outlets[exit.port];
             let Some(mut sender) = outlet.senders.get(exit.sender).map(lock) else {
                 self.free.append(&mut exit.frames);
                 return false;

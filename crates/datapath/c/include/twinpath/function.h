@@ -18,6 +18,8 @@
  *   tp_length(ctx)              the bytes that are there
  *   tp_move_head(ctx, delta)    a negative delta makes room in front; pointers do not survive it
  *   tp_trim(ctx, length)        cuts the tail off; likewise
+ *   tp_set_tx_queue(ctx, queue) the Tx queue, from 0, of whichever port the frame leaves by. Only
+ *                               the user engine can obey: in XDP the driver chooses.
  *
  * Shared memory
  *   tp_load, tp_store           one untorn access, in no order

@@ -12,6 +12,7 @@ struct tp_frame {
 	u8 *floor; /* the head may move down to here */
 	u32 missing; /* bytes that the frame had beyond `end`, in a capture */
 	u32 verdict;
+	u32 tx_queue; /* plus one; zero leaves the choice to the worker */
 	struct tp_packet packet;
 };
 

@@ -165,6 +165,10 @@ tp_inline u64 tp_now_ns(struct tp_ctx *ctx)
 	return bpf_ktime_get_coarse_ns();
 }
 
+tp_inline void tp_set_tx_queue(struct tp_ctx *ctx, u16 queue)
+{
+}
+
 tp_inline void tp_prefetch(const void *address)
 {
 }

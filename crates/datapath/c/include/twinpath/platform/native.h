@@ -102,6 +102,11 @@ tp_inline bool tp_trim(struct tp_ctx *ctx, u32 length)
 	return true;
 }
 
+tp_inline void tp_set_tx_queue(struct tp_ctx *ctx, u16 queue)
+{
+	ctx->frame->tx_queue = queue + 1;
+}
+
 tp_inline u64 tp_now_ns(struct tp_ctx *ctx)
 {
 	return ctx->packet->now_ns;
