@@ -1,18 +1,25 @@
 //! Services, compiled into the balancer's arrays.
 
-use std::collections::{HashMap, HashSet};
+mod choices;
+mod flows;
+
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::sync::{Mutex, MutexGuard};
 
 use bytemuck::Zeroable;
 use twinpath_datapath::layout::{
-    self, balancer_backend, balancer_choices, balancer_service, balancer_settings,
-    session_timeouts, tp_flow, tp_seed,
+    self, balancer_backend, balancer_choices, balancer_ids, balancer_service, balancer_settings,
+    balancer_source, session_timeouts, tp_flow, tp_seed,
 };
-use twinpath_datapath::{Array, BALANCER, Dataplane, Flow, Instance, Result, Table, raw_addr};
+use twinpath_datapath::{
+    Array, BALANCER, Dataplane, Error, Flow, Instance, Result, Table, raw_addr,
+};
 
+pub use self::choices::Standing;
 use crate::maglev;
-use crate::rule::TCP;
-use crate::service::Service;
+use crate::service::{Affinity, Backend, Mode, Service};
 
 /// Hashes a flow onto the Maglev table. Changing it would move every flow at an upgrade, and
 /// split a cluster of old and new versions. These are the first digits of pi after the point.
@@ -45,62 +52,112 @@ pub struct Timeouts {
 /// A backend of a service: the protocol, the service's address and the backend's.
 pub type Member = (u8, SocketAddr, SocketAddr);
 
+/// Above those that Linux gives to its own connections by default.
+pub const SOURCE_PORTS: RangeInclusive<u16> = 61_000..=u16::MAX;
+
 /// A balancer, ready for either engine.
 pub struct Balancer {
     instance: Instance,
     sessions: Table,
     services: Vec<Service>,
+    source_ports: RangeInclusive<u16>,
+    settings: balancer_settings,
+    maglev: Array,
+    /// Of each service's backends.
+    standings: Mutex<Vec<Vec<Standing>>>,
+}
+
+/// What [`Balancer::steer`] found.
+#[derive(Default)]
+pub struct Steered<'a> {
+    /// A backend has lost its flows, so [`Balancer::move_flows`] has work.
+    pub must_move: bool,
+    /// The services whose last backend has just failed.
+    pub all_down: Vec<&'a Service>,
 }
 
 impl Balancer {
-    /// Compiles `services`. `sessions` may be in use: its sessions carry on.
+    /// Compiles `services`, with [`SOURCE_PORTS`]. `sessions` may be in use by a balancer with the
+    /// same modes: its sessions carry on.
     pub fn compile(
         dataplane: &Dataplane,
         services: &[Service],
         timeouts: Timeouts,
         sessions: Table,
     ) -> Result<Self> {
+        Self::compile_after(dataplane, services, timeouts, SOURCE_PORTS, sessions, None)
+    }
+
+    /// `sessions` may be those of `old`, which carry on in the modes that they began in.
+    pub fn compile_after(
+        dataplane: &Dataplane,
+        services: &[Service],
+        timeouts: Timeouts,
+        source_ports: RangeInclusive<u16>,
+        sessions: Table,
+        old: Option<&Self>,
+    ) -> Result<Self> {
+        let mut settings = balancer_settings {
+            maglev_seed: MAGLEV_SEED,
+            timeouts: session_timeouts::new(timeouts.tcp, timeouts.udp),
+            first_port: (*source_ports.start()).into(),
+            ports: source_ports.len() as u32,
+            ..old.map_or_else(Zeroable::zeroed, |old| old.settings)
+        };
         let mut choices: Vec<u16> = Vec::new();
-        let mut backends = Vec::new();
-        let mut entries = Vec::new();
+        let (mut entries, mut backends, mut sources) = (Vec::new(), Vec::new(), Vec::new());
+        let standings = |service: &Service| vec![Standing::default(); service.backends.len()];
         for service in services {
-            let table = maglev::table(&service.backends);
+            settings.flags |= flags(service);
             entries.push(balancer_service {
                 key: service_key(service),
-                maglev: match table.is_empty() {
-                    true => layout::BALANCER_NO_BACKENDS,
-                    false => choices.len() as u32,
-                },
+                maglev: choices.len() as u32,
                 first_backend: backends.len() as u32,
+                first_source: sources.len() as u32,
+                sources: service.sources.len() as u16,
+                flags: flags(service) as u16,
             });
-            choices.extend(table);
+            let takers = choices::takers(service, &standings(service));
+            choices.extend(choices::table(service, &takers));
             backends.extend(service.backends.iter().map(|backend| balancer_backend {
                 address: raw_addr(backend.address.ip()),
-                port_be: backend.address.port().to_be().into(),
+                port_be: match service.mode {
+                    Mode::Dsr => 0,
+                    _ => backend.address.port().to_be().into(),
+                },
             }));
+            for &address in &service.sources {
+                if service.mode == Mode::Dsr {
+                    settings.tunnel_sources[usize::from(address.is_ipv6())] = raw_addr(address);
+                } else {
+                    sources.push(source(&sessions, address)?);
+                }
+            }
         }
-        choices.resize(choices.len().next_multiple_of(4), 0);
         let choices: &[balancer_choices] = match choices.is_empty() {
             true => &[],
             false => bytemuck::cast_slice(&choices),
         };
+        let maglev = dataplane.array_of(choices)?;
+        let ids = dataplane.array::<balancer_ids>(1 + dataplane.lane_count())?;
 
-        let (service_seed, service_slots, slots) = place_services(dataplane, &entries);
-        let settings = balancer_settings {
-            service_seed,
-            service_slots,
-            maglev_seed: MAGLEV_SEED,
-            timeouts: session_timeouts::new(timeouts.tcp, timeouts.udp),
-        };
+        let slots;
+        (settings.service_seed, settings.service_slots, slots) =
+            place_services(dataplane, &entries);
         let mut arrays: Vec<(String, Array)> = sessions.arrays("sessions").collect();
         arrays.push(("services".into(), dataplane.array_of(&slots)?));
-        arrays.push(("maglev".into(), dataplane.array_of(choices)?));
+        arrays.push(("maglev".into(), maglev.clone()));
         arrays.push(("backends".into(), dataplane.array_of(&backends)?));
-        let instance = Instance::new(dataplane, &BALANCER, &settings, arrays)?;
+        arrays.push(("sources".into(), dataplane.array_of(&sources)?));
+        arrays.push(("wrap_ids".into(), ids.share()));
         Ok(Self {
-            instance,
+            instance: Instance::new(dataplane, &BALANCER, &settings, arrays)?,
             sessions,
             services: services.to_vec(),
+            source_ports,
+            settings,
+            maglev,
+            standings: Mutex::new(services.iter().map(standings).collect()),
         })
     }
 
@@ -119,41 +176,65 @@ impl Balancer {
         &self.services
     }
 
-    /// How many sessions each backend has at the second `now`, removed backends included.
-    pub fn load(&self, now: u32) -> HashMap<Member, u64> {
-        let mut load = HashMap::new();
-        for session in self.sessions.entries(now) {
-            *load
-                .entry(member(session.key(), session.reverse_key()))
-                .or_default() += 1;
-        }
-        load
+    /// The ports that it gives to clients whose source it translates.
+    pub fn source_ports(&self) -> RangeInclusive<u16> {
+        self.source_ports.clone()
     }
 
-    /// Has the flows that should not stay with a removed backend choose again at their next
-    /// packet: UDP flows, and TCP connections that it never answered. The others drain. What the
-    /// backend still sends is translated. Call it once no engine runs an earlier instance. Gives
-    /// the number of flows.
-    pub fn move_flows(&self, now: u32) -> usize {
-        let members = self.services.iter().flat_map(|service| {
+    fn standings(&self) -> MutexGuard<'_, Vec<Vec<Standing>>> {
+        self.standings.lock().expect("no holder panics")
+    }
+
+    /// Gives new flows to the backends whose standing allows it. It rewrites tables under traffic,
+    /// where each slot is at all times the old choice or the new.
+    pub fn steer(&self, standing: impl Fn(&Service, &Backend) -> Standing) -> Steered<'_> {
+        let (mut steered, mut all) = (Steered::default(), self.standings());
+        for (nth, (service, old)) in self.services.iter().zip(all.iter_mut()).enumerate() {
             let backends = service.backends.iter();
-            backends.map(|backend| (service.protocol.number(), service.address, backend.address))
-        });
-        let members: HashSet<Member> = members.collect();
-        let moving = self.sessions.entries(now).filter(|session| {
-            let member = member(session.key(), session.reverse_key());
-            let drains = member.0 == TCP && session.state() & layout::SESSION_REPLIED != 0;
-            !drains && !members.contains(&member)
-        });
-        moving
-            .filter(|session| self.sessions.release_key(session))
-            .count()
+            let new: Vec<_> = backends.map(|it| standing(service, it)).collect();
+            let takers = choices::takers(service, &new);
+            if takers != choices::takers(service, old) {
+                let table = choices::table(service, &takers);
+                for (at, four) in (nth * choices::SLOTS / 4..).zip(table.chunks_exact(4)) {
+                    let backend = four.try_into().expect("four");
+                    self.maglev.write(at, &balancer_choices { backend });
+                }
+            }
+            let kept = choices::keepers(service, old).into_iter();
+            let mut keepers = kept.zip(choices::keepers(service, &new));
+            steered.must_move |= keepers.any(|(kept, keeps)| kept && !keeps);
+            if choices::all_down(service, &new) && !choices::all_down(service, old) {
+                steered.all_down.push(service);
+            }
+            *old = new;
+        }
+        steered
     }
 }
 
-fn member(forward: tp_flow, reverse: tp_flow) -> Member {
-    let (forward, reverse) = (Flow::from(forward), Flow::from(reverse));
-    (forward.protocol, forward.dst, reverse.src)
+fn flags(service: &Service) -> u32 {
+    let mode = match service.mode {
+        Mode::Dnat => 0,
+        Mode::Snat => layout::BALANCER_SNAT,
+        Mode::Dsr => layout::BALANCER_DSR,
+    };
+    match service.affinity {
+        Affinity::None => mode,
+        Affinity::Client => mode | layout::BALANCER_AFFINITY,
+    }
+}
+
+fn source(sessions: &Table, address: IpAddr) -> Result<balancer_source> {
+    let value = sessions.source(address).ok_or_else(|| Error::System {
+        what: format!("use the source {address}"),
+        cause: io::Error::other(format!(
+            "a balancer takes {} IPv6 sources between one start and the next",
+            layout::TP_TABLE_ALIASES
+        )),
+    })?;
+    Ok(balancer_source {
+        value: value.into(),
+    })
 }
 
 fn service_key(service: &Service) -> tp_flow {
@@ -175,7 +256,7 @@ fn service_key(service: &Service) -> tp_flow {
 fn place_services(
     dataplane: &Dataplane,
     services: &[balancer_service],
-) -> (tp_seed, u64, Vec<balancer_service>) {
+) -> (tp_seed, u32, Vec<balancer_service>) {
     let probes = layout::BALANCER_SERVICE_PROBES as usize;
     let attempt = |room: usize| {
         let seed = dataplane.seed();
@@ -189,7 +270,7 @@ fn place_services(
         let slots = slots
             .into_iter()
             .map(|slot| slot.unwrap_or_else(Zeroable::zeroed));
-        Some((seed, room as u64, slots.collect()))
+        Some((seed, room as u32, slots.collect()))
     };
     (4..)
         .find_map(|factor| attempt(services.len() * factor + 16))

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
 /* What happens to a packet after the last function: it leaves by Linux's routes, or goes to Linux. */
+#include <twinpath/ip_in_ip.h>
 #include <twinpath/table.h>
 #include <twinpath/trie.h>
 
@@ -121,6 +122,15 @@ tp_inline int refuse_body(struct tp_ctx *ctx, u64 mtu)
 	const struct egress_port *in = ports_at(ctx, ctx->packet->port);
 
 	tp_count(ctx, mtu ? TOO_BIG : TTL_EXPIRED);
+	if (tp_headers(ctx)->flags & TP_IP_IN_IP) {
+		u32 overhead = tp_unwrap(ctx);
+
+		if (!overhead)
+			return false;
+		if (mtu)
+			mtu -= overhead;
+		tp_barrier();
+	}
 	if (!in || !icmp_replace(ctx, in, mtu))
 		return false;
 	tp_count(ctx, ERRORS_SENT);
@@ -130,7 +140,7 @@ TP_COLD(answer, refuse_body);
 
 tp_inline enum tp_verdict refuse(struct tp_ctx *ctx, u32 mtu)
 {
-	if (tp_headers(ctx)->flags & TP_TUNNELLED)
+	if ((tp_headers(ctx)->flags & (TP_TUNNELLED | TP_IP_IN_IP)) == TP_TUNNELLED)
 		return to_linux(ctx, SLOW_ERROR);
 	return answer(ctx, mtu) == true ? TP_BOUNCE : TP_DROP;
 }
@@ -245,8 +255,12 @@ tp_inline enum tp_verdict egress_act(struct tp_ctx *ctx)
 		verdict = tp_settings(ctx)->offline ? TP_BOUNCE : route(ctx, &headers->flow.dst);
 	tp_barrier();
 	if (tp_unlikely(headers->flags & TP_PARTIAL_CHECKSUM) && verdict != TP_DROP &&
-	    !(verdict == TP_NEXT && TP_PASS_KEEPS_OFFLOAD))
+	    !(verdict == TP_NEXT && TP_PASS_KEEPS_OFFLOAD)) {
+		/* It is the checksum of the packet inside. */
+		if (headers->flags & TP_IP_IN_IP)
+			tp_headers(ctx)->flow.word = ctx->packet->arrived.word;
 		tp_complete_checksum(ctx, 0);
+	}
 	return verdict;
 }
 

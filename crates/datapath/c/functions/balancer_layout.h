@@ -7,27 +7,53 @@
 #define BALANCER_MAGLEV_SIZE 65537
 /* A service is in one of this many slots from where its hash points. */
 #define BALANCER_SERVICE_PROBES 4
-#define BALANCER_NO_BACKENDS 0xffffffff
+/* The choice in every slot of a service whose backends take no new flows. */
+#define BALANCER_NOBODY 0xffff
+#define BALANCER_ID_BLOCK 64
+
+enum balancer_flag {
+	BALANCER_AFFINITY = 1 << 0,
+	BALANCER_SNAT = 1 << 1,
+	BALANCER_DSR = 1 << 2,
+};
 
 struct balancer_settings {
 	struct tp_seed service_seed;
 	struct tp_seed maglev_seed; /* the same on every machine */
 	struct session_timeouts timeouts;
-	u64 service_slots;
+	u32 service_slots;
+	u32 flags; /* all that some service has, or some session may */
+	u32 first_port; /* of those for source translation */
+	u32 ports;
+	struct tp_addr tunnel_sources[2]; /* IPv4, IPv6 */
 };
 
 struct balancer_service {
 	struct tp_flow key; /* without a source; all zero in an empty slot */
-	u32 maglev; /* where its table begins, in choices; or BALANCER_NO_BACKENDS */
+	u32 maglev; /* where its table begins, in choices; a multiple of four */
 	u32 first_backend;
+	u32 first_source;
+	u16 sources;
+	u16 flags;
 };
 
-/* Backends, counted from the service's first. */
+/* Backends, counted from the service's first. The control code changes them under traffic. */
 struct balancer_choices {
 	u16 backend[4];
 };
 
 struct balancer_backend {
 	struct tp_addr address;
-	u64 port_be;
+	u64 port_be; /* zero under direct return */
+};
+
+/* As session_set_source() takes it. */
+struct balancer_source {
+	u64 value;
+};
+
+/* Identifications for wrapped IPv4: the next block of all lanes, then each lane's last one. */
+struct balancer_ids {
+	u64 next;
+	u64 unused[7];
 };

@@ -70,6 +70,8 @@ enum tp_header_flag {
 	TP_TUNNELLED = 1 << 8, /* wrapped or unwrapped: only Linux can send an error about it */
 	TP_GUARDED = 1 << 9, /* dropped if it is for this host */
 	TP_VIA = 1 << 10, /* leaves by the route to tp_packet.via, or not at all */
+	/* tp_wrap() has wrapped the flow `arrived`, whose transport header is at `l4`. */
+	TP_IP_IN_IP = 1 << 11,
 };
 
 /* A parsed IP packet. Offsets count from the start of the frame. */

@@ -1,0 +1,252 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/*
+ * Direct server return. The client's packets are wrapped in IP, and no reply is seen.
+ *
+ * Such a session has zero for the backend's port, and its backend may be of either IP version. Its
+ * reverse key serves nothing.
+ */
+#pragma once
+
+#include <twinpath/ip_in_ip.h>
+
+#include "balancer_state.h"
+
+TP_ARRAY(wrap_ids, struct balancer_ids);
+
+tp_inline bool is_direct(struct tp_ctx *ctx, const struct tp_record *record)
+{
+	return uses(ctx, BALANCER_DSR) && !(u16)(record->word[SESSION_PORTS] >> 32);
+}
+
+tp_inline const struct tp_addr *backend_of(const struct tp_record *record)
+{
+	return (const struct tp_addr *)&record->word[SESSION_BACKEND];
+}
+
+/* The configuration refuses an IPv6 backend whose address would pass for IPv4. */
+tp_inline u8 family_of(const struct tp_addr *backend)
+{
+	return backend->word[0] >> 32 | backend->word[1] ? 6 : 4;
+}
+
+tp_inline const struct tp_addr *tunnel_source(struct tp_ctx *ctx, u8 family)
+{
+	const struct tp_addr *sources = tp_settings(ctx)->tunnel_sources;
+
+	return family == 4 ? &sources[0] : &sources[1];
+}
+
+/* No first packet makes a session firm, or a flood of ACKs would fill the table for hours. */
+tp_inline void begin_direct(struct tp_ctx *ctx)
+{
+	struct session_work *work = &tp_scratch(ctx)->session;
+	const struct tp_flow *flow = tp_flow(ctx);
+	u32 state = session_next_state(0, 0, flow->protocol, session_tcp_flags(ctx));
+
+	/* With this, the client's next ACK will. */
+	if (flow->protocol == TP_TCP && !state)
+		state = SESSION_REPLIED;
+	work->insert.now = tp_now_seconds(ctx);
+	session_draft(&work->insert.draft, flow, &work->other, state,
+		      session_expiry(&tp_settings(ctx)->timeouts, state, flow->protocol,
+				     work->insert.now));
+}
+
+/*
+ * What the replies would have told. UDP is established by its second datagram. After the client's
+ * FIN nothing says when the backend is done, so the session lasts while the client acknowledges.
+ */
+tp_inline int infer_state_body(struct tp_ctx *ctx, u64 unused)
+{
+	struct tp_hit *hit = &tp_scratch(ctx)->session.hit;
+	u32 state = tp_control_state(hit->record.control);
+	u8 protocol = tp_flow(ctx)->protocol;
+
+	if (!uses(ctx, BALANCER_DSR))
+		return 0;
+	if (protocol == TP_UDP && !(tp_headers(ctx)->flags & TP_LATER_FRAGMENT))
+		state = SESSION_ESTABLISHED;
+	else if (state & SESSION_FORWARD_DONE)
+		state &= SESSION_CLOSED;
+	return tp_table_touch(
+		ctx, &sessions.table, hit, state,
+		session_expiry(&tp_settings(ctx)->timeouts, state, protocol, tp_now_seconds(ctx)));
+}
+TP_COLD(infer_state, infer_state_body);
+
+/*
+ * Lanes take identifications in blocks, as they share both addresses with one another. A capture is
+ * run in one sequence, on whatever CPU.
+ */
+tp_inline u16 next_id(struct tp_ctx *ctx)
+{
+	u32 lane = tp_stage(ctx)->flags & TP_STAGE_REPLAY ? 0 : tp_lane(ctx);
+	struct balancer_ids *all = wrap_ids_at(ctx, 0), *own = wrap_ids_at(ctx, 1 + lane);
+
+	if (!all || !own)
+		return 0;
+	if (!(own->next % BALANCER_ID_BLOCK))
+		own->next = tp_fetch_add(&all->next, BALANCER_ID_BLOCK);
+	return ++own->next;
+}
+
+/* Wraps the packet for the backend of the session in `hit`. */
+tp_inline enum tp_verdict wrap(struct tp_ctx *ctx)
+{
+	const struct tp_record *record = &tp_scratch(ctx)->session.hit.record;
+	struct tp_outer outer = { .family = family_of(backend_of(record)) };
+
+	if (!tp_enter_tunnel(ctx, &outer))
+		return tp_drop(ctx, NO_ROOM);
+	/* Routers and NICs spread a tunnel's flows by the label: RFC 6438. */
+	if (outer.family == 6)
+		outer.label = (record->word[SESSION_CLIENT] + record->word[SESSION_CLIENT + 1] +
+			       (u32)record->word[SESSION_PORTS]) *
+				      0x9e3779b97f4a7c15 >>
+			      44;
+	else if (outer.may_fragment)
+		outer.label = next_id(ctx);
+	if (!tp_wrap(ctx, &outer, tunnel_source(ctx, outer.family), backend_of(record)))
+		return tp_drop(ctx, NO_ROOM);
+	return TP_NEXT;
+}
+
+tp_inline int wrap_apart_body(struct tp_ctx *ctx, u64 unused)
+{
+	return uses(ctx, BALANCER_DSR) ? wrap(ctx) : TP_DROP;
+}
+TP_COLD(wrap_apart, wrap_apart_body);
+
+/* For a packet that has hit a direct session. */
+tp_inline enum tp_verdict follow_direct(struct tp_ctx *ctx)
+{
+	const struct tp_hit *hit = &tp_scratch(ctx)->session.hit;
+
+	if (tp_unlikely(hit->side))
+		return TP_NEXT;
+	if (tp_unlikely(tp_control_state(hit->record.control) != SESSION_ESTABLISHED))
+		infer_state(ctx, 0);
+	tp_barrier();
+	return wrap(ctx);
+}
+
+/*
+ * Fills in as much of `hit` as wrap() needs, for the flow in `other`, which has no session here.
+ * Routers hash an error by its own addresses, and so often bring it to another balancer.
+ */
+tp_inline bool choose_direct(struct tp_ctx *ctx)
+{
+	struct session_work *work = &tp_scratch(ctx)->session;
+	const struct balancer_service *service = find_service(ctx, &work->other);
+	const struct balancer_backend *backend;
+
+	if (!service || !(service->flags & BALANCER_DSR))
+		return false;
+	backend = choose_backend(ctx, service, choice_hash(ctx, service, &work->other));
+	if (!backend)
+		return false;
+	session_draft(&work->hit.record, &work->other,
+		      &(struct tp_flow){ backend->address, {}, {} }, 0, 0);
+	return true;
+}
+
+/* Whether the error that has its quote in `quoted` says that one of our wrappings was too big. */
+tp_inline bool is_about_tunnel(struct tp_ctx *ctx)
+{
+	const struct tp_headers *quoted = &tp_scratch(ctx)->session.quoted;
+	const struct tp_icmp *icmp = tp_data(ctx, tp_headers(ctx)->l4, sizeof(*icmp));
+	u8 family = quoted->flow.family;
+
+	return icmp && (family == 4 ? icmp->type == 3 && icmp->code == 4 : icmp->type == 2) &&
+	       (quoted->flow.protocol == tp_ip_protocol(4) ||
+		quoted->flow.protocol == tp_ip_protocol(6)) &&
+	       !(quoted->flags & TP_LATER_FRAGMENT) &&
+	       tp_addr_equal(&quoted->flow.src, tunnel_source(ctx, family));
+}
+
+/* Then parses what was wrapped into `quoted`. Gives 1 if it is of a session with that backend. */
+tp_inline int find_wrapped_body(struct tp_ctx *ctx, u64 unused)
+{
+	struct session_work *work = &tp_scratch(ctx)->session;
+	struct tp_headers *quoted = &work->quoted;
+
+	if (!uses(ctx, BALANCER_DSR))
+		return false;
+	if (tp_parse_ip(ctx, quoted, quoted->flow.protocol == tp_ip_protocol(4) ? 4 : 6, quoted->l4,
+			TP_NO_LIMIT))
+		return false;
+	tp_barrier();
+	return session_has_ports(&quoted->flow) &&
+	       quoted->l4 + sizeof(struct tp_udp) <= tp_headers(ctx)->end &&
+	       session_get(ctx, &sessions, &quoted->flow, tp_now_seconds(ctx)) && !work->hit.side &&
+	       is_direct(ctx, &work->hit.record) &&
+	       tp_addr_equal(backend_of(&work->hit.record), &work->other.src);
+}
+TP_COLD(find_wrapped, find_wrapped_body);
+
+/* Then makes the error one about that packet, from the service to the client: RFC 2003 4.1. */
+tp_inline int relay_too_big_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct tp_headers *inner = &tp_scratch(ctx)->session.quoted;
+	struct tp_headers *headers = tp_headers(ctx);
+	struct tp_icmp *icmp = tp_data(ctx, headers->l4, sizeof(*icmp));
+	u8 family = inner->flow.family;
+	u32 quote = headers->end - inner->l3, mtu, overhead = tp_ip_size(headers->flow.family);
+	/* An ICMPv6 error quotes more than one of ICMPv4 may: RFC 1812 4.3.2.3. */
+	u32 most = (family == 4 ? 576 : 1280) - tp_ip_size(family) - sizeof(*icmp);
+	struct tp_outer outer = { .payload = sizeof(*icmp) + (quote < most ? quote : most),
+				  .family = family,
+				  .protocol = tp_icmp_protocol(family),
+				  .ttl = TP_TUNNEL_TTL };
+	int sum;
+
+	if (!uses(ctx, BALANCER_DSR) || !icmp)
+		return false;
+	mtu = headers->flow.family == 4 ? (u16)tp_be32(icmp->value_be) : tp_be32(icmp->value_be);
+	headers->l4 = headers->l3 + tp_ip_size(family);
+	if (mtu <= overhead || !tp_move_link(ctx, inner->l3 - sizeof(*icmp) - headers->l4, family))
+		return false;
+	headers->flow.src = inner->flow.dst;
+	headers->flow.dst = inner->flow.src;
+	headers->flags = TP_REWRITTEN | TP_TUNNELLED | (headers->flags & TP_GUARDED);
+	if (!tp_write_outer(ctx, &outer) || !tp_trim(ctx, headers->end))
+		return false;
+	tp_barrier();
+	icmp = tp_data(ctx, headers->l4, sizeof(*icmp));
+	if (!icmp)
+		return false;
+	*icmp = (struct tp_icmp){ .type = family == 4 ? 3 : 2,
+				  .code = family == 4 ? 4 : 0,
+				  .value_be = tp_be32((u16)(mtu - overhead)) };
+	headers->flow.word = tp_flow_word(0, outer.protocol, family, icmp->type, true);
+	sum = tp_sum_bytes(ctx, headers->l4, outer.payload);
+	icmp = tp_data(ctx, headers->l4, sizeof(*icmp));
+	if (sum < 0 || !icmp)
+		return false;
+	icmp->checksum = ~tp_fold(
+		(u16)sum + (family == 4 ? 0 : tp_sum_pseudo_header(&headers->flow, outer.payload)));
+	return true;
+}
+TP_COLD(relay_too_big, relay_too_big_body);
+
+/* An ICMP error whose quote has been parsed, and is of no session. */
+tp_inline int stray_error_body(struct tp_ctx *ctx, u64 unused)
+{
+	enum tp_verdict verdict;
+
+	if (!uses(ctx, BALANCER_DSR))
+		return TP_NEXT;
+	if (is_about_tunnel(ctx)) {
+		if (find_wrapped(ctx, 0) != true)
+			return TP_NEXT;
+		verdict = relay_too_big(ctx, 0) == true ? TP_NEXT : tp_drop(ctx, NO_ROOM);
+	} else if (choose_direct(ctx)) {
+		verdict = wrap_apart(ctx, 0);
+	} else {
+		return TP_NEXT;
+	}
+	if (verdict == TP_NEXT)
+		tp_count(ctx, ERRORS_TRANSLATED);
+	return verdict;
+}
+TP_COLD(stray_error, stray_error_body);

@@ -1,0 +1,98 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/* The balancer's counters and tables, and how it finds a service and a backend in them. */
+#pragma once
+
+#include "balancer_layout.h"
+#include "session.h"
+
+enum {
+	NO_BACKEND,
+	TABLE_FULL,
+	TABLE_CONTENDED,
+	NO_FREE_PORT,
+	SESSIONS_OPENED,
+	PORTS_MAPPED,
+	ERRORS_TRANSLATED,
+	STRAY_FRAGMENTS,
+	PORTS_RECLAIMED,
+	NO_ROOM,
+};
+
+TP_COUNTERS([NO_BACKEND] = TP_DROPS("no_backend"), [TABLE_FULL] = TP_DROPS("table_full"),
+	    [TABLE_CONTENDED] = TP_DROPS("table_contended"),
+	    [NO_FREE_PORT] = TP_DROPS("no_free_port"),
+	    [SESSIONS_OPENED] = TP_COUNTS("sessions_opened"),
+	    [PORTS_MAPPED] = TP_COUNTS("client_ports_changed"),
+	    [ERRORS_TRANSLATED] = TP_COUNTS("icmp_errors_translated"),
+	    [STRAY_FRAGMENTS] = TP_COUNTS("fragments_without_first"),
+	    [PORTS_RECLAIMED] = TP_COUNTS("source_ports_reclaimed"),
+	    [NO_ROOM] = TP_DROPS("no_room_to_wrap"));
+
+struct scratch {
+	struct session_work session;
+};
+
+TP_SCRATCH(struct scratch);
+TP_SETTINGS(struct balancer_settings);
+
+/* The verifier removes a mode's code if this is false. A cold function must ask for itself. */
+tp_inline bool uses(struct tp_ctx *ctx, enum balancer_flag flag)
+{
+	return tp_unlikely(tp_settings(ctx)->flags & flag);
+}
+
+tp_inline struct tp_flow balancer_key(struct tp_ctx *ctx, const struct tp_table *table,
+				      const struct tp_record *record, u32 side)
+{
+	return uses(ctx, BALANCER_SNAT) ? session_key(ctx, table, record, side)
+					: session_key_narrow(ctx, table, record, side);
+}
+
+SESSION_TABLE(sessions, balancer_key);
+TP_ARRAY(services, struct balancer_service);
+TP_ARRAY(maglev, struct balancer_choices);
+TP_ARRAY(backends, struct balancer_backend);
+
+tp_inline const struct balancer_service *find_service(struct tp_ctx *ctx,
+						      const struct tp_flow *flow)
+{
+	const struct balancer_settings *settings = tp_settings(ctx);
+	struct tp_flow key = { .dst = flow->dst, .word = flow->word >> 16 << 16 };
+	u32 slot =
+		tp_hash_range(tp_hash_flow(&settings->service_seed, &key), settings->service_slots);
+
+#pragma nounroll
+	for (u32 i = 0; i < BALANCER_SERVICE_PROBES; i++) {
+		const struct balancer_service *service = services_at(ctx, slot + i);
+
+		if (!service || !service->key.word)
+			break;
+		if (service->key.word == key.word && tp_addr_equal(&service->key.dst, &key.dst))
+			return service;
+	}
+	return NULL;
+}
+
+/* What a backend is chosen by. */
+tp_inline u64 choice_hash(struct tp_ctx *ctx, const struct balancer_service *service,
+			  const struct tp_flow *flow)
+{
+	struct tp_flow key = *flow;
+
+	if (uses(ctx, BALANCER_AFFINITY) && service->flags & BALANCER_AFFINITY)
+		key = (struct tp_flow){ .src = flow->src,
+					.word = tp_flow_word(0, 0, flow->family, 0, false) };
+	return tp_hash_flow(&tp_settings(ctx)->maglev_seed, &key);
+}
+
+tp_inline const struct balancer_backend *
+choose_backend(struct tp_ctx *ctx, const struct balancer_service *service, u64 hash)
+{
+	u32 at = service->maglev + tp_hash_range(hash, BALANCER_MAGLEV_SIZE), choice;
+	const struct balancer_choices *choices = maglev_at(ctx, at / 4);
+
+	if (!choices)
+		return NULL;
+	choice = tp_load(&choices->backend[at % 4]);
+	return choice == BALANCER_NOBODY ? NULL : backends_at(ctx, service->first_backend + choice);
+}
