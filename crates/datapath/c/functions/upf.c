@@ -338,6 +338,7 @@ tp_inline enum tp_verdict upf_obey(struct tp_ctx *ctx, const struct upf_rule *ru
 	if (upf_admit(ctx, 0) != TP_NEXT)
 		return TP_DROP;
 	tp_barrier();
+	upf_pick_tx_queue(ctx, rule, tp_scratch(ctx)->qfi);
 	upf_clamp_syn(ctx);
 	if (rule->action == UPF_UNWRAP)
 		return upf_to_network(ctx, rule, destination == UPF_ON_OFFER);

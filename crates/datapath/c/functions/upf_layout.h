@@ -59,7 +59,9 @@ struct upf_settings {
 	u8 has_gateways;
 	struct upf_addresses n3;
 	struct upf_addresses n4;
+	u64 has_tx_queues;
 	struct upf_port ports[TP_MAX_PORTS];
+	u16 tx_queues[64]; /* by QFI: the queue plus one, or zero */
 };
 
 /* Rules, filters and the rest are named by their place in their array. Place 0 means none. */

@@ -270,6 +270,19 @@ tp_inline struct gtpu_unit upf_container(const struct upf_rule *rule)
 	};
 }
 
+/* By the QFI that the rule marks the packet with, or else by the one that it came with. */
+tp_inline void upf_pick_tx_queue(struct tp_ctx *ctx, const struct upf_rule *rule, u32 qfi)
+{
+	const struct upf_settings *settings = tp_settings(ctx);
+
+	if (tp_likely(!settings->has_tx_queues))
+		return;
+	if (rule->flags & UPF_MARKS)
+		qfi = rule->qfi & GTPU_QFI;
+	if (qfi <= GTPU_QFI && settings->tx_queues[qfi])
+		tp_set_tx_queue(ctx, settings->tx_queues[qfi] - 1);
+}
+
 /* A relayed packet keeps its header, and so its QFI and its numbers, unless the rule needs another. */
 tp_inline bool upf_keeps_header(struct tp_ctx *ctx, const struct upf_rule *rule)
 {

@@ -108,6 +108,7 @@ tp_inline int upf_usual_downlink(struct tp_ctx *ctx, const struct upf_rule *rule
 	verdict = upf_usual_admit(ctx, rule, UPF_DOWNLINK, length);
 	if (tp_unlikely(verdict != TP_NEXT))
 		return verdict;
+	upf_pick_tx_queue(ctx, rule, UPF_NO_QFI);
 	upf_clamp_syn(ctx);
 	room = rule->flags & UPF_MARKS ? UPF_CONTAINED : UPF_BARE;
 	if (tp_unlikely(!upf_reframe(ctx, headers->l3, headers->end, room, TP_ETH_IPV4)))
@@ -155,6 +156,7 @@ tp_inline int upf_usual_unwrap(struct tp_ctx *ctx, const struct upf_rule *rule, 
 	headers->flow = *flow;
 	tp_usual_offsets(headers, UPF_ETH + ip_size, end - size);
 	upf_direct(ctx, rule, false);
+	upf_pick_tx_queue(ctx, rule, qfi);
 	upf_clamp_syn(ctx);
 	return TP_NEXT;
 }

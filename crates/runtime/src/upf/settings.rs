@@ -85,6 +85,7 @@ pub(super) fn for_plane(upf: &config::Upf, sides: &Sides) -> plane::Settings {
         n3_mtu: sides.n3_mtu.unwrap_or(default.n3_mtu),
         clamp_mtu: upf.clamp_mss_to_mtu,
         burst: Duration::from_millis(upf.burst_ms.into()),
+        tx_queues: upf.tx_queue_by_qfi.clone(),
         buffer_packets: upf.buffer_packets,
         buffer_bytes: (upf.buffer_mib as usize) << 20,
         buffer_time: Duration::from_secs(upf.buffer_seconds.into()),

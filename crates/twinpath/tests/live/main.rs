@@ -29,4 +29,5 @@ mod local;
 mod placement;
 mod reload;
 mod router;
+mod rust;
 mod topologies;

@@ -1,5 +1,6 @@
 //! What the packet path is told, as plain values.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -49,6 +50,8 @@ pub struct Settings {
     /// How far ahead of its bit rate traffic may get. The clock ticks every 1 to 10 ms, and a
     /// burst below that loses a part of the rate.
     pub burst: Duration,
+    /// By QFI, from 1 to 63: the Tx queue that the user engine sends its packets on.
+    pub tx_queues: BTreeMap<u8, u16>,
     /// What one session buffers at most, unless the SMF suggests less.
     pub buffer_packets: u16,
     /// What all sessions buffer at most.
@@ -76,6 +79,7 @@ impl Default for Settings {
             n3_mtu: 1500,
             clamp_mtu: None,
             burst: Duration::from_millis(50),
+            tx_queues: BTreeMap::new(),
             buffer_packets: 512,
             buffer_bytes: 64 << 20,
             buffer_time: Duration::from_secs(60),
@@ -165,6 +169,11 @@ impl Settings {
             n3: raw_addresses(&self.n3),
             n4: raw_addresses(&self.n4),
             ports: std::array::from_fn(port),
+            has_tx_queues: (!self.tx_queues.is_empty()).into(),
+            tx_queues: std::array::from_fn(|qfi| {
+                let queue = self.tx_queues.get(&(qfi as u8));
+                queue.map_or(0, |queue| queue + 1)
+            }),
             ..Zeroable::zeroed()
         }
     }

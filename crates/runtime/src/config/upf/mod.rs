@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use twinpath_datapath::kernel::MAX_QUEUES;
 use twinpath_pfcp::flow::FlowDescription;
 use twinpath_rules::diagnostic::quote;
 use twinpath_upf::rules::{MAX_FILTERS, NetworkIndex};
@@ -34,6 +35,7 @@ const KEYS: &[&str] = &[
     "max_sessions",
     "clamp_mss_to_mtu",
     "burst_ms",
+    "tx_queue_by_qfi",
     "buffer_packets",
     "buffer_mib",
     "buffer_seconds",
@@ -61,6 +63,8 @@ pub struct Upf {
     pub clamp_mss_to_mtu: Option<u16>,
     /// How far a flow may get ahead of its bit rate.
     pub burst_ms: u32,
+    /// Where the user engine sends the packets of a QoS flow.
+    pub tx_queue_by_qfi: BTreeMap<u8, u16>,
     /// What one idle session keeps at most.
     pub buffer_packets: u16,
     /// What all of them keep at most.
@@ -98,6 +102,7 @@ pub(super) fn read(walker: &mut Walker, table: &Table, interfaces: &[Interface])
         pfcp_peers: pfcp_peers(walker, table.get("pfcp_peers")),
         local: address::values(address::hosts(walker, table.get("local"), MAX_LOCAL)),
         applications: applications(walker, table.get("application")),
+        tx_queue_by_qfi: tx_queues(walker, table.get("tx_queue_by_qfi")),
         sessions: Vec::new(),
         n3,
         n4,
@@ -125,6 +130,26 @@ fn pfcp_peers(walker: &mut Walker, item: Option<Item>) -> Vec<IpNet> {
         walker.error(empty.span(), "`pfcp_peers` is empty", help);
     }
     address::values(address::prefixes(walker, item, MAX_PEERS))
+}
+
+fn tx_queues(walker: &mut Walker, item: Option<Item>) -> BTreeMap<u8, u16> {
+    const HELP: &str = "give QFIs from 1 to 63 a queue each: `tx_queue_by_qfi = { 1 = 3, 9 = 0 }`";
+    let mut queues = BTreeMap::new();
+    if let Some(item) = item.filter(|item| !item.is_table()) {
+        walker.error(item.span(), "`tx_queue_by_qfi` takes a table", HELP);
+        return queues;
+    }
+    let table = item.and_then(|item| walker.open_table(item));
+    for entry in table.unwrap_or_default().entries {
+        let Some(qfi) = (1..=63).find(|qfi: &u8| qfi.to_string() == entry.key) else {
+            let message = format!("{} is not a QFI", quote(entry.key));
+            walker.error(entry.key_span(), message, HELP);
+            continue;
+        };
+        let queue = walker.integer(entry, 0..=MAX_QUEUES - 1);
+        queues.extend(queue.map(|queue| (qfi, queue as u16)));
+    }
+    queues
 }
 
 fn applications(walker: &mut Walker, list: Option<Item>) -> BTreeMap<String, Vec<FlowDescription>> {
