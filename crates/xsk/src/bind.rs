@@ -278,7 +278,7 @@ impl Request<'_> {
             self.register(fd.as_fd(), patience)?;
         }
         if self.options.wait == Wait::BusyPoll {
-            prefer_busy_polling(fd.as_fd(), self.options.busy_poll_budget)
+            prefer_busy_polling(fd.as_fd(), true, self.options.busy_poll_budget)
                 .map_err(Error::privileged("turn on busy polling", "CAP_NET_ADMIN"))?;
         }
         let mut rings = self
@@ -300,7 +300,8 @@ impl Request<'_> {
             } else {
                 Mode::Copy
             },
-            wait: self.options.wait,
+            wait: (self.options.wait as u8).into(),
+            busy_poll_budget: self.options.busy_poll_budget,
             need_wakeup: self.options.need_wakeup,
             shares_registration,
             tx_dropped: 0.into(),
@@ -438,9 +439,10 @@ unsafe fn ring<T: Copy>(
     unsafe { Ring::map(fd, offset, layout, size) }
 }
 
-fn prefer_busy_polling(fd: BorrowedFd, budget: u16) -> io::Result<()> {
-    sys::set_option(fd, SOL_SOCKET, libc::SO_PREFER_BUSY_POLL, 1)?;
-    sys::set_option(fd, SOL_SOCKET, libc::SO_BUSY_POLL, BUSY_POLL_US)?;
+pub(crate) fn prefer_busy_polling(fd: BorrowedFd, on: bool, budget: u16) -> io::Result<()> {
+    sys::set_option(fd, SOL_SOCKET, libc::SO_PREFER_BUSY_POLL, on.into())?;
+    let microseconds = if on { BUSY_POLL_US } else { 0 };
+    sys::set_option(fd, SOL_SOCKET, libc::SO_BUSY_POLL, microseconds)?;
     sys::set_option(fd, SOL_SOCKET, libc::SO_BUSY_POLL_BUDGET, budget.into())
 }
 

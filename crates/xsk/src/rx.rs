@@ -105,7 +105,7 @@ impl Receiver {
     /// Whether packets arrive only after a [`Self::wake`].
     #[inline]
     pub(crate) fn needs_wake(&self) -> bool {
-        self.socket.wait == Wait::BusyPoll || self.driver_sleeps()
+        self.socket.wait() == Wait::BusyPoll || self.driver_sleeps()
     }
 
     #[inline]

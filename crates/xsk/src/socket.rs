@@ -1,9 +1,10 @@
 //! The bound socket that both halves share.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::{fmt, io};
 
+use crate::bind::prefer_busy_polling;
 use crate::{Error, Interface, Result, Wait, sys};
 
 /// How packets get between the NIC and the UMEM.
@@ -57,7 +58,9 @@ pub struct Socket {
     pub(crate) interface: Interface,
     pub(crate) queue: u32,
     pub(crate) mode: Mode,
-    pub(crate) wait: Wait,
+    /// A [`Wait`].
+    pub(crate) wait: AtomicU8,
+    pub(crate) busy_poll_budget: u16,
     pub(crate) need_wakeup: bool,
     pub(crate) shares_registration: bool,
     pub(crate) tx_dropped: AtomicU64,
@@ -78,6 +81,31 @@ impl Socket {
     /// The mode that it got, as the kernel reports it.
     pub fn mode(&self) -> Mode {
         self.mode
+    }
+
+    /// How its packets are waited for.
+    #[inline]
+    pub fn wait(&self) -> Wait {
+        match self.wait.load(Relaxed) {
+            wait if wait == Wait::Spin as u8 => Wait::Spin,
+            wait if wait == Wait::BusyPoll as u8 => Wait::BusyPoll,
+            _ => Wait::Poll,
+        }
+    }
+
+    /// Changes that, from any thread, without a rebind. A [`Waiter`](crate::Waiter) follows from
+    /// its next call.
+    ///
+    /// # Errors
+    /// [`Error::Privilege`] for busy polling without `CAP_NET_ADMIN`.
+    pub fn set_wait(&self, wait: Wait) -> Result<()> {
+        let busy_polls = wait == Wait::BusyPoll;
+        if busy_polls != (self.wait() == Wait::BusyPoll) {
+            prefer_busy_polling(self.as_fd(), busy_polls, self.busy_poll_budget)
+                .map_err(Error::privileged("change busy polling", "CAP_NET_ADMIN"))?;
+        }
+        self.wait.store(wait as u8, Relaxed);
+        Ok(())
     }
 
     /// Whether it joined an earlier socket's registration of the UMEM. If not, it made its own,

@@ -143,7 +143,7 @@ impl Sender {
     }
 
     fn flush_zero_copy(&mut self) -> Result<()> {
-        let busy_polls = self.socket.wait == Wait::BusyPoll;
+        let busy_polls = self.socket.wait() == Wait::BusyPoll;
         if busy_polls || !self.socket.need_wakeup || self.tx.needs_wakeup() {
             self.kick()
                 .or_else(|cause| self.socket.wakeup_failed(cause))?;

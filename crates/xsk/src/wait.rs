@@ -67,7 +67,7 @@ impl Waiter {
     }
 
     /// Waits until one of `receivers` has packets, `event` is readable, or `timeout` has passed.
-    /// It sleeps if all were bound with [`Wait::Poll`], and spins otherwise.
+    /// It sleeps if all have [`Wait::Poll`], and spins otherwise.
     ///
     /// `event` is typically an eventfd, and is not read. While packets are pending or the thread
     /// spins, it is looked at every 200 µs. An interface that is down or gone is merely silent.
@@ -81,7 +81,7 @@ impl Waiter {
         timeout: Option<Duration>,
     ) -> Result<Ready> {
         let receivers = receivers.into_iter();
-        if receivers.clone().all(|rx| rx.socket().wait == Wait::Poll) {
+        if receivers.clone().all(|rx| rx.socket().wait() == Wait::Poll) {
             return self.sleep(receivers, event, timeout);
         }
         let start = Instant::now();
