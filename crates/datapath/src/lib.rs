@@ -20,6 +20,7 @@ mod made;
 mod offline;
 mod punt;
 pub mod rust;
+mod sampler;
 mod session;
 mod table;
 pub mod trie;
@@ -33,6 +34,7 @@ pub use function::{BALANCER, Counter, FIREWALL, Function, Instance, MacswapActio
 pub use grace::Grace;
 pub use offline::{Offline, Packet};
 pub use punt::{Punt, Punts};
+pub use sampler::FlowSampler;
 pub use table::{Entry, Inserted, Table};
 pub use user::Verdict;
 

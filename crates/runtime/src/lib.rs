@@ -14,6 +14,7 @@ mod ports;
 pub mod replay;
 mod routing;
 pub mod status;
+mod steering;
 pub mod upf;
 mod watch;
 mod workers;

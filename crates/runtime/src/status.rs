@@ -65,8 +65,23 @@ pub struct InterfaceStatus {
     pub xdp: String,
     /// `zero-copy`, `copy` or `closed`.
     pub sockets: String,
+    /// How its workers wait now: `poll`, `spin` or `busy-poll`. None while sockets are closed.
+    #[serde(default)]
+    pub wait: Option<String>,
+    /// They are to busy-poll, and only spin, as the driver gives the sockets no NAPI id.
+    #[serde(default)]
+    pub busy_poll_inert: bool,
     /// Its receive queues.
     pub queues: u32,
+    /// Whether `split` would tell its traffic apart by queue.
+    #[serde(default)]
+    pub can_steer: bool,
+    /// The first queue of pass-through traffic, while it does.
+    #[serde(default)]
+    pub pass_through_queue: Option<u32>,
+    /// The local flows that the NIC steers to their application's CPU.
+    #[serde(default)]
+    pub steered_flows: usize,
     /// Its packets.
     pub engines: Engines,
 }

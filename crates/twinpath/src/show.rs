@@ -27,15 +27,28 @@ pub fn status(out: &mut impl Write, status: &Status) -> io::Result<()> {
     )?;
     placement(out, &status.placed)?;
 
-    let mut table = Table::new(["interface", "active", "xdp", "sockets", ">queues", "chain"]);
+    let mut table = Table::new([
+        "interface",
+        "active",
+        "xdp",
+        "sockets",
+        "wait",
+        ">queues",
+        "chain",
+    ]);
     for interface in &status.interfaces {
         let (queues, chain) = (interface.queues, interface.chain.join(", "));
         let active = &interface.placed.active;
+        let wait = match &interface.wait {
+            Some(wait) if interface.busy_poll_inert => format!("{wait} (inert: no NAPI id)"),
+            wait => wait.clone().unwrap_or("-".into()),
+        };
         table.row([
             &interface.name,
             active,
             &interface.xdp,
             &interface.sockets,
+            &wait,
             &queues,
             &chain,
         ]);

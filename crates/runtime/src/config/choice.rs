@@ -106,6 +106,18 @@ choice! {
 }
 
 choice! {
+    /// What a NIC is made to steer under `split`.
+    Steering, "a choice for steering", unavailable: [], {
+        /// Local and pass-through traffic, if it can.
+        Auto = "auto",
+        /// Those, and each busy local flow to its application's CPU.
+        Flows = "flows",
+        /// Nothing: the NIC is left alone.
+        Off = "off",
+    }
+}
+
+choice! {
     /// When AF_XDP sockets are open.
     Sockets, "a choice for sockets", unavailable: [], {
         /// They may close while the chain is in the kernel.

@@ -22,7 +22,9 @@ use twinpath_rules::rule::Action;
 use twinpath_rules::service::Service;
 use twinpath_rules::set::RuleSet;
 
-pub use self::choice::{MacswapAction, Placement, PolicyRules, Sockets, UnknownChoice, Wait};
+pub use self::choice::{
+    MacswapAction, Placement, PolicyRules, Sockets, Steering, UnknownChoice, Wait,
+};
 pub use self::settings::check_name;
 pub use self::upf::{Network, SessionRange, Upf};
 use self::walk::Walker;
@@ -122,6 +124,10 @@ pub struct Interface {
     pub wait: Wait,
     /// The CPUs for its workers. Empty means those near the NIC.
     pub cpus: Vec<usize>,
+    /// What its NIC is made to steer under `split`.
+    pub steering: Steering,
+    /// The first queue of pass-through traffic, if the operator does the steering.
+    pub pass_through_queue: Option<u16>,
 }
 
 impl Interface {

@@ -4,13 +4,14 @@ use std::path::Path;
 
 use toml::Spanned;
 use toml::de::DeValue;
+use twinpath_datapath::kernel::MAX_QUEUES;
 use twinpath_rules::diagnostic::{Diagnostic, quote};
 
 use super::choice::Choices;
 use super::functions::Functions;
 use super::walk::{Item, Table, Walker};
 use super::{Config, Dataplane, Interface, MAX_INTERFACES, Placement, PolicyRules, Sockets, Wait};
-use super::{UPF, upf};
+use super::{Steering, UPF, upf};
 
 const MAX_NAME_LEN: usize = 32;
 const MAX_SESSIONS: u32 = 16_000_000;
@@ -160,7 +161,15 @@ fn interfaces(
         if !walker.within(item, count, MAX_INTERFACES, "interfaces") {
             break;
         }
-        let keys = ["name", "chain", "placement", "wait", "cpus"];
+        let keys = [
+            "name",
+            "chain",
+            "placement",
+            "wait",
+            "cpus",
+            "steering",
+            "pass_through_queue",
+        ];
         let Some(table) = walker.table(item, &keys) else {
             continue;
         };
@@ -169,15 +178,35 @@ fn interfaces(
         let placement = walker.choice(table.get("placement"), &Placement::CHOICES);
         let wait = walker.choice(table.get("wait"), &Wait::CHOICES);
         let cpus = cpus(walker, &table);
+        let (steering, pass_through_queue) = steering(walker, &table);
         interfaces.extend(name.map(|name| Interface {
             name: name.to_owned(),
             chain,
             placement: placement.unwrap_or(dataplane.placement),
             wait: wait.unwrap_or(dataplane.wait),
             cpus: cpus.unwrap_or_else(|| dataplane.cpus.clone()),
+            steering,
+            pass_through_queue,
         }));
     }
     interfaces
+}
+
+fn steering(walker: &mut Walker, table: &Table) -> (Steering, Option<u16>) {
+    let steering = walker.choice(table.get("steering"), &Steering::CHOICES);
+    let item = table.get("pass_through_queue");
+    if let (Some(Steering::Flows), Some(item)) = (steering, item) {
+        walker.error(
+            item.key_span(),
+            "twinpath steers no flows on a NIC that you steer yourself",
+            "remove either this key or `steering`",
+        );
+    }
+    let queue = item.and_then(|item| walker.integer(item, 1..=MAX_QUEUES - 1));
+    (
+        steering.unwrap_or(Steering::Auto),
+        queue.map(|queue| queue as u16),
+    )
 }
 
 fn interface_name<'a>(

@@ -21,15 +21,25 @@ pub(super) fn rx_queues(socket: impl AsFd, name: &str) -> io::Result<u32> {
 }
 
 pub(super) fn rx_vlan_offload(socket: impl AsFd, name: &str) -> io::Result<bool> {
-    Ok(call(socket, name, ETHTOOL_GFLAGS, 0)?[1] & ETH_FLAG_RXVLAN != 0)
+    flag(socket, name, ETH_FLAG_RXVLAN)
 }
 
 pub(super) fn set_rx_vlan_offload(socket: impl AsFd, name: &str, on: bool) -> io::Result<()> {
-    let others = call(&socket, name, ETHTOOL_GFLAGS, 0)?[1] & !ETH_FLAG_RXVLAN;
-    let flag = if on { ETH_FLAG_RXVLAN } else { 0 };
-    call(&socket, name, ETHTOOL_SFLAGS, others | flag)?;
+    set_flag(socket, name, ETH_FLAG_RXVLAN, on)
+}
+
+/// Whether one of the features `ETH_FLAG_*` is on.
+pub fn flag(socket: impl AsFd, name: &str, flag: u32) -> io::Result<bool> {
+    Ok(call(socket, name, ETHTOOL_GFLAGS, 0)?[1] & flag != 0)
+}
+
+/// Changes that feature alone.
+pub fn set_flag(socket: impl AsFd, name: &str, which: u32, on: bool) -> io::Result<()> {
+    let others = call(&socket, name, ETHTOOL_GFLAGS, 0)?[1] & !which;
+    let flags = if on { others | which } else { others };
+    call(&socket, name, ETHTOOL_SFLAGS, flags)?;
     // A driver may overrule the wish and still report success.
-    if rx_vlan_offload(&socket, name)? != on {
+    if flag(&socket, name, which)? != on {
         return Err(io::Error::other("the driver did not take the change"));
     }
     Ok(())
@@ -37,19 +47,33 @@ pub(super) fn set_rx_vlan_offload(socket: impl AsFd, name: &str, on: bool) -> io
 
 fn call(socket: impl AsFd, name: &str, command: u32, value: u32) -> io::Result<Words> {
     let mut words: Words = [command, value, 0, 0, 0, 0, 0, 0, 0];
+    // SAFETY: none of this module's commands reads or writes more than `Words`.
+    unsafe { ioctl(socket, name, &mut words) }?;
+    Ok(words)
+}
+
+/// The interface's present name.
+pub fn name_of(socket: impl AsFd, ifindex: u32) -> io::Result<String> {
+    let mut request = ifreq("")?;
+    request.ifr_ifru.ifru_ifindex = ifindex as i32;
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the call takes an `ifreq`, and follows no pointer in it.
+    nix::Error::result(unsafe { libc::ioctl(fd, libc::SIOCGIFNAME as _, &mut request) })?;
+    let name = request.ifr_name.iter().take_while(|&&c| c != 0);
+    String::from_utf8(name.map(|&c| c.to_ne_bytes()[0]).collect()).map_err(io::Error::other)
+}
+
+/// Makes the request in `words`, whose first is the command, and leaves the answer there.
+///
+/// # Safety
+/// `words` must be as long as the struct of that command, with the arrays that it announces.
+pub unsafe fn ioctl(socket: impl AsFd, name: &str, words: &mut [u32]) -> io::Result<()> {
     let mut request = ifreq(name)?;
     request.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
-    // SAFETY: `request` and `words` outlive the call, and none of this
-    // module's commands reads or writes more than `Words`.
-    let status = unsafe {
-        libc::ioctl(
-            socket.as_fd().as_raw_fd(),
-            libc::SIOCETHTOOL as _,
-            &mut request,
-        )
-    };
-    nix::Error::result(status)?;
-    Ok(words)
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: `request` and `words` outlive the call, and the caller vouches for the length.
+    nix::Error::result(unsafe { libc::ioctl(fd, libc::SIOCETHTOOL as _, &mut request) })?;
+    Ok(())
 }
 
 /// A request about the interface `name`, otherwise zero.

@@ -1,11 +1,11 @@
 //! Twinpath's view of Linux: its interfaces, routes and neighbours, the
 //! settings that twinpath changes, and what this process may do.
 //!
-//! Everything here acts on the network namespace of the calling thread. That
-//! rules out /sys/class/net, which shows the namespace of whoever mounted it.
+//! Everything here acts on the network namespace of the calling thread.
+//! /sys/class/net shows that of whoever mounted it, so only `sysfs` goes there.
 
 pub mod cpus;
-mod ethtool;
+pub mod ethtool;
 mod links;
 mod lookup;
 mod mirror;
@@ -17,6 +17,7 @@ mod privileges;
 mod routes;
 mod settings;
 pub mod sysctl;
+mod sysfs;
 mod tap;
 #[cfg(test)]
 mod tests;
@@ -32,6 +33,7 @@ pub use nexthops::NextHop;
 pub use privileges::{Capability, privileges};
 pub use routes::{Route, Target};
 pub use settings::Settings;
+pub use sysfs::queue_interrupts;
 pub use tap::Tap;
 pub use tun::Tun;
 

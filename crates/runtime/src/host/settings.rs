@@ -1,11 +1,12 @@
 //! Host settings that twinpath changes, and puts back.
 
-use std::io;
 use std::os::unix::net::UnixDatagram;
+use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow};
 use tracing::{info, warn};
 
+use super::sysfs::{self, Sysfs};
 use super::{Family, Link, ethtool, links, shell_word, sysctl};
 
 /// Logs each change that is made through it, and undoes them all, last first,
@@ -20,14 +21,18 @@ struct Change {
     /// Not the name, which may pass to another interface.
     ifindex: u32,
     setting: Setting,
-    old: i32,
-    new: i32,
+    old: String,
+    new: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Setting {
     Sysctl(Family, &'static str),
     RxVlanOffload,
+    /// A file of the interface's folder in sysfs.
+    Attribute(&'static str),
+    /// The CPUs that may take an interrupt.
+    Affinity(u32),
 }
 
 impl Settings {
@@ -39,16 +44,26 @@ impl Settings {
         name: &'static str,
         value: i32,
     ) -> Result<()> {
-        self.set(link, Setting::Sysctl(family, name), value)
+        self.set(link, Setting::Sysctl(family, name), value.to_string())
     }
 
     /// Sets whether the NIC takes VLAN tags out of received frames, which hides
     /// them from XDP. An error gives the command that would do it.
     pub fn rx_vlan_offload(&mut self, link: &Link, on: bool) -> Result<()> {
-        self.set(link, Setting::RxVlanOffload, on.into())
+        self.set(link, Setting::RxVlanOffload, on_or_off(on))
     }
 
-    fn set(&mut self, link: &Link, setting: Setting, new: i32) -> Result<()> {
+    /// Sets `/sys/class/net/LINK/NAME`. An error gives the command that would do it.
+    pub fn attribute(&mut self, link: &Link, name: &'static str, value: u32) -> Result<()> {
+        self.set(link, Setting::Attribute(name), value.to_string())
+    }
+
+    /// Has `cpu` take an interrupt of `link`. An error gives the command that would do it.
+    pub fn affinity(&mut self, link: &Link, irq: u32, cpu: usize) -> Result<()> {
+        self.set(link, Setting::Affinity(irq), cpu.to_string())
+    }
+
+    fn set(&mut self, link: &Link, setting: Setting, new: String) -> Result<()> {
         let Link {
             ifindex, ref name, ..
         } = *link;
@@ -58,19 +73,18 @@ impl Settings {
         if old == new {
             return Ok(());
         }
-        setting.write(name, new)?;
-        info!(
-            "changed {} from {} to {}",
-            setting.label(name),
-            setting.show(old),
-            setting.show(new)
-        );
-        self.changes.push(Change {
-            ifindex,
-            setting,
-            old,
-            new,
-        });
+        setting.write(name, &new)?;
+        info!("changed {} from {old} to {new}", setting.label(name));
+        let same = |change: &&mut Change| (change.ifindex, change.setting) == (ifindex, setting);
+        match self.changes.iter_mut().rev().find(same) {
+            Some(earlier) if earlier.new == old => earlier.new = new,
+            _ => self.changes.push(Change {
+                ifindex,
+                setting,
+                old,
+                new,
+            }),
+        }
         Ok(())
     }
 }
@@ -90,8 +104,8 @@ impl Change {
         let Self {
             ifindex,
             setting,
-            old,
-            new,
+            ref old,
+            ref new,
         } = *self;
         let name = links::name_of(ifindex)
             .with_context(|| format!("cannot find interface {ifindex} to restore it"))?;
@@ -101,55 +115,71 @@ impl Change {
         let now = setting
             .read(&name)
             .with_context(|| format!("cannot read {label} to restore it"))?;
-        if now == new {
+        if now == *new {
             setting.write(&name, old)?;
-            info!(
-                "restored {label} from {} to {}",
-                setting.show(new),
-                setting.show(old)
-            );
+            info!("restored {label} from {new} to {old}");
         } else {
-            info!(
-                "left {label} at {}, as something else has changed it",
-                setting.show(now)
-            );
+            info!("left {label} at {now}, as something else has changed it");
         }
         Ok(())
     }
 }
 
+fn on_or_off(on: bool) -> String {
+    if on { "on" } else { "off" }.to_owned()
+}
+
+fn affinity_file(irq: u32) -> String {
+    format!("/proc/irq/{irq}/smp_affinity_list")
+}
+
 impl Setting {
-    fn read(self, interface: &str) -> io::Result<i32> {
+    fn read(self, interface: &str) -> io::Result<String> {
         match self {
-            Self::Sysctl(family, name) => sysctl::read(&sysctl::key(family, interface, name)),
-            Self::RxVlanOffload => {
-                ethtool::rx_vlan_offload(UnixDatagram::unbound()?, interface).map(i32::from)
+            Self::Sysctl(family, name) => {
+                sysctl::read(&sysctl::key(family, interface, name)).map(|value| value.to_string())
             }
+            Self::RxVlanOffload => {
+                ethtool::rx_vlan_offload(UnixDatagram::unbound()?, interface).map(on_or_off)
+            }
+            Self::Attribute(name) => sysfs::read(&Sysfs::open()?.interface(interface).join(name)),
+            Self::Affinity(irq) => sysfs::read(affinity_file(irq).as_ref()),
         }
     }
 
-    fn write(self, interface: &str, value: i32) -> Result<()> {
-        let shown = self.show(value);
+    fn write(self, interface: &str, value: &str) -> Result<()> {
         let (result, command) = match self {
             Self::Sysctl(family, name) => {
                 let key = sysctl::key(family, interface, name);
                 (
-                    sysctl::write(&key, value),
-                    format!("sysctl -w {}={shown}", shell_word(&key)),
+                    sysctl::write(&key, value.parse()?),
+                    format!("sysctl -w {}={value}", shell_word(&key)),
                 )
             }
             Self::RxVlanOffload => (
-                UnixDatagram::unbound()
-                    .and_then(|socket| ethtool::set_rx_vlan_offload(socket, interface, value != 0)),
+                UnixDatagram::unbound().and_then(|socket| {
+                    ethtool::set_rx_vlan_offload(socket, interface, value == "on")
+                }),
                 format!(
-                    "ethtool -K {} rx-vlan-offload {shown}",
+                    "ethtool -K {} rx-vlan-offload {value}",
                     shell_word(interface)
                 ),
+            ),
+            Self::Attribute(name) => (
+                Sysfs::open().and_then(|sys| fs::write(sys.interface(interface).join(name), value)),
+                format!(
+                    "echo {value} > {}",
+                    shell_word(&format!("/sys/class/net/{interface}/{name}"))
+                ),
+            ),
+            Self::Affinity(irq) => (
+                fs::write(affinity_file(irq), value),
+                format!("echo {value} > {}", affinity_file(irq)),
             ),
         };
         result.map_err(|error| {
             anyhow!(
-                "cannot set {} to {shown}: {error}\nhelp: as root in this network namespace, run `{command}`",
+                "cannot set {} to {value}: {error}\nhelp: as root in this network namespace, run `{command}`",
                 self.label(interface)
             )
         })
@@ -160,14 +190,8 @@ impl Setting {
         match self {
             Self::Sysctl(family, name) => sysctl::key(family, &interface, name),
             Self::RxVlanOffload => format!("rx-vlan-offload of {interface}"),
-        }
-    }
-
-    fn show(self, value: i32) -> String {
-        match (self, value) {
-            (Self::Sysctl(..), _) => value.to_string(),
-            (Self::RxVlanOffload, 0) => "off".to_owned(),
-            (Self::RxVlanOffload, _) => "on".to_owned(),
+            Self::Attribute(name) => format!("{name} of {interface}"),
+            Self::Affinity(irq) => format!("the CPUs of interrupt {irq} of {interface}"),
         }
     }
 }

@@ -84,6 +84,7 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
             next_tick = Instant::now() + TICK;
             instance.rates.sample(&instance.dataplane);
             instance.close_idle_sockets();
+            instance.tend_nics();
             instance.upf.as_mut().map(Upf::tick).transpose()?;
             routes_stale |= instance.routing.tick(&instance.ports);
         }
@@ -115,6 +116,16 @@ impl Instance {
         self.reconcile()?;
         self.tend_sieves()?;
         self.reconcile()
+    }
+
+    /// For once a second, after the rates have been sampled.
+    fn tend_nics(&mut self) {
+        self.tend_steering();
+        self.tend_waiting();
+        // XDP must hear at once of a change of the pass-through queues.
+        if let Err(cause) = self.reconcile() {
+            error!("the placement cannot follow the NIC's queues: {cause:#}");
+        }
     }
 
     fn answer(&mut self, request: Request) -> Reply {

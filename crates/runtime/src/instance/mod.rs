@@ -8,6 +8,8 @@ mod reload;
 mod report;
 mod sieves;
 mod sockets;
+mod steering;
+mod waiting;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -19,6 +21,8 @@ use twinpath_datapath::{Dataplane, PortOptions, user};
 pub use self::event_loop::run;
 use self::report::Rates;
 use self::sieves::Sieves;
+use self::steering::Steer;
+use self::waiting::Waiting;
 use crate::config::Config;
 use crate::functions::Functions;
 use crate::host::{self, Capability, Mirror, Settings};
@@ -30,6 +34,9 @@ use crate::workers::{Layout, Workers};
 
 /// Dropping it leaves the host as it was found. The fields go in the order in which that is safe.
 struct Instance {
+    /// By port, as is `waiting`.
+    steer: Vec<Steer>,
+    waiting: Vec<Waiting>,
     workers: Option<Workers>,
     /// One for each port.
     hooks: Vec<outbound::Hook>,
@@ -95,7 +102,10 @@ impl Instance {
             )?);
         }
         let placements: Vec<_> = config.interfaces.iter().map(|i| i.placement).collect();
+        steering::check_queues(&ports, &config.interfaces)?;
         let mut instance = Self {
+            steer: ports.iter().map(|_| Steer::default()).collect(),
+            waiting: ports.iter().map(|_| Waiting::default()).collect(),
             workers: None,
             rates: Rates::new(ports.len()),
             hooks: outbound::Hook::cleared(&ports)?,
@@ -118,6 +128,7 @@ impl Instance {
         for warning in instance.set_up_host() {
             tracing::warn!("{warning}");
         }
+        instance.probe_steering();
         instance.prepare_placements(&placements)?;
         instance.place(&placements)?;
         release_memory();

@@ -67,7 +67,7 @@ impl Instance {
                 }
             }
             Placement::User | Placement::Hybrid => user(Selector::All),
-            Placement::Split if port.classes.forwards => user(Selector::PassThrough),
+            Placement::Split if port.classes.forwards => user(self.split_selector(port)),
             Placement::Split => Dispatch::Kernel,
         }
     }
@@ -82,6 +82,7 @@ impl Instance {
 
     /// Gives every port the dispatch that it should have now, as far as the workers allow.
     pub(super) fn reconcile(&mut self) -> Result<()> {
+        self.follow_steering();
         let mut wanted: Vec<_> = self.ports.iter().map(|p| self.dispatch_for(p)).collect();
         let skips: Vec<_> = wanted.iter().map(|&d| d == Dispatch::AfterFirst).collect();
         self.set_skips(&skips)?;
@@ -97,6 +98,7 @@ impl Instance {
             actives.push(if held { Placement::Kernel } else { meant });
         }
         self.dispatch(&wanted)?;
+        self.follow_waiting();
         for (at, active) in actives.into_iter().enumerate() {
             if std::mem::replace(&mut self.ports[at].active, active) != active {
                 self.sockets_idle = None;
@@ -200,10 +202,7 @@ impl Instance {
             (Placement::Split, Dispatch::Kernel, _) => "the chain passes nothing through".into(),
             (Placement::Split, _, hot) => {
                 let flood = hot.map(|hot| format!("; under this flood {hot}"));
-                format!(
-                    "XDP tells local traffic by its destination{}",
-                    flood.unwrap_or_default()
-                )
+                self.split_meaning(port) + &flood.unwrap_or_default()
             }
             _ => return None,
         })

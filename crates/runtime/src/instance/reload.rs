@@ -34,6 +34,7 @@ impl Instance {
         config
             .interfaces
             .sort_by_key(|new| order.iter().position(|old| old.name == new.name));
+        super::steering::check_queues(&self.ports, &config.interfaces)?;
 
         let upf = match &self.upf {
             Some(upf) => upf.prepare(&self.dataplane, &config, self.routing.links())?,
@@ -86,6 +87,7 @@ impl Instance {
             .map(|balancer| balancer.move_flows(now))
             .sum();
         self.classify();
+        self.probe_steering();
         self.place(&placements)?;
         if let Some(upf) = &self.upf {
             upf.follow(&self.dataplane, &self.config, &self.functions)?;

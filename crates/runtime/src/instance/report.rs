@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use twinpath_datapath::kernel::{Dispatch, Selector};
 use twinpath_datapath::{Dataplane, Engine, now_ns, seconds};
 
 use super::Instance;
@@ -103,6 +104,12 @@ impl Instance {
         }
     }
 
+    /// The packets that the port's workers handled in the last second.
+    pub(super) fn user_pps(&self, port: &Port) -> u64 {
+        let [_kernel, (_, rate)] = self.rates.ports[usize::from(port.options.index)];
+        rate
+    }
+
     fn interface_status(&self, port: &Port, name: &str, chain: &[String]) -> InterfaceStatus {
         let index = port.options.index;
         let [kernel, user] = [0, 1].map(|at| EngineStatus {
@@ -124,7 +131,18 @@ impl Instance {
                 .as_ref()
                 .filter(|_| !port.is_gone())
                 .map_or("closed".into(), |w| w.mode(index).to_string()),
+            wait: self.wait_of(port).map(|wait| wait.to_string()),
+            busy_poll_inert: self.is_inert(port),
             queues: port.queues,
+            can_steer: self.can_steer(port),
+            pass_through_queue: match port.dispatch {
+                Dispatch::User {
+                    select: Selector::FromQueue(first),
+                    ..
+                } => Some(first.into()),
+                _ => None,
+            },
+            steered_flows: self.steer[usize::from(index)].flow_count(),
             engines: Engines { kernel, user },
         }
     }

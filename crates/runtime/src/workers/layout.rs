@@ -64,6 +64,16 @@ impl Layout {
             })
     }
 
+    /// The CPU of a queue's worker.
+    pub fn cpu_of(&self, port: u16, queue: u32) -> usize {
+        self.cpus[self.ports[usize::from(port)].worker_of(queue)]
+    }
+
+    /// How many CPUs the port's workers may have.
+    pub fn cores(&self, port: u16) -> u32 {
+        self.ports[usize::from(port)].workers.len() as u32
+    }
+
     /// The longest frame that a socket takes.
     pub fn frame_max(&self) -> u32 {
         self.umem.max_mtu() + LINK_HEADER

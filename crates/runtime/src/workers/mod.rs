@@ -2,6 +2,7 @@
 
 mod layout;
 mod pool;
+mod rest;
 mod worker;
 
 use std::os::fd::AsFd;
@@ -16,7 +17,7 @@ use tracing::{info, warn};
 use twinpath_datapath::Dataplane;
 use twinpath_datapath::kernel::{MAX_QUEUES, QUEUE_FRAMES, Reinjector};
 use twinpath_datapath::user::{Chain, Lane};
-use twinpath_xsk::{Interface, Mode, Sender, SocketOptions, Umem};
+use twinpath_xsk::{Interface, Mode, Sender, SocketOptions, Umem, Wait};
 
 pub(crate) use self::layout::Layout;
 use self::pool::Pool;
@@ -213,6 +214,20 @@ impl Workers {
             let count = outlet.no_such_tx_queue.load(Ordering::Relaxed);
             tally(events, &port.name, "no_such_tx_queue", count);
         }
+    }
+
+    /// Whether busy polling would drive some queue of the port.
+    pub fn has_napi_id(&self, port: u16) -> bool {
+        let mut senders = self.shared.outlets[usize::from(port)].senders.iter();
+        senders.any(|sender| lock(sender).socket().napi_id().is_some())
+    }
+
+    /// Changes how each queue of the port is waited for.
+    pub fn set_wait(&self, port: u16, wait: impl Fn(u32) -> Wait) -> Result<()> {
+        for (queue, sender) in (0..).zip(&self.shared.outlets[usize::from(port)].senders) {
+            lock(sender).socket().set_wait(wait(queue))?;
+        }
+        Ok(())
     }
 
     /// Adds the packets that were lost on their way to a worker or from one.

@@ -10,8 +10,9 @@ use tracing::error;
 use twinpath_datapath::kernel::Progress;
 use twinpath_datapath::user::{BATCH, Buffer, Chain, Lane};
 use twinpath_datapath::{Verdict, now_ns};
-use twinpath_xsk::{Frame, Receiver, Waiter};
+use twinpath_xsk::{Frame, Receiver};
 
+use super::rest::Rest;
 use super::{Line, RX_RING, Shared, TX_RING, lock, pool};
 
 /// How soon to offer frames again to a device that was busy, or to look for frames to fill with.
@@ -85,7 +86,7 @@ impl<'a> Worker<'a> {
     }
 
     pub fn run(mut self, line: &Line) {
-        let mut waiter = Waiter::new();
+        let mut rest = Rest::new(self.queues.iter().map(|queue| &queue.receiver));
         let mut chains: Arc<[Chain]> = Arc::new([]);
         let (mut request, mut rounds_to_answer) = (0, 0);
         loop {
@@ -118,7 +119,7 @@ impl<'a> Worker<'a> {
 
             let timeout = (starved || !self.unsent.is_empty()).then_some(RETRY);
             let receivers = self.queues.iter().map(|queue| &queue.receiver);
-            match waiter.wait(receivers, Some(line.wake.as_fd()), timeout) {
+            match rest.wait(receivers, Some(line.wake.as_fd()), timeout) {
                 Ok(ready) if ready.event => drop(line.wake.read()),
                 Ok(_) => {}
                 Err(cause) => {

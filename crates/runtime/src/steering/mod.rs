@@ -1,0 +1,336 @@
+//! Has a NIC keep local and pass-through traffic on queues of their own.
+//!
+//! Pass-through traffic is all that is not local, so it cannot be listed. The main RSS table
+//! spreads it over the last queues, and ntuple rules take local traffic to the first ones. Both
+//! engines give the same verdicts, so a packet on the wrong queue costs only time.
+
+mod flows;
+mod nic;
+mod plan;
+mod share;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use tracing::{info, warn};
+use twinpath_datapath::Flow;
+
+use self::flows::{Change, Flows};
+use self::nic::{Match, Nic, Stored, Target};
+pub(crate) use self::plan::interrupt_cpus;
+use self::plan::{Class, Rule};
+pub(crate) use self::share::Load;
+use self::share::Share;
+use crate::classes::Classes;
+
+/// Says why an interface cannot steer, as far as that shows without changing it.
+pub(crate) fn probe(ifindex: u32) -> Result<()> {
+    let nic = Nic::new(ifindex)?;
+    nic.rule_count().ok().context("it has no ntuple rules")?;
+    let table = nic.table().unwrap_or_default();
+    ensure!(!table.is_empty(), "it has no RSS table");
+    ensure!(nic.queues()? > 1, "it has only one queue");
+    Ok(())
+}
+
+struct Installed {
+    target: Target,
+    location: u32,
+    stored: Option<Stored>,
+}
+
+/// A NIC that steers. Dropping it puts the NIC back as it was.
+pub(crate) struct Steering {
+    nic: Nic,
+    queues: u32,
+    share: Share,
+    classes: Classes,
+    turned_ntuple_on: bool,
+    table_found: Vec<u32>,
+    table_set: Option<Vec<u32>>,
+    /// Further RSS tables, where the NIC has them. A class without one gets a queue for each rule.
+    contexts: Vec<(Class, u32)>,
+    plan: Vec<Rule>,
+    /// In the order of `plan`.
+    rules: Vec<Installed>,
+    flows: Flows,
+    flow_rules: BTreeMap<Match, Installed>,
+}
+
+impl Steering {
+    /// Pass-through traffic gets no more queues than `cores`. On an error the NIC is as it was.
+    pub fn start(ifindex: u32, classes: &Classes, cores: u32) -> Result<Self> {
+        probe(ifindex)?;
+        let nic = Nic::new(ifindex)?;
+        let (name, queues) = (nic.name()?, nic.queues()?);
+        let mut steering = Self {
+            queues,
+            share: Share::new(cores.clamp(1, queues - 1)),
+            classes: classes.clone(),
+            turned_ntuple_on: false,
+            table_found: nic.table()?,
+            table_set: None,
+            contexts: Vec::new(),
+            plan: Vec::new(),
+            rules: Vec::new(),
+            flows: Flows::default(),
+            flow_rules: BTreeMap::new(),
+            nic,
+        };
+        // What cannot be planned is refused before the feature changes, which resets some NICs.
+        plan::rules(classes, true)?;
+        if !steering.nic.ntuple()? {
+            let changed = steering.nic.set_ntuple(true);
+            changed.context("ntuple-filters cannot be turned on")?;
+            steering.turned_ntuple_on = true;
+            info!("changed ntuple-filters of {name} from off to on");
+        }
+        steering.install()?;
+        steering.spread()?;
+        Ok(steering)
+    }
+
+    /// The first of the pass-through queues, which go on to the last.
+    pub fn first_queue(&self) -> u32 {
+        self.queues - self.share.queues
+    }
+
+    /// How many local flows have a rule of their own.
+    pub fn flow_count(&self) -> usize {
+        self.flows.len()
+    }
+
+    /// Follows a change of the local addresses. After an error, drop it.
+    pub fn set_classes(&mut self, classes: &Classes) -> Result<()> {
+        if self.classes != *classes {
+            self.classes.clone_from(classes);
+            self.install()?;
+        }
+        Ok(())
+    }
+
+    /// For once a second: fits the number of pass-through queues. After an error, drop it.
+    pub fn follow_load(&mut self, load: Load) -> Result<()> {
+        let before = self.share.queues;
+        self.share = self.share.after(load);
+        if self.share.queues != before {
+            self.spread()?;
+        }
+        Ok(())
+    }
+
+    /// For once a second, with flows as they left and the queue of the CPU that sent each. After
+    /// an error the NIC still splits, but will not take rules for flows.
+    pub fn follow_flows(&mut self, samples: impl Iterator<Item = (Flow, u32)>) -> Result<()> {
+        let is_local = |flow: &Match| {
+            let strongest = self.plan.iter().rfind(|(packets, _)| packets.covers(flow));
+            strongest.is_some_and(|(_, class)| *class == Class::Local)
+        };
+        let samples = samples.map(|(flow, queue)| (Match::from(flow.reverse()), queue));
+        let changes = self
+            .flows
+            .follow(samples.filter(|(flow, _)| is_local(flow)));
+        for change in changes {
+            let (Change::Steer(flow, _) | Change::Forget(flow)) = change;
+            if let Some(rule) = self.flow_rules.remove(&flow) {
+                self.remove(&rule);
+            }
+            let Change::Steer(_, queue) = change else {
+                continue;
+            };
+            match self.add(flow, Target::Queue(queue), self.rules.last()) {
+                Ok(rule) => drop(self.flow_rules.insert(flow, rule)),
+                Err(error) if error.raw_os_error() == Some(libc::ENOSPC) => {
+                    self.flows.forget(&flow)
+                }
+                Err(error) => {
+                    self.clear_flows();
+                    return Err(error).context("the NIC refuses a rule for one flow");
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes away the rules of single flows.
+    pub fn clear_flows(&mut self) {
+        self.flows = Flows::default();
+        for rule in std::mem::take(&mut self.flow_rules).values() {
+            self.remove(rule);
+        }
+    }
+
+    fn queues_of(&self, class: Class) -> Range<u32> {
+        match class {
+            Class::Local => 0..self.first_queue(),
+            Class::PassThrough => self.first_queue()..self.queues,
+        }
+    }
+
+    fn table_for(&self, class: Class) -> Vec<u32> {
+        let queues = self.queues_of(class).cycle();
+        queues.take(self.table_found.len()).collect()
+    }
+
+    fn target_of(&self, rule: usize) -> Target {
+        let (_, class) = self.plan[rule];
+        let queues = self.queues_of(class);
+        match self.contexts.iter().find(|(of, _)| *of == class) {
+            Some(&(_, context)) => Target::Context(context),
+            None => Target::Queue(queues.start + (rule % queues.len()) as u32),
+        }
+    }
+
+    /// Installs the best plan that the NIC takes. No driver says which that is, but by refusing.
+    fn install(&mut self) -> Result<()> {
+        let mut plans = vec![
+            plan::rules(&self.classes, true)?,
+            plan::rules(&self.classes, false)?,
+        ];
+        plans.dedup();
+        let mut outcome = Ok(());
+        for (plan, contexts) in plans.iter().flat_map(|plan| [(plan, true), (plan, false)]) {
+            self.clear();
+            self.plan.clone_from(plan);
+            outcome = self.try_install(contexts);
+            if outcome.is_ok() {
+                let (name, count) = (self.nic.name()?, self.rules.len());
+                info!("added ntuple rules to {name} for its local traffic: {count}");
+                break;
+            }
+        }
+        outcome.context("it refuses an ntuple rule")
+    }
+
+    fn try_install(&mut self, contexts: bool) -> io::Result<()> {
+        for class in [Class::Local, Class::PassThrough] {
+            if contexts && self.plan.iter().any(|(_, of)| *of == class) {
+                let context = self.nic.new_context(&self.table_for(class))?;
+                self.contexts.push((class, context));
+            }
+        }
+        self.add_rules()
+    }
+
+    fn add_rules(&mut self) -> io::Result<()> {
+        for at in self.rules.len()..self.plan.len() {
+            let rule = self.add(self.plan[at].0, self.target_of(at), self.rules.last())?;
+            self.rules.push(rule);
+        }
+        Ok(())
+    }
+
+    /// Points the tables and the rules at the queues that their classes now have.
+    fn spread(&mut self) -> Result<()> {
+        let table = self.table_for(Class::PassThrough);
+        let set = self.nic.set_table(0, &table);
+        set.context("it refuses an RSS table")?;
+        self.table_set = Some(table);
+        self.clear_flows();
+        for &(class, context) in &self.contexts {
+            self.nic.set_table(context, &self.table_for(class))?;
+        }
+        let stale = (0..self.rules.len()).find(|&at| self.rules[at].target != self.target_of(at));
+        self.remove_rules(stale.unwrap_or(self.rules.len()));
+        self.add_rules().context("it refuses an ntuple rule")?;
+        let (name, first, last) = (self.nic.name()?, self.first_queue(), self.queues - 1);
+        info!("changed the RSS table of {name}: pass-through traffic has queues {first} to {last}");
+        Ok(())
+    }
+
+    /// Adds a rule at the weakest free location that wins over `weaker`.
+    fn add(
+        &self,
+        packets: Match,
+        target: Target,
+        weaker: Option<&Installed>,
+    ) -> io::Result<Installed> {
+        let locations = self.nic.locations()?;
+        let free = |size| {
+            let mut candidates = (0..weaker.map_or(size, |rule| rule.location)).rev();
+            let found = candidates.find(|location| !locations.used.contains(location));
+            found.ok_or(io::Error::from_raw_os_error(libc::ENOSPC))
+        };
+        let location = locations.size.map(free).transpose()?;
+        let location = self.nic.insert(packets, target, location)?;
+        Ok(Installed {
+            target,
+            location,
+            stored: self.nic.rule(location).ok(),
+        })
+    }
+
+    /// Leaves the location alone if somebody else has written to it.
+    fn remove(&self, rule: &Installed) {
+        if self.nic.rule(rule.location).ok() == rule.stored {
+            let what = format!("delete ntuple rule {}", rule.location);
+            self.report(&what, self.nic.delete(rule.location));
+        }
+    }
+
+    fn remove_rules(&mut self, from: usize) {
+        for rule in self.rules.split_off(from).iter().rev() {
+            self.remove(rule);
+        }
+    }
+
+    fn clear(&mut self) {
+        self.clear_flows();
+        self.remove_rules(0);
+        while let Some((_, context)) = self.contexts.pop() {
+            let what = format!("delete RSS context {context}");
+            self.report(&what, self.nic.set_table(context, &[]));
+        }
+    }
+
+    /// An interface that has gone took its settings along, and draws no warning.
+    fn report(&self, what: &str, outcome: io::Result<()>) {
+        if let (Err(error), Ok(name)) = (outcome, self.nic.name()) {
+            warn!("cannot {what} of {name}: {error}");
+        }
+    }
+
+    fn restore_table(&self, name: &str, ours: &[u32]) -> io::Result<()> {
+        if self.nic.table()? != ours {
+            info!("left the RSS table of {name}, as something else has changed it");
+            return Ok(());
+        }
+        // Linux does not tell whether a table is the default, which follows `ethtool -L`. One that
+        // equals the default is taken to be it.
+        let default = (0..self.queues).cycle().take(self.table_found.len());
+        match default.eq(self.table_found.iter().copied()) {
+            true => self.nic.set_table(0, &[])?,
+            false => self.nic.set_table(0, &self.table_found)?,
+        }
+        info!("restored the RSS table of {name}");
+        Ok(())
+    }
+
+    fn restore_ntuple(&self, name: &str) -> io::Result<()> {
+        if self.nic.rule_count()? > 0 {
+            info!("left ntuple-filters of {name} on, as it has rules that are not twinpath's");
+            return Ok(());
+        }
+        self.nic.set_ntuple(false)?;
+        info!("restored ntuple-filters of {name} from on to off");
+        Ok(())
+    }
+}
+
+impl Drop for Steering {
+    fn drop(&mut self) {
+        let Ok(name) = self.nic.name() else { return };
+        if let Some(ours) = &self.table_set {
+            self.report("restore the RSS table", self.restore_table(&name, ours));
+        }
+        if !self.rules.is_empty() {
+            info!("removing twinpath's ntuple rules from {name}");
+        }
+        self.clear();
+        if self.turned_ntuple_on {
+            self.report("restore ntuple-filters", self.restore_ntuple(&name));
+        }
+    }
+}
