@@ -26,6 +26,7 @@ fn main() {
 
     let mut jobs = vec![
         bpf(&out, "reinject", "engines/reinject.c"),
+        bpf(&out, "headroom", "engines/headroom.c"),
         bpf(&out, "sampler", "engines/sampler.c"),
         bpf(&out, "driver", "bench/driver.c"),
         bpf(&out, "baseline", "bench/baseline.c"),

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use bytemuck::Pod;
 
+use crate::kernel::headroom::Headroom;
 use crate::layout::{self, tp_lane, tp_seed, tp_stage, tp_totals};
 use crate::{Array, ArrayMut, Error, Memory, Result, Table, entry};
 
@@ -72,6 +73,7 @@ pub struct Dataplane {
     reinject_mark: u64,
     pub(crate) lanes: Array,
     pub(crate) fragments: Table,
+    pub(crate) headroom: Option<Headroom>,
 }
 
 /// Makes arrays, and the seeds of their hashes.
@@ -141,10 +143,20 @@ impl Dataplane {
             fragments: Table::allocate(&allocator, FRAGMENTED_PACKETS, false)?,
             reinject_mark: allocator.seed().key[0],
             lanes: lanes.share(),
+            headroom: None,
             allocator,
             ports,
             cpus,
         })
+    }
+
+    /// Has the kernel engine see to it that frames leave these interfaces with room before them,
+    /// which virtio-net needs and a queue with a zero-copy socket does not give.
+    pub fn with_headroom_on(mut self, ifindexes: &[u32]) -> Result<Self> {
+        if !ifindexes.is_empty() {
+            self.headroom = Some(Headroom::new(ifindexes)?);
+        }
+        Ok(self)
     }
 
     /// Allocates `len` elements of zeroes; one if `len` is 0.
@@ -211,6 +223,7 @@ impl Dataplane {
             (port.replay, layout::TP_STAGE_REPLAY),
             (port.generic, layout::TP_STAGE_GENERIC),
             (port.veth, layout::TP_STAGE_VETH),
+            (self.headroom.is_some(), layout::TP_STAGE_HEADROOM),
         ];
         tp_stage {
             flags: flags

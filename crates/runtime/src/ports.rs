@@ -30,6 +30,19 @@ pub(crate) fn resolve(links: &Links, interfaces: &[config::Interface]) -> Result
     Ok(found)
 }
 
+/// The indexes of those whose driver puts a header of its own before each frame that XDP sends.
+pub(crate) fn needing_headroom(links: &[Link]) -> Vec<u32> {
+    let virtio = |link: &&Link| {
+        twinpath_xsk::Interface::by_name(&link.name)
+            .is_ok_and(|interface| interface.driver() == Some("virtio_net"))
+    };
+    links
+        .iter()
+        .filter(virtio)
+        .map(|link| link.ifindex)
+        .collect()
+}
+
 /// Detaches when it is dropped.
 pub(crate) struct Port {
     /// `None` once the interface has gone.

@@ -18,6 +18,14 @@ TP_MAP(tp_hot, BPF_MAP_TYPE_PROG_ARRAY, 4);
 TP_MAP(tp_next, BPF_MAP_TYPE_PROG_ARRAY, 4);
 TP_MAP(tp_egress, BPF_MAP_TYPE_PROG_ARRAY, 4);
 TP_MAP(tp_afresh, BPF_MAP_TYPE_CPUMAP, 4);
+TP_MAP(tp_headroom, BPF_MAP_TYPE_DEVMAP_HASH, 8);
+
+/* After true, the program must return XDP_REDIRECT. False if the port needs no headroom made. */
+tp_inline bool tp_send_with_headroom(struct tp_ctx *ctx, u32 ifindex)
+{
+	return tp_stage(ctx)->flags & TP_STAGE_HEADROOM &&
+	       bpf_redirect_map(&tp_headroom, ifindex, XDP_PASS) == XDP_REDIRECT;
+}
 
 tp_inline int tp_finish(struct tp_ctx *ctx, enum tp_verdict verdict)
 {
@@ -35,8 +43,10 @@ tp_inline int tp_finish(struct tp_ctx *ctx, enum tp_verdict verdict)
 		/* On Linux 6.1 a veth loses what XDP_TX gives it, unless its peer runs XDP too. */
 		if (ctx->packet->from_veth)
 			return bpf_redirect(ctx->md->ingress_ifindex, 0);
-		return XDP_TX;
+		return tp_send_with_headroom(ctx, ctx->md->ingress_ifindex) ? XDP_REDIRECT : XDP_TX;
 	case TP_REDIRECT:
+		if (tp_send_with_headroom(ctx, ctx->packet->out_ifindex))
+			return XDP_REDIRECT;
 		return bpf_redirect(ctx->packet->out_ifindex, 0);
 	default:
 		return XDP_DROP;

@@ -159,6 +159,12 @@ pub(super) fn stage_of(
     );
     let bell = instance.bell.as_ref().and_then(|bell| bell.ring_buffer());
     maps.extend(bell.map(|fd| ("tp_bell", fd)));
+    maps.extend(
+        dataplane
+            .headroom
+            .iter()
+            .map(|map| ("tp_headroom", map.as_fd())),
+    );
     maps.extend(more_maps);
     let constants = [
         (".rodata.stage", bytemuck::bytes_of(stage)),

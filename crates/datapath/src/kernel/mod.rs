@@ -3,6 +3,7 @@
 mod attach;
 mod back_edges;
 mod clsact;
+pub(crate) mod headroom;
 mod load;
 mod outbound;
 mod port;

@@ -74,7 +74,8 @@ impl Instance {
         let layout = Layout::new(&config.interfaces, &links)?;
         // The lane after the workers' is for the UPF's thread.
         let upf_lane = layout.cpus.len();
-        let dataplane = Dataplane::new(links.len(), upf_lane + usize::from(config.upf.is_some()))?;
+        let dataplane = Dataplane::new(links.len(), upf_lane + usize::from(config.upf.is_some()))?
+            .with_headroom_on(&ports::needing_headroom(&links))?;
         let upf = Upf::start(&dataplane, &config, mirror.links(), upf_lane)?;
         let in_chains = upf.as_ref().map(Upf::instance);
         let functions =

@@ -37,6 +37,7 @@ enum tp_stage_flag {
 	TP_STAGE_REPLAY = 1 << 1, /* time and length come from a capture */
 	TP_STAGE_GENERIC = 1 << 2, /* generic XDP, which meets re-injected packets again */
 	TP_STAGE_VETH = 1 << 3, /* packets may have TP_PARTIAL_CHECKSUM */
+	TP_STAGE_HEADROOM = 1 << 4, /* some ports are left through engines/headroom.c */
 };
 
 /* Where a function stands. In the kernel engine these are constants to the verifier. */
