@@ -5,22 +5,23 @@
 #   make demo         ...and run its demo
 #   make bench        ...and time the functions in both engines
 #   make lint         check the format and the warnings of the Rust, C, Python and shell
-#   make test         lint, build and run every test, then test-sanitize and test-guest
+#   make test         lint, build and run every test, then test-vm and test-sanitize
 #   make test-sanitize
 #                     run the packet and firewall tests with ASan and UBSan in the native C
-#   make test-guest   run GUEST_TESTS on the oldest supported kernel, in QEMU
+#   make test-vm      run the tests of .ci/guest-tests in QEMU: on the oldest supported kernel,
+#                     and on emulated NICs with zero-copy
+#   make test-guest   ...only those for the oldest kernel
+#   make bench-sockets
+#                     measure what opening and closing a socket costs a queue's traffic
 
 SHELL := /bin/bash
 .SHELLFLAGS := -eu -o pipefail -c
 
-# Arguments of `cargo test --workspace` that select the guest's tests. Select by --test or by
-# name: with -p, Cargo would resolve other features and build everything again.
-GUEST_TESTS ?= --test isolation --test topology --test veth_xdp --test packets
-# The tests with real traffic, of which all would take an hour there. Names select in every binary
-# of a call, so these have a call of their own.
-GUEST_LIVE_TESTS ?= --test live -- tcp_and_udp_reach first_datagrams_wait_for_neighbours::user \
-	generic_xdp_on_both_sides::user vlan_devices_above vlan_devices_as_ports::user
-# 6.1 or latest
+# To have test-guest run other tests: arguments of `cargo test --workspace`, a call for each of the
+# two. Select by --test or by name: with -p, Cargo would resolve other features and build again.
+GUEST_TESTS ?=
+GUEST_LIVE_TESTS ?=
+# The kernel of test-guest: 6.1 or latest
 GUEST_KERNEL ?= 6.1
 
 export CARGO_TARGET_DIR := $(CURDIR)/target
@@ -31,7 +32,8 @@ TWINPATH := target/release/twinpath
 test_under = $(CARGO) test --locked --workspace --no-fail-fast \
 	--config 'target."cfg(unix)".runner = "$(1)"'
 
-.PHONY: build demo bench lint test test-sanitize test-guest deps-build deps-lint deps-test
+.PHONY: build demo bench bench-sockets lint test test-sanitize test-vm test-guest
+.PHONY: deps-build deps-lint deps-test
 # apt and Cargo each hold a lock, and tests want the CPUs to themselves.
 .NOTPARALLEL:
 
@@ -54,22 +56,27 @@ lint: deps-lint
 
 test: deps-test lint build
 	$(call test_under,scripts/as-root)
-	$(MAKE) --no-print-directory test-sanitize test-guest
+	$(MAKE) --no-print-directory test-vm test-sanitize
 
 # Only the data path and what depends on it are built again.
 test-sanitize: deps-test
 	$(call test_under,scripts/as-root) --features twinpath-datapath/sanitize \
 		--test packets --test firewall
 
+test-vm: deps-test
+	scripts/guest-tests
+
 test-guest: deps-test
-	@if scripts/guest-fetch $(GUEST_KERNEL) >/dev/null; then \
-		set -x; $(call test_under,scripts/guest $(GUEST_KERNEL)) $(GUEST_TESTS); \
-		$(call test_under,scripts/guest $(GUEST_KERNEL)) $(GUEST_LIVE_TESTS); \
-	elif [[ $${CI-} == true ]]; then \
-		echo "test-guest: no guest, and with CI=true it may not be skipped" >&2; exit 1; \
-	else \
-		echo "SKIPPED test-guest: no guest with kernel $(GUEST_KERNEL), for the reason above" >&2; \
-	fi
+ifeq ($(GUEST_TESTS)$(GUEST_LIVE_TESTS),)
+	scripts/guest-tests -k $(GUEST_KERNEL) 6.1
+else
+	$(if $(GUEST_TESTS),$(call test_under,scripts/guest $(GUEST_KERNEL)) $(GUEST_TESTS))
+	$(if $(GUEST_LIVE_TESTS),$(call test_under,scripts/guest $(GUEST_KERNEL)) $(GUEST_LIVE_TESTS))
+endif
+
+bench-sockets: deps-test
+	printf 'latest %s xsk/socket_cost --ignored --nocapture\n' igb virtio veth | \
+		scripts/guest-tests -f -
 
 deps-build deps-lint deps-test: deps-%:
 	@scripts/install-deps $*

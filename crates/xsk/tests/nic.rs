@@ -1,21 +1,30 @@
 //! What veth cannot show, on two NICs that are cabled together, up, and otherwise idle.
 //!
-//! `TWINPATH_XSK_NICS="eth0 eth1 zero-copy"` names them, and the mode that both should get.
-//! `docs/xsk.md` shows how to run this in a guest.
+//! `make test-vm` runs it on emulated NICs. On others, `TWINPATH_XSK_NICS="eth0 eth1 zero-copy"`
+//! names them, and the mode that both should get.
 
 mod common;
 
 use std::env;
 
 use common::*;
-use twinpath_lab::{Namespace, Veth, require_root, scaled, skip, wait_until};
+use twinpath_lab::{Namespace, Veth, require_nics, require_root, scaled, wait_until};
 use twinpath_xsk::{Frame, Interface, Mode, Port, Redirect, UmemOptions, Wait, Waiter};
 
 #[test]
 fn two_cabled_nics() {
-    let Ok(setting) = env::var("TWINPATH_XSK_NICS") else {
-        skip!("needs two spare NICs, named in TWINPATH_XSK_NICS");
-    };
+    if let Ok(setting) = env::var("TWINPATH_XSK_NICS") {
+        return use_nics(&setting);
+    }
+    let nics = require_nics!();
+    let namespace = Namespace::without_ipv6().unwrap();
+    let _cable = nics
+        .connect(0, [(&namespace, "a"), (&namespace, "b")])
+        .unwrap();
+    namespace.run(|| use_nics(&format!("a b {}", nics.sockets)));
+}
+
+fn use_nics(setting: &str) {
     require_root!();
     let (a, b, mode) = match setting.split(' ').collect::<Vec<_>>()[..] {
         [a, b, "zero-copy"] => (a, b, Mode::ZeroCopy),

@@ -7,4 +7,5 @@
 #[path = "../live/fixture/mod.rs"]
 mod fixture;
 
-mod forwarding;
+mod placement;
+mod ports;
