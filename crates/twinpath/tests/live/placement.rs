@@ -1,6 +1,12 @@
 //! Chains move between the engines while packets flow.
 
-use twinpath_lab::{Veth, require_root};
+use std::net::UdpSocket;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::ensure;
+use twinpath_lab::{Veth, require_root, scaled};
 
 use crate::fixture::*;
 
@@ -22,6 +28,111 @@ fn a_hundred_changes_lose_nothing() -> Result<()> {
     let details = twinpath.status()?.details;
     assert_eq!((details.drops, details.lost), Default::default());
     assert_eq!(details.events["balancer.sessions_opened"], 4);
+    Ok(())
+}
+
+/// A way through `placements` that has every move from one to another.
+fn tour(placements: &[&'static str]) -> Vec<&'static str> {
+    let mut tour = Vec::new();
+    for (at, &hub) in placements.iter().enumerate().skip(1) {
+        tour.push(hub);
+        tour.extend(placements[..at].iter().flat_map(|&other| [other, hub]));
+    }
+    tour
+}
+
+#[test]
+fn every_pair_of_placements_loses_nothing() -> Result<()> {
+    require_root!();
+    const LOCAL: [&str; 2] = ["192.0.2.1:7000", "[2001:db8:1::1]:7000"];
+    let net = Network::new()?;
+    let _application = Servers::on(&net.host, [(0, LOCAL[0]), (0, LOCAL[1])])?;
+    let _sink = net.host.run(|| UdpSocket::bind("192.0.2.1:8"))?;
+    let mut config = Config::balancer("kernel");
+    config.dataplane = "sockets = 'open'".into();
+    config.rules.push("allow udp to any port 8".into());
+    let twinpath = Instance::start(&net.host, &config)?;
+    net.warm()?;
+    let traffic = Steady::start(&net.client, &[SERVICES, LOCAL].concat())?;
+    let (counted, stop) = (net.udp("192.0.2.1:8")?, AtomicBool::new(false));
+
+    let sent = thread::scope(|scope| {
+        let sender = scope.spawn(|| {
+            let paced = std::iter::repeat_with(|| thread::sleep(scaled(Duration::from_millis(1))));
+            let going = paced.take_while(|()| !stop.load(Relaxed));
+            going.filter(|()| counted.send(b"count me").is_ok()).count()
+        });
+        let mut tour = tour(&["kernel", "user", "hybrid", "split", "auto"]).into_iter();
+        let toured = tour.try_for_each(|to| visit(&net, &twinpath, &traffic, to));
+        stop.store(true, Relaxed);
+        toured.map(|()| sender.join().expect("it does not panic"))
+    })?;
+    traffic.finish()?;
+    eventually("the firewall has seen each packet once", || {
+        let details = twinpath.status()?.details;
+        let mut hits = details.firewalls["firewall"].hits.iter();
+        Ok(hits.any(|hit| hit.number == 2 && hit.packets == sent as u64))
+    })?;
+    let details = twinpath.status()?.details;
+    assert_eq!(details.drops.keys().collect::<Vec<_>>(), ["firewall.rule"]);
+    assert_eq!(details.lost, Default::default());
+    Ok(())
+}
+
+/// Moves, and checks which engine then has each class of traffic.
+fn visit(net: &Network, twinpath: &Instance, traffic: &Steady, placement: &str) -> Result<()> {
+    // Whether the workers have the dropped, the local and the pass-through packets.
+    let (active, in_workers) = match placement {
+        "user" => ("user", [true, true, true]),
+        "hybrid" => ("hybrid", [false, true, true]),
+        "split" => ("split", [true, false, true]),
+        _ => ("kernel", [false, false, false]),
+    };
+    let said = twinpath.place(placement)?;
+    ensure!(said.contains(&format!("active {active}")), "{said}");
+    let counts = || {
+        let status = twinpath.status()?;
+        let engines = status.interfaces[0].engines;
+        let both = [engines.kernel, engines.user].map(|engine| engine.verdicts);
+        anyhow::Ok(both.map(|all| [all.dropped, all.passed, all.forwarded]))
+    };
+    let before = counts()?;
+    let rose = |engine: bool, class: usize| {
+        anyhow::Ok(counts()?[usize::from(engine)][class] > before[usize::from(engine)][class])
+    };
+    for (class, in_workers) in in_workers.into_iter().enumerate() {
+        eventually(
+            &format!("{placement} has class {class} in its place"),
+            || {
+                net.send_blocked(1)?;
+                rose(in_workers, class)
+            },
+        )?;
+    }
+    traffic.advance()?;
+    // The reverse may happen: XDP takes what a worker is late for.
+    for class in (0..3).filter(|&class| !in_workers[class]) {
+        ensure!(
+            !rose(true, class)?,
+            "{placement}: workers had class {class}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn auto_stays_in_the_kernel_on_a_veth_and_gives_its_figures() -> Result<()> {
+    require_root!();
+    let net = Network::cabled(Veth::new(), Veth::new())?.addressed()?;
+    let twinpath = Instance::start(&net.host, &Config::balancer("auto"))?;
+    eventually("the reason has the flood", || {
+        net.send_blocked(100)?;
+        Ok(twinpath.status()?.placed.reason.contains("100% dropped"))
+    })?;
+    let status = twinpath.status()?;
+    assert!(status.placed.reason.starts_with("without AF_XDP zero-copy"));
+    assert_eq!(status.placed.active, "kernel");
+    assert_eq!(status.interfaces[0].sockets, "closed");
     Ok(())
 }
 
