@@ -5,13 +5,14 @@ use std::process::Command;
 use std::{env, fs, thread};
 
 /// Every stage of a chain: its name, its source, and whether it is a BPF program of its own.
-const STAGES: [(&str, &str, bool); 8] = [
+const STAGES: [(&str, &str, bool); 9] = [
     ("ingress", "core/ingress.c", false),
     ("egress", "core/egress.c", true),
     ("nothing", "core/nothing.c", true),
     ("balancer", "functions/balancer.c", true),
     ("firewall", "functions/firewall.c", true),
     ("macswap", "functions/macswap.c", true),
+    ("nat", "functions/nat.c", true),
     ("router", "functions/router.c", true),
     ("upf", "functions/upf.c", true),
 ];

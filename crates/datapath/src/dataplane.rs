@@ -181,7 +181,8 @@ impl Dataplane {
         Table::allocate(&self.allocator, capacity, true)
     }
 
-    pub(crate) fn plain_table(&self, capacity: u32) -> Result<Table> {
+    /// A table of up to `capacity` records with one key.
+    pub fn plain_table(&self, capacity: u32) -> Result<Table> {
         Table::allocate(&self.allocator, capacity, false)
     }
 

@@ -54,6 +54,8 @@ macro_rules! function {
 pub static BALANCER: Function = function!("balancer", tp_function_balancer, outbound);
 /// The firewall.
 pub static FIREWALL: Function = function!("firewall", tp_function_firewall, outbound);
+/// Source NAT.
+pub static NAT: Function = function!("nat", tp_function_nat);
 /// The user plane function.
 pub static UPF: Function = function!("upf", tp_function_upf);
 static MACSWAP: Function = function!("macswap", tp_function_macswap);

@@ -36,6 +36,11 @@ impl Entry {
         self.0.key[1]
     }
 
+    /// What its function has noted in an IPv4 session with a source of its own.
+    pub fn note(&self) -> u64 {
+        self.0.hit.record.word[layout::SESSION_NOTE_WORD as usize]
+    }
+
     /// The bits that the table's function keeps with it.
     pub fn state(&self) -> u32 {
         self.0.state

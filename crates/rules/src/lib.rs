@@ -6,6 +6,7 @@ pub mod firewall;
 pub mod health;
 pub mod load;
 pub mod maglev;
+pub mod nat;
 mod parse;
 pub mod rule;
 pub mod service;

@@ -14,6 +14,9 @@ enum session_state {
 	SESSION_CLOSED = SESSION_FORWARD_DONE | SESSION_REVERSE_DONE,
 };
 
+/* Where an IPv4 record with a source of its own has a word to spare. */
+#define SESSION_NOTE_WORD 3
+
 /* How long a session outlives its last packet, in seconds. */
 struct session_timeouts {
 	u32 tcp;

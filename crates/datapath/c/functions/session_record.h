@@ -22,7 +22,7 @@ enum {
 	SESSION_CLIENT = 0,
 	SESSION_SOURCE = 1, /* IPv4 with SESSION_OWN_SOURCE only */
 	SESSION_SERVICE = 2,
-	SESSION_NOTE = 3, /* likewise: the function's own */
+	SESSION_NOTE = SESSION_NOTE_WORD, /* likewise: the function's own */
 	SESSION_BACKEND = 4,
 	SESSION_PORTS = 6
 };
