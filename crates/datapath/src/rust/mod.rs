@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 pub use self::packet::{Batch, FiveTuple, Packet};
 pub use self::panics::catch;
 pub(crate) use self::resume::Resumes;
-pub use self::resume::expect_notes;
+pub use self::resume::{expect_notes, handover_room};
 use crate::entry::{tp_batch, tp_instance};
 use crate::function::INGRESS;
 use crate::layout;
@@ -22,6 +22,9 @@ use crate::{Dataplane, Instance, Result};
 
 /// The reasons for drops that every such function has, beside its own.
 pub const RESERVED_COUNTERS: [&str; 3] = ["no_room", "no_worker", "panicked"];
+
+/// Fragmented packets whose changed ports a function's own parser remembers at once.
+const CHANGED_FRAGMENTS: u32 = 1024;
 
 const HANDOVER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/handover.bpf.o"));
 
@@ -72,7 +75,8 @@ pub struct Stage {
     tallies: Vec<Tally>,
     panicked: Tally,
     reports: panics::Reports,
-    /// Parses a frame that the function has changed.
+    /// Parses a frame that the function has changed. It has a table of fragments of its own, so
+    /// that the functions before this one do not see the change in a later fragment.
     parser: Instance,
 }
 
@@ -97,6 +101,7 @@ impl Stage {
             })
         };
         let tallies = counters.iter().map(|(name, drops)| tally(name, *drops));
+        let fragments = dataplane.plain_table(CHANGED_FRAGMENTS)?;
         Ok(Arc::new(Self {
             name: name.to_owned(),
             prototype,
@@ -104,7 +109,7 @@ impl Stage {
             tallies: tallies.collect(),
             panicked: tally("panicked", true),
             reports: panics::Reports::default(),
-            parser: Instance::new(dataplane, &INGRESS, &(), dataplane.fragment_arrays())?,
+            parser: Instance::new(dataplane, &INGRESS, &(), fragments.arrays("tp_fragments"))?,
         }))
     }
 

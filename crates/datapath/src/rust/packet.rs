@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::{ptr, slice};
 
 use super::Stage;
+use super::resume::arrived;
 use crate::entry::{tp_batch, tp_frame};
 use crate::layout::{self, tp_flow, tp_headers};
 use crate::user::BATCH;
@@ -17,8 +18,9 @@ const UDP_HEADER: usize = 8;
 const TCP_HEADER: usize = 20;
 
 const FRAGMENT: u32 = layout::TP_FIRST_FRAGMENT | layout::TP_LATER_FRAGMENT;
-/// The flags that the parser works out from the bytes. Functions set the others.
-const PARSED: u32 = FRAGMENT | layout::TP_OPTIONS | layout::TP_PARTIAL_CHECKSUM;
+/// The flags that describe the bytes and the offsets, and so do not outlive a new parse.
+const PARSED: u32 =
+    FRAGMENT | layout::TP_OPTIONS | layout::TP_PARTIAL_CHECKSUM | layout::TP_IP_IN_IP;
 /// Those that have egress look for a route.
 const ROUTED: u32 = layout::TP_REWRITTEN | layout::TP_ROUTE | layout::TP_VIA;
 
@@ -165,6 +167,13 @@ pub struct FiveTuple {
     pub ports: Option<(u16, u16)>,
 }
 
+#[derive(Clone, Copy)]
+struct Checksum {
+    at: usize,
+    value: u16,
+    protocol: u8,
+}
+
 /// One frame of a [`Batch`].
 pub struct Packet<'a> {
     context: Context<'a>,
@@ -273,51 +282,68 @@ impl Packet<'_> {
         &self.bytes()[self.payload_range()]
     }
 
-    /// The place and value of its TCP or UDP checksum.
-    fn checksum(&self) -> Option<(usize, u16)> {
-        let within = match self.transport()? {
+    /// The checksum of the header at `l4`, if `protocol` is TCP or UDP.
+    fn checksum(&self, protocol: u8) -> Option<Checksum> {
+        let within = match protocol {
             TCP => 16,
             UDP => 6,
             _ => return None,
         };
         let at = usize::from(self.headers().l4) + within;
-        let bytes = self.bytes().get(at..)?.first_chunk()?;
-        Some((at, u16::from_be_bytes(*bytes)))
+        let value = u16::from_be_bytes(*self.bytes().get(at..)?.first_chunk()?);
+        Some(Checksum {
+            at,
+            value,
+            protocol,
+        })
     }
 
-    fn set_checksum(&mut self, at: usize, sum: u16) {
+    fn set_checksum(&mut self, Checksum { at, protocol, .. }: Checksum, sum: u16) {
         // RFC 768: a real zero is sent as ones.
-        let is_zero = sum == 0xffff && self.transport() == Some(UDP);
-        let checksum = if is_zero { sum } else { !sum };
-        self.bytes_mut()[at..at + 2].copy_from_slice(&checksum.to_be_bytes());
+        let is_zero = sum == 0xffff && protocol == UDP;
+        let value = if is_zero { sum } else { !sum };
+        self.bytes_mut()[at..at + 2].copy_from_slice(&value.to_be_bytes());
+    }
+
+    /// Does what the sender left to a NIC, so that a change starts from a true checksum.
+    fn complete_checksum(&mut self) {
+        let packet = &mut self.frame_mut().packet;
+        let flags = packet.headers.flags;
+        if flags & layout::TP_PARTIAL_CHECKSUM == 0 {
+            return;
+        }
+        packet.headers.flags &= !layout::TP_PARTIAL_CHECKSUM;
+        let (protocol, _) = match flags & layout::TP_IP_IN_IP {
+            0 => kind(&packet.headers.flow),
+            _ => kind(arrived(packet)),
+        };
+        if let Some(checksum) = self.checksum(protocol) {
+            self.set_checksum(checksum, sum(&self.bytes()[self.segment()]));
+        }
     }
 
     /// Changes the payload, and mends the checksum of TCP or UDP.
     pub fn edit_payload<T>(&mut self, edit: impl FnOnce(&mut [u8]) -> T) -> T {
+        self.complete_checksum();
         let range = self.payload_range();
-        // One that was left to a NIC does not cover the payload yet, and UDP may have none.
-        let complete = self.headers().flags & layout::TP_PARTIAL_CHECKSUM == 0;
-        let in_use = |&(_, value): &(_, u16)| value != 0 || self.transport() == Some(TCP);
-        let checksum = self.checksum().filter(|it| complete && in_use(it));
+        let checksum = self.transport().and_then(|it| self.checksum(it));
         let payload = &mut self.bytes_mut()[range];
-        let Some((at, checksum)) = checksum else {
+        // UDP may do without one.
+        let Some(checksum) = checksum.filter(|it| it.value != 0 || it.protocol == TCP) else {
             return edit(payload);
         };
         let before = sum(payload);
         let result = edit(payload);
         // RFC 1624, equation 3.
-        let parts = [!checksum, !before, sum(payload)];
-        self.set_checksum(at, fold(parts.map(u64::from).iter().sum()));
+        let parts = [!checksum.value, !before, sum(payload)];
+        self.set_checksum(checksum, fold(parts.map(u64::from).iter().sum()));
         result
     }
 
     /// Changes any of the bytes, and parses them again. It mends no checksum.
     pub fn edit_bytes<T>(&mut self, edit: impl FnOnce(&mut [u8]) -> T) -> T {
+        self.complete_checksum();
         let before = *self.headers();
-        let partial = before.flags & layout::TP_PARTIAL_CHECKSUM != 0;
-        if let Some((at, _)) = self.checksum().filter(|_| partial) {
-            self.set_checksum(at, sum(&self.bytes()[self.segment()]));
-        }
         let result = edit(self.bytes_mut());
         match self.parse() {
             true => self.follow_change(&before),
@@ -347,7 +373,15 @@ impl Packet<'_> {
     /// Keeps what earlier functions decided, and has a packet of another flow leave by the routes.
     fn follow_change(&mut self, before: &tp_headers) {
         let packet = &mut self.frame_mut().packet;
-        let flow = packet.headers.flow;
+        let tp_headers { flow, flags, .. } = &mut packet.headers;
+        let [.., family, _, known] = flow.word();
+        // A later fragment keeps its ports, unless its first has been changed too.
+        if *flags & before.flags & layout::TP_LATER_FRAGMENT != 0
+            && (known, family) == (0, kind(&before.flow).1)
+        {
+            *flow = tp_flow::new(flow.src, flow.dst, before.flow.word());
+        }
+        let flow = *flow;
         let mut flags = before.flags & !PARSED;
         if kind(&flow).1 != kind(&before.flow).1 {
             // Its gateway would be of the other IP version.
@@ -357,7 +391,7 @@ impl Packet<'_> {
             if kind(&flow) != kind(&before.flow) {
                 flags |= layout::TP_TUNNELLED;
             } else if flags & (layout::TP_REWRITTEN | layout::TP_VIA) == 0 {
-                super::resume::set_arrived(packet, before.flow);
+                *arrived(packet) = before.flow;
             }
             flags |= layout::TP_REWRITTEN;
         }

@@ -11,6 +11,14 @@ use crate::layout::{self, handover_note, handover_ticket, tp_flow, tp_packet};
 /// What a note begins with. While it is unset, no frame is searched for one.
 static MARK: OnceLock<u64> = OnceLock::new();
 
+/// How much longer than it arrived a frame may reach a socket: by a note, and a tunnel's headers.
+/// Zero in a program that has no functions in Rust.
+pub fn handover_room() -> u32 {
+    const TUNNEL: usize = 80;
+    MARK.get()
+        .map_or(0, |_| (size_of::<handover_note>() + TUNNEL) as u32)
+}
+
 /// Has the chains that are made from now on look for notes, whether they have a function in Rust
 /// or not: a reload may add or remove one while frames wait in a ring.
 pub fn expect_notes() {
@@ -146,11 +154,12 @@ impl Resumes {
         frame.start = frame.start.wrapping_add(bytes.len());
         frame.packet.port = port as u8;
         frame.packet.headers = note.headers;
-        set_arrived(&mut frame.packet, note.arrived);
+        *arrived(&mut frame.packet) = note.arrived;
         Some(note.ticket.function)
     }
 }
 
-pub(super) fn set_arrived(packet: &mut tp_packet, flow: tp_flow) {
-    packet.__bindgen_anon_1.arrived = flow;
+pub(super) fn arrived(packet: &mut tp_packet) -> &mut tp_flow {
+    // SAFETY: it is the largest member of a union of plain data.
+    unsafe { &mut packet.__bindgen_anon_1.arrived }
 }

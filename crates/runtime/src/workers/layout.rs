@@ -1,6 +1,7 @@
 //! Which CPU serves which queue, and how large the frames are.
 
 use anyhow::{Context, Result};
+use twinpath_datapath::rust::handover_room;
 use twinpath_xsk::{Interface, UmemOptions};
 
 use crate::config::{self, Wait};
@@ -39,6 +40,9 @@ impl Layout {
         for (settings, link) in interfaces.iter().zip(links) {
             let interface = Interface::by_name(&link.name)?;
             layout.umem = layout.umem.suit(&interface);
+            if interface.mtu() + handover_room() > layout.umem.max_mtu() {
+                layout.umem = layout.umem.frame_size(4096);
+            }
             let cpus = match settings.cpus.as_slice() {
                 [] => near(&interface)?,
                 chosen => usable(chosen).with_context(|| format!("in `cpus` of {}", link.name))?,

@@ -13,6 +13,7 @@ use std::time::Duration;
 use etherparse::PacketBuilder;
 use twinpath_lab::{Link, Namespace, Offload, Port, Signal, Veth, require_program, require_root};
 use twinpath_runtime::pcap;
+use twinpath_runtime::status::Counts;
 
 use crate::fixture::*;
 
@@ -37,6 +38,18 @@ fn config(placement: &'static str, chain: &[&str]) -> Config {
 
 fn start(host: &Namespace, config: &Config) -> Result<Instance> {
     Instance::start_with(probe::program(Some(host)), ConfigFile::new(config)?)
+}
+
+/// Also gives the drops so far: a link's own multicast may come before the workers do.
+fn start_warm(net: &Network, config: &Config) -> Result<(Instance, Counts)> {
+    let twinpath = start(&net.host, config)?;
+    net.warm()?;
+    let early = twinpath.status()?.details.drops;
+    assert!(
+        early.keys().all(|it| it.ends_with(".no_worker")),
+        "{early:?}"
+    );
+    Ok((twinpath, early))
 }
 
 /// The echo of a datagram, less the backend's number.
@@ -88,8 +101,7 @@ fn replay(mut program: Command, file: &ConfigFile, frames: &[Vec<u8>]) -> Result
 /// Linux checks the checksums, of which the client leaves some to a NIC that a veth does not have.
 fn payloads_change_and_checksums_hold(placement: &'static str) -> Result<()> {
     let net = Network::new()?;
-    let twinpath = start(&net.host, &config(placement, &["balancer", "probe"]))?;
-    net.warm()?;
+    let (twinpath, early) = start_warm(&net, &config(placement, &["balancer", "probe"]))?;
     for offload in [false, true] {
         net.client_link.set_offload(Offload::TxChecksum, offload)?;
         for service in SERVICES {
@@ -102,7 +114,7 @@ fn payloads_change_and_checksums_hold(placement: &'static str) -> Result<()> {
         net.use_services()?;
     }
     let status = twinpath.status()?;
-    assert_eq!(status.details.drops, Default::default());
+    assert_eq!(status.details.drops, early);
     assert_eq!(status.engines.kernel.verdicts.forwarded, 0);
     Ok(())
 }
@@ -186,6 +198,7 @@ fn what_comes_first_stays_in_the_kernel() -> Result<()> {
     let mut config = config("kernel", &["firewall", "probe"]);
     config.rules = vec![format!("drop udp from any to any port {BLOCKED_PORT}")];
     let twinpath = start(&net.host, &config)?;
+    let early = twinpath.count("probe.no_worker")?;
     net.send_blocked(5)?;
     twinpath.wait_for_count("firewall.rule", 5)?;
     let refused = net.udp(&format!("{}:1", HOST[0]))?.error()?;
@@ -193,7 +206,8 @@ fn what_comes_first_stays_in_the_kernel() -> Result<()> {
 
     let status = twinpath.status()?;
     let [kernel, user] = [status.engines.kernel, status.engines.user].map(|it| it.verdicts);
-    assert_eq!((kernel.packets, kernel.dropped, user.dropped), (5, 5, 0));
+    assert_eq!([kernel.packets, kernel.dropped], [5 + early; 2]);
+    assert_eq!(user.dropped, 0);
     assert_eq!(status.placed.active, "kernel");
     let reason = status.placed.reason;
     assert!(reason.contains("`probe` is written in Rust"), "{reason}");
@@ -210,8 +224,7 @@ fn moves_and_reloads_skip_and_repeat_nothing() -> Result<()> {
         ["firewall", "probe", "balancer", "last"],
         ["last", "firewall", "balancer", "probe"],
     ];
-    let twinpath = start(&net.host, &config("kernel", &chains[0]))?;
-    net.warm()?;
+    let (twinpath, early) = start_warm(&net, &config("kernel", &chains[0]))?;
     let traffic = Steady::start(&net.client, &SERVICES)?;
     for chain in chains.iter().rev() {
         for placement in ["user", "hybrid", "split", "auto", "kernel"] {
@@ -228,7 +241,7 @@ fn moves_and_reloads_skip_and_repeat_nothing() -> Result<()> {
     let details = twinpath.status()?.details;
     let seen = ["probe.udp", "last.udp"].map(|name| details.events[name]);
     assert_eq!(seen, [details.firewalls["firewall"].hits[0].packets; 2]);
-    assert_eq!((details.drops, details.lost), Default::default());
+    assert_eq!((details.drops, details.lost), (early, Counts::new()));
     Ok(())
 }
 
@@ -252,6 +265,21 @@ fn a_reload_adds_and_removes_one() -> Result<()> {
         twinpath.carries("kernel", || traffic.advance())?;
     }
     traffic.finish()
+}
+
+/// At this MTU, a frame with its note is too long for the smaller of a socket's two sizes.
+#[test]
+fn a_full_frame_has_room_for_its_note() -> Result<()> {
+    require_root!();
+    let (far, near) = silent_link(Veth::new().mtu(1750))?;
+    let mut config = config("kernel", &["firewall", "probe"]);
+    config.interfaces.truncate(1);
+    let _twinpath = start(near.namespace(), &config)?;
+    let (wire, linux) = (far.port()?, near.port()?);
+    let frame = datagram([far.mac(), near.mac()], 1, &[0; 1750 - 28]);
+    wire.send(&frame)?;
+    assert_eq!(linux.recv(PATIENCE)?, Some(frame));
+    Ok(())
 }
 
 #[test]
