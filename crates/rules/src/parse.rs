@@ -92,6 +92,7 @@ fn matching_all(action: Action) -> Rule {
         from: Endpoint::default(),
         to: Endpoint::default(),
         icmp_type: None,
+        established: false,
     }
 }
 
@@ -113,6 +114,9 @@ fn bare_address(address: Word, mut words: Words) -> Result<Rule, Fault> {
 
 fn rule(action: Action, mut words: Words) -> Result<Rule, Fault> {
     let mut rule = matching_all(action);
+    if let Some(word) = words.next_if("established") {
+        return established(action, word, words);
+    }
     let mut protocol_word = None;
     let (mut has_from, mut has_to, mut has_type) = (false, false, false);
 
@@ -135,6 +139,29 @@ fn rule(action: Action, mut words: Words) -> Result<Rule, Fault> {
         }
     }
     Ok(rule)
+}
+
+fn established(action: Action, keyword: Word, mut words: Words) -> Result<Rule, Fault> {
+    if action == Action::Drop {
+        return Err(keyword.fault(
+            "`established` goes only with `allow`",
+            "to cut connections off, put a `drop` rule for them before `allow established`",
+        ));
+    }
+    match words.next() {
+        Some(extra) => Err(not_alone(extra)),
+        None => Ok(Rule {
+            established: true,
+            ..matching_all(action)
+        }),
+    }
+}
+
+fn not_alone(word: Word) -> Fault {
+    word.fault(
+        "`allow established` takes no protocol, address or port",
+        "it matches all replies; put `drop` rules for the exceptions before it",
+    )
 }
 
 fn once(seen: &mut bool, keyword: Word) -> Result<(), Fault> {
@@ -235,16 +262,23 @@ fn unknown_statement(word: Word) -> Fault {
 #[cold]
 fn unexpected(word: Word, at_start: bool) -> Fault {
     const CLAUSES: [&str; 4] = ["from", "to", "port", "type"];
-    const AT_START: [&str; 9] = [
-        "tcp", "udp", "icmp", "icmpv4", "icmpv6", "sctp", "any", "from", "to",
+    const AT_START: [&str; 10] = [
+        "tcp",
+        "udp",
+        "icmp",
+        "icmpv4",
+        "icmpv6",
+        "sctp",
+        "any",
+        "from",
+        "to",
+        "established",
     ];
     let text = word.text.to_lowercase();
     let help = match text.as_str() {
-        "established" => {
-            return word.fault(
-                "`established` is not available in this version: the firewall keeps no state",
-                "allow replies by address and port, as in `allow tcp from any port 443`",
-            );
+        "established" => return not_alone(word),
+        "related" | "established,related" | "related,established" | "state" => {
+            "`allow established` matches replies, and related ICMP errors too".to_owned()
         }
         "port" | "dport" | "sport" => "write `to port N` or `from port N`".to_owned(),
         "src" | "source" => "did you mean `from`?".to_owned(),

@@ -74,6 +74,8 @@ pub struct Rule {
     pub to: Endpoint,
     /// Only with an ICMP protocol, and never with ports.
     pub icmp_type: Option<u8>,
+    /// It is `allow established`, and names nothing else.
+    pub established: bool,
 }
 
 impl fmt::Display for Action {
@@ -115,6 +117,9 @@ impl fmt::Display for Endpoint {
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.action)?;
+        if self.established {
+            return write!(f, " established");
+        }
         match (self.protocol, self.from.net.or(self.to.net)) {
             (Protocol::Any, _) => {}
             // By name, these pairs are refused as a slip.

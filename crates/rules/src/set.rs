@@ -20,12 +20,25 @@ impl RuleSet {
     ///
     /// The file may have changed since, so the rule is shown as it was understood.
     pub fn error(&self, index: usize, message: &str, help: &str) -> Diagnostic {
-        let error = Diagnostic::error(message, help);
+        self.locate(index, Diagnostic::error(message, help))
+    }
+
+    /// Likewise, a warning.
+    pub fn warning(&self, index: usize, message: &str, help: &str) -> Diagnostic {
+        self.locate(index, Diagnostic::warning(message, help))
+    }
+
+    fn locate(&self, index: usize, diagnostic: Diagnostic) -> Diagnostic {
         let (Some(rule), Some(origin)) = (self.rules.get(index), self.origins.get(index)) else {
-            return error;
+            return diagnostic;
         };
         let text = rule.to_string();
-        error.at(origin.path, origin.line as usize, &text, 0..text.len())
+        diagnostic.at(origin.path, origin.line as usize, &text, 0..text.len())
+    }
+
+    /// The index of the first `allow established`.
+    pub fn established(&self) -> Option<usize> {
+        self.rules.iter().position(|rule| rule.established)
     }
 }
 

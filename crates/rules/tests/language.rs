@@ -71,6 +71,7 @@ fn a_rule_becomes_its_fields() {
             ports: ports(22, 22),
         },
         icmp_type: None,
+        established: false,
     };
     let text = "allow tcp from 192.0.2.77/24 port 1024-65535 to any port 22";
     assert_eq!(text.parse(), Ok(expected));
@@ -139,7 +140,10 @@ fn a_wrong_rule_gets_its_column_and_a_cure() {
         ("192.0.2.1 |192.0.2.2", "one address on each line"),
         ("drop to |192.0.2.1:80", "`192.0.2.1 port 80`"),
         ("drop to |example.com", "host names"),
-        ("allow |established", "not available in this version"),
+        ("drop |established", "only with `allow`"),
+        ("allow established |tcp", "takes no protocol"),
+        ("allow tcp |established", "takes no protocol"),
+        ("allow |establised", "`established`"),
         ("|include ; none", "needs a file name"),
         ("include \"|b", "closing quote"),
         ("include |b", "cannot read b"),
@@ -278,7 +282,7 @@ proptest! {
             (from.ports, to.ports) = (None, None);
         }
         let is_icmp = matches!(protocol, Protocol::Icmp | Protocol::Number(1 | 58));
-        let rule = Rule { action, protocol, from, to, icmp_type: icmp_type.filter(|_| is_icmp) };
+        let rule = Rule { action, protocol, from, to, icmp_type: icmp_type.filter(|_| is_icmp), established: false };
         prop_assert_eq!(rule.to_string().parse(), Ok(rule));
     }
 

@@ -1,15 +1,16 @@
 //! The configured function instances, compiled.
 
 mod rust;
+mod tracking;
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
 
 use anyhow::{Result, anyhow};
-use twinpath_datapath::{self as datapath, Dataplane, Engine, Instance};
+use twinpath_datapath::{self as datapath, Dataplane, Engine, Instance, Table};
 use twinpath_rules::balancer::{Balancer, Timeouts};
-use twinpath_rules::firewall::{self, Firewall};
+use twinpath_rules::firewall::{self, Firewall, Tracking};
 use twinpath_rules::set::Origins;
 
 use crate::config::{self, Config, MacswapAction};
@@ -58,12 +59,15 @@ impl Functions {
         upf: Option<Instance>,
         old: &Self,
     ) -> Result<Self> {
+        let mut tracking = tracking::plan(dataplane, config, old.connections())?;
         let mut functions = BTreeMap::new();
         for (name, settings) in std::mem::take(&mut config.functions) {
             let old = old.0.get(&name);
             let old_kind = old.map(|old| &old.kind);
             let mut function = match settings {
-                config::Function::Firewall(settings) => firewall(dataplane, settings, old_kind)?,
+                config::Function::Firewall(settings) => {
+                    firewall(dataplane, settings, tracking.remove(&name), old_kind)?
+                }
                 config::Function::Balancer(settings) => balancer(
                     dataplane,
                     &settings,
@@ -108,6 +112,12 @@ impl Functions {
         self.0.iter()
     }
 
+    /// The table that the firewalls share, if one has `allow established`.
+    pub fn connections(&self) -> Option<&Table> {
+        let mut firewalls = self.0.values().filter_map(Function::firewall);
+        firewalls.find_map(|firewall| Some(&firewall.tracking()?.connections))
+    }
+
     pub fn balancers(&self) -> impl Iterator<Item = &Balancer> {
         self.0.values().filter_map(|function| match &function.kind {
             Kind::Balancer(balancer) => Some(balancer),
@@ -119,6 +129,7 @@ impl Functions {
 fn firewall(
     dataplane: &Dataplane,
     settings: config::Firewall,
+    tracking: Option<Tracking>,
     old: Option<&Kind>,
 ) -> Result<Function> {
     static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
@@ -126,23 +137,26 @@ fn firewall(
         default,
         rules: set,
     } = settings;
-    let digest = HASHER.hash_one((default, &set.rules));
+    let opens = tracking.as_ref().map(|tracking| tracking.opens);
+    let digest = HASHER.hash_one((default, opens, &set.rules));
     let rules = match old {
         Some(Kind::Firewall {
             rules, digest: old, ..
         }) if *old == digest => rules.clone(),
-        _ => Arc::new(firewall::compile(dataplane, default, &set.rules).map_err(
-            |error| match error {
-                firewall::Error::DoesNotFit { index, limit } => {
-                    anyhow!(config::Errors::from(set.error(
-                        index,
-                        &limit.to_string(),
-                        limit.help()
-                    )))
+        _ => Arc::new(
+            firewall::compile_with(dataplane, default, &set.rules, tracking).map_err(|error| {
+                match error {
+                    firewall::Error::DoesNotFit { index, limit } => {
+                        anyhow!(config::Errors::from(set.error(
+                            index,
+                            &limit.to_string(),
+                            limit.help()
+                        )))
+                    }
+                    other => anyhow!(other),
                 }
-                other => anyhow!(other),
-            },
-        )?),
+            })?,
+        ),
     };
     let instance = rules.instance().clone();
     Ok(Function {

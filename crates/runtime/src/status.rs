@@ -129,6 +129,9 @@ pub struct Details {
     pub events: Counts,
     /// By instance.
     pub firewalls: BTreeMap<String, FirewallStatus>,
+    /// There if a firewall has `allow established`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub connections: Option<ConnectionsStatus>,
     /// By instance.
     pub balancers: BTreeMap<String, BalancerStatus>,
     /// There if a chain has `upf`.
@@ -145,6 +148,17 @@ pub struct FirewallStatus {
     pub bytes: usize,
     /// The rules with the most hits since they were loaded, from the top.
     pub hits: Vec<RuleHits>,
+}
+
+/// The connections that the firewalls track.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ConnectionsStatus {
+    /// Live ones.
+    pub sessions: u64,
+    /// The room for them.
+    pub max_sessions: usize,
+    /// Those that a full table gave up before they were established.
+    pub evicted: u64,
 }
 
 /// A rule that has decided packets.
@@ -274,6 +288,11 @@ impl Details {
                 Kind::Router | Kind::Macswap | Kind::Upf => {}
             }
         }
+        details.connections = functions.connections().map(|table| ConnectionsStatus {
+            sessions: table.entries(now).count() as u64,
+            max_sessions: table.capacity(),
+            evicted: table.evicted(),
+        });
         details
     }
 }

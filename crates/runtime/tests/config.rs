@@ -497,3 +497,27 @@ fn the_examples_load_without_warnings() {
         assert_eq!(config::load(&path).unwrap().warnings, []);
     }
 }
+
+#[test]
+fn an_allow_established_that_would_miss_draws_a_warning() {
+    let warnings = |lan: &[&str], wan: &[&str], default: &str| {
+        let upf = "[upf]\nn3 = '192.0.2.1'\nue_pools = ['198.18.0.0/16']";
+        let upf = if wan.contains(&"upf") { upf } else { "" };
+        let text = format!(
+            "{IN0}chain = {lan:?}\n[[interface]]\nname = 'out0'\nchain = {wan:?}\n\
+             [function.wan]\ntype = 'firewall'\ndefault = '{default}'\n\
+             rules = ['allow established']\n{upf}"
+        );
+        let warnings = load(text).unwrap().warnings;
+        warnings.iter().map(ToString::to_string).collect::<String>()
+    };
+    let (lan, wan) = (["firewall", "router"], ["wan", "router"]);
+    assert_eq!(warnings(&lan, &wan, "drop"), "");
+    assert_has(&warnings(&lan, &wan, "allow"), &["t.toml:10:", "in vain"]);
+    let unseen = warnings(&["router"], &wan, "drop");
+    assert_has(&unseen, &["begin at `in0` meet no firewall"]);
+    let access = ["upf", "firewall"];
+    assert_eq!(warnings(&access, &["wan", "upf"], "drop"), "");
+    let unlike = warnings(&access, &["upf", "wan"], "drop");
+    assert_has(&unlike, &["both stand after `upf`"]);
+}

@@ -124,6 +124,13 @@ fn details(out: &mut impl Write, details: &Details) -> io::Result<()> {
             write!(out, "{table}")?;
         }
     }
+    if let Some(it) = details.connections {
+        let [live, most, evicted] = [it.sessions, it.max_sessions as u64, it.evicted].map(grouped);
+        writeln!(
+            out,
+            "\nfirewalls: connections {live} of {most}, evicted {evicted}"
+        )?;
+    }
     for (name, balancer) in &details.balancers {
         let [sessions, most, evicted] = [
             balancer.sessions,

@@ -29,6 +29,7 @@ fn dropping(protocol: Protocol, from: Endpoint, to: Endpoint) -> Rule {
         from,
         to,
         icmp_type: None,
+        established: false,
     }
 }
 

@@ -6,6 +6,7 @@
 #include <twinpath/trie.h>
 
 #include "firewall_layout.h"
+#include "session.h"
 
 /* It changes no packet, so at the head of a chain it can stay in XDP while the rest moves. */
 #define TP_HOISTS
@@ -17,10 +18,14 @@ TP_SETTINGS(struct fw_settings);
 
 enum {
 	FW_BY_RULE,
-	FW_BY_DEFAULT
+	FW_BY_DEFAULT,
+	FW_TRACKED,
+	FW_NOT_TRACKED,
 };
 
-TP_COUNTERS([FW_BY_RULE] = TP_DROPS("rule"), [FW_BY_DEFAULT] = TP_DROPS("default"));
+TP_COUNTERS([FW_BY_RULE] = TP_DROPS("rule"), [FW_BY_DEFAULT] = TP_DROPS("default"),
+	    [FW_TRACKED] = TP_COUNTS("connections_tracked"),
+	    [FW_NOT_TRACKED] = TP_COUNTS("connections_not_tracked"));
 
 TP_ARRAY(fw_sources, struct tp_trie_slot);
 TP_ARRAY(fw_destinations, struct tp_trie_slot);
@@ -34,15 +39,18 @@ TP_ARRAY(fw_noticed, u64);
 /* Most walks in a large trie are a wide branch, then a narrow one or a guard, then a guard. */
 #define FW_ROUNDS 3
 
-/* All but `key` is the work that the user engine has done ahead. */
+/* The first three are the work that the user engine has done ahead. */
 struct fw_scratch {
 	u64 hash;
 	void *entry;
 	struct tp_trie_walk walk[2];
 	struct fw_key key;
+	struct session_work session;
 };
 
 TP_SCRATCH(struct fw_scratch);
+
+#include "firewall_state.h"
 
 tp_inline u64 *fw_counter(struct tp_ctx *ctx, u32 verdict)
 {
@@ -143,6 +151,8 @@ tp_inline void fw_find(struct tp_ctx *ctx)
 	}
 	fw_list_ahead(ctx, fw_source_list(ctx), true);
 	fw_list_ahead(ctx, fw_destination_list(ctx), true);
+	if (tp_unlikely(tp_settings(ctx)->tracking))
+		fw_prepare_connection(ctx);
 }
 
 tp_inline void fw_ahead(struct tp_ctx *ctx, u32 round)
@@ -156,13 +166,16 @@ tp_inline void fw_ahead(struct tp_ctx *ctx, u32 round)
 	}
 	fw_list_ahead(ctx, fw_source_list(ctx), false);
 	fw_list_ahead(ctx, fw_destination_list(ctx), false);
+	if (!round && tp_unlikely(tp_settings(ctx)->tracking))
+		session_prefetch(ctx, &fw_connections);
 }
 
 tp_inline bool fw_needs_round(struct tp_ctx *ctx, u32 round)
 {
 	const struct fw_settings *settings = tp_settings(ctx);
 
-	return (!round && (settings->exact4.slots || settings->exact6.slots)) ||
+	return (!round &&
+		(settings->exact4.slots || settings->exact6.slots || settings->tracking)) ||
 	       settings->best_source != FW_NO_MATCH || settings->best_destination != FW_NO_MATCH;
 }
 
@@ -237,10 +250,42 @@ tp_inline enum tp_verdict fw_obey_exact(struct tp_ctx *ctx, struct fw_tally *exa
 	return fw_obey(ctx, verdict);
 }
 
+/* `best` is what fw_search_ranked() gave. */
+tp_inline enum tp_verdict fw_decide(struct tp_ctx *ctx, struct fw_tally *exact, u32 to_beat,
+				    u32 best)
+{
+	if (best < to_beat) {
+		fw_count_ranked(ctx, best);
+		return fw_obey(ctx, best);
+	}
+	return exact ? fw_obey_exact(ctx, exact) : fw_default(ctx);
+}
+
+/* A packet that an earlier rule drops is spared the lookup, and one that hits the later rules. */
+tp_inline enum tp_verdict fw_act_with_state(struct tp_ctx *ctx, struct fw_tally *exact, u32 to_beat)
+{
+	u32 established = tp_settings(ctx)->established;
+	u32 best = fw_search_ranked(ctx, established < to_beat ? established : to_beat);
+	enum tp_verdict verdict;
+
+	if (established != FW_NO_MATCH && best == established) {
+		if (fw_is_established(ctx)) {
+			fw_count_ranked(ctx, established);
+			return TP_NEXT;
+		}
+		best = fw_search_ranked(ctx, to_beat);
+	}
+	verdict = fw_decide(ctx, exact, to_beat, best);
+	if (verdict == TP_NEXT && tp_settings(ctx)->tracking == FW_OPENS)
+		fw_track(ctx);
+	return verdict;
+}
+
 tp_inline enum tp_verdict fw_act(struct tp_ctx *ctx)
 {
 	const struct tp_flow *flow = tp_flow(ctx);
 	struct fw_tally *exact;
+	u32 to_beat;
 
 	if (flow->family == 4)
 		exact = fw_search_exact(ctx, false);
@@ -249,17 +294,21 @@ tp_inline enum tp_verdict fw_act(struct tp_ctx *ctx)
 	else
 		return TP_NEXT;
 
-	if (tp_settings(ctx)->best_ranked != FW_NO_MATCH) {
-		u32 to_beat = exact ? exact->verdict : FW_NO_MATCH;
-		u32 verdict = fw_search_ranked(ctx, to_beat);
+	to_beat = exact ? exact->verdict : FW_NO_MATCH;
+	if (tp_unlikely(tp_settings(ctx)->tracking))
+		return fw_act_with_state(ctx, exact, to_beat);
+	if (tp_settings(ctx)->best_ranked == FW_NO_MATCH)
+		return fw_decide(ctx, exact, to_beat, to_beat);
+	return fw_decide(ctx, exact, to_beat, fw_search_ranked(ctx, to_beat));
+}
 
-		if (verdict < to_beat) {
-			fw_count_ranked(ctx, verdict);
-			return fw_obey(ctx, verdict);
-		}
-	}
-	return exact ? fw_obey_exact(ctx, exact) : fw_default(ctx);
+/* The rules are for what arrives. All that Linux sends may be answered. */
+tp_inline enum tp_verdict fw_outbound(struct tp_ctx *ctx)
+{
+	if (tp_settings(ctx)->tracking)
+		fw_track(ctx);
+	return TP_NEXT;
 }
 
 TP_FUNCTION(.find = fw_find, .ahead = fw_ahead, .rounds = FW_ROUNDS, .needs_round = fw_needs_round,
-	    .act = fw_act);
+	    .act = fw_act, .outbound = fw_outbound);

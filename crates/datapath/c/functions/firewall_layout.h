@@ -4,6 +4,8 @@
 
 #include <twinpath/trie_layout.h>
 
+#include "session_layout.h"
+
 /*
  * A verdict sorts as its rule does: the lowest wins. Above these two flags is a rank, the number
  * of earlier rules that are not exact. For such a rule, that is also the place of its counter.
@@ -105,6 +107,12 @@ struct fw_tree {
 	u32 unused;
 };
 
+enum fw_tracking {
+	FW_STATELESS,
+	FW_FOLLOWS, /* looks connections up for its own `allow established` */
+	FW_OPENS, /* and begins one with each flow that it allows */
+};
+
 /* Each `best` is the lowest verdict that a structure can give, or FW_NO_MATCH if it is empty. */
 struct fw_settings {
 	struct tp_seed seed;
@@ -116,6 +124,9 @@ struct fw_settings {
 	u32 best_tree;
 	u32 hits_per_lane; /* 0 if the lanes share their counters */
 	u32 default_drops;
+	u32 tracking; /* enum fw_tracking */
+	u32 established; /* the verdict of `allow established`, or FW_NO_MATCH */
+	struct session_timeouts timeouts;
 	/* In the order of `best`. */
 	struct fw_tree trees4[FW_MAX_TREES];
 	struct fw_tree trees6[FW_MAX_TREES];

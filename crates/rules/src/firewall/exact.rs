@@ -214,6 +214,7 @@ fn hit(entry: impl Entry) -> Hit {
         from: end(flow.src),
         to: end(flow.dst),
         icmp_type: None,
+        established: false,
     };
     Hit {
         index: index as usize,

@@ -31,6 +31,8 @@ pub(super) struct Hoisting {
     allows: Vec<(usize, Rule)>,
     /// Before this index, `allows` has them all.
     known_before: usize,
+    /// The index of `allow established`, which any later rule may or may not come second to.
+    stateless_before: usize,
     /// The hits of hoisted rules, by their index.
     hits: Mutex<HashMap<usize, u64>>,
 }
@@ -47,6 +49,8 @@ impl Hoisting {
             noticed,
             allows: allows.by_ref().take(MAX_ALLOWS).collect(),
             known_before: allows.next().map_or(usize::MAX, |(index, _)| index),
+            stateless_before: (rules.iter().position(|rule| rule.established))
+                .unwrap_or(usize::MAX),
             hits: Mutex::default(),
         })
     }
@@ -156,7 +160,10 @@ impl Heat {
         for slot in slots.filter(|slot| slot.load(Ordering::Relaxed) != 0) {
             let spot = Spot(slot.swap(0, Ordering::Relaxed));
             let hit = read(spot);
-            if spot.structure() != layout::FW_IN_RANKED || hit.index < hoisting.known_before {
+            let is_exact = spot.structure() != layout::FW_IN_RANKED;
+            if hit.index < hoisting.stateless_before
+                && (is_exact || hit.index < hoisting.known_before)
+            {
                 let (heat, hoisted) = (1.0, false);
                 (self.watched.entry(spot)).or_insert(Watched { hit, heat, hoisted });
             }

@@ -8,6 +8,7 @@ mod hot;
 mod lists;
 mod perfect;
 mod ranked;
+mod tracking;
 
 use twinpath_datapath::layout::{self, fw_settings};
 use twinpath_datapath::{Array, Dataplane, FIREWALL, Instance, trie};
@@ -17,6 +18,7 @@ use exact::Exact;
 use hot::Hoisting;
 pub use hot::{Heat, MAX_HOT_RULES, Small};
 use ranked::Ranked;
+pub use tracking::Tracking;
 
 /// The most rules in a firewall. Any number of them may be exact 5-tuples.
 pub const MAX_RULES: usize = crate::load::MAX_RULES;
@@ -108,6 +110,11 @@ pub struct Firewall {
     ranked: Ranked,
     hoisting: Hoisting,
     searched_bytes: usize,
+    len: usize,
+    established: bool,
+    /// What its instance has of the table of connections.
+    shared_bytes: usize,
+    tracking: Option<Tracking>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -137,6 +144,8 @@ struct Members {
     sources: Vec<Member>,
     destinations: Vec<Member>,
     ranges: Vec<Member>,
+    /// Only the first can match.
+    established: Option<Member>,
     /// The indices of all but the exact rules.
     ranked: Vec<u32>,
 }
@@ -166,6 +175,12 @@ impl Members {
                 members.push(Member { index, verdict });
                 continue;
             }
+            let verdict = verdict | layout::FW_RANKED;
+            all.ranked.push(index);
+            if rule.established {
+                all.established.get_or_insert(Member { index, verdict });
+                continue;
+            }
             let (members, room, limit) = match (lists::prefix(rule), rule.from.net) {
                 (Some(_), Some(_)) => (&mut all.sources, MAX_PREFIX_RULES, Limit::Prefixes),
                 (Some(_), None) => (&mut all.destinations, MAX_PREFIX_RULES, Limit::Prefixes),
@@ -177,11 +192,7 @@ impl Members {
                     limit,
                 });
             }
-            members.push(Member {
-                index,
-                verdict: verdict | layout::FW_RANKED,
-            });
-            all.ranked.push(index);
+            members.push(Member { index, verdict });
         }
         Ok(all)
     }
@@ -192,6 +203,8 @@ struct Tables<'a> {
     dataplane: &'a Dataplane,
     settings: fw_settings,
     arrays: Vec<(&'static str, Array)>,
+    /// Those that are not this firewall's alone.
+    shared: Vec<(String, Array)>,
 }
 
 impl Tables<'_> {
@@ -203,11 +216,22 @@ impl Tables<'_> {
 
 /// Compiles `rules`, of which the first that matches a packet decides it.
 pub fn compile(dataplane: &Dataplane, default: Action, rules: &[Rule]) -> Result<Firewall, Error> {
+    compile_with(dataplane, default, rules, None)
+}
+
+/// Likewise. Without `tracking`, `allow established` matches nothing.
+pub fn compile_with(
+    dataplane: &Dataplane,
+    default: Action,
+    rules: &[Rule],
+    tracking: Option<Tracking>,
+) -> Result<Firewall, Error> {
     let members = Members::sort(rules)?;
     let mut tables = Tables {
         dataplane,
         settings: bytemuck::Zeroable::zeroed(),
         arrays: Vec::new(),
+        shared: Vec::new(),
     };
 
     // The trees come first, as only they can still refuse.
@@ -221,10 +245,12 @@ pub fn compile(dataplane: &Dataplane, default: Action, rules: &[Rule]) -> Result
     let searched_bytes = tables.arrays.iter().map(|(_, array)| array.bytes()).sum();
     let ranked = Ranked::compile(&mut tables, rules, &members.ranked)?;
     let hoisting = Hoisting::new(&mut tables, rules)?;
+    tracking::compile(&mut tables, tracking.as_ref(), members.established)?;
 
     let Tables {
         mut settings,
         arrays,
+        shared,
         ..
     } = tables;
     let best = |members: &[Member]| members.first().map_or(layout::FW_NO_MATCH, |m| m.verdict);
@@ -243,7 +269,9 @@ pub fn compile(dataplane: &Dataplane, default: Action, rules: &[Rule]) -> Result
         ranges: members.ranges.len(),
         trees,
     };
-    let instance = Instance::new(dataplane, &FIREWALL, &settings, arrays)?;
+    let shared_bytes = shared.iter().map(|(_, array)| array.bytes()).sum();
+    let own = arrays.into_iter().map(|(name, array)| (name.into(), array));
+    let instance = Instance::new(dataplane, &FIREWALL, &settings, own.chain(shared))?;
     Ok(Firewall {
         instance,
         counts,
@@ -251,6 +279,10 @@ pub fn compile(dataplane: &Dataplane, default: Action, rules: &[Rule]) -> Result
         ranked,
         hoisting,
         searched_bytes,
+        len: rules.len(),
+        established: members.established.is_some(),
+        shared_bytes,
+        tracking,
     })
 }
 
@@ -262,7 +294,7 @@ impl Firewall {
 
     /// The number of rules, with those that can never be the first to match.
     pub fn len(&self) -> usize {
-        self.counts.exact + self.counts.prefixes + self.counts.ranges
+        self.len
     }
 
     /// Whether the default decides every packet.
@@ -275,9 +307,19 @@ impl Firewall {
         self.counts
     }
 
-    /// All the memory that it holds.
+    /// Whether one of its rules is `allow established`.
+    pub fn allows_established(&self) -> bool {
+        self.established
+    }
+
+    /// What it was compiled with.
+    pub fn tracking(&self) -> Option<&Tracking> {
+        self.tracking.as_ref()
+    }
+
+    /// All the memory that it holds, but for the connections.
     pub fn bytes(&self) -> usize {
-        self.instance.bytes() + self.ranked.private_bytes()
+        self.instance.bytes() - self.shared_bytes + self.ranked.private_bytes()
     }
 
     /// The part of it that lookups range over.

@@ -42,6 +42,7 @@ impl Kept {
             from,
             to,
             icmp_type: None,
+            established: false,
         }
     }
 }

@@ -153,6 +153,9 @@ fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
         best_tree: 10,
         hits_per_lane: 1024,
         default_drops: 1,
+        tracking: layout::FW_OPENS,
+        established: 402,
+        timeouts: layout::session_timeouts::new(1000, 100),
         trees4: trees,
         trees6: trees,
     };
@@ -170,7 +173,11 @@ fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
         ("fw_boxes4", array::<layout::fw_box4>(&dataplane)),
         ("fw_boxes6", array::<layout::fw_box6>(&dataplane)),
         ("fw_hits", array::<u64>(&dataplane)),
+        ("fw_noticed", array::<u64>(&dataplane)),
     ];
+    let connections = dataplane.session_table(1000).unwrap();
+    let own = arrays.into_iter().map(|(name, array)| (name.into(), array));
+    let arrays = own.chain(connections.arrays("fw_connections"));
     let instance = Instance::new(&dataplane, &FIREWALL, &settings, arrays).unwrap();
     let chain = [instance.clone(), instance];
     let offline =

@@ -122,6 +122,7 @@ fn rule_for(rng: &mut Rng, packet: &Packet) -> Rule {
             ports: None,
         },
         icmp_type: None,
+        established: false,
     });
     if rng.u8(..3) == 0 {
         return rule;

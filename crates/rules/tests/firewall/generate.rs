@@ -142,6 +142,7 @@ fn rule(rng: &mut Rng, nets: [Option<IpNet>; 2], ports: [Option<Ports>; 2]) -> R
             ports: ports[1],
         },
         icmp_type: (is_icmp && rng.bool()).then(|| icmp_type(rng)),
+        established: false,
     }
 }
 

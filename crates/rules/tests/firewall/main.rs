@@ -25,6 +25,7 @@ const DROP_ALL: Rule = Rule {
         ports: None,
     },
     icmp_type: None,
+    established: false,
 };
 
 fn packet(ipv6: bool, protocol: u8, header: Header) -> Packet {

@@ -26,6 +26,7 @@ fn rules(host: u8) -> Vec<Rule> {
         from,
         to,
         icmp_type: None,
+        established: false,
     };
     let mut rules = Vec::new();
     for (v, protocol) in kinds() {

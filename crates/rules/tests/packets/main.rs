@@ -5,6 +5,7 @@
 mod balancer;
 mod chain;
 mod egress;
+mod established;
 mod frames;
 mod network;
 mod parser;

@@ -105,10 +105,15 @@ fn compile(
 ) -> (Vec<Instance>, Vec<Balancer>) {
     let mut balancers = Vec::new();
     let instance = |stage: &Stage| match stage {
-        Stage::Firewall(rules) => firewall::compile(dataplane, Action::Allow, rules)
-            .unwrap()
-            .instance()
-            .clone(),
+        Stage::Firewall(rules) => {
+            let tracking =
+                (rules.iter().any(|rule| rule.established)).then(|| firewall::Tracking {
+                    connections: sessions.clone(),
+                    opens: true,
+                });
+            let firewall = firewall::compile_with(dataplane, Action::Allow, rules, tracking);
+            firewall.unwrap().instance().clone()
+        }
         Stage::Balancer(services) => {
             let sessions = match balancers.is_empty() {
                 true => sessions.clone(),

@@ -5,6 +5,7 @@
 
 mod balancer;
 mod choice;
+mod established;
 mod files;
 mod functions;
 mod restart;
@@ -49,7 +50,9 @@ pub fn load(path: impl AsRef<Path>) -> Result<Loaded, Errors> {
     let document = files::read_document(path.as_ref())?;
     let root = walk::parse(&document)?;
     let mut report = Report::default();
-    let config = settings::config(&mut Walker::new(&document, &mut report), &root);
+    let mut walker = Walker::new(&document, &mut report);
+    let config = settings::config(&mut walker, &root);
+    established::check(&mut walker, &config);
     let warnings = report.finish()?;
     Ok(Loaded { config, warnings })
 }

@@ -64,7 +64,7 @@ impl Instance {
             .filter(|(name, function)| match &function.kind {
                 // A backend that has been removed may still have sessions.
                 Kind::Balancer(it) => running(*name) || self.replies_pass_linux(config, name, it),
-                Kind::Firewall { .. } => false,
+                Kind::Firewall { rules, .. } => rules.allows_established(),
                 _ => function.instance.has_outbound(),
             })
             .map(|(name, _)| name)

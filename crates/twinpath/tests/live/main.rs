@@ -21,6 +21,7 @@ macro_rules! in_both_placements {
 
 mod balancer;
 mod control;
+mod established;
 mod fixture;
 mod frames;
 mod host;

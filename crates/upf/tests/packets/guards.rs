@@ -338,6 +338,7 @@ fn a_firewall_after_upf_sees_the_subscribers_packet_on_both_paths() {
                 }),
             },
             icmp_type: None,
+            established: false,
         };
         let rules = [dropping(SERVER, 53), dropping(OTHER_GNB, 2152)];
         let firewall = firewall::compile(&rig.dataplane, rule::Action::Allow, &rules).unwrap();

@@ -90,6 +90,7 @@ mod tests {
                 from,
                 to,
                 icmp_type: None,
+                established: false,
             };
             Shape::new(&rule, Family::V4, id.into()).unwrap()
         };

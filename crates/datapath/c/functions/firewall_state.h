@@ -1,0 +1,92 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/* The connections behind `allow established`. All firewalls share one table of them. */
+#pragma once
+
+SESSION_TABLE(fw_connections, session_key_narrow);
+
+enum fw_standing {
+	FW_UNTRACKED,
+	FW_UNANSWERED, /* from the side that began it, before any reply */
+	FW_ESTABLISHED,
+};
+
+tp_inline void fw_prepare_connection(struct tp_ctx *ctx)
+{
+	struct tp_flow key;
+
+	if (session_key_of(tp_flow(ctx), &key))
+		session_prepare(ctx, &fw_connections, &key);
+	else
+		tp_scratch(ctx)->session.place = (struct tp_place){ .bucket = ~0u };
+}
+
+/* Notes a packet in its connection, if it has one. */
+tp_inline int fw_follow_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct tp_hit *hit = &tp_scratch(ctx)->session.hit;
+	struct tp_flow *key = &tp_scratch(ctx)->session.other;
+
+	if (!session_key_of(tp_flow(ctx), key))
+		return FW_UNTRACKED;
+	tp_barrier();
+	if (!TP_PREFETCHES)
+		session_prepare(ctx, &fw_connections, key);
+	if (!session_follow(ctx, &fw_connections, key, &tp_settings(ctx)->timeouts, NULL))
+		return FW_UNTRACKED;
+	return hit->side || tp_control_state(hit->record.control) & SESSION_REPLIED ? FW_ESTABLISHED
+										    : FW_UNANSWERED;
+}
+TP_COLD(fw_follow, fw_follow_body);
+
+tp_inline int fw_is_related_body(struct tp_ctx *ctx, u64 unused)
+{
+	return session_find_quoted(ctx, &fw_connections);
+}
+TP_COLD(fw_is_related, fw_is_related_body);
+
+tp_inline bool fw_is_established(struct tp_ctx *ctx)
+{
+	if (tp_unlikely(tp_is_icmp_error(tp_flow(ctx))))
+		return fw_is_related(ctx, 0) == true;
+	return fw_follow(ctx, 0) == FW_ESTABLISHED;
+}
+
+/* No answer comes to a reset or to the reply of a query, and none from a group's address. */
+tp_inline bool fw_awaits_answer(struct tp_ctx *ctx)
+{
+	const struct tp_flow *flow = tp_flow(ctx);
+	u8 first = flow->dst.word[0];
+
+	if (flow->family == 4 ? first >= 224 : first == 0xff)
+		return false;
+	if (flow->protocol == tp_icmp_protocol(flow->family))
+		return tp_is_icmp_request(flow->family, flow->icmp_type);
+	return !(session_tcp_flags(ctx) & TP_TCP_RST);
+}
+
+/* Any packet can begin one, so that connections which are older than the table go on. */
+tp_inline int fw_open_body(struct tp_ctx *ctx, u64 unused)
+{
+	struct session_work *work = &tp_scratch(ctx)->session;
+	enum tp_insert_result result;
+	struct tp_flow key;
+
+	if (!fw_awaits_answer(ctx) || !session_key_of(tp_flow(ctx), &key))
+		return 0;
+	work->other = tp_flow_reverse(&key);
+	session_begin(ctx, &fw_connections, &key, &tp_settings(ctx)->timeouts, 0);
+	result = session_open(ctx, &fw_connections);
+	if (result == TP_INSERTED)
+		tp_count(ctx, FW_TRACKED);
+	else if (result == TP_FULL || result == TP_CONTENDED)
+		tp_count(ctx, FW_NOT_TRACKED);
+	return 0;
+}
+TP_COLD(fw_open, fw_open_body);
+
+/* For a packet that goes on its way. */
+tp_inline void fw_track(struct tp_ctx *ctx)
+{
+	if (fw_follow(ctx, 0) == FW_UNTRACKED)
+		fw_open(ctx, 0);
+}

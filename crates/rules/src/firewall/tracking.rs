@@ -1,0 +1,43 @@
+//! A firewall's part in tracking connections, for `allow established`.
+
+use twinpath_datapath::Table;
+use twinpath_datapath::layout::{self, session_timeouts};
+
+use super::{Error, Member, Tables};
+
+/// RFC 5382, REQ-5.
+const TCP_IDLE_SECONDS: u32 = 7440;
+/// RFC 4787, REQ-5.
+const UDP_IDLE_SECONDS: u32 = 120;
+
+/// What a firewall needs once it, or another, has `allow established`.
+#[derive(Clone)]
+pub struct Tracking {
+    /// The table of sessions that all firewalls share.
+    pub connections: Table,
+    /// Whether what this one allows begins a connection.
+    pub opens: bool,
+}
+
+/// `rule` is the first `allow established`.
+pub(super) fn compile(
+    tables: &mut Tables<'_>,
+    tracking: Option<&Tracking>,
+    rule: Option<Member>,
+) -> Result<(), Error> {
+    let settings = &mut tables.settings;
+    settings.established = rule.map_or(layout::FW_NO_MATCH, |rule| rule.verdict);
+    settings.timeouts = session_timeouts::new(TCP_IDLE_SECONDS, UDP_IDLE_SECONDS);
+    settings.tracking = match tracking {
+        Some(tracking) if tracking.opens => layout::FW_OPENS,
+        Some(_) if rule.is_some() => layout::FW_FOLLOWS,
+        _ => layout::FW_STATELESS,
+    };
+    let connections = match tracking {
+        Some(tracking) => tracking.connections.clone(),
+        None => tables.dataplane.session_table(1)?,
+    };
+    let arrays = connections.arrays("fw_connections");
+    tables.shared.extend(arrays);
+    Ok(())
+}

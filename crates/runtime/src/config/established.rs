@@ -1,0 +1,89 @@
+//! Warns of an `allow established` that cannot do what it was written for.
+
+use twinpath_rules::diagnostic::quote;
+use twinpath_rules::rule::Action;
+
+use super::walk::Walker;
+use super::{Config, Firewall, Function, Interface, UPF};
+
+const NAT: &str = "nat";
+
+pub(super) fn check(walker: &mut Walker, config: &Config) {
+    for (name, function) in &config.functions {
+        let Function::Firewall(firewall) = function else {
+            continue;
+        };
+        let Some(index) = firewall.rules.established() else {
+            continue;
+        };
+        let mut with = config
+            .interfaces
+            .iter()
+            .filter(|it| it.chain.contains(name));
+        let fault = is_idle(firewall, index).or_else(|| {
+            with.find_map(|here| {
+                let mut others = config.interfaces.iter();
+                others.find_map(|there| misses_flows(config, name, here, there))
+            })
+        });
+        if let Some((message, help)) = fault {
+            let warning = firewall.rules.warning(index, &message, &help);
+            walker.report.add(warning);
+        }
+    }
+}
+
+fn is_idle(firewall: &Firewall, index: usize) -> Option<(String, String)> {
+    let mut later = firewall.rules.rules[index..].iter();
+    let drops = firewall.default == Action::Drop || later.any(|it| it.action == Action::Drop);
+    (!drops).then(|| {
+        (
+            "nothing after this rule drops, so tracking connections for it is in vain".into(),
+            "set `default = \"drop\"`, or remove the rule".into(),
+        )
+    })
+}
+
+/// Why the firewall `name`, at `here`, would not know the replies to flows that begin at `there`.
+fn misses_flows(
+    config: &Config,
+    name: &String,
+    here: &Interface,
+    there: &Interface,
+) -> Option<(String, String)> {
+    let kind = |name: &String| config.functions.get(name);
+    let is_firewall = |name: &String| matches!(kind(name), Some(Function::Firewall(_)));
+    let port = quote(&there.name);
+    if !there.chain.iter().any(is_firewall) {
+        let forwards =
+            |it: &String| it == NAT || it == UPF || matches!(kind(it), Some(Function::Router));
+        return there.chain.iter().any(forwards).then(|| {
+            (
+                format!(
+                    "flows that begin at {port} meet no firewall, so this rule misses their replies"
+                ),
+                format!("put a firewall into the chain of {port}; one without rules will do"),
+            )
+        });
+    }
+    let place = |chain: &[String], name: &String| chain.iter().position(|it| it == name);
+    let translates = |it: &&String| *it == NAT || *it == UPF;
+    let mut translators = here.chain.iter().filter(translates);
+    translators.find_map(|translator| {
+        let (before, after) = there.chain.split_at(place(&there.chain, translator)?);
+        let is_before = place(&here.chain, name) < place(&here.chain, translator);
+        let (mirror, side, other) = match is_before {
+            true => (after, "before", "after"),
+            false => (before, "after", "before"),
+        };
+        (there.name != here.name && !mirror.iter().any(is_firewall)).then(|| {
+            (
+                format!(
+                    "this firewall and that of {port} both stand {side} `{translator}`, \
+                     so one sees flows with other addresses than the other sees their replies"
+                ),
+                format!("a chain must mirror the other: move one firewall {other} `{translator}`"),
+            )
+        })
+    })
+}

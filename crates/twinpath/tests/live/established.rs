@@ -1,0 +1,92 @@
+//! `allow established` between real sockets. The client is inside, and the servers are outside.
+
+use std::io::ErrorKind;
+
+use twinpath_lab::{require_program, require_root};
+
+use crate::fixture::*;
+
+const PLACEMENTS: [&str; 4] = ["kernel", "user", "hybrid", "split"];
+const SERVERS: [&str; 2] = [BACKENDS[0][0], BACKENDS[1][0]];
+
+fn config(more_rules: &[&str]) -> Config {
+    let mut config = Config::chain("kernel", &["firewall", "router"]);
+    config.dataplane = r#"sockets = "open""#.into();
+    config.interfaces[1].1 = r#"chain = ["wan", "router"]"#.into();
+    let rules = [&["allow established"], more_rules].concat();
+    config.tables =
+        format!("[function.wan]\ntype = \"firewall\"\ndefault = \"drop\"\nrules = {rules:?}\n");
+    config
+}
+
+#[test]
+fn replies_come_in_and_nothing_else() -> Result<()> {
+    require_root!();
+    require_program!("ping");
+    let net = Network::new()?;
+    let twinpath = Instance::start(&net.host, &config(&[]))?;
+    let mut dropped = 0;
+    for placement in PLACEMENTS {
+        twinpath.place(placement)?;
+        for from in [&net.client, &net.host] {
+            for (server, prefix) in SERVERS.into_iter().zip(BACK) {
+                Tcp::connect(from, server)?.exchange(20_000, 20_000)?;
+                Udp::connect(from, server)?.echo(4000)?;
+                ping(from, &format!("{prefix}2"))?;
+            }
+        }
+        dropped = twinpath.count("wan.default")?;
+        for inside in ["192.0.2.2:53", "[2001:db8:1::2]:53", "198.51.100.1:53"] {
+            Udp::connect(&net.servers, inside)?.send(b"unasked")?;
+        }
+        // The servers' side also reports its multicast groups.
+        eventually("they are dropped", || {
+            Ok(twinpath.count("wan.default")? >= dropped + 3)
+        })?;
+    }
+    assert!(dropped >= 9);
+    for closed in ["198.51.100.2:7", "[2001:db8:2::2]:7"] {
+        for from in [&net.client, &net.host] {
+            assert_eq!(
+                Udp::connect(from, closed)?.error()?,
+                ErrorKind::ConnectionRefused
+            );
+        }
+    }
+    let details = twinpath.status()?.details;
+    let hits = &details.firewalls["wan"].hits;
+    assert_eq!((hits.len(), &hits[0].rule[..]), (1, "allow established"));
+    assert!(details.connections.is_some_and(|it| it.sessions >= 32));
+    Ok(())
+}
+
+#[test]
+fn connections_live_through_moves_and_reloads() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let twinpath = Instance::start(&net.host, &config(&[]))?;
+    net.warm()?;
+    let steady = Steady::start(&net.client, &SERVERS)?;
+    for placement in PLACEMENTS.iter().rev() {
+        twinpath.place(placement)?;
+        steady.advance()?;
+    }
+    // A table that was lost would have them tracked anew.
+    let tracked = twinpath.count("firewall.connections_tracked")?;
+    twinpath.reload(&config(&["allow tcp to port 22"]))?;
+    steady.advance()?;
+    assert_eq!(twinpath.count("firewall.connections_tracked")?, tracked);
+    steady.finish()
+}
+
+#[test]
+fn nothing_is_tracked_without_the_rule() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let twinpath = Instance::start(&net.host, &Config::balancer("kernel"))?;
+    net.use_services()?;
+    assert!(twinpath.status()?.details.connections.is_none());
+    assert_eq!(twinpath.count("firewall.connections_tracked")?, 0);
+    assert!(!twinpath.log().contains("on what Linux sends"));
+    Ok(())
+}
