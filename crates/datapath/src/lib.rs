@@ -25,6 +25,7 @@ mod session;
 mod table;
 pub mod trie;
 pub mod user;
+mod working_set;
 
 pub use array::{Array, ArrayMut, Memory};
 pub use dataplane::{Dataplane, Engine, PortOptions, Totals, now_ns, seconds};
@@ -37,6 +38,7 @@ pub use punt::{Punt, Punts};
 pub use sampler::FlowSampler;
 pub use table::{Entry, Inserted, Table};
 pub use user::Verdict;
+pub use working_set::WorkingSet;
 
 /// The structs in shared memory, generated from the C headers.
 #[allow(missing_docs, non_camel_case_types, non_upper_case_globals)]

@@ -2,6 +2,7 @@
 //!
 //! This crate is a part of the `twinpath` program, and no interface for others.
 
+mod auto;
 mod classes;
 pub mod config;
 pub mod control;

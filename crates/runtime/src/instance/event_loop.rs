@@ -50,7 +50,7 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
 
     let mut next_tick = Instant::now() + TICK;
     let mut next_pulse = Instant::now() + PULSE;
-    let mut routes_stale = false;
+    let (mut routes_stale, mut last_failure) = (false, None);
     loop {
         let fds = [signals.as_fd(), server.fd(), instance.routing.fd()];
         let mut fds = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
@@ -76,14 +76,15 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
         }
         if Instant::now() >= next_pulse {
             next_pulse = Instant::now() + PULSE;
-            if let Err(cause) = instance.pulse() {
-                error!("the placement cannot follow the traffic: {cause:#}");
+            let failure = instance.pulse().err().map(|cause| format!("{cause:#}"));
+            if let Some(cause) = failure.as_ref().filter(|_| failure != last_failure) {
+                error!("the placement cannot follow the traffic: {cause}");
             }
+            last_failure = failure;
         }
         if Instant::now() >= next_tick {
             next_tick = Instant::now() + TICK;
             instance.rates.sample(&instance.dataplane);
-            instance.close_idle_sockets();
             instance.tend_nics();
             instance.upf.as_mut().map(Upf::tick).transpose()?;
             routes_stale |= instance.routing.tick(&instance.ports);
@@ -113,9 +114,11 @@ impl Instance {
         if let Some(workers) = self.workers.as_ref().filter(|_| held) {
             workers.wake();
         }
+        let stepped = self.step_auto();
         self.reconcile()?;
+        self.close_idle_sockets();
         self.tend_sieves()?;
-        self.reconcile()
+        self.reconcile().and(stepped)
     }
 
     /// For once a second, after the rates have been sampled.

@@ -1,5 +1,6 @@
 //! A running instance: its start, its changes and its end.
 
+mod auto;
 mod event_loop;
 mod host_setup;
 mod outbound;
@@ -23,6 +24,7 @@ use self::report::Rates;
 use self::sieves::Sieves;
 use self::steering::Steer;
 use self::waiting::Waiting;
+use crate::auto::Auto;
 use crate::config::Config;
 use crate::functions::Functions;
 use crate::host::{self, Capability, Mirror, Settings};
@@ -42,6 +44,7 @@ struct Instance {
     hooks: Vec<outbound::Hook>,
     ports: Vec<Port>,
     sieves: Sieves,
+    auto: Auto,
     upf: Option<Upf>,
     settings: Settings,
     routing: Routing,
@@ -54,7 +57,7 @@ struct Instance {
     started: Instant,
     /// Since when open sockets have not been needed.
     sockets_idle: Option<Instant>,
-    /// Why `auto` could not find out whether the ports have zero-copy.
+    /// Why `auto` could not open sockets.
     probe_failure: Option<String>,
     /// By sockets that have closed.
     lost: Counts,
@@ -112,6 +115,7 @@ impl Instance {
             hooks: outbound::Hook::cleared(&ports)?,
             ports,
             sieves: Sieves::default(),
+            auto: Auto::new(&functions),
             upf,
             settings: Settings::default(),
             routing,

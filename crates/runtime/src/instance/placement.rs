@@ -19,10 +19,10 @@ use crate::workers::Workers;
 impl Instance {
     /// The placement that is meant for now, which is never `auto`.
     pub(super) fn resolve(&self, port: &Port, placement: Placement) -> Placement {
-        match (placement, port.zero_copy) {
-            (Placement::Auto, Some(true)) => Placement::User,
-            (Placement::Auto, _) => Placement::Kernel,
-            (fixed, _) => fixed,
+        match placement {
+            Placement::Auto if self.has_a_choice(port) => self.auto.state.choice.placement(),
+            Placement::Auto => Placement::Kernel,
+            fixed => fixed,
         }
     }
 
@@ -209,15 +209,11 @@ impl Instance {
     }
 
     pub(super) fn placed(&self, port: &Port) -> Placed {
-        let reason = match (port.placement, port.zero_copy, &self.probe_failure) {
+        let reason = match port.placement {
             _ if port.active != self.resolve(port, port.placement) => {
                 "a worker does not answer, and the move waits for it".into()
             }
-            (Placement::Auto, Some(true), _) => "the driver has AF_XDP zero-copy".into(),
-            (Placement::Auto, None, Some(failure)) => format!("sockets do not open: {failure}"),
-            (Placement::Auto, ..) => {
-                "without AF_XDP zero-copy, the user engine would copy each packet".into()
-            }
+            Placement::Auto => self.auto_reason(port),
             _ => "that was asked for".into(),
         };
         let parts = [

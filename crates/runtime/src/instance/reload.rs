@@ -86,6 +86,7 @@ impl Instance {
             .balancers()
             .map(|balancer| balancer.move_flows(now))
             .sum();
+        self.auto.follow(&self.functions);
         self.classify();
         self.probe_steering();
         self.place(&placements)?;

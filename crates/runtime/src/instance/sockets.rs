@@ -4,17 +4,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use tracing::{info, warn};
+use tracing::info;
 use twinpath_datapath::user::Chain;
 use twinpath_xsk::Mode;
 
 use super::Instance;
+use crate::auto::Choice;
 use crate::config::{Placement, Sockets};
 use crate::functions::Functions;
 use crate::workers::Workers;
 
 /// Opening or closing a zero-copy socket resets its queue, and an idle one slows XDP down. So
-/// sockets close only when the chains have stayed in the kernel for this long.
+/// sockets close only when the chains have stayed in the kernel for this long, or when `auto` has
+/// put heavy traffic there.
 const LINGER: Duration = Duration::from_secs(30);
 
 impl Instance {
@@ -43,6 +45,7 @@ impl Instance {
 
     /// Does all that can fail for `place`, and moves nothing. `placements` is by port.
     pub(super) fn prepare_placements(&mut self, placements: &[Placement]) -> Result<()> {
+        self.probe_failure = None;
         let wanted = || self.ports.iter().zip(placements);
         let needed = self.keeps_sockets()
             || wanted()
@@ -54,8 +57,7 @@ impl Instance {
         }
         match self.open_sockets() {
             Err(error) if !needed => {
-                warn!("`auto` stays in the kernel, as sockets do not open: {error:#}");
-                self.probe_failure = format!("{error:#}").lines().next().map(str::to_owned);
+                self.do_without_sockets(&error);
                 Ok(())
             }
             result => result,
@@ -75,18 +77,21 @@ impl Instance {
         Ok(())
     }
 
-    /// For once a second.
+    /// For each pulse.
     pub(super) fn close_idle_sockets(&mut self) {
         let mut placements = self.ports.iter().map(|p| self.resolve(p, p.placement));
-        let needed =
-            self.keeps_sockets() || placements.any(|placement| placement != Placement::Kernel);
+        let needed = self.keeps_sockets()
+            || self.auto.state.choice == Choice::KernelWithSockets
+            || placements.any(|placement| placement != Placement::Kernel);
         if needed || self.workers.is_none() {
             self.sockets_idle = None;
-        } else if self.sockets_idle.get_or_insert_with(Instant::now).elapsed() >= LINGER {
+        } else if self.sockets_idle.get_or_insert_with(Instant::now).elapsed() >= LINGER
+            || self.auto.state.wants_sockets_closed()
+        {
             if let Some(workers) = self.workers.take() {
                 workers.count_losses(&self.ports, &mut self.lost);
             }
-            info!("sockets closed: every chain has stayed in the kernel");
+            info!("sockets closed: every chain is to stay in the kernel");
         }
     }
 }

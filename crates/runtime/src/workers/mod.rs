@@ -6,6 +6,7 @@ mod rest;
 mod worker;
 
 use std::os::fd::AsFd;
+use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::time::ClockId;
 use tracing::{info, warn};
 use twinpath_datapath::Dataplane;
 use twinpath_datapath::kernel::{MAX_QUEUES, QUEUE_FRAMES, Reinjector};
@@ -66,6 +68,7 @@ struct Shared {
 
 /// How the control code and one worker signal each other.
 struct Line {
+    cpu: usize,
     wake: EventFd,
     /// The last request since which it has emptied its rings.
     answered: AtomicU64,
@@ -148,6 +151,7 @@ impl Workers {
     fn spawn(&mut self, lane: Lane, number: usize, cpu: usize, queues: Vec<Queue>) -> Result<()> {
         let wake = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
         let line = Arc::new(Line {
+            cpu,
             wake,
             answered: AtomicU64::new(0),
         });
@@ -202,6 +206,18 @@ impl Workers {
         // Held until then, so that a worker is not the one to unmap their tables.
         let _old = std::mem::replace(&mut *lock(&self.shared.chains), chains);
         self.settle();
+    }
+
+    /// Each worker's CPU, and the seconds that it has run.
+    pub fn cpu_seconds(&self) -> Vec<(usize, f64)> {
+        let each = self.threads.iter().filter_map(|(line, thread)| {
+            let mut clock = 0;
+            // SAFETY: the thread has not been joined, and `clock` is valid to write.
+            let failed = unsafe { libc::pthread_getcpuclockid(thread.as_pthread_t(), &mut clock) };
+            let time = (failed == 0).then(|| ClockId::from_raw(clock).now().ok())??;
+            Some((line.cpu, Duration::from(time).as_secs_f64()))
+        });
+        each.collect()
     }
 
     pub fn mode(&self, port: u16) -> Mode {

@@ -1,0 +1,82 @@
+//! Estimates how much of a function's memory packets are touching, at no cost to them.
+//!
+//! A packet leaves a trace in the entry that it hits: a count, or a later expiry. So a sample of
+//! cache lines is read again and again, and the share that keeps changing is that of the whole.
+
+use std::sync::atomic::Ordering;
+
+use crate::{Array, Instance};
+
+const SAMPLES: usize = 1024;
+const LINE_WORDS: usize = 8;
+/// A busy session's expiry changes once a second.
+const MEMORY_SECONDS: f64 = 1.2;
+
+struct Line {
+    array: Array,
+    first_word: usize,
+    sum: u64,
+    /// Since it last changed.
+    seconds: f64,
+}
+
+impl Line {
+    fn sum(&self) -> u64 {
+        let words = self.array.words()[self.first_word..]
+            .iter()
+            .take(LINE_WORDS);
+        words.fold(0, |sum, word| {
+            sum.rotate_left(7) ^ word.load(Ordering::Relaxed)
+        })
+    }
+}
+
+/// Watches one instance. It keeps the instance's arrays alive.
+pub struct WorkingSet {
+    lines: Vec<Line>,
+    /// That each of them stands for.
+    bytes: usize,
+}
+
+impl WorkingSet {
+    /// With nothing touched yet.
+    pub fn of(instance: &Instance) -> Self {
+        // The first has the counters.
+        let arrays = || instance.arrays.iter().skip(1).map(|(_, array)| array);
+        let words: usize = arrays().map(|array| array.words().len()).sum();
+        let stride = words.div_ceil(SAMPLES * LINE_WORDS).max(1);
+        let mut lines = Vec::new();
+        for array in arrays() {
+            let words = array.words().len();
+            let strata = (0..words.div_ceil(LINE_WORDS)).step_by(stride);
+            let chosen = strata.map(|first| (first + fastrand::usize(..stride)) * LINE_WORDS);
+            for first_word in chosen.filter(|&word| word < words) {
+                let mut line = Line {
+                    array: array.clone(),
+                    first_word,
+                    sum: 0,
+                    seconds: MEMORY_SECONDS,
+                };
+                line.sum = line.sum();
+                lines.push(line);
+            }
+        }
+        Self {
+            lines,
+            bytes: stride * LINE_WORDS * size_of::<u64>(),
+        }
+    }
+
+    /// The bytes that were written in about the last second. `seconds` have passed since the last
+    /// look.
+    pub fn look(&mut self, seconds: f64) -> usize {
+        let mut touched = 0;
+        for line in &mut self.lines {
+            let sum = line.sum();
+            let changed = std::mem::replace(&mut line.sum, sum) != sum;
+            line.seconds = if changed { 0.0 } else { line.seconds + seconds };
+            touched += usize::from(line.seconds < MEMORY_SECONDS);
+        }
+        touched * self.bytes
+    }
+}

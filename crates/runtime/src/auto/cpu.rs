@@ -1,0 +1,125 @@
+//! The CPU time that packets take, in both engines.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::config::Placement;
+
+/// Names a JSON file such as `{"kernel": 900, "user": 700}`, whose nanoseconds a packet stand in for
+/// the measured ones. It is for tests on emulated NICs.
+const INJECTED: &str = "TWINPATH_AUTO_COSTS";
+/// Linux does not say whose softirqs it ran. Time beyond this for a packet is another interface's.
+const MOST_SOFTIRQ_SECONDS: f64 = 5e-6;
+/// `USER_HZ`, the unit of /proc/stat.
+const TICK_SECONDS: f64 = 0.01;
+
+/// One CPU's seconds since it started.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Times {
+    interrupts: f64,
+    tasks: f64,
+    worker: f64,
+}
+
+pub struct Meter {
+    injected: Option<PathBuf>,
+    last: BTreeMap<usize, Times>,
+}
+
+impl Meter {
+    pub fn new() -> Self {
+        Self {
+            injected: std::env::var_os(INJECTED).map(PathBuf::from),
+            last: BTreeMap::new(),
+        }
+    }
+
+    /// Makes the next reading the first.
+    pub fn forget(&mut self) {
+        self.last.clear();
+    }
+
+    /// The seconds since the last call, in which `packets` were handled under `placement`.
+    /// `workers` has each one's CPU, and the seconds that it has run.
+    pub fn read(
+        &mut self,
+        placement: Placement,
+        packets: f64,
+        workers: &[(usize, f64)],
+    ) -> Result<f64> {
+        if let Some(path) = &self.injected {
+            let read = || anyhow::Ok(serde_json::from_slice(&fs::read(path)?)?);
+            let costs: BTreeMap<String, f64> =
+                read().with_context(|| format!("{INJECTED} names {}", path.display()))?;
+            let cost = costs.get(&placement.to_string());
+            let cost = cost.with_context(|| format!("{INJECTED} has no `{placement}`"))?;
+            return Ok(packets * cost / 1e9);
+        }
+        let stat = fs::read_to_string("/proc/stat").context("cannot read /proc/stat")?;
+        Ok(self.account(&stat, packets, workers))
+    }
+
+    fn account(&mut self, stat: &str, packets: f64, workers: &[(usize, f64)]) -> f64 {
+        let mut now: BTreeMap<_, _> = stat.lines().filter_map(parse).collect();
+        for &(cpu, seconds) in workers {
+            now.entry(cpu).or_default().worker = seconds;
+        }
+        let (mut in_interrupts, mut in_workers) = (0.0, 0.0);
+        for (cpu, now) in &now {
+            let before = self.last.get(cpu).unwrap_or(now);
+            in_interrupts += now.interrupts - before.interrupts;
+            // On most kernels a thread's clock runs on through the interrupts that it suffers.
+            in_workers +=
+                (now.worker - before.worker).clamp(0.0, (now.tasks - before.tasks).max(0.0));
+        }
+        self.last = now;
+        in_interrupts.clamp(0.0, packets * MOST_SOFTIRQ_SECONDS) + in_workers
+    }
+}
+
+/// A line such as `cpu3 user nice system idle iowait irq softirq ...`.
+fn parse(line: &str) -> Option<(usize, Times)> {
+    let mut words = line.split_whitespace();
+    let cpu = words.next()?.strip_prefix("cpu")?.parse().ok()?;
+    let ticks: Vec<f64> = words.map_while(|word| word.parse().ok()).collect();
+    let &[user, nice, system, _, _, irq, softirq] = ticks.first_chunk()?;
+    let times = Times {
+        interrupts: (irq + softirq) * TICK_SECONDS,
+        tasks: (user + nice + system) * TICK_SECONDS,
+        worker: 0.0,
+    };
+    Some((cpu, times))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_counts_interrupts_and_workers_once_and_no_application() {
+        let before = "cpu  9 9 9 9 9 9 9\ncpu0 100 0 0 0 0 0 0\ncpu1 0 0 50 0 0 0 10 0 0 0\nctxt 5";
+        let after = "cpu  9 9 9 9 9 9 9\ncpu0 190 0 0 0 0 4 6\ncpu1 40 0 80 0 0 0 40 0 0 0\nctxt 9";
+        let spent = |packets, worker| {
+            let mut meter = Meter::new();
+            assert_eq!(meter.account(before, packets, &[(1, 2.0)]), 0.0);
+            (meter.account(after, packets, &[(1, 2.0 + worker)]) * 100.0).round()
+        };
+        assert_eq!(spent(1e6, 0.5), 10.0 + 30.0 + 50.0);
+        assert_eq!(
+            spent(1e6, 1.0),
+            10.0 + 30.0 + 70.0,
+            "its clock had the softirqs"
+        );
+        assert_eq!(spent(10.0, 0.0), 0.0, "those were not for ten packets");
+    }
+
+    #[test]
+    fn this_machine_is_understood() {
+        let stat = fs::read_to_string("/proc/stat").unwrap();
+        let tasks: f64 = stat.lines().filter_map(parse).map(|cpu| cpu.1.tasks).sum();
+        assert!(tasks > 0.0);
+    }
+}
