@@ -18,6 +18,8 @@ pub(super) struct Steer {
     nic: Option<Steering>,
     /// Why the NIC cannot steer. Only a reload has it tried again.
     obstacle: Option<String>,
+    /// Its ntuple-filters was off when last asked.
+    may_reset: bool,
     sampler: Option<FlowSampler>,
     /// Why it cannot steer single flows, likewise.
     flow_obstacle: Option<String>,
@@ -93,17 +95,22 @@ impl Instance {
     /// Asks each NIC whether it can steer, and forgets what it has refused.
     pub(super) fn probe_steering(&mut self) {
         for (port, steer) in self.ports.iter().zip(&mut self.steer) {
-            let obstacle = steering::probe(port.ifindex).err();
-            steer.obstacle = obstacle.map(|error| format!("{error:#}"));
+            let found = steering::probe(port.ifindex);
+            if steer.nic.is_none() {
+                steer.may_reset = matches!(found, Ok(false));
+            }
+            steer.obstacle = found.err().map(|error| format!("{error:#}"));
             steer.flow_obstacle = None;
         }
     }
 
-    /// Whether `split` would have the classes on queues of their own.
+    /// Whether `split` would have the classes on queues of their own. Turning ntuple-filters on
+    /// resets some NICs, which `auto` does not risk.
     pub(super) fn can_steer(&self, port: &Port) -> bool {
         let (steer, interface) = self.steering_of(port);
+        let risky = steer.may_reset && port.placement == Placement::Auto;
         interface.pass_through_queue.is_some()
-            || (interface.steering != Asked::Off && steer.obstacle.is_none())
+            || (interface.steering != Asked::Off && steer.obstacle.is_none() && !risky)
     }
 
     /// Sets up the NICs of the ports that are meant to be in `split`, and restores the others.
@@ -171,7 +178,8 @@ impl Instance {
         let (steer, interface) = self.steering_of(port);
         let Selector::FromQueue(first) = self.split_selector(port) else {
             let why = match (interface.steering, &steer.obstacle) {
-                (Asked::Off, _) | (_, None) => "steering is off".into(),
+                (Asked::Off, _) => "steering is off".into(),
+                (_, None) => "the NIC's ntuple-filters is off".into(),
                 (_, Some(obstacle)) => format!("the NIC cannot steer ({obstacle})"),
             };
             return format!("{why}, so XDP tells local traffic by its destination");

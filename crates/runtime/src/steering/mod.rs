@@ -25,14 +25,20 @@ pub(crate) use self::share::Load;
 use self::share::Share;
 use crate::classes::Classes;
 
-/// Says why an interface cannot steer, as far as that shows without changing it.
-pub(crate) fn probe(ifindex: u32) -> Result<()> {
+/// Says why an interface cannot steer, as far as that shows without changing it. Else whether it
+/// has ntuple-filters on already.
+pub(crate) fn probe(ifindex: u32) -> Result<bool> {
     let nic = Nic::new(ifindex)?;
     nic.rule_count().ok().context("it has no ntuple rules")?;
     let table = nic.table().unwrap_or_default();
     ensure!(!table.is_empty(), "it has no RSS table");
     ensure!(nic.queues()? > 1, "it has only one queue");
-    Ok(())
+    let on = nic.ntuple()?;
+    ensure!(
+        on || nic.ntuple_can_change()?,
+        "its ntuple-filters is fixed at off"
+    );
+    Ok(on)
 }
 
 struct Installed {
@@ -62,7 +68,7 @@ pub(crate) struct Steering {
 impl Steering {
     /// Pass-through traffic gets no more queues than `cores`. On an error the NIC is as it was.
     pub fn start(ifindex: u32, classes: &Classes, cores: u32) -> Result<Self> {
-        probe(ifindex)?;
+        let ntuple = probe(ifindex)?;
         let nic = Nic::new(ifindex)?;
         let (name, queues) = (nic.name()?, nic.queues()?);
         let mut steering = Self {
@@ -81,14 +87,14 @@ impl Steering {
         };
         // What cannot be planned is refused before the feature changes, which resets some NICs.
         plan::rules(classes, true)?;
-        if !steering.nic.ntuple()? {
+        if !ntuple {
             let changed = steering.nic.set_ntuple(true);
             changed.context("ntuple-filters cannot be turned on")?;
             steering.turned_ntuple_on = true;
             info!("changed ntuple-filters of {name} from off to on");
         }
         steering.install()?;
-        steering.spread()?;
+        steering.set_main_table()?;
         Ok(steering)
     }
 
@@ -116,7 +122,7 @@ impl Steering {
         let before = self.share.queues;
         self.share = self.share.after(load);
         if self.share.queues != before {
-            self.spread()?;
+            self.move_classes()?;
         }
         Ok(())
     }
@@ -222,22 +228,29 @@ impl Steering {
         Ok(())
     }
 
-    /// Points the tables and the rules at the queues that their classes now have.
-    fn spread(&mut self) -> Result<()> {
+    fn set_main_table(&mut self) -> Result<()> {
         let table = self.table_for(Class::PassThrough);
         let set = self.nic.set_table(0, &table);
         set.context("it refuses an RSS table")?;
         self.table_set = Some(table);
+        let (name, count) = (self.nic.name()?, self.share.queues);
+        info!(
+            "changed the RSS table of {name}: pass-through traffic has the last {count} of {} queues",
+            self.queues
+        );
+        Ok(())
+    }
+
+    /// Points the tables and the rules at the queues that their classes now have.
+    fn move_classes(&mut self) -> Result<()> {
+        self.set_main_table()?;
         self.clear_flows();
         for &(class, context) in &self.contexts {
             self.nic.set_table(context, &self.table_for(class))?;
         }
         let stale = (0..self.rules.len()).find(|&at| self.rules[at].target != self.target_of(at));
         self.remove_rules(stale.unwrap_or(self.rules.len()));
-        self.add_rules().context("it refuses an ntuple rule")?;
-        let (name, first, last) = (self.nic.name()?, self.first_queue(), self.queues - 1);
-        info!("changed the RSS table of {name}: pass-through traffic has queues {first} to {last}");
-        Ok(())
+        self.add_rules().context("it refuses an ntuple rule")
     }
 
     /// Adds a rule at the weakest free location that wins over `weaker`.

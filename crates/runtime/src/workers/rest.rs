@@ -46,3 +46,43 @@ impl Rest {
 fn polls(receiver: &Receiver) -> bool {
     receiver.socket().wait() == Wait::Poll
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::fd::AsFd;
+    use std::os::unix::net::UnixStream;
+    use std::{fs, thread};
+
+    use twinpath_lab::{Namespace, Veth, require_root, wait_until};
+    use twinpath_xsk::{Interface, SocketOptions, UmemOptions};
+
+    use super::*;
+
+    #[test]
+    fn a_worker_that_was_told_to_busy_poll_still_sleeps_when_idle() -> anyhow::Result<()> {
+        require_root!();
+        let namespace = Namespace::new()?;
+        Veth::new().connect(&namespace, "a", &namespace, "b")?;
+        let (umem, mut free) = UmemOptions::new().create(64)?;
+        let (receiver, _) = namespace
+            .run(|| SocketOptions::new().bind(&umem, &Interface::by_name("a")?, 0, &mut free))?;
+        let mut rest = Rest::new([&receiver].into_iter());
+        receiver.socket().set_wait(Wait::BusyPoll)?;
+        assert_eq!(receiver.socket().wait(), Wait::BusyPoll);
+
+        let (mut bell, event) = UnixStream::pair()?;
+        let stat = fs::canonicalize("/proc/thread-self/stat")?;
+        let watcher = thread::spawn(move || {
+            let sleeps = || fs::read_to_string(&stat).is_ok_and(|stat| stat.contains(") S "));
+            let slept = wait_until(Duration::from_secs(10), sleeps);
+            bell.write_all(&[1]).map(|()| slept)
+        });
+        assert!(
+            rest.wait([&receiver].into_iter(), Some(event.as_fd()), None)?
+                .event
+        );
+        assert!(watcher.join().unwrap()?);
+        Ok(())
+    }
+}
