@@ -197,7 +197,7 @@ impl Shared {
     }
 }
 
-fn run_in_lane(lane: &mut Lane, chain: &user::Chain, packets: &mut [Packet]) -> Vec<Verdict> {
+pub fn run_in_lane(lane: &mut Lane, chain: &user::Chain, packets: &mut [Packet]) -> Vec<Verdict> {
     let buffers = packets.iter_mut().map(|packet| Buffer {
         frame: 0..packet.bytes.len(),
         memory: &mut packet.bytes,

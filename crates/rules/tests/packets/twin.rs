@@ -316,6 +316,20 @@ impl Twin {
         self.agreed(|side| side.sessions.entries(seconds(self.now_ns)).count())
     }
 
+    /// Replaces the chain with what `make` gives for each engine.
+    pub fn set_chain(&mut self, mut make: impl FnMut(&Side) -> Vec<Instance>) {
+        for side in &mut self.sides {
+            side.functions = make(side);
+            side.offline = load(
+                &side.dataplane,
+                side.engine,
+                &self.plan,
+                &side.functions,
+                &side.egress,
+            );
+        }
+    }
+
     /// Replaces the chain with one balancer, as a reload does. Gives the sessions that it ended.
     pub fn reload(&mut self, services: Vec<Service>) -> usize {
         self.plan.chain = vec![Stage::Balancer(services)];
