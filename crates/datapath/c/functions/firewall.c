@@ -261,11 +261,19 @@ tp_inline enum tp_verdict fw_decide(struct tp_ctx *ctx, struct fw_tally *exact, 
 	return exact ? fw_obey_exact(ctx, exact) : fw_default(ctx);
 }
 
+/* Twice in line, it would take half of the verifier's budget on Linux 6.1. */
+TP_COLD(fw_search_apart, fw_search_ranked);
+
+tp_inline u32 fw_search_before(struct tp_ctx *ctx, u32 best)
+{
+	return tp_settings(ctx)->best_ranked < best ? (u32)fw_search_apart(ctx, best) : best;
+}
+
 /* A packet that an earlier rule drops is spared the lookup, and one that hits the later rules. */
 tp_inline enum tp_verdict fw_act_with_state(struct tp_ctx *ctx, struct fw_tally *exact, u32 to_beat)
 {
 	u32 established = tp_settings(ctx)->established;
-	u32 best = fw_search_ranked(ctx, established < to_beat ? established : to_beat);
+	u32 best = fw_search_before(ctx, established < to_beat ? established : to_beat);
 	enum tp_verdict verdict;
 
 	if (established != FW_NO_MATCH && best == established) {
@@ -273,7 +281,7 @@ tp_inline enum tp_verdict fw_act_with_state(struct tp_ctx *ctx, struct fw_tally 
 			fw_count_ranked(ctx, established);
 			return TP_NEXT;
 		}
-		best = fw_search_ranked(ctx, to_beat);
+		best = fw_search_before(ctx, to_beat);
 	}
 	verdict = fw_decide(ctx, exact, to_beat, best);
 	if (verdict == TP_NEXT && tp_settings(ctx)->tracking == FW_OPENS)

@@ -25,6 +25,8 @@ pub struct Tun {
     file: File,
     ifindex: u32,
     routes: Vec<IpNet>,
+    /// The prefixes that have a second route, with its preferred source.
+    sourced: Vec<(IpNet, IpAddr)>,
 }
 
 impl Tun {
@@ -36,31 +38,50 @@ impl Tun {
             file,
             ifindex,
             routes: Vec::new(),
+            sourced: Vec::new(),
         })
     }
 
-    /// Has exactly these prefixes lead to it, or changes nothing.
-    pub fn set_routes(&mut self, prefixes: &[IpNet]) -> Result<()> {
+    /// Has exactly these prefixes lead to it, or changes nothing. What the host sends there is by
+    /// default from the first of `sources` that it has.
+    pub fn set_routes(&mut self, prefixes: &[IpNet], sources: &[IpAddr]) -> Result<()> {
         let netlink = Netlink::open()?;
         let new: Vec<_> = (prefixes.iter().filter(|it| !self.routes.contains(it))).collect();
         let remove = |prefix: &IpNet| {
             // It fails only if somebody else has removed the route.
-            let _ = netlink.request(libc::RTM_DELROUTE, 0, &self.route(*prefix));
+            let _ = netlink.request(libc::RTM_DELROUTE, 0, &self.route(*prefix, None));
         };
         for (done, &&prefix) in new.iter().enumerate() {
             let flags = NLM_F_CREATE | NLM_F_EXCL;
-            if let Err(error) = netlink.request(libc::RTM_NEWROUTE, flags, &self.route(prefix)) {
+            if let Err(error) =
+                netlink.request(libc::RTM_NEWROUTE, flags, &self.route(prefix, None))
+            {
                 new[..done].iter().copied().for_each(remove);
                 return Err(explain(prefix, &error));
             }
         }
+        // Linux deletes a route with its source address, so the source is on a second route, which
+        // goes before the first.
+        for &(prefix, source) in &self.sourced {
+            let _ = netlink.request(libc::RTM_DELROUTE, 0, &self.route(prefix, Some(source)));
+        }
+        let add_sourced = |&prefix: &IpNet| {
+            let mut sources = sources.iter().copied();
+            let source = sources.find(|&source| {
+                let route = self.route(prefix, Some(source));
+                source.is_ipv4() == prefix.addr().is_ipv4()
+                    && (netlink.request(libc::RTM_NEWROUTE, NLM_F_CREATE, &route)).is_ok()
+            });
+            Some((prefix, source?))
+        };
+        let sourced = prefixes.iter().filter_map(add_sourced).collect();
         let stale = self.routes.iter().filter(|it| !prefixes.contains(it));
         stale.for_each(remove);
-        self.routes = prefixes.to_vec();
+        (self.routes, self.sourced) = (prefixes.to_vec(), sourced);
         Ok(())
     }
 
-    fn route(&self, prefix: IpNet) -> Vec<u8> {
+    fn route(&self, prefix: IpNet, source: Option<IpAddr>) -> Vec<u8> {
         let (address_family, destination) = destination(prefix.addr());
         let header = RouteHeader {
             address_family,
@@ -72,13 +93,18 @@ impl Tun {
             ..RouteHeader::default()
         };
         let metric = if prefix.addr().is_ipv6() {
-            IPV6_METRIC
+            IPV6_METRIC - u32::from(source.is_some())
         } else {
             0
         };
         let device = attribute(libc::RTA_OIF, &self.ifindex.to_ne_bytes());
         let metric = attribute(libc::RTA_PRIORITY, &metric.to_ne_bytes());
-        [encode(&header), destination, device, metric].concat()
+        let source = match source {
+            Some(IpAddr::V4(ip)) => attribute(libc::RTA_PREFSRC, &ip.octets()),
+            Some(IpAddr::V6(ip)) => attribute(libc::RTA_PREFSRC, &ip.octets()),
+            None => Vec::new(),
+        };
+        [encode(&header), destination, device, metric, source].concat()
     }
 
     /// Takes a packet that Linux has sent. Never waits.

@@ -74,7 +74,7 @@ impl Upf {
             return Ok(None);
         };
         let mut sockets = Sockets::open(&settings)?;
-        sockets.outlet.serve(&settings.networks)?;
+        sockets.outlet.serve(&settings)?;
         let sides = Sides::find(&settings, &config.interfaces, links);
         let node = node(dataplane, &settings, &sides, Some(lane), Instant::now())?;
         Ok(Some(Self {
@@ -212,9 +212,9 @@ impl Reload {
         if statics_changed {
             statics::check(node, settings, &self.settings)?;
         }
-        sockets.outlet.serve(&self.settings.networks)?;
+        sockets.outlet.serve(&self.settings)?;
         if let Err(error) = swap() {
-            sockets.outlet.serve(&settings.networks)?;
+            sockets.outlet.serve(settings)?;
             return Err(error);
         }
         let old = std::mem::replace(settings, self.settings);

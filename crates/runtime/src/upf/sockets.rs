@@ -12,7 +12,7 @@ use twinpath_upf::n4::Datagram;
 use twinpath_upf::plane::Wire;
 use twinpath_upf::rules::NetworkIndex;
 
-use crate::config::{self, Network};
+use crate::config;
 use crate::host::{Lookup, Tun, Way};
 
 pub(super) const PFCP_PORT: u16 = 8805;
@@ -142,9 +142,10 @@ impl Bound {
 }
 
 impl Outlet {
-    /// Routes the pools of `networks` to the TUN, and opens what their gateways need. After an
+    /// Routes the pools to the TUN, and opens what their gateways need. After an
     /// error the routes are as they were.
-    pub fn serve(&mut self, networks: &[Network]) -> Result<()> {
+    pub fn serve(&mut self, settings: &config::Upf) -> Result<()> {
+        let networks = &settings.networks;
         for domain in networks
             .iter()
             .flat_map(|it| &it.gateways)
@@ -159,7 +160,9 @@ impl Outlet {
             }
         }
         let pools = networks.iter().flat_map(|network| &network.ue_pools);
-        self.tun.set_routes(&pools.copied().collect::<Vec<_>>())
+        // Subscribers can answer only these addresses.
+        self.tun
+            .set_routes(&pools.copied().collect::<Vec<_>>(), &settings.local)
     }
 
     /// A raw socket routes by the address that it is given, whatever the packet's header says.

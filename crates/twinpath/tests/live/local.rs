@@ -1,12 +1,13 @@
 //! Backends on the host itself, and in a container.
 
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::path::Path;
 
 use anyhow::ensure;
+use nix::sys::socket::{setsockopt, sockopt};
 use twinpath_lab::{
-    Link, Namespace, Offload, Process, Signal, Veth, require_program, require_root, scaled,
+    Link, Namespace, Offload, Process, Signal, Veth, require_program, require_root, scaled, skip,
 };
 
 use crate::fixture::*;
@@ -208,6 +209,48 @@ fn port_unreachable_of_the_host_or_a_container_reaches_the_client() -> Result<()
         twinpath.wait_for_count("balancer.icmp_errors_translated", 4)?;
     }
     Ok(())
+}
+
+/// One `send` makes one packet at TC, and Linux cuts it into datagrams afterwards.
+#[test]
+fn segmented_datagrams_are_translated() -> Result<()> {
+    require_root!();
+    let rig = Rig::new(false)?;
+    rig.finish_checksums()?;
+    let _twinpath = Instance::start(&rig.host, &config().backends(&[0]))?;
+    for (service, [backend, _]) in SERVICES.into_iter().zip(BACKENDS) {
+        let server = rig.host.run(|| UdpSocket::bind(backend))?;
+        server.set_read_timeout(Some(scaled(PATIENCE)))?;
+        setsockopt(&server, sockopt::UdpGsoSegment, &1000)?;
+        let client = Udp::connect(&rig.client, service)?;
+        client.send(b"?")?;
+        let answer: Vec<u8> = (0..5000).map(|at| (at % 251) as u8).collect();
+        server.send_to(&answer, server.recv_from(&mut [0])?.1)?;
+        for expected in answer.chunks(1000) {
+            let mut datagram = [0; 2000];
+            let length = client.0.recv(&mut datagram)?;
+            assert_eq!(&datagram[..length], expected);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn replies_leave_through_a_vlan_device() -> Result<()> {
+    require_root!();
+    let net = Network::cabled(Veth::new(), Veth::new())?;
+    let vlan = match net.in0.add_vlan("in0.7", 7) {
+        Ok(vlan) => vlan,
+        Err(error) => skip!("needs the 8021q module: {error:#}"),
+    };
+    add_addresses(&vlan, FRONT, 1)?;
+    add_addresses(&net.client_link.add_vlan("eth0.7", 7)?, FRONT, 2)?;
+    add_routes(&net.client, EVERYWHERE, FRONT, 1)?;
+    add_addresses(&net.out0, BACK, 2)?;
+    add_addresses(&net.out0, BACK, 3)?;
+    let _servers = Servers::start(&net.host)?;
+    let _twinpath = Instance::start(&net.host, &config())?;
+    net.use_services()
 }
 
 #[test]

@@ -170,3 +170,30 @@ fn only_the_kernel_engine_needs_privileges() {
     run("replay -c edge.toml in.pcap -o out.pcap --engine kernel").failed_with(1, &["CAP_BPF"]);
     assert_eq!(folder.records("out.pcap")[0], udp(0, CLIENT, BACKEND, 9));
 }
+
+#[test]
+fn replies_pass_once_the_whole_chain_has_allowed_their_flow() {
+    let folder = Folder::new(
+        r#"
+        dataplane = { max_sessions = 100 }
+        interface = [{ name = "in0", chain = ["firewall", "inner"] }]
+        [function.inner]
+        type = "firewall"
+        default = "drop"
+        rules = ["allow established", "allow udp to any port 53"]
+        "#,
+    );
+    let packets = [
+        udp(0, SERVICE, CLIENT, 9),
+        udp(1, CLIENT, BLOCKED, 9),
+        udp(2, BLOCKED, CLIENT, 9),
+        udp(3, CLIENT, SERVICE, 9),
+        udp(4, SERVICE, CLIENT, 9),
+        udp(200, SERVICE, CLIENT, 9),
+    ];
+    folder.capture(&packets);
+    let replayed = folder.replay("");
+    assert_eq!(replayed.packets, packets[3..5]);
+    let tracked = json!({"inner.connections_tracked": 1});
+    assert_eq!(replayed.report["events"], tracked);
+}

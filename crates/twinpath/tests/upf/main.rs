@@ -53,6 +53,7 @@ fn scenario(module: &str, function: &str) -> Result<()> {
     require_program!("tshark");
     require_program!("ip");
     require_program!("ethtool");
+    require_program!("ping");
     if !have_scapy() {
         return Ok(());
     }
@@ -121,6 +122,10 @@ scenarios! {
         subscribers_reach_only_what_is_local,
         only_listed_peers_speak_pfcp,
         no_session_takes_an_address_of_the_host,
+    }
+    edge {
+        subscribers_reach_the_host_and_its_containers,
+        the_host_and_its_containers_reach_subscribers,
     }
     networks {
         n3_and_n6_share_an_interface,

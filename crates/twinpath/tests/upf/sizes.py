@@ -61,12 +61,12 @@ def attach_handset(gnb, teid):
     threading.Thread(target=relay, daemon=True).start()
 
 
-def transfer(address):
+def transfer(address, server_in="dn", client_in="ue"):
     """Sends data each way between Linux's own TCPs. Returns the MSS that each end settled on."""
     data = random.Random(1).randbytes(300_000)
-    with inside("dn"):
+    with inside(server_in):
         listener = socket.create_server((address, 0), family=family(address))
-    with inside("ue"):
+    with inside(client_in):
         client = socket.create_connection(listener.getsockname()[:2], PATIENCE)
     server, _ = listener.accept()
     server.settimeout(PATIENCE)
