@@ -228,6 +228,7 @@ impl Ip {
         let no_operations = vec![1; 4 * self.extras.len()];
         let mut header = Ipv4Header {
             dscp: (self.traffic_class >> 2).try_into().unwrap(),
+            ecn: (self.traffic_class & 3).try_into().unwrap(),
             total_len: (20 + no_operations.len() + self.payload.len()) as u16,
             dont_fragment: self.dont_fragment,
             time_to_live: self.ttl,
@@ -267,6 +268,7 @@ impl Ip {
             prepend(number, header);
         }
         let header = Ipv6Header {
+            traffic_class: self.traffic_class,
             payload_length: rest.len() as u16,
             next_header: next.into(),
             hop_limit: self.ttl,

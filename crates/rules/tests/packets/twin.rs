@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
+use std::ops::RangeInclusive;
 
 use twinpath_datapath::egress::{self, Neighbours, Port};
 use twinpath_datapath::{
     Dataplane, Engine, Flow, Instance, MacswapAction, Memory, Offline, Packet, PortOptions, Table,
     Verdict, seconds,
 };
-use twinpath_rules::balancer::{Balancer, Timeouts};
+use twinpath_rules::balancer::{Balancer, SOURCE_PORTS, Standing, Timeouts};
 use twinpath_rules::firewall;
 use twinpath_rules::rule::{Action, Rule};
-use twinpath_rules::service::Service;
+use twinpath_rules::service::{Backend, Service};
 
 use crate::frames::Ip;
 use crate::network;
@@ -34,6 +35,7 @@ pub enum Stage {
 pub struct Plan {
     pub chain: Vec<Stage>,
     pub max_sessions: u32,
+    pub source_ports: RangeInclusive<u16>,
     /// Gives the chain the routes of [`network`], after this change to the port that it runs on.
     pub routes: Option<fn(&mut Port)>,
     pub veth: bool,
@@ -45,6 +47,7 @@ impl Plan {
         Self {
             chain: chain.into(),
             max_sessions: 4096,
+            source_ports: SOURCE_PORTS,
             routes: None,
             veth: false,
         }
@@ -100,8 +103,9 @@ pub struct Side {
 
 fn compile(
     dataplane: &Dataplane,
-    chain: &[Stage],
+    plan: &Plan,
     sessions: &Table,
+    old: &[Balancer],
 ) -> (Vec<Instance>, Vec<Balancer>) {
     let mut balancers = Vec::new();
     let instance = |stage: &Stage| match stage {
@@ -119,7 +123,10 @@ fn compile(
                 true => sessions.clone(),
                 false => dataplane.session_table(sessions.capacity() as u32).unwrap(),
             };
-            let balancer = Balancer::compile(dataplane, services, TIMEOUTS, sessions).unwrap();
+            let (ports, old) = (plan.source_ports.clone(), old.get(balancers.len()));
+            let balancer =
+                Balancer::compile_after(dataplane, services, TIMEOUTS, ports, sessions, old)
+                    .unwrap();
             let instance = balancer.instance().clone();
             balancers.push(balancer);
             instance
@@ -127,7 +134,7 @@ fn compile(
         Stage::Router => Instance::router(dataplane).unwrap(),
         Stage::Macswap(action) => Instance::macswap(dataplane, *action).unwrap(),
     };
-    (chain.iter().map(instance).collect(), balancers)
+    (plan.chain.iter().map(instance).collect(), balancers)
 }
 
 fn load(
@@ -158,7 +165,7 @@ impl Side {
             .map(|adjust| network::routed(&dataplane, adjust))
             .unzip();
         let egress = egress.unwrap_or_else(|| egress::offline(&dataplane).unwrap());
-        let (functions, balancers) = compile(&dataplane, &plan.chain, &sessions);
+        let (functions, balancers) = compile(&dataplane, plan, &sessions, &[]);
         let offline = load(&dataplane, engine, plan, &functions, &egress);
         Self {
             engine,
@@ -330,12 +337,23 @@ impl Twin {
         }
     }
 
+    /// Gives the first balancer's backends these standings. Gives the flows that moved.
+    pub fn steer(&self, standing: impl Fn(&Backend) -> Standing) -> usize {
+        self.agreed(|side| {
+            let balancer = &side.balancers[0];
+            match balancer.steer(|_, backend| standing(backend)).must_move {
+                true => balancer.move_flows(seconds(self.now_ns)),
+                false => 0,
+            }
+        })
+    }
+
     /// Replaces the chain with one balancer, as a reload does. Gives the sessions that it ended.
     pub fn reload(&mut self, services: Vec<Service>) -> usize {
         self.plan.chain = vec![Stage::Balancer(services)];
         for side in &mut self.sides {
             (side.functions, side.balancers) =
-                compile(&side.dataplane, &self.plan.chain, &side.sessions);
+                compile(&side.dataplane, &self.plan, &side.sessions, &side.balancers);
             side.offline = load(
                 &side.dataplane,
                 side.engine,
