@@ -5,7 +5,7 @@ use std::process::Command;
 use std::{env, fs, thread};
 
 /// Every stage of a chain: its name, its source, and whether it is a BPF program of its own.
-const STAGES: [(&str, &str, bool); 9] = [
+const STAGES: &[(&str, &str, bool)] = &[
     ("ingress", "core/ingress.c", false),
     ("egress", "core/egress.c", true),
     ("nothing", "core/nothing.c", true),
@@ -15,6 +15,8 @@ const STAGES: [(&str, &str, bool); 9] = [
     ("nat", "functions/nat.c", true),
     ("router", "functions/router.c", true),
     ("upf", "functions/upf.c", true),
+    // Only for `bench functions`, which times it beside the same file built outside.
+    ("limiter", "../../../examples/rate-limiter/limiter.c", true),
 ];
 
 /// The stages that have an `outbound` step, and so a program for TC.
@@ -22,6 +24,7 @@ const OUTBOUND: [&str; 2] = ["balancer", "firewall"];
 
 fn main() {
     println!("cargo::rerun-if-changed=c");
+    println!("cargo::rerun-if-changed=../../examples/rate-limiter/limiter.c");
     println!("cargo::rerun-if-env-changed=CLANG");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
 
@@ -35,6 +38,9 @@ fn main() {
     let mut handover = bpf(&out, "handover", "engines/xdp.c");
     handover.arg("-DTP_SOURCE=\"../core/handover.c\"");
     jobs.push(handover);
+    let mut outside = bpf(&out, "outside", "engines/xdp.c");
+    outside.arg("-DTP_SOURCE=\"../outside/host.c\"");
+    jobs.push(outside);
     let mut objects = Vec::new();
     let mut native = |name: &str, source: &str| {
         objects.push(out.join(format!("{name}.o")));
@@ -42,7 +48,7 @@ fn main() {
     };
     jobs.push(native("chain", "engines/chain.c"));
     jobs.push(native("control", "engines/control.c"));
-    for (name, source, is_program) in STAGES {
+    for (name, source, is_program) in STAGES.iter().copied() {
         let mut builds = vec![native(name, "engines/native.c")];
         builds.extend(is_program.then(|| bpf(&out, name, "engines/xdp.c")));
         if OUTBOUND.contains(&name) {
@@ -67,6 +73,7 @@ fn main() {
     }
     generate_layout(&out);
     generate_entry(&out);
+    generate_abi(&out);
 }
 
 fn var(name: &str) -> String {
@@ -204,5 +211,17 @@ fn generate_entry(out: &Path) {
         .generate()
         .expect("entry.h compiles")
         .write_to_file(out.join("entry.rs"))
+        .expect("OUT_DIR is writable");
+}
+
+/// The structs that a function built outside is called with.
+fn generate_abi(out: &Path) {
+    bindings()
+        .header("c/outside/abi.h")
+        .allowlist_file(r".*abi\.h")
+        .allowlist_recursively(false)
+        .generate()
+        .expect("abi.h compiles")
+        .write_to_file(out.join("abi.rs"))
         .expect("OUT_DIR is writable");
 }

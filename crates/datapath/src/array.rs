@@ -36,6 +36,43 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
+    fn new(memory: Memory, element_size: usize, len: usize) -> Result<Self> {
+        let what = || format!("allocate a table of {} MiB", (len * element_size) >> 20);
+        let len = u32::try_from(len.max(1)).map_err(|_| Error::System {
+            what: what(),
+            cause: std::io::Error::from_raw_os_error(libc::E2BIG),
+        })?;
+        let shape = MapShape {
+            kind: bpf::BPF_MAP_TYPE_ARRAY,
+            value_size: element_size as u32,
+            entries: len,
+            flags: bpf::BPF_F_MMAPABLE,
+            ..MapShape::default()
+        };
+        let map = match memory {
+            Memory::Shared => Some(create_map(c"tp_array", &shape, what)?),
+            Memory::Private => None,
+        };
+        let (flags, fd) = match &map {
+            Some(map) => (libc::MAP_SHARED, map.as_raw_fd()),
+            None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1),
+        };
+        let (bytes, access) = (
+            len as usize * element_size,
+            libc::PROT_READ | libc::PROT_WRITE,
+        );
+        // SAFETY: a new mapping, at an address of the kernel's choice.
+        let base = unsafe { libc::mmap(ptr::null_mut(), bytes, access, flags, fd, 0) };
+        let base = NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED);
+        let base = base.ok_or_else(|| Error::last(what()))?;
+        Ok(Self {
+            base,
+            len,
+            element_size,
+            map,
+        })
+    }
+
     fn bytes(&self) -> usize {
         self.len as usize * self.element_size
     }
@@ -58,40 +95,7 @@ impl<T: Pod> ArrayMut<T> {
     /// Makes `len` elements of zeroes, or one if `len` is 0, as BPF has no empty array.
     pub(crate) fn new(memory: Memory, len: usize) -> Result<Self> {
         const { assert!(size_of::<T>() > 0 && size_of::<T>() % 8 == 0) };
-        let what = || format!("allocate a table of {} MiB", (len * size_of::<T>()) >> 20);
-        let len = u32::try_from(len.max(1)).map_err(|_| Error::System {
-            what: what(),
-            cause: std::io::Error::from_raw_os_error(libc::E2BIG),
-        })?;
-        let shape = MapShape {
-            kind: bpf::BPF_MAP_TYPE_ARRAY,
-            value_size: size_of::<T>() as u32,
-            entries: len,
-            flags: bpf::BPF_F_MMAPABLE,
-            ..MapShape::default()
-        };
-        let map = match memory {
-            Memory::Shared => Some(create_map(c"tp_array", &shape, what)?),
-            Memory::Private => None,
-        };
-        let (flags, fd) = match &map {
-            Some(map) => (libc::MAP_SHARED, map.as_raw_fd()),
-            None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1),
-        };
-        let (bytes, access) = (
-            len as usize * size_of::<T>(),
-            libc::PROT_READ | libc::PROT_WRITE,
-        );
-        // SAFETY: a new mapping, at an address of the kernel's choice.
-        let base = unsafe { libc::mmap(ptr::null_mut(), bytes, access, flags, fd, 0) };
-        let base = NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED);
-        let base = base.ok_or_else(|| Error::last(what()))?;
-        let mapping = Mapping {
-            base,
-            len,
-            element_size: size_of::<T>(),
-            map,
-        };
+        let mapping = Mapping::new(memory, size_of::<T>(), len)?;
         Ok(Self {
             mapping,
             element: PhantomData,
@@ -127,6 +131,12 @@ impl<T: Pod> DerefMut for ArrayMut<T> {
 pub struct Array(Arc<Mapping>);
 
 impl Array {
+    /// For elements whose type is known only at run time.
+    pub(crate) fn zeroed(memory: Memory, element_size: usize, len: usize) -> Result<Self> {
+        assert!(element_size > 0 && element_size % 8 == 0);
+        Ok(Self(Arc::new(Mapping::new(memory, element_size, len)?)))
+    }
+
     /// The number of elements, which is at least 1.
     pub fn count(&self) -> usize {
         self.0.len as usize

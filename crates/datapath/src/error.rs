@@ -23,10 +23,21 @@ pub enum Error {
         /// The end of the loader's and the verifier's messages.
         log: String,
     },
+    /// The verifier found fault with a function that was built outside.
+    #[error("the kernel's verifier refused `{function}`\n{explanation}")]
+    Unverified {
+        /// The function.
+        function: &'static str,
+        /// The line of its source, the verifier's words, and the likely cause.
+        explanation: String,
+    },
+    /// Such a function's file cannot be used.
+    #[error(transparent)]
+    Outside(#[from] crate::outside::Mistake),
 }
 
 /// The result of setting the data path up.
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     /// The failure that the last system call left in `errno`.
@@ -42,7 +53,7 @@ impl Error {
     pub fn errno(&self) -> Option<i32> {
         match self {
             Self::System { cause, .. } => cause.raw_os_error(),
-            Self::Refused { .. } => None,
+            _ => None,
         }
     }
 }

@@ -60,6 +60,7 @@ pub static NAT: Function = function!("nat", tp_function_nat);
 pub static UPF: Function = function!("upf", tp_function_upf);
 static MACSWAP: Function = function!("macswap", tp_function_macswap);
 static ROUTER: Function = function!("router", tp_function_router);
+pub(crate) static LIMITER: Function = function!("limiter", tp_function_limiter);
 pub(crate) static EGRESS: Function = function!("egress", tp_function_egress);
 pub(crate) static NOTHING: Function = function!("nothing", tp_function_nothing);
 pub(crate) static INGRESS: Function = function!("ingress", tp_function_ingress, &[]);
@@ -176,7 +177,6 @@ impl Instance {
     }
 
     /// An instance of a function that was made at run time. `arrays` follow its counters.
-    #[allow(dead_code)]
     pub(crate) fn made(
         dataplane: &Dataplane,
         made: Arc<Made>,

@@ -15,9 +15,9 @@ mod flow;
 mod function;
 mod grace;
 pub mod kernel;
-#[allow(dead_code)]
 mod made;
 mod offline;
+pub mod outside;
 mod punt;
 pub mod rust;
 mod sampler;

@@ -2,6 +2,7 @@
 
 use std::mem::{MaybeUninit, offset_of};
 use std::net::IpAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::Zeroable;
 
@@ -179,6 +180,16 @@ impl Table {
             layout::TP_FULL => Inserted::Full,
             _ => Inserted::Contended,
         }
+    }
+
+    /// Sets a plain record's expiry, and gives its value in place. `None` if it has changed since.
+    pub(crate) fn renew(&self, entry: &Entry, expiry: u32) -> Option<&[AtomicU64]> {
+        const WORDS: usize = size_of::<tp_record>() / 8;
+        let record = &self.arrays[2].words()[entry.0.hit.index as usize * WORDS..][..WORDS];
+        let old = entry.0.hit.record.control;
+        let new = old & !u64::from(layout::TP_FOREVER) | u64::from(expiry);
+        let renewed = record[0].compare_exchange(old, new, Ordering::SeqCst, Ordering::SeqCst);
+        renewed.is_ok().then(|| &record[WORDS - 2..])
     }
 
     /// Removes a record. False if it has gone already.

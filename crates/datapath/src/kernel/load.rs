@@ -4,12 +4,12 @@ use std::cell::RefCell;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Once;
 
-use super::back_edges;
+use super::{back_edges, splice};
 use libbpf_rs::{AsRawLibbpf, ObjectBuilder, PrintLevel, libbpf_sys as bpf};
 
 use crate::error::check;
 use crate::layout::tp_stage;
-use crate::{Dataplane, Error, Instance, Result, Verdict};
+use crate::{Dataplane, Error, Instance, Result, Verdict, outside};
 
 /// How much of the verifier's log an error shows.
 const LOG_LINES: usize = 30;
@@ -25,6 +25,19 @@ pub(super) fn catch_messages() {
         let keep = |_, message: String| MESSAGES.with_borrow_mut(|all| all.push_str(&message));
         libbpf_rs::set_print(Some((PrintLevel::Warn, keep)));
     });
+}
+
+/// Runs calls of libbpf. A failure comes with the end of what libbpf said meanwhile.
+pub(crate) fn with_messages<T>(
+    calls: impl FnOnce() -> libbpf_rs::Result<T>,
+) -> std::result::Result<T, String> {
+    catch_messages();
+    MESSAGES.take();
+    calls().map_err(|error| {
+        let log = format!("{}{error:#}", MESSAGES.take());
+        let lines: Vec<_> = log.lines().collect();
+        lines[lines.len().saturating_sub(LOG_LINES)..].join("\n")
+    })
 }
 
 /// A loaded BPF program.
@@ -46,8 +59,6 @@ impl Program {
         constants: &[(&str, &[u8])],
         maps: &[(&str, BorrowedFd<'_>)],
     ) -> Result<Self> {
-        catch_messages();
-        MESSAGES.take();
         let load = || {
             let mut object = ObjectBuilder::default().open_memory(object)?;
             for mut program in object.progs_mut() {
@@ -68,20 +79,27 @@ impl Program {
             if prepared < 0 {
                 return Err(libbpf_rs::Error::from_raw_os_error(-prepared));
             }
+            let is_outside = object
+                .maps()
+                .any(|map| map.name() == outside::STAGE_SECTION);
             for program in object.progs().filter(|program| program.autoload()) {
+                if is_outside {
+                    let (object, program) = (object.as_libbpf_object(), program.as_libbpf_object());
+                    // SAFETY: the object has just been prepared.
+                    return Ok(unsafe { splice::load(object, program) }?);
+                }
                 // SAFETY: the object has just been prepared.
                 unsafe { back_edges::pad(program.as_libbpf_object()) }?;
             }
             let object = object.load()?;
             let program = object.progs().find(|program| program.name() == entry);
             let program = program.expect("the object has the entry that its loader names");
-            Ok(Self(program.as_fd().try_clone_to_owned()?))
+            Ok(Ok(program.as_fd().try_clone_to_owned()?))
         };
-        load().map_err(|error: libbpf_rs::Error| {
-            let log = format!("{}{error:#}", MESSAGES.take());
-            let lines: Vec<_> = log.lines().collect();
-            let log = lines[lines.len().saturating_sub(LOG_LINES)..].join("\n");
-            Error::Refused { function, log }
+        let verified = with_messages(load).map_err(|log| Error::Refused { function, log })?;
+        verified.map(Self).map_err(|explanation| Error::Unverified {
+            function,
+            explanation,
         })
     }
 
@@ -166,9 +184,16 @@ pub(super) fn stage_of(
             .map(|map| ("tp_headroom", map.as_fd())),
     );
     maps.extend(more_maps);
+    maps.push(("tp_outside_counters", instance.arrays[0].1.fd()));
+    let outside_stage = outside::stage_words(stage);
     let constants = [
+        (outside::STAGE_SECTION, bytemuck::bytes_of(&outside_stage)),
         (".rodata.stage", bytemuck::bytes_of(stage)),
         (".rodata.settings", bytemuck::cast_slice(&instance.settings)),
     ];
-    Program::load(instance.function.name, object, entry, &constants, &maps)
+    let name = instance
+        .made
+        .as_ref()
+        .map_or(instance.function.name, |made| made.name);
+    Program::load(name, object, entry, &constants, &maps)
 }

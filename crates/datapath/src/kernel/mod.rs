@@ -7,6 +7,8 @@ pub(crate) mod headroom;
 mod load;
 mod outbound;
 mod port;
+mod refusal;
+mod splice;
 pub(crate) mod syscall;
 mod tc;
 
@@ -17,6 +19,7 @@ use libbpf_rs::libbpf_sys as bpf;
 
 pub use attach::{Reinjector, XdpFeatures, XdpLink, XdpMode};
 pub use load::Program;
+pub(crate) use load::with_messages;
 pub use outbound::Outbound;
 pub use port::{Dispatch, MAX_QUEUES, Port, Progress, QUEUE_FRAMES, Selector, Takeovers};
 pub use syscall::wait_for_programs;

@@ -41,6 +41,7 @@
 #include "platform/native.h"
 #endif
 
+#include "address.h"
 #include "hash.h"
 #include "wire.h"
 
@@ -60,7 +61,7 @@ struct tp_steps {
 	/* Optional: whether the settings leave a round any work. Asked once a batch. */
 	bool (*needs_round)(struct tp_ctx *ctx, u32 round);
 	enum tp_verdict (*act)(struct tp_ctx *ctx);
-	/* Optional. Sees what Linux sends out of a port whose chain names the function, in the
+	/* Built-in functions only. Sees what Linux sends out of a port whose chain names the function, in the
 	 * kernel whatever the placement, with the chain in reverse and without `find`. That includes
 	 * what the chain left to Linux to forward. The frame may end after the headers, may stand
 	 * for many segments, and cannot change its size. Gives TP_NEXT or TP_DROP. */
@@ -69,13 +70,19 @@ struct tp_steps {
 
 #define TP_FUNCTION(...) static const struct tp_steps tp_steps = { __VA_ARGS__ }
 
+/* For a function built outside: the settings where the configuration is silent, and their bounds. */
+#define TP_DEFAULTS(...) _Static_assert(1, "")
+#define TP_RANGE(field, least, most) _Static_assert(1, "")
+
+#define TP_SCRATCH_BYTES (TP_SCRATCH_WORDS * 8)
+
 /* tp_scratch(ctx) gives room for one packet's `type`. It starts with anything in it. */
 #define TP_SCRATCH(type)                               \
 	tp_inline type *tp_scratch(struct tp_ctx *ctx) \
 	{                                              \
 		return (type *)ctx->packet->scratch;   \
 	}                                              \
-	_Static_assert(sizeof(type) <= TP_SCRATCH_WORDS * 8, "the scratch is too large")
+	_Static_assert(sizeof(type) <= TP_SCRATCH_BYTES, "the scratch is too large")
 
 /* Names counters for `status`: TP_COUNTERS([0] = TP_DROPS("too_fast"), [1] = TP_COUNTS("seen")). */
 #ifdef __bpf__

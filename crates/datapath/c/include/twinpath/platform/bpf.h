@@ -77,6 +77,9 @@ struct tp_ctx {
 	}                                                                    \
 	_Static_assert(sizeof(type) % 8 == 0, "settings are whole words")
 
+#ifdef TP_OUTSIDE
+#include "context.h"
+#else
 /* Weak, so that the compiler assumes no more of the result than the verifier does. */
 #define TP_COLD(name, body)                                                          \
 	__attribute__((noinline, weak)) int name##_global(TP_CONTEXT *md, u64 value) \
@@ -106,6 +109,7 @@ tp_inline const volatile struct tp_stage *tp_stage(struct tp_ctx *ctx)
 {
 	return &tp_stage_data;
 }
+#endif
 
 tp_inline u32 tp_owner(struct tp_ctx *ctx)
 {
