@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use twinpath_rules::rule::UDP;
+use twinpath_rules::rule::{TCP, UDP};
 
 use crate::config::Config;
 use crate::functions::{Functions, Kind};
@@ -61,6 +61,19 @@ impl Classes {
                     } else {
                         pass(address, service.protocol.number(), port..=port);
                     }
+                }
+            }
+            if let Kind::Nat(nat) = &function.kind {
+                let settings = nat.settings();
+                for ports in crate::nat::ranges(&settings.shared_ports()) {
+                    for &address in &settings.addresses {
+                        pass(address.into(), TCP, ports.clone());
+                        pass(address.into(), UDP, ports.clone());
+                    }
+                }
+                for forward in &settings.forwards {
+                    let (address, port) = (*forward.outside.ip(), forward.outside.port());
+                    pass(address.into(), forward.protocol, port..=port);
                 }
             }
             if let (Kind::Upf, Some(upf)) = (&function.kind, &config.upf) {

@@ -1,5 +1,6 @@
 //! The configured function instances, compiled.
 
+mod nat;
 mod rust;
 mod tracking;
 
@@ -24,6 +25,7 @@ pub(crate) enum Kind {
         digest: u64,
     },
     Balancer(Balancer),
+    Nat(Box<twinpath_rules::nat::Nat>),
     Router,
     Macswap,
     /// Its tables and sessions outlive a reload, and are kept elsewhere.
@@ -74,6 +76,7 @@ impl Functions {
                     config.dataplane.max_sessions,
                     old_kind,
                 )?,
+                config::Function::Nat(it) => nat::compile(dataplane, it, config, old_kind)?,
                 config::Function::Router => Function {
                     instance: Instance::router(dataplane)?,
                     kind: Kind::Router,
@@ -220,6 +223,11 @@ pub fn check(mut config: Config) -> Result<Vec<String>> {
                     count(services.len(), "service")
                 ))
             }
+            Kind::Nat(nat) => Some(format!(
+                "{name}: a pool of {}, {}",
+                nat.settings().addresses.len(),
+                count(nat.settings().forwards.len(), "forward")
+            )),
             Kind::Rust(_) => Some(format!("{name}: in Rust, and so in the user engine only")),
             Kind::Router | Kind::Macswap | Kind::Upf => None,
         });

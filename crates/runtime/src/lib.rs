@@ -10,6 +10,7 @@ mod functions;
 mod host;
 mod instance;
 mod mix;
+pub mod nat;
 pub mod pcap;
 mod ports;
 pub mod replay;

@@ -87,6 +87,9 @@ pub fn replay(mut config: Config, options: Options<'_>) -> Result<Report> {
     }
     let reading = || format!("cannot read {}", options.input.display());
     let mut reader = pcap::Reader::open(options.input).with_context(reading)?;
+    // Packets arrive at the first port, and some functions go by the interface.
+    let interfaces = &mut config.interfaces;
+    interfaces.sort_by_key(|it| Some(it.name.as_str()) != options.interface);
     config.functions.retain(|name, _| chain.contains(name));
     let dataplane = Dataplane::offline(options.engine)?;
     let settings = config

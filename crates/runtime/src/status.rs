@@ -12,6 +12,7 @@ use twinpath_rules::firewall::Firewall;
 use twinpath_rules::set::Origins;
 
 use crate::functions::{Functions, Kind};
+use crate::nat::NatStatus;
 use crate::upf::UpfStatus;
 
 /// Counts by name.
@@ -134,6 +135,9 @@ pub struct Details {
     pub connections: Option<ConnectionsStatus>,
     /// By instance.
     pub balancers: BTreeMap<String, BalancerStatus>,
+    /// By instance.
+    #[serde(default)]
+    pub nats: BTreeMap<String, NatStatus>,
     /// There if a chain has `upf`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub upf: Option<UpfStatus>,
@@ -283,6 +287,9 @@ impl Details {
                     details
                         .balancers
                         .insert(name.clone(), BalancerStatus::of(balancer, now));
+                }
+                Kind::Nat(nat) => {
+                    details.nats.insert(name.clone(), NatStatus::of(nat, now));
                 }
                 Kind::Rust(rust) => rust.count(name, &mut details),
                 Kind::Router | Kind::Macswap | Kind::Upf => {}

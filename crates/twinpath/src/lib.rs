@@ -112,7 +112,9 @@ fn execute(command: Command) -> Result<()> {
             twinpath_runtime::run(config, &file.config)?;
         }
         Command::Check { file } => {
-            let functions = twinpath_runtime::check(load(&file.config)?)?;
+            let config = load(&file.config)?;
+            config.doubts().iter().for_each(complain);
+            let functions = twinpath_runtime::check(config)?;
             writeln!(out, "{} is valid", file.config.display())?;
             functions
                 .iter()

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use twinpath_bench::table::{Table, grouped};
+use twinpath_runtime::nat::NatStatus;
 use twinpath_runtime::replay::Report;
 use twinpath_runtime::status::{Counts, Details, Placed, Status};
 use twinpath_runtime::upf::UpfStatus;
@@ -131,6 +132,9 @@ fn details(out: &mut impl Write, details: &Details) -> io::Result<()> {
             "\nfirewalls: connections {live} of {most}, evicted {evicted}"
         )?;
     }
+    for (name, status) in &details.nats {
+        nat(out, name, status)?;
+    }
     for (name, balancer) in &details.balancers {
         let [sessions, most, evicted] = [
             balancer.sessions,
@@ -183,4 +187,33 @@ fn upf(out: &mut impl Write, upf: &UpfStatus) -> io::Result<()> {
     counts(out, "upf event", &upf.counts)?;
     let mut refusal = upf.last_refusal.iter();
     refusal.try_for_each(|text| writeln!(out, "\nlast refused: {text}"))
+}
+
+fn nat(out: &mut impl Write, name: &str, nat: &NatStatus) -> io::Result<()> {
+    /// Of a large pool, the fullest.
+    const ADDRESSES: usize = 16;
+    let [sessions, most, mappings] =
+        [nat.sessions, nat.max_sessions as u64, nat.mappings].map(grouped);
+    writeln!(
+        out,
+        "\n{name}: sessions {sessions} of {most}, mappings {mappings}"
+    )?;
+    let mut addresses = Vec::from_iter(&nat.addresses);
+    addresses.sort_by_key(|it| std::cmp::Reverse(it.tcp.max(it.udp)));
+    let mut table = Table::new(["address", ">ports", ">tcp", ">udp", ">icmp", ""]);
+    for it in addresses.iter().take(ADDRESSES) {
+        let [ports, tcp, udp, icmp] = [it.ports.into(), it.tcp, it.udp, it.icmp].map(grouped);
+        let shared = if it.shared {
+            "shared with the host"
+        } else {
+            ""
+        };
+        table.row([&it.address, &ports, &tcp, &udp, &icmp, &shared]);
+    }
+    write!(out, "{table}")?;
+    if let Some(host) = nat.hosts.first() {
+        let (address, mappings) = (host.address, grouped(host.mappings));
+        writeln!(out, "  {address} has the most mappings: {mappings}")?;
+    }
+    Ok(())
 }

@@ -6,8 +6,6 @@ use twinpath_rules::rule::Action;
 use super::walk::Walker;
 use super::{Config, Firewall, Function, Interface, UPF};
 
-const NAT: &str = "nat";
-
 pub(super) fn check(walker: &mut Walker, config: &Config) {
     for (name, function) in &config.functions {
         let Function::Firewall(firewall) = function else {
@@ -55,8 +53,9 @@ fn misses_flows(
     let is_firewall = |name: &String| matches!(kind(name), Some(Function::Firewall(_)));
     let port = quote(&there.name);
     if !there.chain.iter().any(is_firewall) {
-        let forwards =
-            |it: &String| it == NAT || it == UPF || matches!(kind(it), Some(Function::Router));
+        let forwards = |it: &String| {
+            it == UPF || matches!(kind(it), Some(Function::Router | Function::Nat(_)))
+        };
         return there.chain.iter().any(forwards).then(|| {
             (
                 format!(
@@ -67,7 +66,7 @@ fn misses_flows(
         });
     }
     let place = |chain: &[String], name: &String| chain.iter().position(|it| it == name);
-    let translates = |it: &&String| *it == NAT || *it == UPF;
+    let translates = |it: &&String| *it == UPF || matches!(kind(it), Some(Function::Nat(_)));
     let mut translators = here.chain.iter().filter(translates);
     translators.find_map(|translator| {
         let (before, after) = there.chain.split_at(place(&there.chain, translator)?);

@@ -10,14 +10,17 @@ use twinpath_rules::rule::Action;
 use super::balancer::{self, Totals};
 use super::choice::Choices;
 use super::files::Disk;
-use super::rust;
 use super::walk::{Item, Table, Walker};
 use super::{Firewall, Function, MAX_CHAIN_LEN, Macswap, MacswapAction, UPF, check_name};
+use super::{nat, rust};
+
+const NAT: &str = "nat";
 
 #[derive(Clone, Copy)]
 enum Kind {
     Firewall,
     Balancer,
+    Nat,
     Router,
     Macswap,
     Upf,
@@ -29,11 +32,12 @@ const KINDS: Choices<Kind> = Choices {
     words: &[
         ("firewall", Kind::Firewall),
         ("balancer", Kind::Balancer),
+        (NAT, Kind::Nat),
         ("router", Kind::Router),
         ("macswap", Kind::Macswap),
         (UPF, Kind::Upf),
     ],
-    unavailable: &["nat"],
+    unavailable: &[],
 };
 
 const ACTIONS: Choices<Action> = Choices {
@@ -63,8 +67,10 @@ impl Functions {
         for &(name, kind) in KINDS.words {
             let section = root.get(name);
             let table = section.and_then(|item| walker.open_table(item));
-            let function = functions.function(walker, kind, &table.unwrap_or_default());
-            functions.insert(name, Some(function), section);
+            // NAT has keys that are required.
+            let table = table.or((name != NAT).then(Table::default));
+            let function = table.map(|table| functions.function(walker, kind, &table));
+            functions.insert(name, function, section);
         }
         let named = root
             .get("function")
@@ -74,7 +80,7 @@ impl Functions {
             if let Err(error) = check_name(name) {
                 let error = walker.document.locate(section.key_span(), error);
                 walker.report.add(error);
-            } else if functions.instances.contains_key(name) || KINDS.unavailable.contains(&name) {
+            } else if functions.instances.contains_key(name) {
                 walker.error(
                     section.key_span(),
                     format!("`{name}` is the name of a built-in function"),
@@ -127,6 +133,7 @@ impl Functions {
         match kind {
             Kind::Firewall => Function::Firewall(firewall(walker, table)),
             Kind::Balancer => Function::Balancer(balancer::read(walker, table, &mut self.totals)),
+            Kind::Nat => Function::Nat(nat::read(walker, table)),
             Kind::Router => {
                 walker.check_keys(table, &[]);
                 Function::Router
@@ -160,6 +167,10 @@ impl Functions {
                     let help = "add one, with at least `n3 = \"192.0.2.1\"`";
                     walker.error(item.span(), "`upf` needs a section `[upf]`", help);
                 }
+                if name == NAT && instance.section.is_none() && !instance.used {
+                    let help = "add one, with at least `inside` and `addresses`";
+                    walker.error(item.span(), "`nat` needs a section `[nat]`", help);
+                }
                 instance.used = true;
                 chain.push(name.to_owned());
             } else {
@@ -172,13 +183,9 @@ impl Functions {
     fn unknown(&self, walker: &mut Walker, item: Item, name: &str) {
         let known: Vec<_> = self.instances.keys().map(String::as_str).collect();
         let help = suggest(name, &known);
-        if KINDS.unavailable.contains(&name) {
-            walker.unavailable(item.span(), name, help);
-        } else {
-            let message = format!("there is no function {}", quote(name));
-            let help = format!("{help}; a `[function.NAME]` section defines another");
-            walker.error(item.span(), message, help);
-        }
+        let message = format!("there is no function {}", quote(name));
+        let help = format!("{help}; a `[function.NAME]` section defines another");
+        walker.error(item.span(), message, help);
     }
 
     pub fn into_used(self, walker: &mut Walker) -> BTreeMap<String, Function> {

@@ -5,9 +5,11 @@
 
 mod balancer;
 mod choice;
+mod doubts;
 mod established;
 mod files;
 mod functions;
+mod nat;
 mod restart;
 pub mod rust;
 mod settings;
@@ -147,6 +149,8 @@ pub enum Function {
     Firewall(Firewall),
     /// Spreads connections over backends.
     Balancer(Balancer),
+    /// Hides inside hosts behind a pool of addresses.
+    Nat(twinpath_rules::nat::Settings),
     /// Forwards by Linux's routes.
     Router,
     /// Swaps the Ethernet addresses.

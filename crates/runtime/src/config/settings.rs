@@ -11,7 +11,7 @@ use super::choice::Choices;
 use super::functions::Functions;
 use super::walk::{Item, Table, Walker};
 use super::{Config, Dataplane, Interface, MAX_INTERFACES, Placement, PolicyRules, Sockets, Wait};
-use super::{Steering, UPF, upf};
+use super::{Steering, UPF, nat, upf};
 
 const MAX_NAME_LEN: usize = 32;
 const MAX_SESSIONS: u32 = 16_000_000;
@@ -43,7 +43,6 @@ pub(super) fn config(walker: &mut Walker, root: &Spanned<DeValue>) -> Config {
     let mut root = walker.open_table(Item::root(root)).unwrap_or_default();
     root.entries.retain(|item| {
         let help = match item.key {
-            "nat" => "remove it; there are `firewall`, `balancer`, `upf`, `router` and `macswap`",
             "metrics" => "remove it, and read the counters with `twinpath status --json`",
             _ => return true,
         };
@@ -56,6 +55,7 @@ pub(super) fn config(walker: &mut Walker, root: &Spanned<DeValue>) -> Config {
         "interface",
         "firewall",
         "balancer",
+        "nat",
         "upf",
         "router",
         "macswap",
@@ -73,13 +73,15 @@ pub(super) fn config(walker: &mut Walker, root: &Spanned<DeValue>) -> Config {
     let section = root.get(UPF).filter(Item::is_table);
     let upf = section.and_then(|item| walker.open_table(item));
     let upf = upf.map(|table| upf::read(walker, &table, &interfaces));
-    Config {
+    let mut config = Config {
         upf: upf.filter(|_| interfaces.iter().any(Interface::has_upf)),
         name: name.unwrap_or("default").to_owned(),
         dataplane,
         interfaces,
         functions: functions.into_used(walker),
-    }
+    };
+    nat::check(walker, &root, &mut config);
+    config
 }
 
 fn name<'a>(walker: &mut Walker, item: Item<'a>) -> Option<&'a str> {

@@ -84,6 +84,16 @@ impl<'a> Item<'a> {
         list.is_some_and(|list| list.is_empty())
     }
 
+    /// In no order. None if it is not a table.
+    pub fn entries(&self) -> impl Iterator<Item = Item<'a>> + use<'a> {
+        let table = self.value.get_ref().as_table().into_iter().flatten();
+        table.map(|(key, value)| Item {
+            key: key.get_ref(),
+            key_span: (key.span().start, key.span().end),
+            value,
+        })
+    }
+
     pub fn is_table(&self) -> bool {
         self.value.get_ref().is_table()
     }
@@ -217,18 +227,13 @@ impl<'a> Walker<'a> {
 
     /// A table whose keys are not checked yet.
     pub fn open_table<'i>(&mut self, item: Item<'i>) -> Option<Table<'i>> {
-        let Some(table) = item.value.get_ref().as_table() else {
+        if !item.is_table() {
             let help = "begin a section with its name in brackets, and put its keys below: \
                         `[dataplane]`, `[function.NAME]`, `[[interface]]`";
             self.mismatch(item, "a table", help.to_owned());
             return None;
-        };
-        let entries = table.iter().map(|(key, value)| Item {
-            key: key.get_ref(),
-            key_span: (key.span().start, key.span().end),
-            value,
-        });
-        let mut entries: Vec<_> = entries.collect();
+        }
+        let mut entries: Vec<_> = item.entries().collect();
         entries.sort_by_key(|item| item.key_span);
         let span = item.span();
         Some(Table { span, entries })

@@ -86,6 +86,7 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
             next_tick = Instant::now() + TICK;
             instance.rates.sample(&instance.dataplane);
             instance.tend_nics();
+            instance.share_ports();
             instance.upf.as_mut().map(Upf::tick).transpose()?;
             routes_stale |= instance.routing.tick(&instance.ports);
         }

@@ -21,6 +21,7 @@ fn needs(functions: &Functions, chain: &[String], link: &Link, family: Family) -
             .services()
             .iter()
             .any(|service| Family::of(service.address.ip()) == family),
+        Kind::Nat(_) => family == Family::V4,
         _ => false,
     });
     let mut addresses = link.addresses.iter().map(|address| address.net.addr());
@@ -36,7 +37,7 @@ fn needs(functions: &Functions, chain: &[String], link: &Link, family: Family) -
 
 /// A reply that the fast path cannot send reaches Linux with the service's address as its source,
 /// on the backends' side. Linux must not take that for a forgery. Nor must it a tunnel from the
-/// UPF's address, or a subscriber's packet on the tunnel's interface.
+/// UPF's address, a subscriber's packet on the tunnel's interface, or one that NAT has translated.
 fn admit_translated(settings: &mut Settings, link: &Link) -> Result<()> {
     settings.sysctl(link, Family::V4, "accept_local", 1)?;
     if sysctl::rp_filter(link)? == STRICT_RP_FILTER {
@@ -202,6 +203,7 @@ impl Instance {
             );
         }
         warnings.extend(self.upf.iter().flat_map(|upf| upf.warnings(links)));
+        warnings.extend(self.nat_warnings());
         warnings
     }
 }

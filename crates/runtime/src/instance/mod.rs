@@ -3,6 +3,7 @@
 mod auto;
 mod event_loop;
 mod host_setup;
+mod nat;
 mod outbound;
 mod placement;
 mod reload;
@@ -28,6 +29,7 @@ use crate::auto::Auto;
 use crate::config::Config;
 use crate::functions::Functions;
 use crate::host::{self, Capability, Mirror, Settings};
+use crate::nat::Sharing;
 use crate::ports::{self, Port};
 use crate::routing::Routing;
 use crate::status::Counts;
@@ -47,6 +49,7 @@ struct Instance {
     auto: Auto,
     upf: Option<Upf>,
     settings: Settings,
+    sharing: Sharing,
     routing: Routing,
     functions: Functions,
     dataplane: Dataplane,
@@ -88,6 +91,8 @@ impl Instance {
         }
         let ifindexes = links.iter().map(|link| link.ifindex).collect();
         let routing = Routing::new(&dataplane, mirror, ifindexes, config.dataplane.policy_rules)?;
+        let mut sharing = Sharing::default();
+        sharing.start(&functions, routing.links(), routing.routes())?;
 
         let mut ports = Vec::new();
         for (index, (link, interface)) in (0..).zip(links.iter().zip(&config.interfaces)) {
@@ -118,6 +123,7 @@ impl Instance {
             auto: Auto::new(&functions),
             upf,
             settings: Settings::default(),
+            sharing,
             routing,
             functions,
             dataplane,

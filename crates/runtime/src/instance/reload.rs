@@ -13,6 +13,11 @@ impl Instance {
     /// Returns once no packet meets the old configuration, with the warnings for the caller.
     pub(super) fn reload(&mut self) -> Result<Vec<String>> {
         let result = self.try_reload();
+        if result.is_err() {
+            // The host's ports may have been divided for the new NATs already.
+            let (links, routes) = (self.routing.links(), self.routing.routes());
+            self.sharing.start(&self.functions, links, routes)?;
+        }
         release_memory();
         result
     }
@@ -43,6 +48,8 @@ impl Instance {
         let in_chains = upf.as_ref().map(upf::Reload::instance);
         let functions =
             Functions::compile(&self.dataplane, &mut config, in_chains, &self.functions)?;
+        let (links, routes) = (self.routing.links(), self.routing.routes());
+        self.sharing.start(&functions, links, routes)?;
         let mut chains = Vec::new();
         for (port, interface) in self.ports.iter().zip(&config.interfaces) {
             let (chain, egress) = (functions.chain(&interface.chain), &self.routing.kernel);
@@ -93,6 +100,7 @@ impl Instance {
         if let Some(upf) = &self.upf {
             upf.follow(&self.dataplane, &self.config, &self.functions)?;
         }
+        self.end_stale_mappings();
         if self.routing.policy_rules != self.config.dataplane.policy_rules || self.upf.is_some() {
             self.routing.policy_rules = self.config.dataplane.policy_rules;
             self.rebuild_routes()?;

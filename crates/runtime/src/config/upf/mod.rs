@@ -1,6 +1,6 @@
 //! `[upf]`: its addresses, bounds and applications. `docs/upf.md` says what they are for.
 
-mod address;
+pub(super) mod address;
 mod networks;
 mod sessions;
 

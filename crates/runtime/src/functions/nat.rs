@@ -1,0 +1,35 @@
+//! A NAT's section, compiled.
+
+use anyhow::Result;
+use twinpath_datapath::Dataplane;
+use twinpath_rules::nat::{Nat, Settings, Tables};
+
+use super::{Function, Functions, Kind};
+use crate::config::Config;
+
+pub(super) fn compile(
+    dataplane: &Dataplane,
+    settings: Settings,
+    config: &Config,
+    old: Option<&Kind>,
+) -> Result<Function> {
+    let tables = match old {
+        Some(Kind::Nat(old)) => old.tables().clone(),
+        _ => Tables::new(dataplane, config.dataplane.max_sessions)?,
+    };
+    let interfaces: Vec<_> = config.interfaces.iter().map(|it| &*it.name).collect();
+    let nat = Nat::compile(dataplane, settings, &interfaces, tables)?;
+    Ok(Function {
+        instance: nat.instance().clone(),
+        kind: Kind::Nat(Box::new(nat)),
+    })
+}
+
+impl Functions {
+    pub fn nats(&self) -> impl Iterator<Item = &Nat> {
+        self.0.values().filter_map(|function| match &function.kind {
+            Kind::Nat(nat) => Some(&**nat),
+            _ => None,
+        })
+    }
+}
