@@ -4,6 +4,7 @@ mod capacity;
 mod captures;
 mod generate;
 mod harness;
+mod hot;
 mod model;
 
 use fastrand::Rng;

@@ -7,5 +7,6 @@
 #[path = "../live/fixture/mod.rs"]
 mod fixture;
 
+mod auto;
 mod placement;
 mod ports;
