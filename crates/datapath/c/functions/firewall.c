@@ -212,7 +212,7 @@ tp_inline bool fw_is_due(u32 verdict, u64 hits)
 tp_inline void fw_notice(struct tp_ctx *ctx, enum fw_structure structure, u64 place)
 {
 	u64 spot = place << FW_SPOT_SHIFT | structure;
-	u64 *slot = fw_noticed_at(ctx, tp_hash_range(spot * FW_SLOT_MIXER, FW_NOTICED_SLOTS));
+	u64 *slot = fw_noticed_at(ctx, tp_hash_range(spot * 0x9e3779b97f4a7c15, FW_NOTICED_SLOTS));
 
 	if (slot && tp_load(slot) != spot)
 		tp_store(slot, spot);
