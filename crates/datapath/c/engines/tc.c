@@ -20,7 +20,7 @@ char tp_license[] TP_SECTION("license") = "Dual MIT/GPL";
 TP_MAP(tp_next, BPF_MAP_TYPE_PROG_ARRAY, 4);
 
 /*
- * Whether the NIC is to finish the transport checksum. BPF cannot read that note, but Linux leaves
+ * Whether the transport checksum is still to be finished. BPF cannot read that note, but Linux leaves
  * such a checksum alone when it is told of a change to the payload.
  */
 tp_inline bool tp_is_offloaded(struct tp_ctx *ctx)
@@ -29,15 +29,18 @@ tp_inline bool tp_is_offloaded(struct tp_ctx *ctx)
 	u32 at = tp_checksum_offset(headers);
 	struct tp_u16 *checksum = tp_data(ctx, at, sizeof(*checksum));
 	u16 before, after;
+	bool is_pseudo;
 
 	if (!checksum || (headers->flow.protocol != TP_TCP && headers->flow.protocol != TP_UDP) ||
 	    headers->flags & (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT))
 		return false;
 	before = checksum->value;
-	/* The note may be about a packet inside this one, and then this checksum is whole. */
-	if (!ctx->md->gso_size &&
-	    before != tp_fold(tp_sum_pseudo_header(&headers->flow, headers->end - headers->l4)))
-		return false;
+	is_pseudo =
+		before == tp_fold(tp_sum_pseudo_header(&headers->flow, headers->end - headers->l4));
+	/* The note alone may be about a packet inside this one. Segmented UDP lacks it if the NIC
+	 * has no offload. So it is asked only when the two other signs disagree. */
+	if (is_pseudo == !!ctx->md->gso_size)
+		return is_pseudo;
 	if (bpf_l4_csum_replace(ctx->md, at, 0, 1, sizeof(*checksum)))
 		return false;
 	checksum = tp_data(ctx, at, sizeof(*checksum));

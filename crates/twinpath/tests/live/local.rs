@@ -5,6 +5,7 @@ use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::path::Path;
 
 use anyhow::ensure;
+use nix::errno::Errno;
 use nix::sys::socket::{setsockopt, sockopt};
 use twinpath_lab::{
     Link, Namespace, Offload, Process, Signal, Veth, require_program, require_root, scaled, skip,
@@ -225,7 +226,12 @@ fn segmented_datagrams_are_translated() -> Result<()> {
         let client = Udp::connect(&rig.client, service)?;
         client.send(b"?")?;
         let answer: Vec<u8> = (0..5000).map(|at| (at % 251) as u8).collect();
-        server.send_to(&answer, server.recv_from(&mut [0])?.1)?;
+        match server.send_to(&answer, server.recv_from(&mut [0])?.1) {
+            Err(error) if error.raw_os_error() == Some(Errno::EIO as i32) => {
+                skip!("this kernel segments UDP only with checksum offload")
+            }
+            sent => sent?,
+        };
         for expected in answer.chunks(1000) {
             let mut datagram = [0; 2000];
             let length = client.0.recv(&mut datagram)?;
