@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use super::*;
 
 fn example() -> Result<(String, ConfigFile)> {
-    let program = std::env::var("PAYLOAD_MATCHER").context("PAYLOAD_MATCHER is its path")?;
+    let program =
+        std::env::var("TWINPATH_RUST_EXAMPLE").context("TWINPATH_RUST_EXAMPLE is its path")?;
     let file = ConfigFile::new(&Config::chain("auto", &[]))?;
     let text = include_str!("../../../../../examples/payload-matcher/matcher.toml");
     let text = format!("name = {:?}\n{text}", file.name);
