@@ -1,5 +1,8 @@
 //! An interface with twinpath's program on it.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use tracing::{info, warn};
 use twinpath_datapath::kernel::{self, Dispatch, XdpFeatures, XdpLink, XdpMode};
@@ -66,6 +69,8 @@ pub(crate) struct Port {
     pub watch: Watch,
     /// Whether its sockets get zero-copy, once that is known.
     pub zero_copy: Option<bool>,
+    /// Packets for which a function picked a Tx queue that it lacks.
+    pub no_such_tx_queue: Arc<AtomicU64>,
 }
 
 impl Port {
@@ -118,6 +123,7 @@ impl Port {
             mix: Mix::new(),
             watch: Watch::default(),
             zero_copy,
+            no_such_tx_queue: Arc::default(),
         })
     }
 

@@ -1,5 +1,6 @@
 //! Gathers an instance's status.
 
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use twinpath_datapath::kernel::{Dispatch, Selector};
@@ -86,11 +87,12 @@ impl Instance {
             let (count, packets) = watch::takeovers(&port.maps, port.queues);
             tally(&mut details.events, &port.name, "takeovers", count);
             tally(&mut details.events, &port.name, "taken_over", packets);
+            let unmet = port.no_such_tx_queue.load(Ordering::Relaxed);
+            tally(&mut details.events, &port.name, "no_such_tx_queue", unmet);
         }
         details.lost = self.lost.clone();
         if let Some(workers) = &self.workers {
             workers.count_losses(&self.ports, &mut details.lost);
-            workers.count_events(&self.ports, &mut details.events);
         }
         Status {
             name: self.config.name.clone(),

@@ -51,8 +51,8 @@ struct Outlet {
     mode: Mode,
     tx_ring_full: AtomicU64,
     reinject_failed: AtomicU64,
-    /// Packets for which a function picked a Tx queue that the port lacks.
-    no_such_tx_queue: AtomicU64,
+    /// The port's own, which outlives the sockets.
+    no_such_tx_queue: Arc<AtomicU64>,
 }
 
 struct Shared {
@@ -224,14 +224,6 @@ impl Workers {
         self.shared.outlets[usize::from(port)].mode
     }
 
-    /// Adds what has happened to packets that were sent all the same.
-    pub fn count_events(&self, ports: &[Port], events: &mut Counts) {
-        for (port, outlet) in ports.iter().zip(&self.shared.outlets) {
-            let count = outlet.no_such_tx_queue.load(Ordering::Relaxed);
-            tally(events, &port.name, "no_such_tx_queue", count);
-        }
-    }
-
     /// Whether busy polling would drive some queue of the port.
     pub fn has_napi_id(&self, port: u16) -> bool {
         let mut senders = self.shared.outlets[usize::from(port)].senders.iter();
@@ -315,7 +307,7 @@ impl Outlet {
             senders: senders.into_iter().map(Mutex::new).collect(),
             tx_ring_full: AtomicU64::new(0),
             reinject_failed: AtomicU64::new(0),
-            no_such_tx_queue: AtomicU64::new(0),
+            no_such_tx_queue: port.no_such_tx_queue.clone(),
         })
     }
 }

@@ -24,7 +24,8 @@ in_both_placements!(
     nothing_passes_a_stopped_worker,
 );
 
-const PROBES: &str = "[function.probe]\ntype = \"probe\"\n[function.last]\ntype = \"probe\"\n";
+const PROBES: &str =
+    "[function.probe]\ntype = \"probe\"\n[function.last]\ntype = \"probe\"\nslow = true\n";
 
 fn config(placement: &'static str, chain: &[&str]) -> Config {
     let mut config = Config::chain(placement, chain).backends(&[0, 1]);

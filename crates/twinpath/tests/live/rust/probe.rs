@@ -5,6 +5,7 @@
 use std::process::{Command, ExitCode};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
 
 use serde::Deserialize;
 use twinpath::{Batch, Counter, Error, Function, Program, Reason, Setup};
@@ -40,11 +41,15 @@ struct Settings {
     port: u16,
     #[serde(default)]
     counters: Vec<String>,
+    /// Dawdles over each batch, so that packets wait in the rings.
+    #[serde(default)]
+    slow: bool,
 }
 
 #[derive(Clone)]
 struct Probe {
     port: u16,
+    slow: bool,
     /// Of `count` packets, since this clone was made.
     own: u8,
     /// Of those too, by all workers and across reloads.
@@ -67,6 +72,7 @@ impl Function for Probe {
         }
         Ok(Self {
             port: settings.port,
+            slow: settings.slow,
             own: 0,
             shared: Arc::default(),
             udp: setup.counter("udp"),
@@ -79,6 +85,9 @@ impl Function for Probe {
     }
 
     fn run(&mut self, batch: &mut Batch) {
+        if self.slow {
+            std::thread::sleep(Duration::from_millis(1));
+        }
         for mut packet in batch.packets() {
             if packet.flow().is_some_and(|flow| flow.protocol == 17) {
                 packet.count(self.udp, 1);
