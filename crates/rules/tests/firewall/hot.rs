@@ -12,9 +12,17 @@ use crate::harness::sized;
 use crate::model::Packet;
 
 /// Whether each is dropped.
-fn run(dataplane: &Dataplane, engine: Engine, firewall: &Instance, packets: &[Packet]) -> Vec<bool> {
+fn run(
+    dataplane: &Dataplane,
+    engine: Engine,
+    firewall: &Instance,
+    packets: &[Packet],
+) -> Vec<bool> {
     let mut chain = Offline::new(dataplane, engine, std::slice::from_ref(firewall)).unwrap();
-    let mut frames: Vec<_> = packets.iter().map(|packet| packet.frame(0).into()).collect();
+    let mut frames: Vec<_> = packets
+        .iter()
+        .map(|packet| packet.frame(0).into())
+        .collect();
     let verdicts = chain.run(&mut frames).unwrap();
     verdicts.into_iter().map(|v| v == Verdict::Drop).collect()
 }
@@ -29,13 +37,18 @@ fn they_drop_the_flood_and_nothing_that_is_allowed() {
         true => Engine::Kernel,
         false => Engine::User,
     };
-    let shapes = [generate::anything, generate::nested_lists, generate::access_list];
+    let shapes = [
+        generate::anything,
+        generate::nested_lists,
+        generate::access_list,
+    ];
     for (seed, shape) in (0..).zip(shapes) {
         let mut rng = Rng::with_seed(seed);
         let rules = generate::rules(&mut rng, shape, 300, 30);
         let dataplane = Dataplane::offline(engine).unwrap();
         let large = Arc::new(firewall::compile(&dataplane, Action::Allow, &rules).unwrap());
-        let in_large = |packets: &[Packet]| run(&dataplane, Engine::User, large.instance(), packets);
+        let in_large =
+            |packets: &[Packet]| run(&dataplane, Engine::User, large.instance(), packets);
 
         let flood = generate::packets(&mut rng, &rules, 200);
         let mut heat = Heat::new(large.clone());
@@ -72,7 +85,9 @@ fn the_busiest_are_chosen_and_the_working_set_is_seen() {
     };
     let rules = generate::rules(&mut rng, generate::exact, 40_000, 0);
     let rules: Vec<_> = rules.into_iter().map(drop).collect();
-    let packets = rules.iter().map(|rule| generate::packet_near(&mut rng, rule, 0));
+    let packets = rules
+        .iter()
+        .map(|rule| generate::packet_near(&mut rng, rule, 0));
     let packets: Vec<_> = packets.collect();
     let dataplane = Dataplane::offline(Engine::User).unwrap();
     let large = Arc::new(firewall::compile(&dataplane, Action::Allow, &rules).unwrap());

@@ -1,5 +1,6 @@
 //! Gathers an instance's status.
 
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
@@ -15,6 +16,11 @@ use crate::upf::Upf;
 use crate::watch;
 
 const ENGINES: [Engine; 2] = [Engine::Kernel, Engine::User];
+/// Multiplies the load that waiting and steering follow. It is for tests on emulated NICs.
+static LOAD_SCALE: LazyLock<u64> = LazyLock::new(|| {
+    let scale = std::env::var("TWINPATH_LOAD_SCALE").ok();
+    scale.and_then(|scale| scale.parse().ok()).unwrap_or(1)
+});
 
 /// For each port and engine: its packets at the last sample, and its rate up to then.
 pub(super) struct Rates {
@@ -109,7 +115,7 @@ impl Instance {
     /// The packets that the port's workers handled in the last second.
     pub(super) fn user_pps(&self, port: &Port) -> u64 {
         let [_kernel, (_, rate)] = self.rates.ports[usize::from(port.options.index)];
-        rate
+        rate.saturating_mul(*LOAD_SCALE)
     }
 
     fn interface_status(&self, port: &Port, name: &str, chain: &[String]) -> InterfaceStatus {

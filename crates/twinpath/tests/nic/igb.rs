@@ -78,3 +78,31 @@ fn rss_chooses_the_engine() -> Result<()> {
     }
     run(&net.host, "ethtool -X in0 default").map(drop)
 }
+
+#[test]
+fn auto_busy_polls_only_under_load() -> Result<()> {
+    require_igb!();
+    if require_nics!().sockets != "zero-copy" {
+        skip!("needs zero-copy");
+    }
+    let net = Network::new()?;
+    let settings = || anyhow::Ok((deferral(&net.host, "in0")?, interrupt_cpus()?));
+    let found = settings()?;
+    let mut program = net.host.command(PROGRAM);
+    program.env("TWINPATH_LOAD_SCALE", "10000");
+    let twinpath = Instance::start_with(program, ConfigFile::new(&Config::balancer("user"))?)?;
+    twinpath.check_nics(&net.host)?;
+    let waits = |how| Ok(twinpath.status()?.interfaces[0].wait.as_deref() == Some(how));
+    net.warm()?;
+    let traffic = Steady::start(&net.client, &SERVICES[..1])?;
+    eventually("it busy-polls", || waits("busy-poll"))?;
+    assert_eq!(
+        settings()?,
+        (vec![2, 200_000], vec!["1".into(), "0".into()])
+    );
+    traffic.advance()?;
+    traffic.finish()?;
+    eventually("it has stopped", || waits("poll"))?;
+    assert_eq!(settings()?, found);
+    net.use_services()
+}

@@ -36,7 +36,7 @@ impl Model {
         })
     }
 
-    fn command(&self, program: &str) -> Command {
+    pub fn command(&self, program: &str) -> Command {
         let mut command = self.host.command(program);
         command
             .env("LD_PRELOAD", self.folder.path().join("model.so"))

@@ -83,3 +83,25 @@ fn a_nic_that_cannot_steer_is_named() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn wrong_keys_are_refused() -> Result<()> {
+    for (keys, said) in [
+        ("pass_through_queue = 0", "from 1 to 1023"),
+        ("steering = \"flow\"", "flows"),
+        (
+            "steering = \"flows\"\npass_through_queue = 1",
+            "that you steer yourself",
+        ),
+    ] {
+        let mut config = Config::balancer("split");
+        config.interfaces[0].1 += keys;
+        let file = ConfigFile::new(&config)?;
+        let mut check = std::process::Command::new(PROGRAM);
+        check
+            .args(["check", "-c"])
+            .arg(file.beside("twinpath.toml"));
+        assert_fails(&check.output()?, &[said]);
+    }
+    Ok(())
+}

@@ -272,3 +272,35 @@ fn auto_counts_on_a_nic_only_if_its_feature_is_on() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_rising_load_gets_more_queues() -> Result<()> {
+    require_model!();
+    if cpus().len() < 2 {
+        skip!("needs two CPUs");
+    }
+    let net = network()?;
+    let nic = Model::new(&net.host, "contexts", false)?;
+    let mut program = nic.command(PROGRAM);
+    program.env("TWINPATH_LOAD_SCALE", "50000");
+    let twinpath = Instance::start_with(program, ConfigFile::new(&config("", 2))?)?;
+    eventually("it is idle", || Ok(first_queue(&twinpath)? == Some(3)))?;
+    eventually("it is loaded", || {
+        (0..10).try_for_each(|_| net.udp(SERVICES[0])?.echo(16).map(drop))?;
+        Ok(first_queue(&twinpath)? == Some(2))
+    })?;
+    let mut commands = vec!["-X in0 equal 2 context new".to_owned()];
+    commands.extend((0..8).map(|rule| local_rule(rule, "context 1")));
+    let tables = [
+        "start 2 equal 2",
+        "start 3 equal 1",
+        "equal 3 context 1",
+        "start 2 equal 2",
+        "equal 2 context 1",
+    ];
+    commands.extend(tables.map(|table| format!("-X in0 {table}")));
+    drop(twinpath);
+    commands.push("-X in0 default".into());
+    commands.extend(deletions(120..=127).chain(["-X in0 context 1 delete".into()]));
+    nic.assert_requests_are(&commands)
+}

@@ -11,7 +11,10 @@ use crate::fixture::*;
 fn inject(file: &ConfigFile, user: u64) -> Result<()> {
     let costs = serde_json::json!({"kernel": 20_000_000, "user": user, "hybrid": 12_000_000});
     fs::write(file.beside("next.json"), costs.to_string())?;
-    Ok(fs::rename(file.beside("next.json"), file.beside("costs.json"))?)
+    Ok(fs::rename(
+        file.beside("next.json"),
+        file.beside("costs.json"),
+    )?)
 }
 
 #[test]
