@@ -1,5 +1,8 @@
 //! Configuration files, from bytes on disk to values and messages.
 
+#[path = "config/nat.rs"]
+mod nat;
+
 use std::fs;
 use std::path::Path;
 

@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use anyhow::Result;
 use fastrand::Rng;
 use twinpath_datapath::layout::baseline_service;
-use twinpath_datapath::{Verdict, bench};
+use twinpath_datapath::{Instance, Verdict, bench};
 use twinpath_rules::balancer::{Balancer, Timeouts};
 use twinpath_rules::service::{Backend, Protocol, Service};
 
@@ -14,7 +14,7 @@ use super::Bench;
 use super::contest::Traffic;
 use super::traffic::{Flow, random_endpoint};
 
-const SERVICE: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(203, 0, 113, 10), 80);
+pub(super) const SERVICE: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(203, 0, 113, 10), 80);
 const FIRST_BACKEND: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(198, 51, 100, 1), 8080);
 const BACKENDS: u16 = 16;
 
@@ -36,7 +36,17 @@ pub(super) fn sessions(bench: &mut Bench<'_>, name: &'static str, entries: usize
     let sessions = bench.dataplane.session_table(entries as u32)?;
     let timeouts = Timeouts { tcp: 600, udp: 600 };
     let balancer = Balancer::compile(&bench.dataplane, &[service], timeouts, sessions)?;
+    contest(bench, name, balancer.instance(), [&hits, &misses])
+}
 
+/// Against a baseline that keeps a session for each flow to [`SERVICE`], and translates by it.
+pub(super) fn contest(
+    bench: &mut Bench<'_>,
+    name: &'static str,
+    function: &Instance,
+    [hits, misses]: [&[Flow]; 2],
+) -> Result<()> {
+    let entries = hits.len();
     let key = Flow {
         src: SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0),
         dst: SERVICE,
@@ -44,7 +54,7 @@ pub(super) fn sessions(bench: &mut Bench<'_>, name: &'static str, entries: usize
     .baseline_key();
     let port_be = FIRST_BACKEND.port().to_be();
     let service = baseline_service {
-        first_backend,
+        first_backend: FIRST_BACKEND.ip().to_bits(),
         backends: BACKENDS,
         port_be,
     };
@@ -53,14 +63,14 @@ pub(super) fn sessions(bench: &mut Bench<'_>, name: &'static str, entries: usize
     let traffic = [
         Traffic {
             name: "hits",
-            flows: &hits,
+            flows: hits,
             verdict: Verdict::Bounce,
         },
         Traffic {
             name: "misses",
-            flows: &misses,
+            flows: misses,
             verdict: Verdict::Linux,
         },
     ];
-    bench.contest((name, entries), balancer.instance(), &baseline, traffic)
+    bench.contest((name, entries), function, &baseline, traffic)
 }

@@ -3,6 +3,7 @@
 mod balancer;
 mod contest;
 mod firewall;
+mod nat;
 mod report;
 mod setup;
 mod traffic;
@@ -20,12 +21,13 @@ pub use self::report::Report;
 use self::report::Row;
 
 /// The workloads' names. A prefix of a name selects it.
-pub const WORKLOADS: [&str; 8] = [
+pub const WORKLOADS: [&str; 9] = [
     "firewall-exact",
     "firewall-prefixes",
     "firewall-ranges",
     "firewall-load",
     "balancer",
+    "nat",
     "upf-uplink",
     "upf-downlink",
     "upf-setup",
@@ -42,7 +44,7 @@ const SESSIONS: [usize; 3] = [1, 8000, 1_000_000];
 pub struct Options {
     /// Prefixes of [`WORKLOADS`]; none selects all.
     pub only: Vec<String>,
-    /// The table sizes of `firewall-exact`, `balancer`, `upf-uplink` and `upf-downlink`; none
+    /// The table sizes of `firewall-exact`, `balancer`, `nat`, `upf-uplink` and `upf-downlink`; none
     /// selects the usual ones.
     pub entries: Vec<usize>,
     /// Small tables and few rounds, to see that it works.
@@ -109,6 +111,7 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         ranges,
         load,
         balancer,
+        nat,
         uplink,
         downlink,
         setup,
@@ -128,6 +131,11 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         sizes
             .iter()
             .try_for_each(|&entries| balancer::sessions(&mut bench, name, entries))?;
+    }
+    if let Some(name) = nat {
+        sizes
+            .iter()
+            .try_for_each(|&entries| nat::sessions(&mut bench, name, entries))?;
     }
     for (name, direction) in [
         (uplink, upf::Direction::Uplink),

@@ -28,6 +28,7 @@ mod host;
 mod hybrid;
 mod lifecycle;
 mod local;
+mod nat;
 mod placement;
 mod reload;
 mod router;

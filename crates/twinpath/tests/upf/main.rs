@@ -131,6 +131,10 @@ scenarios! {
         n3_and_n6_share_an_interface,
         two_networks_keep_apart,
     }
+    mobile_edge {
+        carries_tcp_in_both_engines_and_across_moves,
+        admits_only_replies_and_turns_a_hairpin,
+    }
     control {
         reload_keeps_sessions,
         sessions_are_listed,

@@ -1,0 +1,45 @@
+//! NAT's workload. A hit is an inside host's packet in an open session, each with a mapping of its
+//! own, and a miss a packet that is neither from the inside nor for the pool.
+
+use std::collections::BTreeSet;
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use anyhow::Result;
+use fastrand::Rng;
+use twinpath_rules::nat::{Nat, Settings, Tables};
+
+use super::Bench;
+use super::balancer::{SERVICE, contest};
+use super::traffic::Flow;
+
+const INSIDE: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 0);
+const POOL: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
+/// A quarter of its ports.
+const FLOWS_PER_ADDRESS: usize = 16_000;
+
+pub(super) fn sessions(bench: &mut Bench<'_>, name: &'static str, entries: usize) -> Result<()> {
+    let pool = (POOL.to_bits()..).take(entries.div_ceil(FLOWS_PER_ADDRESS));
+    let inside = vec![format!("{INSIDE}/8").parse()?];
+    let mut settings = Settings::new(inside, pool.map(Ipv4Addr::from).collect());
+    settings.timeouts.udp = 600;
+
+    let rng = &mut Rng::with_seed(6);
+    let hit = |_| {
+        let host = INSIDE.to_bits() + rng.u32(..1 << 24);
+        Flow {
+            src: SocketAddrV4::new(host.into(), rng.u16(1..)),
+            dst: SERVICE,
+        }
+    };
+    let hits: Vec<_> = (0..entries).map(hit).collect();
+    let is_foreign = |flow: &Flow| {
+        !settings.is_inside(*flow.src.ip()) && flow.dst.ip().octets()[..2] != POOL.octets()[..2]
+    };
+    let misses = std::iter::repeat_with(|| Flow::random(rng)).filter(is_foreign);
+    let misses: Vec<_> = misses.take(entries).collect();
+
+    let tables = Tables::new(&bench.dataplane, entries as u32)?;
+    let nat = Nat::compile(&bench.dataplane, settings, &[], tables)?;
+    nat.set_host(&BTreeSet::new(), &BTreeSet::new());
+    contest(bench, name, nat.instance(), [&hits, &misses])
+}

@@ -1,0 +1,181 @@
+//! Real TCP, UDP and pings through NAT. The client is inside, and the servers are outside.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::net::{SocketAddr, TcpListener, UdpSocket};
+
+use twinpath_lab::{Namespace, Signal, require_program, require_root, scaled};
+
+use crate::fixture::*;
+
+/// The host's own address on the servers' side.
+const SHARED: &str = "198.51.100.1";
+/// One that is only routed to it.
+const ROUTED: &str = "203.0.113.1";
+const SERVER: &str = BACKENDS[0][0];
+const RESERVED: &str = "/proc/sys/net/ipv4/ip_local_reserved_ports";
+
+in_both_placements!(
+    flows_pings_and_errors_pass,
+    a_forward_is_reached_from_both_sides,
+    the_host_keeps_its_own_traffic,
+);
+
+fn config(placement: &'static str, address: &str, more: &str) -> Config {
+    Config {
+        tables: format!("[nat]\ninside = '192.0.2.0/24'\naddresses = '{address}'\n{more}"),
+        ..Config::chain(placement, &["nat"])
+    }
+}
+
+fn bind(namespace: &Namespace, address: &str) -> Result<UdpSocket> {
+    let socket = namespace.run(|| UdpSocket::bind(address))?;
+    socket.set_read_timeout(Some(scaled(PATIENCE)))?;
+    Ok(socket)
+}
+
+/// Where a datagram from `from` to `address` seems to `to` to come from.
+fn source(from: &UdpSocket, address: SocketAddr, to: &UdpSocket) -> Result<SocketAddr> {
+    from.send_to(b"who am I?", address)?;
+    Ok(to.recv_from(&mut [0; 16])?.1)
+}
+
+/// The outside port of each of `count` new flows.
+fn map(net: &Network, count: usize) -> Result<Vec<u16>> {
+    let server = bind(&net.servers, "198.51.100.2:0")?;
+    let clients: Result<Vec<_>> = (0..count).map(|_| bind(&net.client, "0.0.0.0:0")).collect();
+    let port = |client| Ok(source(client, server.local_addr()?, &server)?.port());
+    clients?.iter().map(port).collect()
+}
+
+fn flows_pings_and_errors_pass(placement: &'static str) -> Result<()> {
+    require_program!("ping");
+    for address in [SHARED, ROUTED] {
+        let net = Network::new()?;
+        // Nothing could come back to a packet that was not translated.
+        run(&net.servers, "ip route add blackhole 192.0.2.0/24")?;
+        let twinpath = Instance::start(&net.host, &config(placement, address, ""))?;
+        // The first goes by way of Linux, which resolves the server.
+        net.udp(SERVER)?.echo(100)?;
+        twinpath.carries(placement, || {
+            net.tcp(SERVER)?.exchange(large(), large())?;
+            net.udp(SERVER)?.echo(20_000)?;
+            ping(&net.client, "-s 3000 198.51.100.2")?;
+            let error = net.udp("198.51.100.2:1")?.error()?;
+            assert_eq!(error, ErrorKind::ConnectionRefused);
+            Ok(())
+        })?;
+        let nat = &twinpath.status()?.details.nats["nat"];
+        let [pool] = &nat.addresses[..] else {
+            panic!("{nat:?}");
+        };
+        assert_eq!(
+            (pool.shared, pool.tcp, pool.icmp),
+            (address == SHARED, 1, 1)
+        );
+        let text = succeed(&mut twinpath.command("status"))?;
+        assert!(text.contains("192.0.2.2 has the most mappings"), "{text}");
+    }
+    Ok(())
+}
+
+fn a_forward_is_reached_from_both_sides(placement: &'static str) -> Result<()> {
+    let net = Network::new()?;
+    let _inside = Servers::on(&net.client, [(7, "192.0.2.2:8080")])?;
+    let forward = |protocol| {
+        format!(
+            "[[nat.forward]]\naddress = '{SHARED}:80'\nto = '192.0.2.2:8080'\nprotocol = '{protocol}'\n"
+        )
+    };
+    let forwards = forward("tcp") + &forward("udp");
+    let twinpath = Instance::start(&net.host, &config(placement, SHARED, &forwards))?;
+    let public = format!("{SHARED}:80");
+    for from in [&net.servers, &net.client] {
+        assert_eq!(Udp::connect(from, &public)?.echo(3000)?, 7);
+        assert_eq!(Tcp::connect(from, &public)?.exchange(50_000, 50_000)?, 7);
+    }
+    assert!(twinpath.count("nat.hairpinned")? > 0);
+    Ok(())
+}
+
+fn the_host_keeps_its_own_traffic(placement: &'static str) -> Result<()> {
+    require_program!("ping");
+    let net = Network::new()?;
+    let _twinpath = Instance::start(&net.host, &config(placement, SHARED, ""))?;
+    for port in map(&net, 50)? {
+        assert!(matches!(port, 16_384..32_768 | 61_000..), "{port}");
+    }
+    Tcp::connect(&net.host, SERVER)?.exchange(50_000, 50_000)?;
+    Udp::connect(&net.host, SERVER)?.echo(3000)?;
+    ping(&net.host, "198.51.100.2")?;
+    let _own = Servers::on(&net.host, [(9, "198.51.100.1:8080")])?;
+    for from in [&net.servers, &net.client] {
+        assert_eq!(Tcp::connect(from, "198.51.100.1:8080")?.backend()?, 9);
+        ping(from, SHARED)?;
+    }
+    // An address that the host gains is not outside either.
+    net.out0.add_address("198.19.0.1/32")?;
+    let (client, own) = (
+        bind(&net.client, "192.0.2.2:0")?,
+        bind(&net.host, "198.19.0.1:0")?,
+    );
+    eventually("the client keeps its address", || {
+        let client = bind(&net.client, "192.0.2.2:0")?;
+        Ok(source(&client, own.local_addr()?, &own)? == client.local_addr()?)
+    })?;
+    assert_eq!(
+        source(&own, client.local_addr()?, &client)?,
+        own.local_addr()?
+    );
+    Ok(())
+}
+
+#[test]
+fn ports_are_divided_with_the_host_and_given_back() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let reserved = || anyhow::Ok(net.host.run(|| fs::read_to_string(RESERVED))?);
+    net.host.run(|| fs::write(RESERVED, "40000"))?;
+    let _listener = net.host.run(|| TcpListener::bind("0.0.0.0:40001"))?;
+    let ports = "ports = '40000-40009'";
+    let mut twinpath = Instance::start(&net.host, &config("kernel", SHARED, ports))?;
+    assert_eq!(reserved()?, "40000-40009\n");
+
+    let late = bind(&net.host, "0.0.0.0:40002")?;
+    let left = || anyhow::Ok(twinpath.status()?.details.nats["nat"].addresses[0].ports);
+    eventually("NAT has seen the socket", || Ok(left()? == 7))?;
+    drop(late);
+    let mut taken = map(&net, 7)?;
+    taken.sort();
+    assert_eq!(taken, Vec::from_iter(40_003..=40_009));
+    net.udp(SERVER)?.send(b"one too many")?;
+    twinpath.wait_for_count("nat.no_free_port", 1)?;
+
+    let warnings = twinpath.reload(&config("kernel", SHARED, "ports = '32768-65535'"))?;
+    assert!(warnings.contains("narrow `ports`"), "{warnings}");
+    assert_eq!((reserved()?, left()?), ("40000\n".into(), 65_536 - 61_000));
+    twinpath.reload(&config("kernel", SHARED, ports))?;
+    twinpath.stop(Signal::SIGTERM)?;
+    assert_eq!(reserved()?, "40000\n");
+    Ok(())
+}
+
+#[test]
+fn flows_go_on_across_moves_and_reloads() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    run(&net.servers, "ip route add blackhole 192.0.2.0/24")?;
+    let twinpath = Instance::start(&net.host, &config("kernel", SHARED, ""))?;
+    let steady = Steady::start(&net.client, &[SERVER])?;
+    for placement in ["user", "split", "kernel", "hybrid", "kernel"] {
+        twinpath.place(placement)?;
+        steady.advance()?;
+    }
+    for more in ["max_ports_per_host = 10", "ports = '2000-3000'"] {
+        twinpath.reload(&config("kernel", SHARED, more))?;
+        steady.advance()?;
+    }
+    steady.finish()?;
+    assert_eq!(twinpath.count("nat.mappings_made")?, 2);
+    Ok(())
+}
