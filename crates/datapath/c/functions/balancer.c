@@ -8,6 +8,7 @@
 
 #define OPEN_TRIES 8
 #define LOWEST_MAPPED_PORT 1024
+#define NO_SESSION (-1)
 
 /* Opens the session that is drafted, and leaves it in `hit`. Gives a verdict. */
 tp_inline enum tp_verdict open_session(struct tp_ctx *ctx, u32 hash)
@@ -48,61 +49,89 @@ tp_inline enum tp_verdict open_session(struct tp_ctx *ctx, u32 hash)
 	return tp_drop(ctx, NO_FREE_PORT);
 }
 
-tp_inline void translate(struct tp_ctx *ctx)
+tp_inline void translate(struct tp_ctx *ctx, const struct session_table *table)
 {
-	struct tp_flow to = session_translation(ctx, &sessions);
+	struct tp_flow to = session_translation(ctx, table);
 
 	tp_rewrite(ctx, &to);
 }
 
-/* A packet without a session. One in the middle of a connection gets its old backend by Maglev. */
-tp_inline int first_packet_body(struct tp_ctx *ctx, u64 unused)
+/* Gives 1 if it has chosen a backend, and drafted a session with it. */
+tp_inline int draft_session_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct tp_flow *flow = tp_flow(ctx);
 	const struct balancer_service *service = find_service(ctx, flow);
+	struct session_work *work = &tp_scratch(ctx)->session;
 	const struct balancer_backend *backend;
-	struct session_work *s = &tp_scratch(ctx)->session;
 	u64 hash;
 
 	if (!service)
-		return TP_NEXT;
+		return false;
 	hash = choice_hash(ctx, service, flow);
 	backend = choose_backend(ctx, service, hash);
 	if (!backend)
-		return tp_drop(ctx, NO_BACKEND);
-	s->other.src = backend->address;
-	s->other.word = backend->port_be | (u32)flow->sport_be << 16;
+		return false;
+	work->other.src = backend->address;
+	work->other.word = backend->port_be | (u32)flow->sport_be << 16;
+	tp_scratch(ctx)->hash = hash;
 	if (uses(ctx, BALANCER_DSR) && service->flags & BALANCER_DSR) {
 		begin_direct(ctx);
-	} else {
-		session_begin(ctx, &sessions, flow, &tp_settings(ctx)->timeouts, 0);
-		if (uses(ctx, BALANCER_SNAT) && service->flags & BALANCER_SNAT)
-			choose_source(ctx, service, hash);
+		return true;
 	}
-	tp_barrier();
+	session_begin(ctx, &sessions, flow, &tp_settings(ctx)->timeouts, 0);
+	if (uses(ctx, BALANCER_SNAT) && service->flags & BALANCER_SNAT)
+		choose_source(ctx, service, hash);
+	return true;
+}
+TP_COLD(draft_session, draft_session_body);
+
+/*
+ * A service's packet without a session. One in the middle of a connection gets its old backend by
+ * Maglev.
+ */
+tp_inline int first_packet_body(struct tp_ctx *ctx, u64 unused)
+{
+	struct scratch *s = tp_scratch(ctx);
+
+	if (draft_session(ctx, 0) != true)
+		return tp_drop(ctx, NO_BACKEND);
 	/* With affinity the hash is the same for all of a client's flows. */
-	if (open_session(ctx, hash ^ flow->word) == TP_DROP)
+	if (open_session(ctx, s->hash ^ tp_flow(ctx)->word) == TP_DROP)
 		return TP_DROP;
 	tp_barrier();
-	if (is_direct(ctx, &s->hit.record))
+	if (is_direct(ctx, &s->session.hit.record))
 		return wrap_apart(ctx, 0);
-	translate(ctx);
+	translate(ctx, &sessions);
 	return TP_NEXT;
 }
 TP_COLD(first_packet, first_packet_body);
 
+tp_inline int parse_quote_body(struct tp_ctx *ctx, u64 unused)
+{
+	return session_parse_quote(ctx, &tp_scratch(ctx)->session);
+}
+TP_COLD(parse_quote, parse_quote_body);
+
+tp_inline int translate_error_body(struct tp_ctx *ctx, u64 unused)
+{
+	session_translate_error(ctx, &sessions);
+	return 0;
+}
+TP_COLD(translate_error, translate_error_body);
+
+/* Its steps are functions of their own, as a chain of calls has 512 bytes of stack in all. */
 tp_inline int icmp_error_body(struct tp_ctx *ctx, u64 only_to_client)
 {
 	struct session_work *work = &tp_scratch(ctx)->session;
 
-	if (!session_parse_quote(ctx, work))
+	if (parse_quote(ctx, 0) != true)
 		return TP_NEXT;
-	if (!session_get(ctx, &sessions, &work->other, tp_now_seconds(ctx)))
-		return uses(ctx, BALANCER_DSR) && !only_to_client ? stray_error(ctx, 0) : TP_NEXT;
+	if (look_up(ctx, 0) != true)
+		return only_to_client ? TP_NEXT : stray_error(ctx);
 	if (only_to_client && !work->hit.side)
 		return TP_NEXT;
 	if (!is_direct(ctx, &work->hit.record))
-		session_translate_error(ctx, &sessions);
+		translate_error(ctx, 0);
 	else if (work->hit.side)
 		return TP_NEXT;
 	else if (wrap_apart(ctx, 0) != TP_NEXT)
@@ -111,6 +140,19 @@ tp_inline int icmp_error_body(struct tp_ctx *ctx, u64 only_to_client)
 	return TP_NEXT;
 }
 TP_COLD(icmp_error, icmp_error_body);
+
+/* Apart, so that the plain mode keeps its registers. Gives a verdict, or NO_SESSION. */
+tp_inline int follow_any_mode_body(struct tp_ctx *ctx, u64 unused)
+{
+	if (!uses(ctx, BALANCER_SNAT | BALANCER_DSR) ||
+	    !session_follow(ctx, &sessions, tp_flow(ctx), &tp_settings(ctx)->timeouts, NULL))
+		return NO_SESSION;
+	if (is_direct(ctx, &tp_scratch(ctx)->session.hit.record))
+		return follow_direct(ctx);
+	translate(ctx, &sessions);
+	return TP_NEXT;
+}
+TP_COLD(follow_any_mode, follow_any_mode_body);
 
 tp_inline void balancer_find(struct tp_ctx *ctx)
 {
@@ -137,10 +179,15 @@ tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 		}
 		return TP_NEXT;
 	}
-	if (session_follow(ctx, &sessions, flow, &tp_settings(ctx)->timeouts, NULL)) {
-		if (is_direct(ctx, &tp_scratch(ctx)->session.hit.record))
-			return follow_direct(ctx);
-		translate(ctx);
+	if (uses(ctx, BALANCER_SNAT | BALANCER_DSR)) {
+		int verdict = NO_SESSION;
+
+		if (tp_table_may_hold(ctx, &sessions.table, &tp_scratch(ctx)->session.place))
+			verdict = follow_any_mode(ctx, 0);
+		if (verdict != NO_SESSION)
+			return verdict == TP_NEXT ? TP_NEXT : TP_DROP;
+	} else if (session_follow(ctx, &plain_sessions, flow, &tp_settings(ctx)->timeouts, NULL)) {
+		translate(ctx, &plain_sessions);
 		return TP_NEXT;
 	}
 	/* Traffic that is none of the balancer's is spared the call. */
@@ -160,7 +207,7 @@ tp_inline enum tp_verdict balancer_outbound(struct tp_ctx *ctx)
 		session_prepare(ctx, &sessions, flow);
 		if (session_follow(ctx, &sessions, flow, &tp_settings(ctx)->timeouts, NULL) &&
 		    hit->side && !is_direct(ctx, &hit->record))
-			translate(ctx);
+			translate(ctx, &sessions);
 	} else if (tp_is_icmp_error(flow)) {
 		icmp_error(ctx, true);
 	}

@@ -134,21 +134,25 @@ tp_inline enum tp_verdict follow_direct(struct tp_ctx *ctx)
  * Fills in as much of `hit` as wrap() needs, for the flow in `other`, which has no session here.
  * Routers hash an error by its own addresses, and so often bring it to another balancer.
  */
-tp_inline bool choose_direct(struct tp_ctx *ctx)
+tp_inline int choose_direct_body(struct tp_ctx *ctx, u64 unused)
 {
 	struct session_work *work = &tp_scratch(ctx)->session;
-	const struct balancer_service *service = find_service(ctx, &work->other);
+	const struct balancer_service *service;
 	const struct balancer_backend *backend;
 
+	if (!uses(ctx, BALANCER_DSR))
+		return false;
+	service = find_service(ctx, &work->other);
 	if (!service || !(service->flags & BALANCER_DSR))
 		return false;
 	backend = choose_backend(ctx, service, choice_hash(ctx, service, &work->other));
 	if (!backend)
 		return false;
-	session_draft(&work->hit.record, &work->other,
-		      &(struct tp_flow){ backend->address, {}, {} }, 0, 0);
+	session_draft(&work->hit.record, &work->other, &(struct tp_flow){ .src = backend->address },
+		      0, 0);
 	return true;
 }
+TP_COLD(choose_direct, choose_direct_body);
 
 /* Whether the error that has its quote in `quoted` says that one of our wrappings was too big. */
 tp_inline bool is_about_tunnel(struct tp_ctx *ctx)
@@ -169,6 +173,7 @@ tp_inline int find_wrapped_body(struct tp_ctx *ctx, u64 unused)
 {
 	struct session_work *work = &tp_scratch(ctx)->session;
 	struct tp_headers *quoted = &work->quoted;
+	struct tp_addr backend;
 
 	if (!uses(ctx, BALANCER_DSR))
 		return false;
@@ -176,11 +181,13 @@ tp_inline int find_wrapped_body(struct tp_ctx *ctx, u64 unused)
 			TP_NO_LIMIT))
 		return false;
 	tp_barrier();
-	return session_has_ports(&quoted->flow) &&
-	       quoted->l4 + sizeof(struct tp_udp) <= tp_headers(ctx)->end &&
-	       session_get(ctx, &sessions, &quoted->flow, tp_now_seconds(ctx)) && !work->hit.side &&
-	       is_direct(ctx, &work->hit.record) &&
-	       tp_addr_equal(backend_of(&work->hit.record), &work->other.src);
+	if (!session_has_ports(&quoted->flow) ||
+	    quoted->l4 + sizeof(struct tp_udp) > tp_headers(ctx)->end)
+		return false;
+	backend = work->other.src;
+	work->other = quoted->flow;
+	return look_up(ctx, 0) == true && !work->hit.side && is_direct(ctx, &work->hit.record) &&
+	       tp_addr_equal(backend_of(&work->hit.record), &backend);
 }
 TP_COLD(find_wrapped, find_wrapped_body);
 
@@ -230,7 +237,7 @@ tp_inline int relay_too_big_body(struct tp_ctx *ctx, u64 unused)
 TP_COLD(relay_too_big, relay_too_big_body);
 
 /* An ICMP error whose quote has been parsed, and is of no session. */
-tp_inline int stray_error_body(struct tp_ctx *ctx, u64 unused)
+tp_inline enum tp_verdict stray_error(struct tp_ctx *ctx)
 {
 	enum tp_verdict verdict;
 
@@ -240,7 +247,7 @@ tp_inline int stray_error_body(struct tp_ctx *ctx, u64 unused)
 		if (find_wrapped(ctx, 0) != true)
 			return TP_NEXT;
 		verdict = relay_too_big(ctx, 0) == true ? TP_NEXT : tp_drop(ctx, NO_ROOM);
-	} else if (choose_direct(ctx)) {
+	} else if (choose_direct(ctx, 0) == true) {
 		verdict = wrap_apart(ctx, 0);
 	} else {
 		return TP_NEXT;
@@ -249,4 +256,3 @@ tp_inline int stray_error_body(struct tp_ctx *ctx, u64 unused)
 		tp_count(ctx, ERRORS_TRANSLATED);
 	return verdict;
 }
-TP_COLD(stray_error, stray_error_body);

@@ -35,8 +35,7 @@ tp_inline int try_port_body(struct tp_ctx *ctx, u64 dice)
 		return false;
 	session_set_source_port(&work->insert.draft, tp_be16(port));
 	work->other = tp_table_key(ctx, &sessions.table, &work->insert.draft, 1);
-	tp_barrier();
-	return !session_get(ctx, &sessions, &work->other, work->insert.now);
+	return !look_up(ctx, 0);
 }
 TP_COLD(try_port, try_port_body);
 

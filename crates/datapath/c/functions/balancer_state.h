@@ -30,6 +30,7 @@ TP_COUNTERS([NO_BACKEND] = TP_DROPS("no_backend"), [TABLE_FULL] = TP_DROPS("tabl
 
 struct scratch {
 	struct session_work session;
+	u64 hash; /* that a new session's backend was chosen by */
 };
 
 TP_SCRATCH(struct scratch);
@@ -49,9 +50,21 @@ tp_inline struct tp_flow balancer_key(struct tp_ctx *ctx, const struct tp_table 
 }
 
 SESSION_TABLE(sessions, balancer_key);
+/* The same table, for while no session has a source of its own. */
+static const struct session_table plain_sessions = {
+	TP_TABLE_IN(sessions, 2, NULL, session_key_narrow), sessions_work, sessions_insert,
+	sessions_remove
+};
 TP_ARRAY(services, struct balancer_service);
 TP_ARRAY(maglev, struct balancer_choices);
 TP_ARRAY(backends, struct balancer_backend);
+
+/* Gives 1 if the key in `other` has a session, which is then in `hit`. */
+tp_inline int look_up_body(struct tp_ctx *ctx, u64 unused)
+{
+	return session_get(ctx, &sessions, &tp_scratch(ctx)->session.other, tp_now_seconds(ctx));
+}
+TP_COLD(look_up, look_up_body);
 
 tp_inline const struct balancer_service *find_service(struct tp_ctx *ctx,
 						      const struct tp_flow *flow)

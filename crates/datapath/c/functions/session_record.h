@@ -88,8 +88,11 @@ tp_inline struct tp_flow session_key(struct tp_ctx *ctx, const struct tp_table *
 	key = session_key_narrow(ctx, table, record, side);
 	key.word = session_word(record, SESSION_IPV6 | (kind & SESSION_ALIAS_TCP ? TP_TCP : TP_UDP),
 				side);
-	if (side && head)
+	if (side && head) {
+		/* Or the compiler adds to the pointer before it has checked it. */
+		tp_opaque(head);
 		key.dst = head->aliases[kind % TP_TABLE_ALIASES];
+	}
 	return key;
 }
 
