@@ -190,7 +190,7 @@ fn a_table_holds_its_capacity_then_refuses_until_sessions_expire() {
         for nth in 0..CAPACITY {
             exchange(&mut twin, request(nth), 1, &[Backend(ACK)]);
         }
-        assert_eq!(twin.session_count(), CAPACITY.into());
+        assert_eq!(twin.session_count(), usize::from(CAPACITY));
         twin.wait(TIMEOUTS.tcp + 1);
     }
     assert_eq!(evicted(&twin), 0);

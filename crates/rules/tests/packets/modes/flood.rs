@@ -54,7 +54,7 @@ fn a_flood_that_fills_the_table_evicts_no_connection_and_keeps_none_out() {
                 ..plan(services_in(mode, &[1, 2]))
             };
             let twin = withstand(plan, mode, v);
-            assert!(twin.agreed(|side| side.sessions.evicted()) > ROOM.into());
+            assert!(twin.agreed(|side| side.sessions.evicted()) > u64::from(ROOM));
         }
     }
 }
@@ -67,6 +67,6 @@ fn nor_does_one_that_takes_all_ports() {
             ..plan(services_in(Mode::Snat, &[1]))
         };
         let twin = withstand(plan, Mode::Snat, v);
-        assert!(twin.count("source_ports_reclaimed") > ROOM.into());
+        assert!(twin.count("source_ports_reclaimed") > u64::from(ROOM));
     }
 }
