@@ -31,6 +31,7 @@ pub(crate) enum Kind {
     /// Its tables and sessions outlive a reload, and are kept elsewhere.
     Upf,
     Rust(rust::Rust),
+    Outside(datapath::outside::Outside),
 }
 
 pub(crate) struct Function {
@@ -82,6 +83,9 @@ impl Functions {
                     kind: Kind::Router,
                 },
                 config::Function::Macswap(settings) => macswap(dataplane, settings.action)?,
+                config::Function::Outside(it) => {
+                    crate::outside::instantiate(dataplane, &it, old_kind)?
+                }
                 config::Function::Rust(it) => rust::compile(dataplane, &name, it, old_kind)?,
                 config::Function::Upf => match upf.clone() {
                     Some(instance) => Function {
@@ -208,6 +212,7 @@ fn macswap(dataplane: &Dataplane, action: MacswapAction) -> Result<Function> {
 /// Compiles the functions of `config`, to find what is beyond a limit, and describes each in a
 /// line. It needs no privilege.
 pub fn check(mut config: Config) -> Result<Vec<String>> {
+    let outside = crate::outside::describe(&mut config);
     let dataplane = Dataplane::offline(Engine::User)?;
     let functions = Functions::compile(&dataplane, &mut config, None, &Functions::default())?;
     let count = |n: usize, thing: &str| format!("{n} {thing}{}", if n == 1 { "" } else { "s" });
@@ -229,7 +234,7 @@ pub fn check(mut config: Config) -> Result<Vec<String>> {
                 count(nat.settings().forwards.len(), "forward")
             )),
             Kind::Rust(_) => Some(format!("{name}: in Rust, and so in the user engine only")),
-            Kind::Router | Kind::Macswap | Kind::Upf => None,
+            Kind::Router | Kind::Macswap | Kind::Upf | Kind::Outside(_) => None,
         });
     let upf = config.upf.map(|upf| {
         let networks = count(upf.networks.len(), "network");
@@ -238,5 +243,5 @@ pub fn check(mut config: Config) -> Result<Vec<String>> {
             count(upf.static_sessions(), "static session")
         )
     });
-    Ok(lines.chain(upf).collect())
+    Ok(lines.chain(outside).chain(upf).collect())
 }

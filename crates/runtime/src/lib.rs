@@ -11,6 +11,7 @@ mod host;
 mod instance;
 mod mix;
 pub mod nat;
+pub mod outside;
 pub mod pcap;
 mod ports;
 pub mod replay;

@@ -138,6 +138,9 @@ pub struct Details {
     /// By instance.
     #[serde(default)]
     pub nats: BTreeMap<String, NatStatus>,
+    /// Of the functions that were built outside, by `function.table`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tables: BTreeMap<String, crate::outside::TableStatus>,
     /// There if a chain has `upf`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub upf: Option<UpfStatus>,
@@ -252,7 +255,10 @@ impl Details {
         rules: usize,
         now: u32,
     ) -> Self {
-        let mut details = Self::default();
+        let mut details = Self {
+            tables: crate::outside::tables(functions, now),
+            ..Self::default()
+        };
         for port in 0..dataplane.port_count() as u16 {
             for engine in [Engine::Kernel, Engine::User] {
                 for (fault, value) in dataplane.totals(port, engine).faults {
@@ -292,7 +298,7 @@ impl Details {
                     details.nats.insert(name.clone(), NatStatus::of(nat, now));
                 }
                 Kind::Rust(rust) => rust.count(name, &mut details),
-                Kind::Router | Kind::Macswap | Kind::Upf => {}
+                Kind::Outside(_) | Kind::Router | Kind::Macswap | Kind::Upf => {}
             }
         }
         details.connections = functions.connections().map(|table| ConnectionsStatus {

@@ -10,6 +10,8 @@ use twinpath_runtime::config::{self, Placement};
 use twinpath_runtime::replay;
 use twinpath_runtime::upf::Pick;
 
+use crate::outside::{project, table};
+
 /// Network functions that run in XDP or over AF_XDP, and move between the two under traffic.
 #[derive(Parser)]
 #[command(version, after_help = "New here? Try `sudo twinpath demo`.")]
@@ -39,6 +41,9 @@ pub enum Command {
     Check {
         #[command(flatten)]
         file: File,
+        /// Have the kernel verify the functions that were built outside; needs privileges
+        #[arg(long)]
+        verify: bool,
     },
     /// Run a capture through a chain; needs no interfaces
     Replay {
@@ -85,6 +90,12 @@ pub enum Command {
         #[command(subcommand)]
         command: UpfCommand,
     },
+    /// Read and write the tables of functions that were built outside
+    Table(table::Args),
+    /// Write a project for a function of your own, in C
+    New(project::New),
+    /// Build such a function for both engines, into one file; needs clang
+    Build(project::Build),
     /// Measure this machine; needs root, and touches no interface
     #[command(subcommand)]
     Bench(BenchCommand),
@@ -155,6 +166,9 @@ pub enum BenchCommand {
         #[arg(long, value_name = "COUNT", value_delimiter = ',')]
         #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=8_000_000))]
         entries: Vec<usize>,
+        /// Time this file of `twinpath build`, and without `--only` nothing else
+        #[arg(long, value_name = "FILE")]
+        function: Option<PathBuf>,
         /// Use small tables and few rounds: seconds, not minutes
         #[arg(long)]
         quick: bool,

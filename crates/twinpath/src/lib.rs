@@ -45,6 +45,7 @@
 mod args;
 mod function;
 mod log;
+mod outside;
 mod sessions;
 mod show;
 
@@ -111,10 +112,16 @@ fn execute(command: Command) -> Result<()> {
             log::start();
             twinpath_runtime::run(config, &file.config)?;
         }
-        Command::Check { file } => {
+        Command::Table(args) => outside::table::run(out, args)?,
+        Command::New(args) => outside::project::new(out, &args)?,
+        Command::Build(args) => outside::project::build(out, args)?,
+        Command::Check { file, verify } => {
             let config = load(&file.config)?;
+            let verified = verify.then(|| twinpath_runtime::outside::verify(&config));
+
             config.doubts().iter().for_each(complain);
-            let functions = twinpath_runtime::check(config)?;
+            let mut functions = twinpath_runtime::check(config)?;
+            functions.extend(verified.transpose()?.unwrap_or_default());
             writeln!(out, "{} is valid", file.config.display())?;
             functions
                 .iter()
@@ -172,12 +179,14 @@ fn execute(command: Command) -> Result<()> {
         Command::Bench(BenchCommand::Functions {
             only,
             entries,
+            function,
             quick,
             json,
         }) => {
             let options = functions::Options {
                 only,
                 entries,
+                function,
                 quick,
             };
             match json {

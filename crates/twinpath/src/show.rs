@@ -161,6 +161,9 @@ fn details(out: &mut impl Write, details: &Details) -> io::Result<()> {
             write!(out, "{table}")?;
         }
     }
+    if !details.tables.is_empty() {
+        write!(out, "\n{}", crate::outside::table::summary(&details.tables))?;
+    }
     details.upf.iter().try_for_each(|it| upf(out, it))
 }
 

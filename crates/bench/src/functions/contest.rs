@@ -9,7 +9,7 @@ use twinpath_datapath::bench::{self, Driver, LAP};
 use twinpath_datapath::kernel::{self, Program};
 use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, bench_fields};
 use twinpath_datapath::user::{self, BATCH, Buffer, Lane};
-use twinpath_datapath::{Engine, Instance, PortOptions, Verdict, egress, now_ns};
+use twinpath_datapath::{Dataplane, Engine, Instance, PortOptions, Verdict, egress, now_ns};
 
 use super::Bench;
 use super::report::Row;
@@ -82,16 +82,29 @@ pub(super) fn run_batch(
 }
 
 /// The user engine's counterpart of a [`Driver`].
-struct UserDriver<'a> {
+pub(super) struct UserDriver<'a> {
     lane: Lane,
     memory: Vec<u8>,
     length: usize,
     sequence: std::iter::Cycle<std::slice::Iter<'a, bench_fields>>,
 }
 
-impl UserDriver<'_> {
+impl<'a> UserDriver<'a> {
+    pub fn new(dataplane: &Dataplane, frame: &[u8], sequence: &'a [bench_fields]) -> Self {
+        let mut memory = vec![0; BATCH * CHUNK];
+        for chunk in memory.chunks_exact_mut(CHUNK) {
+            chunk[HEADROOM..][..frame.len()].copy_from_slice(frame);
+        }
+        Self {
+            lane: Lane::new(dataplane, 0),
+            memory,
+            length: frame.len(),
+            sequence: sequence.iter().cycle(),
+        }
+    }
+
     /// Without a chain it only writes the packets.
-    fn lap(&mut self, chain: Option<&user::Chain>) -> Duration {
+    pub fn lap(&mut self, chain: Option<&user::Chain>) -> Duration {
         let start = Instant::now();
         for _ in 0..LAP / BATCH {
             for (chunk, fields) in self.memory.chunks_exact_mut(CHUNK).zip(&mut self.sequence) {
@@ -176,15 +189,7 @@ impl Bench<'_> {
         let drive = |program| Driver::new(&self.dataplane, program, &frame, &shared);
         let empty = bench::empty()?;
         let (empty, baseline, kernel) = (drive(&empty)?, drive(baseline)?, drive(kernel)?);
-        let mut native = UserDriver {
-            lane: Lane::new(&self.dataplane, 0),
-            memory: vec![0; BATCH * CHUNK],
-            length: frame.len(),
-            sequence: sequence.iter().cycle(),
-        };
-        for chunk in native.memory.chunks_exact_mut(CHUNK) {
-            chunk[HEADROOM..][..frame.len()].copy_from_slice(&frame);
-        }
+        let mut native = UserDriver::new(&self.dataplane, &frame, &sequence);
 
         let others = self.others(traffic.verdict);
         // Every flow once, which opens the sessions of a balancer.

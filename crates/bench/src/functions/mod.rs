@@ -4,6 +4,7 @@ mod balancer;
 mod contest;
 mod firewall;
 mod nat;
+mod outside;
 mod report;
 mod setup;
 mod traffic;
@@ -21,7 +22,7 @@ pub use self::report::Report;
 use self::report::Row;
 
 /// The workloads' names. A prefix of a name selects it.
-pub const WORKLOADS: [&str; 9] = [
+pub const WORKLOADS: [&str; 10] = [
     "firewall-exact",
     "firewall-prefixes",
     "firewall-ranges",
@@ -31,6 +32,7 @@ pub const WORKLOADS: [&str; 9] = [
     "upf-uplink",
     "upf-downlink",
     "upf-setup",
+    "outside",
 ];
 
 /// The table sizes of a full run.
@@ -47,6 +49,8 @@ pub struct Options {
     /// The table sizes of `firewall-exact`, `balancer`, `nat`, `upf-uplink` and `upf-downlink`; none
     /// selects the usual ones.
     pub entries: Vec<usize>,
+    /// A file of `twinpath build` to time. With it, an empty `only` selects nothing.
+    pub function: Option<std::path::PathBuf>,
     /// Small tables and few rounds, to see that it works.
     pub quick: bool,
 }
@@ -103,8 +107,10 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
     };
     write!(bench.progress, "{}", bench.report.heading())?;
 
-    let wanted =
-        |name: &str| options.only.is_empty() || options.only.iter().any(|o| name.starts_with(o));
+    let wanted = |name: &str| {
+        (options.only.is_empty() && options.function.is_none())
+            || options.only.iter().any(|o| name.starts_with(o))
+    };
     let [
         exact,
         prefixes,
@@ -115,6 +121,7 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         uplink,
         downlink,
         setup,
+        outside,
     ] = WORKLOADS.map(|name| Some(name).filter(|n| wanted(n)));
     if let Some(name) = exact {
         sizes
@@ -151,6 +158,16 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         let loading = firewall::load(&bench.dataplane, large)?;
         writeln!(bench.progress, "\n{loading}")?;
         bench.report.loading = Some(loading);
+    }
+    let flows = match &options.entries[..] {
+        [] => &[1000, large],
+        given => given,
+    };
+    if outside.is_some() {
+        outside::limiter(&mut bench, flows)?;
+    }
+    if let Some(path) = &options.function {
+        outside::given(&mut bench, path, flows)?;
     }
     // Last, as it takes over the signals.
     if setup.is_some() {

@@ -16,6 +16,7 @@ pub struct Report {
     pub(super) rows: Vec<Row>,
     pub(super) loading: Option<Loading>,
     pub(super) setup: Option<Setup>,
+    pub(super) outside: Vec<super::outside::Timing>,
 }
 
 /// Nanoseconds a packet.
@@ -63,6 +64,7 @@ impl Report {
             rows: Vec::new(),
             loading: None,
             setup: None,
+            outside: Vec::new(),
         })
     }
 

@@ -46,6 +46,11 @@ const ACTIONS: Choices<Action> = Choices {
     unavailable: &[],
 };
 
+/// Whether a `[function.NAME]` cannot have this name.
+pub fn is_built_in(name: &str) -> bool {
+    KINDS.words.iter().any(|(word, _)| *word == name)
+}
+
 struct Instance {
     /// `None` after an error, so that a chain that names it draws no second one.
     function: Option<Function>,
@@ -106,9 +111,7 @@ impl Functions {
     fn named(&mut self, walker: &mut Walker, section: Item) -> Option<Function> {
         let mut table = walker.open_table(section)?;
         if let Some(path) = table.get("path") {
-            let help = "only built-in functions can run; name one, as in `type = \"firewall\"`";
-            walker.unavailable(path.key_span(), "path", help);
-            return None;
+            return super::outside::read(walker, path, &table).map(Function::Outside);
         }
         let item = walker.required(&table, "type", "firewall")?;
         table.entries.retain(|item| item.key != "type");

@@ -10,6 +10,7 @@ mod established;
 mod files;
 mod functions;
 mod nat;
+mod outside;
 mod restart;
 pub mod rust;
 mod settings;
@@ -28,6 +29,7 @@ use twinpath_rules::set::RuleSet;
 pub use self::choice::{
     MacswapAction, Placement, PolicyRules, Sockets, Steering, UnknownChoice, Wait,
 };
+pub use self::functions::is_built_in;
 pub use self::settings::check_name;
 pub use self::upf::{Network, SessionRange, Upf};
 use self::walk::Walker;
@@ -159,6 +161,8 @@ pub enum Function {
     Upf,
     /// Of a type that the program has registered.
     Rust(rust::Function),
+    /// Built outside, and read from its file.
+    Outside(twinpath_datapath::outside::Setup),
 }
 
 /// The settings of a firewall.

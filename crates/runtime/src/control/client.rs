@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, bail};
 
 use super::{Refusal, Reply, Request, paths};
 use crate::config::Placement;
+use crate::outside::{Action, Listing};
 use crate::status::Status;
 use crate::upf::{Page, Pick};
 
@@ -57,6 +58,15 @@ impl Client {
         match self.call(&Request::UpfSessions { pick, from, limit })? {
             Reply::UpfSessions(page) => Ok(page),
             _ => bail!("the instance did not answer with its sessions"),
+        }
+    }
+
+    /// Reads or writes a table of a function that was built outside.
+    pub fn table(&self, table: &str, action: Action) -> Result<Listing> {
+        let table = table.to_owned();
+        match self.call(&Request::Table { table, action })? {
+            Reply::Table(listing) => Ok(listing),
+            _ => bail!("the instance did not answer with the table"),
         }
     }
 

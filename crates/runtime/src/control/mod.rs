@@ -10,6 +10,7 @@ pub use self::client::Client;
 pub(crate) use self::paths::Claim;
 pub(crate) use self::server::Server;
 use crate::config::Placement;
+use crate::outside::{Action, Listing};
 use crate::status::Status;
 use crate::upf::{Page, Pick};
 
@@ -28,6 +29,10 @@ pub(crate) enum Request {
         interface: Option<String>,
     },
     Reload,
+    Table {
+        table: String,
+        action: Action,
+    },
     UpfSessions {
         pick: Pick,
         from: usize,
@@ -40,6 +45,7 @@ pub(crate) enum Request {
 pub(crate) enum Reply {
     Status(Box<Status>),
     UpfSessions(Page),
+    Table(Listing),
     Done { warnings: Vec<String> },
     Error { message: String },
 }

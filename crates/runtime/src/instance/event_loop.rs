@@ -150,6 +150,9 @@ impl Instance {
                 .inspect(|warnings| warnings.iter().for_each(|warning| warn!("{warning}")))
                 .inspect_err(|cause| warn!("the reload failed, and changed nothing:\n{cause:#}"))
                 .map(done),
+            Request::Table { table, action } => {
+                crate::outside::act(&self.functions, &table, &action).map(Reply::Table)
+            }
             Request::UpfSessions { pick, from, limit } => (self.upf.as_ref())
                 .map(|upf| Reply::UpfSessions(upf.sessions(pick, from, limit)))
                 .context("the instance has no UPF\nhelp: name another with `--name`"),

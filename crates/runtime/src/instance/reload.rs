@@ -113,6 +113,7 @@ impl Instance {
             .set_up_host()
             .into_iter()
             .chain(upf_warning)
+            .chain(crate::outside::warnings(&self.functions))
             .map(|text| format!("warning: {text}"));
         Ok(warnings
             .iter()
