@@ -230,6 +230,10 @@ fn a_wrong_service_gets_its_place_and_a_cure() {
         ("|'0.0.0.0:80'", "unicast"),
         ("|'[ff02::1]:80'", "unicast"),
         ("|'[fe80::1%2]:80'", "zone"),
+        (
+            "'192.0.2.1:80'\nbackends = [|'127.0.0.1']",
+            "host's addresses",
+        ),
         ("|'[::ffff:192.0.2.1]:80'", "`192.0.2.1:80`"),
         ("'192.0.2.1:80'\nprotocol = |'sctp'", "`tcp` or `udp`"),
         (

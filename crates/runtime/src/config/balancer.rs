@@ -127,8 +127,19 @@ fn backend(walker: &mut Walker, item: Item, service_port: u16) -> Option<Backend
         (item, None)
     };
     let weight = weight.and_then(|item| walker.integer(item, 0..=MAX_WEIGHT));
+    let address = address(walker, address_item, Some(service_port))?;
+    if address.ip().is_loopback() {
+        walker.error(
+            address_item.span(),
+            format!(
+                "Linux lets no packet from another machine reach {}",
+                address.ip()
+            ),
+            "have the backend listen on another of the host's addresses, or on all, and name that",
+        );
+    }
     Some(Backend {
-        address: address(walker, address_item, Some(service_port))?,
+        address,
         weight: weight.unwrap_or(1) as u16,
         drain: false,
     })

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use anyhow::Result;
+use twinpath_rules::balancer::Balancer;
+use twinpath_rules::service::Mode;
 
 use super::Instance;
 use crate::config::{Config, Upf};
@@ -44,6 +46,13 @@ fn admit_translated(settings: &mut Settings, link: &Link) -> Result<()> {
         settings.sysctl(link, Family::V4, "rp_filter", LOOSE_RP_FILTER)?;
     }
     Ok(())
+}
+
+/// The addresses of the backends of those services that have this `mode`.
+pub(super) fn backends(balancer: &Balancer, mode: Mode) -> BTreeSet<IpAddr> {
+    let services = balancer.services().iter().filter(|it| it.mode == mode);
+    let backends = services.flat_map(|service| &service.backends);
+    backends.map(|backend| backend.address.ip()).collect()
 }
 
 /// Where the route to each of `backends` leads, if there is one.
@@ -109,34 +118,45 @@ impl Instance {
         })
     }
 
-    /// A warning for each port at which replies would not pass their balancer. From anywhere else
-    /// they pass Linux, and are translated as they leave.
+    /// Why replies that arrive at `link` would not be translated, if so. From an interface without
+    /// a chain they pass Linux, and those that it forwards are translated as they leave.
+    fn misses_balancer(&self, link: &Link, name: &String, mode: Mode) -> Option<String> {
+        let chains: Vec<_> = self.chains_at(&self.config, link).collect();
+        let passes_linux = chains.is_empty() && mode == Mode::Dnat;
+        let link = &link.name;
+        (!passes_linux && !chains.iter().any(|chain| chain.contains(name))).then(|| {
+            format!(
+                "is behind {link}, where its replies are not translated; \
+                 give {link} a chain with `{name}`"
+            )
+        })
+    }
+
+    /// A warning for each place from which replies would not pass their balancer.
     fn untranslated_replies(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         for (name, function) in self.functions.iter() {
             let Kind::Balancer(balancer) = &function.kind else {
                 continue;
             };
-            let backends = balancer.services().iter().flat_map(|s| &s.backends);
-            let backends = backends.map(|backend| backend.address.ip()).collect();
             let mut seen = BTreeSet::new();
-            for (backend, target) in targets(self.routing.routes(), &backends) {
-                match target {
-                    Target::Local | Target::Linux => {}
-                    Target::Via(hops) => warnings.extend(
-                        (hops.iter().filter(|hop| seen.insert(hop.ifindex)))
-                            .filter_map(|hop| self.routing.links().get(hop.ifindex))
-                            .filter(|link| {
-                                let mut chains = self.chains_at(&self.config, link);
-                                chains.any(|chain| !chain.contains(name))
-                            })
-                            .map(|Link { name: link, .. }| {
-                                format!(
-                                    "the backend {backend} is behind {link}, where its replies are \
-                                 not translated; give {link} a chain with `{name}`"
-                                )
-                            }),
-                    ),
+            for mode in [Mode::Dnat, Mode::Snat] {
+                for (backend, target) in targets(self.routing.routes(), &backends(balancer, mode)) {
+                    match target {
+                        Target::Local if mode == Mode::Snat => warnings.push(format!(
+                            "the backend {backend} is this host, whose replies to a translated \
+                             source pass no interface; use `mode = \"dnat\"` for its service"
+                        )),
+                        Target::Local | Target::Linux => {}
+                        Target::Via(hops) => warnings.extend(
+                            (hops
+                                .iter()
+                                .filter_map(|hop| self.routing.links().get(hop.ifindex)))
+                            .filter_map(|link| self.misses_balancer(link, name, mode))
+                            .filter(|why| seen.insert(why.clone()))
+                            .map(|why| format!("the backend {backend} {why}")),
+                        ),
+                    }
                 }
             }
         }

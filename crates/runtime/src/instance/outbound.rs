@@ -7,9 +7,10 @@ use anyhow::{Context, Result};
 use tracing::info;
 use twinpath_datapath::kernel::{self, Outbound, TcEgress, TcOrder};
 use twinpath_rules::balancer::Balancer;
+use twinpath_rules::service::Mode;
 
 use super::Instance;
-use super::host_setup::targets;
+use super::host_setup::{backends, targets};
 use crate::config::Config;
 use crate::functions::{Functions, Kind};
 use crate::host::Target;
@@ -43,8 +44,7 @@ pub(super) struct Plan {
 impl Instance {
     /// Whether some backend's replies would reach Linux as the backend sent them.
     fn replies_pass_linux(&self, config: &Config, name: &String, balancer: &Balancer) -> bool {
-        let backends = balancer.services().iter().flat_map(|s| &s.backends);
-        let backends: BTreeSet<_> = backends.map(|backend| backend.address.ip()).collect();
+        let backends = backends(balancer, Mode::Dnat);
         let targets = targets(self.routing.routes(), &backends);
         let links = self.routing.links();
         targets.len() < backends.len()
