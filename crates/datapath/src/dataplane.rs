@@ -47,6 +47,8 @@ pub struct Totals {
     pub forwarded: u64,
     /// The part of `forwarded` that went to Linux.
     pub delivered: u64,
+    /// Those that came to a worker with XDP's parse of them.
+    pub preparsed: u64,
     /// The part of `dropped` that no function is behind, by reason.
     pub faults: Vec<(&'static str, u64)>,
 }
@@ -254,6 +256,7 @@ impl Dataplane {
             passed: sum(&|t| t.passed),
             forwarded: sum(&|t| t.forwarded),
             delivered: sum(&|t| t.delivered),
+            preparsed: sum(&|t| t.preparsed),
             faults: malformed.into_iter().chain([gone]).collect(),
         }
     }

@@ -87,6 +87,12 @@ impl Chain {
         })
     }
 
+    /// For the rest of a chain whose head runs in XDP, which may have left its parse of a frame.
+    pub fn after_xdp(mut self) -> Self {
+        self.stage.flags |= layout::TP_STAGE_METADATA;
+        self
+    }
+
     /// Has it also finish the packets that the kernel engine's build of `other` hands over.
     pub fn also_resume(&mut self, other: &Self) {
         if let Some(theirs) = &other.resumes {

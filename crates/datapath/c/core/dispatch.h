@@ -5,9 +5,11 @@
 #include <twinpath/function.h>
 
 #include "dispatch_layout.h"
+#include "metadata.h"
 
 /* The verifier makes this a load. */
 TP_HELPER(jiffies64, u64, void);
+TP_HELPER(xdp_adjust_meta, long, struct xdp_md *md, int delta);
 
 volatile struct tp_port_state tp_port_state TP_SECTION(".data.port");
 
@@ -79,6 +81,28 @@ tp_inline bool tp_insist(struct tp_ctx *ctx)
 
 	return queue && (long long)(queue->offered - tp_load(&queue->taken)) < TP_MAX_BACKLOG &&
 	       tp_enqueue(ctx, queue);
+}
+
+/* Its mark is a secret, so only a frame that goes to a socket gets one. */
+tp_inline void tp_leave_metadata(struct tp_ctx *ctx)
+{
+	const struct tp_headers *headers = tp_headers(ctx);
+	struct tp_metadata *metadata;
+
+	if (!(tp_stage(ctx)->flags & TP_STAGE_METADATA) ||
+	    tp_likely(!(headers->flags & TP_UNUSUAL)))
+		return;
+	if (!tp_has_socket(ctx) || bpf_xdp_adjust_meta(ctx->md, -(int)sizeof(*metadata)))
+		return;
+	asm volatile("%0 = *(u32 *)(%1 + %2)"
+		     : "=r"(metadata)
+		     : "r"(ctx->md), "i"(offsetof(struct xdp_md, data_meta)));
+	if ((u8 *)(metadata + 1) > tp_frame_start(ctx))
+		return;
+	metadata->mark = tp_stage(ctx)->reinject_mark;
+	metadata->flow_word = headers->flow.word;
+	((u64 *)metadata->rest)[0] = ((const u64 *)&headers->l3)[0];
+	((u64 *)metadata->rest)[1] = ((const u64 *)&headers->l3)[1];
 }
 
 struct tp_split_ipv4 {

@@ -5,6 +5,7 @@
 #include <twinpath/parse.h>
 #include <twinpath/table.h>
 
+#include "metadata.h"
 #include "usual.h"
 
 #define TP_MAX_VLANS 2
@@ -111,14 +112,15 @@ tp_inline int tp_parse_frame_body(struct tp_ctx *ctx, u64 length)
 	tp_barrier();
 	if (!fault && headers->flags & (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT))
 		tp_follow_fragment(ctx, 0);
+	headers->flags |= TP_UNUSUAL;
 	return fault;
 }
 TP_COLD(tp_parse_frame, tp_parse_frame_body);
 
-/* `length` is what the frame had on the wire. */
-tp_inline enum tp_fault tp_ingress(struct tp_ctx *ctx, u32 length)
+/* What follows the short cut, which has found the frame `usual` or not. */
+tp_inline enum tp_fault tp_ingress_after(struct tp_ctx *ctx, u32 length, bool usual)
 {
-	if (!tp_parse_usual(ctx, length)) {
+	if (!usual) {
 		enum tp_fault fault = tp_parse_frame(ctx, length);
 
 		if (fault)
@@ -127,4 +129,10 @@ tp_inline enum tp_fault tp_ingress(struct tp_ctx *ctx, u32 length)
 	if (tp_stage(ctx)->flags & TP_STAGE_VETH)
 		tp_spot_partial_checksum(ctx, 0);
 	return TP_SOUND;
+}
+
+/* `length` is what the frame had on the wire. */
+tp_inline enum tp_fault tp_ingress(struct tp_ctx *ctx, u32 length)
+{
+	return tp_ingress_after(ctx, length, tp_parse_usual(ctx, length));
 }

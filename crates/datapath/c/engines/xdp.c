@@ -171,8 +171,11 @@ TP_SECTION("xdp") int tp_head(struct xdp_md *md)
 	verdict = tp_run(&ctx);
 #ifdef TP_HOISTS
 	if (verdict == TP_NEXT && tp_port_state.dispatch & TP_AFTER_FIRST &&
-	    (queue = tp_select(&ctx, 0)) && tp_enqueue(&ctx, queue))
-		return XDP_REDIRECT;
+	    (queue = tp_select(&ctx, 0))) {
+		tp_leave_metadata(&ctx);
+		if (tp_enqueue(&ctx, queue))
+			return XDP_REDIRECT;
+	}
 #endif
 	return tp_go_on(&ctx, verdict);
 }

@@ -22,7 +22,7 @@ pub use load::Program;
 pub(crate) use load::with_messages;
 pub use outbound::Outbound;
 pub use port::{Dispatch, MAX_QUEUES, Port, Progress, QUEUE_FRAMES, Selector, Takeovers};
-pub use syscall::wait_for_programs;
+pub use syscall::{has_metadata, wait_for_programs};
 pub use tc::{TcEgress, TcOrder};
 
 use crate::function::NOTHING;
@@ -150,7 +150,10 @@ impl Chain {
                 ("tp_egress", egress.jump.as_fd()),
             ];
             let maps = [&jumps_to[..], &port.maps()].concat();
-            let stage = dataplane.stage(options, programs.is_empty());
+            let mut stage = dataplane.stage(options, programs.is_empty());
+            if has_metadata() {
+                stage.flags |= crate::layout::TP_STAGE_METADATA;
+            }
             let entry = if position == 0 { "tp_head" } else { "tp_link" };
             let program = load::stage(dataplane, instance, entry, &stage, &maps)?;
             if let Some(following) = programs.last() {

@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::sync::LazyLock;
 
 use libbpf_rs::libbpf_sys as bpf;
 
@@ -86,4 +87,14 @@ pub fn wait_for_programs() -> Result<()> {
     };
     let outer = create_map(c"tp_wait", &shape, || what.into())?;
     set_fd(outer.as_fd(), 0, inner.as_fd(), what)
+}
+
+/// Whether XDP programs may put metadata before a frame. Some hardened kernels forbid it.
+pub fn has_metadata() -> bool {
+    static HAS: LazyLock<bool> = LazyLock::new(|| {
+        let (kind, helper) = (bpf::BPF_PROG_TYPE_XDP, bpf::BPF_FUNC_xdp_adjust_meta);
+        // SAFETY: the options must be null.
+        unsafe { bpf::libbpf_probe_bpf_helper(kind, helper, std::ptr::null()) == 1 }
+    });
+    *HAS
 }

@@ -154,12 +154,13 @@ impl Instance {
             .zip(&config.interfaces)
             .map(|(port, interface)| {
                 let chain = functions.chain(&interface.chain);
-                user::Chain::new(
-                    &self.dataplane,
-                    port.options,
-                    &chain[usize::from(port.skips_first)..],
-                    &self.routing.instance,
-                )
+                let build = |chain| {
+                    user::Chain::new(&self.dataplane, port.options, chain, &self.routing.instance)
+                };
+                match port.skips_first {
+                    true => build(&chain[1..]).map(user::Chain::after_xdp),
+                    false => build(&chain),
+                }
             });
         Ok(chains.collect::<Result<_, _>>()?)
     }

@@ -93,6 +93,13 @@ impl Instance {
             let (count, packets) = watch::takeovers(&port.maps, port.queues);
             tally(&mut details.events, &port.name, "takeovers", count);
             tally(&mut details.events, &port.name, "taken_over", packets);
+            let in_workers = self.dataplane.totals(port.options.index, Engine::User);
+            tally(
+                &mut details.events,
+                &port.name,
+                "preparsed",
+                in_workers.preparsed,
+            );
             let unmet = port.no_such_tx_queue.load(Ordering::Relaxed);
             tally(&mut details.events, &port.name, "no_such_tx_queue", unmet);
         }

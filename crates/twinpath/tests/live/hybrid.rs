@@ -164,3 +164,27 @@ fn no_packet_slips_between_two_configurations_or_placements() -> Result<()> {
     attack.send(b"knock")?;
     eventually("the way is open", || Ok(victim.recv(&mut [0]).is_ok()))
 }
+
+/// A later fragment is balanced only if the worker gets the ports that XDP has found for it.
+#[test]
+fn xdp_hands_over_its_parse_of_unusual_frames() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let twinpath = Instance::start(&net.host, &Config::balancer("hybrid"))?;
+    net.warm()?;
+    let flows = [net.udp(SERVICES[0])?, net.udp(SERVICES[1])?];
+    for placement in ["hybrid", "user", "hybrid"] {
+        twinpath.place(placement)?;
+        let before = twinpath.count("in0.preparsed")?;
+        twinpath.carries("user", || {
+            let mut lengths = flows.iter().flat_map(|flow| [(flow, 20_000), (flow, 16)]);
+            lengths.try_for_each(|(flow, length)| flow.echo(length).map(drop))
+        })?;
+        let handed_over = twinpath.count("in0.preparsed")? - before;
+        match (placement, twinpath_datapath::kernel::has_metadata()) {
+            ("hybrid", true) => assert!(handed_over > 0),
+            _ => assert_eq!(handed_over, 0),
+        }
+    }
+    Ok(())
+}

@@ -14,7 +14,7 @@ struct tp_totals {
 	u64 malformed[TP_FAULTS]; /* a part of `dropped` */
 	u64 chain_gone; /* likewise: the rest of the chain was unloaded under the packet */
 	u64 delivered; /* a part of `forwarded`: rewritten, and given to Linux */
-	u64 unused;
+	u64 preparsed; /* by XDP, for a worker */
 };
 
 /*
@@ -38,6 +38,7 @@ enum tp_stage_flag {
 	TP_STAGE_GENERIC = 1 << 2, /* generic XDP, which meets re-injected packets again */
 	TP_STAGE_VETH = 1 << 3, /* packets may have TP_PARTIAL_CHECKSUM */
 	TP_STAGE_HEADROOM = 1 << 4, /* some ports are left through engines/headroom.c */
+	TP_STAGE_METADATA = 1 << 5, /* XDP may leave its parse before a frame, or have left it */
 };
 
 /* Where a function stands. In the kernel engine these are constants to the verifier. */
