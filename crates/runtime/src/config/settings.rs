@@ -180,35 +180,20 @@ fn interfaces(
         let placement = walker.choice(table.get("placement"), &Placement::CHOICES);
         let wait = walker.choice(table.get("wait"), &Wait::CHOICES);
         let cpus = cpus(walker, &table);
-        let (steering, pass_through_queue) = steering(walker, &table);
+        let steering = walker.choice(table.get("steering"), &Steering::CHOICES);
+        let queue = table.get("pass_through_queue");
+        let queue = queue.and_then(|item| walker.integer(item, 1..=MAX_QUEUES - 1));
         interfaces.extend(name.map(|name| Interface {
             name: name.to_owned(),
             chain,
             placement: placement.unwrap_or(dataplane.placement),
             wait: wait.unwrap_or(dataplane.wait),
             cpus: cpus.unwrap_or_else(|| dataplane.cpus.clone()),
-            steering,
-            pass_through_queue,
+            steering: steering.unwrap_or(Steering::Auto),
+            pass_through_queue: queue.map(|queue| queue as u16),
         }));
     }
     interfaces
-}
-
-fn steering(walker: &mut Walker, table: &Table) -> (Steering, Option<u16>) {
-    let steering = walker.choice(table.get("steering"), &Steering::CHOICES);
-    let item = table.get("pass_through_queue");
-    if let (Some(Steering::Flows), Some(item)) = (steering, item) {
-        walker.error(
-            item.key_span(),
-            "twinpath steers no flows on a NIC that you steer yourself",
-            "remove either this key or `steering`",
-        );
-    }
-    let queue = item.and_then(|item| walker.integer(item, 1..=MAX_QUEUES - 1));
-    (
-        steering.unwrap_or(Steering::Auto),
-        queue.map(|queue| queue as u16),
-    )
 }
 
 fn interface_name<'a>(

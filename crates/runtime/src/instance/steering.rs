@@ -16,6 +16,8 @@ use crate::watch;
 #[derive(Default)]
 pub(super) struct Steer {
     nic: Option<Steering>,
+    /// `pass_through_queue`, as `nic` was started with it.
+    given: Option<u32>,
     /// Why the NIC cannot steer. Only a reload has it tried again.
     obstacle: Option<String>,
     /// Its ntuple-filters was off when last asked.
@@ -34,6 +36,9 @@ impl Steer {
 
     fn give_up(&mut self, port: &Port, error: &anyhow::Error) {
         self.stop();
+        if self.given.is_some() {
+            return self.give_up_flows(port, error);
+        }
         let name = &port.name;
         warn!("{name}: the NIC cannot steer, so XDP splits the traffic: {error:#}");
         self.obstacle = Some(format!("{error:#}"));
@@ -48,7 +53,12 @@ impl Steer {
     fn run(&mut self, port: &Port, cores: u32, flows: bool) -> Result<()> {
         let nic = match &mut self.nic {
             Some(nic) => nic,
-            none => none.insert(Steering::start(port.ifindex, &port.classes, cores)?),
+            none => none.insert(Steering::start(
+                port.ifindex,
+                &port.classes,
+                cores,
+                self.given,
+            )?),
         };
         nic.set_classes(&port.classes)?;
         if !flows && self.sampler.take().is_some() {
@@ -117,16 +127,23 @@ impl Instance {
     pub(super) fn follow_steering(&mut self) {
         for (at, port) in self.ports.iter().enumerate() {
             let interface = &self.config.interfaces[at];
+            let given = interface.pass_through_queue.map(u32::from);
+            let flows = interface.steering == Asked::Flows;
             let wanted = self.resolve(port, port.placement) == Placement::Split
                 && port.classes.forwards
                 && !port.is_gone()
-                && interface.pass_through_queue.is_none()
-                && self.can_steer(port);
+                && match given {
+                    Some(_) => flows && self.steer[at].flow_obstacle.is_none(),
+                    None => self.can_steer(port),
+                };
             let cores = self.layout.cores(port.options.index);
             let steer = &mut self.steer[at];
+            if std::mem::replace(&mut steer.given, given) != given {
+                steer.stop();
+            }
             if !wanted {
                 steer.stop();
-            } else if let Err(error) = steer.run(port, cores, interface.steering == Asked::Flows) {
+            } else if let Err(error) = steer.run(port, cores, flows) {
                 steer.give_up(port, &error);
             }
         }
@@ -188,12 +205,13 @@ impl Instance {
             last if last == u32::from(first) => format!("queue {first}"),
             last => format!("queues {first} to {last}"),
         };
-        match (&steer.nic, &steer.flow_obstacle) {
-            (None, _) => format!("the configuration gives pass-through traffic {queues}"),
-            (_, None) => format!("the NIC steers pass-through traffic to {queues}"),
-            (_, Some(obstacle)) => format!(
-                "the NIC steers pass-through traffic to {queues}, but no single flows ({obstacle})"
-            ),
+        let split = match interface.pass_through_queue {
+            Some(_) => format!("the configuration gives pass-through traffic {queues}"),
+            None => format!("the NIC steers pass-through traffic to {queues}"),
+        };
+        match &steer.flow_obstacle {
+            Some(obstacle) => format!("{split}, and single flows are not steered ({obstacle})"),
+            None => split,
         }
     }
 

@@ -52,6 +52,8 @@ pub(crate) struct Steering {
     nic: Nic,
     queues: u32,
     share: Share,
+    /// The first pass-through queue, if the operator has split the classes. Only flows are steered.
+    given: Option<u32>,
     classes: Classes,
     turned_ntuple_on: bool,
     table_found: Vec<u32>,
@@ -59,7 +61,7 @@ pub(crate) struct Steering {
     /// Further RSS tables, where the NIC has them. A class without one gets a queue for each rule.
     contexts: Vec<(Class, u32)>,
     plan: Vec<Rule>,
-    /// In the order of `plan`.
+    /// In the order of `plan`, unless the split is `given`.
     rules: Vec<Installed>,
     flows: Flows,
     flow_rules: BTreeMap<Match, Installed>,
@@ -67,13 +69,14 @@ pub(crate) struct Steering {
 
 impl Steering {
     /// Pass-through traffic gets no more queues than `cores`. On an error the NIC is as it was.
-    pub fn start(ifindex: u32, classes: &Classes, cores: u32) -> Result<Self> {
+    pub fn start(ifindex: u32, classes: &Classes, cores: u32, given: Option<u32>) -> Result<Self> {
         let ntuple = probe(ifindex)?;
         let nic = Nic::new(ifindex)?;
         let (name, queues) = (nic.name()?, nic.queues()?);
         let mut steering = Self {
             queues,
             share: Share::new(cores.clamp(1, queues - 1)),
+            given,
             classes: classes.clone(),
             turned_ntuple_on: false,
             table_found: nic.table()?,
@@ -94,13 +97,15 @@ impl Steering {
             info!("changed ntuple-filters of {name} from off to on");
         }
         steering.install()?;
-        steering.set_main_table()?;
+        if given.is_none() {
+            steering.set_main_table()?;
+        }
         Ok(steering)
     }
 
     /// The first of the pass-through queues, which go on to the last.
     pub fn first_queue(&self) -> u32 {
-        self.queues - self.share.queues
+        self.given.unwrap_or(self.queues - self.share.queues)
     }
 
     /// How many local flows have a rule of their own.
@@ -111,8 +116,11 @@ impl Steering {
     /// Follows a change of the local addresses. After an error, drop it.
     pub fn set_classes(&mut self, classes: &Classes) -> Result<()> {
         if self.classes != *classes {
-            self.classes.clone_from(classes);
-            self.install()?;
+            let before = std::mem::replace(&mut self.classes, classes.clone());
+            // Each container that comes or goes brings a link-local address, which needs no rule.
+            if plan::rules(&before, true)? != plan::rules(classes, true)? {
+                self.install()?;
+            }
         }
         Ok(())
     }
@@ -121,7 +129,7 @@ impl Steering {
     pub fn follow_load(&mut self, load: Load) -> Result<()> {
         let before = self.share.queues;
         self.share = self.share.after(load);
-        if self.share.queues != before {
+        if self.share.queues != before && self.given.is_none() {
             self.move_classes()?;
         }
         Ok(())
@@ -195,6 +203,10 @@ impl Steering {
             plan::rules(&self.classes, true)?,
             plan::rules(&self.classes, false)?,
         ];
+        if self.given.is_some() {
+            self.plan = plans.swap_remove(0);
+            return Ok(());
+        }
         plans.dedup();
         let mut outcome = Ok(());
         for (plan, contexts) in plans.iter().flat_map(|plan| [(plan, true), (plan, false)]) {

@@ -89,10 +89,6 @@ fn wrong_keys_are_refused() -> Result<()> {
     for (keys, said) in [
         ("pass_through_queue = 0", "from 1 to 1023"),
         ("steering = \"flow\"", "flows"),
-        (
-            "steering = \"flows\"\npass_through_queue = 1",
-            "that you steer yourself",
-        ),
     ] {
         let mut config = Config::balancer("split");
         config.interfaces[0].1 += keys;

@@ -234,7 +234,7 @@ fn a_set_up_that_fails_half_way_is_undone() -> Result<()> {
 }
 
 #[test]
-fn a_nic_with_one_mask_splits_but_steers_no_flows() -> Result<()> {
+fn a_nic_with_one_mask_steers_flows_only_if_the_operator_splits() -> Result<()> {
     require_model!();
     let [_, application, ..] = cpus()[..] else {
         skip!("needs two CPUs");
@@ -249,9 +249,24 @@ fn a_nic_with_one_mask_splits_but_steers_no_flows() -> Result<()> {
     let server = net.host.run(|| UdpSocket::bind("192.0.2.1:11211"))?;
     answer_on(application, &server, "192.0.2.2:4000".parse()?, || {
         let reason = &twinpath.status()?.interfaces[0].placed.reason;
-        Ok(reason.contains("to queue 3, but no single flows (the NIC refuses a rule for one flow"))
+        Ok(reason.contains("queue 3, and single flows are not steered (the NIC refuses"))
     })?;
     assert!(nic.rules()?.contains("Total 7 rules"));
+
+    config.interfaces[0].1 += "pass_through_queue = 2\n";
+    twinpath.reload(&config)?;
+    nic.ethtool("-X in0 equal 2")?;
+    nic.ethtool("-N in0 flow-type tcp4 dst-port 80 action 2")?;
+    answer_on(application, &server, "192.0.2.2:4000".parse()?, || {
+        Ok(twinpath.status()?.interfaces[0].steered_flows == 1)
+    })?;
+    assert!(nic.rules()?.contains("Src port: 4000 "));
+    assert_eq!(first_queue(&twinpath)?, Some(2));
+    drop(twinpath);
+    let expected = Model::new(&net.host, "one-mask", true)?;
+    expected.ethtool("-X in0 equal 2")?;
+    expected.ethtool("-N in0 flow-type tcp4 dst-port 80 action 2")?;
+    assert!(nic.state()? == expected.state()?);
     Ok(())
 }
 
