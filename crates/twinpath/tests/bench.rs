@@ -35,9 +35,10 @@ fn every_workload_gives_its_figures() -> Result<()> {
         let rows = rows.iter().filter(|row| row["workload"] == workload);
         rows.map(|row| row["entries"].as_u64().unwrap()).collect()
     };
-    for workload in ["firewall-exact", "balancer", "nat"] {
+    for workload in ["firewall-exact", "balancer", "balancer-snat", "nat"] {
         assert_eq!(entries(workload), [1, 1, 1000, 1000, 10_000, 10_000]);
     }
+    assert_eq!(entries("balancer-dsr"), [1, 1000, 10_000]);
     for workload in ["firewall-prefixes", "firewall-ranges"] {
         assert_eq!(entries(workload).len(), 2);
     }

@@ -1,24 +1,37 @@
-//! The balancer's workload. A hit is a client's packet in an open session, and a miss a packet
-//! that is of no session and for no service.
+//! The balancer's workloads. A hit is a client's packet in an open session, and a miss a packet
+//! that is of no session and for no service. Every mode has the same baseline, which translates
+//! the destination.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use fastrand::Rng;
-use twinpath_datapath::layout::baseline_service;
-use twinpath_datapath::{Instance, Verdict, bench};
+use twinpath_datapath::bench::{self, Driver};
+use twinpath_datapath::kernel::Program;
+use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, baseline_service, bench_subscriber};
+use twinpath_datapath::{Instance, Verdict};
 use twinpath_rules::balancer::{Balancer, Timeouts};
-use twinpath_rules::service::{Backend, Protocol, Service};
+use twinpath_rules::service::{Backend, Mode, Protocol, Service};
 
 use super::Bench;
 use super::contest::Traffic;
-use super::traffic::{Flow, random_endpoint};
+use super::report::Row;
+use super::traffic::{self, Flow, random_endpoint};
 
 pub(super) const SERVICE: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(203, 0, 113, 10), 80);
 const FIRST_BACKEND: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(198, 51, 100, 1), 8080);
 const BACKENDS: u16 = 16;
+/// Enough that the largest table takes an eighth of their ports.
+const SOURCES: u8 = 64;
+/// Makes a frame that is as long as what the drivers put back.
+const WRAPPED_PAYLOAD: usize = 54;
 
-pub(super) fn sessions(bench: &mut Bench<'_>, name: &'static str, entries: usize) -> Result<()> {
+pub(super) fn sessions(
+    bench: &mut Bench<'_>,
+    name: &'static str,
+    mode: Mode,
+    entries: usize,
+) -> Result<()> {
     let rng = &mut Rng::with_seed(6);
     let hits: Vec<_> = (0..entries)
         .map(|_| Flow {
@@ -32,21 +45,24 @@ pub(super) fn sessions(bench: &mut Bench<'_>, name: &'static str, entries: usize
     let backends = (first_backend..)
         .take(BACKENDS.into())
         .map(|address| Backend::new((Ipv4Addr::from(address), FIRST_BACKEND.port()).into()));
-    let service = Service::new(SERVICE.into(), Protocol::Udp, backends.collect());
+    let sources = (1..=SOURCES).map(|host| Ipv4Addr::new(192, 0, 2, host).into());
+    let service = Service {
+        mode,
+        sources: sources.filter(|_| mode != Mode::Dnat).collect(),
+        ..Service::new(SERVICE.into(), Protocol::Udp, backends.collect())
+    };
     let sessions = bench.dataplane.session_table(entries as u32)?;
     let timeouts = Timeouts { tcp: 600, udp: 600 };
-    let balancer = Balancer::compile(&bench.dataplane, &[service], timeouts, sessions)?;
-    contest(bench, name, balancer.instance(), [&hits, &misses])
+    let (dataplane, ports) = (&bench.dataplane, 1024..=u16::MAX);
+    let balancer = Balancer::compile_after(dataplane, &[service], timeouts, ports, sessions, None)?;
+    match mode {
+        Mode::Dsr => wrapping(bench, name, balancer.instance(), &hits),
+        _ => contest(bench, name, balancer.instance(), [&hits, &misses]),
+    }
 }
 
-/// Against a baseline that keeps a session for each flow to [`SERVICE`], and translates by it.
-pub(super) fn contest(
-    bench: &mut Bench<'_>,
-    name: &'static str,
-    function: &Instance,
-    [hits, misses]: [&[Flow]; 2],
-) -> Result<()> {
-    let entries = hits.len();
+/// Keeps a session for each flow to [`SERVICE`], and translates by it.
+fn baseline(entries: usize) -> Result<Program> {
     let key = Flow {
         src: SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0),
         dst: SERVICE,
@@ -58,8 +74,18 @@ pub(super) fn contest(
         backends: BACKENDS,
         port_be,
     };
-    let baseline = bench::baseline_balancer(key, service, entries)?;
+    Ok(bench::baseline_balancer(key, service, entries)?)
+}
 
+/// Against [`baseline`].
+pub(super) fn contest(
+    bench: &mut Bench<'_>,
+    name: &'static str,
+    function: &Instance,
+    [hits, misses]: [&[Flow]; 2],
+) -> Result<()> {
+    let entries = hits.len();
+    let baseline = baseline(entries)?;
     let traffic = [
         Traffic {
             name: "hits",
@@ -73,4 +99,41 @@ pub(super) fn contest(
         },
     ];
     bench.contest((name, entries), function, &baseline, traffic)
+}
+
+fn wrapping(
+    bench: &mut Bench<'_>,
+    workload: &'static str,
+    balancer: &Instance,
+    flows: &[Flow],
+) -> Result<()> {
+    let (dataplane, rng) = (&bench.dataplane, &mut Rng::with_seed(1));
+    let baseline = baseline(flows.len())?;
+    let plain = dataplane.array_of(&traffic::sequence(flows, rng))?;
+    let drive = |program| Driver::new(dataplane, program, &traffic::frame(), &plain);
+    let empty = bench::empty()?;
+    let yardstick = [drive(&baseline)?, drive(&empty)?];
+    ensure!(
+        yardstick[0].run(plain.count() as u32)? == Verdict::Bounce,
+        "the baseline gave a wrong verdict"
+    );
+    let packet = |at: usize| bench_subscriber {
+        fields: flows[at].fields_with(WRAPPED_PAYLOAD),
+        teid_be: 0,
+        unused: 0,
+    };
+    let sequence = traffic::shuffled(flows.len(), packet, rng);
+    let frame = traffic::frame_with(WRAPPED_PAYLOAD);
+    let frame = (&frame[..], BENCH_FIELDS_OFFSET as usize);
+    let [baseline_ns, kernel_ns, user_ns] =
+        bench.time_moving(balancer, frame, &sequence, &yardstick)?;
+    bench.record(Row {
+        workload,
+        entries: flows.len(),
+        flows: flows.len(),
+        traffic: "hits",
+        baseline_ns,
+        kernel_ns,
+        user_ns,
+    })
 }

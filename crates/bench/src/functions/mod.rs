@@ -3,6 +3,7 @@
 mod balancer;
 mod contest;
 mod firewall;
+mod moving;
 mod nat;
 mod outside;
 mod report;
@@ -16,18 +17,21 @@ use anyhow::{Context, Result};
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
 use twinpath_datapath::Dataplane;
+use twinpath_rules::service::Mode;
 
 use self::contest::Effort;
 pub use self::report::Report;
 use self::report::Row;
 
 /// The workloads' names. A prefix of a name selects it.
-pub const WORKLOADS: [&str; 10] = [
+pub const WORKLOADS: [&str; 12] = [
     "firewall-exact",
     "firewall-prefixes",
     "firewall-ranges",
     "firewall-load",
     "balancer",
+    "balancer-snat",
+    "balancer-dsr",
     "nat",
     "upf-uplink",
     "upf-downlink",
@@ -117,6 +121,8 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         ranges,
         load,
         balancer,
+        snat,
+        dsr,
         nat,
         uplink,
         downlink,
@@ -134,10 +140,12 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
     if let Some(name) = ranges {
         firewall::ranges(&mut bench, name, large / 100)?;
     }
-    if let Some(name) = balancer {
-        sizes
-            .iter()
-            .try_for_each(|&entries| balancer::sessions(&mut bench, name, entries))?;
+    for (name, mode) in [(balancer, Mode::Dnat), (snat, Mode::Snat), (dsr, Mode::Dsr)] {
+        if let Some(name) = name {
+            sizes
+                .iter()
+                .try_for_each(|&entries| balancer::sessions(&mut bench, name, mode, entries))?;
+        }
     }
     if let Some(name) = nat {
         sizes

@@ -26,11 +26,15 @@ pub(super) fn random_endpoint(rng: &mut Rng) -> SocketAddrV4 {
 /// The frame that each flow's fields are written into. Nothing checks its UDP checksum, which is
 /// there to be updated.
 pub(super) fn frame() -> Vec<u8> {
+    frame_with(PAYLOAD.len())
+}
+
+pub(super) fn frame_with(payload: usize) -> Vec<u8> {
     let builder = PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2]);
     let mut frame = Vec::new();
     let builder = builder.ipv4([192, 0, 2, 1], [192, 0, 2, 2], TTL).udp(1, 1);
     builder
-        .write(&mut frame, &PAYLOAD)
+        .write(&mut frame, &vec![0; payload])
         .expect("a small packet, into memory");
     frame
 }

@@ -1,30 +1,21 @@
 //! The UPF's workloads: packets of 512 bytes, each of a random session, all forwarded.
-//!
-//! The function moves the frame's head and overwrites its headers, so both engines' drivers put
-//! the frame back for every packet. They do so with the same steps whatever was done to it, and
-//! the same drivers with nothing to drive are what is subtracted.
 
-use std::iter::{Cycle, repeat_with};
+use std::iter::repeat_with;
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::slice;
-use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use etherparse::PacketBuilder;
 use fastrand::Rng;
 use ipnet::Ipv4Net;
 use twinpath_datapath::bench::{self, Driver, LAP};
-use twinpath_datapath::layout::{
-    BENCH_FIELDS_OFFSET, BENCH_HEAD_SIZE, BENCH_TEID_OFFSET, bench_subscriber,
-};
-use twinpath_datapath::user::{self, BATCH, Lane};
+use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, bench_subscriber};
 use twinpath_datapath::{Dataplane, Verdict};
 use twinpath_upf::n4::{Buffered, Count, Marks, Seid, UserPlane, Watch};
 use twinpath_upf::plane::{Network, Plane, Settings};
 use twinpath_upf::rules::{StaticSession, Subscriber, Tunnel};
 
 use super::Bench;
-use super::contest::{CHUNK, Chains, Effort, HEADROOM, run_batch};
+use super::contest::Effort;
 use super::report::Row;
 use super::traffic::{self, Flow, TTL};
 use crate::gtpu;
@@ -140,35 +131,6 @@ fn plane(dataplane: &Dataplane, count: u32) -> Result<Plane> {
     Ok(plane)
 }
 
-/// The user engine's counterpart of [`Driver::restoring`].
-struct UserDriver<'a> {
-    lane: Lane,
-    memory: Vec<u8>,
-    frame: &'a [u8],
-    fields_offset: usize,
-    sequence: Cycle<slice::Iter<'a, bench_subscriber>>,
-}
-
-impl UserDriver<'_> {
-    /// Without a chain it only writes the packets.
-    fn lap(&mut self, chain: Option<&user::Chain>) -> Duration {
-        let head = &self.frame[..BENCH_HEAD_SIZE as usize];
-        let start = Instant::now();
-        for _ in 0..LAP / BATCH {
-            for (chunk, next) in self.memory.chunks_exact_mut(CHUNK).zip(&mut self.sequence) {
-                let mut put = |at: usize, bytes: &[u8]| {
-                    chunk[HEADROOM + at..][..bytes.len()].copy_from_slice(bytes);
-                };
-                put(0, head);
-                put(BENCH_TEID_OFFSET as usize, &next.teid_be.to_ne_bytes());
-                put(self.fields_offset, bytemuck::bytes_of(&next.fields));
-            }
-            run_batch(&mut self.lane, chain, &mut self.memory, self.frame.len());
-        }
-        start.elapsed()
-    }
-}
-
 /// The baseline firewall on its own traffic, and the empty program that is subtracted from it.
 fn yardstick(dataplane: &Dataplane) -> Result<[Driver; 2]> {
     let rng = &mut Rng::with_seed(2);
@@ -194,43 +156,15 @@ pub(super) fn sessions(
 ) -> Result<()> {
     let dataplane = &bench.dataplane;
     let mut plane = plane(dataplane, count as u32)?;
-    let Chains { kernel, user, .. } = &bench.chains(plane.instance())?;
     let (frame, fields_offset) = direction.frame();
     let subscriber = |at| direction.subscriber(at as u32 + 1);
     let sequence = traffic::shuffled(count, subscriber, &mut Rng::with_seed(1));
-    let shared = dataplane.array_of(&sequence)?;
-
-    let drive = |program| Driver::restoring(dataplane, program, &frame, fields_offset, &shared);
-    let empty = bench::empty()?;
-    let (restoring, in_kernel) = (drive(&empty)?, drive(kernel.head())?);
-    let [baseline, empty] = yardstick(dataplane)?;
-    let mut native = UserDriver {
-        lane: Lane::new(dataplane, 0),
-        memory: vec![0; BATCH * CHUNK],
-        frame: &frame,
-        fields_offset,
-        sequence: sequence.iter().cycle(),
-    };
-
-    let others = bench.others(Verdict::Bounce);
-    in_kernel.run(sequence.len() as u32)?;
-    // Each reads the sequence at a place of its own, or one would warm the cache for the next.
-    native.sequence.nth(sequence.len() / 2);
-    let [empty, baseline, restoring, kernel, writing, user] = bench.effort.medians(|laps| {
-        let mut in_user = |chain| (0..laps).map(|_| native.lap(chain)).collect();
-        Ok([
-            empty.time(laps)?,
-            baseline.time(laps)?,
-            restoring.time(laps)?,
-            in_kernel.time(laps)?,
-            in_user(None),
-            in_user(Some(user)),
-        ])
-    })?;
-    ensure!(
-        bench.others(Verdict::Bounce) == others,
-        "an engine gave a wrong verdict"
-    );
+    let [baseline_ns, kernel_ns, user_ns] = bench.time_moving(
+        plane.instance(),
+        (&frame, fields_offset),
+        &sequence,
+        &yardstick(dataplane)?,
+    )?;
     // In a turn the kernel's driver runs one packet more, to read the clock.
     let Effort { rounds, laps } = bench.effort;
     check_usage(
@@ -244,9 +178,9 @@ pub(super) fn sessions(
         entries: count,
         flows: count,
         traffic: "hits",
-        baseline_ns: baseline - empty,
-        kernel_ns: kernel - restoring,
-        user_ns: user - writing,
+        baseline_ns,
+        kernel_ns,
+        user_ns,
     })
 }
 

@@ -1,0 +1,93 @@
+//! Times a function that moves the frame's head and overwrites its headers.
+//!
+//! Both engines' drivers put the frame back for every packet. They do so with the same steps
+//! whatever was done to it, and the same drivers with nothing to drive are what is subtracted.
+
+use std::iter::Cycle;
+use std::slice;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use twinpath_datapath::bench::{self, Driver, LAP};
+use twinpath_datapath::layout::{BENCH_HEAD_SIZE, BENCH_TEID_OFFSET, bench_subscriber};
+use twinpath_datapath::user::{self, BATCH, Lane};
+use twinpath_datapath::{Instance, Verdict};
+
+use super::Bench;
+use super::contest::{CHUNK, Chains, HEADROOM, run_batch};
+
+/// The user engine's counterpart of [`Driver::restoring`].
+struct UserDriver<'a> {
+    lane: Lane,
+    memory: Vec<u8>,
+    frame: &'a [u8],
+    fields_offset: usize,
+    sequence: Cycle<slice::Iter<'a, bench_subscriber>>,
+}
+
+impl UserDriver<'_> {
+    /// Without a chain it only writes the packets.
+    fn lap(&mut self, chain: Option<&user::Chain>) -> Duration {
+        let head = &self.frame[..BENCH_HEAD_SIZE as usize];
+        let start = Instant::now();
+        for _ in 0..LAP / BATCH {
+            for (chunk, next) in self.memory.chunks_exact_mut(CHUNK).zip(&mut self.sequence) {
+                let mut put = |at: usize, bytes: &[u8]| {
+                    chunk[HEADROOM + at..][..bytes.len()].copy_from_slice(bytes);
+                };
+                put(0, head);
+                put(BENCH_TEID_OFFSET as usize, &next.teid_be.to_ne_bytes());
+                put(self.fields_offset, bytemuck::bytes_of(&next.fields));
+            }
+            run_batch(&mut self.lane, chain, &mut self.memory, self.frame.len());
+        }
+        start.elapsed()
+    }
+}
+
+impl Bench<'_> {
+    /// Nanoseconds a packet for `baseline` less `empty`, and for each engine. All packets must be
+    /// forwarded.
+    pub(super) fn time_moving(
+        &self,
+        function: &Instance,
+        (frame, fields_offset): (&[u8], usize),
+        sequence: &[bench_subscriber],
+        [baseline, empty]: &[Driver; 2],
+    ) -> Result<[f64; 3]> {
+        let dataplane = &self.dataplane;
+        let Chains { kernel, user, .. } = &self.chains(function)?;
+        let shared = dataplane.array_of(sequence)?;
+        let drive = |program| Driver::restoring(dataplane, program, frame, fields_offset, &shared);
+        let nothing = bench::empty()?;
+        let (restoring, in_kernel) = (drive(&nothing)?, drive(kernel.head())?);
+        let mut native = UserDriver {
+            lane: Lane::new(dataplane, 0),
+            memory: vec![0; BATCH * CHUNK],
+            frame,
+            fields_offset,
+            sequence: sequence.iter().cycle(),
+        };
+
+        let others = self.others(Verdict::Bounce);
+        in_kernel.run(sequence.len() as u32)?;
+        // Each reads the sequence at a place of its own, or one would warm the cache for the next.
+        native.sequence.nth(sequence.len() / 2);
+        let [empty, baseline, restoring, kernel, writing, user] = self.effort.medians(|laps| {
+            let mut in_user = |chain| (0..laps).map(|_| native.lap(chain)).collect();
+            Ok([
+                empty.time(laps)?,
+                baseline.time(laps)?,
+                restoring.time(laps)?,
+                in_kernel.time(laps)?,
+                in_user(None),
+                in_user(Some(user)),
+            ])
+        })?;
+        ensure!(
+            self.others(Verdict::Bounce) == others,
+            "an engine gave a wrong verdict"
+        );
+        Ok([baseline - empty, kernel - restoring, user - writing])
+    }
+}
