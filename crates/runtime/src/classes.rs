@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use twinpath_rules::rule::{TCP, UDP};
+use twinpath_rules::service::Mode;
 
 use crate::config::Config;
 use crate::functions::{Functions, Kind};
@@ -60,6 +61,13 @@ impl Classes {
                         local.entry(address).or_default();
                     } else {
                         pass(address, service.protocol.number(), port..=port);
+                    }
+                    for &source in service
+                        .sources
+                        .iter()
+                        .filter(|_| service.mode == Mode::Snat)
+                    {
+                        pass(source, service.protocol.number(), balancer.source_ports());
                     }
                 }
             }

@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock};
 
 use anyhow::{Result, anyhow};
 use twinpath_datapath::{self as datapath, Dataplane, Engine, Instance, Table};
-use twinpath_rules::balancer::{Balancer, Timeouts};
+use twinpath_rules::balancer::{Balancer, SOURCE_PORTS, Timeouts};
 use twinpath_rules::firewall::{self, Firewall, Tracking};
 use twinpath_rules::set::Origins;
 
@@ -24,7 +24,7 @@ pub(crate) enum Kind {
         /// Of the rules, which are too many to keep for comparing.
         digest: u64,
     },
-    Balancer(Balancer),
+    Balancer(Box<Balancer>),
     Nat(Box<twinpath_rules::nat::Nat>),
     Router,
     Macswap,
@@ -127,7 +127,7 @@ impl Functions {
 
     pub fn balancers(&self) -> impl Iterator<Item = &Balancer> {
         self.0.values().filter_map(|function| match &function.kind {
-            Kind::Balancer(balancer) => Some(balancer),
+            Kind::Balancer(balancer) => Some(&**balancer),
             _ => None,
         })
     }
@@ -182,18 +182,20 @@ fn balancer(
     max_sessions: u32,
     old: Option<&Kind>,
 ) -> Result<Function> {
-    let sessions = match old {
-        Some(Kind::Balancer(old)) => old.sessions().clone(),
-        _ => dataplane.session_table(max_sessions)?,
+    let (sessions, old) = match old {
+        Some(Kind::Balancer(old)) => (old.sessions().clone(), Some(&**old)),
+        _ => (dataplane.session_table(max_sessions)?, None),
     };
     let timeouts = Timeouts {
         tcp: settings.tcp_idle_seconds,
         udp: settings.udp_idle_seconds,
     };
-    let balancer = Balancer::compile(dataplane, &settings.services, timeouts, sessions)?;
+    let (services, ports) = (&settings.services, settings.source_ports.clone());
+    let ports = ports.unwrap_or(SOURCE_PORTS);
+    let balancer = Balancer::compile_after(dataplane, services, timeouts, ports, sessions, old)?;
     Ok(Function {
         instance: balancer.instance().clone(),
-        kind: Kind::Balancer(balancer),
+        kind: Kind::Balancer(Box::new(balancer)),
     })
 }
 

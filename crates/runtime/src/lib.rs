@@ -3,6 +3,7 @@
 //! This crate is a part of the `twinpath` program, and no interface for others.
 
 mod auto;
+pub mod backends;
 mod classes;
 pub mod config;
 pub mod control;

@@ -2,15 +2,14 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 use twinpath_datapath::{Counter, Dataplane, Engine, Instance};
-use twinpath_rules::balancer::Balancer;
 use twinpath_rules::firewall::Firewall;
 use twinpath_rules::set::Origins;
 
+pub use crate::backends::{BackendStatus, BalancerStatus};
 use crate::functions::{Functions, Kind};
 use crate::nat::NatStatus;
 use crate::upf::UpfStatus;
@@ -181,34 +180,6 @@ pub struct RuleHits {
     pub packets: u64,
 }
 
-/// One balancer.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct BalancerStatus {
-    /// Live ones.
-    pub sessions: u64,
-    /// The room for them.
-    pub max_sessions: usize,
-    /// Sessions that a full table gave up before they were established.
-    pub evicted: u64,
-    /// Every backend of every service, and those that drain.
-    pub backends: Vec<BackendStatus>,
-}
-
-/// One backend of one service.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct BackendStatus {
-    /// The service's address.
-    pub service: SocketAddr,
-    /// `tcp` or `udp`.
-    pub protocol: String,
-    /// The backend's.
-    pub address: SocketAddr,
-    /// Its live sessions.
-    pub sessions: u64,
-    /// It gets no new ones.
-    pub draining: bool,
-}
-
 impl AddAssign for Verdicts {
     fn add_assign(&mut self, other: Self) {
         self.packets += other.packets;
@@ -338,40 +309,6 @@ impl FirewallStatus {
             rules: firewall.len(),
             bytes: firewall.bytes(),
             hits: hits.collect(),
-        }
-    }
-}
-
-impl BalancerStatus {
-    fn of(balancer: &Balancer, now: u32) -> Self {
-        let load = balancer.load(now);
-        let sessions = load.values().sum();
-        let mut members: BTreeMap<_, _> = load.into_iter().map(|(m, n)| (m, (n, true))).collect();
-        for service in balancer.services() {
-            for backend in &service.backends {
-                let member = (service.protocol.number(), service.address, backend.address);
-                members.entry(member).or_default().1 = backend.weight == 0;
-            }
-        }
-        let backends =
-            members
-                .into_iter()
-                .map(|((protocol, service, address), (sessions, draining))| {
-                    let protocol = twinpath_rules::rule::Protocol::Number(protocol).to_string();
-                    BackendStatus {
-                        service,
-                        protocol,
-                        address,
-                        sessions,
-                        draining,
-                    }
-                });
-        let table = balancer.sessions();
-        Self {
-            sessions,
-            max_sessions: table.capacity(),
-            evicted: table.evicted(),
-            backends: backends.collect(),
         }
     }
 }

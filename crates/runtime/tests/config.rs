@@ -258,6 +258,73 @@ fn a_wrong_service_gets_its_place_and_a_cure() {
 }
 
 #[test]
+fn a_wrong_mode_or_health_check_gets_its_place_and_a_cure() {
+    let head = format!("{IN0}[[balancer.service]]\naddress = '192.0.2.1:80'\n");
+    let direct = "mode = 'dsr'\nsource = '192.0.2.9'\n";
+    for (marked, cure) in [
+        ("mode = |'dr'", "`dsr`"),
+        ("affinity = |'ip'", "`client`"),
+        ("|source = '192.0.2.9'", "mode = \"snat\""),
+        (
+            "mode = |'snat'\nbackends = ['192.0.2.2']",
+            "needs an IPv4 `source`",
+        ),
+        ("mode = 'snat'\nsource = |'2001:db8::1'", "IP version"),
+        ("mode = 'snat'\nsource = |'192.0.2.0/24'", "plain addresses"),
+        (
+            "mode = 'snat'\nsource = ['192.0.2.9', |'192.0.2.9']",
+            "twice",
+        ),
+        (
+            "mode = 'snat'\nsource = |'192.0.2.2'\nbackends = ['192.0.2.2']",
+            "a backend's",
+        ),
+        (
+            &format!("{direct}backends = [|'192.0.2.2:8080']"),
+            "cannot change the port",
+        ),
+        (
+            &format!("{direct}backends = [|'192.0.2.1']"),
+            "service's address",
+        ),
+        (
+            "mode = 'dsr'\nsource = |'192.0.2.9'\nbackends = ['2001:db8::2']",
+            "an IPv6 `source`",
+        ),
+        (
+            "mode = 'dsr'\nsource = '2001:db8::1'\nbackends = [|'2001:db8::']",
+            "a network",
+        ),
+        (
+            "mode = 'dsr'\nsource = |'192.0.2.1'",
+            "drop what comes from it",
+        ),
+        (
+            "mode = 'dsr'\nsource = ['192.0.2.8', |'192.0.2.9']",
+            "one source for each",
+        ),
+        (
+            "backends = [{ address = '192.0.2.2', drain = |'yes' }]",
+            "`true` or `false`",
+        ),
+        ("[balancer]\nsource_ports = |'80-90'", "61000-65535"),
+        ("[balancer]\nsource_ports = |'5000-4000'", "61000-65535"),
+        ("health = |'https'", "not available"),
+        ("protocol = 'udp'\n|health = 'tcp'", "needs a `port`"),
+        ("health = { type = 'tcp', |path = '/' }", "type = \"http\""),
+        ("health = { path = |'healthz' }", "begins with `/`"),
+        ("health = { path = |'/ HTTP/1.0' }", "%20"),
+        ("health = { host = |\"a\\r\\nCookie: b\" }", "line ends"),
+        ("health = { status = |[] }", "no status"),
+        ("health = { status = [200, |99] }", "200 to 599"),
+        ("health = { interval_ms = |2 }", "50 to 3600000"),
+        ("health = { fall = |0 }", "1 to 100"),
+    ] {
+        assert_error(&format!("{head}{marked}"), cure);
+    }
+}
+
+#[test]
 fn several_errors_are_reported_together() {
     let text = FULL.replace("Kernel", "kern").replace("allow udp", "alow");
     assert_has(&load(text).unwrap_err(), &["t.toml:3:13", "t.toml:25:11"]);

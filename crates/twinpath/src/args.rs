@@ -83,6 +83,13 @@ pub enum Command {
         #[command(subcommand)]
         command: Option<PlacementCommand>,
     },
+    /// Take a balancer's backend out of service, or put it back
+    Backend {
+        #[command(flatten)]
+        instance: Instance,
+        #[command(subcommand)]
+        command: crate::backend::Command,
+    },
     /// Look into the user plane function of a running instance
     Upf {
         #[command(flatten)]

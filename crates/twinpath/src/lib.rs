@@ -43,6 +43,7 @@
 //! XDP. `docs/rust-functions.md` is the manual.
 
 mod args;
+mod backend;
 mod function;
 mod log;
 mod outside;
@@ -171,6 +172,9 @@ fn execute(command: Command) -> Result<()> {
                 client.set_placement(mode, interface.as_deref())?;
             }
             show::placement(out, &client.status(0)?.placed)?;
+        }
+        Command::Backend { instance, command } => {
+            backend::run(out, &Client::new(&instance.name), command)?;
         }
         Command::Upf { instance, command } => {
             let UpfCommand::Sessions { which, limit, json } = command;

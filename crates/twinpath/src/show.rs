@@ -149,7 +149,7 @@ fn details(out: &mut impl Write, details: &Details) -> io::Result<()> {
         let mut table = Table::new(["service", "backend", ">sessions", ""]);
         for backend in &balancer.backends {
             let service = format!("{} {}", backend.protocol, backend.service);
-            let state = if backend.draining { "draining" } else { "" };
+            let state = crate::backend::state(backend);
             table.row([
                 &service,
                 &backend.address,

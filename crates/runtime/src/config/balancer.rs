@@ -1,13 +1,14 @@
 //! A balancer's section: services and their backends.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use twinpath_rules::diagnostic::quote;
-use twinpath_rules::service::{Backend, Protocol, Service};
+use twinpath_rules::service::{Affinity, Backend, Mode, Protocol, Service};
 
 use super::choice::Choices;
 use super::walk::{Item, Table, Walker};
-use super::{Balancer, MAX_BACKENDS, MAX_SERVICE_BACKENDS, MAX_SERVICES};
+use super::{Balancer, MAX_BACKENDS, MAX_SERVICE_BACKENDS, MAX_SERVICES, health, modes};
 
 /// RFC 5382, REQ-5: two hours and four minutes, so that default keep-alives arrive in time.
 const TCP_IDLE_SECONDS: u32 = 7440;
@@ -22,6 +23,12 @@ const PROTOCOLS: Choices<Protocol> = Choices {
     unavailable: &[],
 };
 
+const AFFINITIES: Choices<Affinity> = Choices {
+    what: "an affinity",
+    words: &[("none", Affinity::None), ("client", Affinity::Client)],
+    unavailable: &[],
+};
+
 /// Counts over all balancers of the file.
 #[derive(Default)]
 pub(super) struct Totals {
@@ -30,7 +37,13 @@ pub(super) struct Totals {
 }
 
 pub(super) fn read(walker: &mut Walker, table: &Table, totals: &mut Totals) -> Balancer {
-    walker.check_keys(table, &["service", "tcp_idle_seconds", "udp_idle_seconds"]);
+    let keys = [
+        "service",
+        "tcp_idle_seconds",
+        "udp_idle_seconds",
+        "source_ports",
+    ];
+    walker.check_keys(table, &keys);
     let mut seconds = |key| walker.integer(table.get(key)?, 1..=MAX_IDLE_SECONDS);
     let tcp_idle_seconds = seconds("tcp_idle_seconds").unwrap_or(TCP_IDLE_SECONDS);
     let udp_idle_seconds = seconds("udp_idle_seconds").unwrap_or(UDP_IDLE_SECONDS);
@@ -47,6 +60,7 @@ pub(super) fn read(walker: &mut Walker, table: &Table, totals: &mut Totals) -> B
         services,
         tcp_idle_seconds,
         udp_idle_seconds,
+        source_ports: (table.get("source_ports")).and_then(|item| modes::ports(walker, item)),
     }
 }
 
@@ -56,15 +70,21 @@ fn service(
     earlier: &[Service],
     totals: &mut Totals,
 ) -> Option<Service> {
-    let table = walker.table(item, &["address", "protocol", "backends"])?;
+    let keys = [
+        "address", "protocol", "backends", "mode", "source", "affinity", "health",
+    ];
+    let table = walker.table(item, &keys)?;
     let protocol = match table.get("protocol") {
         None => Some(Protocol::Tcp),
         given => walker.choice(given, &PROTOCOLS),
     };
     let address_item = walker.required(&table, "address", "203.0.113.10:80")?;
     let address = address(walker, address_item, None)?;
-    let backends = backends(walker, &table, address, totals);
+    let mode = modes::mode(walker, &table)?;
+    let backends = backends(walker, &table, (address, mode), totals);
+    let affinity = walker.choice(table.get("affinity"), &AFFINITIES);
     let protocol = protocol?;
+    let health = (table.get("health")).and_then(|item| health::read(walker, item, protocol));
 
     let is_same = |other: &Service| (other.address, other.protocol) == (address, protocol);
     if earlier.iter().any(is_same) {
@@ -73,20 +93,27 @@ fn service(
             format!("the {protocol} service {address} appears twice"),
             "list all its backends in one service",
         );
-    } else if backends.iter().all(|backend| backend.weight == 0) {
+    } else if !backends.iter().any(Backend::is_willing) {
         walker.warn(
             address_item.span(),
             format!("{address} has no backends that take new flows, and will drop them"),
-            "list one in `backends`, with a weight of 1 or more",
+            "list one in `backends`, with a weight of 1 or more and without `drain`",
         );
     }
-    Some(Service::new(address, protocol, backends))
+    let mut service = Service {
+        mode,
+        affinity: affinity.unwrap_or(Affinity::None),
+        health: health.map(Arc::new),
+        ..Service::new(address, protocol, backends)
+    };
+    service.sources = modes::sources(walker, &table, &service, earlier);
+    Some(service)
 }
 
 fn backends(
     walker: &mut Walker,
     table: &Table,
-    service: SocketAddr,
+    (service, mode): (SocketAddr, Mode),
     totals: &mut Totals,
 ) -> Vec<Backend> {
     let mut backends: Vec<Backend> = Vec::new();
@@ -100,7 +127,10 @@ fn backends(
         let Some(backend @ Backend { address, .. }) = backend(walker, item, service.port()) else {
             continue;
         };
-        if address.is_ipv4() != service.is_ipv4() {
+        if mode == Mode::Dsr {
+            modes::check_direct(walker, item, service, address);
+        }
+        if mode != Mode::Dsr && address.is_ipv4() != service.is_ipv4() {
             walker.error(
                 item.span(),
                 format!("the backend {address} and its service {service} differ in IP version"),
@@ -119,33 +149,27 @@ fn backends(
 }
 
 fn backend(walker: &mut Walker, item: Item, service_port: u16) -> Option<Backend> {
-    let (address_item, weight) = if item.is_table() {
-        let table = walker.table(item, &["address", "weight"])?;
+    let (address_item, table) = if item.is_table() {
+        let table = walker.table(item, &["address", "weight", "drain"])?;
         let address = walker.required(&table, "address", "198.51.100.2:8080")?;
-        (address, table.get("weight"))
+        (address, table)
     } else {
-        (item, None)
+        (item, Table::default())
     };
-    let weight = weight.and_then(|item| walker.integer(item, 0..=MAX_WEIGHT));
-    let address = address(walker, address_item, Some(service_port))?;
-    if address.ip().is_loopback() {
-        walker.error(
-            address_item.span(),
-            format!(
-                "Linux lets no packet from another machine reach {}",
-                address.ip()
-            ),
-            "have the backend listen on another of the host's addresses, or on all, and name that",
-        );
-    }
+    let weight = (table.get("weight")).and_then(|item| walker.integer(item, 0..=MAX_WEIGHT));
+    let drain = table.get("drain").and_then(|item| walker.boolean(item));
     Some(Backend {
-        address,
+        address: address(walker, address_item, Some(service_port))?,
         weight: weight.unwrap_or(1) as u16,
-        drain: false,
+        drain: drain.unwrap_or(false),
     })
 }
 
-fn address(walker: &mut Walker, item: Item, default_port: Option<u16>) -> Option<SocketAddr> {
+pub(super) fn address(
+    walker: &mut Walker,
+    item: Item,
+    default_port: Option<u16>,
+) -> Option<SocketAddr> {
     let text = walker.string(item)?;
     parse_address(text.trim(), default_port)
         .map_err(|(fault, help)| {

@@ -9,6 +9,8 @@ mod doubts;
 mod established;
 mod files;
 mod functions;
+mod health;
+mod modes;
 mod nat;
 mod outside;
 mod restart;
@@ -183,6 +185,8 @@ pub struct Balancer {
     pub tcp_idle_seconds: u32,
     /// How long a UDP flow may be silent.
     pub udp_idle_seconds: u32,
+    /// For source translation, if the file chooses them.
+    pub source_ports: Option<std::ops::RangeInclusive<u16>>,
 }
 
 /// The settings of a `macswap`.

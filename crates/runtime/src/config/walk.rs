@@ -175,6 +175,15 @@ impl<'a> Walker<'a> {
         string
     }
 
+    pub fn boolean(&mut self, item: Item) -> Option<bool> {
+        let boolean = item.value.get_ref().as_bool();
+        if boolean.is_none() {
+            let help = "write one of the two, without quotes".to_owned();
+            self.mismatch(item, "`true` or `false`", help);
+        }
+        boolean
+    }
+
     pub fn integer(&mut self, item: Item, range: RangeInclusive<u32>) -> Option<u32> {
         let (min, max) = (range.start(), range.end());
         let help = || format!("write a whole number from {min} to {max}, without quotes");

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 
 use super::{Refusal, Reply, Request, paths};
+use crate::backends::Which;
 use crate::config::Placement;
 use crate::outside::{Action, Listing};
 use crate::status::Status;
@@ -50,6 +51,14 @@ impl Client {
         match self.call(&Request::Reload)? {
             Reply::Done { warnings } => Ok(warnings),
             _ => bail!("the instance did not say how the reload went"),
+        }
+    }
+
+    /// Returns when `backend` takes no new flows, or if not `on`, when it may again. Gives warnings.
+    pub fn drain(&self, backend: Which, on: bool) -> Result<Vec<String>> {
+        match self.call(&Request::Drain { backend, on })? {
+            Reply::Done { warnings } => Ok(warnings),
+            _ => bail!("the instance did not say whether the backend drains"),
         }
     }
 

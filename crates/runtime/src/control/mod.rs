@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 pub use self::client::Client;
 pub(crate) use self::paths::Claim;
 pub(crate) use self::server::Server;
+use crate::backends::Which;
 use crate::config::Placement;
 use crate::outside::{Action, Listing};
 use crate::status::Status;
@@ -29,6 +30,10 @@ pub(crate) enum Request {
         interface: Option<String>,
     },
     Reload,
+    Drain {
+        backend: Which,
+        on: bool,
+    },
     Table {
         table: String,
         action: Action,

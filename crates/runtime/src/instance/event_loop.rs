@@ -52,7 +52,12 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
     let mut next_pulse = Instant::now() + PULSE;
     let (mut routes_stale, mut last_failure) = (false, None);
     loop {
-        let fds = [signals.as_fd(), server.fd(), instance.routing.fd()];
+        let fds = [
+            signals.as_fd(),
+            server.fd(),
+            instance.routing.fd(),
+            instance.backends.fd(),
+        ];
         let mut fds = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         let rest = next_pulse.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
         match poll(&mut fds, PollTimeout::try_from(rest)?) {
@@ -66,6 +71,7 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
             Some(_) => break,
             None => {}
         }
+        instance.backends.follow(&instance.functions);
         if host_changed {
             routes_stale |= instance.routing.follow().unwrap_or_else(|cause| {
                 error!("cannot follow the host's changes: {cause:#}");
@@ -85,6 +91,7 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
         if Instant::now() >= next_tick {
             next_tick = Instant::now() + TICK;
             instance.rates.sample(&instance.dataplane);
+            instance.backends.tick(&instance.functions);
             instance.tend_nics();
             instance.share_ports();
             instance.upf.as_mut().map(Upf::tick).transpose()?;
@@ -152,6 +159,9 @@ impl Instance {
                 .map(done),
             Request::Table { table, action } => {
                 crate::outside::act(&self.functions, &table, &action).map(Reply::Table)
+            }
+            Request::Drain { backend, on } => {
+                self.backends.drain(&self.functions, backend, on).map(done)
             }
             Request::UpfSessions { pick, from, limit } => (self.upf.as_ref())
                 .map(|upf| Reply::UpfSessions(upf.sessions(pick, from, limit)))

@@ -8,6 +8,7 @@ use twinpath_rules::balancer::Balancer;
 use twinpath_rules::service::Mode;
 
 use super::Instance;
+use crate::backends::sources;
 use crate::config::{Config, Upf};
 use crate::functions::{Functions, Kind};
 use crate::host::{Family, Link, Links, Route, Settings, Target, sysctl};
@@ -22,7 +23,14 @@ fn needs(functions: &Functions, chain: &[String], link: &Link, family: Family) -
         Kind::Balancer(balancer) => balancer
             .services()
             .iter()
-            .any(|service| Family::of(service.address.ip()) == family),
+            .flat_map(|service| {
+                service
+                    .sources
+                    .iter()
+                    .copied()
+                    .chain([service.address.ip()])
+            })
+            .any(|address| Family::of(address) == family),
         Kind::Nat(_) => family == Family::V4,
         _ => false,
     });
@@ -167,6 +175,7 @@ impl Instance {
     pub(super) fn set_up_host(&mut self) -> Vec<String> {
         let links = self.routing.links();
         let mut warnings = self.untranslated_replies();
+        warnings.extend(sources::warnings(&self.functions, links));
         for (port, interface) in self.ports.iter().zip(&self.config.interfaces) {
             let Some(link) = links.get(port.ifindex) else {
                 let name = &interface.name;

@@ -26,6 +26,7 @@ use self::sieves::Sieves;
 use self::steering::Steer;
 use self::waiting::Waiting;
 use crate::auto::Auto;
+use crate::backends::{Backends, sources};
 use crate::config::Config;
 use crate::functions::Functions;
 use crate::host::{self, Capability, Mirror, Settings};
@@ -52,6 +53,7 @@ struct Instance {
     sharing: Sharing,
     routing: Routing,
     functions: Functions,
+    backends: Backends,
     dataplane: Dataplane,
     layout: Layout,
     /// As last loaded, less its functions, with the interfaces in the order of `ports`.
@@ -77,6 +79,7 @@ impl Instance {
             Capability::Bpf,
             Capability::Perfmon,
         ])?;
+        sources::settle_ports(&mut config, mirror.links())?;
         let layout = Layout::new(&config.interfaces, &links)?;
         // The lane after the workers' is for the UPF's thread.
         let upf_lane = layout.cpus.len();
@@ -125,6 +128,7 @@ impl Instance {
             settings: Settings::default(),
             sharing,
             routing,
+            backends: Backends::start(&functions)?,
             functions,
             dataplane,
             layout,
@@ -142,6 +146,7 @@ impl Instance {
         instance.probe_steering();
         instance.prepare_placements(&placements)?;
         instance.place(&placements)?;
+        instance.backends.commit(&instance.functions);
         release_memory();
         Ok(instance)
     }

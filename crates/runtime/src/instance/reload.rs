@@ -5,6 +5,7 @@ use tracing::info;
 use twinpath_datapath::{kernel, now_ns, seconds};
 
 use super::{Instance, release_memory};
+use crate::backends::sources;
 use crate::config::{self, Config, Loaded, Placement};
 use crate::functions::Functions;
 use crate::upf;
@@ -35,6 +36,7 @@ impl Instance {
                 changed.join(", ")
             );
         }
+        sources::settle_ports(&mut config, self.routing.links())?;
         let order = &self.config.interfaces;
         config
             .interfaces
@@ -50,6 +52,7 @@ impl Instance {
             Functions::compile(&self.dataplane, &mut config, in_chains, &self.functions)?;
         let (links, routes) = (self.routing.links(), self.routing.routes());
         self.sharing.start(&functions, links, routes)?;
+        self.backends.prepare(&self.functions, &functions);
         let mut chains = Vec::new();
         for (port, interface) in self.ports.iter().zip(&config.interfaces) {
             let (chain, egress) = (functions.chain(&interface.chain), &self.routing.kernel);
@@ -87,6 +90,7 @@ impl Instance {
             workers.set_chains(user_chains);
         }
         (self.functions, self.config) = (functions, config);
+        self.backends.commit(&self.functions);
         let now = seconds(now_ns());
         let moved: usize = self
             .functions

@@ -88,6 +88,7 @@ impl Instance {
         };
         let (egress, now) = (Some(&self.routing.instance), seconds(now_ns()));
         let mut details = Details::gather(&self.dataplane, &self.functions, egress, rules, now);
+        (self.backends).annotate(&self.functions, &mut details.balancers);
         details.upf = self.upf.as_ref().map(Upf::status);
         for port in &self.ports {
             let (count, packets) = watch::takeovers(&port.maps, port.queues);

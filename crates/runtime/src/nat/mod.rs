@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use twinpath_rules::nat::Nat;
 use twinpath_rules::rule::{TCP, UDP};
 
-pub(crate) use self::ports::ranges;
+pub(crate) use self::ports::{bound, ephemeral, ranges};
 pub(crate) use self::sharing::Sharing;
 
 const ICMP: u8 = 1;

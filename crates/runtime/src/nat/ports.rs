@@ -12,7 +12,7 @@ const EPHEMERAL: &str = "net/ipv4/ip_local_port_range";
 /// `TCP_LISTEN`, as /proc shows it.
 const LISTENING: &str = "0A";
 
-pub(super) type Ports = BTreeSet<u16>;
+pub(crate) type Ports = BTreeSet<u16>;
 
 /// As few ranges as hold exactly `ports`.
 pub(crate) fn ranges(ports: &Ports) -> Vec<RangeInclusive<u16>> {
@@ -49,7 +49,7 @@ fn read(key: &str, between: char) -> Result<Vec<RangeInclusive<u16>>> {
 }
 
 /// Those that Linux chooses from, unless they are reserved.
-pub(super) fn ephemeral() -> Result<Vec<RangeInclusive<u16>>> {
+pub(crate) fn ephemeral() -> Result<Vec<RangeInclusive<u16>>> {
     read(EPHEMERAL, '\t')
 }
 
@@ -63,7 +63,7 @@ pub(super) fn set_reserved(ports: &Ports) -> io::Result<()> {
 
 /// The ports of UDP sockets and TCP listeners, and with `connections` of all TCP sockets, of which
 /// there may be millions.
-pub(super) fn bound(connections: bool) -> Result<Ports> {
+pub(crate) fn bound(connections: bool) -> Result<Ports> {
     let mut ports = Ports::new();
     for table in ["tcp", "tcp6", "udp", "udp6"] {
         let path = format!("/proc/thread-self/net/{table}");

@@ -19,6 +19,7 @@ macro_rules! in_both_placements {
     )+};
 }
 
+mod backends;
 mod balancer;
 mod control;
 mod established;
@@ -28,6 +29,7 @@ mod host;
 mod hybrid;
 mod lifecycle;
 mod local;
+mod modes;
 mod nat;
 mod placement;
 mod reload;

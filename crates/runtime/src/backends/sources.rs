@@ -1,0 +1,124 @@
+//! Fits the balancers' sources to the host: its addresses, and the ports that it uses itself.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use anyhow::{Context, Result, bail};
+use tracing::warn;
+use twinpath_rules::service::{Mode, Service};
+
+use crate::config::{self, Config};
+use crate::functions::Functions;
+use crate::host::Links;
+use crate::nat::{bound, ephemeral, ranges};
+
+const LOWEST: u16 = 1024;
+/// Fewer ports than this above the host's own are not worth having if there are more below.
+const ENOUGH: usize = 1024;
+
+fn is_own(links: &Links, address: IpAddr) -> bool {
+    let mut own = links.iter().flat_map(|link| &link.addresses);
+    own.any(|own| own.net.addr() == address)
+}
+
+/// Above the host's ports if it can be, as servers tend to listen below.
+fn beside(host: &RangeInclusive<u16>) -> Option<RangeInclusive<u16>> {
+    let below = LOWEST..=host.start().saturating_sub(1);
+    let above = host
+        .end()
+        .checked_add(1)
+        .map(|it| it.max(LOWEST)..=u16::MAX);
+    let above = above.filter(|above| above.len() >= ENOUGH.min(below.len()));
+    Some(above.unwrap_or(below)).filter(|range| !range.is_empty())
+}
+
+/// The longest run of `ports` on which no server of the host listens.
+fn unbound(ports: RangeInclusive<u16>, bound: &BTreeSet<u16>) -> Option<RangeInclusive<u16>> {
+    let free = ports.filter(|port| !bound.contains(port)).collect();
+    ranges(&free).into_iter().max_by_key(|run| run.len())
+}
+
+/// Chooses the ports of each balancer that translates sources, or checks the file's choice.
+pub(crate) fn settle_ports(config: &mut Config, links: &Links) -> Result<()> {
+    for (name, function) in &mut config.functions {
+        let config::Function::Balancer(balancer) = function else {
+            continue;
+        };
+        let services = balancer.services.iter().filter(|it| it.mode == Mode::Snat);
+        let sources: Vec<_> = services.flat_map(|it| &it.sources).collect();
+        if sources.is_empty() {
+            continue;
+        }
+        let host = ephemeral()?
+            .pop()
+            .context("the host has no ephemeral ports")?;
+        let bound = bound(false)?;
+        let ports = (balancer.source_ports.clone()).or_else(|| unbound(beside(&host)?, &bound));
+        let ports = ports.unwrap_or(LOWEST..=u16::MAX);
+        let overlaps = ports.start() <= host.end() && host.start() <= ports.end();
+        if let Some(own) = sources.iter().find(|it| overlaps && is_own(links, ***it)) {
+            let [ours, its] = [ports, host].map(|it| format!("{}-{}", it.start(), it.end()));
+            bail!(
+                "`{name}` would translate to the ports {ours} of {own}, and this host uses {its} \
+                 for its own connections\n\
+                 help: set `source_ports` outside them, narrow net.ipv4.ip_local_port_range, or \
+                 use a source that is only routed to this host"
+            );
+        }
+        let shares_address = sources.iter().any(|&&source| is_own(links, source));
+        if let Some(port) = bound.range(ports.clone()).next().filter(|_| shares_address) {
+            warn!(
+                "this host listens on port {port}, which is among the `source_ports` of `{name}`"
+            );
+        }
+        balancer.source_ports = Some(ports);
+    }
+    Ok(())
+}
+
+/// A warning for each source that replies would not come back to.
+pub(crate) fn warnings(functions: &Functions, links: &Links) -> Vec<String> {
+    let services = functions.balancers().flat_map(|it| it.services());
+    let mut warnings = Vec::new();
+    for Service {
+        sources, backends, ..
+    } in services.filter(|it| it.mode == Mode::Snat)
+    {
+        let mut hosts = backends.iter().map(|backend| backend.address.ip());
+        if let Some(backend) = hosts.find(|&host| is_own(links, host)) {
+            warnings.push(format!(
+                "the backend {backend} is this host, which `snat` does not work with; use `dnat`"
+            ));
+        }
+        for &source in sources.iter().filter(|&&source| !is_own(links, source)) {
+            let on_link = (links.iter())
+                .find(|link| link.addresses.iter().any(|own| own.net.contains(&source)));
+            warnings.extend(on_link.map(|link| {
+                format!(
+                    "the source {source} is in the network of {0}, where nobody answers for it; \
+                     run `ip address add {source} dev {0}`",
+                    link.name
+                )
+            }));
+        }
+    }
+    warnings.sort();
+    warnings.dedup();
+    warnings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_ports_are_never_the_hosts() {
+        assert_eq!(beside(&(32_768..=60_999)), Some(61_000..=65_535));
+        assert_eq!(beside(&(10_000..=65_000)), Some(1024..=9999));
+        assert_eq!(beside(&(1024..=65_000)), Some(65_001..=65_535));
+        assert_eq!(beside(&(1024..=65_535)), None);
+        let servers = [80, 61_500, 65_000].into();
+        assert_eq!(unbound(61_000..=65_535, &servers), Some(61_501..=64_999));
+    }
+}
