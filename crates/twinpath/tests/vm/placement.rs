@@ -54,7 +54,7 @@ fn lose_nothing(wait: &str) -> Result<()> {
         net.udp(backends[0])?.echo(16)?;
     }
 
-    through_every_move(&net, &twinpath)?;
+    through_every_move(&net, &twinpath, usize::from(wait == "poll"))?;
     while_the_process_is_stopped(&net, &mut twinpath)?;
     on_every_queue(&net, &twinpath)?;
     let mut details = twinpath.status()?.details;
@@ -83,8 +83,10 @@ fn forwarded(twinpath: &Instance) -> Result<[u64; 2]> {
     Ok([engines.kernel, engines.user].map(|engine| engine.verdicts.forwarded))
 }
 
-fn through_every_move(net: &Network, twinpath: &Instance) -> Result<()> {
-    let traffic = Steady::start(&net.client, [SERVICES, LOCAL_SERVICES].as_flattened())?;
+/// Traffic passes through in one IP version, and is local in the other.
+fn through_every_move(net: &Network, twinpath: &Instance, family: usize) -> Result<()> {
+    let services = [SERVICES[family], LOCAL_SERVICES[1 - family]];
+    let traffic = Steady::start(&net.client, &services)?;
     let mut moves = MOVES.iter();
     let moved = moves.try_for_each(|&placement| {
         let said = twinpath.place(placement)?;
