@@ -26,6 +26,8 @@ GUEST_KERNEL ?= 6.1
 
 export CARGO_TARGET_DIR := $(CURDIR)/target
 CARGO := scripts/cargo
+SANITIZE := --features twinpath-datapath/sanitize
+RELEASE := build --locked --release --package twinpath
 TWINPATH := target/release/twinpath
 
 # $(call test_under,COMMAND) runs each test binary as an argument of COMMAND.
@@ -34,11 +36,11 @@ test_under = $(CARGO) test --locked --workspace --no-fail-fast \
 
 .PHONY: build demo bench bench-sockets lint test test-sanitize test-vm test-guest
 .PHONY: deps-build deps-lint deps-test
-# apt and Cargo each hold a lock, and tests want the CPUs to themselves.
+# apt and Cargo each hold a lock, and tests want the CPUs first.
 .NOTPARALLEL:
 
 build: deps-build
-	$(CARGO) build --locked --release --package twinpath
+	$(CARGO) $(RELEASE)
 
 demo: build
 	scripts/as-root $(TWINPATH) demo
@@ -54,14 +56,19 @@ lint: deps-lint
 	git ls-files -z '*.py' | xargs -0 -r pyflakes3
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 
-test: deps-test lint build
-	$(call test_under,scripts/as-root)
-	$(MAKE) --no-print-directory test-vm test-sanitize
+# Tests spend much of their time waiting, and the release build has the CPUs then.
+test: deps-test lint
+	$(CARGO) test --locked --workspace --no-run
+	nice -n 19 $(CARGO) $(RELEASE) --quiet & trap 'kill $$!' EXIT; \
+	$(call test_under,scripts/as-root); \
+	$(MAKE) --no-print-directory test-vm test-sanitize; \
+	trap - EXIT; wait $$!
 
-# Only the data path and what depends on it are built again.
+# Only the data path and what depends on it are built again. The firewall's rule sets are cut to a
+# twentieth, as compiling millions of rules is Rust's work.
 test-sanitize: deps-test
-	$(call test_under,scripts/as-root) --features twinpath-datapath/sanitize \
-		--test packets --test firewall
+	$(call test_under,scripts/as-root) $(SANITIZE) --test packets
+	TWINPATH_TEST_SLOW=1 $(call test_under,scripts/as-root) $(SANITIZE) --test firewall
 
 test-vm: deps-test
 	scripts/guest-tests
