@@ -80,6 +80,28 @@ fn connections_live_through_moves_and_reloads() -> Result<()> {
 }
 
 #[test]
+fn mirrored_chains_work_around_nat() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    run(&net.servers, "ip route add blackhole 192.0.2.0/24")?;
+    let mut config = config(&[]);
+    config.interfaces[0].1 = r#"chain = ["firewall", "nat"]"#.into();
+    config.interfaces[1].1 = r#"chain = ["nat", "wan"]"#.into();
+    config.tables += "[nat]\ninside = '192.0.2.0/24'\naddresses = '198.51.100.1'";
+    let twinpath = Instance::start(&net.host, &config)?;
+    assert!(!twinpath.log().contains("mirror"));
+    for placement in PLACEMENTS {
+        twinpath.place(placement)?;
+        for from in [&net.client, &net.host] {
+            Tcp::connect(from, SERVERS[0])?.exchange(20_000, 20_000)?;
+            let error = Udp::connect(from, "198.51.100.2:7")?.error()?;
+            assert_eq!(error, ErrorKind::ConnectionRefused);
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn nothing_is_tracked_without_the_rule() -> Result<()> {
     require_root!();
     let net = Network::new()?;

@@ -35,7 +35,12 @@ impl Rig {
         let link = match &container {
             Some(container) => {
                 let (inner, outer) = Veth::new().connect(container, "eth0", &host, "veth0")?;
-                add_addresses(&outer, BACK, 1)?;
+                run(&host, "ip link add name br0 up type bridge")?;
+                run(&host, "ip link set dev veth0 master br0")?;
+                outer.set_offload(Offload::TxChecksum, true)?;
+                let bridge = host.link("br0")?;
+                bridge.wait_for_carrier()?;
+                add_addresses(&bridge, BACK, 1)?;
                 inner
             }
             None => host.link("lo")?,
@@ -157,9 +162,8 @@ fn memcached_serves(in_container: bool) -> Result<()> {
             }
             let in_user = twinpath.status()?.engines.user.verdicts.forwarded - before;
             match placement {
-                "kernel" => assert_eq!(in_user, 0),
-                "user" | "hybrid" => assert!(in_user > 0, "{placement}"),
-                _ => {}
+                "kernel" | "split" => assert_eq!(in_user, 0, "{placement}"),
+                _ => assert!(in_user > 0, "{placement}"),
             }
         }
     }
@@ -209,6 +213,34 @@ fn port_unreachable_of_the_host_or_a_container_reaches_the_client() -> Result<()
         }
         twinpath.wait_for_count("balancer.icmp_errors_translated", 4)?;
     }
+    Ok(())
+}
+
+/// The firewall knows a reply only if the balancer has translated it first.
+#[test]
+fn outbound_steps_run_from_the_end_of_the_chain() -> Result<()> {
+    require_root!();
+    let rig = Rig::new(false)?;
+    let _servers = Servers::start(rig.far())?;
+    let mut config = config();
+    let rules = [
+        "allow established",
+        "allow to port 80",
+        "allow icmp",
+        "drop",
+    ];
+    config.rules = rules.map(String::from).into();
+    let twinpath = Instance::start(&rig.host, &config)?;
+    let udp = Udp::connect(&rig.client, SERVICES[0])?;
+    (0..5).try_for_each(|_| udp.echo(100).map(drop))?;
+    let details = twinpath.status()?.details;
+    let hits = &details.firewalls["firewall"].hits;
+    let of = |number| hits.iter().find(|hit| hit.number == number);
+    assert_eq!(
+        [1, 2].map(|n| of(n).map(|hit| hit.packets)),
+        [Some(4), Some(1)]
+    );
+    assert_eq!(details.connections.map(|it| it.sessions), Some(1));
     Ok(())
 }
 
