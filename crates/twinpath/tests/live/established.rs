@@ -84,6 +84,7 @@ fn mirrored_chains_work_around_nat() -> Result<()> {
     require_root!();
     let net = Network::new()?;
     run(&net.servers, "ip route add blackhole 192.0.2.0/24")?;
+    net.servers.set_sysctl("net.ipv4.icmp_ratelimit", "0")?;
     let mut config = config(&[]);
     config.interfaces[0].1 = r#"chain = ["firewall", "nat"]"#.into();
     config.interfaces[1].1 = r#"chain = ["nat", "wan"]"#.into();

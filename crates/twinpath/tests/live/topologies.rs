@@ -205,7 +205,7 @@ fn a_backend_behind_another_interface(placement: &'static str) -> Result<()> {
         net.udp(service)?.echo(100)?;
     }
     assert_eq!(twinpath.count("egress.slow_no_port")?, 2);
-    assert_eq!(twinpath.log().matches("is behind side0").count(), 1);
+    assert!(!twinpath.log().contains("is behind"));
     net.use_services()
 }
 
