@@ -3,7 +3,9 @@
 #include <twinpath/function.h>
 #include <twinpath/shared.h>
 
-struct settings { u32 rate, burst; };
+struct settings {
+	u32 rate, burst;
+};
 TP_SETTINGS(struct settings);
 TP_DEFAULTS(.rate = 1000, .burst = 100);
 TP_RANGE(rate, 1, 10000000);
@@ -13,15 +15,17 @@ enum { TOO_FAST, TABLE_FULL };
 TP_COUNTERS([TOO_FAST] = TP_DROPS("too_fast"), [TABLE_FULL] = TP_DROPS("table_full"));
 
 /* Each packet puts its source in debt for 1/rate of a second. This is when the debt is paid. */
-struct debt { u64 paid_ns; };
+struct debt {
+	u64 paid_ns;
+};
 TP_SHARED_TABLE(sources, struct tp_ip, struct debt, 100000);
 TP_SCRATCH(struct tp_ip);
 
 tp_inline void find(struct tp_ctx *ctx)
 {
-	const struct tp_flow *flow = tp_flow(ctx);
-
-	*tp_scratch(ctx) = tp_ip_of(&(struct tp_addr){ { flow->src.word[0] } }, flow->family);
+	*tp_scratch(ctx) = tp_ip_of(&tp_flow(ctx)->src, tp_flow(ctx)->family);
+	if (tp_flow(ctx)->family == 6)
+		tp_scratch(ctx)->word[1] = 0;
 }
 
 tp_inline void ahead(struct tp_ctx *ctx, u32 round)

@@ -3,11 +3,11 @@
  * All that a function built outside knows of the engines. In such a build this file takes the place
  * of engine.h and platform/batch.h, so the engines' own structs are free to change.
  *
- * Built files depend on these structs, and on those that frozen.c pins. A struct may grow at its
+ * Built files depend on these structs, and on those that frozen.h pins. A struct may grow at its
  * end. If new builds need what was added, TP_INTERFACE rises, and older twinpaths refuse them.
  *
  * The BPF half is an object with the function
- *     int tp_outside_run(struct xdp_md *, struct tp_packet *, struct tp_lane *)
+ *     int tp_outside_run(struct xdp_md *, void *packet, void *lane)
  * which gives TP_NEXT, TP_DROP or TP_BOUNCE. The loader fills its sections .rodata.settings and
  * .rodata.outside (a tp_stage), and its maps: tp_outside_counters, and those of its tables and arrays.
  *

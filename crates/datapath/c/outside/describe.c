@@ -30,8 +30,8 @@ struct tp_described_counter {
 #define TP_DESCRIBE(kind, name, key_type, value_type, size) \
 	const struct {                                      \
 		u64 entries;                                \
-		key_type *key;                              \
-		value_type *value;                          \
+		key_type key;                               \
+		value_type value;                           \
 	} tp_described_##name TP_DESCRIBED(#kind "." #name) = { .entries = size };
 
 #include TP_AUTHOR

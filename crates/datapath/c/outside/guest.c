@@ -8,7 +8,7 @@
 
 __attribute__((error("only built-in functions can have the step `outbound`"))) void tp_refuse(void);
 
-int tp_outside_run(struct xdp_md *md, struct tp_packet *packet, struct tp_lane *lane)
+int tp_outside_run(struct xdp_md *md, void *packet, void *lane)
 {
 	struct tp_ctx ctx = { .md = md, .lane = lane, .packet = packet };
 

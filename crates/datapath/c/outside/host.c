@@ -2,6 +2,8 @@
 /* What the kernel engine runs for a function built outside. kernel/splice.rs puts that into it. */
 #include <twinpath/function.h>
 
+#include "frozen.h"
+
 /* The linker replaces it. */
 __attribute__((noinline, weak)) int tp_outside_run(struct xdp_md *md, void *packet, void *lane)
 {

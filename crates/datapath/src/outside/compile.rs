@@ -38,8 +38,9 @@ const FILES: &[(&str, &str)] = &files![
 const BATCH_H: (&str, &str) = ("twinpath/platform/batch.h", "#include \"../engine.h\"\n");
 
 const COMMON: &str = "-std=gnu11 -O2 -fno-strict-aliasing -fno-stack-protector -nostdlibinc -I. \
-    -DTP_OUTSIDE -Wall -Werror=implicit-function-declaration -Werror=return-type \
-    -Werror=incompatible-pointer-types -Werror=int-conversion -Werror=uninitialized";
+    -DTP_OUTSIDE -fno-crash-diagnostics -Wall -Werror=implicit-function-declaration \
+    -Werror=return-type -Werror=incompatible-pointer-types -Werror=int-conversion \
+    -Werror=uninitialized";
 /// The headers' paths stay relative, which is how a refusal tells the author's lines from theirs.
 const BPF: &str = "-target bpfel -mcpu=v3 -g -fdebug-compilation-dir=. -c";
 const NATIVE: &str = "-w -fPIC -shared -nostdlib -Wl,-Bsymbolic -DTP_SYMBOL=tp_outside \
@@ -87,9 +88,18 @@ pub fn compile(source: &Path) -> Result<(FunctionFile, String), Mistake> {
             mistake(format!("cannot run clang: {cause}"), help)
         })?;
         let said = String::from_utf8_lossy(&output.stderr);
+        // Clang reports what BPF cannot do as a crash of its own, after one line that tells.
         let said = said
             .lines()
-            .filter(|line| !line.starts_with("In file included from"));
+            .take_while(|line| !line.starts_with("PLEASE submit"));
+        let noise = [
+            "In file included from",
+            "fatal error: error in backend: Cannot",
+            "In function: ",
+        ];
+        let said = said.filter(|line| {
+            !line.trim_start().starts_with("0x") && !noise.iter().any(|it| line.starts_with(it))
+        });
         let said = said.collect::<Vec<_>>().join("\n");
         if !output.status.success() {
             return Err(mistake(
@@ -107,6 +117,7 @@ pub fn compile(source: &Path) -> Result<(FunctionFile, String), Mistake> {
     let name = source.file_stem().unwrap_or_default().to_string_lossy();
     let manifest = describe::manifest(&name, &described)?;
     function::link(&bpf)?;
+    describe::refuse_variables(&bpf)?;
     let (native, _) = clang(&[NATIVE])?;
     Ok((
         FunctionFile {

@@ -137,12 +137,8 @@ impl Types<'_> {
         let described = described.and_then(|it| Struct::try_from(it).ok());
         let described = described.expect("describe.c declares it");
         let [key, value] = [(1, "key"), (2, "value")].map(|(at, lone)| {
-            let pointer = self.plain(described.get(at).expect("it has three members").ty);
             self.read(
-                pointer
-                    .next_type()
-                    .unwrap_or(pointer)
-                    .skip_mods_and_typedefs(),
+                self.plain(described.get(at).expect("it has three members").ty),
                 lone,
             )
         });
@@ -240,6 +236,20 @@ fn counters(data: &[u8]) -> Result<Vec<Option<(String, bool)>>, Mistake> {
     Ok(counters)
 }
 
+/// `object` is the BPF half.
+pub(super) fn refuse_variables(object: &[u8]) -> Result<(), Mistake> {
+    let opened = crate::kernel::with_messages(|| ObjectBuilder::default().open_memory(object));
+    let opened = opened.map_err(super::compile::unlinkable)?;
+    let mut sections = opened.maps().filter(|map| map.initial_value().is_some());
+    if sections.any(|map| !text(Some(map.name())).contains(".rodata")) {
+        return Err(mistake(
+            "the function has a global or static variable, of which each engine would have its own",
+            "make it `const`, or keep it in a TP_SHARED_ARRAY",
+        ));
+    }
+    Ok(())
+}
+
 /// `object` is the build by `describe.c`.
 pub(super) fn manifest(name: &str, object: &[u8]) -> Result<Manifest, Mistake> {
     let (opened, btf) = crate::kernel::with_messages(|| {
@@ -254,12 +264,6 @@ pub(super) fn manifest(name: &str, object: &[u8]) -> Result<Manifest, Mistake> {
     for map in opened.maps() {
         let name = text(Some(map.name()));
         match map.initial_value() {
-            Some(_) if !name.contains(".rodata") => {
-                return Err(mistake(
-                    "the function has a global or static variable, of which each engine would have its own",
-                    "make it `const`, or keep it in a TP_SHARED_ARRAY",
-                ));
-            }
             Some(data) => drop(sections.insert(name, data.to_vec())),
             None => drop(maps.insert(name)),
         }

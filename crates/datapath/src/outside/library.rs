@@ -145,7 +145,7 @@ impl Native {
             frames: batch.active[0].cast(),
             active: batch.active.as_mut_ptr().cast(),
         };
-        // SAFETY: the frames begin as the interface's do, which `frozen.c` asserts.
+        // SAFETY: the frames begin as the interface's do, which `frozen.h` asserts.
         unsafe { (self.run)(&instance, &mut outside) };
         batch.active_count = outside.active_count;
     }
