@@ -7,7 +7,8 @@
 mod common;
 
 use std::net::UdpSocket;
-use std::sync::mpsc;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -19,6 +20,7 @@ const ROUNDS: usize = 9;
 const INTERVAL: Duration = Duration::from_millis(1);
 /// Traffic before and after each event. The kernel frees a closed socket's queue in its own time.
 const MARGINS: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(700)];
+const SILENCE: Duration = Duration::from_millis(200);
 const RECEIVER: &str = "192.0.2.2:7";
 
 #[test]
@@ -48,7 +50,8 @@ fn measure(sending: &Link, receiving: &Link) {
         sender: sender.unwrap(),
         receiver: UdpSocket::bind(RECEIVER).unwrap(),
     };
-    stream.receiver.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.receiver.set_read_timeout(Some(SILENCE)).unwrap();
+    enlarge_buffer(&stream.receiver);
 
     let (mut costs, mut mode) = ([const { Vec::new() }; 3], None);
     for _ in 0..ROUNDS {
@@ -96,39 +99,53 @@ struct Cost {
 
 impl Stream {
     fn around(&self, event: impl FnOnce()) -> Cost {
+        let over = AtomicBool::new(false);
         thread::scope(|scope| {
-            let (going, over) = mpsc::channel::<()>();
-            let sending = scope.spawn(move || {
-                let (start, mut sent) = (Instant::now(), 0);
-                while over.try_recv() == Err(mpsc::TryRecvError::Empty) {
-                    self.sender.send_to(&[0; 18], RECEIVER).unwrap();
-                    sent += 1;
-                    thread::sleep((INTERVAL * sent).saturating_sub(start.elapsed()));
-                }
-                u64::from(sent)
-            });
-            let arrivals = scope.spawn(|| self.arrivals());
+            let sent = scope.spawn(|| self.send_until(&over));
+            let arrivals = scope.spawn(|| self.receive_until(&over));
             thread::sleep(MARGINS[0]);
             event();
             thread::sleep(MARGINS[1]);
-            drop(going);
-            let sent = sending.join().unwrap();
-            self.sender.send_to(&[], RECEIVER).unwrap();
-            let arrivals = arrivals.join().unwrap();
+            over.store(true, Relaxed);
+            let (sent, arrivals) = (sent.join().unwrap(), arrivals.join().unwrap());
             let gaps = arrivals.windows(2).map(|pair| pair[1] - pair[0]);
             Cost {
-                lost: sent - arrivals.len() as u64,
+                lost: u64::from(sent).saturating_sub(arrivals.len() as u64),
                 gap: gaps.max().expect("traffic gets through"),
             }
         })
     }
 
-    /// Until an empty datagram.
-    fn arrivals(&self) -> Vec<Instant> {
-        let mut arrivals = Vec::new();
-        while self.receiver.recv(&mut [0; 32]).expect("traffic resumes") > 0 {
-            arrivals.push(Instant::now());
+    fn send_until(&self, over: &AtomicBool) -> u32 {
+        let (start, mut sent) = (Instant::now(), 0);
+        while !over.load(Relaxed) {
+            self.sender.send_to(&[0; 18], RECEIVER).unwrap();
+            sent += 1;
+            thread::sleep((INTERVAL * sent).saturating_sub(start.elapsed()));
         }
-        arrivals
+        sent
     }
+
+    /// Goes on until the cable is silent.
+    fn receive_until(&self, over: &AtomicBool) -> Vec<Instant> {
+        let mut arrivals = Vec::new();
+        loop {
+            let last = over.load(Relaxed);
+            match self.receiver.recv(&mut [0; 32]) {
+                Ok(_) => arrivals.push(Instant::now()),
+                Err(_) if last => return arrivals,
+                Err(_) => {}
+            }
+        }
+    }
+}
+
+/// So that a receiver that is kept waiting loses nothing itself.
+fn enlarge_buffer(socket: &UdpSocket) {
+    let bytes: libc::c_int = 64 << 20;
+    let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as _);
+    let (level, name) = (libc::SOL_SOCKET, libc::SO_RCVBUFFORCE);
+    // SAFETY: the kernel reads one `int`.
+    let result = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, len) };
+    assert_eq!(result, 0);
 }
