@@ -188,6 +188,11 @@ impl Dataplane {
         Table::allocate(&self.allocator, capacity, false)
     }
 
+    /// The table in which the parser notes first fragments.
+    pub fn first_fragments(&self) -> &Table {
+        &self.fragments
+    }
+
     /// The table of fragments, for a function that includes the parser of whole frames.
     pub fn fragment_arrays(&self) -> impl Iterator<Item = (String, Array)> + use<> {
         self.fragments.arrays("tp_fragments")

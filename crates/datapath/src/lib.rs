@@ -34,7 +34,7 @@ pub use flow::{Flow, raw_addr};
 pub use function::{BALANCER, Counter, FIREWALL, Function, Instance, MacswapAction, NAT, UPF};
 pub use grace::Grace;
 pub use offline::{Offline, Packet};
-pub use punt::{Punt, Punts};
+pub use punt::{Punt, Punts, Ring};
 pub use sampler::FlowSampler;
 pub use table::{Entry, Inserted, Table};
 pub use user::Verdict;

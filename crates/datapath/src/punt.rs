@@ -95,6 +95,32 @@ pub struct Punts {
     epoll: OwnedFd,
 }
 
+/// The writers' end of [`Punts`].
+#[derive(Clone)]
+pub struct Ring {
+    ring: Array,
+    slots: Array,
+    bell: Arc<Bell>,
+}
+
+impl Ring {
+    /// As [`Instance::new`], for a function that punts into this ring.
+    pub fn instance<S: Pod>(
+        &self,
+        dataplane: &Dataplane,
+        function: &'static Function,
+        settings: &S,
+        mut arrays: Vec<(String, Array)>,
+    ) -> Result<Instance> {
+        arrays.push(("tp_punt_ring".into(), self.ring.clone()));
+        arrays.push(("tp_punt_slots".into(), self.slots.clone()));
+        let mut instance = Instance::new(dataplane, function, settings, arrays)?;
+        // The C knows the eventfd by its number, which must not come to mean another file.
+        instance.bell = Some(self.bell.clone());
+        Ok(instance)
+    }
+}
+
 impl Punts {
     /// With room for `slots` packets: a power of two, or 0 for a ring that takes nothing.
     pub fn new(dataplane: &Dataplane, slots: u32) -> Result<Self> {
@@ -133,20 +159,13 @@ impl Punts {
         })
     }
 
-    /// As [`Instance::new`], for a function that punts into this ring.
-    pub fn instance<S: Pod>(
-        &self,
-        dataplane: &Dataplane,
-        function: &'static Function,
-        settings: &S,
-        mut arrays: Vec<(String, Array)>,
-    ) -> Result<Instance> {
-        arrays.push(("tp_punt_ring".into(), self.ring.clone()));
-        arrays.push(("tp_punt_slots".into(), self.slots.clone()));
-        let mut instance = Instance::new(dataplane, function, settings, arrays)?;
-        // The C knows the eventfd by its number, which must not come to mean another file.
-        instance.bell = Some(self.bell.clone());
-        Ok(instance)
+    /// For the functions that write it.
+    pub fn ring(&self) -> Ring {
+        Ring {
+            ring: self.ring.clone(),
+            slots: self.slots.clone(),
+            bell: self.bell.clone(),
+        }
     }
 
     fn word(&self, offset: usize) -> &AtomicU64 {

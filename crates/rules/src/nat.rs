@@ -3,15 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::ops::RangeInclusive;
+use std::sync::{Arc, Mutex};
 
 use ipnet::{IpNet, Ipv4Net};
-use twinpath_datapath::layout::{self, nat_address, nat_settings, session_timeouts};
+use twinpath_datapath::layout::{self, nat_address, nat_settings, session_timeouts, tp_flow};
 use twinpath_datapath::{
-    Array, Dataplane, Entry, Flow, Inserted, Instance, NAT, Result, Table, raw_addr, trie,
+    Array, Dataplane, Entry, Flow, Inserted, Instance, NAT, Punts, Result, Ring, Table, raw_addr,
+    trie,
 };
 
 /// Fragmented packets that have an id at once. Beyond that the oldest give way.
 const FRAGMENTED_PACKETS: u32 = 65_536;
+/// The most fragments that wait for their first.
+pub const EARLY_FRAGMENTS: u32 = 256;
 /// The most addresses of the host that NAT knows.
 pub const HOST_ADDRESSES: u32 = 16_384;
 const STRIDES: [u32; layout::NAT_STRIDES as usize] = [
@@ -121,6 +125,10 @@ pub struct Tables {
     pub sessions: Table,
     /// One for each inside address, protocol and port.
     pub mappings: Table,
+    /// Fragments for the pool that have come before their first.
+    pub early_fragments: Arc<Mutex<Punts>>,
+    /// The other end of that, whose reader keeps the lock.
+    ring: Ring,
     /// One for each mapping, once there has been a cap.
     tickets: Option<Table>,
     fragments: Table,
@@ -129,7 +137,10 @@ pub struct Tables {
 impl Tables {
     /// For up to `max_sessions` flows.
     pub fn new(dataplane: &Dataplane, max_sessions: u32) -> Result<Self> {
+        let punts = Punts::new(dataplane, EARLY_FRAGMENTS)?;
         Ok(Self {
+            ring: punts.ring(),
+            early_fragments: Arc::new(Mutex::new(punts)),
             sessions: dataplane.session_table(max_sessions)?,
             mappings: dataplane.session_table(max_sessions)?,
             tickets: None,
@@ -180,16 +191,21 @@ impl Nat {
             nets.iter().map(|&net| (IpNet::V4(net), value)).collect()
         };
         let pool: Vec<Ipv4Net> = settings.addresses.iter().map(|&ip| ip.into()).collect();
-        // An excepted /32 that is in the pool stays a part of it.
+        // What is inside or in the pool stays so.
         let mut except = settings.except.clone();
-        except.retain(|net| !pool.contains(net));
-        let destinations = [
-            all(&settings.inside, layout::NAT_UNTRANSLATED),
-            all(&except, layout::NAT_UNTRANSLATED),
+        except.retain(|net| {
+            !settings
+                .inside
+                .iter()
+                .chain(&pool)
+                .any(|it| it.contains(net))
+        });
+        let realms = [
+            all(&settings.inside, layout::NAT_INSIDE),
+            all(&except, layout::NAT_EXCEPTED),
             all(&pool, layout::NAT_POOL),
         ];
-        let destinations = trie::longest_prefix(destinations.concat());
-        let inside = trie::longest_prefix(all(&settings.inside, 1));
+        let realms = trie::longest_prefix(realms.concat());
         let pool = settings.addresses.iter().map(|&address| nat_address {
             address_be: raw_addr(address.into()).word[0],
         });
@@ -205,13 +221,12 @@ impl Nat {
         let mut arrays: Vec<_> = named.iter().flat_map(|(name, t)| t.arrays(name)).collect();
         arrays.extend([
             ("spare_ports".into(), spare_ports.clone()),
-            ("inside".into(), dataplane.array_of(&inside)?),
-            ("destinations".into(), dataplane.array_of(&destinations)?),
+            ("realms".into(), dataplane.array_of(&realms)?),
             ("pool".into(), dataplane.array_of(&Vec::from_iter(pool))?),
         ]);
         let raw = raw_settings(dataplane, &settings, interfaces);
         let nat = Self {
-            instance: Instance::new(dataplane, &NAT, &raw, arrays)?,
+            instance: tables.ring.instance(dataplane, &NAT, &raw, arrays)?,
             settings,
             tables,
             host,
@@ -327,6 +342,15 @@ impl Nat {
             }
         }
     }
+}
+
+/// Whether the first fragment has been seen of the IPv4 packet that `fragment` is a later one of.
+pub fn first_has_passed(firsts: &Table, fragment: &[u8], now: u32) -> bool {
+    fragment.first_chunk::<20>().is_some_and(|ip| {
+        let address = |at: usize| Ipv4Addr::new(ip[at], ip[at + 1], ip[at + 2], ip[at + 3]);
+        let key = tp_flow::of_fragment(address(12), address(16), ip[9], [ip[4], ip[5]]);
+        firsts.get(&key, now).is_some()
+    })
 }
 
 fn flow(protocol: u8, src: SocketAddrV4, dst: SocketAddrV4) -> Flow {

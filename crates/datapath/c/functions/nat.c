@@ -25,12 +25,12 @@ enum nat_way {
 tp_inline int nat_way_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct tp_flow *key = &tp_scratch(ctx)->key;
-	u32 to = tp_trie_lookup(ctx, destinations_at, &key->dst, 4);
+	u32 to = tp_trie_lookup(ctx, realms_at, &key->dst, 4);
 
-	if (to == NAT_UNTRANSLATED || !tp_is_routable(&key->dst, 4) ||
+	if (to == NAT_INSIDE || to == NAT_EXCEPTED || !tp_is_routable(&key->dst, 4) ||
 	    !tp_is_routable(&key->src, 4))
 		return NAT_NO_WAY;
-	if (!tp_trie_lookup(ctx, inside_at, &key->src, 4))
+	if (tp_trie_lookup(ctx, realms_at, &key->src, 4) != NAT_INSIDE)
 		return to == NAT_POOL ? NAT_WAY_IN : NAT_NO_WAY;
 	if (to == NAT_POOL)
 		return NAT_WAY_ROUND;
@@ -315,6 +315,21 @@ tp_inline bool nat_translates(u8 protocol)
 	return protocol == TP_TCP || protocol == TP_UDP || protocol == TP_ICMPV4;
 }
 
+/*
+ * Has the control code keep a fragment for the pool until its first has passed. On an address of
+ * the host it may yet be the host's, so Linux gets it too.
+ */
+tp_inline int nat_hold_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct tp_headers *headers = tp_headers(ctx);
+	const u64 note[2] = {};
+
+	if (!tp_punt(ctx, note, headers->l3, headers->end - headers->l3))
+		return NAT_NOT_OURS;
+	return nat_host_has(ctx, headers->flow.dst.word[0]) ? NAT_NOT_OURS : NAT_HANDED_OVER;
+}
+TP_COLD(nat_hold, nat_hold_body);
+
 /* A packet without a key. On its way out, a later fragment needs none: the pairing tells enough. */
 tp_inline int nat_without_key_body(struct tp_ctx *ctx, u64 unused)
 {
@@ -329,6 +344,8 @@ tp_inline int nat_without_key_body(struct tp_ctx *ctx, u64 unused)
 	way = nat_way(ctx, 0);
 	if (is_stray && way != NAT_NO_WAY)
 		tp_count(ctx, STRAY_FRAGMENTS);
+	if (is_stray && !flow->known && (way == NAT_WAY_IN || way == NAT_WAY_ROUND))
+		return nat_hold(ctx, 0);
 	if (way != NAT_WAY_OUT)
 		return NAT_NOT_OURS;
 	if (nat_came_from_outside(ctx))
@@ -411,6 +428,7 @@ tp_inline enum tp_verdict nat_act(struct tp_ctx *ctx)
 	const struct tp_flow *flow = tp_flow(ctx);
 	bool has_session = false;
 	u64 before = 0;
+	int outcome;
 
 	if (tp_likely(nat_is_usual(flow)))
 		has_session =
@@ -424,7 +442,10 @@ tp_inline enum tp_verdict nat_act(struct tp_ctx *ctx)
 		return TP_NEXT;
 	}
 	tp_scratch(ctx)->before = before;
-	return nat_any(ctx, has_session) == NAT_DROPPED ? TP_DROP : TP_NEXT;
+	outcome = nat_any(ctx, has_session);
+	if (outcome == NAT_HANDED_OVER)
+		return tp_punted(ctx);
+	return outcome == NAT_DROPPED ? TP_DROP : TP_NEXT;
 }
 
 TP_FUNCTION(.find = nat_find, .ahead = nat_ahead, .rounds = 1, .act = nat_act);

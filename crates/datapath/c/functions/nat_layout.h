@@ -6,9 +6,10 @@
 
 #define NAT_STRIDES 8
 
-/* The values of the trie of destinations. Any other destination is translated. */
-enum nat_destination {
-	NAT_UNTRANSLATED = 1,
+/* The values of the trie of addresses. Any other is outside. */
+enum nat_realm {
+	NAT_INSIDE = 1,
+	NAT_EXCEPTED,
 	NAT_POOL,
 };
 

@@ -12,6 +12,7 @@
  */
 #pragma once
 
+#include <twinpath/punt.h>
 #include <twinpath/trie.h>
 
 #include "nat_layout.h"
@@ -53,6 +54,7 @@ enum nat_outcome {
 	NAT_DROPPED = -1,
 	NAT_NOT_OURS,
 	NAT_DONE,
+	NAT_HANDED_OVER,
 };
 
 /* The state of loops is here, where the verifier does not tell its many values apart. */
@@ -83,8 +85,7 @@ SESSION_TABLE(fragments, session_key_ipv4);
 TP_TABLE(host, 1, tp_plain_key);
 /* A bit for each port that NAT may take on one of those. */
 TP_ARRAY(spare_ports, u64);
-TP_ARRAY(inside, struct tp_trie_slot);
-TP_ARRAY(destinations, struct tp_trie_slot);
+TP_ARRAY(realms, struct tp_trie_slot);
 TP_ARRAY(pool, struct nat_address);
 
 /* name(ctx, 0) looks `other` up, into `hit`. */

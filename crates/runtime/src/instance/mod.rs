@@ -30,7 +30,7 @@ use crate::backends::{Backends, sources};
 use crate::config::Config;
 use crate::functions::Functions;
 use crate::host::{self, Capability, Mirror, Settings};
-use crate::nat::Sharing;
+use crate::nat::{EarlyFragments, Sharing};
 use crate::ports::{self, Port};
 use crate::routing::Routing;
 use crate::status::Counts;
@@ -51,6 +51,7 @@ struct Instance {
     upf: Option<Upf>,
     settings: Settings,
     sharing: Sharing,
+    early_fragments: Option<EarlyFragments>,
     routing: Routing,
     functions: Functions,
     backends: Backends,
@@ -81,9 +82,10 @@ impl Instance {
         ])?;
         sources::settle_ports(&mut config, mirror.links())?;
         let layout = Layout::new(&config.interfaces, &links)?;
-        // The lane after the workers' is for the UPF's thread.
+        // The lane after the workers' is for the UPF's thread, and the last for NAT's.
         let upf_lane = layout.cpus.len();
-        let dataplane = Dataplane::new(links.len(), upf_lane + usize::from(config.upf.is_some()))?
+        let lanes = upf_lane + usize::from(config.upf.is_some()) + 1;
+        let dataplane = Dataplane::new(links.len(), lanes)?
             .with_headroom_on(&ports::needing_headroom(&links))?;
         let upf = Upf::start(&dataplane, &config, mirror.links(), upf_lane)?;
         let in_chains = upf.as_ref().map(Upf::instance);
@@ -127,6 +129,7 @@ impl Instance {
             upf,
             settings: Settings::default(),
             sharing,
+            early_fragments: None,
             routing,
             backends: Backends::start(&functions)?,
             functions,
@@ -140,6 +143,7 @@ impl Instance {
             lost: Counts::new(),
         };
         instance.rebuild_routes()?;
+        instance.hold_early_fragments();
         for warning in instance.set_up_host() {
             tracing::warn!("{warning}");
         }

@@ -2,12 +2,13 @@
 
 use std::net::IpAddr;
 
-use tracing::{error, info};
+use tracing::{error, info, warn};
 use twinpath_datapath::{now_ns, seconds};
 
 use super::Instance;
 use crate::config::UPF;
 use crate::functions::Kind;
+use crate::nat::EarlyFragments;
 
 impl Instance {
     /// For once a second.
@@ -15,6 +16,17 @@ impl Instance {
         let (links, routes) = (self.routing.links(), self.routing.routes());
         if let Err(cause) = self.sharing.follow(&self.functions, links, routes) {
             error!("NAT cannot follow the host's ports: {cause:#}");
+        }
+    }
+
+    /// For the start, and after a reload.
+    pub(super) fn hold_early_fragments(&mut self) {
+        self.early_fragments = None;
+        let lane = self.layout.cpus.len() + usize::from(self.upf.is_some());
+        let interfaces = &self.config.interfaces;
+        match EarlyFragments::start(&self.dataplane, &self.functions, interfaces, lane) {
+            Ok(thread) => self.early_fragments = thread,
+            Err(cause) => warn!("NAT will lose fragments that come before their first: {cause:#}"),
         }
     }
 

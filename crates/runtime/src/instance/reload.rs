@@ -104,6 +104,7 @@ impl Instance {
         if let Some(upf) = &self.upf {
             upf.follow(&self.dataplane, &self.config, &self.functions)?;
         }
+        self.hold_early_fragments();
         self.end_stale_mappings();
         if self.routing.policy_rules != self.config.dataplane.policy_rules || self.upf.is_some() {
             self.routing.policy_rules = self.config.dataplane.policy_rules;

@@ -1,5 +1,6 @@
 //! NAT in a running instance: how it shares addresses with the host, and its status.
 
+mod early;
 mod ports;
 mod sharing;
 
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use twinpath_rules::nat::Nat;
 use twinpath_rules::rule::{TCP, UDP};
 
+pub(crate) use self::early::EarlyFragments;
 pub(crate) use self::ports::{bound, ephemeral, ranges};
 pub(crate) use self::sharing::Sharing;
 

@@ -4,6 +4,8 @@ use std::fs;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 
+use etherparse::{IpFragOffset, IpNumber, Ipv4Header, UdpHeader};
+use socket2::{Domain, Socket, Type};
 use twinpath_lab::{Namespace, Signal, require_program, require_root, scaled};
 
 use crate::fixture::*;
@@ -19,6 +21,7 @@ in_both_placements!(
     flows_pings_and_errors_pass,
     a_forward_is_reached_from_both_sides,
     the_host_keeps_its_own_traffic,
+    fragments_come_in_out_of_order,
 );
 
 fn config(placement: &'static str, address: &str, more: &str) -> Config {
@@ -127,6 +130,42 @@ fn the_host_keeps_its_own_traffic(placement: &'static str) -> Result<()> {
         source(&own, client.local_addr()?, &client)?,
         own.local_addr()?
     );
+    Ok(())
+}
+
+/// Sends `data` from the first server's port 7 in fragments, from the last to the first.
+fn send_backwards(net: &Network, to: SocketAddr, data: &[u8]) -> Result<()> {
+    let SocketAddr::V4(to) = to else {
+        panic!("{to}");
+    };
+    let raw = || Socket::new(Domain::IPV4, Type::RAW, Some(nix::libc::IPPROTO_RAW.into()));
+    let raw = net.servers.run(raw)?;
+    let mut ip = Ipv4Header::new(0, 64, IpNumber::UDP, [198, 51, 100, 2], to.ip().octets())?;
+    (ip.identification, ip.dont_fragment) = (to.port(), false);
+    let udp = UdpHeader::with_ipv4_checksum(7, to.port(), &ip, data)?;
+    let datagram = [&udp.to_bytes()[..], data].concat();
+    for (nth, piece) in datagram.chunks(1480).enumerate().rev() {
+        ip.fragment_offset = IpFragOffset::try_new(nth as u16 * 1480 / 8)?;
+        raw.send_to(&[&ip.to_bytes()[..], piece].concat(), &to.into())?;
+        ip.more_fragments = true;
+    }
+    Ok(())
+}
+
+fn fragments_come_in_out_of_order(placement: &'static str) -> Result<()> {
+    let net = Network::new()?;
+    let config = config(placement, SHARED, "");
+    let twinpath = Instance::start(&net.host, &config)?;
+    twinpath.reload(&config)?;
+    let (server, data) = (bind(&net.servers, "198.51.100.2:7")?, [7; 5000]);
+    for namespace in [&net.client, &net.host] {
+        let socket = bind(namespace, "0.0.0.0:0")?;
+        send_backwards(&net, source(&socket, server.local_addr()?, &server)?, &data)?;
+        let mut received = [0; 6000];
+        let length = socket.recv(&mut received)?;
+        assert_eq!(received[..length], data);
+    }
+    assert!(twinpath.count("nat.fragments_without_first")? > 0);
     Ok(())
 }
 

@@ -3,6 +3,8 @@
 import pathlib
 import socket
 
+from scapy.layers.inet import IP, UDP, fragment
+
 from life import UE
 from moves import moving
 from rig import CONFIG, PATIENCE, Upf, inside, same, udp, until, waiting
@@ -68,6 +70,8 @@ def admits_only_replies_and_turns_a_hairpin():
     with Edge(routed) as edge:
         attach_handset(gnb, 1)
         server, stranger = udp("dn", SERVER, 7), udp("dn", "198.51.100.3", 7)
+        with inside("dn"):
+            raw = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_RAW)
         for _ in edge.placements():
             first, second = udp("ue", UE, 0), udp("ue", UE, 0)
             # Each is in fragments, and the tunnel's packets are too.
@@ -79,6 +83,11 @@ def admits_only_replies_and_turns_a_hairpin():
                 stranger.sendto(b"to the subscriber", first.getsockname())
             server.sendto(b"y" * 4000, public)
             same(first.recvfrom(65535), (b"y" * 4000, (SERVER, 7)))
+
+            reply = IP(src=SERVER, dst=routed, id=public[1]) / UDP(sport=7, dport=public[1])
+            for piece in reversed(fragment(reply / (b"z" * 4000), 1480)):
+                raw.sendto(bytes(piece), (routed, 0))
+            same(first.recvfrom(65535), (b"z" * 4000, (SERVER, 7)))
 
             second.sendto(b"round", public)
             [(data, source)] = until(lambda: waiting(first))

@@ -126,7 +126,10 @@ impl Prepared {
             let mut raw = settings.raw(&parts.tables.index, ports);
             (raw.has_slow_path, raw.is_slow_path) =
                 (followers.is_some().into(), is_slow_path.into());
-            parts.punts.instance(dataplane, &UPF, &raw, arrays.clone())
+            parts
+                .punts
+                .ring()
+                .instance(dataplane, &UPF, &raw, arrays.clone())
         };
         let mut instance = make(&settings.ports, false)?;
         if let Some(old) = old {

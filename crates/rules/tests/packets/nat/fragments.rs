@@ -1,5 +1,7 @@
 //! Fragments: their order, and their ids.
 
+use twinpath_rules::nat::first_has_passed;
+
 use super::*;
 
 fn pieces(flow: Flow, flags: u8, id: u16) -> Vec<Ip> {
@@ -10,7 +12,7 @@ fn pieces(flow: Flow, flags: u8, id: u16) -> Vec<Ip> {
 }
 
 #[test]
-fn fragments_leave_in_any_order_and_return_in_theirs() {
+fn fragments_pass_in_any_order() {
     let mut rig = Rig::new(settings());
     let mut id = 0;
     for protocol in [TCP, UDP, ICMP] {
@@ -27,7 +29,20 @@ fn fragments_leave_in_any_order_and_return_in_theirs() {
         for (sent, arrived) in replies(seen, 1).iter().zip(replies(own, 1)) {
             rig.translates(sent, &arrived);
         }
-        rig.passes(&replies(seen, 2)[1]);
+
+        // One that comes in early is handed over, to be sent again.
+        let (sent, arrived) = (replies(seen, 2), replies(own, 2));
+        assert_eq!(rig.send_frame(sent[1].frame()).0, Verdict::Drop);
+        let pop = |nat: &Nat, _| Some(nat.tables().early_fragments.lock().unwrap().pop()?.packet);
+        assert_eq!((rig.ask(pop), rig.ask(pop)), (Some(sent[1].packet()), None));
+        let is_due = |rig: &Rig| {
+            let (early, now) = (sent[1].packet(), seconds(rig.now_ns));
+            rig.agreed(|side| first_has_passed(side.dataplane.first_fragments(), &early, now))
+        };
+        assert!(!is_due(&rig));
+        rig.translates(&sent[0], &arrived[0]);
+        assert!(is_due(&rig));
+        rig.translates(&sent[1], &arrived[1]);
     }
     assert_eq!(rig.count("fragments_renumbered"), 0);
 }
