@@ -205,7 +205,7 @@ fn a_wrong_setting_gets_its_place_and_a_cure() {
         ("[firewall]\nrules = ['include |.']", "directory"),
         ("[firewall]\nrules = ['include |/dev/zero']", "not a text"),
         ("|[function.x]", "`type` is missing"),
-        ("[function.x]\n|path = 'x.o'", LATER),
+        ("[function.x]\npath = |'x.tpf'", "cannot read"),
         ("[function.x]\ntype = |'upf'", "only one UPF"),
         ("[function.x]\ntype = 'router'\n|rules = []", "no settings"),
         ("[function.|router]\ntype = 'router'", "built-in"),

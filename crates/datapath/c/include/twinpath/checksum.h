@@ -115,3 +115,12 @@ tp_inline int tp_complete_checksum_body(struct tp_ctx *ctx, u64 unused)
 	return 0;
 }
 TP_COLD(tp_complete_checksum, tp_complete_checksum_body);
+
+/* For a function that is about to move or cut the packet that the headers describe. */
+tp_inline void tp_finish_checksum(struct tp_ctx *ctx)
+{
+	if (tp_unlikely(tp_headers(ctx)->flags & TP_PARTIAL_CHECKSUM)) {
+		tp_complete_checksum(ctx, 0);
+		tp_headers(ctx)->flags &= ~TP_PARTIAL_CHECKSUM;
+	}
+}
