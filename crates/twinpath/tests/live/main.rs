@@ -29,6 +29,7 @@ mod host;
 mod hybrid;
 mod lifecycle;
 mod local;
+mod longest;
 mod modes;
 mod nat;
 mod placement;
