@@ -1,0 +1,495 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/*
+ * A hash table that XDP, the workers and the control code read and write at once.
+ *
+ * Records have one or two keys, and an index points at them from each. A reader never waits: it
+ * copies a record, and checks that the generation is as it was before. A writer owns a record
+ * while it is busy, writes it and its index entries, and publishes all of them with one store.
+ *
+ * Inserts lock the buckets of their keys, only against one another, so that keys stay unique. XDP
+ * can interrupt the holder of a lock on its own CPU, so every wait is bounded. Nothing sweeps the
+ * table: an expired record is invisible, and some insert reuses it.
+ */
+#pragma once
+
+#include "function.h"
+#include "table_layout.h"
+
+#define TP_LOCK_TRIES 256
+/* An insert fails when this many records in a row are alive: one in 850 at 90% full. */
+#define TP_CLAIM_TRIES 64
+/* While the table is known to be full, it evicts the oldest of this many. */
+#define TP_EVICT_TRIES 4
+
+#define TP_BUSY (1ull << 42)
+#define TP_GENERATION (1ull << 43)
+
+/* Always a constant, so these calls are inlined. */
+struct tp_table {
+	struct tp_table_head *(*head)(struct tp_ctx *ctx, u32 zero);
+	struct tp_bucket *(*bucket)(struct tp_ctx *ctx, u32 index);
+	struct tp_record *(*record)(struct tp_ctx *ctx, u32 index);
+	struct tp_flow (*key)(const struct tp_record *record, u32 side);
+	u32 sides;
+	/* In place of `key`, for keys that lie partly outside their records. */
+	struct tp_flow (*key_in)(struct tp_ctx *ctx, const struct tp_table *table,
+				 const struct tp_record *record, u32 side);
+};
+
+#define TP_TABLE_ARRAYS(name)                        \
+	TP_ARRAY(name##_head, struct tp_table_head); \
+	TP_ARRAY(name##_index, struct tp_bucket);    \
+	TP_ARRAY(name##_records, struct tp_record)
+/* clang-format off */
+#define TP_TABLE_IN(name, sides, key, key_in) \
+	{ name##_head_at, name##_index_at, name##_records_at, key, sides, key_in }
+/* clang-format on */
+
+/* `key(record, side)` gives a record's key, for each `side` below `sides`, which is 1 or 2. */
+#define TP_TABLE(name, sides, key) \
+	TP_TABLE_ARRAYS(name);     \
+	static const struct tp_table name = TP_TABLE_IN(name, sides, key, NULL)
+
+tp_inline struct tp_flow tp_table_key(struct tp_ctx *ctx, const struct tp_table *table,
+				      const struct tp_record *record, u32 side)
+{
+	return table->key ? table->key(record, side) : table->key_in(ctx, table, record, side);
+}
+
+/* A plain record is one key, then two words of value. */
+#define TP_PLAIN_VALUE 5
+
+tp_inline struct tp_flow tp_plain_key(const struct tp_record *record, u32 side)
+{
+	const u64 *word = record->word;
+
+	return (struct tp_flow){ { { word[0], word[1] } }, { { word[2], word[3] } }, { word[4] } };
+}
+
+tp_inline void tp_plain_set_key(struct tp_record *record, const struct tp_flow *key)
+{
+	__builtin_memcpy(record->word, key, sizeof(*key));
+}
+
+tp_inline u64 tp_control(u32 kind, u32 state, u32 expiry)
+{
+	return (u64)kind << 32 | state << 28 | (expiry & TP_FOREVER);
+}
+
+tp_inline u32 tp_control_expiry(u64 control)
+{
+	return control & TP_FOREVER;
+}
+
+tp_inline u32 tp_control_state(u64 control)
+{
+	return (u32)control >> 28;
+}
+
+tp_inline u32 tp_control_kind(u64 control)
+{
+	return (control >> 32) & 0x3ff;
+}
+
+/* Whether two control words belong to one life of a record. */
+tp_inline bool tp_control_same(u64 a, u64 b)
+{
+	return !((a ^ b) >> 32);
+}
+
+tp_inline u64 tp_control_generation(u64 control)
+{
+	return control & ~(TP_GENERATION - 1);
+}
+
+/* Where a key belongs in the index. */
+struct tp_place {
+	u32 bucket;
+	u32 tag;
+	u32 first; /* the slot to try first */
+	u32 tag_mask;
+};
+
+tp_inline void tp_table_place(struct tp_ctx *ctx, const struct tp_table *table,
+			      const struct tp_flow *key, struct tp_place *place)
+{
+	const struct tp_table_head *head = table->head(ctx, 0);
+	u64 hash;
+
+	if (tp_unlikely(!head)) {
+		*place = (struct tp_place){ .bucket = ~0u };
+		return;
+	}
+	hash = tp_hash_flow(&head->seed, key);
+	place->bucket = tp_hash_range(hash, head->buckets);
+	place->tag = ((u32)hash | 1u << 31) & head->tag_mask;
+	place->first = (hash & 0xff) * TP_BUCKET_SLOTS >> 8;
+	place->tag_mask = head->tag_mask;
+}
+
+/* The `step`th slot on a key's way round its bucket. */
+tp_inline u32 *tp_bucket_slot(struct tp_bucket *bucket, const struct tp_place *place, u32 step)
+{
+	/* This visits the lock too. It matches no tag, as only tags have the top bit set. */
+	u64 at = place->first ^ step;
+
+	tp_opaque(at);
+	return (u32 *)bucket + (at & TP_BUCKET_SLOTS);
+}
+
+/* False if no slot has the key's tag, which settles nearly every miss with one branch. */
+tp_inline bool tp_bucket_may_hold(struct tp_bucket *bucket, const struct tp_place *place)
+{
+	const u64 both = 0x100000001, tags = place->tag * both, masks = place->tag_mask * both;
+	const u64 *pair = (const u64 *)bucket;
+	u64 borrows = 0;
+
+	if (!((tp_load(tp_bucket_slot(bucket, place, 0)) ^ place->tag) & place->tag_mask))
+		return true;
+		/* Two slots at a time: taking one away sets a half's top bit only if the half is zero. */
+#pragma unroll
+	for (u32 i = 0; i < sizeof(*bucket) / sizeof(*pair); i++) {
+		u64 differences = (tp_load(&pair[i]) ^ tags) & masks;
+
+		borrows |= (differences - both) & ~differences;
+	}
+	return borrows & both << 31;
+}
+
+/* Copies a record unless a writer has it, or takes it meanwhile. */
+tp_inline bool tp_record_copy(struct tp_record *record, struct tp_record *copy)
+{
+	u64 control = tp_load_ordered(&record->control);
+
+	copy->control = control;
+#pragma unroll
+	for (u32 i = 0; i < TP_RECORD_WORDS; i++)
+		copy->word[i] = tp_load(&record->word[i]);
+	return !(control & TP_BUSY) && tp_control_same(control, tp_load_ordered(&record->control));
+}
+
+/*
+ * Finds the one record that has this key and is alive at `now`. A dead one does not end the search:
+ * a record that was freed after its slot was read still has its key, and so may its successor.
+ */
+tp_inline bool tp_table_get(struct tp_ctx *ctx, const struct tp_table *table,
+			    const struct tp_flow *key, const struct tp_place *place, u32 now,
+			    struct tp_hit *hit)
+{
+	struct tp_bucket *bucket = table->bucket(ctx, place->bucket);
+
+	if (tp_unlikely(!bucket))
+		return false;
+#pragma nounroll
+	for (u32 step = 0; step <= TP_BUCKET_SLOTS; step++) {
+		u32 entry = tp_load(tp_bucket_slot(bucket, place, step)) ^ place->tag;
+		struct tp_record *record;
+		struct tp_flow found;
+
+		if (entry & place->tag_mask)
+			continue;
+		hit->index = entry >> 1;
+		hit->side = entry & 1;
+		record = table->record(ctx, entry >> 1);
+		if (!record || !tp_record_copy(record, &hit->record))
+			continue;
+		found = tp_table_key(ctx, table, &hit->record, hit->side);
+		if (tp_likely(tp_flow_equal(&found, key) &&
+			      tp_control_expiry(hit->record.control) > now))
+			return true;
+	}
+	return false;
+}
+
+/* Finds the one record that has this key, alive or expired. */
+tp_inline bool tp_table_find(struct tp_ctx *ctx, const struct tp_table *table,
+			     const struct tp_flow *key, const struct tp_place *place,
+			     struct tp_hit *hit)
+{
+	return tp_table_get(ctx, table, key, place, 0, hit);
+}
+
+/* A quick test for a function that expects many misses, before it so much as reads the clock. */
+tp_inline bool tp_table_may_hold(struct tp_ctx *ctx, const struct tp_table *table,
+				 const struct tp_place *place)
+{
+	struct tp_bucket *bucket = table->bucket(ctx, place->bucket);
+
+	return bucket && tp_bucket_may_hold(bucket, place);
+}
+
+/* For a function's `find`. */
+tp_inline void tp_table_prefetch_bucket(struct tp_ctx *ctx, const struct tp_table *table,
+					const struct tp_place *place)
+{
+	if (TP_PREFETCHES)
+		tp_prefetch(table->bucket(ctx, place->bucket));
+}
+
+/* For its `ahead`, once the bucket is there. */
+tp_inline void tp_table_prefetch_record(struct tp_ctx *ctx, const struct tp_table *table,
+					const struct tp_place *place)
+{
+	struct tp_bucket *bucket = table->bucket(ctx, place->bucket);
+
+	if (!bucket || !tp_bucket_may_hold(bucket, place))
+		return;
+	for (u32 step = 0; step <= TP_BUCKET_SLOTS; step++) {
+		u32 entry = tp_load(tp_bucket_slot(bucket, place, step)) ^ place->tag;
+
+		if (!(entry & place->tag_mask)) {
+			tp_prefetch(table->record(ctx, entry >> 1));
+			return;
+		}
+	}
+}
+
+/*
+ * Sets the state and expiry of a record that was hit, writing only if they change. False if
+ * another lane changed them first: `hit` then has theirs, and the caller may try again.
+ */
+tp_inline bool tp_table_touch(struct tp_ctx *ctx, const struct tp_table *table, struct tp_hit *hit,
+			      u32 state, u32 expiry)
+{
+	u64 old = hit->record.control, new = old >> 32 << 32 | tp_control(0, state, expiry), seen;
+	struct tp_record *record;
+
+	if (tp_likely(new == old))
+		return true;
+	record = table->record(ctx, hit->index);
+	if (!record)
+		return true;
+	seen = tp_cas(&record->control, old, new);
+	if (seen == old || !tp_control_same(seen, old))
+		return true;
+	hit->record.control = seen;
+	return false;
+}
+
+/* Replaces the slot that holds `old`, or for zero an empty one. The lock is not a slot. */
+tp_inline bool tp_bucket_replace(struct tp_bucket *bucket, const struct tp_place *place, u32 old,
+				 u32 new)
+{
+#pragma nounroll
+	for (u32 step = 0; step <= TP_BUCKET_SLOTS; step++) {
+		u32 *slot = tp_bucket_slot(bucket, place, step);
+
+		if ((place->first ^ step) != TP_BUCKET_SLOTS && tp_load(slot) == old &&
+		    tp_cas(slot, old, new) == old)
+			return true;
+	}
+	return false;
+}
+
+/* Takes one of a record's index entries away. It names the record, so no lock is needed. */
+tp_inline bool tp_table_unlink_side(struct tp_ctx *ctx, const struct tp_table *table,
+				    const struct tp_record *contents, u32 index, u32 side)
+{
+	struct tp_flow key = tp_table_key(ctx, table, contents, side);
+	struct tp_bucket *bucket;
+	struct tp_place place;
+
+	tp_table_place(ctx, table, &key, &place);
+	bucket = table->bucket(ctx, place.bucket);
+	return bucket && tp_bucket_replace(bucket, &place, place.tag | index << 1 | side, 0);
+}
+
+tp_inline void tp_table_unlink(struct tp_ctx *ctx, const struct tp_table *table,
+			       const struct tp_record *contents, u32 index)
+{
+#pragma unroll 2
+	for (u32 side = 0; side < table->sides; side++)
+		tp_table_unlink_side(ctx, table, contents, index, side);
+}
+
+/* Makes a record busy and unlinks it, if its control word is still that of `victim`. */
+tp_inline struct tp_record *tp_table_take(struct tp_ctx *ctx, const struct tp_table *table,
+					  struct tp_hit *victim)
+{
+	struct tp_record *record = table->record(ctx, victim->index);
+	u64 old = victim->record.control;
+	u64 busy = (tp_control_generation(old) + TP_GENERATION) | TP_BUSY | tp_owner(ctx);
+
+	if (!record || old & TP_BUSY || tp_cas(&record->control, old, busy) != old)
+		return NULL;
+	if (tp_control_expiry(old)) {
+		__builtin_memcpy(victim->record.word, record->word, sizeof(record->word));
+		tp_table_unlink(ctx, table, &victim->record, victim->index);
+	}
+	return record;
+}
+
+/* Ends a writer's hold on a record. A control word of zero leaves it free. */
+tp_inline void tp_record_release(struct tp_record *record, u64 control)
+{
+	tp_store_release(&record->control, tp_control_generation(record->control) | control);
+}
+
+/* Removes a record that was hit. False if it has changed since. */
+tp_inline bool tp_table_remove(struct tp_ctx *ctx, const struct tp_table *table, struct tp_hit *hit)
+{
+	struct tp_record *record = tp_table_take(ctx, table, hit);
+
+	if (record)
+		tp_record_release(record, 0);
+	return record;
+}
+
+/* Picks a record for an insert: one never used, else an expired one, else one that is not firm. */
+tp_inline bool tp_table_pick(struct tp_ctx *ctx, const struct tp_table *table, u32 start, u32 now,
+			     struct tp_hit *victim)
+{
+	struct tp_table_head *head = table->head(ctx, 0);
+	u32 index;
+
+	if (!head)
+		return false;
+	if (tp_load(&head->fresh) < head->records) {
+		victim->index = tp_fetch_add(&head->fresh, 1);
+		victim->record.control = 0;
+		if (victim->index < head->records)
+			return true;
+	}
+	index = (u64)start * head->records >> 32;
+	victim->record.control = TP_BUSY | TP_FOREVER;
+#pragma nounroll
+	for (u32 i = 0; i < TP_CLAIM_TRIES; i++) {
+		struct tp_record *record = table->record(ctx, index);
+		u64 control = record ? tp_load(&record->control) : TP_BUSY;
+		u32 expiry = tp_control_expiry(control);
+
+		tp_barrier();
+		if (!(control & TP_BUSY) &&
+		    (expiry <= now || (!(tp_control_state(control) & TP_FIRM) &&
+				       expiry < tp_control_expiry(victim->record.control)))) {
+			victim->record.control = control;
+			victim->index = index;
+			if (expiry <= now)
+				return true;
+		}
+		/* Under a flood, looking on for a free record would cost every packet dear. */
+		if (i >= TP_EVICT_TRIES - 1 && !(victim->record.control & TP_BUSY) &&
+		    tp_load(&head->full_until) > now)
+			return true;
+		index += head->stride;
+		if (index >= head->records)
+			index -= head->records;
+	}
+	tp_store(&head->full_until, now + 2);
+	return !(victim->record.control & TP_BUSY);
+}
+
+tp_inline bool tp_bucket_lock(struct tp_ctx *ctx, struct tp_bucket *bucket)
+{
+#pragma nounroll
+	for (u32 i = 0; i < TP_LOCK_TRIES; i++)
+		if (!tp_cas(&bucket->lock, 0, tp_owner(ctx)))
+			return true;
+	return false;
+}
+
+/* Room for an insert to work in. A function keeps it in its scratch. */
+struct tp_insert {
+	struct tp_record draft; /* the caller fills this, with tp_control() for its control word */
+	struct tp_hit other;
+	struct tp_flow key[2];
+	struct tp_place place[2];
+	u32 index;
+	u32 now; /* and this */
+};
+
+/* Under the lock: whether the key is free, after removing an expired record that has it. */
+tp_inline bool tp_table_vacate(struct tp_ctx *ctx, const struct tp_table *table,
+			       struct tp_insert *work, u32 side)
+{
+	if (!tp_table_find(ctx, table, &work->key[side], &work->place[side], &work->other))
+		return true;
+	if (tp_control_expiry(work->other.record.control) > work->now)
+		return false;
+	/* If that fails, another insert took the record, or a lane with an older clock renewed it. */
+	return tp_table_remove(ctx, table, &work->other) ||
+	       !tp_table_find(ctx, table, &work->key[side], &work->place[side], &work->other);
+}
+
+tp_inline enum tp_insert_result tp_table_link(struct tp_ctx *ctx, const struct tp_table *table,
+					      struct tp_insert *work)
+{
+#pragma unroll 2
+	for (u32 side = 0; side < table->sides; side++)
+		if (!tp_table_vacate(ctx, table, work, side))
+			return side ? TP_CLASH : TP_EXISTS;
+#pragma unroll 2
+	for (u32 side = 0; side < table->sides; side++) {
+		const struct tp_place *place = &work->place[side];
+		struct tp_bucket *bucket = table->bucket(ctx, place->bucket);
+
+		/* The index is sized so that this fails less than once in ten million. */
+		if (!bucket ||
+		    !tp_bucket_replace(bucket, place, 0, place->tag | work->index << 1 | side)) {
+			tp_table_unlink(ctx, table, &work->draft, work->index);
+			return TP_FULL;
+		}
+	}
+	return TP_INSERTED;
+}
+
+/* Takes the record that was picked, and fills it. NULL if another lane was quicker. */
+tp_inline struct tp_record *tp_table_claim(struct tp_ctx *ctx, const struct tp_table *table,
+					   struct tp_insert *work)
+{
+	struct tp_table_head *head = table->head(ctx, 0);
+	struct tp_record *record = tp_table_take(ctx, table, &work->other);
+
+	if (!record)
+		return NULL;
+	if (head && tp_control_expiry(work->other.record.control) > work->now)
+		tp_add(&head->evicted, 1);
+	work->index = work->other.index;
+#pragma unroll
+	for (u32 i = 0; i < TP_RECORD_WORDS; i++)
+		tp_store(&record->word[i], work->draft.word[i]);
+	return record;
+}
+
+/* Inserts `work->draft` under all of its keys, or under none. Call it from TP_COLD. */
+tp_inline enum tp_insert_result tp_table_insert(struct tp_ctx *ctx, const struct tp_table *table,
+						struct tp_insert *work)
+{
+	enum tp_insert_result result = TP_CONTENDED;
+	struct tp_bucket *low, *high;
+	struct tp_record *record;
+	u32 start, a, b;
+
+#pragma unroll 2
+	for (u32 side = 0; side < table->sides; side++) {
+		work->key[side] = tp_table_key(ctx, table, &work->draft, side);
+		tp_table_place(ctx, table, &work->key[side], &work->place[side]);
+	}
+	/* The time makes a key that is refused look elsewhere when it comes again. */
+	start = (work->place[0].bucket + work->place[0].tag + work->now) * 0x9e3779b1;
+	/* Before locking, as it may miss the cache many times. */
+	if (!tp_table_pick(ctx, table, start, work->now, &work->other))
+		return TP_FULL;
+	tp_barrier();
+	record = tp_table_claim(ctx, table, work);
+	if (!record)
+		return TP_CONTENDED;
+	a = work->place[0].bucket;
+	b = work->place[table->sides - 1].bucket;
+	low = table->bucket(ctx, a < b ? a : b);
+	high = table->bucket(ctx, a < b ? b : a);
+	if (!low || !high || !tp_bucket_lock(ctx, low)) {
+		tp_record_release(record, 0);
+		return TP_CONTENDED;
+	}
+	if (a == b || tp_bucket_lock(ctx, high)) {
+		result = tp_table_link(ctx, table, work);
+		tp_record_release(record, result == TP_INSERTED ? work->draft.control : 0);
+		if (a != b)
+			tp_store_release(&high->lock, 0);
+	} else {
+		tp_record_release(record, 0);
+	}
+	tp_store_release(&low->lock, 0);
+	return result;
+}
