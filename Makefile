@@ -5,7 +5,9 @@
 #   make demo         ...and run its demo
 #   make bench        ...and time the functions in both engines
 #   make lint         check the format and the warnings of the Rust, C, Python and shell
-#   make test         lint, build and run every test, then test-vm and test-sanitize
+#   make test         lint, build and run every test, then the next three
+#   make test-rust-example
+#                     build, lint and run examples/payload-matcher, outside the workspace
 #   make test-sanitize
 #                     run the packet and firewall tests with ASan and UBSan in the native C
 #   make test-vm      run the tests of .ci/guest-tests in QEMU: on the oldest supported kernel,
@@ -29,13 +31,14 @@ CARGO := scripts/cargo
 SANITIZE := --features twinpath-datapath/sanitize
 RELEASE := build --locked --release --package twinpath
 TWINPATH := target/release/twinpath
+RUST_EXAMPLE := examples/payload-matcher
 
 # $(call test_under,COMMAND) runs each test binary as an argument of COMMAND.
 test_under = $(CARGO) test --locked --workspace --no-fail-fast \
 	--config 'target."cfg(unix)".runner = "$(1)"'
 
 .PHONY: build demo bench bench-sockets lint test test-sanitize test-vm test-guest
-.PHONY: deps-build deps-lint deps-test
+.PHONY: test-rust-example deps-build deps-lint deps-test
 # apt and Cargo each hold a lock, and tests want the CPUs first.
 .NOTPARALLEL:
 
@@ -61,8 +64,18 @@ test: deps-test lint
 	$(CARGO) test --locked --workspace --no-run
 	nice -n 19 $(CARGO) $(RELEASE) --quiet & trap 'kill $$!' EXIT; \
 	$(call test_under,scripts/as-root); \
-	$(MAKE) --no-print-directory test-vm test-sanitize; \
+	$(MAKE) --no-print-directory test-rust-example test-vm test-sanitize; \
 	trap - EXIT; wait $$!
+
+# With the workspace's versions, profile and target folder, few other crates are built again.
+# Clippy stands in for the example's compiler, which spares a second pass over all of them.
+test-rust-example: deps-test deps-lint
+	cp Cargo.lock $(RUST_EXAMPLE)/
+	$(CARGO) fmt --check --manifest-path $(RUST_EXAMPLE)/Cargo.toml
+	RUSTC_WORKSPACE_WRAPPER=clippy-driver \
+		$(CARGO) rustc --manifest-path $(RUST_EXAMPLE)/Cargo.toml -- -D warnings
+	TWINPATH_RUST_EXAMPLE=$(CARGO_TARGET_DIR)/debug/payload-matcher \
+		$(call test_under,scripts/as-root) --test live -- --ignored rust::example
 
 # Only the data path and what depends on it are built again. The firewall's rule sets are cut to a
 # twentieth, as compiling millions of rules is Rust's work.
