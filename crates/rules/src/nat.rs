@@ -104,11 +104,12 @@ impl Settings {
     }
 
     /// Those of them that it asks for on an address that the host has too. By default that leaves
-    /// the host the ports that servers are mostly given, and Linux's usual ephemeral ones.
+    /// the host the ports that servers are mostly given, Kubernetes' node ports, and Linux's usual
+    /// ephemeral ones.
     pub fn shared_ports(&self) -> BTreeSet<u16> {
         match &self.ports {
             Some(ports) => ports.clone().collect(),
-            None => (16_384..32_768).chain(61_000..=u16::MAX).collect(),
+            None => (16_384..30_000).chain(61_000..=u16::MAX).collect(),
         }
     }
 

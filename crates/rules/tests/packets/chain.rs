@@ -179,7 +179,7 @@ fn generate(rng: &mut Rng) -> Vec<Ip> {
     pieces
 }
 
-fn damage(rng: &mut Rng, ip: &Ip) -> Vec<u8> {
+pub fn damage(rng: &mut Rng, ip: &Ip) -> Vec<u8> {
     let mut frame = ip
         .with(|ip| ip.tags += usize::from(rng.u8(..30) == 0))
         .frame();

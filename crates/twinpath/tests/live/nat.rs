@@ -106,7 +106,7 @@ fn the_host_keeps_its_own_traffic(placement: &'static str) -> Result<()> {
     let net = Network::new()?;
     let _twinpath = Instance::start(&net.host, &config(placement, SHARED, ""))?;
     for port in map(&net, 50)? {
-        assert!(matches!(port, 16_384..32_768 | 61_000..), "{port}");
+        assert!(matches!(port, 16_384..30_000 | 61_000..), "{port}");
     }
     Tcp::connect(&net.host, SERVER)?.exchange(50_000, 50_000)?;
     Udp::connect(&net.host, SERVER)?.echo(3000)?;

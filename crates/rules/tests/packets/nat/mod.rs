@@ -3,6 +3,7 @@
 mod ageing;
 mod allocation;
 mod fragments;
+mod generated;
 mod icmp;
 mod mapping;
 mod stress;
