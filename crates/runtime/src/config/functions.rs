@@ -110,15 +110,20 @@ impl Functions {
     /// A `[function.NAME]`.
     fn named(&mut self, walker: &mut Walker, section: Item) -> Option<Function> {
         let mut table = walker.open_table(section)?;
+        // Such a type may have a setting of its own that is called `path`.
+        let word = table
+            .get("type")
+            .and_then(|it| it.value().get_ref().as_str());
+        if let Some(registered) = rust::types().iter().find(|it| Some(&*it.name) == word) {
+            table.entries.retain(|item| item.key != "type");
+            return rust::read(walker, registered, section, &table).map(Function::Rust);
+        }
         if let Some(path) = table.get("path") {
             return super::outside::read(walker, path, &table).map(Function::Outside);
         }
         let item = walker.required(&table, "type", "firewall")?;
         table.entries.retain(|item| item.key != "type");
         let word = walker.string(item)?;
-        if let Some(registered) = rust::types().iter().find(|it| it.name == word) {
-            return rust::read(walker, registered, section, &table).map(Function::Rust);
-        }
         let built_in = KINDS.words.iter().map(|(word, _)| *word);
         let unknown = |error: super::UnknownChoice| {
             walker.error(item.span(), error.message, rust::type_help(word, built_in));

@@ -57,6 +57,18 @@ fn errors_point_into_the_file() -> Result<()> {
 }
 
 #[test]
+fn a_path_starts_at_the_configuration() -> Result<()> {
+    let file = file(&["it"], "[function.it]\ntype = 'probe'\npath = 'words'")?;
+    let mut check = probe::program(None);
+    check
+        .args(["check", "-c"])
+        .arg(file.beside("twinpath.toml"));
+    assert_fails(&check.output()?, &[":16:8:", "No such file"]);
+    File::create(file.beside("words"))?;
+    succeed(&mut check).map(drop)
+}
+
+#[test]
 fn the_stock_program_says_what_it_lacks() -> Result<()> {
     let output = check(Command::new(PROGRAM), "type = 'probe'\nport = 1")?;
     assert_fails(

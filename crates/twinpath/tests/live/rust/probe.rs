@@ -44,6 +44,8 @@ struct Settings {
     /// Dawdles over each batch, so that packets wait in the rings.
     #[serde(default)]
     slow: bool,
+    /// A file that must be there.
+    path: Option<String>,
 }
 
 #[derive(Clone)]
@@ -66,6 +68,9 @@ impl Function for Probe {
             7 => return Err(Error::new("echo is taken").at("port").help("try 8")),
             13 => panic!("unlucky"),
             _ => {}
+        }
+        if let Some(path) = &settings.path {
+            std::fs::metadata(setup.path(path)).map_err(|error| Error::from(error).at("path"))?;
         }
         for name in &settings.counters {
             setup.counter(name);
