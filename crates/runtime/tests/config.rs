@@ -172,7 +172,6 @@ fn only_an_interface_is_required() {
 
 #[test]
 fn a_wrong_setting_gets_its_place_and_a_cure() {
-    const LATER: &str = "not available in this version";
     for (marked, cure) in [
         ("|chian = []", "did you mean `chain`"),
         ("chain = |'firewall'", "`chain = ['firewall']`"),
@@ -183,7 +182,6 @@ fn a_wrong_setting_gets_its_place_and_a_cure() {
         ("[[interface]]\nname = |in1", "needs quotes"),
         ("wait |'poll'", "TOML"),
         ("wait = |“poll”", "curly quotes"),
-        ("placement = |'hybrid'", LATER),
         ("placement = |'kernal'", "did you mean `kernel`"),
         ("cpus = [|-1]", "0 to 1023"),
         ("cpus = [1, |1]", "twice"),
@@ -433,8 +431,8 @@ fn a_choice_is_spelt_alike_everywhere() {
     assert_eq!("busy-poll".parse(), Ok(Wait::BusyPoll));
     assert_eq!(Wait::BusyPoll.to_string(), "busy-poll");
     assert_eq!(serde_json::json!(Wait::BusyPoll), "busy-poll");
-    let error = "split".parse::<Placement>().unwrap_err().to_string();
-    assert_has(&error, &["this version", "`auto`, `kernel` or `user`"]);
+    let error = "elsewhere".parse::<Placement>().unwrap_err().to_string();
+    assert_has(&error, &["not a placement", "`kernel`"]);
 }
 
 const UPF: &str = "[[interface]]\nname = 'in0'\nchain = ['upf']\n[upf]\n";

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, bail};
 use tracing::warn;
-use twinpath_rules::service::{Mode, Service};
+use twinpath_rules::service::Mode;
 
 use crate::config::{self, Config};
 use crate::functions::Functions;
@@ -81,17 +81,12 @@ pub(crate) fn settle_ports(config: &mut Config, links: &Links) -> Result<()> {
 pub(crate) fn warnings(functions: &Functions, links: &Links) -> Vec<String> {
     let services = functions.balancers().flat_map(|it| it.services());
     let mut warnings = Vec::new();
-    for Service {
-        sources, backends, ..
-    } in services.filter(|it| it.mode == Mode::Snat)
-    {
-        let mut hosts = backends.iter().map(|backend| backend.address.ip());
-        if let Some(backend) = hosts.find(|&host| is_own(links, host)) {
-            warnings.push(format!(
-                "the backend {backend} is this host, which `snat` does not work with; use `dnat`"
-            ));
-        }
-        for &source in sources.iter().filter(|&&source| !is_own(links, source)) {
+    for service in services.filter(|it| it.mode == Mode::Snat) {
+        for &source in service
+            .sources
+            .iter()
+            .filter(|&&source| !is_own(links, source))
+        {
             let on_link = (links.iter())
                 .find(|link| link.addresses.iter().any(|own| own.net.contains(&source)));
             warnings.extend(on_link.map(|link| {

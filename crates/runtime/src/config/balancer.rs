@@ -158,8 +158,19 @@ fn backend(walker: &mut Walker, item: Item, service_port: u16) -> Option<Backend
     };
     let weight = (table.get("weight")).and_then(|item| walker.integer(item, 0..=MAX_WEIGHT));
     let drain = table.get("drain").and_then(|item| walker.boolean(item));
+    let address = address(walker, address_item, Some(service_port))?;
+    if address.ip().is_loopback() {
+        walker.error(
+            address_item.span(),
+            format!(
+                "Linux lets no packet from another machine reach {}",
+                address.ip()
+            ),
+            "have the backend listen on another of the host's addresses, or on all, and name that",
+        );
+    }
     Some(Backend {
-        address: address(walker, address_item, Some(service_port))?,
+        address,
         weight: weight.unwrap_or(1) as u16,
         drain: drain.unwrap_or(false),
     })
