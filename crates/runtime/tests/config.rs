@@ -228,10 +228,6 @@ fn a_wrong_service_gets_its_place_and_a_cure() {
         ("|'0.0.0.0:80'", "unicast"),
         ("|'[ff02::1]:80'", "unicast"),
         ("|'[fe80::1%2]:80'", "zone"),
-        (
-            "'192.0.2.1:80'\nbackends = [|'127.0.0.1']",
-            "host's addresses",
-        ),
         ("|'[::ffff:192.0.2.1]:80'", "`192.0.2.1:80`"),
         ("'192.0.2.1:80'\nprotocol = |'sctp'", "`tcp` or `udp`"),
         (
@@ -320,6 +316,14 @@ fn a_wrong_mode_or_health_check_gets_its_place_and_a_cure() {
     ] {
         assert_error(&format!("{head}{marked}"), cure);
     }
+}
+
+#[test]
+fn a_backend_on_loopback_draws_a_warning() {
+    let service = "[[balancer.service]]\naddress = '192.0.2.1:80'\nbackends = ['127.0.0.1']";
+    let loaded = load(format!("{IN0}chain = ['balancer']\n{service}")).unwrap();
+    let mut warnings = loaded.warnings.iter().map(ToString::to_string);
+    assert!(warnings.any(|warning| warning.contains("another of the host's addresses")));
 }
 
 #[test]

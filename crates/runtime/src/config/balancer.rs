@@ -159,8 +159,9 @@ fn backend(walker: &mut Walker, item: Item, service_port: u16) -> Option<Backend
     let weight = (table.get("weight")).and_then(|item| walker.integer(item, 0..=MAX_WEIGHT));
     let drain = table.get("drain").and_then(|item| walker.boolean(item));
     let address = address(walker, address_item, Some(service_port))?;
+    // No error, as the other backends work, and such files have always loaded.
     if address.ip().is_loopback() {
-        walker.error(
+        walker.warn(
             address_item.span(),
             format!(
                 "Linux lets no packet from another machine reach {}",

@@ -169,6 +169,12 @@ fn no_packet_slips_between_two_configurations_or_placements() -> Result<()> {
 #[test]
 fn xdp_hands_over_its_parse_of_unusual_frames() -> Result<()> {
     require_root!();
+    let has_metadata = twinpath_datapath::kernel::has_metadata();
+    if !has_metadata {
+        let in_guest = std::env::var_os("TWINPATH_TEST_SOCKETS").is_some();
+        assert!(!in_guest, "the kernels of the guests have it");
+        println!("this kernel refuses XDP metadata, so only doing without is tested");
+    }
     let net = Network::new()?;
     let twinpath = Instance::start(&net.host, &Config::balancer("hybrid"))?;
     net.warm()?;
@@ -181,7 +187,7 @@ fn xdp_hands_over_its_parse_of_unusual_frames() -> Result<()> {
             lengths.try_for_each(|(flow, length)| flow.echo(length).map(drop))
         })?;
         let handed_over = twinpath.count("in0.preparsed")? - before;
-        match (placement, twinpath_datapath::kernel::has_metadata()) {
+        match (placement, has_metadata) {
             ("hybrid", true) => assert!(handed_over > 0),
             _ => assert_eq!(handed_over, 0),
         }

@@ -140,8 +140,8 @@ fn a_worker_without_its_cpu_is_reported_and_not_waited_for() -> Result<()> {
     let (_net, twinpath, mut stream) = start("user")?;
     let mut all = threads(&twinpath)?.into_iter();
     let (worker, _) = (all.find(|(_, stat)| stat.contains("(worker-"))).context("no worker")?;
-    // SAFETY: the three requests below take no pointers.
     let trace = |request| {
+        // SAFETY: the three requests below take no pointers.
         Errno::result(unsafe { libc::ptrace(request, worker.as_raw(), 0_usize, 0_usize) })
     };
     trace(PTRACE_SEIZE)?;
