@@ -4,3 +4,4 @@ mod captures;
 mod errors;
 mod folder;
 mod made_up;
+mod nat;
