@@ -72,28 +72,48 @@ tp_inline struct tp_flow session_key_ipv4(struct tp_ctx *ctx, const struct tp_ta
 				 { session_word(record, protocol, 0) } };
 }
 
-/* The key of any record. */
+/* All ones if `kind` has `bit`. Hidden, or the compiler would make a branch of its use. */
+tp_inline u64 session_mask(u32 kind, u32 bit)
+{
+	u64 mask = kind / bit & 1;
+
+	tp_opaque(mask);
+	return -mask;
+}
+
+/*
+ * The key of any record. It chooses by masks: Linux 6.1 would verify the rest of an insert anew for
+ * each way through branches here.
+ */
 tp_inline struct tp_flow session_key(struct tp_ctx *ctx, const struct tp_table *table,
 				     const struct tp_record *record, u32 side)
 {
+	const u64 *word = record->word;
 	u32 kind = tp_control_kind(record->control);
+	u64 own = session_mask(kind, SESSION_OWN_SOURCE);
+	u64 own6 = own & session_mask(kind, SESSION_IPV6), own4 = own ^ own6;
+	u32 protocol = TP_UDP ^ ((TP_UDP ^ TP_TCP) & session_mask(kind, SESSION_ALIAS_TCP));
+	u32 plain = (kind & ~SESSION_OWN_SOURCE) ^ (((u8)kind ^ protocol) & own6);
 	const struct tp_table_head *head;
-	struct tp_flow key;
+	const u64 *alias = word;
 
-	if (tp_likely(!(kind & SESSION_OWN_SOURCE)))
-		return session_key_narrow(ctx, table, record, side);
-	if (!(kind & SESSION_IPV6))
-		return session_key_ipv4(ctx, table, record, side);
+	if (!side)
+		return (struct tp_flow){
+			{ { word[SESSION_CLIENT], word[SESSION_CLIENT + 1] & ~own4 } },
+			{ { word[SESSION_SERVICE], word[SESSION_SERVICE + 1] & ~own4 } },
+			{ session_word(record, plain, 0) }
+		};
 	head = table->head(ctx, 0);
-	key = session_key_narrow(ctx, table, record, side);
-	key.word = session_word(record, SESSION_IPV6 | (kind & SESSION_ALIAS_TCP ? TP_TCP : TP_UDP),
-				side);
-	if (side && head) {
+	if (head) {
 		/* Or the compiler adds to the pointer before it has checked it. */
 		tp_opaque(head);
-		key.dst = head->aliases[kind % TP_TABLE_ALIASES];
+		alias = head->aliases[kind % TP_TABLE_ALIASES].word;
 	}
-	return key;
+	return (struct tp_flow){ { { word[SESSION_BACKEND], word[SESSION_BACKEND + 1] & ~own4 } },
+				 { { (word[SESSION_CLIENT] & ~own) | (word[SESSION_SOURCE] & own4) |
+					     (alias[0] & own6),
+				     (word[SESSION_CLIENT + 1] & ~own) | (alias[1] & own6) } },
+				 { session_word(record, plain, 1) } };
 }
 
 /* Of `reverse`, only the source and the ports count: it goes to the client. */

@@ -59,5 +59,5 @@ fn all_modes_together_take_less_than_half_of_the_verifier_s_budget() {
         programs[0].verified_instructions().unwrap()
     });
     println!("verified instructions: {plain} without the modes, {all} with them");
-    assert!(plain < all && all < 500_000, "{plain}, {all}");
+    assert!(plain.max(all) < 500_000, "{plain}, {all}");
 }
