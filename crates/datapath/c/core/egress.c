@@ -255,12 +255,8 @@ tp_inline enum tp_verdict egress_act(struct tp_ctx *ctx)
 		verdict = tp_settings(ctx)->offline ? TP_BOUNCE : route(ctx, &headers->flow.dst);
 	tp_barrier();
 	if (tp_unlikely(headers->flags & TP_PARTIAL_CHECKSUM) && verdict != TP_DROP &&
-	    !(verdict == TP_NEXT && TP_PASS_KEEPS_OFFLOAD)) {
-		/* It is the checksum of the packet inside. */
-		if (headers->flags & TP_IP_IN_IP)
-			tp_headers(ctx)->flow.word = ctx->packet->arrived.word;
+	    !(verdict == TP_NEXT && TP_PASS_KEEPS_OFFLOAD))
 		tp_complete_checksum(ctx, 0);
-	}
 	return verdict;
 }
 

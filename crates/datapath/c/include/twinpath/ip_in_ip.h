@@ -109,6 +109,9 @@ tp_inline bool tp_enter_tunnel(struct tp_ctx *ctx, struct tp_outer *outer)
 	const struct tp_headers *headers = tp_headers(ctx);
 	bool lives;
 
+	/* No NIC will find it inside a tunnel. */
+	if (tp_unlikely(headers->flags & TP_PARTIAL_CHECKSUM))
+		tp_complete_checksum(ctx, 0);
 	if (headers->flow.family == 4) {
 		struct tp_ipv4 *ip = tp_data(ctx, headers->l3, sizeof(*ip));
 
@@ -150,8 +153,7 @@ tp_inline bool tp_wrap(struct tp_ctx *ctx, struct tp_outer *outer, const struct 
 	/* No error may answer these, or none would reach their sender as it is. */
 	if (tp_unlikely(headers->flags & (TP_LATER_FRAGMENT | TP_REWRITTEN)))
 		ctx->packet->arrived.src = (struct tp_addr){};
-	headers->flags = (headers->flags & (TP_PARTIAL_CHECKSUM | TP_GUARDED)) | TP_REWRITTEN |
-			 TP_TUNNELLED | TP_IP_IN_IP;
+	headers->flags = (headers->flags & TP_GUARDED) | TP_REWRITTEN | TP_TUNNELLED | TP_IP_IN_IP;
 	headers->l4 += size;
 	headers->flow.src = *src;
 	headers->flow.dst = *dst;
@@ -167,7 +169,7 @@ tp_inline u32 tp_unwrap(struct tp_ctx *ctx)
 	if (!tp_move_link(ctx, size, ctx->packet->arrived.family))
 		return 0;
 	headers->flow = ctx->packet->arrived;
-	headers->flags &= TP_PARTIAL_CHECKSUM;
+	headers->flags = 0;
 	headers->l4 -= size;
 	headers->end -= size;
 	return size;
