@@ -53,7 +53,7 @@ pub struct TableStatus {
 /// What a command on a table gives.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Listing {
-    /// The table, afterwards.
+    /// The table. Counting its entries takes a walk, so only a list has their true number.
     #[serde(flatten)]
     pub table: TableStatus,
     /// The entries that the command was about.
@@ -61,12 +61,12 @@ pub struct Listing {
 }
 
 impl TableStatus {
-    fn of(store: &Store, now: u32) -> Self {
+    fn of(store: &Store, entries: usize) -> Self {
         let [key, value] =
             (store.shapes()).map(|it| it.fields.iter().map(|f| f.name.clone()).collect());
         Self {
             kind: if store.is_table() { "table" } else { "array" }.into(),
-            entries: store.count(now),
+            entries,
             max_entries: store.capacity(),
             key,
             value,
@@ -107,7 +107,7 @@ fn stores(functions: &Functions) -> impl Iterator<Item = (String, &Store)> {
 
 pub(crate) fn tables(functions: &Functions, now: u32) -> BTreeMap<String, TableStatus> {
     stores(functions)
-        .map(|(name, store)| (name, TableStatus::of(store, now)))
+        .map(|(name, store)| (name, TableStatus::of(store, store.count(now))))
         .collect()
 }
 
@@ -138,8 +138,12 @@ pub(crate) fn act(functions: &Functions, table: &str, action: &Action) -> Result
         Action::Set { words, seconds } => vec![store.set(words, *seconds, now)?],
         Action::Delete { words } => vec![store.delete(words, now)?],
     };
+    let entries = match action {
+        Action::List { .. } => store.count(now),
+        _ => rows.len(),
+    };
     Ok(Listing {
-        table: TableStatus::of(store, now),
+        table: TableStatus::of(store, entries),
         rows,
     })
 }
@@ -169,7 +173,12 @@ pub(crate) fn describe(config: &mut Config) -> Vec<String> {
 
 /// Has the kernel verify those of `config`, each with its settings, and says so in a line.
 pub fn verify(config: &Config) -> Result<Vec<String>> {
-    let lines = setups(config).map(|(name, setup)| Ok(format!("{name}: {}", verified(setup)?)));
+    let lines = setups(config).map(|(name, setup)| match verified(setup) {
+        Err(error) if error.errno() == Some(libc::EPERM) => Err(anyhow!(
+            "the verifier needs privileges\nhelp: run this with sudo, or without `--verify`"
+        )),
+        verified => Ok(format!("{name}: {}", verified?)),
+    });
     lines.collect()
 }
 

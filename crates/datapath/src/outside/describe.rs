@@ -282,10 +282,7 @@ pub(super) fn manifest(name: &str, object: &[u8]) -> Result<Manifest, Mistake> {
         };
         field.range = section(&format!("range.{}{suffix}", field.name)).map(|data| {
             let [least, most]: [i128; 2] = bytemuck::pod_read_unaligned(data);
-            (
-                least.clamp(i64::MIN.into(), i64::MAX.into()) as i64,
-                most.max(0) as u64,
-            )
+            (least, most)
         });
     }
 

@@ -30,7 +30,7 @@ pub struct Field {
     pub kind: Kind,
     /// The least and the most that a number may be.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub range: Option<(i64, u64)>,
+    pub range: Option<(i128, i128)>,
 }
 
 /// What a field holds.
@@ -122,9 +122,8 @@ impl Field {
             Kind::Signed => (-1 << (bits - 1), (1 << (bits - 1)) - 1),
             _ => (0, (1 << bits) - 1),
         };
-        self.range.map_or((least, most), |(from, to)| {
-            (least.max(from.into()), most.min(to.into()))
-        })
+        self.range
+            .map_or((least, most), |(from, to)| (least.max(from), most.min(to)))
     }
 
     /// Whether it is no number, or in `whole` one that it may be.

@@ -92,7 +92,7 @@ impl Store {
             offset: 0,
             size: 4,
             kind: Kind::Unsigned,
-            range: Some((0, u64::from(entries) - 1)),
+            range: Some((0, i128::from(entries) - 1)),
         };
         Ok(Self {
             name: declared.name.clone(),
