@@ -44,7 +44,7 @@ fn the_engines_agree_and_no_inside_address_gets_out() {
     };
     let mut rig = Rig::on(plan, settings.clone());
     let (rng, mut packets) = (&mut Rng::with_seed(1), Vec::new());
-    for _ in 0..sized(60_000) {
+    for _ in 0..sized(60_000).max(15_000) {
         for ip in generate(rng) {
             rig.now_ns += 200_000_000;
             packets.push(Packet {
