@@ -94,9 +94,14 @@ else
 	$(if $(GUEST_LIVE_TESTS),$(call test_under,scripts/guest $(GUEST_KERNEL)) $(GUEST_LIVE_TESTS))
 endif
 
+# The guest's clock counts instructions, so the figures do not depend on this machine or its load.
+COUNTING_GUEST := scripts/guest -q -icount -q shift=0,sleep=off
 bench-sockets: deps-test
-	printf 'latest %s xsk/socket_cost --ignored --nocapture\n' igb virtio veth | \
-		scripts/guest-tests -f -
+	for nic in '-n igb' '-n virtio' ''; do \
+		$(CARGO) test --locked --workspace --test socket_cost \
+			--config "target.'cfg(unix)'.runner = '$(COUNTING_GUEST) $$nic latest'" \
+			-- --ignored --nocapture; \
+	done
 
 deps-build deps-lint deps-test: deps-%:
 	@scripts/install-deps $*
