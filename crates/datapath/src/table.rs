@@ -42,6 +42,11 @@ impl Entry {
         self.0.hit.record.word[layout::SESSION_NOTE_WORD as usize]
     }
 
+    /// Which of the table's records it is, for as long as it lives.
+    pub fn place(&self) -> usize {
+        self.0.hit.index as usize
+    }
+
     /// The bits that the table's function keeps with it.
     pub fn state(&self) -> u32 {
         self.0.state

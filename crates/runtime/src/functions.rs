@@ -48,9 +48,9 @@ impl Function {
     }
 }
 
-/// By name.
-#[derive(Default)]
-pub(crate) struct Functions(BTreeMap<String, Function>);
+/// By name. A clone has the same instances.
+#[derive(Clone, Default)]
+pub(crate) struct Functions(BTreeMap<String, Arc<Function>>);
 
 impl Functions {
     /// Takes the functions out of `config`. An instance that `old` has too keeps its counters and
@@ -98,7 +98,7 @@ impl Functions {
             if let Some(old) = old {
                 function.instance = function.instance.succeeding(&old.instance);
             }
-            functions.insert(name, function);
+            functions.insert(name, Arc::new(function));
         }
         Ok(Self(functions))
     }
@@ -116,12 +116,12 @@ impl Functions {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&String, &Function)> {
-        self.0.iter()
+        self.0.iter().map(|(name, function)| (name, &**function))
     }
 
     /// The table that the firewalls share, if one has `allow established`.
     pub fn connections(&self) -> Option<&Table> {
-        let mut firewalls = self.0.values().filter_map(Function::firewall);
+        let mut firewalls = self.0.values().filter_map(|function| function.firewall());
         firewalls.find_map(|firewall| Some(&firewall.tracking()?.connections))
     }
 

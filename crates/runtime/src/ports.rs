@@ -60,7 +60,9 @@ pub(crate) struct Port {
     pub placement: Placement,
     /// What holds, which is never `auto`.
     pub active: Placement,
-    /// What that comes to in XDP.
+    /// How often that has changed.
+    pub moves: u64,
+    /// What it comes to in XDP.
     pub dispatch: Dispatch,
     /// The workers leave out its first function, which XDP runs.
     pub skips_first: bool,
@@ -117,6 +119,7 @@ impl Port {
             options,
             placement: Placement::Kernel,
             active: Placement::Kernel,
+            moves: 0,
             dispatch: Dispatch::Kernel,
             skips_first: false,
             classes: Classes::default(),

@@ -226,10 +226,18 @@ impl Details {
         rules: usize,
         now: u32,
     ) -> Self {
-        let mut details = Self {
-            tables: crate::outside::tables(functions, now),
-            ..Self::default()
-        };
+        let mut details = Self::counted(dataplane, functions, egress);
+        details.add_tables(functions, rules, now);
+        details
+    }
+
+    /// The counters alone, which are quick to read.
+    pub(crate) fn counted(
+        dataplane: &Dataplane,
+        functions: &Functions,
+        egress: Option<&Instance>,
+    ) -> Self {
+        let mut details = Self::default();
         for port in 0..dataplane.port_count() as u16 {
             for engine in [Engine::Kernel, Engine::User] {
                 for (fault, value) in dataplane.totals(port, engine).faults {
@@ -251,6 +259,17 @@ impl Details {
             }
         }
         for (name, function) in functions.iter() {
+            if let Kind::Rust(rust) = &function.kind {
+                rust.count(name, &mut details);
+            }
+        }
+        details
+    }
+
+    /// Walks every table.
+    pub(crate) fn add_tables(&mut self, functions: &Functions, rules: usize, now: u32) {
+        self.tables = crate::outside::tables(functions, now);
+        for (name, function) in functions.iter() {
             match &function.kind {
                 Kind::Firewall {
                     rules: firewall,
@@ -258,26 +277,23 @@ impl Details {
                     ..
                 } => {
                     let status = FirewallStatus::of(firewall, origins, rules);
-                    details.firewalls.insert(name.clone(), status);
+                    self.firewalls.insert(name.clone(), status);
                 }
                 Kind::Balancer(balancer) => {
-                    details
-                        .balancers
+                    self.balancers
                         .insert(name.clone(), BalancerStatus::of(balancer, now));
                 }
                 Kind::Nat(nat) => {
-                    details.nats.insert(name.clone(), NatStatus::of(nat, now));
+                    self.nats.insert(name.clone(), NatStatus::of(nat, now));
                 }
-                Kind::Rust(rust) => rust.count(name, &mut details),
-                Kind::Outside(_) | Kind::Router | Kind::Macswap | Kind::Upf => {}
+                Kind::Rust(_) | Kind::Outside(_) | Kind::Router | Kind::Macswap | Kind::Upf => {}
             }
         }
-        details.connections = functions.connections().map(|table| ConnectionsStatus {
+        self.connections = functions.connections().map(|table| ConnectionsStatus {
             sessions: table.entries(now).count() as u64,
             max_sessions: table.capacity(),
             evicted: table.evicted(),
         });
-        details
     }
 }
 

@@ -177,6 +177,11 @@ impl Port {
         Ok(progress)
     }
 
+    /// The packets that XDP has sent to a queue's socket.
+    pub fn offered(&self, queue: u32) -> u64 {
+        self.queues.read::<tp_queue>(queue as usize).offered
+    }
+
     /// What the watchdog has done with a queue.
     pub fn takeovers(&self, queue: u32) -> Takeovers {
         let queue: tp_queue = self.queues.read(queue as usize);

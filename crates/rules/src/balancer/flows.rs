@@ -49,6 +49,13 @@ fn either_version(raw: tp_addr) -> IpAddr {
     }
 }
 
+/// Tells a session from those that had its record before. It is never zero.
+fn fingerprint(entry: &Entry) -> u64 {
+    let words: [u64; 5] = bytemuck::cast(entry.key());
+    let mix = |sum: u64, word| u64::wrapping_mul(sum.rotate_left(29) ^ word, 0x9e37_79b9_7f4a_7c15);
+    words.into_iter().fold(0, mix) | 1
+}
+
 impl Balancer {
     /// How many sessions each backend has at the second `now`, removed backends included.
     pub fn load(&self, now: u32) -> HashMap<Member, u64> {
@@ -57,6 +64,26 @@ impl Balancer {
             *load.entry(Session::of(&entry).member).or_default() += 1;
         }
         load
+    }
+
+    /// Notes which sessions there are, for [`Self::opened_since`].
+    pub fn roll(&self, now: u32) -> Vec<u64> {
+        let mut roll = vec![0; self.sessions.capacity()];
+        for entry in self.sessions.entries(now) {
+            roll[entry.place()] = fingerprint(&entry);
+        }
+        roll
+    }
+
+    /// How many of each backend's sessions are not on the `roll`.
+    pub fn opened_since(&self, roll: &[u64], now: u32) -> HashMap<Member, u64> {
+        let mut opened = HashMap::new();
+        for entry in self.sessions.entries(now) {
+            if roll.get(entry.place()) != Some(&fingerprint(&entry)) {
+                *opened.entry(Session::of(&entry).member).or_default() += 1;
+            }
+        }
+        opened
     }
 
     /// Has the flows that should not stay with a removed or failed backend choose again at their

@@ -21,6 +21,7 @@ use twinpath_rules::service::{Backend, Service};
 
 use self::checker::{Checker, Targets};
 use self::health::{Health, Target};
+pub(crate) use self::report::Standings;
 pub use self::report::{BackendStatus, BalancerStatus};
 use crate::functions::Functions;
 

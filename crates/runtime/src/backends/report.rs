@@ -1,13 +1,13 @@
 //! A balancer's part of the status.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
-use twinpath_rules::balancer::Balancer;
+use twinpath_rules::balancer::{Balancer, Member};
 use twinpath_rules::rule::Protocol;
 
-use super::{Backends, members};
+use super::{Backends, Targets, members, target};
 use crate::functions::Functions;
 
 /// One balancer.
@@ -77,7 +77,22 @@ impl BalancerStatus {
     }
 }
 
+/// A copy of what probes and commands have said of the backends.
+pub(crate) struct Standings {
+    health: Targets,
+    drained: HashSet<Member>,
+}
+
 impl Backends {
+    pub fn standings(&self) -> Standings {
+        Standings {
+            health: self.health.clone(),
+            drained: self.drained.clone(),
+        }
+    }
+}
+
+impl Standings {
     /// Adds what only a running instance knows.
     pub fn annotate(
         &self,
@@ -94,7 +109,7 @@ impl Backends {
             };
             status.draining |= self.drained.contains(&service.member(backend));
             status.drained = status.draining && status.sessions == 0;
-            if let Some(health) = self.health(service, backend) {
+            if let Some(health) = target(service, backend).and_then(|it| self.health.get(&it)) {
                 let word = match (health.checked, health.up) {
                     (false, _) => "unknown",
                     (true, true) => "up",

@@ -10,6 +10,7 @@ mod established;
 mod files;
 mod functions;
 mod health;
+mod metrics;
 mod modes;
 mod nat;
 mod outside;
@@ -32,6 +33,7 @@ pub use self::choice::{
     MacswapAction, Placement, PolicyRules, Sockets, Steering, UnknownChoice, Wait,
 };
 pub use self::functions::is_built_in;
+pub use self::metrics::Metrics;
 pub use self::settings::check_name;
 pub use self::upf::{Network, SessionRange, Upf};
 use self::walk::Walker;
@@ -85,6 +87,8 @@ pub struct Config {
     pub functions: BTreeMap<String, Function>,
     /// There if some chain names `upf`.
     pub upf: Option<Upf>,
+    /// There if `[metrics]` has `listen`.
+    pub metrics: Option<Metrics>,
 }
 
 /// Settings of the whole instance.

@@ -16,6 +16,7 @@ impl Config {
                 was.max_sessions != is.max_sessions,
             ),
             ("dataplane.pin_dir", was.pin_dir != is.pin_dir),
+            ("metrics", self.metrics != new.metrics),
         ];
         let changed = fixed.into_iter().filter(|(_, changed)| *changed);
         let mut keys: Vec<_> = changed.map(|(key, _)| key.to_owned()).collect();

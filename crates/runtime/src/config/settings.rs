@@ -11,7 +11,7 @@ use super::choice::Choices;
 use super::functions::Functions;
 use super::walk::{Item, Table, Walker};
 use super::{Config, Dataplane, Interface, MAX_INTERFACES, Placement, PolicyRules, Sockets, Wait};
-use super::{Steering, UPF, nat, upf};
+use super::{Steering, UPF, metrics, nat, upf};
 
 const MAX_NAME_LEN: usize = 32;
 const MAX_SESSIONS: u32 = 16_000_000;
@@ -40,15 +40,7 @@ pub fn check_name(name: &str) -> Result<(), Diagnostic> {
 }
 
 pub(super) fn config(walker: &mut Walker, root: &Spanned<DeValue>) -> Config {
-    let mut root = walker.open_table(Item::root(root)).unwrap_or_default();
-    root.entries.retain(|item| {
-        let help = match item.key {
-            "metrics" => "remove it, and read the counters with `twinpath status --json`",
-            _ => return true,
-        };
-        walker.unavailable(item.key_span(), item.key, help);
-        false
-    });
+    let root = walker.open_table(Item::root(root)).unwrap_or_default();
     let keys = [
         "name",
         "dataplane",
@@ -60,6 +52,7 @@ pub(super) fn config(walker: &mut Walker, root: &Spanned<DeValue>) -> Config {
         "router",
         "macswap",
         "function",
+        "metrics",
     ];
     walker.check_keys(&root, &keys);
 
@@ -76,6 +69,7 @@ pub(super) fn config(walker: &mut Walker, root: &Spanned<DeValue>) -> Config {
     let mut config = Config {
         upf: upf.filter(|_| interfaces.iter().any(Interface::has_upf)),
         name: name.unwrap_or("default").to_owned(),
+        metrics: root.get("metrics").and_then(|it| metrics::read(walker, it)),
         dataplane,
         interfaces,
         functions: functions.into_used(walker),

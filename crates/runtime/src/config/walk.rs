@@ -135,11 +135,6 @@ impl<'a> Walker<'a> {
         self.report.add(self.document.locate(span, warning));
     }
 
-    pub fn unavailable(&mut self, span: Range<usize>, what: &str, help: impl AsRef<str>) {
-        let message = format!("{} is not available in this version", quote(what));
-        self.error(span, message, help);
-    }
-
     /// Whether `count` is within `limit`. `item` is the one that made it so many.
     pub fn within(&mut self, item: Item, count: usize, limit: usize, what: &str) -> bool {
         if count == limit + 1 {

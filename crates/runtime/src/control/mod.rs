@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 
 pub use self::client::Client;
 pub(crate) use self::paths::Claim;
-pub(crate) use self::server::Server;
+pub(crate) use self::server::{Inbox, Server};
 use crate::backends::Which;
 use crate::config::Placement;
 use crate::outside::{Action, Listing};
 use crate::status::Status;
+use crate::survey::Survey;
 use crate::upf::{Page, Pick};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -51,8 +52,15 @@ pub(crate) enum Reply {
     Status(Box<Status>),
     UpfSessions(Page),
     Table(Listing),
-    Done { warnings: Vec<String> },
-    Error { message: String },
+    Done {
+        warnings: Vec<String>,
+    },
+    Error {
+        message: String,
+    },
+    /// From the control thread to the client's, which makes the reply of it.
+    #[serde(skip)]
+    Survey(Box<Survey>),
 }
 
 /// An instance's refusal, worded by it.

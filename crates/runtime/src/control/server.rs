@@ -4,9 +4,8 @@ use std::fs::{self, Permissions};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixListener;
 use std::sync::{Arc, mpsc};
-use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -15,23 +14,23 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::Uid;
 
 use super::{Claim, Reply, Request};
+use crate::door::{self, Guest};
+use crate::survey::{Census, Survey};
 
-const MAX_CLIENTS: usize = 64;
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
-/// How long a client may be silent, or leave its reply unread.
-const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Call = (Request, mpsc::Sender<Reply>);
 
 /// The way from the clients' threads to the control thread.
-struct Inbox {
+pub(crate) struct Inbox {
     calls: mpsc::Sender<Call>,
-    bell: Arc<EventFd>,
+    bell: EventFd,
+    pub census: Census,
 }
 
 pub(crate) struct Server {
     calls: mpsc::Receiver<Call>,
-    bell: Arc<EventFd>,
+    inbox: Arc<Inbox>,
 }
 
 impl Server {
@@ -44,28 +43,33 @@ impl Server {
                 fs::set_permissions(path, Permissions::from_mode(0o600)).map(|()| listener)
             })
             .with_context(|| format!("cannot listen at {}", path.display()))?;
-        let bell = Arc::new(EventFd::from_flags(
-            EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC,
-        )?);
         let (sender, calls) = mpsc::channel();
         let inbox = Arc::new(Inbox {
             calls: sender,
-            bell: bell.clone(),
+            bell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
+            census: Census::default(),
         });
-        thread::Builder::new()
-            .name("control".into())
-            .spawn(move || accept(&listener, &inbox))?;
-        Ok(Self { calls, bell })
+        // If a client cannot be answered, there is nobody to tell.
+        let its = inbox.clone();
+        let serve = move |guest: &Guest| drop(send(guest, &converse(guest, &its)));
+        let full = "the instance has too many clients; try again";
+        let refuse = move |guest: &Guest| drop(send(guest, &refusal(full)));
+        door::open("control", listener.into(), serve, refuse)?;
+        Ok(Self { calls, inbox })
+    }
+
+    pub fn inbox(&self) -> Arc<Inbox> {
+        self.inbox.clone()
     }
 
     /// Readable when [`Self::serve`] has work.
     pub fn fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.inbox.bell.as_fd()
     }
 
     /// Answers the requests that wait now.
     pub fn serve(&self, mut answer: impl FnMut(Request) -> Reply) {
-        let waiting = self.bell.read().unwrap_or(0);
+        let waiting = self.inbox.bell.read().unwrap_or(0);
         for (request, caller) in self.calls.try_iter().take(waiting as usize) {
             // The caller may have given up.
             let _ = caller.send(answer(request));
@@ -73,23 +77,34 @@ impl Server {
     }
 }
 
-fn accept(listener: &UnixListener, inbox: &Arc<Inbox>) {
-    for stream in listener.incoming() {
-        let Ok(stream) = stream else {
-            // Out of descriptors, most likely.
-            thread::sleep(Duration::from_millis(100));
-            continue;
-        };
-        // If a client cannot be answered, there is nobody to tell.
-        if Arc::strong_count(inbox) > MAX_CLIENTS {
-            let _ = send(
-                &stream,
-                &refusal("the instance has too many clients; try again"),
-            );
-        } else {
-            let inbox = inbox.clone();
-            let _ = thread::Builder::new().spawn(move || send(&stream, &converse(&stream, &inbox)));
+impl Inbox {
+    /// Has the control thread answer.
+    fn call(&self, request: Request, patience: Duration) -> Reply {
+        let (caller, reply) = mpsc::channel();
+        let delivered = self.calls.send((request, caller)).is_ok() && self.bell.write(1).is_ok();
+        let reply = delivered
+            .then(|| reply.recv_timeout(patience).ok())
+            .flatten();
+        reply.unwrap_or_else(|| refusal("the instance is stopping"))
+    }
+
+    /// Fails if the instance is stopping, or has not answered in time.
+    pub fn survey(&self, patience: Duration) -> Result<Box<Survey>, Reply> {
+        match self.call(Request::Status { rules: 0 }, patience) {
+            Reply::Survey(survey) => Ok(survey),
+            refusal => Err(refusal),
         }
+    }
+
+    /// Does on the client's thread what need not hold up the control thread.
+    fn answer(&self, request: Request) -> Result<Reply, Reply> {
+        Ok(match request {
+            Request::Status { rules } => {
+                let status = self.survey(Duration::MAX)?.into_status(rules);
+                Reply::Status(Box::new(status))
+            }
+            request => self.call(request, Duration::MAX),
+        })
     }
 }
 
@@ -99,15 +114,14 @@ fn refusal(why: &str) -> Reply {
     }
 }
 
-fn converse(stream: &UnixStream, inbox: &Inbox) -> Reply {
+fn converse(guest: &Guest, inbox: &Inbox) -> Reply {
     // The socket's mode says the same, but only from a moment after it is bound.
-    let caller = getsockopt(stream, PeerCredentials).map(|peer| Uid::from_raw(peer.uid()));
+    let caller = getsockopt(&guest.socket, PeerCredentials).map(|peer| Uid::from_raw(peer.uid()));
     if !caller.is_ok_and(|uid| uid.is_root() || uid == Uid::effective()) {
         return refusal("only root and the instance's owner may control it");
     }
     let mut line = String::new();
-    let read = (stream.set_read_timeout(Some(CLIENT_TIMEOUT)))
-        .and_then(|()| BufReader::new(stream.take(MAX_REQUEST_BYTES)).read_line(&mut line));
+    let read = BufReader::new(guest.take(MAX_REQUEST_BYTES)).read_line(&mut line);
     let request = match read.and_then(|_| Ok(serde_json::from_str(&line)?)) {
         Ok(request) => request,
         Err(cause) => {
@@ -116,15 +130,12 @@ fn converse(stream: &UnixStream, inbox: &Inbox) -> Reply {
             ));
         }
     };
-    let (caller, reply) = mpsc::channel();
-    let delivered = inbox.calls.send((request, caller)).is_ok() && inbox.bell.write(1).is_ok();
-    let reply = delivered.then(|| reply.recv().ok()).flatten();
-    reply.unwrap_or_else(|| refusal("the instance is stopping"))
+    guest.has_asked();
+    inbox.answer(request).unwrap_or_else(|refusal| refusal)
 }
 
-fn send(mut stream: &UnixStream, reply: &Reply) -> io::Result<()> {
-    stream.set_write_timeout(Some(CLIENT_TIMEOUT))?;
+fn send(mut guest: &Guest, reply: &Reply) -> io::Result<()> {
     let mut line = serde_json::to_vec(reply)?;
     line.push(b'\n');
-    stream.write_all(&line)
+    guest.write_all(&line)
 }

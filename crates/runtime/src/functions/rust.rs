@@ -41,14 +41,20 @@ pub(super) fn compile(
 }
 
 impl Rust {
-    /// Adds the function's own counters.
+    /// The function's own: each name, whether it is a reason for drops, and its value.
+    pub fn counters(&self) -> impl Iterator<Item = (&str, bool, u64)> {
+        let tallies = self.stage.tallies();
+        tallies.map(|it| (it.name.as_str(), it.drops, it.value()))
+    }
+
+    /// Adds those counters.
     pub fn count(&self, name: &str, details: &mut Details) {
-        for counter in self.stage.tallies() {
-            let counts = match counter.drops {
+        for (counter, drops, value) in self.counters() {
+            let counts = match drops {
                 true => &mut details.drops,
                 false => &mut details.events,
             };
-            tally(counts, name, &counter.name, counter.value());
+            tally(counts, name, counter, value);
         }
     }
 }

@@ -16,6 +16,7 @@ use twinpath_rules::diagnostic::quote;
 use super::Instance;
 use crate::config::{Config, Placement};
 use crate::control::{Claim, Reply, Request, Server};
+use crate::metrics::Monitor;
 use crate::upf::Upf;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -35,9 +36,15 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 
     let claim = Claim::take(&config.name)?;
+    let monitor = config.metrics.map(|it| Monitor::start(&config.name, it));
+    let monitor = monitor.transpose()?;
     let mut instance = Instance::start(config, std::path::absolute(path)?)?;
     let server = Server::start(&claim)?;
-    for interface in instance.status(0).interfaces {
+    if let Some(monitor) = &monitor {
+        monitor.connect(server.inbox());
+        monitor.beat(instance.faults());
+    }
+    for interface in instance.status().interfaces {
         let (name, placed) = (interface.name, interface.placed);
         info!(
             "{name}: [{}] in the {} placement, {} XDP",
@@ -87,6 +94,7 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
                 error!("the placement cannot follow the traffic: {cause}");
             }
             last_failure = failure;
+            monitor.iter().for_each(|it| it.beat(instance.faults()));
         }
         if Instant::now() >= next_tick {
             next_tick = Instant::now() + TICK;
@@ -104,6 +112,9 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
                 .is_err();
         }
         server.serve(|request| instance.answer(request));
+    }
+    if let Some(monitor) = &monitor {
+        monitor.beat(vec!["the instance is stopping".into()]);
     }
     drop(server);
     drop(instance);
@@ -142,10 +153,7 @@ impl Instance {
     fn answer(&mut self, request: Request) -> Reply {
         let done = |warnings| Reply::Done { warnings };
         let reply = match request {
-            Request::Status { rules } => {
-                self.sieves.credit();
-                Ok(Reply::Status(Box::new(self.status(rules))))
-            }
+            Request::Status { .. } => Ok(Reply::Survey(Box::new(self.survey()))),
             Request::SetPlacement {
                 placement,
                 interface,

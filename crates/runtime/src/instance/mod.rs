@@ -11,6 +11,7 @@ mod report;
 mod sieves;
 mod sockets;
 mod steering;
+mod survey;
 mod waiting;
 
 use std::path::PathBuf;

@@ -102,6 +102,7 @@ impl Instance {
         for (at, active) in actives.into_iter().enumerate() {
             if std::mem::replace(&mut self.ports[at].active, active) != active {
                 self.sockets_idle = None;
+                self.ports[at].moves += 1;
                 let port = &self.ports[at];
                 info!(
                     "{}: moved to {active}: {}",

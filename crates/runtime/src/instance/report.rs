@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use twinpath_datapath::kernel::{Dispatch, Selector};
-use twinpath_datapath::{Dataplane, Engine, now_ns, seconds};
+use twinpath_datapath::{Dataplane, Engine};
 
 use super::Instance;
 use crate::ports::Port;
@@ -60,8 +60,8 @@ fn common(interfaces: &[InterfaceStatus], field: impl Fn(&Placed) -> &String) ->
 }
 
 impl Instance {
-    /// It lists up to `rules` rules of each firewall.
-    pub(super) fn status(&self, rules: usize) -> Status {
+    /// Without the tables, which a [`Survey`](crate::survey::Survey) adds.
+    pub(super) fn status(&self) -> Status {
         let chains = self
             .config
             .interfaces
@@ -86,9 +86,8 @@ impl Instance {
             active: common(&interfaces, |p| &p.active).unwrap_or("mixed".into()),
             reason: common(&interfaces, |p| &p.reason).unwrap_or_else(each_reason),
         };
-        let (egress, now) = (Some(&self.routing.instance), seconds(now_ns()));
-        let mut details = Details::gather(&self.dataplane, &self.functions, egress, rules, now);
-        (self.backends).annotate(&self.functions, &mut details.balancers);
+        let egress = Some(&self.routing.instance);
+        let mut details = Details::counted(&self.dataplane, &self.functions, egress);
         details.upf = self.upf.as_ref().map(Upf::status);
         for port in &self.ports {
             let (count, packets) = watch::takeovers(&port.maps, port.queues);

@@ -19,7 +19,7 @@ use tracing::{info, warn};
 use twinpath_datapath::Dataplane;
 use twinpath_datapath::kernel::{MAX_QUEUES, QUEUE_FRAMES, Reinjector};
 use twinpath_datapath::user::{Chain, Lane};
-use twinpath_xsk::{Interface, Mode, Sender, SocketOptions, Umem, Wait};
+use twinpath_xsk::{Interface, Mode, Sender, SocketOptions, Statistics, Umem, Wait};
 
 pub(crate) use self::layout::Layout;
 use self::pool::Pool;
@@ -236,6 +236,12 @@ impl Workers {
             lock(sender).socket().set_wait(wait(queue))?;
         }
         Ok(())
+    }
+
+    /// Of the port's sockets, each with its queue.
+    pub fn statistics(&self, port: u16) -> impl Iterator<Item = (u32, Statistics)> {
+        let senders = (0..).zip(&self.shared.outlets[usize::from(port)].senders);
+        senders.filter_map(|(queue, it)| Some((queue, lock(it).socket().statistics().ok()?)))
     }
 
     /// Adds the packets that were lost on their way to a worker or from one.

@@ -37,4 +37,5 @@ mod reload;
 mod router;
 mod rust;
 mod topologies;
+mod watch;
 mod watchdog;

@@ -1,0 +1,55 @@
+//! What the control thread gives to those who watch the instance.
+
+use twinpath_datapath::Engine;
+use twinpath_datapath::kernel::MAX_QUEUES;
+
+use super::Instance;
+use crate::ports::Port;
+use crate::survey::{PortSurvey, Survey};
+use crate::workers::Workers;
+
+impl Instance {
+    /// It walks no table.
+    pub(super) fn survey(&mut self) -> Survey {
+        self.sieves.credit();
+        Survey {
+            status: self.status(),
+            functions: self.functions.clone(),
+            egress: self.routing.instance.clone(),
+            standings: self.backends.standings(),
+            ports: self.ports.iter().map(|it| self.survey_port(it)).collect(),
+            workers: self.workers.iter().flat_map(Workers::cpu_seconds).collect(),
+        }
+    }
+
+    fn survey_port(&self, port: &Port) -> PortSurvey {
+        let index = port.options.index;
+        let faults = |engine| self.dataplane.totals(index, engine).faults;
+        let queue = |queue| (port.maps.offered(queue), port.maps.takeovers(queue));
+        let sockets = self.workers.iter().flat_map(|it| it.statistics(index));
+        PortSurvey {
+            name: port.name.clone(),
+            carrier: self.trouble(port).is_none(),
+            moves: port.moves,
+            faults: [Engine::Kernel, Engine::User].map(faults).concat(),
+            queues: (0..port.queues.min(MAX_QUEUES)).map(queue).collect(),
+            sockets: sockets.collect(),
+        }
+    }
+
+    fn trouble(&self, port: &Port) -> Option<&'static str> {
+        let link = self.routing.links().get(port.ifindex);
+        match link.filter(|_| !port.is_gone()) {
+            None => Some("has gone"),
+            Some(link) if !link.up => Some("is down"),
+            Some(link) if !link.carrier => Some("has no carrier"),
+            Some(_) => None,
+        }
+    }
+
+    /// Why the instance should get no traffic.
+    pub(super) fn faults(&self) -> Vec<String> {
+        let fault = |port: &Port| Some(format!("{} {}", port.name, self.trouble(port)?));
+        self.ports.iter().filter_map(fault).collect()
+    }
+}

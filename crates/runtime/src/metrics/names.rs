@@ -1,0 +1,94 @@
+//! Every metric. Names and labels are kept for ever, and `docs/monitoring.md` lists them.
+
+use super::page::Metric;
+
+macro_rules! metrics {
+    ($($constant:ident = $name:literal [$($label:ident),*] $help:literal;)+) => {$(
+        pub(super) const $constant: Metric<{ <[&str]>::len(&[$(stringify!($label)),*]) }> = Metric {
+            name: concat!("twinpath_", $name),
+            labels: [$(stringify!($label)),*],
+            help: $help,
+        };
+    )+};
+}
+
+metrics! {
+    INFO = "info" [name, version]
+        "The instance's name and version. Always 1.";
+    START_TIME = "start_time_seconds" []
+        "When the instance started, in Unix time.";
+    HEALTHY = "healthy" []
+        "1 if /healthz succeeds.";
+    READY = "ready" []
+        "1 if /readyz succeeds.";
+    CONTROL_STALL = "control_stall_seconds" []
+        "The time since the control thread's last round.";
+    OMITTED = "omitted_series" []
+        "Series left out, as a metric has too many.";
+
+    PACKETS = "packets_total" [interface, engine, verdict]
+        "Packets, by the engine that gave the verdict.";
+    DROPS = "dropped_packets_total" [interface, function, reason]
+        "Dropped packets, in both engines.";
+    EVENTS = "events_total" [interface, function, event]
+        "What functions count besides drops.";
+    LOST = "lost_packets_total" [interface, reason]
+        "Packets lost on their way to a worker or from one.";
+
+    INTERFACE_UP = "interface_up" [interface]
+        "1 if the interface is there, is up and has a carrier.";
+    INTERFACE_INFO = "interface_info" [interface, xdp, sockets]
+        "The modes of XDP and of the sockets. Always 1.";
+    REQUESTED = "placement_requested" [interface, placement]
+        "1 for the placement that was asked for.";
+    ACTIVE = "placement_active" [interface, placement]
+        "1 for the placement that holds.";
+    MOVES = "placement_moves_total" [interface]
+        "Changes of the active placement.";
+
+    REDIRECTED = "queue_redirected_packets_total" [interface, queue]
+        "Packets that XDP sent to the queue's socket.";
+    SOCKET_DROPS = "socket_dropped_packets_total" [interface, queue, reason]
+        "Packets that the AF_XDP socket dropped.";
+    SOCKET_EMPTY = "socket_ring_empty_total" [interface, queue, ring]
+        "Times that the kernel found a ring of the socket empty.";
+    TAKEOVERS = "watchdog_takeovers_total" [interface, queue]
+        "Times that XDP stood in for a stalled worker.";
+    TAKEN_OVER = "watchdog_packets_total" [interface, queue]
+        "Packets that XDP handled for a stalled worker.";
+    HOLDING = "watchdog_active" [interface, queue]
+        "1 while XDP stands in for a stalled worker.";
+    WORKER_CPU = "worker_cpu_seconds_total" [cpu]
+        "The time that the worker on this CPU has run.";
+
+    ENTRIES = "table_entries" [function, table]
+        "Live entries.";
+    MAX_ENTRIES = "table_max_entries" [function, table]
+        "The room for entries.";
+    EVICTIONS = "table_evictions_total" [function, table]
+        "Entries that a full table gave up.";
+    RULES = "firewall_rules" [function]
+        "The rules of a firewall.";
+    RULE_BYTES = "firewall_memory_bytes" [function]
+        "The memory of a firewall's tables.";
+    SERVICE_BACKENDS = "service_backends" [function, service, protocol, state]
+        "The backends of a service, by their state.";
+    BACKEND_UP = "backend_up" [function, service, protocol, backend]
+        "1 if the backend's health check passes, 0 if it fails.";
+    BACKEND_DRAINING = "backend_draining" [function, service, protocol, backend]
+        "1 if the backend is kept from new sessions.";
+    BACKEND_SESSIONS = "backend_sessions" [function, service, protocol, backend]
+        "The backend's live sessions.";
+    MAPPINGS = "nat_mappings" [function, address, protocol]
+        "Ports in use at an address of the pool.";
+    MAX_MAPPINGS = "nat_max_mappings" [function, address, protocol]
+        "Ports that an address of the pool has.";
+    UPF_PACKETS = "upf_buffered_packets" []
+        "Packets held for idle subscribers.";
+    UPF_BYTES = "upf_buffered_bytes" []
+        "Bytes held for idle subscribers.";
+    UPF_PEERS = "upf_peers" [protocol, state]
+        "SMFs and tunnel peers, by whether they answer.";
+    UPF_EVENTS = "upf_events_total" [event]
+        "What PFCP and the UPF's slow path have done.";
+}
