@@ -8,7 +8,6 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 pub use twinpath_datapath::Engine;
 use twinpath_datapath::{Dataplane, Offline, Packet, Verdict};
-use twinpath_rules::diagnostic::quote;
 
 use crate::config::{Config, Function, UPF};
 use crate::functions::Functions;
@@ -158,22 +157,8 @@ pub fn replay(mut config: Config, options: Options<'_>) -> Result<Report> {
 }
 
 fn chain_of(config: &Config, interface: Option<&str>) -> Result<Vec<String>> {
-    let Some(name) = interface else {
-        return Ok(config.interfaces[0].chain.clone());
-    };
-    let Some(interface) = config.interface(name) else {
-        let names: Vec<_> = config
-            .interfaces
-            .iter()
-            .map(|known| quote(&known.name))
-            .collect();
-        bail!(
-            "the configuration has no interface {}\nhelp: it has {}",
-            quote(name),
-            names.join(", ")
-        );
-    };
-    Ok(interface.chain.clone())
+    let port = interface.map_or(Ok(0), |name| config.port_of(name))?;
+    Ok(config.interfaces[port].chain.clone())
 }
 
 struct Output<'a> {

@@ -71,6 +71,10 @@ pub enum Command {
         #[command(flatten)]
         figures: Figures,
     },
+    /// Find what stands in an instance's way on this host, with the cures; changes nothing
+    Doctor(crate::doctor::Args),
+    /// Show what each function would do with a packet, and where it would leave
+    Explain(crate::explain::Args),
     /// Have a running instance read its configuration again; on an error nothing changes
     Reload {
         #[command(flatten)]
@@ -224,7 +228,7 @@ impl From<Engine> for replay::Engine {
     }
 }
 
-fn identifier<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
+pub fn identifier<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
     let (digits, radix) = text.strip_prefix("0x").map_or((text, 10), |hex| (hex, 16));
     let number = u64::from_str_radix(digits, radix).ok();
     (number.and_then(|number| number.try_into().ok())).ok_or_else(|| {

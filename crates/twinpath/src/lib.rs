@@ -44,6 +44,8 @@
 
 mod args;
 mod backend;
+mod doctor;
+mod explain;
 mod function;
 mod log;
 mod outside;
@@ -113,6 +115,8 @@ fn execute(command: Command) -> Result<()> {
             log::start();
             twinpath_runtime::run(config, &file.config)?;
         }
+        Command::Doctor(args) => doctor::run(out, &args)?,
+        Command::Explain(args) => explain::run(out, args)?,
         Command::Table(args) => outside::table::run(out, args)?,
         Command::New(args) => outside::project::new(out, &args)?,
         Command::Build(args) => outside::project::build(out, args)?,

@@ -88,6 +88,18 @@ impl XdpFeatures {
     }
 }
 
+/// Whether the program with this id is the head of a chain. `None` if this process may not look.
+pub fn is_chain(id: u32) -> Option<bool> {
+    // SAFETY: it takes no pointer.
+    let program = own(unsafe { bpf::bpf_prog_get_fd_by_id(id) }, String::new).ok()?;
+    let mut info = bpf::bpf_prog_info::default();
+    let mut size = size_of_val(&info) as u32;
+    // SAFETY: `info` has that size, and asks for none of the arrays.
+    let result = unsafe { bpf::bpf_prog_get_info_by_fd(program.as_raw_fd(), &mut info, &mut size) };
+    let name = info.name.map(|c| c.to_ne_bytes()[0]);
+    (result == 0).then(|| name.starts_with(b"tp_head\0"))
+}
+
 /// Makes the frames that are written to a TAP device arrive at another interface.
 pub struct Reinjector {
     /// A clsact filter has no handle, and goes with the device.

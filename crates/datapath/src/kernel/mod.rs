@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use libbpf_rs::libbpf_sys as bpf;
 
-pub use attach::{Reinjector, XdpFeatures, XdpLink, XdpMode};
+pub use attach::{Reinjector, XdpFeatures, XdpLink, XdpMode, is_chain};
 pub use load::Program;
 pub(crate) use load::with_messages;
 pub use outbound::Outbound;

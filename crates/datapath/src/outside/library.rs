@@ -60,12 +60,13 @@ impl Library {
     }
 }
 
-/// A library's function, bound to the arrays of one instance.
+/// A library's function, with the settings of one instance.
 pub(super) struct Native {
     run: unsafe extern "C" fn(*const abi::tp_instance, *mut abi::tp_batch),
     instance: abi::tp_instance,
     _settings: Box<[u64]>,
-    _arrays: Vec<Array>,
+    /// For each of its slots that is in use: the slot of the engine's instance with that array.
+    slots: Vec<(usize, usize)>,
     _library: Library,
 }
 
@@ -75,7 +76,8 @@ unsafe impl Send for Native {}
 unsafe impl Sync for Native {}
 
 impl Native {
-    /// Loads the code, and binds `arrays` by their names. The counters come with each batch.
+    /// Loads the code, and finds its arrays among `arrays` by their names. Each batch comes with
+    /// the counters and then those arrays, or copies of them.
     pub fn load(
         bytes: &[u8],
         settings: &[u64],
@@ -98,7 +100,8 @@ impl Native {
         // SAFETY: all zeroes is null pointers and empty spans.
         let mut instance: abi::tp_instance = unsafe { std::mem::zeroed() };
         instance.settings = settings.as_ptr().cast();
-        for (span, info) in instance.arrays.iter_mut().zip(function.arrays).skip(1) {
+        let mut slots = vec![(0, 0)];
+        for (slot, info) in function.arrays.into_iter().enumerate().skip(1) {
             // SAFETY: each points to a constant, whose name is null or a string literal.
             let Some((name, size)) = (unsafe {
                 let info = &*info;
@@ -108,23 +111,22 @@ impl Native {
             };
             let found = arrays
                 .iter()
-                .find(|(given, _)| given.as_bytes() == name.to_bytes());
+                .position(|(given, _)| given.as_bytes() == name.to_bytes());
             // A table's head may have grown since the build.
             let fits = |array: &Array| {
                 array.element_size() == size as usize
                     || (array.count() == 1 && array.element_size() > size as usize)
             };
-            let Some((_, array)) = found.filter(|(_, array)| fits(array)) else {
+            let Some(given) = found.filter(|&given| fits(&arrays[given].1)) else {
                 return Err(failed(&format!("{name:?} is not as the file describes it")));
             };
-            let given = array.span();
-            (span.base, span.count) = (given.base, given.count);
+            slots.push((slot, given + 1));
         }
         Ok(Self {
             run,
             instance,
             _settings: settings,
-            _arrays: arrays.iter().map(|(_, array)| array.clone()).collect(),
+            slots,
             _library: library,
         })
     }
@@ -132,8 +134,10 @@ impl Native {
     pub fn run(&self, engine: &tp_instance, batch: &mut tp_batch) {
         // SAFETY: it is plain pointers and numbers.
         let mut instance = unsafe { std::ptr::read(&self.instance) };
-        let counters = &engine.arrays[0];
-        (instance.arrays[0].base, instance.arrays[0].count) = (counters.base, counters.count);
+        for &(ours, theirs) in &self.slots {
+            let (span, given) = (&mut instance.arrays[ours], &engine.arrays[theirs]);
+            (span.base, span.count) = (given.base, given.count);
+        }
         let mut outside = abi::tp_batch {
             stage: stage(&batch.stage),
             lane: batch

@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use twinpath_datapath::layout::{
     self, fw_exact_table, fw_exact4, fw_exact6, fw_tally, tp_flow, tp_seed,
 };
-use twinpath_datapath::{Array, Dataplane, Flow};
+use twinpath_datapath::{Array, Dataplane, Flow, Instance};
 
 use super::perfect::Perfect;
 use super::{Error, Hit, Member, Tables};
@@ -120,6 +120,20 @@ impl Exact {
         }
     }
 
+    /// Those of any instance of the firewall.
+    pub fn of(instance: &Instance) -> Self {
+        Self {
+            v4: instance.array(fw_exact4::SLOTS).clone(),
+            v6: instance.array(fw_exact6::SLOTS).clone(),
+        }
+    }
+
+    /// Not while an engine runs on them.
+    pub fn clear_hits(&self) {
+        clear_hits::<fw_exact4>(&self.v4);
+        clear_hits::<fw_exact6>(&self.v6);
+    }
+
     /// The rule in a slot that has one.
     pub fn hit(&self, ipv6: bool, slot: usize) -> Hit {
         match ipv6 {
@@ -182,6 +196,16 @@ impl Filled {
             pilots: (E::PILOTS, dataplane.array_of(&perfect.pilots)?),
             slots: (E::SLOTS, slots.share()),
         }))
+    }
+}
+
+fn clear_hits<E: Entry>(slots: &Array) {
+    for slot in 0..slots.count() {
+        let entry = slots.read::<E>(slot);
+        let tally = entry.tally();
+        if tally.hits != 0 {
+            slots.write(slot, &E::new(entry.key(), fw_tally { hits: 0, ..tally }));
+        }
     }
 }
 

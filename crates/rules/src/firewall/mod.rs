@@ -9,6 +9,7 @@ mod lists;
 mod perfect;
 mod ranked;
 mod tracking;
+mod trial;
 
 use twinpath_datapath::layout::{self, fw_settings};
 use twinpath_datapath::{Array, Dataplane, FIREWALL, Instance, trie};

@@ -105,6 +105,11 @@ impl Ranked {
         }
     }
 
+    /// The rule of a counter in any lane's row.
+    pub fn hit_by_counter(&self, counter: usize) -> Hit {
+        self.hit(counter % self.row)
+    }
+
     pub fn hits(&self) -> impl Iterator<Item = Hit> {
         let ranks = (0..self.rules.len()).filter(|&rank| self.packets(rank) != 0);
         ranks.map(|rank| self.hit(rank))

@@ -1,5 +1,7 @@
 //! Tells the changes that a reload can make from those that need a restart.
 
+use twinpath_rules::diagnostic::quote;
+
 use super::{Config, Interface};
 
 impl Config {
@@ -58,5 +60,18 @@ impl Config {
     /// The interface that Linux calls `name`.
     pub fn interface(&self, name: &str) -> Option<&Interface> {
         self.interfaces.iter().find(|found| found.name == name)
+    }
+
+    /// Its place among the interfaces. The error lists them.
+    pub(crate) fn port_of(&self, name: &str) -> anyhow::Result<usize> {
+        let mut names = self.interfaces.iter().map(|it| it.name.as_str());
+        let known: Vec<_> = names.clone().map(quote).collect();
+        names.position(|known| known == name).ok_or_else(|| {
+            anyhow::anyhow!(
+                "the configuration has no interface {}\nhelp: it has {}",
+                quote(name),
+                known.join(", ")
+            )
+        })
     }
 }

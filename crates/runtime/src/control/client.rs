@@ -9,6 +9,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::{Refusal, Reply, Request, paths};
 use crate::backends::Which;
 use crate::config::Placement;
+use crate::explain::{Explanation, Probe};
 use crate::outside::{Action, Listing};
 use crate::status::Status;
 use crate::upf::{Page, Pick};
@@ -76,6 +77,14 @@ impl Client {
         match self.call(&Request::Table { table, action })? {
             Reply::Table(listing) => Ok(listing),
             _ => bail!("the instance did not answer with the table"),
+        }
+    }
+
+    /// What its chains would do with a packet.
+    pub fn explain(&self, probe: Probe) -> Result<Explanation> {
+        match self.call(&Request::Explain(probe))? {
+            Reply::Explanation(explanation) => Ok(*explanation),
+            _ => bail!("the instance did not answer with an explanation"),
         }
     }
 

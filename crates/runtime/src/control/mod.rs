@@ -11,6 +11,7 @@ pub(crate) use self::paths::Claim;
 pub(crate) use self::server::{Inbox, Server};
 use crate::backends::Which;
 use crate::config::Placement;
+use crate::explain::{Explanation, Probe};
 use crate::outside::{Action, Listing};
 use crate::status::Status;
 use crate::survey::Survey;
@@ -30,6 +31,7 @@ pub(crate) enum Request {
         #[serde(default)]
         interface: Option<String>,
     },
+    Explain(Probe),
     Reload,
     Drain {
         backend: Which,
@@ -52,6 +54,7 @@ pub(crate) enum Reply {
     Status(Box<Status>),
     UpfSessions(Page),
     Table(Listing),
+    Explanation(Box<Explanation>),
     Done {
         warnings: Vec<String>,
     },

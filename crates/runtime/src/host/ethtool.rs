@@ -7,6 +7,10 @@ use std::os::fd::{AsFd, AsRawFd};
 const ETHTOOL_GFLAGS: u32 = 0x25;
 const ETHTOOL_SFLAGS: u32 = 0x26;
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
+const ETHTOOL_GSTRINGS: u32 = 0x1b;
+const ETHTOOL_GSSET_INFO: u32 = 0x37;
+const ETHTOOL_GFEATURES: u32 = 0x3a;
+const ETH_SS_FEATURES: u32 = 4;
 const ETH_FLAG_RXVLAN: u32 = 1 << 8;
 
 /// `struct ethtool_channels`, the largest argument of the commands above: the
@@ -18,6 +22,53 @@ type Words = [u32; 9];
 pub(super) fn rx_queues(socket: impl AsFd, name: &str) -> io::Result<u32> {
     let [.., rx, _tx, _other, combined] = call(socket, name, ETHTOOL_GCHANNELS, 0)?;
     Ok(rx + combined)
+}
+
+/// How many queues that both receive and send the NIC could have.
+pub fn max_combined_queues(socket: impl AsFd, name: &str) -> io::Result<u32> {
+    let [_, _rx, _tx, _other, combined, ..] = call(socket, name, ETHTOOL_GCHANNELS, 0)?;
+    Ok(combined)
+}
+
+/// One line of `ethtool -k`.
+#[derive(Clone, Copy, Default)]
+pub struct Feature {
+    pub can_change: bool,
+    pub on: bool,
+}
+
+/// A feature's number differs between kernels, so it is looked up by name.
+pub fn feature(socket: impl AsFd, interface: &str, wanted: &str) -> io::Result<Feature> {
+    /// The words of a name, and those that describe 32 features.
+    const NAME: usize = 8;
+    const BLOCK: usize = 4;
+    let mut sets = [ETHTOOL_GSSET_INFO, 0, 1 << ETH_SS_FEATURES, 0, 0];
+    // SAFETY: this is `struct ethtool_sset_info`, with a count for the one set that it names.
+    unsafe { ioctl(&socket, interface, &mut sets) }?;
+    let [.., count] = sets;
+
+    let mut names = vec![0; 3 + count as usize * NAME];
+    names[..3].copy_from_slice(&[ETHTOOL_GSTRINGS, ETH_SS_FEATURES, count]);
+    // SAFETY: `struct ethtool_gstrings` has room for all features, whose number never changes.
+    unsafe { ioctl(&socket, interface, &mut names) }?;
+    let is_wanted = |name: &[u32]| {
+        let bytes = name.iter().flat_map(|word| word.to_ne_bytes());
+        bytes.take_while(|&byte| byte != 0).eq(wanted.bytes())
+    };
+    let Some(bit) = names[3..].chunks(NAME).position(is_wanted) else {
+        return Ok(Feature::default());
+    };
+
+    let blocks = count.div_ceil(32);
+    let mut features = vec![0; 2 + blocks as usize * BLOCK];
+    features[..2].copy_from_slice(&[ETHTOOL_GFEATURES, blocks]);
+    // SAFETY: `struct ethtool_gfeatures` is followed by the blocks that it announces.
+    unsafe { ioctl(&socket, interface, &mut features) }?;
+    let has = |word: usize| features[2 + bit / 32 * BLOCK + word] >> (bit % 32) & 1 != 0;
+    Ok(Feature {
+        can_change: has(0),
+        on: has(2),
+    })
 }
 
 pub(super) fn rx_vlan_offload(socket: impl AsFd, name: &str) -> io::Result<bool> {

@@ -60,7 +60,7 @@ impl Family {
 }
 
 /// `text` as one word of a command that an operator can paste.
-fn shell_word(text: &str) -> String {
+pub fn shell_word(text: &str) -> String {
     let plain = |c: char| c.is_ascii_alphanumeric() || "/._-=+".contains(c);
     if text.chars().all(plain) {
         text.to_owned()

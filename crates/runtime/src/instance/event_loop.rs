@@ -165,6 +165,7 @@ impl Instance {
                 .inspect(|warnings| warnings.iter().for_each(|warning| warn!("{warning}")))
                 .inspect_err(|cause| warn!("the reload failed, and changed nothing:\n{cause:#}"))
                 .map(done),
+            Request::Explain(probe) => self.explain(&probe).map(Box::new).map(Reply::Explanation),
             Request::Table { table, action } => {
                 crate::outside::act(&self.functions, &table, &action).map(Reply::Table)
             }

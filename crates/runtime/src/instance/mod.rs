@@ -2,6 +2,7 @@
 
 mod auto;
 mod event_loop;
+mod explain;
 mod host_setup;
 mod nat;
 mod outbound;

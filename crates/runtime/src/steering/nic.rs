@@ -8,18 +8,14 @@ use twinpath_datapath::Flow;
 
 use crate::host::ethtool;
 
-const GSTRINGS: u32 = 0x1b;
 const GRXRINGS: u32 = 0x2d;
 const GRXCLSRLCNT: u32 = 0x2e;
 const GRXCLSRULE: u32 = 0x2f;
 const GRXCLSRLALL: u32 = 0x30;
 const SRXCLSRLDEL: u32 = 0x31;
 const SRXCLSRLINS: u32 = 0x32;
-const GSSET_INFO: u32 = 0x37;
-const GFEATURES: u32 = 0x3a;
 const GRSSH: u32 = 0x46;
 const SRSSH: u32 = 0x47;
-const SS_FEATURES: u32 = 4;
 const FLAG_NTUPLE: u32 = 1 << 27;
 const FLOW_RSS: u32 = 0x2000_0000;
 const LOC_SPECIAL: u32 = 0x8000_0000;
@@ -163,35 +159,8 @@ impl Nic {
         ethtool::flag(&self.socket, &self.name()?, FLAG_NTUPLE)
     }
 
-    /// The feature's number differs between kernels, so it is looked up by name.
     pub fn ntuple_can_change(&self) -> io::Result<bool> {
-        /// The words of a name, and those that describe 32 features.
-        const NAME: usize = 8;
-        const BLOCK: usize = 4;
-        let name = self.name()?;
-        let mut sets = [GSSET_INFO, 0, 1 << SS_FEATURES, 0, 0];
-        // SAFETY: this is `struct ethtool_sset_info`, with a count for the one set that it names.
-        unsafe { ethtool::ioctl(&self.socket, &name, &mut sets) }?;
-        let [.., count] = sets;
-
-        let mut names = vec![0; 3 + count as usize * NAME];
-        names[..3].copy_from_slice(&[GSTRINGS, SS_FEATURES, count]);
-        // SAFETY: `struct ethtool_gstrings` has room for all features, whose number never changes.
-        unsafe { ethtool::ioctl(&self.socket, &name, &mut names) }?;
-        let is_ntuple = |name: &[u32]| {
-            let bytes = name.iter().flat_map(|word| word.to_ne_bytes());
-            bytes.take_while(|&byte| byte != 0).eq(*b"rx-ntuple-filter")
-        };
-        let Some(bit) = names[3..].chunks(NAME).position(is_ntuple) else {
-            return Ok(false);
-        };
-
-        let blocks = count.div_ceil(32);
-        let mut features = vec![0; 2 + blocks as usize * BLOCK];
-        features[..2].copy_from_slice(&[GFEATURES, blocks]);
-        // SAFETY: `struct ethtool_gfeatures` is followed by the blocks that it announces.
-        unsafe { ethtool::ioctl(&self.socket, &name, &mut features) }?;
-        Ok(features[2 + bit / 32 * BLOCK] >> (bit % 32) & 1 != 0)
+        Ok(ethtool::feature(&self.socket, &self.name()?, "rx-ntuple-filter")?.can_change)
     }
 
     /// Turning it off deletes every rule.

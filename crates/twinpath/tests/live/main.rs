@@ -22,7 +22,9 @@ macro_rules! in_both_placements {
 mod backends;
 mod balancer;
 mod control;
+mod doctor;
 mod established;
+mod explain;
 mod fixture;
 mod frames;
 mod host;

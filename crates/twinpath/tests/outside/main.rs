@@ -7,6 +7,7 @@ mod fixture;
 #[path = "../replay/folder.rs"]
 mod folder;
 
+mod explain;
 mod files;
 mod interface;
 mod limiter;

@@ -2,6 +2,7 @@
 
 mod captures;
 mod errors;
+mod explain;
 mod folder;
 mod made_up;
 mod nat;

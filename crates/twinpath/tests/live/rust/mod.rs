@@ -1,6 +1,7 @@
 //! Functions in Rust, and classes of service.
 
 mod example;
+mod explain;
 mod files;
 mod probe;
 mod queues;

@@ -1,0 +1,26 @@
+//! Which rule has decided a packet that ran on a copy of a firewall's arrays.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use twinpath_datapath::Instance;
+
+use super::exact::Exact;
+use super::{Firewall, Hit};
+
+impl Firewall {
+    /// Sets the hits of every rule in `copy` to zero.
+    pub fn clear_hits_in(copy: &Instance) {
+        let counters = copy.array("fw_hits").words().iter();
+        (counters.filter(|hits| hits.load(Relaxed) != 0)).for_each(|hits| hits.store(0, Relaxed));
+        Exact::of(copy).clear_hits();
+    }
+
+    /// A rule that has been hit in `copy` since then.
+    pub fn hit_in(&self, copy: &Instance) -> Option<Hit> {
+        let mut counters = copy.array("fw_hits").words().iter();
+        match counters.position(|hits| hits.load(Relaxed) != 0) {
+            Some(counter) => Some(self.ranked.hit_by_counter(counter)),
+            None => Exact::of(copy).hits().next(),
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! What stands in the way of an instance on this host. It only reads.
+//!
+//! The field names are those of the JSON, and are kept.
+
+mod interface;
+mod machine;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::host::Mirror;
+
+/// How much a finding matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    /// Nothing is to be done.
+    Ok,
+    /// It costs some speed, or matters to some chains.
+    Note,
+    /// It costs much speed, or may lose packets.
+    Warning,
+    /// An instance cannot run.
+    Problem,
+    /// This process cannot see it.
+    Unknown,
+}
+
+/// The outcome of one check.
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    /// What was checked.
+    pub check: &'static str,
+    /// How much it matters.
+    pub level: Level,
+    /// In a sentence.
+    pub found: String,
+    /// What would help; there unless the level is `ok`.
+    pub cure: Option<String>,
+}
+
+/// The findings of one interface.
+#[derive(Clone, Debug, Serialize)]
+pub struct InterfaceReport {
+    /// Its primary name.
+    pub name: String,
+    /// As `ethtool -i` names it.
+    pub driver: Option<String>,
+    /// In the order of the checks.
+    pub findings: Vec<Finding>,
+}
+
+/// All findings.
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    /// Those that concern no one interface.
+    pub host: Vec<Finding>,
+    /// By index.
+    pub interfaces: Vec<InterfaceReport>,
+}
+
+/// A finding before it is named.
+struct Seen(Level, String, Option<String>);
+
+fn ok(found: impl Into<String>) -> Seen {
+    Seen(Level::Ok, found.into(), None)
+}
+
+impl Level {
+    fn with(self, found: impl Into<String>, cure: impl Into<String>) -> Seen {
+        Seen(self, found.into(), Some(cure.into()))
+    }
+}
+
+fn named(checks: impl IntoIterator<Item = (&'static str, Seen)>) -> Vec<Finding> {
+    let finding = |(check, Seen(level, found, cure))| Finding {
+        check,
+        level,
+        found,
+        cure,
+    };
+    checks.into_iter().map(finding).collect()
+}
+
+/// Examines the host, and `only` or else every Ethernet interface of this network namespace.
+pub fn examine(only: Option<&str>) -> Result<Report> {
+    let mirror = Mirror::new()?;
+    let links = mirror.links();
+    let chosen = match only {
+        Some(name) => vec![links.named(name)?],
+        None => links.iter().filter(|link| link.ethernet).collect(),
+    };
+    let kernel = machine::Kernel::running()?;
+    let examine = |link| interface::examine(links, link, &kernel);
+    Ok(Report {
+        host: machine::examine(&kernel, mirror.policy())?,
+        interfaces: chosen.into_iter().map(examine).collect::<Result<_>>()?,
+    })
+}

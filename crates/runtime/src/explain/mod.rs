@@ -1,0 +1,256 @@
+//! What a chain would do with a packet. The functions themselves answer, on copies of their state.
+//!
+//! The field names are those of the JSON, and are kept.
+
+mod probe;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use twinpath_datapath::trial::{self, Act, Copies};
+use twinpath_datapath::{Dataplane, Engine, Instance, egress, now_ns};
+use twinpath_rules::firewall::Firewall;
+
+pub use self::probe::{Probe, Tuple};
+use crate::config::{Config, UPF};
+use crate::functions::{Function, Functions, Kind};
+use crate::host::Mac;
+use crate::status::Details;
+use crate::upf;
+
+/// The way of one packet.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    /// Where it arrives.
+    pub interface: String,
+    /// As it arrives.
+    pub packet: Tuple,
+    /// The functions that see it, in order; then `egress`, if it is to be routed.
+    pub steps: Vec<Step>,
+    /// What becomes of it.
+    pub outcome: Outcome,
+    /// If it is sent: where.
+    pub out_interface: Option<String>,
+    /// And to which Ethernet address, if the routes chose one.
+    pub next_hop: Option<String>,
+}
+
+/// What one function does.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Step {
+    /// As the chain names it.
+    pub function: String,
+    /// What it does with the packet.
+    pub verdict: Verdict,
+    /// For a drop: the counter that `status` would show it in.
+    pub reason: Option<String>,
+    /// For a firewall, unless its default decides.
+    pub rule: Option<Rule>,
+    /// The other counters that it would raise.
+    pub events: Vec<String>,
+    /// If it changes the 5-tuple: to what.
+    pub becomes: Option<Tuple>,
+}
+
+/// A firewall's rule.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rule {
+    /// Its place among the rules, from 1.
+    pub number: usize,
+    /// As it was understood.
+    pub rule: String,
+    /// Where it was written, as `file:line`.
+    pub origin: String,
+}
+
+/// What a function does with a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    /// Lets it go on.
+    Next,
+    /// Drops it.
+    Drop,
+    /// Sends it out.
+    Send,
+    /// Keeps it for its slow path.
+    Keep,
+    /// It is in Rust, and its live state cannot be copied.
+    NotRun,
+}
+
+/// Where a packet ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    /// Nowhere.
+    Dropped,
+    /// Linux gets it, to deliver or to forward.
+    Linux,
+    /// Out of an interface.
+    Sent,
+    /// By the routes, which only a running instance has.
+    Routed,
+    /// In a function's slow path.
+    Kept,
+    /// A function was not run.
+    Unknown,
+}
+
+/// The chains that a packet may meet.
+pub(crate) struct Scene<'a> {
+    pub dataplane: &'a Dataplane,
+    /// With the interfaces in the order of the ports.
+    pub config: &'a Config,
+    pub functions: &'a Functions,
+    pub egress: &'a Instance,
+    /// Of each port. There are none unless an instance runs.
+    pub macs: Option<Vec<Mac>>,
+}
+
+fn port_of(config: &Config, probe: &Probe) -> Result<usize> {
+    (probe.interface.as_ref()).map_or(Ok(0), |name| config.port_of(name))
+}
+
+/// As an instance would answer that had just started, and had no routes. It needs no privilege.
+pub fn by_config(mut config: Config, probe: &Probe) -> Result<Explanation> {
+    // There is one port, and some functions go by the interface.
+    let port = port_of(&config, probe)?;
+    config.interfaces.swap(0, port);
+    let chain = &config.interfaces[0].chain;
+    config.functions.retain(|name, _| chain.contains(name));
+    let dataplane = Dataplane::offline(Engine::User)?;
+    let upf = (config.upf.as_ref()).filter(|_| config.functions.contains_key(UPF));
+    let upf = upf
+        .map(|it| upf::Offline::new(&dataplane, it))
+        .transpose()?;
+    let in_chain = upf.as_ref().map(upf::Offline::instance);
+    let functions = Functions::compile(&dataplane, &mut config, in_chain, &Functions::default())?;
+    let scene = Scene {
+        dataplane: &dataplane,
+        config: &config,
+        functions: &functions,
+        egress: &egress::offline(&dataplane)?,
+        macs: None,
+    };
+    scene.explain(probe)
+}
+
+impl Scene<'_> {
+    /// Changes no table and no counter.
+    pub fn explain(&self, probe: &Probe) -> Result<Explanation> {
+        let port = port_of(self.config, probe)?;
+        let interface = &self.config.interfaces[port];
+        let (port, live) = (port as u16, self.macs.is_some());
+        let mac = (self.macs.as_ref()).map_or([2; 6], |macs| macs[usize::from(port)]);
+        let n3 = (self.config.upf.as_ref()).and_then(|upf| upf.n3.first().copied());
+        let (mut frame, packet) = probe.frame(mac, n3)?;
+
+        let chain = interface.chain.iter().map(|name| self.functions.get(name));
+        let chain: Vec<_> = (chain.take_while(|it| !(live && it.instance.is_rust()))).collect();
+        let not_run = interface.chain.get(chain.len());
+        let mut copies = Copies::default();
+        let mut stages = Vec::new();
+        for function in &chain {
+            let copy = copies.of(&function.instance)?;
+            if function.firewall().is_some() {
+                Firewall::clear_hits_in(&copy);
+            }
+            stages.push(copy);
+        }
+        let egress = copies.of(self.egress)?;
+        let seen = trial::run(self.dataplane, port, &stages, &egress, &mut frame, now_ns())?;
+
+        let mut all = Explanation {
+            interface: interface.name.clone(),
+            packet,
+            steps: Vec::new(),
+            outcome: Outcome::Linux,
+            out_interface: None,
+            next_hop: None,
+        };
+        let mut tuple = packet;
+        for seen in seen {
+            let function = chain.get(seen.stage);
+            let mut step = match function {
+                Some(function) => {
+                    let (name, copy) = (&interface.chain[seen.stage], &stages[seen.stage]);
+                    Step::counted(name, copy, port).refined(function, copy)
+                }
+                // It has either been sent back already, or would first meet the rest of the chain.
+                None if all.outcome != Outcome::Linux || not_run.is_some() => break,
+                None if !live => {
+                    all.outcome = Outcome::Routed;
+                    break;
+                }
+                None => Step::counted("egress", &egress, port),
+            };
+            (step.verdict, all.outcome) = match seen.act {
+                Act::Next => (Verdict::Next, Outcome::Linux),
+                Act::Drop => (Verdict::Drop, Outcome::Dropped),
+                Act::Punt => (Verdict::Keep, Outcome::Kept),
+                Act::Send(out) => {
+                    all.out_interface = Some(self.config.interfaces[usize::from(out)].name.clone());
+                    let mac = frame[..6].iter().map(|byte| format!("{byte:02x}"));
+                    all.next_hop = (function.is_none()).then(|| mac.collect::<Vec<_>>().join(":"));
+                    (Verdict::Send, Outcome::Sent)
+                }
+            };
+            let before = std::mem::replace(&mut tuple, seen.flow.into());
+            step.becomes = (tuple != before && seen.act != Act::Drop).then_some(tuple);
+            all.steps.push(step);
+        }
+        if let Some(name) = not_run.filter(|_| all.outcome == Outcome::Linux) {
+            all.steps.push(Step::new(name, Verdict::NotRun));
+            all.outcome = Outcome::Unknown;
+        }
+        Ok(all)
+    }
+}
+
+impl Step {
+    fn new(function: &str, verdict: Verdict) -> Self {
+        Self {
+            function: function.to_owned(),
+            verdict,
+            reason: None,
+            rule: None,
+            events: Vec::new(),
+            becomes: None,
+        }
+    }
+
+    /// With what `copy` has counted.
+    fn counted(function: &str, copy: &Instance, port: u16) -> Self {
+        let mut step = Self::new(function, Verdict::Next);
+        for counter in copy.counters(port).iter().filter(|it| it.value > 0) {
+            match counter.drops {
+                true => step.reason = Some(counter.name.to_owned()),
+                false => step.events.push(counter.name.to_owned()),
+            }
+        }
+        step
+    }
+
+    /// With what only some kinds of function can tell.
+    fn refined(mut self, function: &Function, copy: &Instance) -> Self {
+        match &function.kind {
+            Kind::Firewall { rules, origins, .. } => {
+                self.rule = rules.hit_in(copy).map(|hit| Rule {
+                    number: hit.index + 1,
+                    rule: hit.rule.to_string(),
+                    origin: (origins.get(hit.index).map(|it| it.to_string())).unwrap_or_default(),
+                });
+            }
+            // It has seen no other packet.
+            Kind::Rust(rust) => {
+                let mut details = Details::default();
+                rust.count("", &mut details);
+                let bare = |name: String| name[1..].to_owned();
+                self.reason = details.drops.into_keys().map(bare).next();
+                self.events = details.events.into_keys().map(bare).collect();
+            }
+            _ => {}
+        }
+        self
+    }
+}

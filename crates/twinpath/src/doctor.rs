@@ -1,0 +1,59 @@
+//! `twinpath doctor`.
+
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+use twinpath_bench::table::Table;
+use twinpath_runtime::doctor::{self, Finding, Level};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// [default: every Ethernet interface]
+    interface: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(out: &mut impl Write, args: &Args) -> Result<()> {
+    let report = doctor::examine(args.interface.as_deref())?;
+    if args.json {
+        crate::print_json(out, &report)?;
+    } else {
+        write!(out, "{}", table("host", &report.host))?;
+        for it in &report.interfaces {
+            let driver = it.driver.as_deref().unwrap_or("unknown driver");
+            let title = format!("{} ({driver})", it.name.escape_debug());
+            write!(out, "\n{}", table(&title, &it.findings))?;
+        }
+    }
+    // An interface that nobody asked about may never be meant for twinpath.
+    let asked = (report.interfaces.iter()).filter(|_| args.interface.is_some());
+    let findings = report.host.iter().chain(asked.flat_map(|it| &it.findings));
+    let problems = findings.filter(|finding| finding.level == Level::Problem);
+    let problems: Vec<_> = problems.map(|finding| finding.check).collect();
+    ensure!(
+        problems.is_empty(),
+        "an instance cannot run here: see {}",
+        problems.join(", ")
+    );
+    Ok(())
+}
+
+fn table(title: &str, findings: &[Finding]) -> Table<3> {
+    let mut table = Table::new([title, "", ""]);
+    for finding in findings {
+        let level = match finding.level {
+            Level::Ok => "ok",
+            Level::Note => "note",
+            Level::Warning => "WARNING",
+            Level::Problem => "PROBLEM",
+            Level::Unknown => "unknown",
+        };
+        table.row([&format!("  {}", finding.check), &level, &finding.found]);
+        if let Some(cure) = &finding.cure {
+            table.row([&"", &"", &format!("help: {cure}")]);
+        }
+    }
+    table
+}
