@@ -2,6 +2,7 @@
 //!
 //! This crate is a part of the `twinpath` program, and no interface for others.
 
+pub mod activity;
 mod auto;
 pub mod backends;
 mod classes;

@@ -75,6 +75,8 @@ pub enum Command {
     Doctor(crate::doctor::Args),
     /// Show what each function would do with a packet, and where it would leave
     Explain(crate::explain::Args),
+    /// Watch rates, placement, tables, and the busiest rules and backends
+    Top(crate::top::Args),
     /// Have a running instance read its configuration again; on an error nothing changes
     Reload {
         #[command(flatten)]

@@ -51,6 +51,7 @@ mod log;
 mod outside;
 mod sessions;
 mod show;
+mod top;
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -163,6 +164,7 @@ fn execute(command: Command) -> Result<()> {
                 false => show::status(out, &status)?,
             }
         }
+        Command::Top(args) => top::run(out, args)?,
         Command::Reload { instance } => {
             Client::new(&instance.name)
                 .reload()?

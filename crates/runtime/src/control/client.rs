@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 
 use super::{Refusal, Reply, Request, paths};
+use crate::activity::Activity;
 use crate::backends::Which;
 use crate::config::Placement;
 use crate::explain::{Explanation, Probe};
@@ -34,6 +35,18 @@ impl Client {
         match self.call(&Request::Status { rules })? {
             Reply::Status(status) => Ok(*status),
             _ => bail!("the instance did not answer with its status"),
+        }
+    }
+
+    /// What it does in the `interval` from now, with up to `limit` rules and as many backends.
+    pub fn activity(&self, interval: Duration, limit: usize) -> Result<Activity> {
+        let milliseconds = interval.as_millis().try_into()?;
+        match self.call(&Request::Activity {
+            milliseconds,
+            limit,
+        })? {
+            Reply::Activity(activity) => Ok(*activity),
+            _ => bail!("the instance did not answer with its rates"),
         }
     }
 

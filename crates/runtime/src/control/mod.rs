@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 pub use self::client::Client;
 pub(crate) use self::paths::Claim;
 pub(crate) use self::server::{Inbox, Server};
+use crate::activity::Activity;
 use crate::backends::Which;
 use crate::config::Placement;
 use crate::explain::{Explanation, Probe};
@@ -24,6 +25,11 @@ pub(crate) enum Request {
         /// How many of each firewall's rules to list.
         #[serde(default)]
         rules: usize,
+    },
+    Activity {
+        milliseconds: u64,
+        /// Of rules, and of backends.
+        limit: usize,
     },
     SetPlacement {
         placement: Placement,
@@ -52,6 +58,7 @@ pub(crate) enum Request {
 #[serde(tag = "reply", rename_all = "snake_case")]
 pub(crate) enum Reply {
     Status(Box<Status>),
+    Activity(Box<Activity>),
     UpfSessions(Page),
     Table(Listing),
     Explanation(Box<Explanation>),

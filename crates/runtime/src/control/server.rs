@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -14,6 +15,7 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::Uid;
 
 use super::{Claim, Reply, Request};
+use crate::activity::{Baseline, MILLISECONDS};
 use crate::door::{self, Guest};
 use crate::survey::{Census, Survey};
 
@@ -102,6 +104,18 @@ impl Inbox {
             Request::Status { rules } => {
                 let status = self.survey(Duration::MAX)?.into_status(rules);
                 Reply::Status(Box::new(status))
+            }
+            Request::Activity {
+                milliseconds,
+                limit,
+            } => {
+                if !MILLISECONDS.contains(&milliseconds) {
+                    return Err(refusal("`milliseconds` is from 100 to 10000"));
+                }
+                let baseline = Baseline::new(*self.survey(Duration::MAX)?);
+                thread::sleep(Duration::from_millis(milliseconds));
+                let end = *self.survey(Duration::MAX)?;
+                Reply::Activity(Box::new(baseline.until(end, &self.census, limit)))
             }
             request => self.call(request, Duration::MAX),
         })

@@ -153,7 +153,9 @@ impl Instance {
     fn answer(&mut self, request: Request) -> Reply {
         let done = |warnings| Reply::Done { warnings };
         let reply = match request {
-            Request::Status { .. } => Ok(Reply::Survey(Box::new(self.survey()))),
+            Request::Status { .. } | Request::Activity { .. } => {
+                Ok(Reply::Survey(Box::new(self.survey())))
+            }
             Request::SetPlacement {
                 placement,
                 interface,

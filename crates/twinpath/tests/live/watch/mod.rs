@@ -4,6 +4,7 @@ mod clients;
 mod metrics;
 mod prometheus;
 mod protocol;
+mod top;
 
 use std::collections::BTreeMap;
 use std::fs;
