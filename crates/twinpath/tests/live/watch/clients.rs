@@ -79,7 +79,7 @@ fn a_crowd_that_neither_asks_nor_reads_blocks_nobody() -> Result<()> {
         .collect();
     let backends: Vec<_> = backends.iter().map(String::as_str).collect();
     let config = Config {
-        tables: service(SERVICES[0], &backends),
+        tables: service(SERVICES[0], &backends) + &service("203.0.113.11:80", &backends),
         ..Config::chain("kernel", &["balancer"])
     };
     let twinpath = Instance::start(&net.host, &with_metrics(config))?;

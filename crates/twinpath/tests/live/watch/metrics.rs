@@ -3,7 +3,9 @@
 use std::net::TcpListener;
 
 use nix::sys::stat::Mode;
-use twinpath_lab::{Process, require_root};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
+use twinpath_lab::{Process, Signal, require_root};
 
 use super::*;
 
@@ -46,6 +48,26 @@ fn metrics_follow_the_traffic(placement: &'static str) -> Result<()> {
     is(moves, all[moves] + 1.0)?;
     succeed(&mut twinpath.command("backend drain 198.51.100.2"))?;
     is(&format!("backend_draining{backend}"), 1.0)
+}
+
+#[test]
+fn the_watchdog_is_counted_by_queue() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let mut twinpath = Instance::start(&net.host, &with_metrics(Config::balancer("user")))?;
+    net.warm()?;
+    twinpath.process.signal(Signal::SIGSTOP)?;
+    let pid = Pid::from_raw(twinpath.process.id().try_into()?);
+    waitpid(pid, Some(WaitPidFlag::WUNTRACED))?;
+    let sent = net.send_blocked(3000);
+    twinpath.process.signal(Signal::SIGCONT)?;
+    sent?;
+    let series = |name| format!(r#"watchdog_{name}{{interface="in0",queue="0"}}"#);
+    wait_for_series(&net.host, &series("active"), 0.0)?;
+    let all = scrape(&net.host)?;
+    let [times, packets] = ["takeovers_total", "packets_total"].map(|name| all[&series(name)]);
+    assert!(times >= 1.0 && packets > times, "{times}, {packets}");
+    Ok(())
 }
 
 #[test]
