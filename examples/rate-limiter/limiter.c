@@ -35,20 +35,20 @@ tp_inline void ahead(struct tp_ctx *ctx, u32 round)
 
 tp_inline enum tp_verdict act(struct tp_ctx *ctx)
 {
-	u64 rate = tp_settings(ctx)->rate, burst = tp_settings(ctx)->burst;
-	u64 price = 1000000000 / (u32)rate, now = tp_now_ns(ctx);
-	struct debt *debt;
+	u32 rate = tp_settings(ctx)->rate, burst = tp_settings(ctx)->burst;
+	u64 price = 1000000000 / rate, now = tp_now_ns(ctx);
 
 	if (!tp_flow(ctx)->family)
 		return TP_NEXT;
-	debt = sources_hold(ctx, tp_scratch(ctx), (u32)burst / (u32)rate + 10);
+	struct debt *debt = sources_hold(ctx, tp_scratch(ctx), burst / rate + 10);
 	if (!debt)
 		return tp_drop(ctx, TABLE_FULL);
 	/* Other CPUs may be charging the same source. Of those that read one value, one wins. */
 	for (u32 tries = 0; tries < 16; tries++) {
 		u64 old = tp_load(&debt->paid_ns), new = (old > now ? old : now) + price;
 
-		if (new - now > burst * price)
+		/* The clock stands still for up to 10 ms, in which more packets fall due. */
+		if (new - now > burst * price + 10000000)
 			break;
 		if (tp_cas(&debt->paid_ns, old, new) == old)
 			return TP_NEXT;

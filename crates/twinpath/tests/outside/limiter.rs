@@ -58,6 +58,23 @@ fn each_source_gets_its_burst_and_its_rate() -> Result<()> {
     Ok(())
 }
 
+/// As the slowest kernel's clock has it: all packets of 10 ms come at one time.
+#[test]
+fn a_coarse_clock_costs_nothing_of_the_rate() -> Result<()> {
+    require_program!("clang");
+    let folder = folder_with(&LIMITER, "rate = 2000\nburst = 2");
+    for (per_tick, passed) in [(10, 500), (20, 1000), (40, 1002)] {
+        let packet = |number: u64| {
+            let mut record = from_v4(0, 1);
+            record.time_ns += number / per_tick * 10_000_000;
+            record
+        };
+        folder.capture(&(0..50 * per_tick).map(packet).collect::<Vec<_>>());
+        assert_eq!(folder.replay("").packets.len(), passed);
+    }
+    Ok(())
+}
+
 #[test]
 fn a_full_table_drops_new_sources_until_old_ones_expire() -> Result<()> {
     require_program!("clang");
