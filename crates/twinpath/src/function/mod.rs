@@ -5,6 +5,7 @@ mod packet;
 mod setup;
 
 use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -104,24 +105,43 @@ fn build<F: Function>(section: &mut Section) -> Option<rust::Function> {
     let function = F::new(settings, &mut setup);
     let function = function.map_err(|error| error.report(section)).ok()?;
     Some(rust::Function {
-        configured: Arc::new(Original(Mutex::new(function))),
+        configured: Arc::new(Original(Mutex::new(Contained::new(function)))),
         counters: setup.into_counters(),
     })
 }
 
+/// A function whose destructor may panic. That is printed as usual, and ends nothing.
+struct Contained<F>(Option<F>);
+
+impl<F> Contained<F> {
+    fn new(function: F) -> Self {
+        Self(Some(function))
+    }
+
+    fn get(&mut self) -> &mut F {
+        self.0.as_mut().expect("only the destructor takes it")
+    }
+}
+
+impl<F> Drop for Contained<F> {
+    fn drop(&mut self) {
+        let _ = catch_unwind(AssertUnwindSafe(|| drop(self.0.take())));
+    }
+}
+
 /// The value that workers clone. The lock spares a function being `Sync`.
-struct Original<F>(Mutex<F>);
+struct Original<F>(Mutex<Contained<F>>);
 
 impl<F> Original<F> {
-    fn get(&self) -> MutexGuard<'_, F> {
+    fn lock(&self) -> MutexGuard<'_, Contained<F>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl<F: Function> Prototype for Original<F> {
     fn copy(&self) -> Run {
-        let mut function = self.get().clone();
-        Box::new(move |batch| function.run(&mut Batch(batch)))
+        let mut function = Contained::new(self.lock().get().clone());
+        Box::new(move |batch| function.get().run(&mut Batch(batch)))
     }
 }
 
@@ -132,7 +152,7 @@ impl<F: Function> Configured for Original<F> {
 
     fn inherit(&self, old: &dyn Any) {
         if let Some(old) = old.downcast_ref::<Self>() {
-            self.get().inherit(&old.get());
+            self.lock().get().inherit(old.lock().get());
         }
     }
 

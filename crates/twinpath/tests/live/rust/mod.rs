@@ -148,6 +148,16 @@ fn a_panic_costs_one_batch(placement: &'static str) -> Result<()> {
     let log = twinpath.log();
     assert_eq!(log.matches("as it was told").count(), 1, "{log}");
     assert!(log.contains("`probe` panicked at"), "{log}");
+
+    // With this port, its destructor panics.
+    config.tables = config
+        .tables
+        .replacen("[function.last]", "port = 666\n[function.last]", 1);
+    for shared in 5..=7 {
+        twinpath.reload(&config)?;
+        counts_are(1, shared)?;
+    }
+    assert!(twinpath.log().contains("it will not go"));
     Ok(())
 }
 

@@ -19,6 +19,8 @@ const SWITCH: &str = "TWINPATH_TEST_IS_PROBE";
 static BEFORE_MAIN: extern "C" fn() = {
     extern "C" fn divert() {
         if std::env::var_os(SWITCH).is_some() {
+            // SAFETY: it installs no handler. Rust does the same on its way to `main`.
+            unsafe { nix::libc::signal(nix::libc::SIGPIPE, nix::libc::SIG_IGN) };
             let program = Program::new().function::<Probe>("probe");
             let code = program.function::<Idle>("idle").main();
             std::process::exit((code != ExitCode::SUCCESS).into());
@@ -58,6 +60,12 @@ struct Probe {
     shared: Arc<AtomicU8>,
     udp: Counter,
     told: Reason,
+}
+
+impl Drop for Probe {
+    fn drop(&mut self) {
+        assert_ne!(self.port, 666, "it will not go");
+    }
 }
 
 impl Function for Probe {
