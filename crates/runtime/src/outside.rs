@@ -1,8 +1,10 @@
 //! Functions that were built outside: their instances, and the commands on their tables.
 
 use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 use twinpath_datapath::outside::{FunctionFile, Outside, Setup, Store};
 pub use twinpath_datapath::outside::{Mistake, Row, compile};
@@ -113,24 +115,49 @@ pub(crate) fn tables(functions: &Functions, now: u32) -> BTreeMap<String, TableS
 
 /// What a reload has lost.
 pub(crate) fn warnings(functions: &Functions) -> impl Iterator<Item = String> {
-    instances(functions).flat_map(|(function, outside)| {
+    let emptied = instances(functions).flat_map(|(function, outside)| {
         let emptied = outside.emptied().iter();
         emptied
             .map(move |name| format!("{function}.{name} has other fields now, and so begins empty"))
+    });
+    let shrunk = stores(functions).filter(|(_, store)| store.lost() > 0);
+    emptied.chain(shrunk.map(|(name, store)| {
+        let (room, lost) = (store.capacity(), store.lost());
+        format!("{name} has room for {room} now, and has lost {lost} of its entries")
+    }))
+}
+
+fn store<'a>(functions: &'a Functions, table: &str) -> Result<&'a Store> {
+    let found = stores(functions).find(|(name, _)| name == table);
+    found.map(|(_, store)| store).ok_or_else(|| {
+        let names: Vec<_> = stores(functions).map(|(name, _)| name).collect();
+        let help = match &names.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+            [] => "only functions that were built outside have such tables".into(),
+            names => suggest(table, names),
+        };
+        anyhow!("the instance has no table {}\nhelp: {help}", quote(table))
     })
 }
 
+/// Sets an entry for each line of a file, which has a table's name and the words of `table set`.
+pub(crate) fn preload(functions: &Functions, path: &Path, now: u32) -> Result<()> {
+    let name = path.display();
+    let text = fs::read_to_string(path).with_context(|| format!("cannot read {name}"))?;
+    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+        let words = line
+            .split_whitespace()
+            .take_while(|it| !it.starts_with('#'));
+        if let [table, words @ ..] = &words.map(String::from).collect::<Vec<_>>()[..] {
+            store(functions, table)
+                .and_then(|store| Ok(store.set(words, None, now)?))
+                .with_context(|| format!("{name}:{number}"))?;
+        }
+    }
+    Ok(())
+}
+
 pub(crate) fn act(functions: &Functions, table: &str, action: &Action) -> Result<Listing> {
-    let (_, store) = stores(functions)
-        .find(|(name, _)| name == table)
-        .ok_or_else(|| {
-            let names: Vec<_> = stores(functions).map(|(name, _)| name).collect();
-            let help = match &names.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-                [] => "only functions that were built outside have such tables".into(),
-                names => suggest(table, names),
-            };
-            anyhow!("the instance has no table {}\nhelp: {help}", quote(table))
-        })?;
+    let store = store(functions, table)?;
     let now = seconds(now_ns());
     let rows = match action {
         Action::List { limit } => store.rows(now, MAX_LISTED.min(*limit)),

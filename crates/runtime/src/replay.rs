@@ -34,6 +34,8 @@ pub struct Options<'a> {
     pub output: Option<&'a Path>,
     /// Which build of the functions runs.
     pub engine: Engine,
+    /// A file of entries for the tables of functions that were built outside.
+    pub tables: Option<&'a Path>,
     /// Whose chain; the first interface's by default.
     pub interface: Option<&'a str>,
     /// How many of each firewall's rules to list.
@@ -100,6 +102,9 @@ pub fn replay(mut config: Config, options: Options<'_>) -> Result<Report> {
         .transpose()?;
     let in_chain = upf.as_ref().map(upf::Offline::instance);
     let functions = Functions::compile(&dataplane, &mut config, in_chain, &Functions::default())?;
+    if let Some(path) = options.tables {
+        crate::outside::preload(&functions, path, twinpath_datapath::seconds(START_NS))?;
+    }
     let mut engine = Offline::new(&dataplane, options.engine, &functions.chain(&chain))?;
     let mut output = options
         .output

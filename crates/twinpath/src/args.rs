@@ -58,6 +58,9 @@ pub enum Command {
         /// Which build of the functions to run; `kernel` needs privileges
         #[arg(long, value_enum, default_value = "user")]
         engine: Engine,
+        /// Fill functions' tables first; each line is `FUNCTION.TABLE FIELD=VALUE...`
+        #[arg(long, value_name = "FILE")]
+        tables: Option<PathBuf>,
         /// Whose chain to run [default: the first interface's]
         #[arg(long, value_name = "NAME")]
         interface: Option<String>,

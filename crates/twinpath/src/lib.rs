@@ -138,6 +138,7 @@ fn execute(command: Command) -> Result<()> {
             input,
             output,
             engine,
+            tables,
             interface,
             figures,
         } => {
@@ -145,6 +146,7 @@ fn execute(command: Command) -> Result<()> {
                 input: &input,
                 output: output.as_deref(),
                 engine: engine.into(),
+                tables: tables.as_deref(),
                 interface: interface.as_deref(),
                 rules: figures.rules,
             };

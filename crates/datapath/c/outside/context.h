@@ -22,3 +22,16 @@ tp_inline const volatile struct tp_stage *tp_stage(struct tp_ctx *ctx)
 {
 	return &tp_outside_stage;
 }
+
+/* For BPF, clang 14 makes the builtin a call into the C library, even with a constant size. */
+tp_inline int tp_memcmp(const void *a, const void *b, u64 size)
+{
+	for (u64 i = 0; i < size; i++) {
+		int difference = ((const u8 *)a)[i] - ((const u8 *)b)[i];
+
+		if (difference)
+			return difference;
+	}
+	return 0;
+}
+#define __builtin_memcmp tp_memcmp

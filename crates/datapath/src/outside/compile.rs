@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs, io};
 
-use super::{FunctionFile, Mistake, describe, function, mistake};
+use super::{FunctionFile, Mistake, describe, division, function, mistake};
 
 macro_rules! files {
     ($($to:literal = $from:literal),+ $(,)?) => {
@@ -40,17 +40,21 @@ const BATCH_H: (&str, &str) = ("twinpath/platform/batch.h", "#include \"../engin
 const COMMON: &str = "-std=gnu11 -O2 -fno-strict-aliasing -fno-stack-protector -nostdlibinc -I. \
     -DTP_OUTSIDE -fno-crash-diagnostics -Wall -Werror=implicit-function-declaration \
     -Werror=return-type -Werror=incompatible-pointer-types -Werror=int-conversion \
-    -Werror=uninitialized";
+    -Werror=uninitialized -Werror=division-by-zero";
 /// The headers' paths stay relative, which is how a refusal tells the author's lines from theirs.
 const BPF: &str = "-target bpfel -mcpu=v3 -g -fdebug-compilation-dir=. -c";
 const NATIVE: &str = "-w -fPIC -shared -nostdlib -Wl,-Bsymbolic -DTP_SYMBOL=tp_outside \
-    -DTP_SOURCE=\"checked.h\" native.c";
+    -DTP_SOURCE=\"checked.h\"";
+const UNOPTIMISED: &str = "-w -S -emit-llvm -Xclang -disable-llvm-passes";
 
 pub(super) fn unlinkable(messages: String) -> Mistake {
-    mistake(
-        format!("the BPF build cannot be linked:\n{messages}"),
-        "a function can call only what its own file and twinpath's headers define",
-    )
+    let missing = messages.split_once("extern symbol '");
+    let message = match missing.and_then(|(_, rest)| rest.split_once('\'')) {
+        Some((name, _)) => format!("the function needs `{name}`, which BPF does not have"),
+        None => format!("the BPF build cannot be linked:\n{messages}"),
+    };
+    let help = "a function can call only what its own file and twinpath's headers define";
+    mistake(message, help)
 }
 
 /// Builds `source` for both engines. Gives clang's warnings too.
@@ -102,10 +106,7 @@ pub fn compile(source: &Path) -> Result<(FunctionFile, String), Mistake> {
         });
         let said = said.collect::<Vec<_>>().join("\n");
         if !output.status.success() {
-            return Err(mistake(
-                format!("clang cannot build {author}:\n{said}"),
-                cure(&said),
-            ));
+            return Err(refusal(author, &said));
         }
         Ok((
             fs::read(folder.path().join("built")).map_err(no_room)?,
@@ -118,7 +119,20 @@ pub fn compile(source: &Path) -> Result<(FunctionFile, String), Mistake> {
     let manifest = describe::manifest(&name, &described)?;
     function::link(&bpf)?;
     describe::refuse_variables(&bpf)?;
-    let (native, _) = clang(&[NATIVE])?;
+    // Mistakes are best told from the C, so the BPF half has been built from that first.
+    let guarded = |flags, source| {
+        let (module, _) = clang(&[flags, UNOPTIMISED, source])?;
+        let Some(module) = division::guard(&String::from_utf8_lossy(&module))? else {
+            return Ok(None);
+        };
+        fs::write(folder.path().join("guarded.ll"), module).map_err(no_room)?;
+        clang(&[flags, "-w guarded.ll"]).map(|(built, _)| Some(built))
+    };
+    let bpf = guarded(BPF, "guest.c")?.unwrap_or(bpf);
+    let native = match guarded(NATIVE, "native.c")? {
+        Some(native) => native,
+        None => clang(&[NATIVE, "native.c"])?.0,
+    };
     Ok((
         FunctionFile {
             manifest,
@@ -127,6 +141,15 @@ pub fn compile(source: &Path) -> Result<(FunctionFile, String), Mistake> {
         },
         warnings,
     ))
+}
+
+fn refusal(author: &str, said: &str) -> Mistake {
+    let first = said.lines().find(|line| line.contains("error: "));
+    if first.is_some_and(|it| it.contains("checked.h:") && it.contains("identifier 'tp_steps'")) {
+        let help = "end the file with `TP_FUNCTION(.act = ...);`";
+        return mistake(format!("{author} has no TP_FUNCTION"), help);
+    }
+    mistake(format!("clang cannot build {author}:\n{said}"), cure(said))
 }
 
 fn cure(said: &str) -> &'static str {
@@ -141,8 +164,13 @@ fn cure(said: &str) -> &'static str {
         ),
         ("signed division", "BPF divides only unsigned numbers"),
         (
-            "identifier 'tp_steps'",
-            "end the file with `TP_FUNCTION(.act = ...);`",
+            "library function",
+            "there is no C library, but __builtin_memcpy, __builtin_memset and __builtin_memcmp \
+             work with a constant size",
+        ),
+        (
+            "tp_data_of_a_variable_size",
+            "ask for a fixed number of bytes at a time; the offset may vary",
         ),
         (
             "linker command failed",

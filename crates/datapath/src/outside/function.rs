@@ -8,6 +8,7 @@ use std::sync::Arc;
 use libbpf_rs::{ObjectBuilder, libbpf_sys as bpf};
 
 use super::compile::unlinkable;
+use super::crash::LastWords;
 use super::library::{Native, memory_file};
 use super::{FunctionFile, Mistake, Store};
 use crate::function::LIMITER;
@@ -112,7 +113,10 @@ impl Outside {
     pub fn new(dataplane: &Dataplane, setup: &Setup, old: Option<&Self>) -> Result<Self> {
         Self::with(dataplane, setup, old, |settings, arrays| {
             let native = Native::load(&setup.file.native, settings, arrays)?;
-            Ok(Box::new(move |instance, batch| native.run(instance, batch)))
+            let last_words = LastWords::of(&setup.file.manifest.name);
+            Ok(Box::new(move |instance, batch| {
+                last_words.around(|| native.run(instance, batch));
+            }))
         })
     }
 

@@ -1,7 +1,9 @@
 //! Functions that are built outside this repository. `c/outside/abi.h` has the binary interface.
 
 mod compile;
+mod crash;
 mod describe;
+mod division;
 mod field;
 mod file;
 mod function;

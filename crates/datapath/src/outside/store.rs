@@ -25,6 +25,7 @@ pub struct Store {
     key: Shape,
     value: Shape,
     memory: Memory,
+    lost: usize,
 }
 
 /// An entry, by the names of its fields.
@@ -69,24 +70,34 @@ impl Store {
                 entries as usize,
             )?),
         };
-        match (
+        let lost = match (
             &memory,
             old.filter(|old| old.capacity() != entries as usize)
                 .map(|old| &old.memory),
         ) {
             (Memory::Table(new), Some(Memory::Table(old))) => {
                 let now = seconds(now_ns());
-                for entry in old.entries(now).take(new.capacity()) {
-                    insert(new, entry.key(), &value_of(&entry), entry.expiry(), now);
-                }
+                let is_lost = |(at, entry): &(usize, Entry)| {
+                    *at >= new.capacity()
+                        || insert(new, entry.key(), &value_of(entry), entry.expiry(), now)
+                            != Inserted::Yes
+                };
+                old.entries(now).enumerate().filter(is_lost).count()
             }
             (Memory::Array(new), Some(Memory::Array(old))) => {
                 for (new, old) in new.words().iter().zip(old.words()) {
                     new.store(old.load(Ordering::Relaxed), Ordering::Relaxed);
                 }
+                let beyond = old
+                    .words()
+                    .chunks(declared.value.size / 8)
+                    .skip(new.count());
+                beyond
+                    .filter(|words| words.iter().any(|it| it.load(Ordering::Relaxed) != 0))
+                    .count()
             }
-            _ => {}
-        }
+            _ => 0,
+        };
         let index = Field {
             name: "index".into(),
             offset: 0,
@@ -102,7 +113,13 @@ impl Store {
             }),
             value: declared.value.clone(),
             memory,
+            lost,
         })
+    }
+
+    /// The entries of the store before it that did not fit; of an array, those that were not zero.
+    pub fn lost(&self) -> usize {
+        self.lost
     }
 
     /// Whether its bytes mean the same under `declared`.
@@ -245,7 +262,7 @@ impl Store {
     }
 
     /// Sets the fields that `words` name. The others stay, or in a new entry are zero. It expires
-    /// in so many `seconds`, or never.
+    /// in so many `seconds`. Without them an entry keeps its time, and a new one never expires.
     pub fn set(&self, words: &[String], seconds: Option<u32>, now: u32) -> Result<Row, Mistake> {
         let (key, change) = self.parse(words, true)?;
         let expiry = seconds.map_or(TP_FOREVER, |s| s.saturating_add(now + 1).min(TP_FOREVER));
@@ -262,7 +279,10 @@ impl Store {
             }
             Memory::Table(table) => {
                 let attempt = |_| match table.get(&key, now) {
-                    Some(entry) => table.renew(&entry, expiry).map(|words| change.apply(words)),
+                    Some(entry) => {
+                        let expiry = seconds.map_or(entry.expiry(), |_| expiry);
+                        table.renew(&entry, expiry).map(|words| change.apply(words))
+                    }
                     None => (insert(table, key, &change.bytes, expiry, now) == Inserted::Yes)
                         .then_some(()),
                 };

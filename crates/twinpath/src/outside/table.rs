@@ -40,8 +40,8 @@ enum Command {
     Set {
         #[command(flatten)]
         entry: Entry,
-        /// Let it expire after so many seconds [default: never]
-        #[arg(long, value_name = "SECONDS")]
+        /// Let it expire after so many seconds, or `never` [default: as before; for a new entry, never]
+        #[arg(long, value_name = "SECONDS", value_parser = lifetime)]
         expires: Option<u32>,
     },
     /// Remove an entry
@@ -55,6 +55,15 @@ struct Entry {
     /// The key's fields, which need no `FIELD=` if they are in order; for `set`, the value's too
     #[arg(value_name = "FIELD=VALUE")]
     words: Vec<String>,
+}
+
+fn lifetime(word: &str) -> Result<u32, &'static str> {
+    match word {
+        "never" => Ok(u32::MAX),
+        _ => word
+            .parse()
+            .or(Err("write a number of seconds, or `never`")),
+    }
 }
 
 pub fn run(out: &mut impl Write, args: Args) -> Result<()> {

@@ -249,11 +249,23 @@ fn commands_and_packets_share_its_tables(function: &[u8]) -> Result<()> {
         json!({"key": key, "value": {"account": 9}, "expires_seconds": 500})
     );
 
+    let left = |flags| {
+        let set = table(&twinpath, &format!("set f.members 192.0.2.2 1000 {flags}"))?;
+        anyhow::Ok(set["expires_seconds"].as_u64())
+    };
+    assert_eq!(left("--expires never")?, None);
+    assert_eq!(left("--expires 500")?, Some(500));
+    assert!(matches!(left("account=9")?, Some(400..=500)));
+
     // A table keeps its entries when its size changes.
-    twinpath.reload(&live_config(
-        &["f"],
-        &format!("{SETTINGS}sizes = {{ members = 2, usages = 3 }}"),
-    ))?;
+    let resized = |members| {
+        let sizes = format!("{SETTINGS}sizes = {{ members = {members}, usages = 3 }}");
+        twinpath.reload(&live_config(&["f"], &sizes))
+    };
+    assert_eq!(
+        resized(2)?.trim_end(),
+        "warning: f.usages has room for 3 now, and has lost 1 of its entries"
+    );
     assert_eq!(value("get f.usages 2")?, json!({"bytes": 5}));
     table(&twinpath, "set f.members 2001:db8::1 80")?;
     let listed = succeed(&mut twinpath.command("table list f.members"))?;
@@ -286,5 +298,10 @@ fn commands_and_packets_share_its_tables(function: &[u8]) -> Result<()> {
             &[said],
         );
     }
+    assert_eq!(
+        resized(1)?.trim_end(),
+        "warning: f.members has room for 1 now, and has lost 1 of its entries"
+    );
+    assert_eq!(resized(1)?, "");
     Ok(())
 }

@@ -10,6 +10,7 @@ mod folder;
 mod explain;
 mod files;
 mod interface;
+mod language;
 mod limiter;
 mod mistakes;
 mod tutorial;

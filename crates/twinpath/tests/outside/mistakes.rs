@@ -95,6 +95,23 @@ fn what_cannot_work_in_both_engines_does_not_build() -> Result<()> {
             "if (++seen > 9) return TP_DROP;",
             "each engine would have its own",
         ),
+        ("", "memcmp(ctx, ctx, 1);", "__builtin_memcmp work"),
+        ("", "return tp_length(ctx) / 0;", "division by zero"),
+        (
+            "TP_SETTINGS(u32);",
+            "",
+            "pad the settings to a multiple of 8",
+        ),
+        (
+            "#undef TP_FUNCTION\n#define TP_FUNCTION(x)",
+            "",
+            "f.c has no TP_FUNCTION\nhelp",
+        ),
+        (
+            "",
+            "if (tp_data(ctx, 0, tp_flow(ctx)->protocol)) return TP_DROP;",
+            "f.c:4:5: error: call to",
+        ),
         ("TP_ARRAY(raw, u64);", "", "nothing says how large `raw` is"),
         (
             "struct k { u32 a; u8 b; }; TP_SHARED_TABLE(t, struct k, u64, 9);",

@@ -64,7 +64,8 @@ struct tp_ctx {
 	{                                                           \
 		return bpf_map_lookup_elem(&name, &index);          \
 	}                                                           \
-	_Static_assert(sizeof(element) % 8 == 0, "the kernel pads elements to 8 bytes")
+	_Static_assert(sizeof(element) % 8 == 0,                    \
+		       "pad the element to a multiple of 8 bytes, with `u8 unused[N];`")
 
 /* The empty asm keeps the compiler from taking the settings for the zeroes that it sees. */
 #define TP_SETTINGS(type)                                                    \
@@ -75,7 +76,8 @@ struct tp_ctx {
 		asm("" : "+r"(settings));                                    \
 		return settings;                                             \
 	}                                                                    \
-	_Static_assert(sizeof(type) % 8 == 0, "settings are whole words")
+	_Static_assert(sizeof(type) % 8 == 0,                                \
+		       "pad the settings to a multiple of 8 bytes, with `u8 unused[N];`")
 
 #ifdef TP_OUTSIDE
 #include "context.h"
@@ -153,6 +155,14 @@ tp_inline void *tp_data(struct tp_ctx *ctx, u64 offset, u64 size)
 	__builtin_assume(at);
 	return at;
 }
+
+#ifdef TP_OUTSIDE
+/* The verifier would blame the access. This is a macro so that the error has the author's line. */
+__attribute__((error("the size must be a constant"))) void tp_data_of_a_variable_size(void);
+#define tp_data(ctx, offset, size)                                            \
+	(__builtin_constant_p(size) ? (void)0 : tp_data_of_a_variable_size(), \
+	 tp_data(ctx, offset, size))
+#endif
 
 tp_inline u32 tp_length(struct tp_ctx *ctx)
 {

@@ -4,7 +4,7 @@
  * reloads, and `twinpath table` reads and writes them by the names and types of their fields.
  *
  * TP_SHARED_TABLE(name, key type, value type, entries)
- *   name_get(ctx, &key, &value)           copies the value; false if there is no such entry
+ *   name_get(ctx, &key, &value)           copies the value; false, and zeroes, if there is none
  *   name_renew(ctx, &key, seconds)        the value in place, or NULL; it now lives that long at least
  *   name_hold(ctx, &key, seconds)         likewise, but adds an entry of zeroes; NULL if there is no room
  *   name_put(ctx, &key, &value, seconds)  adds an entry, or overwrites one word by word
@@ -185,8 +185,10 @@ tp_inline void tp_shared_prefetch(struct tp_ctx *ctx, const struct tp_table *tab
 	{                                                                                        \
 		struct tp_flow wide = TP_WIDEN(struct tp_flow, key);                             \
 		struct tp_hit hit;                                                               \
-		if (!tp_shared_find(ctx, &name, &wide, tp_now_seconds(ctx), &hit))               \
+		if (!tp_shared_find(ctx, &name, &wide, tp_now_seconds(ctx), &hit)) {             \
+			__builtin_memset(value, 0, sizeof(*value));                              \
 			return false;                                                            \
+		}                                                                                \
 		__builtin_memcpy(value, &hit.record.word[TP_PLAIN_VALUE], sizeof(*value));       \
 		return true;                                                                     \
 	}                                                                                        \
