@@ -14,13 +14,14 @@ use twinpath_rules::balancer::{Balancer, SOURCE_PORTS, Timeouts};
 use twinpath_rules::firewall::{self, Firewall, Tracking};
 use twinpath_rules::set::Origins;
 
-use crate::config::{self, Config, MacswapAction};
+use crate::config::{self, Config, MacswapAction, Openings};
 
 /// What an instance keeps beside its place in the chains.
 pub(crate) enum Kind {
     Firewall {
         rules: Arc<Firewall>,
         origins: Origins,
+        openings: Openings,
         /// Of the rules, which are too many to keep for comparing.
         digest: u64,
     },
@@ -140,6 +141,7 @@ fn firewall(
     old: Option<&Kind>,
 ) -> Result<Function> {
     static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    let openings = Openings::of(&settings);
     let config::Firewall {
         default,
         rules: set,
@@ -171,6 +173,7 @@ fn firewall(
         kind: Kind::Firewall {
             rules,
             origins: set.origins,
+            openings,
             digest,
         },
     })

@@ -3,7 +3,8 @@
 use twinpath_rules::diagnostic::{Diagnostic, quote};
 use twinpath_rules::service::Mode;
 
-use super::{Config, Function, Interface};
+use super::openings::foreseeable;
+use super::{Config, Function, Interface, Openings, Packets};
 
 impl Config {
     /// Warnings for `check`. A running instance has the routes, and warns only of what is so.
@@ -27,6 +28,36 @@ impl Config {
                 format!("if backends are behind {other}, add `{name}` to its chain"),
             ))
         };
-        self.functions.iter().filter_map(doubt).collect()
+        let probes = self
+            .functions
+            .keys()
+            .filter_map(|it| self.blocked_probes(it));
+        self.functions
+            .iter()
+            .filter_map(doubt)
+            .chain(probes)
+            .collect()
+    }
+
+    /// Only the routes tell where a backend is, so every chain must drop its replies.
+    fn blocked_probes(&self, name: &str) -> Option<Diagnostic> {
+        let Function::Balancer(balancer) = &self.functions[name] else {
+            return None;
+        };
+        let openings = |it: &Interface| {
+            let chain = foreseeable(self, &it.chain).iter();
+            Vec::from_iter(chain.map(|name| Openings::named(self, name)))
+        };
+        let chains: Vec<_> = self.interfaces.iter().map(openings).collect();
+        let mut probes = balancer.services.iter().flat_map(Packets::probe_replies);
+        let (probed, _) = probes.find(|&(_, replies)| {
+            (chains.iter()).all(|chain| chain.iter().any(|it| it.blocks(replies)))
+        })?;
+        Some(Diagnostic::warning(
+            format!(
+                "every chain has a firewall that drops the replies to health probes of {probed}"
+            ),
+            "if that backend is behind one of these interfaces, add `allow established` to its firewall",
+        ))
     }
 }

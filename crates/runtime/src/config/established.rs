@@ -2,9 +2,10 @@
 
 use twinpath_rules::diagnostic::quote;
 use twinpath_rules::rule::Action;
+use twinpath_rules::service::{Mode, Service};
 
 use super::walk::Walker;
-use super::{Config, Firewall, Function, Interface, UPF};
+use super::{Balancer, Config, Firewall, Function, Interface, Openings, Packets, UPF};
 
 pub(super) fn check(walker: &mut Walker, config: &Config) {
     for (name, function) in &config.functions {
@@ -66,7 +67,9 @@ fn misses_flows(
         });
     }
     let place = |chain: &[String], name: &String| chain.iter().position(|it| it == name);
-    let translates = |it: &&String| *it == UPF || matches!(kind(it), Some(Function::Nat(_)));
+    let translates = |it: &&String| {
+        *it == UPF || matches!(kind(it), Some(Function::Nat(_) | Function::Balancer(_)))
+    };
     let mut translators = here.chain.iter().filter(translates);
     translators.find_map(|translator| {
         let (before, after) = there.chain.split_at(place(&there.chain, translator)?);
@@ -75,7 +78,17 @@ fn misses_flows(
             true => (after, "before", "after"),
             false => (before, "after", "before"),
         };
-        (there.name != here.name && !mirror.iter().any(is_firewall)).then(|| {
+        if there.name == here.name || mirror.iter().any(is_firewall) {
+            return None;
+        }
+        let matters = match kind(translator) {
+            Some(Function::Balancer(balancer)) => {
+                let sides = [std::slice::from_ref(name), &there.chain[..]];
+                needs_tracking(config, balancer, sides, is_before)
+            }
+            _ => true,
+        };
+        matters.then(|| {
             (
                 format!(
                     "this firewall and that of {port} both stand {side} `{translator}`, \
@@ -85,4 +98,32 @@ fn misses_flows(
             )
         })
     })
+}
+
+/// Whether some service works in neither direction by the other rules of the firewalls in `sides`,
+/// which all stand before the balancer, or all after it.
+fn needs_tracking(
+    config: &Config,
+    balancer: &Balancer,
+    sides: [&[String]; 2],
+    is_before: bool,
+) -> bool {
+    let openings = |name: &String| Openings::named(config, name);
+    let [one, other] = sides.map(|side| Vec::from_iter(side.iter().map(openings)));
+    let passes = |side: &[Openings], packets| !side.iter().any(|it| it.blocks(packets));
+    let fails = |service: &Service| {
+        let protocol = service.protocol.number();
+        service.backends.iter().any(|backend| {
+            let (to, from) = match is_before {
+                true => (service.address, backend.address),
+                false => (backend.address, service.address),
+            };
+            let works = |clients, backends| {
+                passes(clients, Packets::to(protocol, to))
+                    && passes(backends, Packets::from(protocol, from))
+            };
+            !works(&one, &other) && !works(&other, &one)
+        })
+    };
+    (balancer.services.iter()).any(|it| it.mode != Mode::Dsr && fails(it))
 }

@@ -13,6 +13,7 @@ mod health;
 mod metrics;
 mod modes;
 mod nat;
+mod openings;
 mod outside;
 mod restart;
 pub mod rust;
@@ -34,6 +35,7 @@ pub use self::choice::{
 };
 pub use self::functions::is_built_in;
 pub use self::metrics::Metrics;
+pub(crate) use self::openings::{Openings, Packets};
 pub use self::settings::check_name;
 pub use self::upf::{Network, SessionRange, Upf};
 use self::walk::Walker;

@@ -175,6 +175,7 @@ impl Instance {
     pub(super) fn set_up_host(&mut self) -> Vec<String> {
         let links = self.routing.links();
         let mut warnings = self.untranslated_replies();
+        warnings.extend(self.blocked_probes());
         warnings.extend(sources::warnings(&self.functions, links));
         for (port, interface) in self.ports.iter().zip(&self.config.interfaces) {
             let Some(link) = links.get(port.ifindex) else {

@@ -7,6 +7,7 @@ mod host_setup;
 mod nat;
 mod outbound;
 mod placement;
+mod probes;
 mod reload;
 mod report;
 mod sieves;

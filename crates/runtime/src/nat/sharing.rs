@@ -1,12 +1,13 @@
 //! Divides the ports of an address that is both in a pool and the host's.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use tracing::{info, warn};
-use twinpath_rules::nat::{HOST_ADDRESSES, Nat};
+use twinpath_rules::nat::{Forward, HOST_ADDRESSES, Nat};
+use twinpath_rules::rule::TCP;
 
 use super::ports::{self, Ports, RESERVED};
 use crate::functions::Functions;
@@ -33,6 +34,8 @@ pub(crate) struct Sharing {
     wanted: Ports,
     /// What this has added to the reserved ports.
     added: Ports,
+    /// The forwards that take packets from a server of the host.
+    usurpers: Vec<Forward>,
     warnings: Vec<String>,
 }
 
@@ -55,6 +58,21 @@ fn addresses(nats: &[&Nat], links: &Links, routes: &[Route]) -> BTreeSet<Ipv4Add
     all.copied().collect()
 }
 
+fn usurpers(nats: &[&Nat], addresses: &BTreeSet<Ipv4Addr>) -> Result<Vec<Forward>> {
+    let forwards = nats.iter().flat_map(|nat| &nat.settings().forwards);
+    let shared = forwards.filter(|it| addresses.contains(it.outside.ip()));
+    let mut usurpers: Vec<_> = shared.copied().collect();
+    if !usurpers.is_empty() {
+        let listeners = ports::listeners()?;
+        usurpers.retain(|it| {
+            let anywhere = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, it.outside.port());
+            listeners.contains(&(it.protocol, it.outside))
+                || listeners.contains(&(it.protocol, anywhere))
+        });
+    }
+    Ok(usurpers)
+}
+
 fn flat(ranges: &[RangeInclusive<u16>]) -> Ports {
     ranges.iter().cloned().flatten().collect()
 }
@@ -73,7 +91,8 @@ impl Sharing {
             return Ok(());
         }
         let addresses = addresses(&nats, links, routes);
-        let mut changed = addresses != self.host.addresses;
+        let mut changed =
+            addresses != self.host.addresses || usurpers(&nats, &addresses)? != self.usurpers;
         if !self.wanted.is_empty() {
             let bound = &ports::bound(false)? & &self.wanted;
             changed |= !bound.is_subset(&self.bound)
@@ -89,13 +108,22 @@ impl Sharing {
         Ok(())
     }
 
-    /// What keeps a NAT from ports that it is meant to have.
+    /// What keeps a NAT from ports that it is meant to have, or the host from its own.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
 
     fn divide(&mut self, nats: &[&Nat], addresses: BTreeSet<Ipv4Addr>) -> Result<()> {
         self.warnings.clear();
+        self.usurpers = usurpers(nats, &addresses)?;
+        self.warnings.extend(self.usurpers.iter().map(|it| {
+            let protocol = if it.protocol == TCP { "TCP" } else { "UDP" };
+            format!(
+                "this host listens on {protocol} {}, but the forward sends those packets to {}, \
+                 even of open connections; to reach the host there, forward another port",
+                it.outside, it.inside
+            )
+        }));
         let (mut wanted, mut forwarded) = (Ports::new(), Ports::new());
         for settings in nats.iter().map(|nat| nat.settings()) {
             if settings.addresses.iter().any(|ip| addresses.contains(ip)) {

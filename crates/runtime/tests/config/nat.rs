@@ -199,3 +199,186 @@ fn what_may_be_meant_draws_a_warning() {
     );
     assert_eq!(doubts("'balancer'"), []);
 }
+
+/// All that `check` would say.
+fn said(text: &str) -> String {
+    match load(text) {
+        Ok(Loaded { config, warnings }) => {
+            let all = warnings.into_iter().chain(config.doubts());
+            all.map(|it| it.to_string()).collect()
+        }
+        Err(errors) => errors,
+    }
+}
+
+/// With no `parts`, nothing may be said.
+#[track_caller]
+fn assert_said(text: &str, parts: &[&str]) {
+    let said = said(text);
+    assert_eq!(said.is_empty(), parts.is_empty(), "{text}\n{said}");
+    assert_has(&said, parts);
+}
+
+fn service(backend: &str) -> String {
+    format!("[[balancer.service]]\naddress = '203.0.113.10:80'\nbackends = ['{backend}']\n")
+}
+
+fn wan(rules: &str) -> String {
+    format!("[function.wan]\ntype = 'firewall'\ndefault = 'drop'\nrules = [{rules}]\n")
+}
+
+#[test]
+fn a_balancer_must_see_replies_in_the_reverse_order() {
+    let (first, last) = ("'balancer', 'nat'", "'nat', 'balancer'");
+    let named = "outside_interfaces = 'out0'\n";
+    let (hidden, far) = (&service("198.18.0.3:7"), &service("192.0.2.9"));
+    let snat = &format!("{far}mode = 'snat'\nsource = '203.0.113.2'");
+    let excepted = &format!("except = '192.0.2.0/24'\n{far}");
+    let chained = &format!(
+        "forward = [{{ address = '198.51.100.1:80', to = '198.18.9.9' }}]\n{}",
+        hidden.replace("203.0.113.10", "198.18.9.9")
+    );
+    let cure = r#"chain = ["balancer", "nat"]"#;
+    for (lan, wan, outside, rest, parts) in [
+        (first, last, named, hidden, &[][..]),
+        (first, first, "", hidden, &[]),
+        (last, first, "", hidden, &["error: ", "at `in0`", cure]),
+        (last, first, named, hidden, &["error: ", "at `in0`", cure]),
+        (last, last, named, hidden, &["error: ", "at `in0`", cure]),
+        ("'nat'", first, named, hidden, &["error: ", cure]),
+        (
+            first,
+            last,
+            "",
+            hidden,
+            &["error: ", "if `out0` faces the outside"],
+        ),
+        (first, last, "", far, &[]),
+        (last, first, "", far, &[]),
+        (
+            first,
+            first,
+            "",
+            far,
+            &["warning: ", "before `nat` on both"],
+        ),
+        (last, last, "", far, &["warning: ", "after `nat` on both"]),
+        (first, first, "", snat, &[]),
+        (first, first, "", excepted, &[]),
+        (first, last, named, chained, &[]),
+        (
+            first,
+            first,
+            named,
+            chained,
+            &["error: ", "leads to the service"],
+        ),
+    ] {
+        assert_said(&format!("{}{NAT}{outside}{rest}", chains(lan, wan)), parts);
+    }
+}
+
+#[test]
+fn firewalls_on_one_side_of_a_balancer_draw_a_warning_if_that_breaks_a_service() {
+    let (before, after) = ("'firewall', 'balancer'", "'balancer', 'firewall'");
+    for (lan, out, rule, parts) in [
+        (
+            before,
+            "'wan', 'balancer'",
+            "",
+            &["both stand before `balancer`"][..],
+        ),
+        (
+            after,
+            "'balancer', 'wan'",
+            "",
+            &["both stand after `balancer`"],
+        ),
+        (after, "'wan', 'balancer'", "", &[]),
+        (before, "'wan', 'balancer'", "'allow tcp to port 80'", &[]),
+        (before, "'wan', 'balancer'", "'allow tcp from port 7'", &[]),
+        (
+            "'wan', 'balancer'",
+            "'wan', 'balancer'",
+            "'allow tcp to port 80'",
+            &["both stand before"],
+        ),
+    ] {
+        let wan = wan(&format!("'allow established', {rule}"));
+        assert_said(&(chains(lan, out) + &service("192.0.2.9:7") + &wan), parts);
+    }
+}
+
+#[test]
+fn a_forward_that_a_firewall_shuts_draws_a_warning() {
+    let forward = "forward = [{ address = '198.51.100.1:443', to = '198.18.0.5:8443' }]\n";
+    let (after, before) = ("'nat', 'wan'", "'wan', 'nat'");
+    let (inside, outside) = (
+        "`allow tcp to 198.18.0.5 port 8443`",
+        "`allow tcp to 198.51.100.1 port 443`",
+    );
+    for named in ["", "outside_interfaces = 'out0'\n"] {
+        for (out, rules, parts) in [
+            (
+                after,
+                "'allow established'",
+                &["warning: `wan`", "at `out0`", inside][..],
+            ),
+            (after, "'allow tcp to port 443'", &[inside]),
+            (after, "'allow udp', 'allow icmp'", &[inside]),
+            (after, "'drop from any', 'allow tcp'", &[inside]),
+            (after, "'allow tcp from 192.0.2.7 to port 8443'", &[]),
+            (before, "'allow tcp to port 8443'", &[outside]),
+            (before, "'allow to 198.51.100.0/24'", &[]),
+        ] {
+            let chains = chains("'firewall', 'nat'", out);
+            assert_said(
+                &format!("{chains}{NAT}{named}{forward}{}", wan(rules)),
+                parts,
+            );
+        }
+    }
+    // What guards the inside is no obstacle to the outside.
+    let lan = chains(before, "'nat'");
+    for (named, rules) in [
+        ("outside_interfaces = 'out0'\n", ""),
+        ("", "'allow udp from 198.18.0.0/24'"),
+    ] {
+        assert_said(&format!("{lan}{NAT}{named}{forward}{}", wan(rules)), &[]);
+    }
+}
+
+#[test]
+fn probes_whose_replies_every_chain_drops_draw_a_warning() {
+    let guarded = "'wan', 'balancer'";
+    let probed = service("192.0.2.9:7") + "health = { port = 81 }\n";
+    for (lan, rules, parts) in [
+        (
+            guarded,
+            "'allow tcp from port 7'",
+            &["probes of 192.0.2.9:81"][..],
+        ),
+        (guarded, "'allow tcp from port 81'", &[]),
+        // Its replies may well come to a port that is allowed.
+        (guarded, "'allow tcp to port 32768-60999'", &[]),
+        (
+            guarded,
+            "'allow tcp to port 80'",
+            &["probes of 192.0.2.9:81"],
+        ),
+        ("'balancer'", "", &[]),
+    ] {
+        assert_said(&(chains(lan, guarded) + &probed + &wan(rules)), parts);
+    }
+}
+
+#[test]
+fn an_except_of_everything_draws_a_warning() {
+    for (except, parts) in [
+        ("'0.0.0.0/0'", &["warning: ", "every destination"][..]),
+        ("['128.0.0.0/1', '0.0.0.0/1']", &["every destination"]),
+        ("'0.0.0.0/1'", &[]),
+    ] {
+        assert_said(&format!("{}{NAT}except = {except}", both()), parts);
+    }
+}

@@ -202,3 +202,31 @@ fn a_service_without_backends_drops_and_counts(placement: &'static str) -> Resul
     twinpath.reload(&config)?;
     flow.echo(16).map(drop)
 }
+
+#[test]
+fn a_firewall_that_drops_the_replies_to_probes_draws_a_warning() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let guarded = |interface: usize, rule: &str| {
+        let mut config = Config::chain("kernel", &["balancer"]);
+        config.interfaces[interface].1 = "chain = ['wan', 'balancer']".into();
+        config.tables = format!(
+            "[function.wan]\ntype = 'firewall'\ndefault = 'drop'\nrules = ['{rule}']\n\
+             [[balancer.service]]\naddress = '{}'\nbackends = ['{}']\nhealth = 'tcp'\n",
+            SERVICES[0], BACKENDS[0][0]
+        );
+        config
+    };
+    let warning = "behind out0, where `wan` drops the replies";
+    let twinpath = Instance::start(&net.host, &guarded(1, "allow tcp to port 80"))?;
+    twinpath.wait_for_log(warning)?;
+    for (config, warns) in [
+        (guarded(0, "allow tcp to port 80"), false),
+        (guarded(1, "allow established"), false),
+        (guarded(1, "allow udp"), true),
+    ] {
+        let warnings = twinpath.reload(&config)?;
+        assert_eq!(warnings.contains("health probes"), warns, "{warnings}");
+    }
+    Ok(())
+}

@@ -22,6 +22,7 @@ in_both_placements!(
     a_forward_is_reached_from_both_sides,
     the_host_keeps_its_own_traffic,
     fragments_come_in_out_of_order,
+    a_balancer_works_in_the_orders_that_load,
 );
 
 fn config(placement: &'static str, address: &str, more: &str) -> Config {
@@ -99,6 +100,61 @@ fn a_forward_is_reached_from_both_sides(placement: &'static str) -> Result<()> {
     }
     assert!(twinpath.count("nat.hairpinned")? > 0);
     Ok(())
+}
+
+fn a_balancer_works_in_the_orders_that_load(placement: &'static str) -> Result<()> {
+    let net = Network::new()?;
+    let _inside = Servers::on(&net.client, [(7, "192.0.2.2:8080")])?;
+    let (first, last) = (["balancer", "nat"], ["nat", "balancer"]);
+    let ordered = |chains: [[&str; 2]; 2], backend| {
+        let more = format!(
+            "outside_interfaces = 'out0'\n{}",
+            service(SERVICES[0], &[backend])
+        );
+        let mut config = config(placement, ROUTED, &more);
+        for (interface, chain) in config.interfaces.iter_mut().zip(chains) {
+            interface.1 = format!("chain = {chain:?}");
+        }
+        config
+    };
+    let twinpath = Instance::start(&net.host, &ordered([first, last], SERVER))?;
+    for (chains, backend, client) in [
+        ([first, last], SERVER, &net.client),
+        ([last, first], SERVER, &net.client),
+        ([first, last], "192.0.2.2:8080", &net.servers),
+        ([first, first], "192.0.2.2:8080", &net.servers),
+    ] {
+        twinpath.reload(&ordered(chains, backend))?;
+        Tcp::connect(client, SERVICES[0])?.exchange(5000, 5000)?;
+    }
+    let refused = twinpath.try_reload(&ordered([last, first], "192.0.2.2:8080"))?;
+    assert!(!refused.status.success());
+    Ok(())
+}
+
+#[test]
+fn a_forward_over_a_server_of_the_host_draws_a_warning() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let listen = |address: &str| net.host.run(|| TcpListener::bind(address));
+    let _servers = [
+        listen("0.0.0.0:22")?,
+        listen("[::]:23")?,
+        listen("192.0.2.1:24")?,
+    ];
+    let _other_protocol = bind(&net.host, "0.0.0.0:24")?;
+    let forwards: String = (22..=25)
+        .map(|port| format!("[[nat.forward]]\naddress = '{SHARED}:{port}'\nto = '192.0.2.2'\n"))
+        .collect();
+    let config = config("kernel", SHARED, &forwards);
+    let twinpath = Instance::start(&net.host, &config)?;
+    let warning = |port| format!("listens on TCP {SHARED}:{port},");
+    twinpath.wait_for_log(&warning(22))?;
+    let warnings = twinpath.reload(&config)?;
+    let warned = [22, 23, 24, 25].map(|port| warnings.contains(&warning(port)));
+    assert_eq!(warned, [true, true, false, false], "{warnings}");
+    let _late = listen("198.51.100.1:25")?;
+    twinpath.wait_for_log(&warning(25))
 }
 
 fn the_host_keeps_its_own_traffic(placement: &'static str) -> Result<()> {

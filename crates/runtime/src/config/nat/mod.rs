@@ -1,5 +1,7 @@
 //! A NAT's section. `docs/nat.md` says what its keys are for.
 
+mod balancers;
+mod firewalls;
 mod neighbours;
 
 use std::collections::HashSet;
@@ -61,6 +63,15 @@ pub(super) fn read(walker: &mut Walker, table: &Table) -> Settings {
     settings.addresses = addresses(walker, pool, &settings.inside);
     let except = nets(walker, table.get("except"), MAX_PREFIXES);
     settings.except = except.into_iter().map(|(_, net)| net).collect();
+    let is_all = |net: &Ipv4Net| net.prefix_len() == 0;
+    if let Some(item) = table.get("except") {
+        if Ipv4Net::aggregate(&settings.except).iter().any(is_all) {
+            let message =
+                "`except` covers every destination, so no flow to the outside is translated";
+            let help = "list only the destinations that are to see inside addresses";
+            walker.warn(item.span(), message, help);
+        }
+    }
     settings.ports = table.get("ports").and_then(|item| ports(walker, item));
     let cap = table.get("max_ports_per_host");
     let cap = cap.and_then(|item| walker.integer(item, 1..=u16::MAX.into()));

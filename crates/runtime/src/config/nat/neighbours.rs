@@ -1,4 +1,4 @@
-//! How a NAT fits the rest of the file: its chains, the UPF, balancers and other NATs.
+//! How a NAT fits the rest of the file: its chains, the UPF and other NATs.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
@@ -8,21 +8,20 @@ use twinpath_datapath::layout::UPF_GTPU_PORT;
 use twinpath_rules::diagnostic::{quote, suggest};
 use twinpath_rules::nat::Settings;
 use twinpath_rules::rule::UDP;
-use twinpath_rules::service::Mode;
 
 use super::{in_pool, overlap};
 use crate::config::walk::{Item, Table, Walker};
-use crate::config::{Balancer, Config, Function, Interface, UPF, Upf};
+use crate::config::{Config, Function, Interface, UPF, Upf};
 
 const PFCP_PORT: u16 = 8805;
 
 /// One NAT, and where the file has it.
-struct Nat<'a> {
-    name: &'a str,
-    settings: &'a Settings,
+pub(super) struct Nat<'a> {
+    pub name: &'a str,
+    pub settings: &'a Settings,
     section: Item<'a>,
     /// The interfaces whose chains have it.
-    interfaces: Vec<&'a Interface>,
+    pub interfaces: Vec<&'a Interface>,
 }
 
 /// The value of `key`, if `item` is a table that has it. What is amiss has been reported.
@@ -35,7 +34,7 @@ fn section<'a>(root: &Table<'a>, name: &str) -> Option<Item<'a>> {
     named.or(root.get(name))
 }
 
-fn comes_before(interface: &Interface, first: &str, second: &str) -> bool {
+pub(super) fn comes_before(interface: &Interface, first: &str, second: &str) -> bool {
     let mut rest = interface.chain.iter().skip_while(|name| *name != first);
     rest.any(|name| name == second)
 }
@@ -62,17 +61,20 @@ pub(in crate::config) fn check(walker: &mut Walker, root: &Table, config: &mut C
     let mut outsides = Vec::new();
     for (at, nat) in nats.iter().enumerate() {
         let upf = config.upf.as_ref();
-        match upf.filter(|upf| nat.hides_subscribers(upf)) {
-            Some(upf) if nat.has_both_sides(walker, config) => {
-                outsides.push((nat.name.to_owned(), nat.mirrors_upf(walker, upf, config)));
-            }
-            Some(_) => {}
-            None => _ = nat.has_both_sides(walker, config),
+        let mut outside = nat.settings.outside_interfaces.clone();
+        let has_both_sides = nat.has_both_sides(walker, config);
+        if let Some(upf) = upf.filter(|upf| has_both_sides && nat.hides_subscribers(upf)) {
+            outside.extend(nat.mirrors_upf(walker, upf, config));
         }
         upf.inspect(|upf| nat.spares_upf(walker, upf));
         for (name, balancer) in &balancers {
             nat.spares_balancer(walker, name, balancer);
+            if has_both_sides {
+                nat.mirrors_balancer(walker, (name, balancer), config, &outside);
+            }
         }
+        nat.passes_firewalls(walker, config, &outside);
+        outsides.push((nat.name.to_owned(), outside));
         for other in &nats[..at] {
             let mut pool = nat.settings.addresses.iter();
             if let Some(address) = pool.find(|&&it| in_pool(other.settings, it.into())) {
@@ -84,13 +86,13 @@ pub(in crate::config) fn check(walker: &mut Walker, root: &Table, config: &mut C
     }
     for (name, interfaces) in outsides {
         if let Some(Function::Nat(settings)) = config.functions.get_mut(&name) {
-            settings.outside_interfaces.extend(interfaces);
+            settings.outside_interfaces = interfaces;
         }
     }
 }
 
 impl Nat<'_> {
-    fn span(&self, key: &str) -> Range<usize> {
+    pub(super) fn span(&self, key: &str) -> Range<usize> {
         child(self.section, key).map_or(self.section.key_span(), |item| item.span())
     }
 
@@ -187,7 +189,7 @@ impl Nat<'_> {
         down.map(|it| it.name.clone()).collect()
     }
 
-    fn forwards(&self, protocol: u8, address: SocketAddr) -> bool {
+    pub(super) fn forwards(&self, protocol: u8, address: SocketAddr) -> bool {
         let mut forwards = self.settings.forwards.iter();
         forwards.any(|it| it.protocol == protocol && address == it.outside.into())
     }
@@ -206,48 +208,6 @@ impl Nat<'_> {
         if let Some(address) = own.find(|&address| self.forwards(UDP, address)) {
             let message = format!("{address} is forwarded, and the UPF listens there");
             walker.error(self.span("forward"), message, "forward another port");
-        }
-    }
-
-    fn spares_balancer(&self, walker: &mut Walker, name: &str, balancer: &Balancer) {
-        let (nat, settings) = (self.name, self.settings);
-        for service in &balancer.services {
-            let (address, protocol) = (service.address, service.protocol);
-            if self.forwards(protocol.number(), address) {
-                let message =
-                    format!("{address} is forwarded, and is a {protocol} service of `{name}` too");
-                walker.error(self.span("forward"), message, "remove one of the two");
-            } else if in_pool(settings, address.ip())
-                && settings.port_range().contains(&address.port())
-            {
-                walker.error(
-                    self.span("addresses"),
-                    format!("`{nat}` could give out {address}, which is a service of `{name}`"),
-                    "set `ports` to a range without that port, or use another address",
-                );
-            }
-            let mut sources = service
-                .sources
-                .iter()
-                .filter(|_| service.mode == Mode::Snat);
-            if let Some(source) = sources.find(|&&source| in_pool(settings, source)) {
-                let message = format!("{source} is the source of the service {address} too");
-                let help = "the two would give out the same ports; give each its own addresses";
-                walker.error(self.span("addresses"), message, help);
-            }
-        }
-        let services = balancer.services.iter().filter(|it| it.mode != Mode::Dsr);
-        let mut backends = services
-            .flat_map(|it| &it.backends)
-            .map(|it| it.address.ip());
-        let hidden = backends.find(|ip| matches!(ip, IpAddr::V4(ip) if settings.is_inside(*ip)));
-        let is_first = self.interfaces.iter().any(|it| comes_before(it, name, nat));
-        if let (Some(backend), false) = (hidden, is_first) {
-            walker.error(
-                self.span("inside"),
-                format!("the backend {backend} is inside, and `{nat}` would take its replies before `{name}` has seen them"),
-                format!("give the backends' interface `chain = [\"{name}\", \"{nat}\"]`"),
-            );
         }
     }
 }

@@ -1,0 +1,99 @@
+//! Warns of a forward that a firewall lets nobody reach.
+
+use std::net::{IpAddr, SocketAddr};
+
+use twinpath_rules::diagnostic::quote;
+use twinpath_rules::nat::Forward;
+use twinpath_rules::rule::TCP;
+
+use super::neighbours::Nat;
+use crate::config::openings::foreseeable;
+use crate::config::walk::Walker;
+use crate::config::{Config, Function, Interface, Openings, Packets};
+
+/// A firewall that a forward's packets meet, and their destination there.
+type Stop<'a> = (&'a String, &'a Openings, SocketAddr);
+
+impl Nat<'_> {
+    pub(super) fn passes_firewalls(
+        &self,
+        walker: &mut Walker,
+        config: &Config,
+        outside: &[String],
+    ) {
+        if self.settings.forwards.is_empty() {
+            return;
+        }
+        let entrances = self.interfaces.iter();
+        let entrances = entrances.filter(|it| outside.is_empty() || outside.contains(&it.name));
+        let chain = |it: &Interface| {
+            let chain = foreseeable(config, &it.chain).iter();
+            Vec::from_iter(chain.map(|name| (name.clone(), Openings::named(config, name))))
+        };
+        let mut entrances: Vec<_> = entrances.map(|it| (&it.name, chain(it))).collect();
+        // Where the file does not say which side is outside, rules for inside hosts do.
+        let is_inside = |ip| matches!(ip, IpAddr::V4(v4) if self.settings.is_inside(v4));
+        let mut inside_sides = 0;
+        if outside.is_empty() {
+            let all = entrances.len();
+            entrances.retain(|(_, chain)| !chain.iter().any(|(_, it)| it.sources().any(is_inside)));
+            inside_sides = usize::from(entrances.len() == all);
+        }
+
+        for forward in &self.settings.forwards {
+            let packets = |to| Packets::to(forward.protocol, to);
+            let (mut blocked, mut is_invited) = (Vec::new(), false);
+            for (interface, chain) in &entrances {
+                let stops = self.stops(config, chain, forward);
+                match stops.iter().find(|(_, it, to)| it.blocks(packets(*to))) {
+                    Some(&(firewall, _, to)) => blocked.push((interface, firewall, to)),
+                    None => is_invited |= stops.iter().any(|(_, it, to)| it.invites(packets(*to))),
+                }
+            }
+            let is_shut = !is_invited && blocked.len() + inside_sides >= entrances.len();
+            let Some((interface, firewall, to)) = blocked.first().filter(|_| is_shut) else {
+                continue;
+            };
+            let (interface, address) = (quote(interface), forward.outside);
+            let protocol = if forward.protocol == TCP {
+                "tcp"
+            } else {
+                "udp"
+            };
+            let mut help = format!(
+                "add `allow {protocol} to {} port {}` to its rules",
+                to.ip(),
+                to.port()
+            );
+            if outside.is_empty() {
+                help += &format!("; if {interface} is inside, set `outside_interfaces`");
+            }
+            let message = format!(
+                "`{firewall}` drops every new flow that arrives at {interface} for the forward of {address}"
+            );
+            walker.warn(self.span("forward"), message, help);
+        }
+    }
+
+    /// Up to a balancer or the UPF, if that may take the packets over.
+    fn stops<'a>(
+        &self,
+        config: &Config,
+        chain: &'a [(String, Openings)],
+        forward: &Forward,
+    ) -> Vec<Stop<'a>> {
+        let (mut stops, mut to) = (Vec::new(), SocketAddr::from(forward.outside));
+        for (name, openings) in chain {
+            match config.functions.get(name) {
+                Some(Function::Firewall(_)) => stops.push((name, openings, to)),
+                Some(Function::Nat(_)) if name == self.name => to = forward.inside.into(),
+                Some(Function::Balancer(it)) if it.services.iter().any(|it| it.address == to) => {
+                    break;
+                }
+                Some(Function::Upf) if to == forward.inside.into() => break,
+                _ => {}
+            }
+        }
+        stops
+    }
+}
