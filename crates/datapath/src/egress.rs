@@ -31,6 +31,8 @@ pub struct Port {
     pub takes_xdp_frames: bool,
     /// Linux has VLAN devices on it.
     pub has_vlans: bool,
+    /// Its MTU.
+    pub mtu: u32,
 }
 
 /// One way to a destination.
@@ -189,6 +191,7 @@ fn assemble(
         generic: port.generic.into(),
         takes_xdp_frames: port.takes_xdp_frames.into(),
         has_vlans: port.has_vlans.into(),
+        mtu: port.mtu,
     });
     let mut arrays: Vec<_> = neighbours.arrays("neighbours").collect();
     arrays.push((

@@ -140,10 +140,11 @@ impl Port {
         Ok(())
     }
 
-    /// Takes in that the interface was renamed, deleted or moved to another namespace.
+    /// Takes in that the interface has another MTU or name, was deleted, or has left the namespace.
     pub fn follow(&mut self, links: &Links) {
-        let name = &self.name;
-        match links.get(self.ifindex) {
+        let (name, link) = (&self.name, links.get(self.ifindex));
+        self.maps.set_mtu(link.map_or(0, |link| link.mtu));
+        match link {
             _ if self.is_gone() => {}
             Some(link) if link.name == *name => {}
             Some(link) => {

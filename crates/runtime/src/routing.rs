@@ -137,6 +137,7 @@ impl Routing {
             generic: port.options.generic,
             takes_xdp_frames: port.takes_xdp_frames().unwrap_or(true),
             has_vlans: links.has_vlans(port.ifindex),
+            mtu: links.get(port.ifindex).map_or(0, |link| link.mtu),
         }
     }
 

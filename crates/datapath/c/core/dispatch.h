@@ -174,6 +174,10 @@ tp_inline struct tp_queue *tp_select(struct tp_ctx *ctx, u32 dispatch)
 		return NULL;
 	if (dispatch & TP_BY_ADDRESS && !tp_passes_through(ctx))
 		return NULL;
+	/* A socket would lose the note that tells Linux how to cut it up again. */
+	if (tp_stage(ctx)->flags & TP_STAGE_GENERIC &&
+	    tp_length(ctx) > tp_port_state.wire_frame_max)
+		return NULL;
 	queue = tp_queue(ctx);
 	return queue && tp_keeps_up(queue) ? queue : NULL;
 }

@@ -18,6 +18,7 @@ enum tp_dispatch {
 struct tp_port_state {
 	u64 dispatch;
 	u64 patience_jiffies; /* how long a packet may wait for a worker that takes none */
+	u64 wire_frame_max; /* under generic XDP, a longer frame was merged from several */
 	u64 replay_missing;
 	u64 replay_now_ns;
 };

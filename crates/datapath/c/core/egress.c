@@ -19,6 +19,7 @@ enum {
 	SLOW_ERROR,
 	FOR_HOST,
 	NO_GATEWAY,
+	SLOW_MERGED,
 };
 
 TP_COUNTERS(
@@ -28,7 +29,7 @@ TP_COUNTERS(
 	[SLOW_NO_NEIGHBOUR] = TP_COUNTS("slow_no_neighbour"),
 	[SLOW_FRAGMENT] = TP_COUNTS("slow_to_fragment"),
 	[SLOW_ERROR] = TP_COUNTS("slow_icmp_error"), [FOR_HOST] = TP_DROPS("subscriber_to_host"),
-	[NO_GATEWAY] = TP_DROPS("not_sent_to_gateway"));
+	[NO_GATEWAY] = TP_DROPS("not_sent_to_gateway"), [SLOW_MERGED] = TP_COUNTS("slow_merged"));
 
 struct scratch {
 	struct tp_flow key;
@@ -210,6 +211,10 @@ tp_inline enum tp_verdict route(struct tp_ctx *ctx, const struct tp_addr *toward
 	if (tp_unlikely(headers->end - headers->l3 > hop->mtu)) {
 		if (ipv4 && !(ip->v4.fragment_be & tp_be16(TP_IPV4_DONT_FRAGMENT)))
 			return to_linux(ctx, SLOW_FRAGMENT);
+		/* No sender made this: GRO did, beneath the port. Only Linux can take it apart. */
+		if (in->generic && headers->end - headers->l3 > in->mtu &&
+		    !(headers->flags & TP_TUNNELLED))
+			return to_linux(ctx, SLOW_MERGED);
 		return refuse(ctx, hop->mtu);
 	}
 	out = ports_at(ctx, hop->port);
@@ -242,6 +247,14 @@ tp_inline int route_via_body(struct tp_ctx *ctx, u64 unused)
 }
 TP_COLD(route_via, route_via_body);
 
+/* Generic XDP sends the buffer that it was given, with its note of what is left to do. */
+tp_inline bool keeps_offload(struct tp_ctx *ctx, enum tp_verdict verdict)
+{
+	const struct egress_port *in = ports_at(ctx, ctx->packet->port);
+
+	return TP_PASS_KEEPS_OFFLOAD && (verdict == TP_NEXT || (in && in->generic));
+}
+
 tp_inline enum tp_verdict egress_act(struct tp_ctx *ctx)
 {
 	const struct tp_headers *headers = tp_headers(ctx);
@@ -255,7 +268,7 @@ tp_inline enum tp_verdict egress_act(struct tp_ctx *ctx)
 		verdict = tp_settings(ctx)->offline ? TP_BOUNCE : route(ctx, &headers->flow.dst);
 	tp_barrier();
 	if (tp_unlikely(headers->flags & TP_PARTIAL_CHECKSUM) && verdict != TP_DROP &&
-	    !(verdict == TP_NEXT && TP_PASS_KEEPS_OFFLOAD))
+	    !keeps_offload(ctx, verdict))
 		tp_complete_checksum(ctx, 0);
 	return verdict;
 }

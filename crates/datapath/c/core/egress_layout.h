@@ -33,7 +33,8 @@ struct egress_port {
 	u16 mac[3];
 	u8 generic;
 	u8 takes_xdp_frames;
-	u64 has_vlans;
+	u32 has_vlans;
+	u32 mtu;
 };
 
 struct egress_limit {

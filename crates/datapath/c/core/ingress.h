@@ -55,7 +55,8 @@ TP_COLD(tp_follow_fragment, tp_follow_fragment_body);
 
 /*
  * A sender with checksum offload puts only the sum of the pseudo-header into the checksum. A veth
- * delivers it so, with a note beside the packet that XDP cannot see. Tell it by the value.
+ * delivers it so, as GRO does what it has merged, with a note beside the packet that XDP cannot see.
+ * Tell it by the value.
  */
 tp_inline int tp_spot_partial_checksum_body(struct tp_ctx *ctx, u64 unused)
 {
@@ -74,7 +75,7 @@ tp_inline int tp_spot_partial_checksum_body(struct tp_ctx *ctx, u64 unused)
 		return 0;
 	/* One complete checksum in 65536 has that value too. */
 	sum = tp_sum_bytes(ctx, headers->l4, length);
-	if (sum >= 0 && tp_fold(pseudo + (u16)sum) != 0xffff)
+	if (sum < 0 || tp_fold(pseudo + (u16)sum) != 0xffff)
 		headers->flags |= TP_PARTIAL_CHECKSUM;
 	return 0;
 }
@@ -126,7 +127,7 @@ tp_inline enum tp_fault tp_ingress_after(struct tp_ctx *ctx, u32 length, bool us
 		if (fault)
 			return fault;
 	}
-	if (tp_stage(ctx)->flags & TP_STAGE_VETH)
+	if (tp_stage(ctx)->flags & (TP_STAGE_VETH | TP_STAGE_GENERIC))
 		tp_spot_partial_checksum(ctx, 0);
 	return TP_SOUND;
 }

@@ -124,6 +124,13 @@ impl Port {
             .store(word.into(), Ordering::Release);
     }
 
+    /// Under generic XDP, frames that are too long for `mtu` stay in the kernel engine.
+    pub fn set_mtu(&self, mtu: u32) {
+        const HEADER_AND_TWO_TAGS: u64 = 22;
+        self.state(offset_of!(tp_port_state, wire_frame_max))
+            .store(u64::from(mtu) + HEADER_AND_TWO_TAGS, Ordering::Relaxed);
+    }
+
     /// Loads the firewall that sieved packets meet, in the place of the last.
     pub fn set_sieve(
         &self,

@@ -111,6 +111,10 @@ impl Instance {
             }
             steer.obstacle = found.err().map(|error| format!("{error:#}"));
             steer.flow_obstacle = None;
+            let asked = self.config.interfaces[usize::from(port.options.index)].steering;
+            if let (Asked::Flows, Some(why)) = (asked, &steer.obstacle) {
+                warn!("{}: `steering = \"flows\"` has no effect: {why}", port.name);
+            }
         }
     }
 

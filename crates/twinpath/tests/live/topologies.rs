@@ -12,6 +12,7 @@ in_both_placements!(
     a_peer_without_gro_is_left_to_linux,
     generic_xdp_on_one_side,
     generic_xdp_on_both_sides,
+    generic_xdp_gets_unfinished_and_merged_packets,
     ports_with_unequal_queues,
     one_armed,
     a_backend_behind_another_interface,
@@ -91,6 +92,29 @@ fn generic_xdp_on_one_side(placement: &'static str) -> Result<()> {
         // Native XDP cannot send through such a port.
         _ => net.use_services(),
     }
+}
+
+fn generic_xdp_gets_unfinished_and_merged_packets(placement: &'static str) -> Result<()> {
+    require_program!("ip");
+    let mut net = Network::cabled(Veth::new(), Veth::new())?;
+    net.in0 = bridged(&net.in0)?;
+    net.client_link.wait_for_carrier()?;
+    // This has TCP leave its segmentation undone too, which looks as GRO's work does.
+    net.client_link.set_offload(Offload::TxChecksum, true)?;
+    let net = net.addressed()?;
+    let _application = Servers::on(&net.host, [(0, "192.0.2.1:7000")])?;
+    let twinpath = Instance::start(&net.host, &Config::balancer(placement))?;
+    net.warm()?;
+    for address in [SERVICES[0], SERVICES[1], "192.0.2.1:7000"] {
+        net.udp(address)?.echo(333)?;
+        let mut tcp = net.tcp(address)?;
+        for length in [1000, 1600, 400_000] {
+            tcp.exchange(length, length)?;
+        }
+    }
+    assert!(twinpath.count("egress.slow_merged")? > 0);
+    assert_eq!(twinpath.status()?.details.drops, Default::default());
+    Ok(())
 }
 
 fn generic_xdp_on_both_sides(placement: &'static str) -> Result<()> {
