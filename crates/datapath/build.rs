@@ -32,6 +32,7 @@ fn main() {
         bpf(&out, "reinject", "engines/reinject.c"),
         bpf(&out, "headroom", "engines/headroom.c"),
         bpf(&out, "sampler", "engines/sampler.c"),
+        bpf(&out, "tap", "engines/tap.c"),
         bpf(&out, "driver", "bench/driver.c"),
         bpf(&out, "baseline", "bench/baseline.c"),
     ];

@@ -23,6 +23,7 @@ pub mod rust;
 mod sampler;
 mod session;
 mod table;
+pub mod tap;
 pub mod trial;
 pub mod trie;
 pub mod user;

@@ -8,6 +8,7 @@ use crate::function::INGRESS;
 use crate::grace::Reading;
 use crate::layout::{self, tp_lane, tp_stage};
 use crate::rust::Resumes;
+use crate::tap::Tap;
 use crate::{Array, ArrayMut, Dataplane, Engine, Instance, Memory, PortOptions, Result, UPF};
 
 /// The most frames in a batch.
@@ -59,6 +60,7 @@ pub struct Chain {
     /// A function reads entries that are freed after a [`Grace`](crate::Grace).
     needs_grace: bool,
     resumes: Option<Resumes>,
+    tap: Option<Tap>,
 }
 
 // SAFETY: `native` points to constants and into `_instances`, which are `Send` and `Sync`. The C
@@ -84,6 +86,7 @@ impl Chain {
             needs_grace: functions.iter().any(|f| std::ptr::eq(f.function, &UPF)),
             resumes: Resumes::of(&instances),
             _instances: instances,
+            tap: None,
         })
     }
 
@@ -91,6 +94,11 @@ impl Chain {
     pub fn after_xdp(mut self) -> Self {
         self.stage.flags |= layout::TP_STAGE_METADATA;
         self
+    }
+
+    /// Has it copy each packet to `tap`, if there is one.
+    pub fn tapped(self, tap: Option<Tap>) -> Self {
+        Self { tap, ..self }
     }
 
     /// Has it also finish the packets that the kernel engine's build of `other` hands over.
@@ -174,6 +182,13 @@ impl Lane {
         }
         self.batch.stage = chain.stage;
         let (batch, stages) = (&mut *self.batch, &chain.native);
+        let copies = chain.tap.as_ref().map(|tap| {
+            let (frames, port) = (&batch.frames[..count as usize], chain.stage.port as u16);
+            // SAFETY: the frames point into memory that is ours alone.
+            (tap, unsafe {
+                Tap::copy(frames, port, chain.resumes.as_ref())
+            })
+        });
         let _reading = chain
             .needs_grace
             .then(|| Reading::begin(&self.lanes, self.place));
@@ -185,6 +200,9 @@ impl Lane {
                 Some(resumes) => resumes.run(batch, count, stages),
                 None => entry::tp_run_chain(batch, 0, count, stages.as_ptr(), stages.len() as u32),
             }
+        }
+        if let Some((tap, copies)) = copies {
+            tap.send(copies, &self.batch.frames);
         }
         Outcomes(self.batch.frames[..count as usize].iter())
     }

@@ -96,6 +96,13 @@ impl Guest {
     pub fn has_asked(&self) {
         *self.turn() = None;
     }
+
+    /// Lets it keep its place, and read as slowly as it likes from the socket that this gives.
+    pub fn stay(&self) -> io::Result<&Socket> {
+        *self.turn() = None;
+        self.socket.set_write_timeout(None)?;
+        Ok(&self.socket)
+    }
 }
 
 impl Read for &Guest {

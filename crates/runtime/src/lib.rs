@@ -5,6 +5,7 @@
 pub mod activity;
 mod auto;
 pub mod backends;
+pub mod capture;
 mod classes;
 pub mod config;
 pub mod control;

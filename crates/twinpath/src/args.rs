@@ -78,6 +78,8 @@ pub enum Command {
     Doctor(crate::doctor::Args),
     /// Show what each function would do with a packet, and where it would leave
     Explain(crate::explain::Args),
+    /// Write the packets of both engines, dropped ones too, as pcapng with their verdicts
+    Capture(crate::capture::Args),
     /// Watch rates, placement, tables, and the busiest rules and backends
     Top(crate::top::Args),
     /// Have a running instance read its configuration again; on an error nothing changes

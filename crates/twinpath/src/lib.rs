@@ -44,6 +44,7 @@
 
 mod args;
 mod backend;
+mod capture;
 mod doctor;
 mod explain;
 mod function;
@@ -116,6 +117,7 @@ fn execute(command: Command) -> Result<()> {
             log::start();
             twinpath_runtime::run(config, &file.config)?;
         }
+        Command::Capture(args) => capture::run(args)?,
         Command::Doctor(args) => doctor::run(out, &args)?,
         Command::Explain(args) => explain::run(out, args)?,
         Command::Table(args) => outside::table::run(out, args)?,

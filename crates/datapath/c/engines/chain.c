@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
 /* The user engine's way through a chain: what engines/xdp.c does with tail calls. */
 #include "../core/account.h"
+#include "../core/tap_layout.h"
 #include "entry.h"
 
 void tp_run_chain(struct tp_batch *batch, u32 first, u32 count, const struct tp_instance *stages,
@@ -36,4 +37,14 @@ void tp_run_chain(struct tp_batch *batch, u32 first, u32 count, const struct tp_
 	totals->passed += sum.passed;
 	totals->forwarded += sum.forwarded;
 	totals->delivered += sum.delivered;
+}
+
+u32 tp_fate_of(const struct tp_frame *frame)
+{
+	struct tp_totals totals = { 0 };
+
+	tp_account(&totals, &frame->packet, frame->verdict);
+	if (totals.dropped)
+		return TP_FATE_DROPPED;
+	return totals.passed ? TP_FATE_PASSED : TP_FATE_FORWARDED;
 }

@@ -15,6 +15,8 @@ extern const struct tp_function tp_function_ingress, tp_function_egress, tp_func
  */
 void tp_run_chain(struct tp_batch *batch, u32 first, u32 count, const struct tp_instance *stages,
 		  u32 stage_count);
+/* Of a frame that has been through it: an enum tp_fate. */
+u32 tp_fate_of(const struct tp_frame *frame);
 
 u32 tp_control_seconds(u64 ns);
 u64 tp_control_hash(const struct tp_seed *seed, const struct tp_flow *flow);

@@ -26,6 +26,7 @@ pub use syscall::{has_metadata, wait_for_programs};
 pub use tc::{TcEgress, TcOrder};
 
 use crate::function::NOTHING;
+use crate::tap::Tap;
 use crate::{Dataplane, Instance, PortOptions, Result};
 use syscall::{MapShape, create_map, set, set_fd};
 
@@ -118,7 +119,7 @@ impl Egress {
 pub struct Chain {
     /// From the last to the head.
     programs: Vec<Program>,
-    _jumps: Vec<Jump>,
+    jumps: Vec<Jump>,
 }
 
 impl Chain {
@@ -162,10 +163,16 @@ impl Chain {
             programs.push(program);
             jumps.push(next);
         }
-        Ok(Self {
-            programs,
-            _jumps: jumps,
-        })
+        Ok(Self { programs, jumps })
+    }
+
+    /// Gives it a new head, which copies the packets that the chain decides to `tap`.
+    pub fn tap(&mut self, dataplane: &Dataplane, options: PortOptions, tap: &Tap) -> Result<()> {
+        let jump = Jump::new()?;
+        jump.point_to(self.head())?;
+        self.programs.push(tap.program(dataplane, options, &jump)?);
+        self.jumps.push(jump);
+        Ok(())
     }
 
     /// The program to attach.

@@ -98,6 +98,12 @@ impl Resumes {
         self.tails.extend(other.tails.iter().cloned());
     }
 
+    /// A frame less its note, if it has one.
+    pub fn without_note<'a>(&self, frame: &'a [u8]) -> &'a [u8] {
+        let rest = frame.get(size_of::<handover_note>()..);
+        (rest.filter(|_| frame.starts_with(&self.mark.to_ne_bytes()))).unwrap_or(frame)
+    }
+
     /// Runs the first `count` frames in their order: those with a note from where it says, and the
     /// others through `whole`.
     ///

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::{Refusal, Reply, Request, paths};
 use crate::activity::Activity;
 use crate::backends::Which;
+use crate::capture::{Blocks, Wish};
 use crate::config::Placement;
 use crate::explain::{Explanation, Probe};
 use crate::outside::{Action, Listing};
@@ -101,6 +102,15 @@ impl Client {
         }
     }
 
+    /// Returns once packets are captured, which they are until the result is dropped.
+    pub fn capture(&self, wish: Wish) -> Result<Blocks> {
+        let (reply, stream) = self.open(&Request::Capture(wish))?;
+        let begun = matches!(reply, Reply::Capturing { .. });
+        anyhow::ensure!(begun, "the instance did not begin a capture");
+        stream.get_ref().set_read_timeout(None)?;
+        Ok(Blocks(stream))
+    }
+
     fn connect(&self) -> Result<UnixStream> {
         let name = &self.name;
         let mut failure = None;
@@ -131,12 +141,18 @@ impl Client {
     }
 
     fn call(&self, request: &Request) -> Result<Reply> {
+        self.open(request).map(|(reply, _)| reply)
+    }
+
+    /// Gives the reply, and what follows it.
+    fn open(&self, request: &Request) -> Result<(Reply, BufReader<UnixStream>)> {
         let mut stream = self.connect()?;
         stream.set_read_timeout(Some(TIMEOUT))?;
         // An instance that refuses us does so without reading, and its reply says why.
         let _ = writeln!(stream, "{}", serde_json::to_string(request)?);
         let mut line = String::new();
-        match BufReader::new(stream).read_line(&mut line) {
+        let mut stream = BufReader::with_capacity(1 << 16, stream);
+        match stream.read_line(&mut line) {
             Err(e) if e.kind() == ErrorKind::WouldBlock => {
                 bail!(
                     "the instance `{}` has not answered in {TIMEOUT:?}",
@@ -148,7 +164,7 @@ impl Client {
         }
         match serde_json::from_str(&line).context("cannot understand the instance's answer")? {
             Reply::Error { message } => Err(Refusal(message).into()),
-            reply => Ok(reply),
+            reply => Ok((reply, stream)),
         }
     }
 }

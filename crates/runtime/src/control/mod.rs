@@ -11,6 +11,7 @@ pub(crate) use self::paths::Claim;
 pub(crate) use self::server::{Inbox, Server};
 use crate::activity::Activity;
 use crate::backends::Which;
+use crate::capture::{Feed, Wish};
 use crate::config::Placement;
 use crate::explain::{Explanation, Probe};
 use crate::outside::{Action, Listing};
@@ -38,6 +39,7 @@ pub(crate) enum Request {
         interface: Option<String>,
     },
     Explain(Probe),
+    Capture(Wish),
     Reload,
     Drain {
         backend: Which,
@@ -62,6 +64,11 @@ pub(crate) enum Reply {
     UpfSessions(Page),
     Table(Listing),
     Explanation(Box<Explanation>),
+    /// pcapng follows it.
+    Capturing {
+        #[serde(skip)]
+        feed: Option<Box<Feed>>,
+    },
     Done {
         warnings: Vec<String>,
     },

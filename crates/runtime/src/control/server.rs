@@ -53,7 +53,7 @@ impl Server {
         });
         // If a client cannot be answered, there is nobody to tell.
         let its = inbox.clone();
-        let serve = move |guest: &Guest| drop(send(guest, &converse(guest, &its)));
+        let serve = move |guest: &Guest| drop(attend(guest, &its));
         let full = "the instance has too many clients; try again";
         let refuse = move |guest: &Guest| drop(send(guest, &refusal(full)));
         door::open("control", listener.into(), serve, refuse)?;
@@ -125,6 +125,15 @@ impl Inbox {
 fn refusal(why: &str) -> Reply {
     Reply::Error {
         message: format!("error: {why}"),
+    }
+}
+
+fn attend(guest: &Guest, inbox: &Inbox) -> io::Result<()> {
+    let reply = converse(guest, inbox);
+    send(guest, &reply)?;
+    match reply {
+        Reply::Capturing { feed: Some(feed) } => feed.pour(guest.stay()?),
+        _ => Ok(()),
     }
 }
 

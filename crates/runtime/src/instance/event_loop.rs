@@ -99,6 +99,9 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
         if Instant::now() >= next_tick {
             next_tick = Instant::now() + TICK;
             instance.rates.sample(&instance.dataplane);
+            if let Err(cause) = instance.tend_capture() {
+                error!("cannot end the capture: {cause:#}");
+            }
             instance.backends.tick(&instance.functions);
             instance.tend_nics();
             instance.share_ports();
@@ -167,6 +170,9 @@ impl Instance {
                 .inspect(|warnings| warnings.iter().for_each(|warning| warn!("{warning}")))
                 .inspect_err(|cause| warn!("the reload failed, and changed nothing:\n{cause:#}"))
                 .map(done),
+            Request::Capture(wish) => (self.start_capture(&wish)).map(|feed| Reply::Capturing {
+                feed: Some(Box::new(feed)),
+            }),
             Request::Explain(probe) => self.explain(&probe).map(Box::new).map(Reply::Explanation),
             Request::Table { table, action } => {
                 crate::outside::act(&self.functions, &table, &action).map(Reply::Table)

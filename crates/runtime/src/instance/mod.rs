@@ -1,6 +1,7 @@
 //! A running instance: its start, its changes and its end.
 
 mod auto;
+mod capture;
 mod event_loop;
 mod explain;
 mod host_setup;
@@ -49,6 +50,7 @@ struct Instance {
     /// One for each port.
     hooks: Vec<outbound::Hook>,
     ports: Vec<Port>,
+    capture: Option<capture::Capture>,
     sieves: Sieves,
     auto: Auto,
     upf: Option<Upf>,
@@ -127,6 +129,7 @@ impl Instance {
             rates: Rates::new(ports.len()),
             hooks: outbound::Hook::cleared(&ports)?,
             ports,
+            capture: None,
             sieves: Sieves::default(),
             auto: Auto::new(&functions),
             upf,
@@ -168,6 +171,7 @@ impl Instance {
                 let chain = functions.chain(&interface.chain);
                 let build = |chain| {
                     user::Chain::new(&self.dataplane, port.options, chain, &self.routing.instance)
+                        .map(|chain| chain.tapped(self.tap_of(port.options.index.into())))
                 };
                 match port.skips_first {
                     true => build(&chain[1..]).map(user::Chain::after_xdp),

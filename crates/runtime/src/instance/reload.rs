@@ -53,17 +53,7 @@ impl Instance {
         let (links, routes) = (self.routing.links(), self.routing.routes());
         self.sharing.start(&functions, links, routes)?;
         self.backends.prepare(&self.functions, &functions);
-        let mut chains = Vec::new();
-        for (port, interface) in self.ports.iter().zip(&config.interfaces) {
-            let (chain, egress) = (functions.chain(&interface.chain), &self.routing.kernel);
-            chains.push(kernel::Chain::load(
-                &self.dataplane,
-                &port.maps,
-                port.options,
-                &chain,
-                egress,
-            )?);
-        }
+        let mut chains = self.kernel_chains(&config, &functions)?;
         let placements = self.placements_under(&config);
         self.prepare_placements(&placements)?;
         // No packet may meet the old firewall in XDP, and the rest of the new chain in a worker.
@@ -143,8 +133,28 @@ impl Instance {
         self.ports.iter().zip(files).map(choose).collect()
     }
 
+    /// The kernel engine's chain for each port.
+    pub(super) fn kernel_chains(
+        &self,
+        config: &Config,
+        functions: &Functions,
+    ) -> Result<Vec<kernel::Chain>> {
+        let (dataplane, egress) = (&self.dataplane, &self.routing.kernel);
+        let mut chains = Vec::new();
+        for (at, (port, interface)) in self.ports.iter().zip(&config.interfaces).enumerate() {
+            let chain = functions.chain(&interface.chain);
+            let mut chain =
+                kernel::Chain::load(dataplane, &port.maps, port.options, &chain, egress)?;
+            if let Some(tap) = self.tap_of(at) {
+                chain.tap(dataplane, port.options, &tap)?;
+            }
+            chains.push(chain);
+        }
+        Ok(chains)
+    }
+
     /// Gives each port its new chain, or none of them. `chains` gets those that are out of use.
-    fn swap_chains(&mut self, chains: &mut [kernel::Chain]) -> Result<()> {
+    pub(super) fn swap_chains(&mut self, chains: &mut [kernel::Chain]) -> Result<()> {
         for at in 0..chains.len() {
             if let Err(error) = self.ports[at].swap(&mut chains[at]) {
                 for (port, old) in self.ports.iter_mut().zip(&mut chains[..at]) {

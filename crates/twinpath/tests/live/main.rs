@@ -21,6 +21,7 @@ macro_rules! in_both_placements {
 
 mod backends;
 mod balancer;
+mod capture;
 mod control;
 mod doctor;
 mod established;

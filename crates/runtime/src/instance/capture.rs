@@ -1,0 +1,72 @@
+//! Puts a tap into both engines for as long as a client reads it.
+
+use std::sync::Weak;
+
+use anyhow::{Result, ensure};
+use tracing::info;
+use twinpath_datapath::kernel;
+use twinpath_datapath::tap::Tap;
+
+use super::Instance;
+use crate::capture::{Feed, Wish};
+
+pub(super) struct Capture {
+    tap: Tap,
+    /// All by default.
+    port: Option<usize>,
+    feed: Weak<()>,
+}
+
+impl Instance {
+    /// Returns once packets are captured.
+    pub(super) fn start_capture(&mut self, wish: &Wish) -> Result<Feed> {
+        self.tend_capture()?;
+        ensure!(
+            self.capture.is_none(),
+            "another capture is running\nhelp: an instance has one at a time; stop that one"
+        );
+        let wanted = wish.interface.as_deref();
+        let port = wanted.map(|name| self.config.port_of(name)).transpose()?;
+        let (tap, reader) = Tap::new(&self.dataplane)?;
+        let names = self.config.interfaces.iter().map(|it| it.name.clone());
+        let feed = Feed::new(reader, names.collect(), wish)?;
+        // From here, a failure drops the feed, and so has the rest undone.
+        self.capture = Some(Capture {
+            tap,
+            port,
+            feed: feed.life(),
+        });
+        info!("a capture has begun");
+        self.renew_chains()?;
+        Ok(feed)
+    }
+
+    pub(super) fn tap_of(&self, port: usize) -> Option<Tap> {
+        let capture = self.capture.as_ref()?;
+        (capture.port.is_none_or(|only| only == port)).then(|| capture.tap.clone())
+    }
+
+    /// Takes the tap out if its client has gone.
+    pub(super) fn tend_capture(&mut self) -> Result<()> {
+        if (self.capture.as_ref()).is_none_or(|it| it.feed.strong_count() > 0) {
+            return Ok(());
+        }
+        let capture = self.capture.take();
+        // After a failure it is tried again.
+        (self.renew_chains()).inspect_err(|_| self.capture = capture)?;
+        info!("the capture has ended");
+        Ok(())
+    }
+
+    /// The same functions on the same tables, with or without the tap.
+    fn renew_chains(&mut self) -> Result<()> {
+        let mut chains = self.kernel_chains(&self.config, &self.functions)?;
+        let swapped = self.swap_chains(&mut chains);
+        kernel::wait_for_programs()?;
+        swapped?;
+        if let Some(workers) = &self.workers {
+            workers.set_chains(self.user_chains(&self.config, &self.functions)?);
+        }
+        Ok(())
+    }
+}
