@@ -16,7 +16,9 @@ fn explain(twinpath: &Instance, words: &str) -> Result<Value> {
 fn traces(twinpath: &Instance) -> Result<Value> {
     let status = twinpath.status()?;
     let forwarded = [status.engines.kernel, status.engines.user].map(|it| it.verdicts.forwarded);
-    let it = status.details;
+    let mut it = status.details;
+    // A late worker is counted under its interface, whenever the link chatters.
+    it.events.retain(|name, _| !name.contains("0."));
     Ok(json!([
         forwarded,
         it.drops,
