@@ -15,6 +15,8 @@
 #   make test-guest   ...only those for the oldest kernel
 #   make bench-sockets
 #                     measure what opening and closing a socket costs a queue's traffic
+#   make bench-placement
+#                     measure each placement's CPU time on veths, over a run whose mix changes
 
 SHELL := /bin/bash
 .SHELLFLAGS := -eu -o pipefail -c
@@ -37,7 +39,7 @@ RUST_EXAMPLE := examples/payload-matcher
 test_under = $(CARGO) test --locked --workspace --no-fail-fast \
 	--config 'target."cfg(unix)".runner = "$(1)"'
 
-.PHONY: build demo bench bench-sockets lint test test-sanitize test-vm test-guest
+.PHONY: build demo bench bench-sockets bench-placement lint test test-sanitize test-vm test-guest
 .PHONY: test-rust-example deps-build deps-lint deps-test
 # apt and Cargo each hold a lock, and tests want the CPUs first.
 .NOTPARALLEL:
@@ -102,6 +104,9 @@ bench-sockets: deps-test
 			--config "target.'cfg(unix)'.runner = '$(COUNTING_GUEST) $$nic latest'" \
 			-- --ignored --nocapture; \
 	done
+
+bench-placement: deps-test
+	$(call test_under,scripts/as-root) --test live -- --ignored --nocapture cost:: | grep '^cost:'
 
 deps-build deps-lint deps-test: deps-%:
 	@scripts/install-deps $*

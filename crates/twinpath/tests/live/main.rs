@@ -23,6 +23,7 @@ mod backends;
 mod balancer;
 mod capture;
 mod control;
+mod cost;
 mod doctor;
 mod established;
 mod explain;
