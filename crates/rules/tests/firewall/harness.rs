@@ -99,7 +99,9 @@ pub fn check(name: &str, default: Action, rules: &[Rule], cases: &[Case]) -> Fir
             );
         }
         let counters = firewall.instance().counters(0);
-        let counted: BTreeMap<_, _> = counters.iter().map(|c| (c.name, c.value)).collect();
+        let (of_drops, events): (Vec<_>, Vec<_>) = counters.into_iter().partition(|c| c.drops);
+        assert!(events.iter().all(|event| event.value == 0), "{events:?}");
+        let counted: BTreeMap<_, _> = of_drops.iter().map(|c| (c.name, c.value)).collect();
         assert_eq!(counted, drops, "{name}, {engine:?}");
     }
     firewall

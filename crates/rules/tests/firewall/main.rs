@@ -81,6 +81,7 @@ fn the_default_spares_neighbour_discovery_and_what_is_not_ip() {
         let engines = counters.iter().map(|c| c.value).sum::<u64>() / (by_default + by_rule);
         let counters: Vec<_> = counters
             .iter()
+            .filter(|c| c.drops)
             .map(|c| (c.name, c.value / engines))
             .collect();
         assert_eq!(counters, [("rule", by_rule), ("default", by_default)]);

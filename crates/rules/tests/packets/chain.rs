@@ -81,7 +81,7 @@ fn longest() -> Plan {
     ];
     // Under native XDP, the engines differ by design on a port that takes no XDP frames.
     Plan {
-        routes: Some(|port| port.generic = true),
+        routes: Some(|port| (port.generic, port.mtu) = (true, 1580)),
         ..Plan::of(chain)
     }
 }
@@ -271,6 +271,7 @@ fn the_engines_agree_on_generated_damaged_and_cut_frames() {
         "icmp_errors_translated",
         "fragments_without_first",
         "too_big",
+        "slow_merged",
         "ttl_expired",
         "slow_no_neighbour",
         "bad_extension_headers",

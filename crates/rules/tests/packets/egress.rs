@@ -32,7 +32,7 @@ fn answer(problem: Problem, sender: IpAddr, ip: &Ip) -> Ip {
     };
     error(problem, sender, ip, longest_quote).with(|answer| {
         (answer.macs, answer.tags) = ([ip.macs[1], ip.macs[0]], ip.tags);
-        answer.traffic_class = 0xc0;
+        answer.traffic_class = if sender.is_ipv4() { 0xc0 } else { 0 };
     })
 }
 
