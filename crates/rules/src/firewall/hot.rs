@@ -91,12 +91,18 @@ pub struct Small {
     large: Arc<Firewall>,
     /// For each of its rules: its index in the large one, and the hits that were credited there.
     origins: Vec<(usize, u64)>,
+    drop_rules: usize,
 }
 
 impl Small {
     /// What goes before the sockets.
     pub fn instance(&self) -> &Instance {
         self.firewall.instance()
+    }
+
+    /// How many of its rules drop.
+    pub fn drop_rules(&self) -> usize {
+        self.drop_rules
     }
 
     /// Adds its new hits to those of the large firewall, which counts the allowed packets itself.
@@ -208,6 +214,7 @@ impl Heat {
             firewall: compile(dataplane, Action::Allow, &rules)?,
             large: self.firewall.clone(),
             origins,
+            drop_rules: self.hoisted(),
         })
     }
 }

@@ -27,14 +27,20 @@ struct Sieve {
 pub(super) struct Sieves(Vec<Sieve>);
 
 impl Sieves {
-    /// How many of the rules of `firewall` are hot, and ready for `port`.
+    /// How many drop rules of `firewall` are ready for `port`. None are once all have gone cold.
     pub fn hoisted(&self, firewall: &Arc<Firewall>, port: &Port) -> usize {
-        let serves = |sieve: &&Sieve| {
-            let mut ports = sieve.loaded.iter().flat_map(|(_, ports)| ports);
-            Arc::ptr_eq(sieve.heat.firewall(), firewall) && ports.any(|&p| p == port.options.index)
+        let warm = |sieve: &&Sieve| {
+            Arc::ptr_eq(sieve.heat.firewall(), firewall) && sieve.heat.hoisted() > 0
         };
-        let sieve = self.0.iter().find(serves);
-        sieve.map_or(0, |sieve| sieve.heat.hoisted())
+        match self
+            .0
+            .iter()
+            .find(warm)
+            .and_then(|sieve| sieve.loaded.as_ref())
+        {
+            Some((small, ports)) if ports.contains(&port.options.index) => small.drop_rules(),
+            _ => 0,
+        }
     }
 
     /// Brings the firewalls' hit counts up to date.

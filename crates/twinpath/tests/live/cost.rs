@@ -63,7 +63,9 @@ impl Contender {
             clock_getcpuclockid(instance)?,
             ClockId::CLOCK_THREAD_CPUTIME_ID,
         ];
-        let times = clocks.into_iter().map(|clock| Ok(Duration::from(clock.now()?)));
+        let times = clocks
+            .into_iter()
+            .map(|clock| Ok(Duration::from(clock.now()?)));
         times.sum()
     }
 

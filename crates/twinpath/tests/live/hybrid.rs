@@ -70,13 +70,10 @@ fn of_a_large_firewall_the_hot_rules_move_to_xdp() -> Result<()> {
     let mut rounds = 0;
     eventually("XDP drops both floods", || {
         rounds += 1;
-        Ok(flood(&twinpath, &[&exact, &ranged])? == [128, 0])
+        let in_xdp = flood(&twinpath, &[&exact, &ranged])? == [128, 0];
+        let reason = twinpath.status()?.placed.reason;
+        Ok(in_xdp && reason.contains("XDP has the 2 hottest drop rules"))
     })?;
-    let reason = twinpath.status()?.placed.reason;
-    assert!(
-        reason.contains("XDP has the 2 hottest drop rules"),
-        "{reason}"
-    );
 
     let before = drops(&twinpath)?;
     cold.send(b"once")?;
