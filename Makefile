@@ -4,6 +4,7 @@
 #   make build        build target/release/twinpath
 #   make demo         ...and run its demo
 #   make bench        ...and time the functions in both engines
+#   make image        ...and build the container image `twinpath` of it, with podman
 #   make lint         check the format and the warnings of the Rust, C, Python and shell
 #   make test         lint, build and run every test, then the next three
 #   make test-rust-example
@@ -40,7 +41,7 @@ test_under = $(CARGO) test --locked --workspace --no-fail-fast \
 	--config 'target."cfg(unix)".runner = "$(1)"'
 
 .PHONY: build demo bench bench-sockets bench-placement lint test test-sanitize test-vm test-guest
-.PHONY: test-rust-example deps-build deps-lint deps-test
+.PHONY: image test-rust-example deps-build deps-image deps-lint deps-test
 # apt and Cargo each hold a lock, and tests want the CPUs first.
 .NOTPARALLEL:
 
@@ -53,11 +54,15 @@ demo: build
 bench: build
 	scripts/as-root $(TWINPATH) bench functions
 
+# It goes into root's store, as only root's containers may load BPF.
+image: deps-image build
+	packaging/build-image $(TWINPATH) twinpath scripts/as-root podman
+
 # The build scripts make errors of clang's warnings.
 lint: deps-lint
 	$(CARGO) fmt --all --check
 	git ls-files -z '*.c' '*.h' | xargs -0 -r clang-format --dry-run -Werror
-	shellcheck .ci/run scripts/*
+	shellcheck .ci/run scripts/* $$(git grep -lE '^#!/bin/(ba)?sh' packaging '*.sh')
 	git ls-files -z '*.py' | xargs -0 -r pyflakes3
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 
@@ -108,5 +113,5 @@ bench-sockets: deps-test
 bench-placement: deps-test
 	$(call test_under,scripts/as-root) --test live -- --ignored --nocapture cost:: | grep '^cost:'
 
-deps-build deps-lint deps-test: deps-%:
+deps-build deps-image deps-lint deps-test: deps-%:
 	@scripts/install-deps $*
