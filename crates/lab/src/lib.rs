@@ -19,6 +19,7 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod disk;
 mod ethtool;
 mod link;
 mod namespace;
@@ -32,6 +33,7 @@ mod time;
 mod veth;
 mod xdp;
 
+pub use disk::SmallDisk;
 pub use ethtool::Offload;
 pub use link::{Link, Mac};
 pub use namespace::Namespace;

@@ -25,6 +25,7 @@ pub mod replay;
 mod routing;
 pub mod status;
 mod steering;
+pub mod store;
 mod survey;
 pub mod upf;
 mod watch;

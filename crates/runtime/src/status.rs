@@ -35,6 +35,9 @@ pub struct Status {
     pub engines: Engines,
     /// In the order of the configuration.
     pub interfaces: Vec<InterfaceStatus>,
+    /// The files of its state that cannot be written, each with the cause.
+    #[serde(default)]
+    pub unsaved: BTreeMap<String, String>,
     /// Over all interfaces.
     #[serde(flatten)]
     pub details: Details,

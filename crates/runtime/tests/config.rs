@@ -23,6 +23,7 @@ cpus = [2, 3]
 max_sessions = 2_000
 on_stop = "detach"
 pin_dir = "/run/bpf"
+state_dir = "/srv/state"
 policy_rules = "ignore"
 
 [[interface]]
@@ -92,6 +93,7 @@ fn assert_is_full(config: &Config) {
         sockets: Sockets::Open,
         max_sessions: 2000,
         pin_dir: "/run/bpf".into(),
+        state_dir: "/srv/state".into(),
         policy_rules: PolicyRules::Ignore,
     };
     assert_eq!(config.dataplane, dataplane);
@@ -414,6 +416,7 @@ fn only_fixed_keys_need_a_restart() {
         ("open", "auto", &["dataplane.sockets"]),
         ("2_000", "3_000", &["dataplane.max_sessions"]),
         ("/run/bpf", "bpf", &["dataplane.pin_dir"]),
+        ("/srv/state", "state", &["dataplane.state_dir"]),
         ("busy-poll", "poll", &["dataplane.wait"]),
         ("[2, 3]", "[2]", &["dataplane.cpus"]),
         ("spin", "poll", &["wait of interface out0"]),

@@ -27,6 +27,9 @@ pub fn status(out: &mut impl Write, status: &Status) -> io::Result<()> {
         up % 60
     )?;
     placement(out, &status.placed)?;
+    for (file, cause) in &status.unsaved {
+        writeln!(out, "warning: cannot write {file}: {cause}")?;
+    }
 
     let mut table = Table::new([
         "interface",

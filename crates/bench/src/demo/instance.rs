@@ -59,6 +59,7 @@ impl Instance {
             .map_err(|e| anyhow!("{e}\nhelp: set TMPDIR to a folder that can be written"))
             .context("cannot make a temporary folder")?;
         let path = folder.path().join(CONFIG_FILE);
+        let config = config.replace("dataplane = {", "dataplane = { state_dir = \"state\",");
         fs::write(&path, format!("name = \"{name}\"\n\n{config}"))
             .with_context(|| format!("cannot write {}", path.display()))?;
 

@@ -108,6 +108,8 @@ pub struct Dataplane {
     pub max_sessions: u32,
     /// A bpffs.
     pub pin_dir: PathBuf,
+    /// Has a folder for each instance's files.
+    pub state_dir: PathBuf,
     /// Who routes on a host with policy rules or VRFs.
     pub policy_rules: PolicyRules,
 }
@@ -121,6 +123,7 @@ impl Default for Dataplane {
             sockets: Sockets::Auto,
             max_sessions: 1_000_000,
             pin_dir: PathBuf::from("/sys/fs/bpf"),
+            state_dir: PathBuf::from("/var/lib/twinpath"),
             policy_rules: PolicyRules::Linux,
         }
     }

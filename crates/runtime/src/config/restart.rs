@@ -18,6 +18,7 @@ impl Config {
                 was.max_sessions != is.max_sessions,
             ),
             ("dataplane.pin_dir", was.pin_dir != is.pin_dir),
+            ("dataplane.state_dir", was.state_dir != is.state_dir),
             ("metrics", self.metrics != new.metrics),
         ];
         let changed = fixed.into_iter().filter(|(_, changed)| *changed);

@@ -97,6 +97,7 @@ fn dataplane(walker: &mut Walker, item: Item) -> Option<Dataplane> {
         "max_sessions",
         "on_stop",
         "pin_dir",
+        "state_dir",
         "policy_rules",
     ];
     let table = walker.table(item, &keys)?;
@@ -108,9 +109,15 @@ fn dataplane(walker: &mut Walker, item: Item) -> Option<Dataplane> {
     let max_sessions = max_sessions.and_then(|item| walker.integer(item, 1..=MAX_SESSIONS));
     walker.choice(table.get("on_stop"), &ON_STOP);
     let pin_dir = table.get("pin_dir").and_then(|item| walker.string(item));
+    let state_dir = table.get("state_dir").and_then(|item| walker.string(item));
     let policy_rules = walker.choice(table.get("policy_rules"), &PolicyRules::CHOICES);
 
     let directory = walker.document.path().parent().unwrap_or(Path::new(""));
+    // `run` may be given a relative path, and a reload must find the same folders.
+    let folder = |path| {
+        let path = directory.join(path);
+        std::path::absolute(&path).unwrap_or(path)
+    };
     let default = Dataplane::default();
     Some(Dataplane {
         placement: placement.unwrap_or(default.placement),
@@ -118,7 +125,8 @@ fn dataplane(walker: &mut Walker, item: Item) -> Option<Dataplane> {
         cpus: cpus.unwrap_or(default.cpus),
         sockets: sockets.unwrap_or(default.sockets),
         max_sessions: max_sessions.unwrap_or(default.max_sessions),
-        pin_dir: pin_dir.map_or(default.pin_dir, |path| directory.join(path)),
+        pin_dir: pin_dir.map_or(default.pin_dir, folder),
+        state_dir: state_dir.map_or(default.state_dir, folder),
         policy_rules: policy_rules.unwrap_or(default.policy_rules),
     })
 }

@@ -105,6 +105,7 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
             instance.backends.tick(&instance.functions);
             instance.tend_nics();
             instance.share_ports();
+            instance.store.retry();
             instance.upf.as_mut().map(Upf::tick).transpose()?;
             routes_stale |= instance.routing.tick(&instance.ports);
         }

@@ -38,6 +38,7 @@ use crate::nat::{EarlyFragments, Sharing};
 use crate::ports::{self, Port};
 use crate::routing::Routing;
 use crate::status::Counts;
+use crate::store::Store;
 use crate::upf::Upf;
 use crate::workers::{Layout, Workers};
 
@@ -62,6 +63,7 @@ struct Instance {
     backends: Backends,
     dataplane: Dataplane,
     layout: Layout,
+    store: Store,
     /// As last loaded, less its functions, with the interfaces in the order of `ports`.
     config: Config,
     path: PathBuf,
@@ -78,6 +80,7 @@ struct Instance {
 impl Instance {
     /// Returns once packets are handled in the placements that `config` asks for.
     fn start(mut config: Config, path: PathBuf) -> Result<Self> {
+        let store = Store::new(&config.dataplane.state_dir, &config.name);
         let mirror = Mirror::new()?;
         let links = ports::resolve(mirror.links(), &config.interfaces)?;
         host::privileges()?.require(&[
@@ -141,6 +144,7 @@ impl Instance {
             functions,
             dataplane,
             layout,
+            store,
             config,
             path,
             started: Instant::now(),

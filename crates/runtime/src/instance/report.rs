@@ -115,6 +115,7 @@ impl Instance {
             placed,
             engines,
             interfaces,
+            unsaved: self.store.faults(),
             details,
         }
     }

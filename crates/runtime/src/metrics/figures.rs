@@ -41,6 +41,7 @@ pub(super) fn add(page: &mut Page, survey: &Survey) {
     for (cpu, seconds) in &survey.workers {
         page.add(&WORKER_CPU, [cpu], Duration::from_secs_f64(*seconds));
     }
+    page.add(&UNSAVED, [], survey.status.unsaved.len() as u64);
     tables(page, details);
     for (name, status) in &details.balancers {
         balancer(page, name, status);

@@ -23,6 +23,8 @@ metrics! {
         "1 if /readyz succeeds.";
     CONTROL_STALL = "control_stall_seconds" []
         "The time since the control thread's last round.";
+    UNSAVED = "unsaved_files" []
+        "Files of the instance's state that cannot be written.";
     OMITTED = "omitted_series" []
         "Series left out, as a metric has too many.";
 

@@ -21,7 +21,7 @@ class Edge(Upf):
     def configure(self, settings):
         text = EXAMPLE.read_text().replace('"ran0"', '"n3"').replace('"wan0"', '"n6"')
         text = text.replace(f'["{PUBLIC}"]', f'["{settings}"]')
-        sizes = "[dataplane]\nmax_sessions = 1000\n"
+        sizes = '[dataplane]\nmax_sessions = 1000\nstate_dir = "state"\n'
         CONFIG.write_text(f'name = "{self.name}"\n{text}{sizes}{static(UE, 1, "192.0.2.2")}')
 
 

@@ -113,7 +113,8 @@ class Upf:
 
     def configure(self, settings):
         chains = (f'[[interface]]\nname = "{name}"\nchain = ["upf"]\n' for name in self.interfaces)
-        CONFIG.write_text(f'name = "{self.name}"\n{"".join(chains)}[upf]\n{settings}')
+        head = f'name = "{self.name}"\n[dataplane]\nstate_dir = "state"\n'
+        CONFIG.write_text(f'{head}{"".join(chains)}[upf]\n{settings}')
 
     def spawn(self):
         with open("log", "w") as log:
