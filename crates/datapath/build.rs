@@ -33,6 +33,7 @@ fn main() {
         bpf(&out, "headroom", "engines/headroom.c"),
         bpf(&out, "sampler", "engines/sampler.c"),
         bpf(&out, "tap", "engines/tap.c"),
+        bpf(&out, "trunk", "engines/trunk.c"),
         bpf(&out, "driver", "bench/driver.c"),
         bpf(&out, "baseline", "bench/baseline.c"),
     ];

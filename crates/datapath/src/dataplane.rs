@@ -7,6 +7,7 @@ use bytemuck::Pod;
 
 use crate::kernel::headroom::Headroom;
 use crate::layout::{self, tp_lane, tp_seed, tp_stage, tp_totals};
+use crate::trunk::Trunks;
 use crate::{Array, ArrayMut, Error, Memory, Result, Table, entry};
 
 /// Fragmented packets whose ports are remembered at once. Beyond that the oldest give way.
@@ -34,6 +35,8 @@ pub struct PortOptions {
     pub socket_frame_max: u32,
     /// Packets come from a capture, with their own time.
     pub replay: bool,
+    /// It is a bond or a VLAN, whose frames come from the trunks beneath it.
+    pub stacked: bool,
 }
 
 /// The packets whose verdict an engine gave.
@@ -76,6 +79,7 @@ pub struct Dataplane {
     pub(crate) lanes: Array,
     pub(crate) fragments: Table,
     pub(crate) headroom: Option<Headroom>,
+    trunks: Option<Trunks>,
 }
 
 /// Makes arrays, and the seeds of their hashes.
@@ -146,6 +150,7 @@ impl Dataplane {
             reinject_mark: allocator.seed().key[0],
             lanes: lanes.share(),
             headroom: None,
+            trunks: None,
             allocator,
             ports,
             cpus,
@@ -159,6 +164,17 @@ impl Dataplane {
             self.headroom = Some(Headroom::new(ifindexes)?);
         }
         Ok(self)
+    }
+
+    /// Makes room for bonds and VLANs, if they are `wanted`.
+    pub fn with_trunks(mut self, wanted: bool) -> Result<Self> {
+        self.trunks = wanted.then(|| Trunks::new(&self)).transpose()?;
+        Ok(self)
+    }
+
+    /// That room.
+    pub fn trunks(&self) -> Option<&Trunks> {
+        self.trunks.as_ref()
     }
 
     /// Allocates `len` elements of zeroes; one if `len` is 0.
@@ -230,6 +246,7 @@ impl Dataplane {
             (last, layout::TP_STAGE_LAST),
             (port.replay, layout::TP_STAGE_REPLAY),
             (port.generic, layout::TP_STAGE_GENERIC),
+            (port.stacked, layout::TP_STAGE_STACKED),
             (port.veth, layout::TP_STAGE_VETH),
             (self.headroom.is_some(), layout::TP_STAGE_HEADROOM),
         ];
@@ -241,7 +258,8 @@ impl Dataplane {
                 .sum(),
             port: port.index.into(),
             ports: self.ports as u32,
-            socket_frame_max: port.socket_frame_max,
+            // A trunk puts the tag back on.
+            socket_frame_max: (port.socket_frame_max).saturating_sub(4 * u32::from(port.stacked)),
             reinject_mark: self.reinject_mark,
         }
     }

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use crate::flow::family;
 use crate::function::EGRESS;
 use crate::layout::{
-    self, egress_hop, egress_limit, egress_port, egress_settings, tp_addr, tp_flow,
+    self, egress_hop, egress_limit, egress_port, egress_settings, tp_addr, tp_exit, tp_flow,
 };
 use crate::{Dataplane, Inserted, Instance, Result, Table, raw_addr, trie};
 
@@ -207,11 +207,17 @@ fn assemble(
         "icmp_limit".into(),
         dataplane.array::<egress_limit>(1)?.share(),
     ));
+    let exits = match dataplane.trunks() {
+        Some(trunks) => trunks.exits.clone(),
+        None => dataplane.array::<tp_exit>(1)?.share(),
+    };
+    arrays.push(("exits".into(), exits));
     Instance::new(
         dataplane,
         &EGRESS,
         &egress_settings {
             offline: offline.into(),
+            stacked: dataplane.trunks().is_some().into(),
         },
         arrays,
     )

@@ -26,6 +26,7 @@ mod table;
 pub mod tap;
 pub mod trial;
 pub mod trie;
+pub mod trunk;
 pub mod user;
 mod working_set;
 

@@ -35,9 +35,13 @@ enum Runner {
         chain: kernel::Chain,
         port: kernel::Port,
         _egress: kernel::Egress,
+        /// If `chain` is a trunk's: those of the interfaces.
+        _stacked: Vec<kernel::Chain>,
     },
     User {
-        chain: user::Chain,
+        chains: Vec<user::Chain>,
+        /// Which of them runs, or a trunk.
+        port: u16,
         lane: Lane,
     },
 }
@@ -79,12 +83,54 @@ impl Offline {
                     chain,
                     port,
                     _egress: egress,
+                    _stacked: Vec::new(),
                 }
             }
             Engine::User => Runner::User {
-                chain: user::Chain::new(dataplane, options, functions, egress)?,
+                chains: vec![user::Chain::new(dataplane, options, functions, egress)?],
+                port: 0,
                 lane: Lane::new(dataplane, 0),
             },
+        }))
+    }
+
+    /// On the first trunk, beneath interfaces that have these `chains`.
+    pub fn on_trunk(
+        dataplane: &Dataplane,
+        engine: Engine,
+        chains: &[Vec<Instance>],
+        egress: &Instance,
+    ) -> Result<Self> {
+        let trunks = dataplane.trunks().expect("a dataplane with trunks");
+        let options = |index| PortOptions {
+            index,
+            replay: true,
+            stacked: true,
+            ..PortOptions::default()
+        };
+        let chains = (0..).zip(chains);
+        if engine == Engine::User {
+            let build =
+                |(at, chain): (_, &Vec<_>)| user::Chain::new(dataplane, options(at), chain, egress);
+            return Ok(Self(Runner::User {
+                chains: chains.map(build).collect::<Result<_>>()?,
+                port: trunks.port(0),
+                lane: Lane::new(dataplane, 0),
+            }));
+        }
+        let port = kernel::Port::new(dataplane)?;
+        let egress = kernel::Egress::with(dataplane, egress, options(0))?;
+        let mut stacked = Vec::new();
+        for (at, functions) in chains {
+            let chain = kernel::Chain::load(dataplane, &port, options(at), functions, &egress)?;
+            trunks.set_chain(at, chain.head())?;
+            stacked.push(chain);
+        }
+        Ok(Self(Runner::Kernel {
+            chain: kernel::Chain::of_trunk(dataplane, options(trunks.port(0)))?,
+            port,
+            _egress: egress,
+            _stacked: stacked,
         }))
     }
 
@@ -123,7 +169,7 @@ impl Offline {
                     verdicts.push(chain.head().run(&mut packet.bytes, 1)?);
                 }
             }
-            Runner::User { chain, lane } => {
+            Runner::User { chains, port, lane } => {
                 // Allocations of the exact size, so that a sanitizer sees an overrun.
                 for packet in packets.iter_mut() {
                     packet.bytes = [&[0; HEADROOM][..], &packet.bytes].concat();
@@ -134,7 +180,7 @@ impl Offline {
                     missing: packet.missing,
                     now_ns: packet.now_ns,
                 });
-                for (outcome, packet) in lane.run(chain, buffers).zip(packets) {
+                for (outcome, packet) in lane.run_on(chains, *port, buffers).zip(packets) {
                     packet.bytes.truncate(outcome.frame.end);
                     packet.bytes.drain(..outcome.frame.start);
                     verdicts.push(outcome.verdict);

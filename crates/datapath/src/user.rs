@@ -1,5 +1,7 @@
 //! The user engine: a chain's native build, run over batches.
 
+mod trunk;
+
 use std::alloc::{Layout, alloc_zeroed, handle_alloc_error};
 use std::ops::Range;
 
@@ -119,6 +121,8 @@ pub struct Lane {
     lanes: Array,
     /// Which of `lanes` is ours.
     place: usize,
+    /// The trunks' tables.
+    ways: Option<Array>,
 }
 
 // SAFETY: between two calls of `run` the only pointer that counts is into `lanes`.
@@ -132,7 +136,10 @@ fn lane_number(dataplane: &Dataplane, worker: usize) -> usize {
 impl Lane {
     /// The lane of the `worker`th worker. Two threads in one lane would lose counts.
     pub fn new(dataplane: &Dataplane, worker: usize) -> Self {
-        Self::at(dataplane.lanes.clone(), lane_number(dataplane, worker))
+        Self {
+            ways: dataplane.trunks().map(|trunks| trunks.ways.clone()),
+            ..Self::at(dataplane.lanes.clone(), lane_number(dataplane, worker))
+        }
     }
 
     /// Likewise, but its packets are left out of the totals, which have counted them before, and
@@ -158,6 +165,7 @@ impl Lane {
             batch,
             lanes,
             place,
+            ways: None,
         }
     }
 
@@ -166,6 +174,17 @@ impl Lane {
     pub fn run<'a, I: IntoIterator<Item = Buffer<'a>>>(
         &mut self,
         chain: &Chain,
+        buffers: I,
+    ) -> Outcomes<'_> {
+        self.run_on(std::slice::from_ref(chain), 0, buffers)
+    }
+
+    /// Likewise for frames from `port`, which is one of the interfaces of `chains` or a trunk.
+    #[inline]
+    pub fn run_on<'a, I: IntoIterator<Item = Buffer<'a>>>(
+        &mut self,
+        chains: &[Chain],
+        port: u16,
         buffers: I,
     ) -> Outcomes<'_> {
         let mut count = 0;
@@ -180,6 +199,21 @@ impl Lane {
             slot.packet.now_ns = buffer.now_ns;
             count += 1;
         }
+        // SAFETY: the first `count` frames point into memory that is ours alone for `'a`, which
+        // outlasts this call.
+        unsafe {
+            match chains.get(usize::from(port)) {
+                Some(chain) => self.run_filled(chain, count),
+                None => self.run_trunk(chains, port, count),
+            }
+        }
+        Outcomes(self.batch.frames[..count as usize].iter())
+    }
+
+    /// # Safety
+    /// The first `count` frames point into memory that is the caller's alone.
+    #[inline]
+    unsafe fn run_filled(&mut self, chain: &Chain, count: u32) {
         self.batch.stage = chain.stage;
         let (batch, stages) = (&mut *self.batch, &chain.native);
         let copies = chain.tap.as_ref().map(|tap| {
@@ -192,9 +226,8 @@ impl Lane {
         let _reading = chain
             .needs_grace
             .then(|| Reading::begin(&self.lanes, self.place));
-        // SAFETY: the first `count` frames point into memory that is ours alone for `'a`, which
-        // outlasts this call, and the C stays between `floor` and `end`. `chain` keeps its
-        // instances alive, and they begin with ingress and end with egress.
+        // SAFETY: the frames are ours, and the C stays between `floor` and `end`. `chain` keeps
+        // its instances alive, and they begin with ingress and end with egress.
         unsafe {
             match &chain.resumes {
                 Some(resumes) => resumes.run(batch, count, stages),
@@ -204,7 +237,6 @@ impl Lane {
         if let Some((tap, copies)) = copies {
             tap.send(copies, &self.batch.frames);
         }
-        Outcomes(self.batch.frames[..count as usize].iter())
     }
 }
 

@@ -6,6 +6,7 @@
 
 #include "dispatch_layout.h"
 #include "metadata.h"
+#include "trunk_layout.h"
 
 /* The verifier makes this a load. */
 TP_HELPER(jiffies64, u64, void);
@@ -17,12 +18,26 @@ TP_MAP(tp_sockets, BPF_MAP_TYPE_XSKMAP, 4);
 TP_ARRAY(tp_queues, struct tp_queue);
 TP_ARRAY(tp_split, struct tp_split);
 
+/* The frame's place in tp_sockets and tp_queues. */
+tp_inline u32 tp_queue_number(struct tp_ctx *ctx)
+{
+	u32 queue = ctx->md->rx_queue_index;
+	const struct tp_lane *lane;
+
+	if (!(tp_stage(ctx)->flags & TP_STAGE_STACKED))
+		return queue;
+	lane = tp_lanes_at(ctx, bpf_get_smp_processor_id());
+	if (!lane || queue >= TP_TRUNK_QUEUES)
+		return -1;
+	return lane->packet.out_port % TP_MAX_TRUNKS * TP_TRUNK_QUEUES + queue;
+}
+
 /* NULL if the frame does not fit a socket. */
 tp_inline struct tp_queue *tp_queue(struct tp_ctx *ctx)
 {
 	if (tp_unlikely(tp_length(ctx) > tp_stage(ctx)->socket_frame_max))
 		return NULL;
-	return tp_queues_at(ctx, ctx->md->rx_queue_index);
+	return tp_queues_at(ctx, tp_queue_number(ctx));
 }
 
 /*
@@ -56,7 +71,7 @@ tp_inline bool tp_keeps_up(struct tp_queue *queue)
 
 tp_inline bool tp_has_socket(struct tp_ctx *ctx)
 {
-	u32 number = ctx->md->rx_queue_index;
+	u32 number = tp_queue_number(ctx);
 
 	return bpf_map_lookup_elem(&tp_sockets, &number);
 }
@@ -64,7 +79,7 @@ tp_inline bool tp_has_socket(struct tp_ctx *ctx)
 /* After true, the program must return XDP_REDIRECT. False if the queue has no socket. */
 tp_inline bool tp_enqueue(struct tp_ctx *ctx, struct tp_queue *queue)
 {
-	if (bpf_redirect_map(&tp_sockets, ctx->md->rx_queue_index, XDP_PASS) != XDP_REDIRECT)
+	if (bpf_redirect_map(&tp_sockets, tp_queue_number(ctx), XDP_PASS) != XDP_REDIRECT)
 		return false;
 	/* Only generic XDP runs one queue on several CPUs. */
 	if (tp_stage(ctx)->flags & TP_STAGE_GENERIC)

@@ -5,6 +5,7 @@
 #include <twinpath/trie.h>
 
 #include "icmp.h"
+#include "trunk.h"
 
 #define TP_IS_EGRESS
 
@@ -20,6 +21,7 @@ enum {
 	FOR_HOST,
 	NO_GATEWAY,
 	SLOW_MERGED,
+	SLOW_STANDBY,
 };
 
 TP_COUNTERS(
@@ -29,7 +31,8 @@ TP_COUNTERS(
 	[SLOW_NO_NEIGHBOUR] = TP_COUNTS("slow_no_neighbour"),
 	[SLOW_FRAGMENT] = TP_COUNTS("slow_to_fragment"),
 	[SLOW_ERROR] = TP_COUNTS("slow_icmp_error"), [FOR_HOST] = TP_DROPS("subscriber_to_host"),
-	[NO_GATEWAY] = TP_DROPS("not_sent_to_gateway"), [SLOW_MERGED] = TP_COUNTS("slow_merged"));
+	[NO_GATEWAY] = TP_DROPS("not_sent_to_gateway"), [SLOW_MERGED] = TP_COUNTS("slow_merged"),
+	[SLOW_STANDBY] = TP_COUNTS("slow_inactive_member"));
 
 struct scratch {
 	struct tp_flow key;
@@ -42,6 +45,7 @@ TP_SETTINGS(struct egress_settings);
 TP_ARRAY(routes, struct tp_trie_slot);
 TP_ARRAY(hops, struct egress_hop);
 TP_ARRAY(ports, struct egress_port);
+TP_ARRAY(exits, struct tp_exit);
 /* From an address as the destination, and an ifindex in place of the ports, to a MAC address. */
 TP_TABLE(neighbours, 1, tp_plain_key);
 
@@ -174,6 +178,45 @@ tp_inline enum tp_verdict send(struct tp_ctx *ctx, const struct egress_hop *hop,
 	return hop->port == ctx->packet->port ? TP_BOUNCE : TP_REDIRECT;
 }
 
+/* NULL unless the port is a bond or a VLAN. */
+tp_inline const struct tp_exit *exit_of(struct tp_ctx *ctx, u32 port)
+{
+	const struct tp_exit *exit = tp_settings(ctx)->stacked ? exits_at(ctx, port) : NULL;
+
+	return exit && exit->stacked ? exit : NULL;
+}
+
+/* A later fragment has its first one's ports, and so its member. */
+tp_inline const struct tp_member *choose_member(const struct tp_exit *exit,
+						const struct tp_flow *flow)
+{
+	u64 hash = (tp_sum_addr(&flow->src) * 0x9e3779b97f4a7c15 ^ tp_sum_addr(&flow->dst)) +
+		   (u32)flow->word;
+	u64 chosen;
+
+	hash *= 0xbf58476d1ce4e5b9;
+	chosen = tp_hash_range((hash ^ hash >> 32) * 0x94d049bb133111eb, tp_load(&exit->members));
+	tp_opaque(chosen);
+	return &exit->member[chosen % TP_MAX_TRUNKS];
+}
+
+/* After send(): has the frame leave by a device beneath the port, with the port's tag. */
+tp_inline enum tp_verdict send_beneath(struct tp_ctx *ctx, u32 tag, struct tp_member member)
+{
+	struct tp_headers *headers = tp_headers(ctx);
+
+	if (tag) {
+		if (!tp_push_tag(ctx, tag))
+			return tp_drop(ctx, TOO_BIG);
+		headers->l3 += sizeof(tag);
+		headers->l4 += sizeof(tag);
+		headers->end += sizeof(tag);
+	}
+	ctx->packet->out_port = member.port;
+	ctx->packet->out_ifindex = member.ifindex;
+	return TP_REDIRECT;
+}
+
 tp_inline bool is_addressed_to(struct tp_ctx *ctx, const struct egress_port *port)
 {
 	const struct tp_mac *dst = tp_data(ctx, 0, sizeof(*dst));
@@ -187,6 +230,9 @@ tp_inline enum tp_verdict route(struct tp_ctx *ctx, const struct tp_addr *toward
 	const struct egress_port *in = ports_at(ctx, ctx->packet->port), *out;
 	const struct tp_headers *headers = tp_headers(ctx);
 	const struct egress_hop *hop;
+	const struct tp_exit *exit;
+	struct tp_member member = {};
+	enum tp_verdict verdict;
 	const union ip *ip;
 	bool ipv4;
 	u32 found;
@@ -200,6 +246,9 @@ tp_inline enum tp_verdict route(struct tp_ctx *ctx, const struct tp_addr *toward
 			return tp_drop(ctx, FOR_HOST);
 		return to_linux(ctx, found == EGRESS_LOCAL ? TP_MAX_COUNTERS : SLOW_NO_ROUTE);
 	}
+	/* The bond will drop it, unless it has just failed over to that member. */
+	if (exit_of(ctx, ctx->packet->port) && ctx->packet->out_port & TP_WAY_STANDBY)
+		return to_linux(ctx, SLOW_STANDBY);
 	hop = choose_hop(ctx, &headers->flow, found - EGRESS_FIRST_HOP);
 	tp_barrier();
 	ip = tp_data(ctx, headers->l3, sizeof(*ip));
@@ -220,10 +269,17 @@ tp_inline enum tp_verdict route(struct tp_ctx *ctx, const struct tp_addr *toward
 	out = ports_at(ctx, hop->port);
 	if (!out || !tp_can_send(ctx, in->generic, out->takes_xdp_frames))
 		return to_linux(ctx, SLOW_NO_PORT);
+	exit = exit_of(ctx, hop->port);
+	if (exit) {
+		member = *choose_member(exit, &headers->flow);
+		if (!member.ifindex || !tp_can_send(ctx, in->generic, member.takes_xdp_frames))
+			return to_linux(ctx, SLOW_NO_PORT);
+	}
 	if (!find_neighbour(ctx, hop, towards))
 		return to_linux(ctx, SLOW_NO_NEIGHBOUR);
 	tp_barrier();
-	return send(ctx, hop, out);
+	verdict = send(ctx, hop, out);
+	return exit && verdict != TP_NEXT ? send_beneath(ctx, exit->tag, member) : verdict;
 }
 
 /* Linux would route it by its destination, and so into another network. */

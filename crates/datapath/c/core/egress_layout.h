@@ -16,6 +16,7 @@
 
 struct egress_settings {
 	u64 offline; /* there are no interfaces: a packet for the routes counts as sent */
+	u64 stacked; /* some interface is a bond or a VLAN */
 };
 
 /* A route with several next hops has a row of these, in proportion to their weights. */

@@ -2,6 +2,7 @@
 /* The user engine's way through a chain: what engines/xdp.c does with tail calls. */
 #include "../core/account.h"
 #include "../core/tap_layout.h"
+#include "../core/trunk.h"
 #include "entry.h"
 
 void tp_run_chain(struct tp_batch *batch, u32 first, u32 count, const struct tp_instance *stages,
@@ -37,6 +38,31 @@ void tp_run_chain(struct tp_batch *batch, u32 first, u32 count, const struct tp_
 	totals->passed += sum.passed;
 	totals->forwarded += sum.forwarded;
 	totals->delivered += sum.delivered;
+}
+
+void tp_enter_trunk(struct tp_batch *batch, u32 count, const struct tp_trunk *trunk, u32 number,
+		    struct tp_arrival *arrivals)
+{
+	for (u32 i = 0; i < count; i++)
+		__builtin_prefetch(batch->frames[i].start, 1);
+	for (u32 i = 0; i < count; i++) {
+		struct tp_frame *frame = &batch->frames[i];
+		struct tp_ctx ctx = { .frame = frame,
+				      .lane = batch->lane,
+				      .packet = &frame->packet };
+
+		frame->verdict = tp_trunk_enter(&ctx, trunk, number, &arrivals[i]);
+	}
+}
+
+void tp_leave_trunk(struct tp_batch *batch, u32 count, const struct tp_arrival *arrivals, u32 port)
+{
+	for (u32 i = 0; i < count; i++) {
+		struct tp_frame *frame = &batch->frames[i];
+		struct tp_ctx ctx = { .frame = frame, .packet = &frame->packet };
+
+		frame->verdict = tp_trunk_leave(&ctx, &arrivals[i], port, frame->verdict);
+	}
 }
 
 u32 tp_fate_of(const struct tp_frame *frame)

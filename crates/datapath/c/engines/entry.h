@@ -5,6 +5,8 @@
 #include <twinpath/platform/batch.h>
 #include <twinpath/table_layout.h>
 
+#include "../core/trunk_layout.h"
+
 extern const struct tp_function tp_function_ingress, tp_function_egress, tp_function_nothing,
 	tp_function_firewall, tp_function_balancer, tp_function_router, tp_function_macswap,
 	tp_function_nat, tp_function_limiter, tp_function_upf;
@@ -15,6 +17,10 @@ extern const struct tp_function tp_function_ingress, tp_function_egress, tp_func
  */
 void tp_run_chain(struct tp_batch *batch, u32 first, u32 count, const struct tp_instance *stages,
 		  u32 stage_count);
+/* Before and after it, on the first `count` frames of a trunk: see core/trunk.h. */
+void tp_enter_trunk(struct tp_batch *batch, u32 count, const struct tp_trunk *trunk, u32 number,
+		    struct tp_arrival *arrivals);
+void tp_leave_trunk(struct tp_batch *batch, u32 count, const struct tp_arrival *arrivals, u32 port);
 /* Of a frame that has been through it: an enum tp_fate. */
 u32 tp_fate_of(const struct tp_frame *frame);
 

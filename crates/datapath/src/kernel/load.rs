@@ -8,7 +8,7 @@ use super::{back_edges, splice};
 use libbpf_rs::{AsRawLibbpf, ObjectBuilder, PrintLevel, libbpf_sys as bpf};
 
 use crate::error::check;
-use crate::layout::tp_stage;
+use crate::layout::{TP_STAGE_STACKED, tp_stage};
 use crate::{Dataplane, Error, Instance, Result, Verdict, outside};
 
 /// How much of the verifier's log an error shows.
@@ -183,6 +183,11 @@ pub(super) fn stage_of(
             .iter()
             .map(|map| ("tp_headroom", map.as_fd())),
     );
+    if let Some(trunks) = (dataplane.trunks()).filter(|_| stage.flags & TP_STAGE_STACKED != 0) {
+        // They come before the port's own, and so are found first.
+        maps.push(("tp_queues", trunks.queues.fd()));
+        maps.push(("tp_sockets", trunks.sockets.as_fd()));
+    }
     maps.extend(more_maps);
     maps.push(("tp_outside_counters", instance.arrays[0].1.fd()));
     let outside_stage = outside::stage_words(stage);

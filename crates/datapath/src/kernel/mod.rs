@@ -152,7 +152,8 @@ impl Chain {
             ];
             let maps = [&jumps_to[..], &port.maps()].concat();
             let mut stage = dataplane.stage(options, programs.is_empty());
-            if has_metadata() {
+            // A trunk moves the head of the frame after the chain has left it.
+            if has_metadata() && !options.stacked {
                 stage.flags |= crate::layout::TP_STAGE_METADATA;
             }
             let entry = if position == 0 { "tp_head" } else { "tp_link" };
@@ -164,6 +165,16 @@ impl Chain {
             jumps.push(next);
         }
         Ok(Self { programs, jumps })
+    }
+
+    /// The program of the trunk that is the port `options.index`. It leads to the chains that
+    /// [`Trunks::set_chain`](crate::trunk::Trunks::set_chain) names.
+    pub fn of_trunk(dataplane: &Dataplane, options: PortOptions) -> Result<Self> {
+        let trunks = dataplane.trunks().expect("a dataplane with trunks");
+        Ok(Self {
+            programs: vec![trunks.program(dataplane, options)?],
+            jumps: Vec::new(),
+        })
     }
 
     /// Gives it a new head, which copies the packets that the chain decides to `tap`.

@@ -67,6 +67,8 @@ pub struct Port {
     queues: Array,
     split: Array,
     sockets: OwnedFd,
+    /// Its first place in `queues` and `sockets`, which trunks share.
+    first_queue: u32,
     hot: Jump,
 }
 
@@ -85,7 +87,21 @@ impl Port {
             queues: dataplane.array::<tp_queue>(MAX_QUEUES as usize)?.share(),
             split: dataplane.array::<tp_split>(1)?.share(),
             sockets: create_map(c"tp_sockets", &shape, || "create a socket map".into())?,
+            first_queue: 0,
             hot: Jump::new()?,
+        })
+    }
+
+    /// Of the `number`th trunk, which has sockets and no dispatch of its own.
+    pub fn of_trunk(dataplane: &Dataplane, number: u16) -> Result<Self> {
+        const { assert!(MAX_QUEUES == layout::TP_TRUNK_QUEUES) };
+        let trunks = dataplane.trunks().expect("a dataplane with trunks");
+        let sockets = trunks.sockets.try_clone();
+        Ok(Self {
+            queues: trunks.queues.clone(),
+            sockets: sockets.map_err(|_| crate::Error::last("share a socket map"))?,
+            first_queue: u32::from(number) * MAX_QUEUES,
+            ..Self::new(dataplane)?
         })
     }
 
@@ -173,7 +189,7 @@ impl Port {
 
     /// Gives a queue a socket, until that is closed. It must be bound, and have frames to fill.
     pub fn set_socket(&self, queue: u32, socket: BorrowedFd<'_>) -> Result<Progress> {
-        let what = "give a queue its socket";
+        let (what, queue) = ("give a queue its socket", self.first_queue + queue);
         set_fd(self.sockets.as_fd(), queue, socket, what)?;
         let mut progress = Progress {
             queues: self.queues.clone(),
@@ -184,14 +200,18 @@ impl Port {
         Ok(progress)
     }
 
+    fn queue(&self, queue: u32) -> tp_queue {
+        self.queues.read((self.first_queue + queue) as usize)
+    }
+
     /// The packets that XDP has sent to a queue's socket.
     pub fn offered(&self, queue: u32) -> u64 {
-        self.queues.read::<tp_queue>(queue as usize).offered
+        self.queue(queue).offered
     }
 
     /// What the watchdog has done with a queue.
     pub fn takeovers(&self, queue: u32) -> Takeovers {
-        let queue: tp_queue = self.queues.read(queue as usize);
+        let queue = self.queue(queue);
         Takeovers {
             // XDP clears its flag only with the next packet.
             holds: queue.taken_over != 0 && queue.offered > queue.taken,

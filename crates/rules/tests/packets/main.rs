@@ -13,4 +13,5 @@ mod network;
 mod parser;
 mod sessions;
 mod stress;
+mod trunk;
 mod twin;

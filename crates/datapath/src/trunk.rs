@@ -1,0 +1,180 @@
+//! The tables by which frames cross the devices beneath bonds and VLANs. See `core/trunk.h`.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use bytemuck::Zeroable;
+use libbpf_rs::libbpf_sys as bpf;
+
+use crate::kernel::Program;
+use crate::kernel::syscall::{MapShape, create_map, set_fd};
+use crate::layout::{self, tp_exit, tp_member, tp_queue, tp_trunk};
+use crate::{Array, Dataplane, PortOptions, Result};
+
+/// The most devices beneath the bonds and VLANs of one instance.
+pub const MAX_TRUNKS: usize = layout::TP_MAX_TRUNKS as usize;
+
+/// A VLAN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tag {
+    /// Below 4096.
+    pub id: u16,
+    /// It is 802.1ad, and not 802.1Q.
+    pub service: bool,
+}
+
+impl Tag {
+    /// As on the wire.
+    pub fn bytes(self) -> [u8; 4] {
+        let kind = match self.service {
+            true => 0x88a8,
+            false => 0x8100,
+        };
+        (kind << 16 | u32::from(self.id)).to_be_bytes()
+    }
+}
+
+/// An interface whose frames arrive at a trunk.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    /// Its number.
+    pub interface: u16,
+    /// Without one, it has all frames that are no other interface's.
+    pub tag: Option<Tag>,
+    /// They meet its chain, but only Linux may forward them.
+    pub standby: bool,
+}
+
+/// A trunk that an interface sends by.
+#[derive(Clone, Copy, Debug)]
+pub struct Member {
+    /// Its number among the trunks.
+    pub trunk: u16,
+    /// Linux's number for it.
+    pub ifindex: u32,
+    /// Native XDP can send through it.
+    pub takes_xdp_frames: bool,
+}
+
+/// What all trunks and stacked interfaces of a dataplane share.
+pub struct Trunks {
+    /// The port that the first trunk is.
+    first_port: u16,
+    pub(crate) ways: Array,
+    pub(crate) exits: Array,
+    pub(crate) queues: Array,
+    pub(crate) sockets: OwnedFd,
+    chains: OwnedFd,
+}
+
+impl Trunks {
+    pub(crate) fn new(dataplane: &Dataplane) -> Result<Self> {
+        let map = |name, kind, entries| {
+            let shape = MapShape {
+                kind,
+                entries,
+                ..MapShape::default()
+            };
+            create_map(name, &shape, || "create a map for bonds and VLANs".into())
+        };
+        let queues = layout::TP_MAX_TRUNKS * layout::TP_TRUNK_QUEUES;
+        let interfaces = dataplane.port_count();
+        Ok(Self {
+            first_port: interfaces as u16,
+            ways: dataplane.array::<tp_trunk>(MAX_TRUNKS)?.share(),
+            exits: dataplane.array::<tp_exit>(interfaces)?.share(),
+            queues: dataplane.array::<tp_queue>(queues as usize)?.share(),
+            sockets: map(c"tp_sockets", bpf::BPF_MAP_TYPE_XSKMAP, queues)?,
+            chains: map(
+                c"tp_chains",
+                bpf::BPF_MAP_TYPE_PROG_ARRAY,
+                interfaces as u32,
+            )?,
+        })
+    }
+
+    /// The number among all ports of the `trunk`th trunk.
+    pub fn port(&self, trunk: u16) -> u16 {
+        self.first_port + trunk
+    }
+
+    /// Says whose frames arrive at a trunk. All others go to Linux.
+    pub fn set_arrivals(&self, trunk: u16, arrivals: &[Arrival]) {
+        let way = |it: &Arrival| {
+            let flags = [
+                (it.tag.is_some(), layout::TP_WAY_POP),
+                (it.standby, layout::TP_WAY_STANDBY),
+            ];
+            let flags = flags.iter().filter(|(on, _)| *on).map(|(_, flag)| flag);
+            (it.interface + 1) | flags.sum::<u32>() as u16
+        };
+        let mut ways = tp_trunk::zeroed();
+        ways.untagged = arrivals.iter().find(|it| it.tag.is_none()).map_or(0, way);
+        ways.tagged.as_flattened_mut().fill(ways.untagged);
+        for arrival in arrivals {
+            if let Some(Tag { id, service }) = arrival.tag {
+                ways.tagged[usize::from(service)][usize::from(id)] = way(arrival);
+                ways.guard = arrival.interface + 1;
+            }
+        }
+        self.ways.write(trunk.into(), &ways);
+    }
+
+    /// Says how frames leave a stacked interface. With no `members`, Linux sends them.
+    pub fn set_exit(&self, interface: u16, tag: Option<Tag>, members: &[Member]) {
+        let mut exit = tp_exit {
+            tag: tag.map_or(0, |tag| u32::from_ne_bytes(tag.bytes())),
+            members: members.len() as u16,
+            stacked: 1,
+            ..tp_exit::zeroed()
+        };
+        for (slot, member) in exit.member.iter_mut().zip(members.iter().cycle()) {
+            *slot = tp_member {
+                ifindex: member.ifindex,
+                port: self.port(member.trunk),
+                takes_xdp_frames: member.takes_xdp_frames.into(),
+            };
+        }
+        self.exits.write(interface.into(), &exit);
+    }
+
+    /// The interface that has sent `frame` out of the trunk that is `port`.
+    pub fn sender(&self, port: u16, frame: &[u8]) -> Option<u16> {
+        let exits = (0..self.first_port).map(|at| (at, self.exits.read::<tp_exit>(at.into())));
+        let by_port =
+            exits.filter(|(_, it)| it.members > 0 && it.member.iter().any(|m| m.port == port));
+        let fits = |tag: u32| tag == 0 || frame.get(12..16) == Some(&tag.to_ne_bytes()[..]);
+        let fitting = by_port.filter(|(_, exit)| fits(exit.tag));
+        fitting.max_by_key(|(_, exit)| exit.tag).map(|(at, _)| at)
+    }
+
+    /// Has the trunks run `head` on an interface's frames, from the next one on.
+    pub fn set_chain(&self, interface: u16, head: &Program) -> Result<()> {
+        let what = "give a bond or a VLAN its chain";
+        set_fd(self.chains.as_fd(), interface.into(), head.as_fd(), what)
+    }
+
+    /// The map of those programs, which Linux empties when nobody holds it.
+    pub fn chains(&self) -> BorrowedFd<'_> {
+        self.chains.as_fd()
+    }
+
+    /// Loads the program for the trunk that is the port `options.index`.
+    pub(crate) fn program(&self, dataplane: &Dataplane, options: PortOptions) -> Result<Program> {
+        let object = include_bytes!(concat!(env!("OUT_DIR"), "/trunk.bpf.o"));
+        let mut stage = dataplane.stage(
+            PortOptions {
+                index: 0,
+                ..options
+            },
+            false,
+        );
+        stage.port = options.index.into();
+        let constants = [(".rodata.stage", bytemuck::bytes_of(&stage))];
+        let maps = [
+            ("tp_chains", self.chains.as_fd()),
+            ("tp_trunks", self.ways.fd()),
+            ("tp_lanes", dataplane.lanes.fd()),
+        ];
+        Program::load("trunk", object, "tp_trunk", &constants, &maps)
+    }
+}
