@@ -36,6 +36,9 @@ pub enum Command {
     Run {
         #[command(flatten)]
         file: File,
+        /// Reload whenever the file changes, or one that it includes
+        #[arg(long)]
+        watch: bool,
     },
     /// Validate a configuration; needs no privileges and no interfaces
     Check {

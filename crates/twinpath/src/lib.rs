@@ -112,10 +112,11 @@ fn execute(command: Command) -> Result<()> {
             None => twinpath_bench::demo::edge(seconds)?,
             Some(OtherDemo::Upf) => twinpath_bench::demo::upf()?,
         },
-        Command::Run { file } => {
-            let config = load(&file.config)?;
+        Command::Run { file, watch } => {
+            let (config, watcher) = config::Watcher::of(watch, || load(&file.config));
+            let config = config?;
             log::start();
-            twinpath_runtime::run(config, &file.config)?;
+            twinpath_runtime::run(config, &file.config, watcher)?;
         }
         Command::Capture(args) => capture::run(args)?,
         Command::Doctor(args) => doctor::run(out, &args)?,

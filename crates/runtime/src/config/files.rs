@@ -10,9 +10,12 @@ use twinpath_rules::diagnostic::{Diagnostic, Document};
 use twinpath_rules::load::{Files, Opened};
 use twinpath_rules::text;
 
+use super::inputs;
+
 const MAX_CONFIG_BYTES: u64 = 64 << 20;
 
 pub(super) fn read_document(path: &Path) -> Result<Document, Diagnostic> {
+    inputs::note(path);
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_CONFIG_BYTES + 1).read_to_end(&mut bytes))
@@ -56,6 +59,7 @@ pub(super) struct Disk;
 
 impl Files for Disk {
     fn open(&self, path: &Path) -> io::Result<Opened> {
+        inputs::note(path);
         // Neither a pipe without a writer nor a terminal may hang a reload.
         let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
         let file = File::options().read(true).custom_flags(flags).open(path)?;

@@ -10,6 +10,7 @@ mod established;
 mod files;
 mod functions;
 mod health;
+mod inputs;
 mod metrics;
 mod modes;
 mod nat;
@@ -20,6 +21,7 @@ pub mod rust;
 mod settings;
 mod upf;
 mod walk;
+mod watcher;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -39,6 +41,7 @@ pub(crate) use self::openings::{Openings, Packets};
 pub use self::settings::check_name;
 pub use self::upf::{Network, SessionRange, Upf};
 use self::walk::Walker;
+pub use self::watcher::Watcher;
 
 /// What chains call the user plane function.
 pub const UPF: &str = "upf";
@@ -63,6 +66,7 @@ pub fn load(path: impl AsRef<Path>) -> Result<Loaded, Errors> {
     let mut walker = Walker::new(&document, &mut report);
     let config = settings::config(&mut walker, &root);
     established::check(&mut walker, &config);
+    inputs::check_unchanged()?;
     let warnings = report.finish()?;
     Ok(Loaded { config, warnings })
 }

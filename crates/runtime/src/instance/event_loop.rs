@@ -14,7 +14,7 @@ use tracing::{error, info, warn};
 use twinpath_rules::diagnostic::quote;
 
 use super::Instance;
-use crate::config::{Config, Placement};
+use crate::config::{Config, Placement, Watcher};
 use crate::control::{Claim, Reply, Request, Server};
 use crate::metrics::Monitor;
 use crate::upf::Upf;
@@ -24,8 +24,9 @@ const TICK: Duration = Duration::from_secs(1);
 const PULSE: Duration = Duration::from_millis(100);
 
 /// Runs the instance that `config`, loaded from `path`, describes, until SIGTERM or SIGINT.
-/// SIGHUP reloads it. Call it before starting any thread, as it blocks those signals.
-pub fn run(config: Config, path: &Path) -> Result<()> {
+/// SIGHUP reloads it, and so does `watcher`. Call it before starting any thread, as it blocks those
+/// signals.
+pub fn run(config: Config, path: &Path, mut watcher: Option<Watcher>) -> Result<()> {
     let signals: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]
         .into_iter()
         .collect();
@@ -35,6 +36,7 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 
+    watcher.iter_mut().for_each(Watcher::start);
     let claim = Claim::take(&config.name)?;
     let monitor = config.metrics.map(|it| Monitor::start(&config.name, it));
     let monitor = monitor.transpose()?;
@@ -77,6 +79,9 @@ pub fn run(config: Config, path: &Path) -> Result<()> {
             Some(libc::SIGHUP) => drop(instance.answer(Request::Reload)),
             Some(_) => break,
             None => {}
+        }
+        if let Some(watcher) = &mut watcher {
+            watcher.tend(|| drop(instance.answer(Request::Reload)));
         }
         instance.backends.follow(&instance.functions);
         if host_changed {

@@ -40,6 +40,8 @@ mod placement;
 mod reload;
 mod router;
 mod rust;
+mod scaling;
 mod topologies;
 mod watch;
 mod watchdog;
+mod watched_files;
