@@ -1,6 +1,7 @@
 //! Per-interface sysctls.
 
-use std::{fs, io};
+use std::path::PathBuf;
+use std::{env, fs, io};
 
 use anyhow::{Context, Result};
 
@@ -60,5 +61,12 @@ pub(super) fn read(key: &str) -> io::Result<i32> {
 }
 
 pub(super) fn write(key: &str, value: i32) -> io::Result<()> {
-    fs::write(format!("/proc/sys/{key}"), value.to_string())
+    fs::write(writable(key), value.to_string())
+}
+
+/// Where to write `key`. A container's /proc/sys is read-only, and its runtime mounts nothing
+/// over it, so a writable one must be elsewhere.
+pub fn writable(key: &str) -> PathBuf {
+    let folder = env::var_os("TWINPATH_SYSCTL_DIR").filter(|folder| !folder.is_empty());
+    PathBuf::from(folder.unwrap_or("/proc/sys".into())).join(key)
 }

@@ -62,7 +62,7 @@ pub(super) fn reserved() -> Result<Vec<RangeInclusive<u16>>> {
 }
 
 pub(super) fn set_reserved(ports: &Ports) -> io::Result<()> {
-    fs::write(format!("/proc/sys/{RESERVED}"), list(ports) + "\n")
+    fs::write(crate::host::sysctl::writable(RESERVED), list(ports) + "\n")
 }
 
 /// The ports of UDP sockets and TCP listeners, and with `connections` of all TCP sockets, of which
