@@ -160,10 +160,16 @@ impl Dataplane {
     /// Has the kernel engine see to it that frames leave these interfaces with room before them,
     /// which virtio-net needs and a queue with a zero-copy socket does not give.
     pub fn with_headroom_on(mut self, ifindexes: &[u32]) -> Result<Self> {
+        self.set_headroom_on(ifindexes)?;
+        Ok(self)
+    }
+
+    /// Likewise, for the programs that are loaded from now on.
+    pub fn set_headroom_on(&mut self, ifindexes: &[u32]) -> Result<()> {
         if !ifindexes.is_empty() {
             self.headroom = Some(Headroom::new(ifindexes)?);
         }
-        Ok(self)
+        Ok(())
     }
 
     /// Makes room for bonds and VLANs, if they are `wanted`.

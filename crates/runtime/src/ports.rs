@@ -1,13 +1,16 @@
 //! An interface with twinpath's program on it.
 
+mod device;
+
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use tracing::{info, warn};
-use twinpath_datapath::kernel::{self, Dispatch, XdpFeatures, XdpLink, XdpMode};
+use twinpath_datapath::kernel::{self, Dispatch, XdpFeatures, XdpLink};
 use twinpath_datapath::{Dataplane, Instance, PortOptions};
 
+use self::device::Seen;
+pub(crate) use self::device::{Attached, News};
 use crate::classes::Classes;
 use crate::config::{self, Placement};
 use crate::host::{Link, LinkKind, Links};
@@ -48,11 +51,13 @@ pub(crate) fn needing_headroom(links: &[Link]) -> Vec<u32> {
 
 /// Detaches when it is dropped.
 pub(crate) struct Port {
-    /// `None` once the interface has gone.
+    /// `None` while it has no device.
     link: Option<XdpLink>,
     chain: kernel::Chain,
+    seen: Seen,
     pub maps: kernel::Port,
     pub name: String,
+    /// Zero while it has no device.
     pub ifindex: u32,
     pub queues: u32,
     pub options: PortOptions,
@@ -76,47 +81,31 @@ pub(crate) struct Port {
 }
 
 impl Port {
-    /// Attaches `functions` in the kernel placement: natively if the driver can, else generically.
+    /// Attaches `functions` in the kernel placement.
     pub fn attach(
         dataplane: &Dataplane,
         egress: &kernel::Egress,
         link: &Link,
-        mut options: PortOptions,
+        options: PortOptions,
         functions: &[Instance],
     ) -> Result<Self> {
-        let name = &link.name;
-        options.veth = link.kind == LinkKind::Veth;
         let maps = kernel::Port::new(dataplane)?;
-        let mut chain = kernel::Chain::load(dataplane, &maps, options, functions, egress)?;
-        let mut attached = XdpLink::attach(chain.head(), link.ifindex, XdpMode::Native);
-        if attached
-            .as_ref()
-            .is_err_and(|error| error.errno() == Some(libc::EOPNOTSUPP))
-        {
-            options.generic = true;
-            chain = kernel::Chain::load(dataplane, &maps, options, functions, egress)?;
-            attached = XdpLink::attach(chain.head(), link.ifindex, XdpMode::Generic);
-        }
-        let attached = attached.map_err(|error| explain(link, &error))?;
-        if options.generic {
-            warn!(
-                "{name}: its driver takes no native XDP program, so it runs generic XDP, which is slower"
-            );
-        }
-        let zero_copy = match options.generic || options.veth {
-            true => Some(false),
-            false => XdpFeatures::of(link.ifindex)
-                .filter(|can| !can.zero_copy)
-                .map(|_| false),
+        maps.set_mtu(link.mtu);
+        let load = |options| {
+            Ok(kernel::Chain::load(
+                dataplane, &maps, options, functions, egress,
+            )?)
         };
+        let attached = Attached::new(link, options, load)?;
         Ok(Self {
-            link: Some(attached),
-            chain,
+            link: Some(attached.link),
+            chain: attached.chain,
+            seen: Seen::of(link),
             maps,
-            name: name.clone(),
+            name: link.name.clone(),
             ifindex: link.ifindex,
             queues: link.rx_queues,
-            options,
+            options: attached.options,
             placement: Placement::Kernel,
             active: Placement::Kernel,
             moves: 0,
@@ -125,7 +114,7 @@ impl Port {
             classes: Classes::default(),
             mix: Mix::new(),
             watch: Watch::default(),
-            zero_copy,
+            zero_copy: attached.zero_copy,
             no_such_tx_queue: Arc::default(),
         })
     }
@@ -138,25 +127,6 @@ impl Port {
         }
         std::mem::swap(&mut self.chain, chain);
         Ok(())
-    }
-
-    /// Takes in that the interface has another MTU or name, was deleted, or has left the namespace.
-    pub fn follow(&mut self, links: &Links) {
-        let (name, link) = (&self.name, links.get(self.ifindex));
-        self.maps.set_mtu(link.map_or(0, |link| link.mtu));
-        match link {
-            _ if self.is_gone() => {}
-            Some(link) if link.name == *name => {}
-            Some(link) => {
-                info!("{name} is now called {}", link.name);
-                self.name.clone_from(&link.name);
-            }
-            None => {
-                warn!("{name} has gone; if it comes back, restart the instance to use it again");
-                // The program would go along to another namespace, where its routes are wrong.
-                self.link = None;
-            }
-        }
     }
 
     pub fn is_gone(&self) -> bool {

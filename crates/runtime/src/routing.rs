@@ -1,5 +1,7 @@
 //! Keeps the egress stage's tables equal to Linux's routes and neighbours.
 
+mod gateways;
+
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -8,6 +10,7 @@ use tracing::{debug, info, warn};
 use twinpath_datapath::egress::{self, Hop, Neighbours};
 use twinpath_datapath::{Dataplane, Instance, kernel};
 
+use self::gateways::Gateways;
 use crate::config::PolicyRules;
 use crate::host::{Family, Links, Mac, Mirror, NeighbourKey, NextHop, Route, Target};
 use crate::ports::Port;
@@ -22,6 +25,9 @@ pub(crate) struct Routing {
     reported: (Vec<String>, PolicyRules),
     /// What `instance` was told of each port.
     takes_xdp_frames: Vec<bool>,
+    /// By port: the log has said that XDP may be unable to send through it.
+    veth_warned: Vec<bool>,
+    gateways: Gateways,
     pub instance: Instance,
     pub kernel: kernel::Egress,
 }
@@ -40,6 +46,8 @@ impl Routing {
             kernel: kernel::Egress::new(dataplane, &instance)?,
             reported: (Vec::new(), policy_rules),
             takes_xdp_frames: Vec::new(),
+            veth_warned: Vec::new(),
+            gateways: Gateways::default(),
             mirror,
             neighbours,
             ifindexes,
@@ -76,6 +84,9 @@ impl Routing {
         let changes = self.mirror.update()?;
         for (key, mac) in changes.neighbours {
             self.set_neighbour(key, mac);
+            if let Some(mac) = mac {
+                self.gateways.hear(&self.mirror, key, mac);
+            }
         }
         Ok(changes.routing)
     }
@@ -109,6 +120,8 @@ impl Routing {
         gateways: &[IpAddr],
     ) -> Result<()> {
         self.report_policy();
+        self.follow_ports(ports);
+        self.gateways.follow_routes(&self.mirror);
         let described: Vec<_> = ports.iter().map(|port| self.describe(port)).collect();
         let by_linux = self.policy_rules == PolicyRules::Linux && !self.mirror.policy().is_empty();
         let essential = by_linux.then(|| essential(self.mirror.routes(), gateways));
@@ -119,14 +132,31 @@ impl Routing {
         self.kernel.replace(dataplane, &instance)?;
         self.instance = instance;
 
-        for (at, (port, now)) in ports.iter().zip(&described).enumerate() {
-            let before = self.takes_xdp_frames.get(at).copied();
-            if let Some(link) = self.links().get(port.ifindex) {
-                report_veth(port, link.carrier, before, now.takes_xdp_frames);
+        self.veth_warned.resize(ports.len(), false);
+        for (port, warned) in ports.iter().zip(&mut self.veth_warned) {
+            let link = self.mirror.links().get(port.ifindex);
+            if port.options.veth && !port.options.generic && link.is_some_and(|it| it.carrier) {
+                report_veth(port, warned);
             }
         }
         self.takes_xdp_frames = described.iter().map(|port| port.takes_xdp_frames).collect();
         Ok(())
+    }
+
+    /// Brings in the neighbours of devices that have become ports, and forgets those of the others.
+    fn follow_ports(&mut self, ports: &[Port]) {
+        let now = ports.iter().map(|port| port.ifindex).collect();
+        let before = std::mem::replace(&mut self.ifindexes, now);
+        if before == self.ifindexes {
+            return;
+        }
+        for (&(ifindex, address), neighbour) in self.mirror.neighbours() {
+            if !before.contains(&ifindex) {
+                self.set_neighbour((ifindex, address), Some(neighbour.mac));
+            } else if !self.ifindexes.contains(&ifindex) {
+                self.neighbours.set(ifindex, address, None);
+            }
+        }
     }
 
     fn describe(&self, port: &Port) -> egress::Port {
@@ -202,19 +232,17 @@ fn essential(routes: &[Route], gateways: &[IpAddr]) -> Vec<Route> {
 }
 
 /// A veth silently drops what XDP sends through it, unless its peer is ready for that.
-fn report_veth(port: &Port, carrier: bool, before: Option<bool>, now: bool) {
-    let name = &port.name;
+fn report_veth(port: &Port, warned: &mut bool) {
+    let (name, takes) = (&port.name, port.takes_xdp_frames());
     let cure = "run `ethtool -K PEER gro on` on its peer";
-    if !port.options.veth || port.options.generic || before == Some(now) {
-    } else if !now && carrier {
-        warn!(
+    match (takes, std::mem::replace(warned, takes != Some(true))) {
+        (Some(true), true) => info!("{name}: XDP can send through this veth now"),
+        (Some(false), false) => warn!(
             "{name}: XDP cannot send through this veth, so the kernel engine leaves that to Linux; {cure}"
-        );
-    } else if now && before.is_some() {
-        info!("{name}: XDP can send through this veth now");
-    } else if port.takes_xdp_frames().is_none() {
-        warn!(
+        ),
+        (None, false) => warn!(
             "{name}: what XDP sends through a veth is lost unless the peer has GRO on, and this kernel does not tell; {cure}"
-        );
+        ),
+        _ => {}
     }
 }

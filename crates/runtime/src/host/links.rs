@@ -1,12 +1,13 @@
 //! Network interfaces and their addresses.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::iter::successors;
 use std::net::IpAddr;
 
 use anyhow::{Result, bail};
 use ipnet::IpNet;
+use netlink_packet_route::AddressFamily;
 use netlink_packet_route::address::{AddressHeader, AddressHeaderFlags};
 use netlink_packet_route::link::{LinkFlags, LinkHeader, LinkLayerType};
 
@@ -74,6 +75,20 @@ pub struct Link {
     pub xdp_program: Option<u32>,
     /// Its IPv4 and IPv6 addresses, in Linux's order.
     pub addresses: Vec<Address>,
+    /// How often a link of this index went and came between two dumps. Each time it lost its
+    /// sockets and its settings, like any that has gone.
+    pub returns: u32,
+}
+
+impl Link {
+    /// Why it carries no packets, in words that follow its name.
+    pub fn trouble(&self) -> Option<&'static str> {
+        match (self.up, self.carrier) {
+            (false, _) => Some("is down"),
+            (_, false) => Some("has no carrier"),
+            _ => None,
+        }
+    }
 }
 
 /// An address of a link.
@@ -116,6 +131,14 @@ impl Links {
             }
         }
         Ok(Self(links))
+    }
+
+    /// Carries [`Link::returns`] on from the last dump, since which `removed` were heard to go.
+    pub(super) fn count_returns(&mut self, last: &Self, removed: &HashSet<u32>) {
+        for (ifindex, link) in &mut self.0 {
+            let count = |last: &Link| last.returns + u32::from(removed.contains(ifindex));
+            link.returns = last.get(*ifindex).map_or(0, count);
+        }
     }
 
     /// All of them, by index.
@@ -219,6 +242,12 @@ pub(super) fn name_of(index: u32) -> io::Result<Option<String>> {
     }
 }
 
+/// The link that an RTM_DELLINK is about. A bridge sends one of its own for a port that leaves it.
+pub(super) fn removed(payload: &[u8]) -> Option<u32> {
+    let header = LinkHeader::parse(payload).ok()?;
+    (header.interface_family == AddressFamily::Unspec).then_some(header.index)
+}
+
 fn parse_link(payload: &[u8]) -> Option<Link> {
     let header = LinkHeader::parse(payload).ok()?;
     let attrs = Attrs::after(&header, payload);
@@ -260,6 +289,7 @@ fn parse_link(payload: &[u8]) -> Option<Link> {
             .into_iter()
             .find_map(|id| attrs.nested(libc::IFLA_XDP).u32(id)),
         addresses: Vec::new(),
+        returns: 0,
     })
 }
 

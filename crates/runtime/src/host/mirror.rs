@@ -17,10 +17,11 @@ use anyhow::{Context, Result};
 use ipnet::IpNet;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use tracing::warn;
 
 use super::neighbours::{self, Neighbours};
 use super::netlink::{Netlink, Subscription};
-use super::{Links, Mac, Neighbour, NeighbourKey, Route, policy, routes};
+use super::{Links, Mac, Neighbour, NeighbourKey, Route, links, policy, routes};
 
 const GROUPS: [u32; 11] = [
     libc::RTNLGRP_LINK,
@@ -62,6 +63,8 @@ struct Heard {
     prefixes: HashSet<IpNet>,
     /// Whether something happened that can change any route.
     anything: bool,
+    /// The links that were deleted, or left the namespace.
+    removed: HashSet<u32>,
 }
 
 impl Heard {
@@ -88,6 +91,8 @@ pub struct Mirror {
 
     heard: Heard,
     neighbours_lost: bool,
+    /// Notifications were lost since things were last quiet.
+    overflowed: bool,
     /// No dump begins before this.
     rest_until: Instant,
     /// When to dump though nothing is heard.
@@ -116,6 +121,7 @@ impl Mirror {
                 ..Heard::default()
             },
             neighbours_lost: true,
+            overflowed: false,
             rest_until: Instant::now(),
             recheck_at: None,
             links: Links::default(),
@@ -188,6 +194,7 @@ impl Mirror {
         let earlier = self.listen()?;
         self.heard.anything |= earlier.anything;
         self.heard.prefixes.extend(earlier.prefixes);
+        self.heard.removed.extend(earlier.removed);
         if self.next_dump().is_some_and(|due| due <= Instant::now()) {
             return Ok(self.dump_and_rest()? == Some(true));
         }
@@ -203,11 +210,18 @@ impl Mirror {
             libc::RTM_NEWROUTE | libc::RTM_DELROUTE => {
                 heard.prefixes.extend(routes::prefix_of(payload))
             }
+            libc::RTM_DELLINK => {
+                heard.anything = true;
+                heard.removed.extend(links::removed(payload));
+            }
             _ => heard.anything = true,
         });
         let lost = lost.inspect_err(|_| self.heard.anything = true)?;
         heard.anything |= lost;
         self.neighbours_lost |= lost;
+        if lost && !std::mem::replace(&mut self.overflowed, true) {
+            warn!("netlink overflowed, so the links, routes and neighbours are read afresh");
+        }
         Ok(heard)
     }
 
@@ -249,7 +263,8 @@ impl Mirror {
     }
 
     fn dump(&mut self) -> io::Result<bool> {
-        let links = Links::dump(&self.netlink)?;
+        let mut links = Links::dump(&self.netlink)?;
+        links.count_returns(&self.links, &self.heard.removed);
         let policy = policy::dump(&self.netlink, &links)?;
         let (mut routes, expiry) = routes::dump(&self.netlink)?;
         // Linux makes the entries of a NOARP link without a word.
@@ -261,6 +276,7 @@ impl Mirror {
         let before = std::mem::replace(&mut self.heard, meanwhile);
 
         let quiet = before.is_empty() && self.heard.is_empty();
+        self.overflowed &= !quiet;
         if !quiet {
             keep_skipped(&self.routes, &mut routes, [&before, &self.heard]);
         }

@@ -40,6 +40,11 @@ pub use tun::Tun;
 /// An Ethernet address.
 pub type Mac = [u8; 6];
 
+/// As `ip link` writes it.
+pub fn mac_text(mac: Mac) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
+}
+
 /// A version of IP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {

@@ -59,7 +59,7 @@ impl Instance {
     }
 
     /// The same functions on the same tables, with or without the tap.
-    fn renew_chains(&mut self) -> Result<()> {
+    pub(super) fn renew_chains(&mut self) -> Result<()> {
         let mut chains = self.kernel_chains(&self.config, &self.functions)?;
         let swapped = self.swap_chains(&mut chains);
         kernel::wait_for_programs()?;

@@ -113,10 +113,11 @@ pub fn run(config: Config, path: &Path, mut watcher: Option<Watcher>) -> Result<
             instance.store.retry();
             instance.upf.as_mut().map(Upf::tick).transpose()?;
             routes_stale |= instance.routing.tick(&instance.ports);
+            routes_stale |= instance.devices_need_a_look();
         }
         if routes_stale {
             routes_stale = instance
-                .rebuild_routes()
+                .follow_host()
                 .inspect_err(|cause| error!("{cause:#}"))
                 .is_err();
         }

@@ -180,7 +180,9 @@ impl Instance {
         for (port, interface) in self.ports.iter().zip(&self.config.interfaces) {
             let Some(link) = links.get(port.ifindex) else {
                 let name = &interface.name;
-                warnings.push(format!("{name} has gone, and no chain runs on a new interface of that name until a restart"));
+                warnings.push(format!(
+                    "{name} has gone, and no chain runs there until it is back"
+                ));
                 continue;
             };
             let name = &link.name;

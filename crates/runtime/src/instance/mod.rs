@@ -4,6 +4,7 @@ mod auto;
 mod capture;
 mod event_loop;
 mod explain;
+mod follow;
 mod host_setup;
 mod nat;
 mod outbound;
@@ -75,6 +76,7 @@ struct Instance {
     /// By sockets that have closed.
     lost: Counts,
     rates: Rates,
+    following: follow::Following,
 }
 
 impl Instance {
@@ -151,6 +153,7 @@ impl Instance {
             sockets_idle: None,
             probe_failure: None,
             lost: Counts::new(),
+            following: Default::default(),
         };
         instance.rebuild_routes()?;
         instance.hold_early_fragments();
@@ -187,9 +190,6 @@ impl Instance {
 
     /// Puts the routes that the mirror now has to work in both engines.
     fn rebuild_routes(&mut self) -> Result<()> {
-        for port in &mut self.ports {
-            port.follow(self.routing.links());
-        }
         let gateways: Vec<_> = self
             .config
             .upf

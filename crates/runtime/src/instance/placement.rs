@@ -141,7 +141,7 @@ impl Instance {
     }
 
     /// Returns once no packet is where the dispatch before `wanted` sent it.
-    fn dispatch(&mut self, wanted: &[Dispatch]) -> Result<()> {
+    pub(super) fn dispatch(&mut self, wanted: &[Dispatch]) -> Result<()> {
         let mut moved = Vec::new();
         for (port, &wanted) in self.ports.iter_mut().zip(wanted) {
             match (std::mem::replace(&mut port.dispatch, wanted), wanted) {
@@ -211,9 +211,10 @@ impl Instance {
 
     pub(super) fn placed(&self, port: &Port) -> Placed {
         let reason = match port.placement {
-            _ if port.active != self.resolve(port, port.placement) => {
-                "a worker does not answer, and the move waits for it".into()
-            }
+            _ if port.active != self.resolve(port, port.placement) => match self.socket_failure() {
+                Some(why) => format!("sockets do not open: {why}"),
+                None => "a worker does not answer, and the move waits for it".into(),
+            },
             Placement::Auto => self.auto_reason(port),
             _ => "that was asked for".into(),
         };

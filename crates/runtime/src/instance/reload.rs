@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use tracing::info;
-use twinpath_datapath::{kernel, now_ns, seconds};
+use twinpath_datapath::{PortOptions, kernel, now_ns, seconds};
 
 use super::{Instance, release_memory};
 use crate::backends::sources;
@@ -139,18 +139,27 @@ impl Instance {
         config: &Config,
         functions: &Functions,
     ) -> Result<Vec<kernel::Chain>> {
+        let ports = self.ports.iter().enumerate();
+        ports
+            .map(|(at, port)| self.kernel_chain(at, port.options, config, functions))
+            .collect()
+    }
+
+    pub(super) fn kernel_chain(
+        &self,
+        at: usize,
+        options: PortOptions,
+        config: &Config,
+        functions: &Functions,
+    ) -> Result<kernel::Chain> {
         let (dataplane, egress) = (&self.dataplane, &self.routing.kernel);
-        let mut chains = Vec::new();
-        for (at, (port, interface)) in self.ports.iter().zip(&config.interfaces).enumerate() {
-            let chain = functions.chain(&interface.chain);
-            let mut chain =
-                kernel::Chain::load(dataplane, &port.maps, port.options, &chain, egress)?;
-            if let Some(tap) = self.tap_of(at) {
-                chain.tap(dataplane, port.options, &tap)?;
-            }
-            chains.push(chain);
+        let chain = functions.chain(&config.interfaces[at].chain);
+        let maps = &self.ports[at].maps;
+        let mut chain = kernel::Chain::load(dataplane, maps, options, &chain, egress)?;
+        if let Some(tap) = self.tap_of(at) {
+            chain.tap(dataplane, options, &tap)?;
         }
-        Ok(chains)
+        Ok(chain)
     }
 
     /// Gives each port its new chain, or none of them. `chains` gets those that are out of use.

@@ -89,7 +89,7 @@ pub(super) fn check_queues(ports: &[Port], interfaces: &[config::Interface]) -> 
         ensure!(
             first < *queues,
             "`pass_through_queue` of {name} is {first}, and its last queue is {}\n\
-             help: lower it, or add queues with `ethtool -L` and restart",
+             help: lower it, or add queues with `ethtool -L`",
             queues - 1
         );
     }

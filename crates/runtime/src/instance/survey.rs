@@ -38,12 +38,13 @@ impl Instance {
     }
 
     fn trouble(&self, port: &Port) -> Option<&'static str> {
-        let link = self.routing.links().get(port.ifindex);
-        match link.filter(|_| !port.is_gone()) {
+        match self.routing.links().get(port.ifindex) {
+            None if self.is_refused(port) => Some("is back, but runs no chain"),
             None => Some("has gone"),
-            Some(link) if !link.up => Some("is down"),
-            Some(link) if !link.carrier => Some("has no carrier"),
-            Some(_) => None,
+            Some(_) if self.functions.any_in_rust() && self.socket_failure().is_some() => {
+                Some("has no sockets for its functions in Rust")
+            }
+            Some(link) => link.trouble(),
         }
     }
 

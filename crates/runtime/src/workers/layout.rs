@@ -9,8 +9,9 @@ use crate::host::{Link, cpus};
 
 /// An Ethernet header and two VLAN tags.
 const LINK_HEADER: u32 = 22;
+const LARGEST_FRAME: u32 = 4096;
 
-/// Fixed for the life of an instance.
+/// The CPUs are fixed for the life of an instance, and the frames can grow.
 pub(crate) struct Layout {
     /// The CPU of each worker. One that gets no queue is never started.
     pub cpus: Vec<usize>,
@@ -39,10 +40,7 @@ impl Layout {
         };
         for (settings, link) in interfaces.iter().zip(links) {
             let interface = Interface::by_name(&link.name)?;
-            layout.umem = layout.umem.suit(&interface);
-            if interface.mtu() + handover_room() > layout.umem.max_mtu() {
-                layout.umem = layout.umem.frame_size(4096);
-            }
+            layout.suit(&interface);
             let cpus = match settings.cpus.as_slice() {
                 [] => near(&interface)?,
                 chosen => usable(chosen).with_context(|| format!("in `cpus` of {}", link.name))?,
@@ -56,6 +54,22 @@ impl Layout {
             layout.ports.push(PortLayout { workers, wait });
         }
         Ok(layout)
+    }
+
+    fn suit(&mut self, interface: &Interface) {
+        self.umem = self.umem.suit(interface);
+        if interface.mtu() + handover_room() > self.umem.max_mtu() {
+            self.umem = self.umem.frame_size(LARGEST_FRAME);
+        }
+    }
+
+    /// Has the frames hold the interface's MTU. False, and nothing changes, if none can.
+    pub fn grow_for(&mut self, interface: &Interface) -> bool {
+        let fits = interface.mtu() <= self.umem.frame_size(LARGEST_FRAME).max_mtu();
+        if fits {
+            self.suit(interface);
+        }
+        fits
     }
 
     fn worker_on(&mut self, cpu: usize) -> usize {

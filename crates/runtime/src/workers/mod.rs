@@ -220,6 +220,11 @@ impl Workers {
         each.collect()
     }
 
+    /// By port, the index of the device through which packets go to Linux.
+    pub fn taps(&self) -> impl Iterator<Item = u32> {
+        self.shared.outlets.iter().map(|it| it.tap.ifindex())
+    }
+
     pub fn mode(&self, port: u16) -> Mode {
         self.shared.outlets[usize::from(port)].mode
     }

@@ -1,0 +1,165 @@
+//! The device that a port has, which it can lose, and which can change under it.
+
+use anyhow::Result;
+use tracing::{info, warn};
+use twinpath_datapath::PortOptions;
+use twinpath_datapath::kernel::{self, XdpFeatures, XdpLink, XdpMode};
+use twinpath_xsk::Interface;
+
+use super::{Port, explain};
+use crate::host::{Link, LinkKind, Links, mac_text};
+
+/// A device with a chain on it.
+pub(crate) struct Attached {
+    pub(super) link: XdpLink,
+    pub(super) chain: kernel::Chain,
+    pub(super) options: PortOptions,
+    pub(super) zero_copy: Option<bool>,
+}
+
+impl Attached {
+    /// Attaches the chain that `load` gives: natively if the driver can, else generically.
+    pub fn new(
+        link: &Link,
+        mut options: PortOptions,
+        load: impl Fn(PortOptions) -> Result<kernel::Chain>,
+    ) -> Result<Self> {
+        (options.veth, options.generic) = (link.kind == LinkKind::Veth, false);
+        let mut chain = load(options)?;
+        let mut attached = XdpLink::attach(chain.head(), link.ifindex, XdpMode::Native);
+        if attached
+            .as_ref()
+            .is_err_and(|error| error.errno() == Some(libc::EOPNOTSUPP))
+        {
+            options.generic = true;
+            chain = load(options)?;
+            attached = XdpLink::attach(chain.head(), link.ifindex, XdpMode::Generic);
+        }
+        let attached = attached.map_err(|error| explain(link, &error))?;
+        if options.generic {
+            warn!(
+                "{}: its driver takes no native XDP program, so it runs generic XDP, which is slower",
+                link.name
+            );
+        }
+        let zero_copy = match options.generic || options.veth {
+            true => Some(false),
+            false => XdpFeatures::of(link.ifindex)
+                .filter(|can| !can.zero_copy)
+                .map(|_| false),
+        };
+        Ok(Self {
+            link: attached,
+            chain,
+            options,
+            zero_copy,
+        })
+    }
+}
+
+/// A device, as the log last told of it.
+#[derive(Default)]
+pub(super) struct Seen {
+    link: Link,
+    /// Rx and Tx.
+    queues: Option<(u32, u32)>,
+}
+
+impl Seen {
+    pub fn of(link: &Link) -> Self {
+        Self {
+            link: link.clone(),
+            queues: queues_of(link),
+        }
+    }
+}
+
+fn queues_of(link: &Link) -> Option<(u32, u32)> {
+    let interface = Interface::by_name(&link.name).ok()?;
+    (interface.index() == link.ifindex).then(|| (interface.rx_queues(), interface.tx_queues()))
+}
+
+/// What [`Port::follow`] has found to be different.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct News {
+    pub gone: bool,
+    /// Whether it is up, or has a carrier.
+    pub state: bool,
+    pub mtu: bool,
+    pub queues: bool,
+}
+
+impl Port {
+    /// Gives a port that has no device the one that `attached` was made on.
+    pub fn take(&mut self, link: &Link, attached: Attached) {
+        (self.link, self.chain) = (Some(attached.link), attached.chain);
+        (self.options, self.zero_copy) = (attached.options, attached.zero_copy);
+        (self.name, self.ifindex) = (link.name.clone(), link.ifindex);
+        self.seen = Seen::of(link);
+        self.queues = link.rx_queues;
+        self.maps.set_mtu(link.mtu);
+    }
+
+    /// Takes the program off the device, which it would else follow into another namespace.
+    pub fn release(&mut self) {
+        // No link has this index, while the old one may pass to a stranger.
+        (self.link, self.ifindex) = (None, 0);
+    }
+
+    /// Whether `ethtool -L` has been at work, which Linux does not announce.
+    pub fn has_other_queues(&self) -> bool {
+        !self.is_gone() && queues_of(&self.seen.link).is_some_and(|it| Some(it) != self.seen.queues)
+    }
+
+    /// Takes in what has become of the device, and logs it. One that has gone is the caller's to
+    /// [release](Self::release).
+    pub fn follow(&mut self, links: &Links) -> News {
+        if self.is_gone() {
+            return News::default();
+        }
+        let same = |link: &&Link| link.returns == self.seen.link.returns;
+        let Some(link) = links.get(self.ifindex).filter(same) else {
+            warn!(
+                "{} has gone, and gets its chain again when it is back",
+                self.name
+            );
+            return News {
+                gone: true,
+                ..News::default()
+            };
+        };
+        let (name, was) = (&link.name, &self.seen.link);
+        let queues = queues_of(link).or(self.seen.queues);
+        let news = News {
+            gone: false,
+            state: link.trouble() != was.trouble(),
+            mtu: link.mtu != was.mtu,
+            queues: queues != self.seen.queues,
+        };
+        if *name != self.name {
+            info!("{} is now called {name}", self.name);
+            self.name.clone_from(name);
+        }
+        match link.trouble() {
+            _ if !news.state => {}
+            Some(trouble) => warn!("{name} {trouble}"),
+            None => info!("{name} is up"),
+        }
+        if link.mac != was.mac {
+            info!("{name}: its MAC address is now {}", mac_text(link.mac));
+        }
+        if news.mtu {
+            info!("{name}: its MTU is now {}", link.mtu);
+            self.maps.set_mtu(link.mtu);
+        }
+        if let Some((rx, tx)) = queues.filter(|_| news.queues) {
+            info!("{name}: its queues are now {rx} to receive and {tx} to send");
+            self.queues = rx;
+        }
+        self.seen = Seen {
+            link: link.clone(),
+            queues,
+        };
+        news
+    }
+}
