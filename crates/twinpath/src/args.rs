@@ -120,6 +120,16 @@ pub enum Command {
     /// Measure this machine; needs root, and touches no interface
     #[command(subcommand)]
     Bench(BenchCommand),
+    /// Print the script with which a shell completes these commands
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write the manual pages of these commands
+    Manual {
+        /// Where to, such as /usr/local/share/man/man8
+        folder: PathBuf,
+    },
 }
 
 #[derive(Subcommand)]

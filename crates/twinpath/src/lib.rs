@@ -49,6 +49,7 @@ mod doctor;
 mod explain;
 mod function;
 mod log;
+mod manual;
 mod outside;
 mod sessions;
 mod show;
@@ -119,6 +120,8 @@ fn execute(command: Command) -> Result<()> {
             twinpath_runtime::run(config, &file.config, watcher)?;
         }
         Command::Capture(args) => capture::run(args)?,
+        Command::Completions { shell } => manual::completions(out, shell)?,
+        Command::Manual { folder } => manual::write(&folder)?,
         Command::Doctor(args) => doctor::run(out, &args)?,
         Command::Explain(args) => explain::run(out, args)?,
         Command::Table(args) => outside::table::run(out, args)?,

@@ -1,0 +1,51 @@
+//! Manual pages and shell completions, both made from the definition of the commands.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use clap::{Command, CommandFactory};
+use clap_complete::Shell;
+use clap_mangen::Man;
+
+use crate::args::Args;
+
+const SECTION: &str = "8";
+/// The sections of the main page that no command defines.
+const CLOSING: &str = include_str!("manual.roff");
+
+pub fn completions(out: &mut impl Write, shell: Shell) -> Result<()> {
+    // The generator would panic at a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Args::command(), "twinpath", &mut script);
+    Ok(out.write_all(&script)?)
+}
+
+/// Writes `twinpath.8`, and a page for each command.
+pub fn write(folder: &Path) -> Result<()> {
+    let mut program = (Args::command().after_help(None)).disable_help_subcommand(true);
+    program.build();
+    fs::create_dir_all(folder)
+        .and_then(|()| write_pages(folder, &program, CLOSING))
+        .with_context(|| format!("cannot write manual pages to {}", folder.display()))
+}
+
+fn write_pages(folder: &Path, command: &Command, closing: &str) -> io::Result<()> {
+    let name = command.get_display_name().unwrap_or(command.get_name());
+    let man = Man::new(command.clone())
+        .title(name.to_uppercase())
+        .section(SECTION)
+        // An empty argument would be left out, and the next taken for the date.
+        .date("\"\"")
+        .source(concat!("twinpath ", env!("CARGO_PKG_VERSION")))
+        .manual("System Manager's Manual");
+    let mut page = Vec::new();
+    man.render(&mut page)?;
+    page.extend(closing.as_bytes());
+    fs::write(folder.join(man.get_filename()), page)?;
+
+    let see_also = format!(".SH SEE ALSO\n.BR twinpath ({SECTION})\n");
+    (command.get_subcommands().filter(|it| !it.is_hide_set()))
+        .try_for_each(|command| write_pages(folder, command, &see_also))
+}
