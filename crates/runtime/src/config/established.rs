@@ -86,7 +86,19 @@ fn misses_flows(
                 let sides = [std::slice::from_ref(name), &there.chain[..]];
                 needs_tracking(config, balancer, sides, is_before)
             }
-            _ => true,
+            // Nothing is translated between two inside interfaces.
+            Some(Function::Nat(nat)) => {
+                let outside = &nat.outside_interfaces;
+                outside.is_empty() || outside.contains(&here.name) || outside.contains(&there.name)
+            }
+            // Both face data networks, if tunnels are filtered on a third.
+            _ => {
+                let filters_tunnels = |it: &Interface| {
+                    let mut unwrapped = it.chain.iter().skip_while(|it| *it != UPF);
+                    it.name != here.name && unwrapped.any(is_firewall)
+                };
+                !(is_before && config.interfaces.iter().any(filters_tunnels))
+            }
         };
         matters.then(|| {
             (

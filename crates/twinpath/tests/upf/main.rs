@@ -131,7 +131,8 @@ scenarios! {
         n3_and_n6_share_an_interface,
         two_networks_keep_apart,
     }
-    mobile_edge {
+    private_5g {
+        reaches_what_its_readme_says,
         carries_tcp_in_both_engines_and_across_moves,
         admits_only_replies_and_turns_a_hairpin,
     }

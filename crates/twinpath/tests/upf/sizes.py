@@ -37,7 +37,7 @@ def full_packets_pass_both_ways():
                         same(bearer.exchange(server, b"x" * (size - headers)), size)
 
 
-def attach_handset(gnb, teid):
+def attach_handset(gnb, teid, qfi=9):
     """Gives the namespace "ue" a device whose packets go through the tunnel."""
     with inside("ue"):
         device = os.open("/dev/net/tun", os.O_RDWR)
@@ -47,7 +47,7 @@ def attach_handset(gnb, teid):
         ip("ue", f"address add {address} dev ue0")
     for version in ("-4", "-6"):
         ip("ue", f"{version} route add default dev ue0")
-    header = wrap(teid, b"", qfi=9)
+    header = wrap(teid, b"", qfi)
 
     def relay():
         while True:
