@@ -18,6 +18,7 @@ mod instance;
 mod metrics;
 mod mix;
 pub mod nat;
+mod notes;
 pub mod outside;
 pub mod pcap;
 mod ports;

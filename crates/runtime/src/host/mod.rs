@@ -32,7 +32,7 @@ pub use neighbours::{Neighbour, NeighbourKey};
 pub use nexthops::NextHop;
 pub use privileges::{Capability, privileges};
 pub use routes::{Route, Target};
-pub use settings::Settings;
+pub use settings::{Change, Settings};
 pub use sysfs::queue_interrupts;
 pub use tap::Tap;
 pub use tun::Tun;
@@ -46,7 +46,8 @@ pub fn mac_text(mac: Mac) -> String {
 }
 
 /// A version of IP.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Family {
     /// IPv4.
     V4,

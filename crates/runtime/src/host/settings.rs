@@ -1,23 +1,27 @@
 //! Host settings that twinpath changes, and puts back.
 
+use std::borrow::Cow;
 use std::os::unix::net::UnixDatagram;
 use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow};
+use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use super::sysfs::{self, Sysfs};
 use super::{Family, Link, ethtool, links, shell_word, sysctl};
+use crate::notes::{self, Note};
 
-/// Logs each change that is made through it, and undoes them all, last first,
+/// Notes and logs each change that is made through it, and undoes them all, last first,
 /// when it is dropped. Use and drop it in one network namespace.
 #[derive(Debug, Default)]
 pub struct Settings {
-    changes: Vec<Change>,
+    changes: Vec<(Change, Note)>,
 }
 
-#[derive(Debug)]
-struct Change {
+/// A setting of an interface, with its value before and after.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Change {
     /// Not the name, which may pass to another interface.
     ifindex: u32,
     setting: Setting,
@@ -25,12 +29,13 @@ struct Change {
     new: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 enum Setting {
-    Sysctl(Family, &'static str),
+    Sysctl(Family, Cow<'static, str>),
     RxVlanOffload,
     /// A file of the interface's folder in sysfs.
-    Attribute(&'static str),
+    Attribute(Cow<'static, str>),
     /// The CPUs that may take an interrupt.
     Affinity(u32),
 }
@@ -44,7 +49,11 @@ impl Settings {
         name: &'static str,
         value: i32,
     ) -> Result<()> {
-        self.set(link, Setting::Sysctl(family, name), value.to_string())
+        self.set(
+            link,
+            Setting::Sysctl(family, name.into()),
+            value.to_string(),
+        )
     }
 
     /// Sets whether the NIC takes VLAN tags out of received frames, which hides
@@ -55,7 +64,7 @@ impl Settings {
 
     /// Sets `/sys/class/net/LINK/NAME`. An error gives the command that would do it.
     pub fn attribute(&mut self, link: &Link, name: &'static str, value: u32) -> Result<()> {
-        self.set(link, Setting::Attribute(name), value.to_string())
+        self.set(link, Setting::Attribute(name.into()), value.to_string())
     }
 
     /// Has `cpu` take an interrupt of `link`. An error gives the command that would do it.
@@ -73,17 +82,21 @@ impl Settings {
         if old == new {
             return Ok(());
         }
+        let same = |(it, _): &(Change, _)| it.ifindex == ifindex && it.setting == setting;
+        let earlier = self.changes.iter().rposition(same);
+        let earlier = earlier.filter(|&at| self.changes[at].0.new == old);
+        let change = Change {
+            ifindex,
+            setting: setting.clone(),
+            old: earlier.map_or(&old, |at| &self.changes[at].0.old).clone(),
+            new: new.clone(),
+        };
+        let note = Note::new(notes::Change::Setting(change.clone()));
         setting.write(name, &new)?;
         info!("changed {} from {old} to {new}", setting.label(name));
-        let same = |change: &&mut Change| (change.ifindex, change.setting) == (ifindex, setting);
-        match self.changes.iter_mut().rev().find(same) {
-            Some(earlier) if earlier.new == old => earlier.new = new,
-            _ => self.changes.push(Change {
-                ifindex,
-                setting,
-                old,
-                new,
-            }),
+        match earlier {
+            Some(at) => self.changes[at] = (change, note),
+            None => self.changes.push((change, note)),
         }
         Ok(())
     }
@@ -91,19 +104,23 @@ impl Settings {
 
 impl Drop for Settings {
     fn drop(&mut self) {
-        for change in self.changes.iter().rev() {
-            if let Err(error) = change.undo() {
-                warn!("{error:#}");
-            }
+        for (change, note) in self.changes.drain(..).rev() {
+            note.settle(|| change.undo().unwrap_or_else(|error| warn!("{error:#}")));
         }
     }
 }
 
 impl Change {
-    fn undo(&self) -> Result<()> {
+    /// Whether the kernel engine needs it. The others are for workers, and without them cost time.
+    pub fn lasts(&self) -> bool {
+        !matches!(self.setting, Setting::Attribute(_) | Setting::Affinity(_))
+    }
+
+    /// Leaves the setting alone if something else has changed it.
+    pub fn undo(&self) -> Result<()> {
         let Self {
             ifindex,
-            setting,
+            ref setting,
             ref old,
             ref new,
         } = *self;
@@ -118,7 +135,7 @@ impl Change {
         if now == *new {
             setting.write(&name, old)?;
             info!("restored {label} from {new} to {old}");
-        } else {
+        } else if now != *old {
             info!("left {label} at {now}, as something else has changed it");
         }
         Ok(())
@@ -134,23 +151,25 @@ fn affinity_file(irq: u32) -> String {
 }
 
 impl Setting {
-    fn read(self, interface: &str) -> io::Result<String> {
+    fn read(&self, interface: &str) -> io::Result<String> {
         match self {
             Self::Sysctl(family, name) => {
-                sysctl::read(&sysctl::key(family, interface, name)).map(|value| value.to_string())
+                sysctl::read(&sysctl::key(*family, interface, name)).map(|value| value.to_string())
             }
             Self::RxVlanOffload => {
                 ethtool::rx_vlan_offload(UnixDatagram::unbound()?, interface).map(on_or_off)
             }
-            Self::Attribute(name) => sysfs::read(&Sysfs::open()?.interface(interface).join(name)),
-            Self::Affinity(irq) => sysfs::read(affinity_file(irq).as_ref()),
+            Self::Attribute(name) => {
+                sysfs::read(&Sysfs::open()?.interface(interface).join(&**name))
+            }
+            Self::Affinity(irq) => sysfs::read(affinity_file(*irq).as_ref()),
         }
     }
 
-    fn write(self, interface: &str, value: &str) -> Result<()> {
+    fn write(&self, interface: &str, value: &str) -> Result<()> {
         let (result, command) = match self {
             Self::Sysctl(family, name) => {
-                let key = sysctl::key(family, interface, name);
+                let key = sysctl::key(*family, interface, name);
                 (
                     sysctl::write(&key, value.parse()?),
                     format!("sysctl -w {}={value}", shell_word(&key)),
@@ -166,15 +185,16 @@ impl Setting {
                 ),
             ),
             Self::Attribute(name) => (
-                Sysfs::open().and_then(|sys| fs::write(sys.interface(interface).join(name), value)),
+                Sysfs::open()
+                    .and_then(|sys| fs::write(sys.interface(interface).join(&**name), value)),
                 format!(
                     "echo {value} > {}",
                     shell_word(&format!("/sys/class/net/{interface}/{name}"))
                 ),
             ),
             Self::Affinity(irq) => (
-                fs::write(affinity_file(irq), value),
-                format!("echo {value} > {}", affinity_file(irq)),
+                fs::write(affinity_file(*irq), value),
+                format!("echo {value} > {}", affinity_file(*irq)),
             ),
         };
         result.map_err(|error| {
@@ -185,10 +205,10 @@ impl Setting {
         })
     }
 
-    fn label(self, interface: &str) -> String {
+    fn label(&self, interface: &str) -> String {
         let interface = interface.escape_debug().to_string();
         match self {
-            Self::Sysctl(family, name) => sysctl::key(family, &interface, name),
+            Self::Sysctl(family, name) => sysctl::key(*family, &interface, name),
             Self::RxVlanOffload => format!("rx-vlan-offload of {interface}"),
             Self::Attribute(name) => format!("{name} of {interface}"),
             Self::Affinity(irq) => format!("the CPUs of interrupt {irq} of {interface}"),

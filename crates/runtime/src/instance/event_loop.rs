@@ -111,6 +111,7 @@ pub fn run(config: Config, path: &Path, mut watcher: Option<Watcher>) -> Result<
             instance.tend_nics();
             instance.share_ports();
             instance.store.retry();
+            instance.notes.tend();
             instance.upf.as_mut().map(Upf::tick).transpose()?;
             routes_stale |= instance.routing.tick(&instance.ports);
             routes_stale |= instance.devices_need_a_look();

@@ -36,6 +36,7 @@ use crate::config::Config;
 use crate::functions::Functions;
 use crate::host::{self, Capability, Mirror, Settings};
 use crate::nat::{EarlyFragments, Sharing};
+use crate::notes::Notes;
 use crate::ports::{self, Port};
 use crate::routing::Routing;
 use crate::status::Counts;
@@ -65,6 +66,7 @@ struct Instance {
     dataplane: Dataplane,
     layout: Layout,
     store: Store,
+    notes: Notes,
     /// As last loaded, less its functions, with the interfaces in the order of `ports`.
     config: Config,
     path: PathBuf,
@@ -83,6 +85,7 @@ impl Instance {
     /// Returns once packets are handled in the placements that `config` asks for.
     fn start(mut config: Config, path: PathBuf) -> Result<Self> {
         let store = Store::new(&config.dataplane.state_dir, &config.name);
+        let notes = Notes::open(&store);
         let mirror = Mirror::new()?;
         let links = ports::resolve(mirror.links(), &config.interfaces)?;
         host::privileges()?.require(&[
@@ -106,7 +109,7 @@ impl Instance {
         }
         let ifindexes = links.iter().map(|link| link.ifindex).collect();
         let routing = Routing::new(&dataplane, mirror, ifindexes, config.dataplane.policy_rules)?;
-        let mut sharing = Sharing::default();
+        let mut sharing = Sharing::inherited();
         sharing.start(&functions, routing.links(), routing.routes())?;
 
         let mut ports = Vec::new();
@@ -147,6 +150,7 @@ impl Instance {
             dataplane,
             layout,
             store,
+            notes,
             config,
             path,
             started: Instant::now(),
@@ -164,6 +168,7 @@ impl Instance {
         instance.prepare_placements(&placements)?;
         instance.place(&placements)?;
         instance.backends.commit(&instance.functions);
+        instance.notes.keep(false);
         release_memory();
         Ok(instance)
     }

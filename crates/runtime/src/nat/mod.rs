@@ -13,7 +13,7 @@ use twinpath_rules::rule::{TCP, UDP};
 
 pub(crate) use self::early::EarlyFragments;
 pub(crate) use self::ports::{bound, ephemeral, ranges};
-pub(crate) use self::sharing::Sharing;
+pub(crate) use self::sharing::{Sharing, give_back};
 
 const ICMP: u8 = 1;
 /// How many inside hosts a status lists.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::ops::RangeInclusive;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tracing::{info, warn};
 use twinpath_rules::nat::{Forward, HOST_ADDRESSES, Nat};
 use twinpath_rules::rule::TCP;
@@ -12,6 +12,7 @@ use twinpath_rules::rule::TCP;
 use super::ports::{self, Ports, RESERVED};
 use crate::functions::Functions;
 use crate::host::{Links, Route, Target};
+use crate::notes::{Change, Note};
 
 /// NAT reserves no ephemeral ports if that would leave the host fewer than this.
 const LEFT_TO_THE_HOST: usize = 1024;
@@ -34,6 +35,7 @@ pub(crate) struct Sharing {
     wanted: Ports,
     /// What this has added to the reserved ports.
     added: Ports,
+    note: Option<Note>,
     /// The forwards that take packets from a server of the host.
     usurpers: Vec<Forward>,
     warnings: Vec<String>,
@@ -77,7 +79,43 @@ fn flat(ranges: &[RangeInclusive<u16>]) -> Ports {
     ranges.iter().cloned().flatten().collect()
 }
 
+fn ends(ports: &Ports) -> Vec<(u16, u16)> {
+    let ranges = ports::ranges(ports).into_iter();
+    ranges.map(RangeInclusive::into_inner).collect()
+}
+
+fn between(ends: &[(u16, u16)]) -> Ports {
+    ends.iter()
+        .flat_map(|&(first, last)| first..=last)
+        .collect()
+}
+
+fn note(added: &Ports) -> Option<Note> {
+    (!added.is_empty()).then(|| Note::new(Change::ReservedPorts(ends(added))))
+}
+
+/// Takes ranges, by their first and last ports, out of the reserved ports.
+pub(crate) fn give_back(added: &[(u16, u16)]) -> Result<()> {
+    let reserved = flat(&ports::reserved()?);
+    let theirs = &reserved - &between(added);
+    if theirs != reserved {
+        ports::set_reserved(&theirs).with_context(|| format!("cannot restore {RESERVED}"))?;
+        let (old, new) = (ports::list(&reserved), ports::list(&theirs));
+        info!("restored {RESERVED} from `{old}` to `{new}`");
+    }
+    Ok(())
+}
+
 impl Sharing {
+    /// With the ports that earlier processes have left reserved.
+    pub fn inherited() -> Self {
+        let inherited = Note::of_inherited_ports();
+        let mut sharing = Self::default();
+        sharing.added = inherited.iter().flat_map(|(_, it)| between(it)).collect();
+        sharing.note = note(&sharing.added);
+        sharing
+    }
+
     /// Tells NATs that have just been compiled about the host, before they see a packet.
     pub fn start(&mut self, functions: &Functions, links: &Links, routes: &[Route]) -> Result<()> {
         let nats: Vec<_> = functions.nats().collect();
@@ -165,7 +203,7 @@ impl Sharing {
         let theirs = &reserved - &self.added;
         let contested = wanted & &ephemeral;
         let mut adding = &contested - &theirs;
-        // If all are reserved, that was done for NAT: by hand, or by an instance that was killed.
+        // If all are reserved, that was done for NAT: by hand, or by an instance that left no note.
         let mut withheld = match adding.is_empty() {
             true => &theirs - &contested,
             false => theirs.clone(),
@@ -178,6 +216,7 @@ impl Sharing {
         let all = &theirs | &adding;
         if all != reserved {
             let (old, new) = (ports::list(&reserved), ports::list(&all));
+            self.note = note(&(&self.added | &adding));
             match ports::set_reserved(&all) {
                 Ok(()) => info!("changed {RESERVED} from `{old}` to `{new}`"),
                 Err(error) => {
@@ -186,6 +225,7 @@ impl Sharing {
                 }
             }
         }
+        self.note = note(&adding);
         self.added = adding;
         if let Some(refusal) = refusal {
             withheld.extend(&contested - &self.added);
@@ -197,23 +237,12 @@ impl Sharing {
         self.host.reserved = ports::reserved()?;
         Ok(withheld)
     }
-
-    fn give_back(&self) -> Result<()> {
-        let reserved = flat(&ports::reserved()?);
-        let theirs = &reserved - &self.added;
-        ports::set_reserved(&theirs)?;
-        let (old, new) = (ports::list(&reserved), ports::list(&theirs));
-        info!("restored {RESERVED} from `{old}` to `{new}`");
-        Ok(())
-    }
 }
 
 impl Drop for Sharing {
     fn drop(&mut self) {
-        if !self.added.is_empty() {
-            if let Err(error) = self.give_back() {
-                warn!("cannot restore {RESERVED}: {error:#}");
-            }
+        if let Some(note) = self.note.take() {
+            note.settle(|| give_back(&ends(&self.added)).unwrap_or_else(|it| warn!("{it:#}")));
         }
     }
 }

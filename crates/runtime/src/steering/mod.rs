@@ -4,6 +4,7 @@
 //! spreads it over the last queues, and ntuple rules take local traffic to the first ones. Both
 //! engines give the same verdicts, so a packet on the wrong queue costs only time.
 
+mod change;
 mod flows;
 mod nic;
 mod plan;
@@ -17,13 +18,15 @@ use anyhow::{Context, Result, ensure};
 use tracing::{info, warn};
 use twinpath_datapath::Flow;
 
-use self::flows::{Change, Flows};
+pub(crate) use self::change::Change;
+use self::flows::{Change as Step, Flows};
 use self::nic::{Match, Nic, Stored, Target};
 pub(crate) use self::plan::interrupt_cpus;
 use self::plan::{Class, Rule};
 pub(crate) use self::share::Load;
 use self::share::Share;
 use crate::classes::Classes;
+use crate::notes::{self, Note};
 
 /// Says why an interface cannot steer, as far as that shows without changing it. Else whether it
 /// has ntuple-filters on already.
@@ -41,25 +44,29 @@ pub(crate) fn probe(ifindex: u32) -> Result<bool> {
     Ok(on)
 }
 
+/// A change that is yet to be undone.
+struct Made(Change, Note);
+
 struct Installed {
     target: Target,
     location: u32,
-    stored: Option<Stored>,
+    made: Made,
 }
 
 /// A NIC that steers. Dropping it puts the NIC back as it was.
 pub(crate) struct Steering {
     nic: Nic,
+    ifindex: u32,
     queues: u32,
     share: Share,
     /// The first pass-through queue, if the operator has split the classes. Only flows are steered.
     given: Option<u32>,
     classes: Classes,
-    turned_ntuple_on: bool,
+    turned_ntuple_on: Option<Made>,
     table_found: Vec<u32>,
-    table_set: Option<Vec<u32>>,
+    table_set: Option<Made>,
     /// Further RSS tables, where the NIC has them. A class without one gets a queue for each rule.
-    contexts: Vec<(Class, u32)>,
+    contexts: Vec<(Class, u32, Made)>,
     plan: Vec<Rule>,
     /// In the order of `plan`, unless the split is `given`.
     rules: Vec<Installed>,
@@ -78,7 +85,7 @@ impl Steering {
             share: Share::new(cores.clamp(1, queues - 1)),
             given,
             classes: classes.clone(),
-            turned_ntuple_on: false,
+            turned_ntuple_on: None,
             table_found: nic.table()?,
             table_set: None,
             contexts: Vec::new(),
@@ -87,13 +94,15 @@ impl Steering {
             flows: Flows::default(),
             flow_rules: BTreeMap::new(),
             nic,
+            ifindex,
         };
         // What cannot be planned is refused before the feature changes, which resets some NICs.
         plan::rules(classes, true)?;
         if !ntuple {
+            let made = steering.note(Change::NtupleOn);
             let changed = steering.nic.set_ntuple(true);
             changed.context("ntuple-filters cannot be turned on")?;
-            steering.turned_ntuple_on = true;
+            steering.turned_ntuple_on = Some(made);
             info!("changed ntuple-filters of {name} from off to on");
         }
         steering.install()?;
@@ -147,11 +156,11 @@ impl Steering {
             .flows
             .follow(samples.filter(|(flow, _)| is_local(flow)));
         for change in changes {
-            let (Change::Steer(flow, _) | Change::Forget(flow)) = change;
+            let (Step::Steer(flow, _) | Step::Forget(flow)) = change;
             if let Some(rule) = self.flow_rules.remove(&flow) {
-                self.remove(&rule);
+                self.undo(rule.made);
             }
-            let Change::Steer(_, queue) = change else {
+            let Step::Steer(_, queue) = change else {
                 continue;
             };
             match self.add(flow, Target::Queue(queue), self.rules.last()) {
@@ -171,8 +180,8 @@ impl Steering {
     /// Takes away the rules of single flows.
     pub fn clear_flows(&mut self) {
         self.flows = Flows::default();
-        for rule in std::mem::take(&mut self.flow_rules).values() {
-            self.remove(rule);
+        for rule in std::mem::take(&mut self.flow_rules).into_values() {
+            self.undo(rule.made);
         }
     }
 
@@ -191,8 +200,8 @@ impl Steering {
     fn target_of(&self, rule: usize) -> Target {
         let (_, class) = self.plan[rule];
         let queues = self.queues_of(class);
-        match self.contexts.iter().find(|(of, _)| *of == class) {
-            Some(&(_, context)) => Target::Context(context),
+        match self.contexts.iter().find(|(of, ..)| *of == class) {
+            Some(&(_, context, _)) => Target::Context(context),
             None => Target::Queue(queues.start + (rule % queues.len()) as u32),
         }
     }
@@ -226,7 +235,8 @@ impl Steering {
         for class in [Class::Local, Class::PassThrough] {
             if contexts && self.plan.iter().any(|(_, of)| *of == class) {
                 let context = self.nic.new_context(&self.table_for(class))?;
-                self.contexts.push((class, context));
+                let made = self.note(Change::Context(context));
+                self.contexts.push((class, context, made));
             }
         }
         self.add_rules()
@@ -242,9 +252,11 @@ impl Steering {
 
     fn set_main_table(&mut self) -> Result<()> {
         let table = self.table_for(Class::PassThrough);
+        let (found, ours) = (self.table_found.clone(), table.clone());
+        let made = self.note(Change::Table { found, ours });
         let set = self.nic.set_table(0, &table);
         set.context("it refuses an RSS table")?;
-        self.table_set = Some(table);
+        self.table_set = Some(made);
         let (name, count) = (self.nic.name()?, self.share.queues);
         info!(
             "changed the RSS table of {name}: pass-through traffic has the last {count} of {} queues",
@@ -257,7 +269,7 @@ impl Steering {
     fn move_classes(&mut self) -> Result<()> {
         self.set_main_table()?;
         self.clear_flows();
-        for &(class, context) in &self.contexts {
+        for &(class, context, _) in &self.contexts {
             self.nic.set_table(context, &self.table_for(class))?;
         }
         let stale = (0..self.rules.len()).find(|&at| self.rules[at].target != self.target_of(at));
@@ -279,83 +291,54 @@ impl Steering {
             found.ok_or(io::Error::from_raw_os_error(libc::ENOSPC))
         };
         let location = locations.size.map(free).transpose()?;
+        let _meanwhile = self.note(Change::NewRule {
+            location,
+            packets: Stored::of(packets),
+        });
         let location = self.nic.insert(packets, target, location)?;
+        let stored = self.nic.rule(location).ok();
         Ok(Installed {
             target,
             location,
-            stored: self.nic.rule(location).ok(),
+            made: self.note(Change::Rule { location, stored }),
         })
     }
 
-    /// Leaves the location alone if somebody else has written to it.
-    fn remove(&self, rule: &Installed) {
-        if self.nic.rule(rule.location).ok() == rule.stored {
-            let what = format!("delete ntuple rule {}", rule.location);
-            self.report(&what, self.nic.delete(rule.location));
-        }
+    fn note(&self, change: Change) -> Made {
+        let note = Note::new(notes::Change::Nic(self.ifindex, change.clone()));
+        Made(change, note)
+    }
+
+    fn undo(&self, Made(change, note): Made) {
+        note.settle(|| (change.undo_on(&self.nic)).unwrap_or_else(|error| warn!("{error:#}")));
     }
 
     fn remove_rules(&mut self, from: usize) {
-        for rule in self.rules.split_off(from).iter().rev() {
-            self.remove(rule);
+        for rule in self.rules.split_off(from).into_iter().rev() {
+            self.undo(rule.made);
         }
     }
 
     fn clear(&mut self) {
         self.clear_flows();
         self.remove_rules(0);
-        while let Some((_, context)) = self.contexts.pop() {
-            let what = format!("delete RSS context {context}");
-            self.report(&what, self.nic.set_table(context, &[]));
+        while let Some((.., made)) = self.contexts.pop() {
+            self.undo(made);
         }
-    }
-
-    /// An interface that has gone took its settings along, and draws no warning.
-    fn report(&self, what: &str, outcome: io::Result<()>) {
-        if let (Err(error), Ok(name)) = (outcome, self.nic.name()) {
-            warn!("cannot {what} of {name}: {error}");
-        }
-    }
-
-    fn restore_table(&self, name: &str, ours: &[u32]) -> io::Result<()> {
-        if self.nic.table()? != ours {
-            info!("left the RSS table of {name}, as something else has changed it");
-            return Ok(());
-        }
-        // Linux does not tell whether a table is the default, which follows `ethtool -L`. One that
-        // equals the default is taken to be it.
-        let default = (0..self.queues).cycle().take(self.table_found.len());
-        match default.eq(self.table_found.iter().copied()) {
-            true => self.nic.set_table(0, &[])?,
-            false => self.nic.set_table(0, &self.table_found)?,
-        }
-        info!("restored the RSS table of {name}");
-        Ok(())
-    }
-
-    fn restore_ntuple(&self, name: &str) -> io::Result<()> {
-        if self.nic.rule_count()? > 0 {
-            info!("left ntuple-filters of {name} on, as it has rules that are not twinpath's");
-            return Ok(());
-        }
-        self.nic.set_ntuple(false)?;
-        info!("restored ntuple-filters of {name} from on to off");
-        Ok(())
     }
 }
 
 impl Drop for Steering {
     fn drop(&mut self) {
-        let Ok(name) = self.nic.name() else { return };
-        if let Some(ours) = &self.table_set {
-            self.report("restore the RSS table", self.restore_table(&name, ours));
+        if let Some(made) = self.table_set.take() {
+            self.undo(made);
         }
-        if !self.rules.is_empty() {
+        if let Some(name) = self.nic.name().ok().filter(|_| !self.rules.is_empty()) {
             info!("removing twinpath's ntuple rules from {name}");
         }
         self.clear();
-        if self.turned_ntuple_on {
-            self.report("restore ntuple-filters", self.restore_ntuple(&name));
+        if let Some(made) = self.turned_ntuple_on.take() {
+            self.undo(made);
         }
     }
 }

@@ -128,8 +128,25 @@ pub(super) enum Target {
 }
 
 /// A rule as the driver reports it, which need not be as it was given.
-#[derive(Debug, PartialEq, Eq)]
-pub(super) struct Stored(Vec<u32>);
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Stored(Vec<u32>);
+
+impl Stored {
+    /// The beginning of every rule for `packets`: its type and its values.
+    pub(super) fn of(packets: Match) -> Self {
+        let [values, _] = packets.encode();
+        let words = values.chunks_exact(4);
+        let words = words.map(|it| u32::from_ne_bytes([it[0], it[1], it[2], it[3]]));
+        Self([packets.flow_type()].into_iter().chain(words).collect())
+    }
+
+    /// Whether it has such a beginning, whatever its target.
+    pub(super) fn takes(&self, packets: &Self) -> bool {
+        let mut words = self.0.clone();
+        words[0] &= !FLOW_RSS;
+        words.starts_with(&packets.0)
+    }
+}
 
 /// The places for rules. Of two that match, the lower wins.
 pub(super) struct Locations {
