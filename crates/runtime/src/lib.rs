@@ -28,6 +28,7 @@ pub mod status;
 mod steering;
 pub mod store;
 mod survey;
+mod systemd;
 pub mod upf;
 mod watch;
 mod workers;

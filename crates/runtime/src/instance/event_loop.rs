@@ -17,6 +17,7 @@ use super::Instance;
 use crate::config::{Config, Placement, Watcher};
 use crate::control::{Claim, Reply, Request, Server};
 use crate::metrics::Monitor;
+use crate::systemd;
 use crate::upf::Upf;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -56,6 +57,7 @@ pub fn run(config: Config, path: &Path, mut watcher: Option<Watcher>) -> Result<
         );
     }
     info!("instance `{}` is running", instance.config.name);
+    let mut service = systemd::Running::announce();
 
     let mut next_tick = Instant::now() + TICK;
     let mut next_pulse = Instant::now() + PULSE;
@@ -99,6 +101,7 @@ pub fn run(config: Config, path: &Path, mut watcher: Option<Watcher>) -> Result<
                 error!("the placement cannot follow the traffic: {cause}");
             }
             last_failure = failure;
+            service.feed_watchdog();
             monitor.iter().for_each(|it| it.beat(instance.faults()));
         }
         if Instant::now() >= next_tick {
@@ -124,6 +127,7 @@ pub fn run(config: Config, path: &Path, mut watcher: Option<Watcher>) -> Result<
         }
         server.serve(|request| instance.answer(request));
     }
+    drop(service);
     if let Some(monitor) = &monitor {
         monitor.beat(vec!["the instance is stopping".into()]);
     }

@@ -13,6 +13,7 @@ use crate::upf;
 impl Instance {
     /// Returns once no packet meets the old configuration, with the warnings for the caller.
     pub(super) fn reload(&mut self) -> Result<Vec<String>> {
+        let _reloading = crate::systemd::Reloading::announce();
         let result = self.try_reload();
         if result.is_err() {
             // The host's ports may have been divided for the new NATs already.
