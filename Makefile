@@ -14,6 +14,7 @@
 #   make test-vm      run the tests of .ci/guest-tests in QEMU: on the oldest supported kernel,
 #                     and on emulated NICs with zero-copy
 #   make test-guest   ...only those for the oldest kernel
+#   make test-node    install the Helm chart into a real Kubernetes node in QEMU, under traffic
 #   make bench-sockets
 #                     measure what opening and closing a socket costs a queue's traffic
 #   make bench-placement
@@ -30,6 +31,8 @@ GUEST_LIVE_TESTS ?=
 GUEST_KERNEL ?= 6.1
 
 export CARGO_TARGET_DIR := $(CURDIR)/target
+# Where scripts/kube-fetch downloads to. Tests run as root, whose home may be another.
+export TWINPATH_CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/twinpath
 CARGO := scripts/cargo
 SANITIZE := --features twinpath-datapath/sanitize
 RELEASE := build --locked --release --package twinpath
@@ -41,7 +44,7 @@ test_under = $(CARGO) test --locked --workspace --no-fail-fast \
 	--config 'target."cfg(unix)".runner = "$(1)"'
 
 .PHONY: build demo bench bench-sockets bench-placement lint test test-sanitize test-vm test-guest
-.PHONY: image test-rust-example deps-build deps-image deps-lint deps-test
+.PHONY: image test-node test-rust-example deps-build deps-image deps-lint deps-test
 # apt and Cargo each hold a lock, and tests want the CPUs first.
 .NOTPARALLEL:
 
@@ -68,6 +71,7 @@ lint: deps-lint
 
 # Tests spend much of their time waiting, and the release build has the CPUs then.
 test: deps-test lint
+	scripts/kube-fetch
 	$(CARGO) test --locked --workspace --no-run
 	nice -n 19 $(CARGO) $(RELEASE) --quiet & trap 'kill $$!' EXIT; \
 	$(call test_under,scripts/as-root); \
@@ -100,6 +104,10 @@ else
 	$(if $(GUEST_TESTS),$(call test_under,scripts/guest $(GUEST_KERNEL)) $(GUEST_TESTS))
 	$(if $(GUEST_LIVE_TESTS),$(call test_under,scripts/guest $(GUEST_KERNEL)) $(GUEST_LIVE_TESTS))
 endif
+
+test-node: deps-test
+	scripts/kube-fetch node
+	$(call test_under,scripts/as-root) --test live -- --ignored --nocapture chart::node
 
 # The guest's clock counts instructions, so the figures do not depend on this machine or its load.
 COUNTING_GUEST := scripts/guest -q -icount -q shift=0,sleep=off

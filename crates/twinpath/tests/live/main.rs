@@ -22,6 +22,7 @@ macro_rules! in_both_placements {
 mod backends;
 mod balancer;
 mod capture;
+mod chart;
 mod control;
 mod cost;
 mod doctor;

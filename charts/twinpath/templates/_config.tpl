@@ -1,0 +1,70 @@
+{{/* The user's configuration, with the keys that the chart sets. It is parsed, never expanded. */}}
+{{- define "twinpath.config" -}}
+{{- $text := required "config is empty: pass a twinpath.toml with --set-file config=FILE" .Values.config -}}
+{{- $config := fromToml $text -}}
+{{- with $config.Error }}{{ fail (print "config is not TOML: " .) }}{{ end -}}
+{{- if not (kindIs "slice" $config.interface) }}{{ fail "config has no [[interface]]" }}{{ end -}}
+
+{{- $dataplane := $config.dataplane | default dict -}}
+{{- $metrics := $config.metrics | default dict -}}
+{{- range $key, $value := dict "on_stop" "node.onStop" "pin_dir" "node.pinDir" "state_dir" "node.stateDir" -}}
+{{- if hasKey $dataplane $key -}}
+{{- fail (printf "config has dataplane.%s: remove it, and use the value %s" $key $value) -}}
+{{- end -}}
+{{- end -}}
+{{- if hasKey $metrics "listen" -}}
+{{- fail "config has metrics.listen: remove it, and use the values metrics.address and metrics.port" -}}
+{{- end -}}
+
+{{- if eq .Values.mode "node" -}}
+{{- $_ := set $dataplane "on_stop" .Values.node.onStop -}}
+{{- /* The runtimes' AppArmor profiles forbid writing under /sys/fs. */ -}}
+{{- $_ = set $dataplane "pin_dir" "/host/bpf" -}}
+{{- end -}}
+{{- if not (or .Values.userEngine $dataplane.placement) -}}
+{{- $_ := set $dataplane "placement" "kernel" -}}
+{{- end -}}
+{{- $address := .Values.metrics.address -}}
+{{- if contains ":" $address }}{{ $address = printf "[%s]" $address }}{{ end -}}
+{{- $_ := set $metrics "listen" (printf "%s:%d" $address (int .Values.metrics.port)) -}}
+
+{{- /* Pins, state and sockets are the node's, so two releases must not share a name. */ -}}
+{{- $name := include "twinpath.shorten" (list (print .Release.Namespace "." .Release.Name) 32) -}}
+{{- $name = $config.name | default $name | toString -}}
+{{- if not (regexMatch "^[A-Za-z0-9_][A-Za-z0-9_.-]*$" $name) -}}
+{{- fail (printf "config has the name %q: use letters, digits, `_`, `-` and `.`" $name) -}}
+{{- end -}}
+{{- $_ = set $config "name" $name -}}
+{{- $_ = set $config "dataplane" $dataplane -}}
+{{- $_ = set $config "metrics" $metrics -}}
+{{- toToml $config -}}
+{{- end -}}
+
+{{/* A digest of what a reload cannot change. It is in the pod's template, so it starts a rollout. */}}
+{{- define "twinpath.restartKeys" -}}
+{{- $config := include "twinpath.config" . | fromToml -}}
+{{- $keys := pick $config "name" "metrics" -}}
+{{- /* `on_stop` is here so that `helm upgrade --wait` returns only once it holds. */ -}}
+{{- $_ := set $keys "dataplane" (pick $config.dataplane "sockets" "max_sessions" "on_stop") -}}
+{{- range $config.interface -}}
+{{- $own := merge (dict) (pick $config.dataplane "wait" "cpus") -}}
+{{- range $key, $value := pick . "wait" "cpus" }}{{ $_ = set $own $key $value }}{{ end -}}
+{{- $_ = set $keys (print "interface " .name) $own -}}
+{{- if has "upf" (.chain | default list) -}}
+{{- $_ = set $keys "upf" (pick ($config.upf | default dict) "n3" "n4" "max_sessions") -}}
+{{- end -}}
+{{- end -}}
+{{- toJson $keys | sha256sum -}}
+{{- end -}}
+
+{{/* The body of a ConfigMap. */}}
+{{- define "twinpath.data" -}}
+data:
+  twinpath.toml: {{ include "twinpath.config" . | quote }}
+  {{- range $name, $text := .Values.files }}
+  {{ $name | quote }}: {{ $text | quote }}
+  {{- end }}
+{{- with .Values.binaryFiles }}
+binaryData: {{ toJson . }}
+{{- end }}
+{{- end -}}
