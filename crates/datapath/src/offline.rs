@@ -123,7 +123,7 @@ impl Offline {
         let mut stacked = Vec::new();
         for (at, functions) in chains {
             let chain = kernel::Chain::load(dataplane, &port, options(at), functions, &egress)?;
-            trunks.set_chain(at, chain.head())?;
+            chain.enter()?;
             stacked.push(chain);
         }
         Ok(Self(Runner::Kernel {

@@ -1,12 +1,13 @@
 //! The tables by which frames cross the devices beneath bonds and VLANs. See `core/trunk.h`.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use libbpf_rs::libbpf_sys as bpf;
 
-use crate::kernel::Program;
-use crate::kernel::syscall::{MapShape, create_map, set_fd};
+use crate::kernel::syscall::{MapShape, create_map};
+use crate::kernel::{Jump, Program};
 use crate::layout::{self, tp_exit, tp_member, tp_queue, tp_trunk};
 use crate::{Array, Dataplane, PortOptions, Result};
 
@@ -63,32 +64,26 @@ pub struct Trunks {
     pub(crate) exits: Array,
     pub(crate) queues: Array,
     pub(crate) sockets: OwnedFd,
-    chains: OwnedFd,
+    /// By interface, the head of its chain.
+    pub(crate) chains: Arc<Jump>,
 }
 
 impl Trunks {
     pub(crate) fn new(dataplane: &Dataplane) -> Result<Self> {
-        let map = |name, kind, entries| {
-            let shape = MapShape {
-                kind,
-                entries,
-                ..MapShape::default()
-            };
-            create_map(name, &shape, || "create a map for bonds and VLANs".into())
-        };
         let queues = layout::TP_MAX_TRUNKS * layout::TP_TRUNK_QUEUES;
         let interfaces = dataplane.port_count();
+        let shape = MapShape {
+            kind: bpf::BPF_MAP_TYPE_XSKMAP,
+            entries: queues,
+            ..MapShape::default()
+        };
         Ok(Self {
             first_port: interfaces as u16,
             ways: dataplane.array::<tp_trunk>(MAX_TRUNKS)?.share(),
             exits: dataplane.array::<tp_exit>(interfaces)?.share(),
             queues: dataplane.array::<tp_queue>(queues as usize)?.share(),
-            sockets: map(c"tp_sockets", bpf::BPF_MAP_TYPE_XSKMAP, queues)?,
-            chains: map(
-                c"tp_chains",
-                bpf::BPF_MAP_TYPE_PROG_ARRAY,
-                interfaces as u32,
-            )?,
+            sockets: create_map(c"tp_sockets", &shape, || "create a socket map".into())?,
+            chains: Arc::new(Jump::of(interfaces as u32)?),
         })
     }
 
@@ -137,6 +132,11 @@ impl Trunks {
         self.exits.write(interface.into(), &exit);
     }
 
+    /// Has an interface send by its own device again.
+    pub fn clear_exit(&self, interface: u16) {
+        self.exits.write(interface.into(), &tp_exit::zeroed());
+    }
+
     /// The interface that has sent `frame` out of the trunk that is `port`.
     pub fn sender(&self, port: u16, frame: &[u8]) -> Option<u16> {
         let exits = (0..self.first_port).map(|at| (at, self.exits.read::<tp_exit>(at.into())));
@@ -145,17 +145,6 @@ impl Trunks {
         let fits = |tag: u32| tag == 0 || frame.get(12..16) == Some(&tag.to_ne_bytes()[..]);
         let fitting = by_port.filter(|(_, exit)| fits(exit.tag));
         fitting.max_by_key(|(_, exit)| exit.tag).map(|(at, _)| at)
-    }
-
-    /// Has the trunks run `head` on an interface's frames, from the next one on.
-    pub fn set_chain(&self, interface: u16, head: &Program) -> Result<()> {
-        let what = "give a bond or a VLAN its chain";
-        set_fd(self.chains.as_fd(), interface.into(), head.as_fd(), what)
-    }
-
-    /// The map of those programs, which Linux empties when nobody holds it.
-    pub fn chains(&self) -> BorrowedFd<'_> {
-        self.chains.as_fd()
     }
 
     /// Loads the program for the trunk that is the port `options.index`.

@@ -24,6 +24,7 @@ pub mod pcap;
 mod ports;
 pub mod replay;
 mod routing;
+mod stacks;
 pub mod status;
 mod steering;
 pub mod store;

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use twinpath_datapath::kernel::{self, Dispatch, XdpFeatures, XdpLink};
+use twinpath_datapath::kernel::{self, Dispatch, XdpFeatures};
 use twinpath_datapath::{Dataplane, Instance, PortOptions};
 
-use self::device::Seen;
 pub(crate) use self::device::{Attached, News};
+use self::device::{Hold, Seen};
 use crate::classes::Classes;
 use crate::config::{self, Placement};
 use crate::host::{Link, LinkKind, Links};
@@ -52,7 +52,7 @@ pub(crate) fn needing_headroom(links: &[Link]) -> Vec<u32> {
 /// Detaches when it is dropped.
 pub(crate) struct Port {
     /// `None` while it has no device.
-    link: Option<XdpLink>,
+    link: Option<Hold>,
     chain: kernel::Chain,
     seen: Seen,
     pub maps: kernel::Port,
@@ -97,7 +97,22 @@ impl Port {
             )?)
         };
         let attached = Attached::new(link, options, load)?;
-        Ok(Self {
+        Ok(Self::with(maps, link, attached))
+    }
+
+    /// The `number`th of the devices beneath bonds and VLANs.
+    pub fn trunk(
+        dataplane: &Dataplane,
+        number: u16,
+        link: &Link,
+        attached: Attached,
+    ) -> Result<Self> {
+        let maps = kernel::Port::of_trunk(dataplane, number)?;
+        Ok(Self::with(maps, link, attached))
+    }
+
+    fn with(maps: kernel::Port, link: &Link, attached: Attached) -> Self {
+        Self {
             link: Some(attached.link),
             chain: attached.chain,
             seen: Seen::of(link),
@@ -116,17 +131,22 @@ impl Port {
             watch: Watch::default(),
             zero_copy: attached.zero_copy,
             no_such_tx_queue: Arc::default(),
-        })
+        }
     }
 
     /// Puts `chain` in the place of the one that runs, and leaves that one in `chain`.
     pub fn swap(&mut self, chain: &mut kernel::Chain) -> Result<()> {
         if let Some(link) = &self.link {
-            link.replace(chain.head())
+            link.replace(chain)
                 .with_context(|| format!("on {}", self.name))?;
         }
         std::mem::swap(&mut self.chain, chain);
         Ok(())
+    }
+
+    /// Whether sockets can be bound to its device.
+    pub fn takes_sockets(&self) -> bool {
+        matches!(self.link, Some(Hold::Xdp(_)))
     }
 
     pub fn is_gone(&self) -> bool {
@@ -136,6 +156,8 @@ impl Port {
     /// Whether frames that native XDP sends out of this port get anywhere, if Linux says.
     pub fn takes_xdp_frames(&self) -> Option<bool> {
         match self.options.generic {
+            // That is for each of its trunks to say.
+            _ if self.options.stacked => Some(true),
             true => Some(false),
             false => XdpFeatures::of(self.ifindex).map(|can| can.takes_xdp_frames),
         }

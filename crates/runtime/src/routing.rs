@@ -232,7 +232,7 @@ fn essential(routes: &[Route], gateways: &[IpAddr]) -> Vec<Route> {
 }
 
 /// A veth silently drops what XDP sends through it, unless its peer is ready for that.
-fn report_veth(port: &Port, warned: &mut bool) {
+pub(crate) fn report_veth(port: &Port, warned: &mut bool) {
     let (name, takes) = (&port.name, port.takes_xdp_frames());
     let cure = "run `ethtool -K PEER gro on` on its peer";
     match (takes, std::mem::replace(warned, takes != Some(true))) {

@@ -85,8 +85,27 @@ pub struct InterfaceStatus {
     /// The local flows that the NIC steers to their application's CPU.
     #[serde(default)]
     pub steered_flows: usize,
+    /// Of a bond or a VLAN device: the ports beneath it that twinpath is attached to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<PortStatus>,
+    /// Why it is attached to such a device itself instead.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub not_beneath: Option<String>,
     /// Its packets.
     pub engines: Engines,
+}
+
+/// A port beneath a bond or a VLAN device.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PortStatus {
+    /// What Linux calls it.
+    pub name: String,
+    /// Packets leave by it.
+    pub active: bool,
+    /// `zero-copy`, `copy` or `closed`.
+    pub sockets: String,
+    /// Its receive queues.
+    pub queues: u32,
 }
 
 /// The work of both engines.

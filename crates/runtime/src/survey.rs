@@ -28,6 +28,8 @@ pub(crate) struct Survey {
     pub standings: Standings,
     /// In the order of the status's interfaces.
     pub ports: Vec<PortSurvey>,
+    /// The devices beneath bonds and VLANs, which have their queues.
+    pub trunks: Vec<PortSurvey>,
     /// Each worker's CPU, and the seconds that it has run.
     pub workers: Vec<(usize, f64)>,
 }

@@ -58,6 +58,18 @@ pub fn status(out: &mut impl Write, status: &Status) -> io::Result<()> {
         ]);
     }
     write!(out, "\n{table}")?;
+    for interface in &status.interfaces {
+        let ports = interface.ports.iter().map(|port| match port.active {
+            true => port.name.clone(),
+            false => format!("{} (inactive)", port.name),
+        });
+        let (name, ports) = (&interface.name, ports.collect::<Vec<_>>().join(", "));
+        if let Some(why) = &interface.not_beneath {
+            writeln!(out, "{name} runs on the device itself, as {why}")?;
+        } else if !ports.is_empty() {
+            writeln!(out, "{name} runs on {ports}")?;
+        }
+    }
 
     let mut table = Table::new([
         "engine",

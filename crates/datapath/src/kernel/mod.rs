@@ -13,6 +13,7 @@ pub(crate) mod syscall;
 mod tc;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use libbpf_rs::libbpf_sys as bpf;
@@ -44,8 +45,14 @@ impl AsFd for Jump {
 
 impl Jump {
     pub fn new() -> Result<Self> {
+        Self::of(1)
+    }
+
+    /// With room for several programs.
+    pub fn of(entries: u32) -> Result<Self> {
         let shape = MapShape {
             kind: bpf::BPF_MAP_TYPE_PROG_ARRAY,
+            entries,
             ..MapShape::default()
         };
         create_map(c"tp_jump", &shape, || "create a program array".into()).map(Self)
@@ -120,6 +127,8 @@ pub struct Chain {
     /// From the last to the head.
     programs: Vec<Program>,
     jumps: Vec<Jump>,
+    /// Of a bond or a VLAN: where the trunks look for its head.
+    entrance: Option<(Arc<Jump>, u16)>,
 }
 
 impl Chain {
@@ -164,16 +173,34 @@ impl Chain {
             programs.push(program);
             jumps.push(next);
         }
-        Ok(Self { programs, jumps })
+        let trunks = dataplane.trunks().filter(|_| options.stacked);
+        Ok(Self {
+            programs,
+            jumps,
+            entrance: trunks.map(|trunks| (trunks.chains.clone(), options.index)),
+        })
+    }
+
+    /// For a bond or a VLAN, in the place of attaching it: has the trunks run it from now on.
+    pub fn enter(&self) -> Result<()> {
+        let (chains, interface) = self.entrance.as_ref().expect("a stacked interface's chain");
+        let what = "give a bond or a VLAN its chain";
+        set_fd(
+            chains.as_fd(),
+            (*interface).into(),
+            self.head().as_fd(),
+            what,
+        )
     }
 
     /// The program of the trunk that is the port `options.index`. It leads to the chains that
-    /// [`Trunks::set_chain`](crate::trunk::Trunks::set_chain) names.
+    /// have [entered](Self::enter).
     pub fn of_trunk(dataplane: &Dataplane, options: PortOptions) -> Result<Self> {
         let trunks = dataplane.trunks().expect("a dataplane with trunks");
         Ok(Self {
             programs: vec![trunks.program(dataplane, options)?],
             jumps: Vec::new(),
+            entrance: None,
         })
     }
 

@@ -61,7 +61,7 @@ pub(crate) fn create_map(
 }
 
 /// Stores a descriptor in a map of programs, sockets or maps.
-pub(crate) fn set_fd(map: BorrowedFd<'_>, key: u32, fd: BorrowedFd<'_>, what: &str) -> Result<()> {
+pub(super) fn set_fd(map: BorrowedFd<'_>, key: u32, fd: BorrowedFd<'_>, what: &str) -> Result<()> {
     set(map, key, fd.as_raw_fd() as u32, what)
 }
 

@@ -118,6 +118,18 @@ choice! {
 }
 
 choice! {
+    /// Where the chain of a bond or a VLAN device is attached.
+    Attach, "a place to attach", unavailable: [], {
+        /// To the ports beneath it, where that is known to be safe.
+        Auto = "auto",
+        /// Likewise, and a veth's peer that cannot be examined is taken to show its tags.
+        Ports = "ports",
+        /// To the device itself.
+        Device = "device",
+    }
+}
+
+choice! {
     /// When AF_XDP sockets are open.
     Sockets, "a choice for sockets", unavailable: [], {
         /// They may close while the chain is in the kernel.

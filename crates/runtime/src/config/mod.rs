@@ -33,7 +33,7 @@ use twinpath_rules::service::Service;
 use twinpath_rules::set::RuleSet;
 
 pub use self::choice::{
-    MacswapAction, Placement, PolicyRules, Sockets, Steering, UnknownChoice, Wait,
+    Attach, MacswapAction, Placement, PolicyRules, Sockets, Steering, UnknownChoice, Wait,
 };
 pub use self::functions::is_built_in;
 pub use self::metrics::Metrics;
@@ -150,6 +150,8 @@ pub struct Interface {
     pub steering: Steering,
     /// The first queue of pass-through traffic, if the operator does the steering.
     pub pass_through_queue: Option<u16>,
+    /// Where its chain is attached, if it is a bond or a VLAN device.
+    pub attach: Attach,
 }
 
 impl Interface {

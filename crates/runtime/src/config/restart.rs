@@ -48,6 +48,9 @@ impl Config {
             if before.wait != after.wait {
                 note("wait", before.wait == was.wait && after.wait == is.wait);
             }
+            if before.attach != after.attach {
+                note("attach", false);
+            }
             if before.cpus != after.cpus {
                 note("cpus", before.cpus == was.cpus && after.cpus == is.cpus);
             }

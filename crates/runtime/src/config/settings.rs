@@ -10,8 +10,8 @@ use twinpath_rules::diagnostic::{Diagnostic, quote};
 use super::choice::Choices;
 use super::functions::Functions;
 use super::walk::{Item, Table, Walker};
+use super::{Attach, Steering, UPF, metrics, nat, upf};
 use super::{Config, Dataplane, Interface, MAX_INTERFACES, Placement, PolicyRules, Sockets, Wait};
-use super::{Steering, UPF, metrics, nat, upf};
 
 const MAX_NAME_LEN: usize = 32;
 const MAX_SESSIONS: u32 = 16_000_000;
@@ -173,6 +173,7 @@ fn interfaces(
             "cpus",
             "steering",
             "pass_through_queue",
+            "attach",
         ];
         let Some(table) = walker.table(item, &keys) else {
             continue;
@@ -185,6 +186,7 @@ fn interfaces(
         let steering = walker.choice(table.get("steering"), &Steering::CHOICES);
         let queue = table.get("pass_through_queue");
         let queue = queue.and_then(|item| walker.integer(item, 1..=MAX_QUEUES - 1));
+        let attach = walker.choice(table.get("attach"), &Attach::CHOICES);
         interfaces.extend(name.map(|name| Interface {
             name: name.to_owned(),
             chain,
@@ -193,6 +195,7 @@ fn interfaces(
             cpus: cpus.unwrap_or_else(|| dataplane.cpus.clone()),
             steering: steering.unwrap_or(Steering::Auto),
             pass_through_queue: queue.map(|queue| queue as u16),
+            attach: attach.unwrap_or(Attach::Auto),
         }));
     }
     interfaces

@@ -189,7 +189,10 @@ impl Scene<'_> {
                 Act::Drop => (Verdict::Drop, Outcome::Dropped),
                 Act::Punt => (Verdict::Keep, Outcome::Kept),
                 Act::Send(out) => {
-                    all.out_interface = Some(self.config.interfaces[usize::from(out)].name.clone());
+                    let trunks = self.dataplane.trunks();
+                    let out = trunks.and_then(|it| it.sender(out, &frame)).unwrap_or(out);
+                    all.out_interface =
+                        (self.config.interfaces.get(usize::from(out))).map(|it| it.name.clone());
                     let mac = frame[..6].iter().map(|byte| format!("{byte:02x}"));
                     all.next_hop = (function.is_none()).then(|| mac.collect::<Vec<_>>().join(":"));
                     (Verdict::Send, Outcome::Sent)

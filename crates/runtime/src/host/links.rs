@@ -12,7 +12,7 @@ use netlink_packet_route::address::{AddressHeader, AddressHeaderFlags};
 use netlink_packet_route::link::{LinkFlags, LinkHeader, LinkLayerType};
 
 use super::netlink::{Attrs, Netlink, attribute, encode, ip_family, text};
-use super::{Family, Mac, ethtool};
+use super::{Family, Mac, Stacking, ethtool};
 
 const IFLA_XDP_PROG_ID: u16 = 4;
 const IFLA_XDP_DRV_PROG_ID: u16 = 5;
@@ -67,6 +67,8 @@ pub struct Link {
     pub master: Option<u32>,
     /// The device that it is stacked on, if that is in this namespace.
     pub lower: Option<u32>,
+    /// Its part in bonds and VLANs.
+    pub stacking: Stacking,
     /// Rx queues in use. Linux does not announce `ethtool -L`, so a change
     /// shows only after the next event of another kind.
     pub rx_queues: u32,
@@ -279,6 +281,7 @@ fn parse_link(payload: &[u8]) -> Option<Link> {
         ethernet: header.link_layer_type == LinkLayerType::Ether,
         noarp: header.flags.contains(LinkFlags::Noarp),
         kind,
+        stacking: Stacking::parse(kind, attrs),
         master: attrs.u32(libc::IFLA_MASTER),
         lower: attrs
             .u32(libc::IFLA_LINK)

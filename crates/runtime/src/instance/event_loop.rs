@@ -142,6 +142,8 @@ impl Instance {
         let mut held = false;
         for port in &mut self.ports {
             port.mix.sample(&self.dataplane, port.options.index);
+        }
+        for port in self.ports.iter_mut().chain(&mut self.trunks.ports) {
             held |= port.watch.look(&port.name, &port.maps, port.queues);
         }
         // After a redirect that failed, a worker may sleep while XDP thinks that it is behind.

@@ -54,6 +54,7 @@ impl Instance {
         for at in 0..self.ports.len() {
             self.look_for_device(at);
         }
+        self.follow_trunks()?;
         if self.following.due.close_sockets {
             self.close_sockets()?;
             self.following.due.close_sockets = false;
@@ -76,6 +77,7 @@ impl Instance {
         let mut refusals = self.following.refusals.values();
         refusals.any(|it| it.retry_at <= Instant::now())
             || self.ports.iter().any(Port::has_other_queues)
+            || self.trunks.need_a_look()
     }
 
     fn follow_device(&mut self, at: usize) {
@@ -119,10 +121,16 @@ impl Instance {
         self.fit_frames(at);
         self.following.due.close_sockets = true;
         self.following.due.set_up.push(at);
+        self.follow_headroom(link)
+    }
+
+    /// Has what the kernel engine sends to `link` get headroom, if its driver needs that.
+    pub(super) fn follow_headroom(&mut self, link: &Link) -> Result<()> {
         if !ports::needing_headroom(std::slice::from_ref(link)).is_empty() {
-            let links = self.routing.links();
-            let all = self.ports.iter().filter_map(|port| links.get(port.ifindex));
-            let all: Vec<_> = all.cloned().collect();
+            let (links, ports) = (self.routing.links(), self.all_ports());
+            let others = ports.iter().filter(|port| port.ifindex != link.ifindex);
+            let others = others.filter_map(|port| links.get(port.ifindex));
+            let all: Vec<_> = others.chain([link]).cloned().collect();
             (self.dataplane).set_headroom_on(&ports::needing_headroom(&all))?;
             self.following.due.chains = true;
         }
@@ -165,11 +173,14 @@ impl Instance {
 
     /// Has the frames grow to a port's MTU, if they can.
     fn fit_frames(&mut self, at: usize) {
-        let Ok(interface) = Interface::by_name(&self.ports[at].name) else {
-            return;
-        };
+        if let Ok(interface) = Interface::by_name(&self.ports[at].name) {
+            self.fit_frames_to(&interface);
+        }
+    }
+
+    pub(super) fn fit_frames_to(&mut self, interface: &Interface) {
         let before = self.layout.frame_max();
-        if !self.layout.grow_for(&interface) {
+        if !self.layout.grow_for(interface) {
             if self.workers.is_some() {
                 warn!(
                     "{interface}: no socket takes so large an MTU, so frames of over {before} \
@@ -200,11 +211,9 @@ impl Instance {
 
     /// All sockets share one UMEM, which is sized for their queues, so they close together. The
     /// kernel engine has every packet until they are open again.
-    fn close_sockets(&mut self) -> Result<()> {
+    pub(super) fn close_sockets(&mut self) -> Result<()> {
         self.dispatch(&vec![Dispatch::Kernel; self.ports.len()])?;
-        if let Some(workers) = self.workers.take() {
-            workers.count_losses(&self.ports, &mut self.lost);
-        }
+        self.stop_workers();
         self.waiting.fill_with(Default::default);
         // Their programs were loaded for the ports as they were.
         self.sieves = Default::default();
@@ -241,7 +250,7 @@ impl Instance {
     fn watch_taps(&mut self) {
         let taps = self.workers.iter().flat_map(|workers| workers.taps());
         let mut down = Vec::new();
-        for (port, ifindex) in self.ports.iter().zip(taps) {
+        for (port, ifindex) in self.all_ports().into_iter().zip(taps) {
             let Some(Link { name, up, .. }) = self.routing.links().get(ifindex) else {
                 continue;
             };

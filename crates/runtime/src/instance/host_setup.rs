@@ -12,6 +12,7 @@ use crate::backends::sources;
 use crate::config::{Config, Upf};
 use crate::functions::{Functions, Kind};
 use crate::host::{Family, Link, Links, Route, Settings, Target, sysctl};
+use crate::ports::Port;
 
 const STRICT_RP_FILTER: i32 = 1;
 const LOOSE_RP_FILTER: i32 = 2;
@@ -117,6 +118,13 @@ impl Instance {
     ) -> impl Iterator<Item = &'a [String]> {
         let links = self.routing.links();
         let ports = self.ports.iter().zip(&config.interfaces);
+        // A trunk gives a VLAN's frames to its own chain alone.
+        let is_it = |port: &Port| port.ifindex == link.ifindex;
+        let alone = self
+            .ports
+            .iter()
+            .any(|port| port.options.stacked && is_it(port));
+        let ports = ports.filter(move |(port, _)| !alone || is_it(port));
         ports.filter_map(move |(port, interface)| {
             let master = links.get(port.ifindex).and_then(|port| port.master);
             let mut beneath = [Some(port.ifindex), master].into_iter().flatten();
@@ -193,7 +201,7 @@ impl Instance {
                 ));
             }
             // A tag that the NIC strips reaches neither XDP nor a socket, and so would be lost.
-            if links.has_vlans(link.ifindex) {
+            if links.has_vlans(link.ifindex) && !port.options.stacked {
                 changes.push(self.settings.rx_vlan_offload(link, false));
             }
             for (family, switch) in [

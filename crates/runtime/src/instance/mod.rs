@@ -16,6 +16,7 @@ mod sieves;
 mod sockets;
 mod steering;
 mod survey;
+mod trunks;
 mod waiting;
 
 use std::path::PathBuf;
@@ -29,6 +30,7 @@ pub use self::event_loop::run;
 use self::report::Rates;
 use self::sieves::Sieves;
 use self::steering::Steer;
+use self::trunks::Trunks;
 use self::waiting::Waiting;
 use crate::auto::Auto;
 use crate::backends::{Backends, sources};
@@ -39,6 +41,7 @@ use crate::nat::{EarlyFragments, Sharing};
 use crate::notes::Notes;
 use crate::ports::{self, Port};
 use crate::routing::Routing;
+use crate::stacks::{self, Footing};
 use crate::status::Counts;
 use crate::store::Store;
 use crate::upf::Upf;
@@ -46,12 +49,14 @@ use crate::workers::{Layout, Workers};
 
 /// Dropping it leaves the host as it was found. The fields go in the order in which that is safe.
 struct Instance {
-    /// By port, as is `waiting`.
+    /// By port, as is `waiting`, which has the trunks too.
     steer: Vec<Steer>,
     waiting: Vec<Waiting>,
     workers: Option<Workers>,
     /// One for each port.
     hooks: Vec<outbound::Hook>,
+    trunks: Trunks,
+    /// One for each interface.
     ports: Vec<Port>,
     capture: Option<capture::Capture>,
     sieves: Sieves,
@@ -94,12 +99,16 @@ impl Instance {
             Capability::Perfmon,
         ])?;
         sources::settle_ports(&mut config, mirror.links())?;
-        let layout = Layout::new(&config.interfaces, &links)?;
+        let footings = stacks::plan(mirror.links(), &config.interfaces, &links);
+        let devices = stacks::devices(mirror.links(), &links, &footings);
+        let firsts: Vec<_> = devices.iter().map(|all| all[0].clone()).collect();
+        let layout = Layout::new(&config.interfaces, &firsts)?;
         // The lane after the workers' is for the UPF's thread, and the last for NAT's.
         let upf_lane = layout.cpus.len();
         let lanes = upf_lane + usize::from(config.upf.is_some()) + 1;
         let dataplane = Dataplane::new(links.len(), lanes)?
-            .with_headroom_on(&ports::needing_headroom(&links))?;
+            .with_headroom_on(&ports::needing_headroom(&devices.concat()))?
+            .with_trunks(footings.contains(&Footing::Beneath))?;
         let upf = Upf::start(&dataplane, &config, mirror.links(), upf_lane)?;
         let in_chains = upf.as_ref().map(Upf::instance);
         let functions =
@@ -117,6 +126,8 @@ impl Instance {
             let options = PortOptions {
                 index,
                 socket_frame_max: layout.frame_max(),
+                stacked: footings[usize::from(index)] == Footing::Beneath,
+                veth: stacks::may_have_veths(&devices[usize::from(index)]),
                 ..Default::default()
             };
             let chain = functions.chain(&interface.chain);
@@ -129,13 +140,13 @@ impl Instance {
             )?);
         }
         let placements: Vec<_> = config.interfaces.iter().map(|i| i.placement).collect();
-        steering::check_queues(&ports, &config.interfaces)?;
         let mut instance = Self {
             steer: ports.iter().map(|_| Steer::default()).collect(),
             waiting: ports.iter().map(|_| Waiting::default()).collect(),
             workers: None,
             rates: Rates::new(ports.len()),
             hooks: outbound::Hook::cleared(&ports)?,
+            trunks: Trunks::new(&links, &footings),
             ports,
             capture: None,
             sieves: Sieves::default(),
@@ -159,6 +170,10 @@ impl Instance {
             lost: Counts::new(),
             following: Default::default(),
         };
+        instance.follow_trunks()?;
+        // The rest of the start does all that new devices call for.
+        instance.following = Default::default();
+        steering::check_queues(&instance.ports, &instance.config.interfaces)?;
         instance.rebuild_routes()?;
         instance.hold_early_fragments();
         for warning in instance.set_up_host() {

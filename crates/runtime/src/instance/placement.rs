@@ -98,6 +98,7 @@ impl Instance {
             actives.push(if held { Placement::Kernel } else { meant });
         }
         self.dispatch(&wanted)?;
+        self.reflect_trunks();
         self.follow_waiting();
         for (at, active) in actives.into_iter().enumerate() {
             if std::mem::replace(&mut self.ports[at].active, active) != active {
@@ -223,6 +224,9 @@ impl Instance {
             self.meaning(port),
             self.functions.why_immovable(self.chain(port)),
             port.watch.remark(),
+            self.trunks
+                .beneath(port)
+                .find_map(|it| Some(format!("on {}, {}", it.name, it.watch.remark()?))),
         ];
         Placed {
             placement: port.placement.to_string(),

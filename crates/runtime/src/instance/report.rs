@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use twinpath_datapath::kernel::{Dispatch, Selector};
 use twinpath_datapath::{Dataplane, Engine};
+use twinpath_xsk::Mode;
 
 use super::Instance;
 use crate::ports::Port;
@@ -89,23 +90,20 @@ impl Instance {
         let egress = Some(&self.routing.instance);
         let mut details = Details::counted(&self.dataplane, &self.functions, egress);
         details.upf = self.upf.as_ref().map(Upf::status);
-        for port in &self.ports {
+        for port in self.all_ports() {
             let (count, packets) = watch::takeovers(&port.maps, port.queues);
             tally(&mut details.events, &port.name, "takeovers", count);
             tally(&mut details.events, &port.name, "taken_over", packets);
-            let in_workers = self.dataplane.totals(port.options.index, Engine::User);
-            tally(
-                &mut details.events,
-                &port.name,
-                "preparsed",
-                in_workers.preparsed,
-            );
             let unmet = port.no_such_tx_queue.load(Ordering::Relaxed);
             tally(&mut details.events, &port.name, "no_such_tx_queue", unmet);
         }
+        for port in &self.ports {
+            let preparsed = (self.dataplane.totals(port.options.index, Engine::User)).preparsed;
+            tally(&mut details.events, &port.name, "preparsed", preparsed);
+        }
         details.lost = self.lost.clone();
         if let Some(workers) = &self.workers {
-            workers.count_losses(&self.ports, &mut details.lost);
+            workers.count_losses(&self.all_ports(), &mut details.lost);
         }
         Status {
             name: self.config.name.clone(),
@@ -122,7 +120,10 @@ impl Instance {
 
     /// The packets that the port's workers handled in the last second.
     pub(super) fn user_pps(&self, port: &Port) -> u64 {
-        let [_kernel, (_, rate)] = self.rates.ports[usize::from(port.options.index)];
+        let of = |at: usize| self.rates.ports.get(at).map_or(0, |[_kernel, user]| user.1);
+        // A trunk has its share of each interface's.
+        let share = |at: usize| of(at) / self.trunks.beneath(&self.ports[at]).count() as u64;
+        let rate = of(port.options.index.into()) + self.trunks.above(port).map(share).sum::<u64>();
         rate.saturating_mul(*LOAD_SCALE)
     }
 
@@ -142,11 +143,15 @@ impl Instance {
                 false => "native",
             }
             .into(),
-            sockets: self
-                .workers
-                .as_ref()
-                .filter(|_| !port.is_gone())
-                .map_or("closed".into(), |w| w.mode(index).to_string()),
+            sockets: self.workers.as_ref().filter(|_| !port.is_gone()).map_or(
+                "closed".into(),
+                |w| match port.zero_copy {
+                    Some(true) if port.options.stacked => Mode::ZeroCopy.to_string(),
+                    _ => w.mode(index).to_string(),
+                },
+            ),
+            ports: self.ports_beneath(port),
+            not_beneath: self.trunks.reasons[usize::from(index)].clone(),
             wait: self.wait_of(port).map(|wait| wait.to_string()),
             busy_poll_inert: self.is_inert(port),
             queues: port.queues,

@@ -69,12 +69,21 @@ impl Instance {
             return Ok(());
         }
         let chains = self.user_chains(&self.config, &self.functions)?;
-        let workers = Workers::start(&self.dataplane, &self.layout, &self.ports, chains)?;
-        for port in &mut self.ports {
+        let workers = Workers::start(&self.dataplane, &self.layout, &self.all_ports(), chains)?;
+        for port in self.ports.iter_mut().chain(&mut self.trunks.ports) {
             port.zero_copy = Some(workers.mode(port.options.index) == Mode::ZeroCopy);
         }
         self.workers = Some(workers);
+        self.reflect_trunks();
         Ok(())
+    }
+
+    /// Closes the sockets, and keeps their counts.
+    pub(super) fn stop_workers(&mut self) {
+        if let Some(workers) = self.workers.take() {
+            let ports: Vec<_> = self.ports.iter().chain(&self.trunks.ports).collect();
+            workers.count_losses(&ports, &mut self.lost);
+        }
     }
 
     /// For each pulse.
@@ -88,9 +97,7 @@ impl Instance {
         } else if self.sockets_idle.get_or_insert_with(Instant::now).elapsed() >= LINGER
             || self.auto.state.wants_sockets_closed()
         {
-            if let Some(workers) = self.workers.take() {
-                workers.count_losses(&self.ports, &mut self.lost);
-            }
+            self.stop_workers();
             info!("sockets closed: every chain is to stay in the kernel");
         }
     }

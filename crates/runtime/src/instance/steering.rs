@@ -1,6 +1,6 @@
 //! Has the NIC tell a port's classes of traffic apart while the port is in `split`.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use tracing::{info, warn};
 use twinpath_datapath::FlowSampler;
 use twinpath_datapath::kernel::Selector;
@@ -105,7 +105,10 @@ impl Instance {
     /// Asks each NIC whether it can steer, and forgets what it has refused.
     pub(super) fn probe_steering(&mut self) {
         for (port, steer) in self.ports.iter().zip(&mut self.steer) {
-            let found = steering::probe(port.ifindex);
+            let found = match port.options.stacked {
+                true => Err(anyhow!("its ports carry a bond or VLANs")),
+                false => steering::probe(port.ifindex),
+            };
             if steer.nic.is_none() {
                 steer.may_reset = matches!(found, Ok(false));
             }
@@ -221,7 +224,8 @@ impl Instance {
 
     /// By queue, the CPU for its interrupt while twinpath steers.
     pub(super) fn steered_cpus(&self, port: &Port) -> Option<Vec<Option<usize>>> {
-        let first = self.steering_of(port).0.nic.as_ref()?.first_queue();
+        let steer = self.steer.get(usize::from(port.options.index))?;
+        let first = steer.nic.as_ref()?.first_queue();
         let worker = |queue| self.layout.cpu_of(port.options.index, queue);
         let workers: Vec<_> = (0..port.queues).map(worker).collect();
         let allowed = cpus::allowed().unwrap_or_default();

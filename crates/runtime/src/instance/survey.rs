@@ -12,19 +12,29 @@ impl Instance {
     /// It walks no table.
     pub(super) fn survey(&mut self) -> Survey {
         self.sieves.credit();
+        let trunks = self.trunks.ports.iter().filter(|it| !it.is_gone());
         Survey {
             status: self.status(),
             functions: self.functions.clone(),
             egress: self.routing.instance.clone(),
             standings: self.backends.standings(),
             ports: self.ports.iter().map(|it| self.survey_port(it)).collect(),
+            trunks: trunks.map(|it| self.survey_port(it)).collect(),
             workers: self.workers.iter().flat_map(Workers::cpu_seconds).collect(),
         }
     }
 
     fn survey_port(&self, port: &Port) -> PortSurvey {
         let index = port.options.index;
-        let faults = |engine| self.dataplane.totals(index, engine).faults;
+        let faults = |engine| match usize::from(index) < self.ports.len() {
+            true => self.dataplane.totals(index, engine).faults,
+            false => Vec::new(),
+        };
+        let queues = if port.options.stacked {
+            0
+        } else {
+            port.queues.min(MAX_QUEUES)
+        };
         let queue = |queue| (port.maps.offered(queue), port.maps.takeovers(queue));
         let sockets = self.workers.iter().flat_map(|it| it.statistics(index));
         PortSurvey {
@@ -32,7 +42,7 @@ impl Instance {
             carrier: self.trouble(port).is_none(),
             moves: port.moves,
             faults: [Engine::Kernel, Engine::User].map(faults).concat(),
-            queues: (0..port.queues.min(MAX_QUEUES)).map(queue).collect(),
+            queues: (0..queues).map(queue).collect(),
             sockets: sockets.collect(),
         }
     }

@@ -69,7 +69,10 @@ impl Waiting {
 
 impl Instance {
     fn wait_asked(&self, port: &Port) -> Wait {
-        self.config.interfaces[usize::from(port.options.index)].wait
+        let above = self.trunks.above(port).next();
+        let interfaces = &self.config.interfaces;
+        (interfaces.get(above.unwrap_or(port.options.index.into())))
+            .map_or(Wait::Auto, |it| it.wait)
     }
 
     fn has_napi_id(&self, port: &Port) -> bool {
@@ -80,11 +83,15 @@ impl Instance {
     /// Whether the port's workers are to busy-poll, and can only spin.
     pub(super) fn is_inert(&self, port: &Port) -> bool {
         let waiting = &self.waiting[usize::from(port.options.index)];
-        waiting.busy_from.is_some() && !self.has_napi_id(port)
+        (waiting.busy_from.is_some() && !self.has_napi_id(port))
+            || self.trunks.beneath(port).any(|trunk| self.is_inert(trunk))
     }
 
     /// How the port's workers wait now, if it has any.
     pub(super) fn wait_of(&self, port: &Port) -> Option<Wait> {
+        if port.options.stacked {
+            return self.wait_of(self.trunks.beneath(port).next()?);
+        }
         self.workers.as_ref().filter(|_| !port.is_gone())?;
         let busy = self.waiting[usize::from(port.options.index)].busy_from;
         Some(match self.wait_asked(port) {
@@ -95,7 +102,7 @@ impl Instance {
     }
 
     fn busy_from(&self, port: &Port, heat: u32) -> Option<u32> {
-        self.wait_of(port)?;
+        self.wait_of(port).filter(|_| port.takes_sockets())?;
         match (self.wait_asked(port), port.dispatch) {
             (Wait::BusyPoll, _) => Some(0),
             (Wait::Auto, _) if heat == 0 => None,
@@ -122,7 +129,7 @@ impl Instance {
 
     /// Follows the sockets and the dispatch. What cannot be set costs only time, and is logged.
     pub(super) fn follow_waiting(&mut self) {
-        for (at, port) in self.ports.iter().enumerate() {
+        for (at, port) in self.ports.iter().chain(&self.trunks.ports).enumerate() {
             let busy_from = self.busy_from(port, self.waiting[at].heat);
             let cpus = self.interrupt_cpus(port, busy_from);
             let (asked, name) = (self.wait_asked(port), &port.name);
@@ -162,12 +169,12 @@ impl Instance {
 
     /// For once a second. Some kernels give a socket its NAPI id with the first packet.
     pub(super) fn tend_waiting(&mut self) {
-        for (at, port) in self.ports.iter().enumerate() {
+        for (at, port) in self.ports.iter().chain(&self.trunks.ports).enumerate() {
             let heat = heat_after(self.waiting[at].heat, self.user_pps(port));
             let pays = heat > 0 && port.zero_copy == Some(true) && self.has_napi_id(port);
             self.waiting[at].heat = if pays { heat } else { 0 };
 
-            let (name, inert) = (&port.name, self.is_inert(port));
+            let (name, inert) = (&port.name, port.takes_sockets() && self.is_inert(port));
             let waiting = &mut self.waiting[at];
             match (std::mem::replace(&mut waiting.inert, inert), inert) {
                 (false, true) => warn!(

@@ -28,6 +28,18 @@ pub(super) fn add(page: &mut Page, survey: &Survey) {
         interface(page, it, port, details);
         queues(page, &it.name, port);
         counters(page, survey, index, it);
+        for beneath in &it.ports {
+            page.add(&PORT_ACTIVE, [&it.name, &beneath.name], beneath.active);
+        }
+    }
+    for trunk in &survey.trunks {
+        // One that is an interface too has its losses under that name.
+        let same = survey.ports.iter().position(|it| it.name == trunk.name);
+        let name = same.map_or(&trunk.name, |at| &survey.status.interfaces[at].name);
+        queues(page, name, trunk);
+        if same.is_none() {
+            losses(page, name, trunk, details);
+        }
     }
     for (name, function) in survey.functions.iter() {
         // What a function in Rust counts itself belongs to no interface.
@@ -75,14 +87,18 @@ fn interface(page: &mut Page, it: &InterfaceStatus, port: &PortSurvey, details: 
     for (reason, packets) in &port.faults {
         page.add(&DROPS, [name, &"ingress", reason], *packets);
     }
+    losses(page, name, port, details);
+}
+
+fn losses(page: &mut Page, name: &str, port: &PortSurvey, details: &Details) {
     let key = |what| format!("{}.{what}", port.name);
     for reason in LOSSES {
         let packets = details.lost.get(&key(reason));
-        page.add(&LOST, [name, &reason], *packets.unwrap_or(&0));
+        page.add(&LOST, [&name, &reason], *packets.unwrap_or(&0));
     }
     for event in PORT_EVENTS {
         let count = details.events.get(&key(event));
-        page.add(&EVENTS, [name, &"", &event], *count.unwrap_or(&0));
+        page.add(&EVENTS, [&name, &"", &event], *count.unwrap_or(&0));
     }
 }
 

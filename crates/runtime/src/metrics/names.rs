@@ -39,6 +39,8 @@ metrics! {
 
     INTERFACE_UP = "interface_up" [interface]
         "1 if the interface is there, is up and has a carrier.";
+    PORT_ACTIVE = "port_active" [interface, port]
+        "1 if a bond or a VLAN device sends by this port beneath it.";
     INTERFACE_INFO = "interface_info" [interface, xdp, sockets]
         "The modes of XDP and of the sockets. Always 1.";
     REQUESTED = "placement_requested" [interface, placement]

@@ -1,17 +1,33 @@
 //! The device that a port has, which it can lose, and which can change under it.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tracing::{info, warn};
-use twinpath_datapath::PortOptions;
 use twinpath_datapath::kernel::{self, XdpFeatures, XdpLink, XdpMode};
+use twinpath_datapath::{Dataplane, PortOptions};
 use twinpath_xsk::Interface;
 
 use super::{Port, explain};
 use crate::host::{Link, LinkKind, Links, mac_text};
 
+/// How packets come to a port's chain.
+pub(super) enum Hold {
+    Xdp(XdpLink),
+    /// From the devices beneath a bond or a VLAN.
+    Trunks,
+}
+
+impl Hold {
+    pub fn replace(&self, chain: &kernel::Chain) -> twinpath_datapath::Result<()> {
+        match self {
+            Self::Xdp(link) => link.replace(chain.head()),
+            Self::Trunks => chain.enter(),
+        }
+    }
+}
+
 /// A device with a chain on it.
 pub(crate) struct Attached {
-    pub(super) link: XdpLink,
+    pub(super) link: Hold,
     pub(super) chain: kernel::Chain,
     pub(super) options: PortOptions,
     pub(super) zero_copy: Option<bool>,
@@ -24,6 +40,16 @@ impl Attached {
         mut options: PortOptions,
         load: impl Fn(PortOptions) -> Result<kernel::Chain>,
     ) -> Result<Self> {
+        if options.stacked {
+            let chain = load(options)?;
+            chain.enter()?;
+            return Ok(Self {
+                link: Hold::Trunks,
+                chain,
+                options,
+                zero_copy: None,
+            });
+        }
         (options.veth, options.generic) = (link.kind == LinkKind::Veth, false);
         let mut chain = load(options)?;
         let mut attached = XdpLink::attach(chain.head(), link.ifindex, XdpMode::Native);
@@ -49,10 +75,22 @@ impl Attached {
                 .map(|_| false),
         };
         Ok(Self {
-            link: attached,
+            link: Hold::Xdp(attached),
             chain,
             options,
             zero_copy,
+        })
+    }
+
+    /// Attaches a trunk's program, which must run natively.
+    pub fn trunk(dataplane: &Dataplane, link: &Link, options: PortOptions) -> Result<Self> {
+        Self::new(link, options, |options| {
+            ensure!(
+                !options.generic,
+                "{} takes no native XDP program",
+                link.name
+            );
+            Ok(kernel::Chain::of_trunk(dataplane, options)?)
         })
     }
 }

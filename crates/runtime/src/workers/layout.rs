@@ -19,6 +19,7 @@ pub(crate) struct Layout {
     pub(super) umem: UmemOptions,
 }
 
+#[derive(Clone)]
 pub(super) struct PortLayout {
     workers: Vec<usize>,
     pub wait: twinpath_xsk::Wait,
@@ -70,6 +71,17 @@ impl Layout {
             self.suit(interface);
         }
         fits
+    }
+
+    /// Gives a trunk the workers of an interface above it.
+    pub fn share(&mut self, interface: u16, trunk: u16) {
+        let (plan, at) = (
+            self.ports[usize::from(interface)].clone(),
+            usize::from(trunk),
+        );
+        self.ports
+            .resize(self.ports.len().max(at + 1), plan.clone());
+        self.ports[at] = plan;
     }
 
     fn worker_on(&mut self, cpu: usize) -> usize {

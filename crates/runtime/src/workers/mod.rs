@@ -44,8 +44,8 @@ struct Outlet {
     /// One a queue. A worker with no queue here borrows another's, so each has a lock, which is
     /// taken once a batch. There are none if the interface had gone when the sockets opened.
     senders: Vec<Mutex<Sender>>,
-    tap: Tap,
-    _reinjector: Reinjector,
+    /// To Linux. A port without sockets has none.
+    tap: Option<(Tap, Reinjector)>,
     /// Ends each re-injected frame; empty unless XDP would see the frame again.
     trailer: Vec<u8>,
     mode: Mode,
@@ -85,11 +85,11 @@ impl Workers {
     pub fn start(
         dataplane: &Dataplane,
         layout: &Layout,
-        ports: &[Port],
+        ports: &[&Port],
         chains: Arc<[Chain]>,
     ) -> Result<Self> {
         host::privileges()?.require(&[Capability::NetRaw])?;
-        let present = |port: &Port| (!port.is_gone()).then(|| Interface::by_name(&port.name));
+        let present = |port: &Port| port.takes_sockets().then(|| Interface::by_name(&port.name));
         let interfaces = ports.iter().map(|port| present(port).transpose());
         let interfaces = interfaces.collect::<Result<Vec<_>, _>>()?;
         let queues = |interface: &Interface| interface.rx_queues().min(MAX_QUEUES);
@@ -141,7 +141,7 @@ impl Workers {
             }
         }
         let outlets = ports.iter().zip(&workers.shared.outlets);
-        for (port, outlet) in outlets.filter(|(port, _)| !port.is_gone()) {
+        for (port, outlet) in outlets.filter(|(port, _)| port.takes_sockets()) {
             info!("{}: sockets open in {} mode", port.name, outlet.mode);
         }
         workers.settle();
@@ -222,7 +222,8 @@ impl Workers {
 
     /// By port, the index of the device through which packets go to Linux.
     pub fn taps(&self) -> impl Iterator<Item = u32> {
-        self.shared.outlets.iter().map(|it| it.tap.ifindex())
+        let outlets = self.shared.outlets.iter();
+        outlets.map(|it| it.tap.as_ref().map_or(0, |(tap, _)| tap.ifindex()))
     }
 
     pub fn mode(&self, port: u16) -> Mode {
@@ -250,7 +251,7 @@ impl Workers {
     }
 
     /// Adds the packets that were lost on their way to a worker or from one.
-    pub fn count_losses(&self, ports: &[Port], lost: &mut Counts) {
+    pub fn count_losses(&self, ports: &[&Port], lost: &mut Counts) {
         for (Port { name, .. }, outlet) in ports.iter().zip(&self.shared.outlets) {
             tally(
                 lost,
@@ -294,19 +295,19 @@ impl Drop for Workers {
 
 impl Outlet {
     fn new(dataplane: &Dataplane, port: &Port, senders: Vec<Sender>) -> Result<Self> {
-        let tap = Tap::new()?;
-        info!(
-            "{}: packets for Linux leave the user engine through {}",
-            port.name,
-            tap.name()
-        );
+        let to_linux = || -> Result<_> {
+            let tap = Tap::new()?;
+            let (name, through) = (&port.name, tap.name());
+            info!("{name}: packets for Linux leave the user engine through {through}");
+            let reinjector = Reinjector::attach(tap.ifindex(), port.ifindex)?;
+            Ok((tap, reinjector))
+        };
         let copies = senders.is_empty()
             || senders
                 .iter()
                 .any(|sender| sender.socket().mode() == Mode::Copy);
         Ok(Self {
-            _reinjector: Reinjector::attach(tap.ifindex(), port.ifindex)?,
-            tap,
+            tap: port.takes_sockets().then(to_linux).transpose()?,
             trailer: match port.options.generic {
                 // When generic XDP cuts the mark off, Linux 6.1 sets the buffer's tail a link header
                 // too far. That breaks neighbour discovery, and corrupts what TCP appends there. A

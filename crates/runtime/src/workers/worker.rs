@@ -154,7 +154,7 @@ impl<'a> Worker<'a> {
             missing: 0,
             now_ns,
         });
-        let outcomes = self.lane.run(&chains[usize::from(*port)], buffers);
+        let outcomes = self.lane.run_on(chains, *port, buffers);
         for (mut frame, outcome) in self.batch.drain(..).zip(outcomes) {
             let placed = frame.set_packet(outcome.frame.start, outcome.frame.len());
             placed.expect("the chain keeps a frame inside its chunk");
@@ -163,11 +163,9 @@ impl<'a> Worker<'a> {
                 Verdict::Redirect => outcome.out_port,
                 Verdict::Linux => {
                     let outlet = &self.shared.outlets[usize::from(*port)];
-                    if outlet
-                        .tap
-                        .write(umem.packet(&frame), &outlet.trailer)
-                        .is_err()
-                    {
+                    if (outlet.tap.as_ref()).is_none_or(|(tap, _)| {
+                        tap.write(umem.packet(&frame), &outlet.trailer).is_err()
+                    }) {
                         outlet.reinject_failed.fetch_add(1, Ordering::Relaxed);
                     }
                     self.free.push(frame);

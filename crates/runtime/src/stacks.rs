@@ -1,0 +1,111 @@
+//! Decides which bonds and VLAN devices twinpath goes beneath.
+
+use std::os::unix::net::UnixDatagram;
+
+use twinpath_datapath::trunk::Tag;
+
+use crate::config::{Attach, Interface};
+use crate::host::{Link, LinkKind, Links, Stack, ethtool, peer_has};
+
+/// Where an interface's chain is attached.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Footing {
+    /// On the device that it names, for a bond or a VLAN device with the reason.
+    Itself(Option<String>),
+    /// On the trunks beneath it.
+    Beneath,
+}
+
+/// For each of `interfaces`, whose links are `found`.
+pub(crate) fn plan(links: &Links, interfaces: &[Interface], found: &[Link]) -> Vec<Footing> {
+    let named: Vec<_> = found.iter().map(|link| link.ifindex).collect();
+    let footing = |(interface, link): (&Interface, &Link)| {
+        if !matches!(link.kind, LinkKind::Bond | LinkKind::Vlan) {
+            return Footing::Itself(None);
+        }
+        let checked = links.stack(link).and_then(|stack| {
+            let check = |device: &&Link| check_device(&stack, device, interface.attach, &named);
+            stack.devices.iter().try_for_each(check)
+        });
+        match checked {
+            _ if interface.attach == Attach::Device => Footing::Itself(Some(ASKED.into())),
+            Ok(()) => Footing::Beneath,
+            Err(why) => Footing::Itself(Some(why)),
+        }
+    };
+    let mut all: Vec<_> = interfaces.iter().zip(found).map(footing).collect();
+    // A device has one program, so a port that carries such VLANs becomes its own trunk.
+    let beneath = found
+        .iter()
+        .zip(&all)
+        .filter(|it| *it.1 == Footing::Beneath);
+    let bases: Vec<_> = beneath.filter_map(|(link, _)| link.lower).collect();
+    for (footing, link) in all.iter_mut().zip(found) {
+        if *footing == Footing::Itself(None) && bases.contains(&link.ifindex) {
+            *footing = Footing::Beneath;
+        }
+    }
+    all
+}
+
+/// The reason of an interface that was not to go beneath.
+pub(crate) const ASKED: &str = "it has `attach = \"device\"`";
+
+/// Why a device cannot be a trunk of `stack`. `named` are the configured interfaces.
+pub(crate) fn check_device(
+    stack: &Stack,
+    device: &Link,
+    attach: Attach,
+    named: &[u32],
+) -> Result<(), String> {
+    let is_member = device.ifindex != stack.base.ifindex;
+    if is_member && named.contains(&device.ifindex) {
+        return Err(format!("{} is an interface of its own", device.name));
+    }
+    stack.tag.map_or(Ok(()), |tag| shows(device, tag, attach))
+}
+
+/// A frame whose tag XDP cannot see would pass its VLAN's chain by.
+fn shows(device: &Link, tag: Tag, attach: Attach) -> Result<(), String> {
+    let name = &device.name;
+    let (parse, insert) = match tag.service {
+        true => ("rx-vlan-stag-hw-parse", "tx-vlan-stag-hw-insert"),
+        false => ("rx-vlan-hw-parse", "tx-vlan-hw-insert"),
+    };
+    // A veth strips nothing. It is the sender that leaves the tag beside the frame.
+    if device.kind == LinkKind::Veth {
+        let cure = format!("run `ethtool -K PEER {insert} off`");
+        return match (peer_has(device, insert), attach) {
+            (Some(false), _) | (None, Attach::Ports) => Ok(()),
+            (Some(true), _) => Err(format!("the peer of {name} hides tags from XDP; {cure}")),
+            (None, _) => Err(format!(
+                "the peer of {name} may hide tags from XDP; {cure}, and set `attach = \"ports\"`"
+            )),
+        };
+    }
+    let strips = UnixDatagram::unbound().and_then(|socket| ethtool::feature(socket, name, parse));
+    match strips {
+        Ok(strips) if !strips.on || (strips.can_change && !tag.service) => Ok(()),
+        Ok(strips) if strips.can_change => Err(format!(
+            "{name} hides tags from XDP; run `ethtool -K {name} {parse} off`"
+        )),
+        Ok(_) => Err(format!("{name} always hides tags from XDP")),
+        Err(error) => Err(format!("{name} may hide tags from XDP ({error})")),
+    }
+}
+
+/// For each of `found`, the devices that get its program and its sockets; itself if none does yet.
+pub(crate) fn devices(links: &Links, found: &[Link], footings: &[Footing]) -> Vec<Vec<Link>> {
+    let of = |(link, footing): (&Link, &Footing)| match links.stack(link) {
+        Ok(stack) if *footing == Footing::Beneath && !stack.devices.is_empty() => {
+            stack.devices.into_iter().cloned().collect()
+        }
+        _ => vec![link.clone()],
+    };
+    found.iter().zip(footings).map(of).collect()
+}
+
+/// Whether a chain on these `devices` must expect a veth's frames. An empty bond may yet get any.
+pub(crate) fn may_have_veths(devices: &[Link]) -> bool {
+    devices.iter().any(|it| it.kind != LinkKind::Other)
+}
