@@ -161,7 +161,12 @@ impl Table {
 
     /// Every record that is alive from before this call until the iterator reaches it.
     pub fn entries(&self, now: u32) -> impl Iterator<Item = Entry> {
-        let (handle, mut index) = (self.handle(), 0);
+        self.entries_from(0, now)
+    }
+
+    /// Those from this [`Entry::place`] on.
+    pub fn entries_from(&self, mut index: u32, now: u32) -> impl Iterator<Item = Entry> {
+        let handle = self.handle();
         std::iter::from_fn(move || {
             let mut found = MaybeUninit::zeroed();
             // SAFETY: as in `get`. The iterator's type borrows `self`.

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 
 use crate::entry::{tp_batch, tp_instance};
-use crate::layout::{self, tp_punt_ring};
+use crate::layout::{self, fw_added_head, tp_punt_ring};
 use crate::made::Made;
 use crate::user::{Buffer, Chain, Lane};
 use crate::{Array, Dataplane, Flow, Instance, Memory, PortOptions, Result};
@@ -15,21 +15,34 @@ const HEADROOM: usize = 192;
 
 /// Private copies of arrays. What instances share, their copies share too.
 #[derive(Default)]
-pub struct Copies(HashMap<usize, (Array, Array)>);
+pub struct Copies {
+    made: HashMap<usize, (Array, Array)>,
+    blank: &'static [&'static str],
+}
 
 impl Copies {
+    /// Whose arrays of these names are empty.
+    pub fn without(blank: &'static [&'static str]) -> Self {
+        let made = HashMap::new();
+        Self { made, blank }
+    }
+
     /// `instance` as it is now, with its counters at zero. An entry that an engine is writing
     /// meanwhile may be missed. The state of a function in Rust is not in arrays, and stays shared.
     pub fn of(&mut self, instance: &Instance) -> Result<Instance> {
         let mut copy = instance.clone();
         for (slot, (name, array)) in copy.arrays.iter_mut().enumerate() {
+            // They are large, and a copy of their head keeps a packet from writing to them.
+            if matches!(*name, "fw_added_index" | "fw_added_rules") {
+                continue;
+            }
             let address = array.span().base.addr();
-            if let Some((_, known)) = self.0.get(&address) {
+            if let Some((_, known)) = self.made.get(&address) {
                 *array = known.clone();
                 continue;
             }
             let private = Array::zeroed(Memory::Private, array.element_size(), array.count())?;
-            if slot > 0 && *name != "tp_punt_slots" {
+            if slot > 0 && *name != "tp_punt_slots" && !self.blank.contains(name) {
                 // A page that is not written takes no memory.
                 for (to, from) in private.words().iter().zip(array.words()) {
                     match from.load(Relaxed) {
@@ -44,8 +57,13 @@ impl Copies {
                 ring.asleep = 0;
                 private.write(0, &ring);
             }
+            if *name == "fw_added_head" {
+                let mut head: fw_added_head = private.read(0);
+                head.witness = layout::FW_ADDED_TRIAL.into();
+                private.write(0, &head);
+            }
             let original = std::mem::replace(array, private.clone());
-            self.0.insert(address, (original, private));
+            self.made.insert(address, (original, private));
         }
         Ok(copy)
     }

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use self::words::{Word, Words};
-use crate::diagnostic::{Diagnostic, closest, quote, suggest};
+use crate::diagnostic::{Diagnostic, Errors, Report, closest, quote, suggest};
 use crate::rule::{Action, Endpoint, ICMPV4, ICMPV6, Protocol, Rule, SCTP, TCP, UDP};
 
 const GRAMMAR: &str =
@@ -82,6 +82,27 @@ impl FromStr for Rule {
             )),
             Err(fault) => Err(fault.diagnostic.at(Path::new("rule"), 1, line, fault.span)),
         }
+    }
+}
+
+impl Rule {
+    /// Parses a list that cannot include others. `path` is what errors call it.
+    pub fn parse_lines(path: &Path, text: &str) -> Result<Vec<Self>, Errors> {
+        let (mut rules, mut report) = (Vec::new(), Report::default());
+        for (number, line) in (1..).zip(text.lines()) {
+            match statement(line) {
+                _ if report.is_full() => break,
+                Ok(Statement::Blank) => {}
+                Ok(Statement::Rule(rule)) => rules.push(rule),
+                Ok(Statement::Include { span, .. }) => {
+                    let message = "only the configuration can include a file";
+                    let error = Diagnostic::error(message, "give that file's lines in its place");
+                    report.add(error.at(path, number, line, span));
+                }
+                Err(fault) => report.add(fault.diagnostic.at(path, number, line, fault.span)),
+            }
+        }
+        report.finish().map(|_| rules)
     }
 }
 

@@ -52,6 +52,8 @@ TP_SCRATCH(struct fw_scratch);
 
 #include "firewall_state.h"
 
+#include "firewall_added.h"
+
 tp_inline u64 *fw_counter(struct tp_ctx *ctx, u32 verdict)
 {
 	u32 row = tp_lane(ctx) * tp_settings(ctx)->hits_per_lane;
@@ -292,9 +294,12 @@ tp_inline enum tp_verdict fw_act_with_state(struct tp_ctx *ctx, struct fw_tally 
 tp_inline enum tp_verdict fw_act(struct tp_ctx *ctx)
 {
 	const struct tp_flow *flow = tp_flow(ctx);
+	enum tp_verdict added;
 	struct fw_tally *exact;
 	u32 to_beat;
 
+	if (fw_added_decide(ctx, &added))
+		return added;
 	if (flow->family == 4)
 		exact = fw_search_exact(ctx, false);
 	else if (flow->word)

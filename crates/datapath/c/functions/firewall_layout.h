@@ -126,6 +126,7 @@ struct fw_settings {
 	u32 default_drops;
 	u32 tracking; /* enum fw_tracking */
 	u32 established; /* the verdict of `allow established`, or FW_NO_MATCH */
+	u64 is_sieve; /* it has the hot rules of another firewall, which follows it */
 	struct session_timeouts timeouts;
 	/* In the order of `best`. */
 	struct fw_tree trees4[FW_MAX_TREES];

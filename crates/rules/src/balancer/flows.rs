@@ -57,6 +57,12 @@ fn fingerprint(entry: &Entry) -> u64 {
 }
 
 impl Balancer {
+    /// The backend of one of its sessions, and whether packets reach it wrapped.
+    pub fn backend_of(entry: &Entry) -> (SocketAddr, bool) {
+        let session = Session::of(entry);
+        (session.member.2, session.mode == Mode::Dsr)
+    }
+
     /// How many sessions each backend has at the second `now`, removed backends included.
     pub fn load(&self, now: u32) -> HashMap<Member, u64> {
         let mut load = HashMap::new();

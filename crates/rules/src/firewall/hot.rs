@@ -1,6 +1,7 @@
 //! The busiest drop rules of a large firewall, as a small one that XDP can afford.
 //!
 //! The small firewall drops only what the large one would, and what it allows meets the large one.
+//! Both have the same added rules before their own.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering;
@@ -8,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use twinpath_datapath::{Array, Dataplane, Instance, layout};
 
-use super::{Error, Firewall, Hit, Tables, compile};
+use super::{Error, Firewall, Hit, Tables, build};
 use crate::rule::{Action, Endpoint, ICMPV4, ICMPV6, Protocol, Rule};
 
 /// The most drop rules in the small firewall: some 150 KiB of 5-tuples.
@@ -57,6 +58,13 @@ impl Hoisting {
 
     pub fn hits(&self) -> MutexGuard<'_, HashMap<usize, u64>> {
         self.hits.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Firewall {
+    /// Whether `allow established` comes before the rule at `index`.
+    pub fn follows_established(&self, index: usize) -> bool {
+        self.hoisting.stateless_before < index
     }
 }
 
@@ -210,8 +218,9 @@ impl Heat {
             .into_iter()
             .map(|(index, rule)| ((index, 0), rule))
             .unzip();
+        let added = self.firewall.added();
         Ok(Small {
-            firewall: compile(dataplane, Action::Allow, &rules)?,
+            firewall: build(dataplane, Action::Allow, &rules, None, added, true)?,
             large: self.firewall.clone(),
             origins,
             drop_rules: self.hoisted(),

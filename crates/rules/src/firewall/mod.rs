@@ -2,6 +2,7 @@
 //!
 //! `docs/firewall-internals.md` describes the structures and their bounds.
 
+pub mod added;
 mod exact;
 mod forest;
 mod hot;
@@ -15,6 +16,7 @@ use twinpath_datapath::layout::{self, fw_settings};
 use twinpath_datapath::{Array, Dataplane, FIREWALL, Instance, trie};
 
 use crate::rule::{Action, Rule};
+use added::Added;
 use exact::Exact;
 use hot::Hoisting;
 pub use hot::{Heat, MAX_HOT_RULES, Small};
@@ -113,7 +115,8 @@ pub struct Firewall {
     searched_bytes: usize,
     len: usize,
     established: bool,
-    /// What its instance has of the table of connections.
+    added: Added,
+    /// What its instance has of the table of connections, and of the added rules.
     shared_bytes: usize,
     tracking: Option<Tracking>,
 }
@@ -227,12 +230,35 @@ pub fn compile_with(
     rules: &[Rule],
     tracking: Option<Tracking>,
 ) -> Result<Firewall, Error> {
+    let none = Added::with_room(dataplane, 0)?;
+    compile_behind(dataplane, default, rules, tracking, &none)
+}
+
+/// Likewise, for the packets that no rule of `added` matches.
+pub fn compile_behind(
+    dataplane: &Dataplane,
+    default: Action,
+    rules: &[Rule],
+    tracking: Option<Tracking>,
+    added: &Added,
+) -> Result<Firewall, Error> {
+    build(dataplane, default, rules, tracking, added, false)
+}
+
+fn build(
+    dataplane: &Dataplane,
+    default: Action,
+    rules: &[Rule],
+    tracking: Option<Tracking>,
+    added: &Added,
+    is_sieve: bool,
+) -> Result<Firewall, Error> {
     let members = Members::sort(rules)?;
     let mut tables = Tables {
         dataplane,
         settings: bytemuck::Zeroable::zeroed(),
         arrays: Vec::new(),
-        shared: Vec::new(),
+        shared: added.arrays().into(),
     };
 
     // The trees come first, as only they can still refuse.
@@ -263,6 +289,7 @@ pub fn compile_with(
         .min(settings.best_destination)
         .min(settings.best_tree);
     settings.default_drops = (default == Action::Drop).into();
+    settings.is_sieve = is_sieve.into();
 
     let counts = Counts {
         exact: members.exact4.len() + members.exact6.len(),
@@ -282,6 +309,7 @@ pub fn compile_with(
         searched_bytes,
         len: rules.len(),
         established: members.established.is_some(),
+        added: added.clone(),
         shared_bytes,
         tracking,
     })
@@ -318,7 +346,12 @@ impl Firewall {
         self.tracking.as_ref()
     }
 
-    /// All the memory that it holds, but for the connections.
+    /// The rules that come before its own.
+    pub fn added(&self) -> &Added {
+        &self.added
+    }
+
+    /// All the memory that it holds, but for the connections and the added rules.
     pub fn bytes(&self) -> usize {
         self.instance.bytes() - self.shared_bytes + self.ranked.private_bytes()
     }

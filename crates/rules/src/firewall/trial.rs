@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use twinpath_datapath::Instance;
 
+use super::added::Added;
 use super::exact::Exact;
 use super::{Firewall, Hit};
 
@@ -13,9 +14,10 @@ impl Firewall {
         let counters = copy.array("fw_hits").words().iter();
         (counters.filter(|hits| hits.load(Relaxed) != 0)).for_each(|hits| hits.store(0, Relaxed));
         Exact::of(copy).clear_hits();
+        Added::clear_hit_in(copy);
     }
 
-    /// A rule that has been hit in `copy` since then.
+    /// A rule of its own that has been hit in `copy` since then.
     pub fn hit_in(&self, copy: &Instance) -> Option<Hit> {
         let mut counters = copy.array("fw_hits").words().iter();
         match counters.position(|hits| hits.load(Relaxed) != 0) {

@@ -1,5 +1,6 @@
 //! The compiled firewall, in both engines, against a scan of its rules.
 
+mod added;
 mod capacity;
 mod captures;
 mod generate;

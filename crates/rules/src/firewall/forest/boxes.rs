@@ -34,6 +34,21 @@ pub fn compile(
     Ok(v4.forest.roots.len().max(v6.forest.roots.len()))
 }
 
+/// What `rule` asks of the lanes of a packet, unless it is about the other IP version.
+pub fn ranges(rule: &Rule, family: Family) -> Option<fw_ranges> {
+    let ranges = Shape::new(rule, family, 0)?.ranges;
+    Some(fw_ranges {
+        low: pack(ranges.low, 0),
+        high: pack(ranges.high, 0),
+    })
+}
+
+fn pack(lanes: [u16; LANES], half_verdict: u16) -> u64 {
+    let lanes = lanes.iter().zip(LANE_SHIFT);
+    let lanes = lanes.map(|(&lane, shift)| u64::from(lane) << shift);
+    lanes.sum::<u64>() | u64::from(half_verdict) << layout::FW_VERDICT_SHIFT
+}
+
 /// A forest, and its rules by id.
 struct Planted {
     forest: Forest,
@@ -83,13 +98,6 @@ impl Planted {
     }
 
     fn boxes<B>(&self, make: impl Fn(&Shape, fw_ranges) -> B) -> Vec<B> {
-        let pack = |lanes: [u16; LANES], half_verdict: u16| {
-            let lanes = lanes
-                .iter()
-                .zip(LANE_SHIFT)
-                .map(|(&lane, shift)| u64::from(lane) << shift);
-            lanes.sum::<u64>() | u64::from(half_verdict) << layout::FW_VERDICT_SHIFT
-        };
         let encode = |&id: &u32| {
             let (shape, verdict) = (&self.shapes[id as usize], self.members[id as usize].verdict);
             let low = pack(shape.ranges.low, (verdict >> 16) as u16);

@@ -11,7 +11,7 @@ mod tree;
 
 use twinpath_datapath::layout;
 
-pub use boxes::compile;
+pub use boxes::{compile, ranges};
 use shape::Shape;
 use tree::Nodes;
 

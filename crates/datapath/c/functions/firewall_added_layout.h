@@ -1,0 +1,38 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/* The rules that commands add, as the control code writes them for firewall_added.h. */
+#pragma once
+
+#include "firewall_layout.h"
+
+#define FW_ADDED_SHAPES 128
+#define FW_ADDED_BUCKETS 131072
+#define FW_ADDED_CHAIN 64
+
+/* Set in the `witness` of a trial's copy of the head. The number of a rule goes below it. */
+#define FW_ADDED_TRIAL 0x80000000
+
+/* The bits of a flow that some rules are filed under. */
+struct fw_added_shape {
+	struct tp_flow mask;
+	u64 families; /* 1 << tp_flow.family for each that they match; 0 while it has no rules */
+};
+
+struct fw_added_head {
+	u64 in_use; /* zero if both of the next two are */
+	u64 shape_count;
+	u64 opens_ns; /* unless zero, every packet is allowed from then on */
+	u64 witness;
+	struct tp_seed seed;
+	struct fw_added_shape shapes[FW_ADDED_SHAPES];
+};
+
+/* Number 0 is no rule. It ends the chains, and its order is the highest. */
+struct fw_added_rule {
+	u64 value[4]; /* both addresses, as in a flow */
+	u64 mask[4];
+	struct fw_ranges ranges[2]; /* for IPv4 and for IPv6 */
+	u64 order; /* the lowest wins; FW_DROPS is its lowest bit */
+	u64 expiry_ns;
+	u64 next;
+	u64 hits;
+};
