@@ -2,6 +2,7 @@
 
 mod choices;
 mod flows;
+mod shared;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -133,6 +134,10 @@ impl Balancer {
                     sources.push(source(&sessions, address)?);
                 }
             }
+        }
+        if services.iter().any(|service| service.shared.is_some()) {
+            settings.flags |= layout::BALANCER_SHARED;
+            entries.extend(shared::entries(services, &mut backends));
         }
         let choices: &[balancer_choices] = match choices.is_empty() {
             true => &[],

@@ -80,6 +80,13 @@ pub enum Affinity {
     Client,
 }
 
+/// Other nodes balance a service too, so its backends' replies are translated even without a session.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Shared {
+    /// The host's own addresses. Replies to them are not.
+    pub host: Vec<IpAddr>,
+}
+
 /// An address that clients connect to, and the servers that answer for it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Service {
@@ -98,6 +105,8 @@ pub struct Service {
     pub affinity: Affinity,
     /// How they are probed.
     pub health: Option<Arc<Check>>,
+    /// Only in the mode [`Mode::Dnat`].
+    pub shared: Option<Shared>,
 }
 
 impl Service {
@@ -111,6 +120,7 @@ impl Service {
             sources: Vec::new(),
             affinity: Affinity::None,
             health: None,
+            shared: None,
         }
     }
 

@@ -262,6 +262,12 @@ fn a_wrong_mode_or_health_check_gets_its_place_and_a_cure() {
     for (marked, cure) in [
         ("mode = |'dr'", "`dsr`"),
         ("affinity = |'ip'", "`client`"),
+        (&format!("{direct}|shared = true"), "only the mode `dnat`"),
+        (
+            "backends = ['192.0.2.2']\nshared = true\n[[balancer.service]]\n\
+             address = |'192.0.2.3:80'\nbackends = ['192.0.2.2']",
+            "another port for each service",
+        ),
         ("|source = '192.0.2.9'", "mode = \"snat\""),
         (
             "mode = |'snat'\nbackends = ['192.0.2.2']",

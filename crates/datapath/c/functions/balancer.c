@@ -4,6 +4,7 @@
  * translate the client's too, or wrap packets and leave them as they are.
  */
 #include "balancer_dsr.h"
+#include "balancer_shared.h"
 #include "balancer_snat.h"
 
 #define OPEN_TRIES 8
@@ -192,8 +193,11 @@ tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 	}
 	/* Traffic that is none of the balancer's is spared the call. */
 	tp_barrier();
-	if (!find_service(ctx, flow))
+	if (!find_service(ctx, flow)) {
+		if (uses(ctx, BALANCER_SHARED))
+			translate_stray_reply(ctx, 0);
 		return TP_NEXT;
+	}
 	return first_packet(ctx, 0) == TP_NEXT ? TP_NEXT : TP_DROP;
 }
 
@@ -205,9 +209,12 @@ tp_inline enum tp_verdict balancer_outbound(struct tp_ctx *ctx)
 
 	if (session_has_ports(flow)) {
 		session_prepare(ctx, &sessions, flow);
-		if (session_follow(ctx, &sessions, flow, &tp_settings(ctx)->timeouts, NULL) &&
-		    hit->side && !is_direct(ctx, &hit->record))
-			translate(ctx, &sessions);
+		if (session_follow(ctx, &sessions, flow, &tp_settings(ctx)->timeouts, NULL)) {
+			if (hit->side && !is_direct(ctx, &hit->record))
+				translate(ctx, &sessions);
+		} else if (uses(ctx, BALANCER_SHARED)) {
+			translate_stray_reply(ctx, 0);
+		}
 	} else if (tp_is_icmp_error(flow)) {
 		icmp_error(ctx, true);
 	}

@@ -15,6 +15,7 @@ enum balancer_flag {
 	BALANCER_AFFINITY = 1 << 0,
 	BALANCER_SNAT = 1 << 1,
 	BALANCER_DSR = 1 << 2,
+	BALANCER_SHARED = 1 << 3,
 };
 
 struct balancer_settings {

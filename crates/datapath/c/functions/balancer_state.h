@@ -16,6 +16,7 @@ enum {
 	STRAY_FRAGMENTS,
 	PORTS_RECLAIMED,
 	NO_ROOM,
+	STRAY_REPLIES,
 };
 
 TP_COUNTERS([NO_BACKEND] = TP_DROPS("no_backend"), [TABLE_FULL] = TP_DROPS("table_full"),
@@ -26,7 +27,8 @@ TP_COUNTERS([NO_BACKEND] = TP_DROPS("no_backend"), [TABLE_FULL] = TP_DROPS("tabl
 	    [ERRORS_TRANSLATED] = TP_COUNTS("icmp_errors_translated"),
 	    [STRAY_FRAGMENTS] = TP_COUNTS("fragments_without_first"),
 	    [PORTS_RECLAIMED] = TP_COUNTS("source_ports_reclaimed"),
-	    [NO_ROOM] = TP_DROPS("no_room_to_wrap"));
+	    [NO_ROOM] = TP_DROPS("no_room_to_wrap"),
+	    [STRAY_REPLIES] = TP_COUNTS("replies_without_session"));
 
 struct scratch {
 	struct session_work session;
@@ -66,13 +68,11 @@ tp_inline int look_up_body(struct tp_ctx *ctx, u64 unused)
 }
 TP_COLD(look_up, look_up_body);
 
-tp_inline const struct balancer_service *find_service(struct tp_ctx *ctx,
-						      const struct tp_flow *flow)
+tp_inline const struct balancer_service *find_entry(struct tp_ctx *ctx, const struct tp_flow *key)
 {
 	const struct balancer_settings *settings = tp_settings(ctx);
-	struct tp_flow key = { .dst = flow->dst, .word = flow->word >> 16 << 16 };
 	u32 slot =
-		tp_hash_range(tp_hash_flow(&settings->service_seed, &key), settings->service_slots);
+		tp_hash_range(tp_hash_flow(&settings->service_seed, key), settings->service_slots);
 
 #pragma nounroll
 	for (u32 i = 0; i < BALANCER_SERVICE_PROBES; i++) {
@@ -80,10 +80,18 @@ tp_inline const struct balancer_service *find_service(struct tp_ctx *ctx,
 
 		if (!service || !service->key.word)
 			break;
-		if (service->key.word == key.word && tp_addr_equal(&service->key.dst, &key.dst))
+		if (service->key.word == key->word && tp_addr_equal(&service->key.dst, &key->dst))
 			return service;
 	}
 	return NULL;
+}
+
+tp_inline const struct balancer_service *find_service(struct tp_ctx *ctx,
+						      const struct tp_flow *flow)
+{
+	struct tp_flow key = { .dst = flow->dst, .word = flow->word >> 16 << 16 };
+
+	return find_entry(ctx, &key);
 }
 
 /* What a backend is chosen by. */

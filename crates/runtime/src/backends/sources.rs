@@ -40,11 +40,16 @@ fn unbound(ports: RangeInclusive<u16>, bound: &BTreeSet<u16>) -> Option<RangeInc
 }
 
 /// Chooses the ports of each balancer that translates sources, or checks the file's choice.
+/// Shared services are told the host's addresses.
 pub(crate) fn settle_ports(config: &mut Config, links: &Links) -> Result<()> {
     for (name, function) in &mut config.functions {
         let config::Function::Balancer(balancer) = function else {
             continue;
         };
+        for shared in balancer.services.iter_mut().flat_map(|it| &mut it.shared) {
+            let own = links.iter().flat_map(|link| &link.addresses);
+            shared.host = own.map(|own| own.net.addr()).collect();
+        }
         let services = balancer.services.iter().filter(|it| it.mode == Mode::Snat);
         let sources: Vec<_> = services.flat_map(|it| &it.sources).collect();
         if sources.is_empty() {

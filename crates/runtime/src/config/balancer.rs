@@ -1,5 +1,7 @@
 //! A balancer's section: services and their backends.
 
+mod shared;
+
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -71,7 +73,7 @@ fn service(
     totals: &mut Totals,
 ) -> Option<Service> {
     let keys = [
-        "address", "protocol", "backends", "mode", "source", "affinity", "health",
+        "address", "protocol", "backends", "mode", "source", "affinity", "health", "shared",
     ];
     let table = walker.table(item, &keys)?;
     let protocol = match table.get("protocol") {
@@ -107,6 +109,7 @@ fn service(
         ..Service::new(address, protocol, backends)
     };
     service.sources = modes::sources(walker, &table, &service, earlier);
+    service.shared = shared::read(walker, (&table, address_item), &service, earlier);
     Some(service)
 }
 

@@ -3,6 +3,7 @@
 mod choice;
 mod dsr;
 mod flood;
+mod shared;
 mod snat;
 
 use std::net::IpAddr;
@@ -49,6 +50,7 @@ fn all_modes_together_take_less_than_half_of_the_verifier_s_budget() {
             all.push(service);
         }
     }
+    all.extend(shared::shared(services(&[2])));
     let [plain, all] = [services(&[1]), all].map(|services| {
         let twin = Plan {
             veth: true,

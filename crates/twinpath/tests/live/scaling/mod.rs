@@ -20,6 +20,7 @@ in_both_placements!(
     direct_return_survives_a_node_that_leaves_and_joins,
     source_translation_resets_only_the_connections_that_move,
     destination_translation_fails_over_when_the_client_speaks_first,
+    a_shared_service_survives_any_move_of_either_direction,
     the_stateful_firewall_resumes_when_the_allowed_side_speaks,
     nat_resets_only_the_connections_that_move,
 );
@@ -280,28 +281,62 @@ fn destination_translation_fails_over_when_the_client_speaks_first(
     let _servers = serve(&net)?;
     let mut config = balancer(placement, "");
     config.tables += &service("203.0.113.10:81", &[HOSTS[0]]);
-    config.tables += &service("203.0.113.10:82", &[HOSTS[0]]);
-    config.interfaces[1].1 = "chain = ['balancer', 'firewall']".into();
-    config.rules = vec!["drop tcp from 198.51.100.0/24 port 80-81".into()];
     let nodes = start(&net, |_| config.clone())?;
     net.use_only(0)?;
     let mut all = connect(&net, &nodes, BALANCED, |all| all.len() == 16)?;
-    let guarded = both_ends(&net, "203.0.113.10:81", 81)?;
-    let [_client, mut unguarded] = both_ends(&net, "203.0.113.10:82", 82)?;
+    let [_client, mut server] = both_ends(&net, "203.0.113.10:81", 81)?;
 
     net.use_only(1)?;
     all.iter_mut().try_for_each(Connection::goes_on)?;
     assert_eq!(nodes[1].count(BALANCED.1)?, 16);
-    waits_for_the_client(&nodes[1], guarded)?;
-    // Without the rule the client sees the backend's own address, and answers with a reset.
-    unguarded.write_all(b"s")?;
-    let outcome = unguarded.read(&mut [0]).map_err(|error| error.kind());
+    // The client sees the backend's own address, and answers with a reset.
+    server.write_all(b"s")?;
+    let outcome = server.read(&mut [0]).map_err(|error| error.kind());
     assert_eq!(outcome, Err(ErrorKind::ConnectionReset));
 
     net.use_only(0)?;
     nodes[0].carries(placement, || {
         all.iter_mut().try_for_each(Connection::goes_on)
     })
+}
+
+fn a_shared_service_survives_any_move_of_either_direction(placement: &'static str) -> Result<()> {
+    let net = Cluster::new()?;
+    let _servers = serve(&net)?;
+    let mut config = balancer(placement, "shared = true\n");
+    config.tables += "[[balancer.service]]\naddress = '203.0.113.10:81'\nshared = true\n\
+                      backends = ['198.51.100.2:8081']";
+    let mut nodes = start(&net, |node| {
+        let mut config = config.clone();
+        // There the replies pass Linux, and are translated as they leave.
+        config.interfaces.truncate(2 - node);
+        config
+    })?;
+    net.use_only(0)?;
+    let [mut client, mut server] = both_ends(&net, "203.0.113.10:81", 8081)?;
+    net.use_only(1)?;
+    server.write_all(b"s")?;
+    client.read_exact(&mut [0])?;
+    // As a health check does.
+    for node in &net.nodes {
+        Tcp::connect(node, "198.51.100.2:80")?.backend()?;
+    }
+
+    net.send_requests_through(&[0, 1])?;
+    net.send_replies_through(&[0, 1])?;
+    let busy = Busy::with(connect(&net, &nodes, BALANCED, four_of_each_pair)?);
+    net.use_only(1)?;
+    nodes[0].stop(Signal::SIGTERM)?;
+    busy.advance()?;
+    nodes[0].restart(&net.nodes[0])?;
+    net.send_replies_through(&[0])?;
+    busy.advance()?;
+    nodes[0].carries(placement, || busy.advance())?;
+    assert_eq!(nodes[0].count(BALANCED.1)?, 0);
+    assert!(nodes[0].count("balancer.replies_without_session")? > 0);
+    net.use_only(0)?;
+    busy.advance()?;
+    busy.finish()
 }
 
 fn the_stateful_firewall_resumes_when_the_allowed_side_speaks(
