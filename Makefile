@@ -4,6 +4,7 @@
 #   make build        build target/release/twinpath
 #   make demo         ...and run its demo
 #   make bench        ...and time the functions in both engines
+#   make deb          ...and pack it into target/twinpath_VERSION_ARCH.deb
 #   make image        ...and build the container image `twinpath` of it, with podman
 #   make lint         check the format and the warnings of the Rust, C, Python and shell
 #   make test         lint, build and run every test, then the next three
@@ -44,7 +45,7 @@ test_under = $(CARGO) test --locked --workspace --no-fail-fast \
 	--config 'target."cfg(unix)".runner = "$(1)"'
 
 .PHONY: build demo bench bench-sockets bench-placement lint test test-sanitize test-vm test-guest
-.PHONY: image test-node test-rust-example deps-build deps-image deps-lint deps-test
+.PHONY: deb image test-node test-rust-example deps-build deps-deb deps-image deps-lint deps-test
 # apt and Cargo each hold a lock, and tests want the CPUs first.
 .NOTPARALLEL:
 
@@ -56,6 +57,9 @@ demo: build
 
 bench: build
 	scripts/as-root $(TWINPATH) bench functions
+
+deb: deps-deb build
+	packaging/build-deb $(TWINPATH) target
 
 # It goes into root's store, as only root's containers may load BPF.
 image: deps-image build
@@ -121,5 +125,5 @@ bench-sockets: deps-test
 bench-placement: deps-test
 	$(call test_under,scripts/as-root) --test live -- --ignored --nocapture cost:: | grep '^cost:'
 
-deps-build deps-image deps-lint deps-test: deps-%:
+deps-build deps-deb deps-image deps-lint deps-test: deps-%:
 	@scripts/install-deps $*
