@@ -11,6 +11,7 @@ use crate::function::EGRESS;
 use crate::layout::{
     self, egress_hop, egress_limit, egress_port, egress_settings, tp_addr, tp_exit, tp_flow,
 };
+use crate::lease::Lease;
 use crate::{Dataplane, Inserted, Instance, Result, Table, raw_addr, trie};
 
 /// Neighbours beyond these are reached through Linux.
@@ -62,7 +63,7 @@ pub enum Target {
 }
 
 /// The MAC addresses of the neighbours, which change while packets read them.
-pub struct Neighbours(Table);
+pub struct Neighbours(Table, Lease);
 
 fn neighbour_key(ifindex: u32, address: IpAddr) -> tp_flow {
     let [a, b, c, d] = ifindex.to_ne_bytes();
@@ -76,7 +77,16 @@ fn neighbour_key(ifindex: u32, address: IpAddr) -> tp_flow {
 impl Neighbours {
     /// An empty table.
     pub fn new(dataplane: &Dataplane) -> Result<Self> {
-        dataplane.plain_table(MAX_NEIGHBOURS).map(Self)
+        Self::with_room(dataplane, MAX_NEIGHBOURS)
+    }
+
+    fn with_room(dataplane: &Dataplane, room: u32) -> Result<Self> {
+        Ok(Self(dataplane.plain_table(room)?, Lease::new(dataplane)?))
+    }
+
+    /// For how long they hold, and the routes that lead to them.
+    pub fn lease(&self) -> &Lease {
+        &self.1
     }
 
     /// Adds, changes or removes a neighbour. While it changes, packets for it go through Linux.
@@ -139,7 +149,7 @@ pub fn instance(
         // What is for this host stays known, as guarded packets must not get there.
         prefixes.retain(|&(_, value)| value == layout::EGRESS_LOCAL);
     }
-    assemble(dataplane, false, &neighbours.0, ports, &hops, prefixes)
+    assemble(dataplane, false, neighbours, ports, &hops, prefixes)
 }
 
 /// An egress stage without routes, for a chain that has no interfaces.
@@ -147,7 +157,7 @@ pub fn offline(dataplane: &Dataplane) -> Result<Instance> {
     assemble(
         dataplane,
         true,
-        &dataplane.plain_table(1)?,
+        &Neighbours::with_room(dataplane, 1)?,
         &[],
         &[],
         Vec::new(),
@@ -178,7 +188,7 @@ fn row(ways: &[Hop]) -> Vec<egress_hop> {
 fn assemble(
     dataplane: &Dataplane,
     offline: bool,
-    neighbours: &Table,
+    neighbours: &Neighbours,
     ports: &[Port],
     hops: &[egress_hop],
     prefixes: Vec<(IpNet, u32)>,
@@ -193,7 +203,8 @@ fn assemble(
         has_vlans: port.has_vlans.into(),
         mtu: port.mtu,
     });
-    let mut arrays: Vec<_> = neighbours.arrays("neighbours").collect();
+    let mut arrays: Vec<_> = neighbours.0.arrays("neighbours").collect();
+    arrays.push(("mirror_lease".into(), neighbours.lease().0.clone()));
     arrays.push((
         "routes".into(),
         dataplane.array_of(&trie::longest_prefix(prefixes))?,

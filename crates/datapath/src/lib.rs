@@ -15,6 +15,7 @@ mod flow;
 mod function;
 mod grace;
 pub mod kernel;
+pub mod lease;
 mod made;
 mod offline;
 pub mod outside;

@@ -1,6 +1,7 @@
 //! Keeps the egress stage's tables equal to Linux's routes and neighbours.
 
 mod gateways;
+mod heartbeat;
 
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -8,9 +9,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::Result;
 use tracing::{debug, info, warn};
 use twinpath_datapath::egress::{self, Hop, Neighbours};
+use twinpath_datapath::lease::Scope;
 use twinpath_datapath::{Dataplane, Instance, kernel};
 
 use self::gateways::Gateways;
+use self::heartbeat::Heartbeat;
 use crate::config::PolicyRules;
 use crate::host::{Family, Links, Mac, Mirror, NeighbourKey, NextHop, Route, Target};
 use crate::ports::Port;
@@ -28,6 +31,7 @@ pub(crate) struct Routing {
     /// By port: the log has said that XDP may be unable to send through it.
     veth_warned: Vec<bool>,
     gateways: Gateways,
+    _heartbeat: Heartbeat,
     pub instance: Instance,
     pub kernel: kernel::Egress,
 }
@@ -48,6 +52,7 @@ impl Routing {
             takes_xdp_frames: Vec::new(),
             veth_warned: Vec::new(),
             gateways: Gateways::default(),
+            _heartbeat: Heartbeat::start(neighbours.lease().clone())?,
             mirror,
             neighbours,
             ifindexes,
@@ -124,6 +129,12 @@ impl Routing {
         self.gateways.follow_routes(&self.mirror);
         let described: Vec<_> = ports.iter().map(|port| self.describe(port)).collect();
         let by_linux = self.policy_rules == PolicyRules::Linux && !self.mirror.policy().is_empty();
+        let scope = match self.mirror.policy() {
+            [] => Scope::AllTables,
+            _ if by_linux => Scope::Mirrored,
+            _ => Scope::MainTable,
+        };
+        self.neighbours.lease().describe(scope, &self.ifindexes);
         let essential = by_linux.then(|| essential(self.mirror.routes(), gateways));
         let routes = essential.as_deref().unwrap_or(self.mirror.routes()).iter();
         let routes = routes.map(|route| (route.prefix, self.target(ports, &route.target)));

@@ -4,6 +4,7 @@
 #include <twinpath/table.h>
 #include <twinpath/trie.h>
 
+#include "fib.h"
 #include "icmp.h"
 #include "trunk.h"
 
@@ -22,6 +23,8 @@ enum {
 	NO_GATEWAY,
 	SLOW_MERGED,
 	SLOW_STANDBY,
+	LOOKUPS,
+	SLOW_CONFIRM,
 };
 
 TP_COUNTERS(
@@ -32,12 +35,15 @@ TP_COUNTERS(
 	[SLOW_FRAGMENT] = TP_COUNTS("slow_to_fragment"),
 	[SLOW_ERROR] = TP_COUNTS("slow_icmp_error"), [FOR_HOST] = TP_DROPS("subscriber_to_host"),
 	[NO_GATEWAY] = TP_DROPS("not_sent_to_gateway"), [SLOW_MERGED] = TP_COUNTS("slow_merged"),
-	[SLOW_STANDBY] = TP_COUNTS("slow_inactive_member"));
+	[SLOW_STANDBY] = TP_COUNTS("slow_inactive_member"), [LOOKUPS] = TP_COUNTS("fib_lookups"),
+	[SLOW_CONFIRM] = TP_COUNTS("slow_to_confirm"));
 
 struct scratch {
 	struct tp_flow key;
 	struct tp_place place;
 	struct tp_hit neighbour;
+	struct fib_query query;
+	struct egress_hop asked;
 };
 
 TP_SCRATCH(struct scratch);
@@ -79,6 +85,11 @@ tp_inline bool find_neighbour(struct tp_ctx *ctx, const struct egress_hop *hop,
 	tp_table_touch(ctx, &neighbours, &s->neighbour, TP_FIRM | EGRESS_NEIGHBOUR_USED,
 		       TP_FOREVER);
 	return true;
+}
+
+tp_inline struct tp_mac *neighbours_mac(struct tp_ctx *ctx)
+{
+	return (struct tp_mac *)&tp_scratch(ctx)->neighbour.record.word[TP_PLAIN_VALUE];
 }
 
 /* Leaves an Ethernet header without tags. */
@@ -165,7 +176,7 @@ tp_inline enum tp_verdict send(struct tp_ctx *ctx, const struct egress_hop *hop,
 
 	if (!eth || !ip)
 		return TP_NEXT;
-	eth->dst = *(const struct tp_mac *)&tp_scratch(ctx)->neighbour.record.word[TP_PLAIN_VALUE];
+	eth->dst = *neighbours_mac(ctx);
 	eth->src = *(const struct tp_mac *)out->mac;
 	if (headers->flow.family == 4) {
 		ip->v4.ttl--;
@@ -225,7 +236,26 @@ tp_inline bool is_addressed_to(struct tp_ctx *ctx, const struct egress_port *por
 			(dst->word[2] ^ port->mac[2]));
 }
 
-tp_inline enum tp_verdict route(struct tp_ctx *ctx, const struct tp_addr *towards)
+/* Linux's answer, in the mirror's terms: a hop that it gives is in the scratch. */
+tp_inline enum fib_answer ask_linux(struct tp_ctx *ctx, const struct tp_addr *towards, u32 *found)
+{
+	struct scratch *s = tp_scratch(ctx);
+	enum fib_answer said = fib_ask(ctx, &s->query, towards, *found >= EGRESS_FIRST_HOP,
+				       &s->asked, neighbours_mac(ctx));
+
+	if (said == FIB_SILENT)
+		return said;
+	tp_count(ctx, LOOKUPS);
+	if (said >= FIB_UNRESOLVED)
+		*found = EGRESS_FIRST_HOP;
+	else if (said == FIB_NOT_FORWARDED && tp_headers(ctx)->flags & TP_GUARDED)
+		*found = EGRESS_LOCAL;
+	else
+		*found = EGRESS_LINUX;
+	return said;
+}
+
+tp_inline enum tp_verdict route(struct tp_ctx *ctx, const struct tp_addr *towards, bool stale)
 {
 	const struct egress_port *in = ports_at(ctx, ctx->packet->port), *out;
 	const struct tp_headers *headers = tp_headers(ctx);
@@ -233,6 +263,7 @@ tp_inline enum tp_verdict route(struct tp_ctx *ctx, const struct tp_addr *toward
 	const struct tp_exit *exit;
 	struct tp_member member = {};
 	enum tp_verdict verdict;
+	enum fib_answer said = FIB_SILENT;
 	const union ip *ip;
 	bool ipv4;
 	u32 found;
@@ -241,6 +272,8 @@ tp_inline enum tp_verdict route(struct tp_ctx *ctx, const struct tp_addr *toward
 	if (!in || !is_addressed_to(ctx, in))
 		return headers->flags & TP_GUARDED ? tp_drop(ctx, FOR_HOST) : TP_NEXT;
 	found = tp_trie_lookup(ctx, routes_at, towards, headers->flow.family);
+	if (stale && found != EGRESS_LOCAL)
+		said = ask_linux(ctx, towards, &found);
 	if (found < EGRESS_FIRST_HOP) {
 		if (found == EGRESS_LOCAL && headers->flags & TP_GUARDED)
 			return tp_drop(ctx, FOR_HOST);
@@ -249,7 +282,8 @@ tp_inline enum tp_verdict route(struct tp_ctx *ctx, const struct tp_addr *toward
 	/* The bond will drop it, unless it has just failed over to that member. */
 	if (exit_of(ctx, ctx->packet->port) && ctx->packet->out_port & TP_WAY_STANDBY)
 		return to_linux(ctx, SLOW_STANDBY);
-	hop = choose_hop(ctx, &headers->flow, found - EGRESS_FIRST_HOP);
+	hop = said ? &tp_scratch(ctx)->asked
+		   : choose_hop(ctx, &headers->flow, found - EGRESS_FIRST_HOP);
 	tp_barrier();
 	ip = tp_data(ctx, headers->l3, sizeof(*ip));
 	if (!hop || !ip)
@@ -275,33 +309,44 @@ tp_inline enum tp_verdict route(struct tp_ctx *ctx, const struct tp_addr *toward
 		if (!member.ifindex || !tp_can_send(ctx, in->generic, member.takes_xdp_frames))
 			return to_linux(ctx, SLOW_NO_PORT);
 	}
-	if (!find_neighbour(ctx, hop, towards))
+	/* A packet for a gateway cannot go to Linux, so it makes do with the last address known. */
+	if (said == FIB_RESOLVED) {
+		if (!(headers->flags & TP_VIA) && fib_is_linuxs_turn(ctx, &tp_scratch(ctx)->query))
+			return to_linux(ctx, SLOW_CONFIRM);
+	} else if ((said && !(headers->flags & TP_VIA)) || !find_neighbour(ctx, hop, towards)) {
 		return to_linux(ctx, SLOW_NO_NEIGHBOUR);
+	}
 	tp_barrier();
 	verdict = send(ctx, hop, out);
 	return exit && verdict != TP_NEXT ? send_beneath(ctx, exit->tag, member) : verdict;
 }
 
-/* Linux would route it by its destination, and so into another network. */
-tp_inline int route_via_body(struct tp_ctx *ctx, u64 unused)
+/* For a packet that has a gateway of its own, and for any while the mirror is stale. */
+tp_inline int route_rarely_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct tp_headers *headers = tp_headers(ctx);
 	const struct tp_flow *flow = &headers->flow;
+	const struct tp_addr *towards = &flow->dst;
 	const union ip *ip;
 	enum tp_verdict verdict;
 
-	if (tp_trie_lookup(ctx, routes_at, &flow->dst, flow->family) == EGRESS_LOCAL)
-		return tp_drop(ctx, FOR_HOST);
+	if (headers->flags & TP_VIA) {
+		if (tp_trie_lookup(ctx, routes_at, &flow->dst, flow->family) == EGRESS_LOCAL)
+			return tp_drop(ctx, FOR_HOST);
+		tp_barrier();
+		/* This one Linux will only answer. */
+		ip = tp_data(ctx, headers->l3, sizeof(*ip));
+		if (ip && (flow->family == 4 ? ip->v4.ttl
+					     : ip->v6[offsetof(struct tp_ipv6, hop_limit)]) <= 1)
+			return to_linux(ctx, SLOW_ERROR);
+		towards = &ctx->packet->via;
+	}
+	verdict = route(ctx, towards, mirror_is_stale(ctx));
 	tp_barrier();
-	/* This one it will only answer. */
-	ip = tp_data(ctx, headers->l3, sizeof(*ip));
-	if (ip &&
-	    (flow->family == 4 ? ip->v4.ttl : ip->v6[offsetof(struct tp_ipv6, hop_limit)]) <= 1)
-		return to_linux(ctx, SLOW_ERROR);
-	verdict = route(ctx, &ctx->packet->via);
-	return verdict == TP_NEXT ? tp_drop(ctx, NO_GATEWAY) : verdict;
+	/* Linux would route it by its destination, and so into another network. */
+	return verdict == TP_NEXT && headers->flags & TP_VIA ? tp_drop(ctx, NO_GATEWAY) : verdict;
 }
-TP_COLD(route_via, route_via_body);
+TP_COLD(route_rarely, route_rarely_body);
 
 /* Generic XDP sends the buffer that it was given, with its note of what is left to do. */
 tp_inline bool keeps_offload(struct tp_ctx *ctx, enum tp_verdict verdict)
@@ -316,12 +361,14 @@ tp_inline enum tp_verdict egress_act(struct tp_ctx *ctx)
 	const struct tp_headers *headers = tp_headers(ctx);
 	enum tp_verdict verdict = TP_NEXT;
 
-	if (headers->flags & (TP_BOUNCED | TP_VIA))
-		verdict = headers->flags & TP_BOUNCED || tp_settings(ctx)->offline
-				  ? TP_BOUNCE
-				  : route_via(ctx, 0);
-	else if (headers->flags & (TP_REWRITTEN | TP_ROUTE))
-		verdict = tp_settings(ctx)->offline ? TP_BOUNCE : route(ctx, &headers->flow.dst);
+	if (headers->flags & (TP_BOUNCED | TP_VIA | TP_REWRITTEN | TP_ROUTE)) {
+		if (headers->flags & TP_BOUNCED || tp_settings(ctx)->offline)
+			verdict = TP_BOUNCE;
+		else if (tp_unlikely(headers->flags & TP_VIA || mirror_is_stale(ctx)))
+			verdict = route_rarely(ctx, 0);
+		else
+			verdict = route(ctx, &headers->flow.dst, false);
+	}
 	tp_barrier();
 	if (tp_unlikely(headers->flags & TP_PARTIAL_CHECKSUM) && verdict != TP_DROP &&
 	    !keeps_offload(ctx, verdict))

@@ -30,7 +30,7 @@ fn in_repository(path: &str) -> PathBuf {
         .join(path)
 }
 
-fn with_metrics(mut config: Config) -> Config {
+pub fn with_metrics(mut config: Config) -> Config {
     config.tables += &format!("[metrics]\nlisten = '{LISTEN}'\n");
     config
 }
@@ -96,7 +96,7 @@ fn get_from(host: &Namespace, address: &str, path: &str) -> Result<(u16, String)
     exchange(connect(host, address)?, request.as_bytes())
 }
 
-fn get(host: &Namespace, path: &str) -> Result<(u16, String)> {
+pub fn get(host: &Namespace, path: &str) -> Result<(u16, String)> {
     get_from(host, LISTEN, path)
 }
 
