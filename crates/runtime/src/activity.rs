@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use twinpath_datapath::{now_ns, seconds};
 use twinpath_rules::rule::Protocol;
 
+use crate::changes::ADDED;
 use crate::functions::Kind;
 use crate::status::{BackendStatus, Counts, EngineStatus, Engines, Placed};
 pub use crate::survey::Fill;
@@ -89,7 +90,7 @@ pub struct InterfaceActivity {
 pub struct RuleActivity {
     /// Its firewall.
     pub function: String,
-    /// Its place among the rules, from 1.
+    /// Its place among the rules, from 1; 0 for one that a command has added.
     pub number: usize,
     /// As it was understood.
     pub rule: String,
@@ -117,6 +118,8 @@ pub(crate) struct Baseline {
     survey: Survey,
     /// By function: a firewall's hits by rule, or a balancer's roll of sessions.
     notes: HashMap<String, Vec<u64>>,
+    /// By firewall: the hits of its added rules, by their serial.
+    added: HashMap<String, HashMap<u64, u64>>,
 }
 
 impl Baseline {
@@ -135,7 +138,20 @@ impl Baseline {
             Some((name.clone(), note))
         });
         let notes = notes.collect();
-        Self { at, survey, notes }
+        let added = survey.functions.iter().filter_map(|(name, function)| {
+            let rules = function.firewall()?.added().list_from(0);
+            Some((
+                name.clone(),
+                rules.map(|it| (it.serial, it.packets)).collect(),
+            ))
+        });
+        let added = added.collect();
+        Self {
+            at,
+            survey,
+            notes,
+            added,
+        }
     }
 
     /// What has happened up to `end`, with up to `limit` rules and as many backends.
@@ -194,6 +210,17 @@ impl Baseline {
             let Kind::Firewall { rules, origins, .. } = &function.kind else {
                 continue;
             };
+            busiest.extend(rules.added().list_from(0).filter_map(|it| {
+                let before = self.added.get(name).and_then(|all| all.get(&it.serial));
+                let before = *before.unwrap_or(&0);
+                (it.packets > before).then(|| RuleActivity {
+                    function: name.clone(),
+                    number: 0,
+                    rule: it.rule.to_string(),
+                    origin: ADDED.into(),
+                    packets_per_second: interval.rate(before, it.packets),
+                })
+            }));
             // Rules that a reload has changed count from zero.
             let mut earlier = self.survey.functions.iter();
             let same = earlier.any(|(it, function)| {

@@ -11,6 +11,7 @@ use std::sync::{Arc, LazyLock};
 use anyhow::{Result, anyhow};
 use twinpath_datapath::{self as datapath, Dataplane, Engine, Instance, Table};
 use twinpath_rules::balancer::{Balancer, SOURCE_PORTS, Timeouts};
+use twinpath_rules::firewall::added::Added;
 use twinpath_rules::firewall::{self, Firewall, Tracking};
 use twinpath_rules::set::Origins;
 
@@ -104,6 +105,11 @@ impl Functions {
         Ok(Self(functions))
     }
 
+    /// These, and those of `others` whose names these lack.
+    pub fn or(&self, others: &Self) -> Self {
+        Self((others.0.clone().into_iter().chain(self.0.clone())).collect())
+    }
+
     /// The instances of a validated chain.
     pub fn chain(&self, names: &[String]) -> Vec<Instance> {
         names
@@ -148,13 +154,17 @@ fn firewall(
     } = settings;
     let opens = tracking.as_ref().map(|tracking| tracking.opens);
     let digest = HASHER.hash_one((default, opens, &set.rules));
+    let added = match old {
+        Some(Kind::Firewall { rules, .. }) => rules.added().clone(),
+        _ => Added::new(dataplane)?,
+    };
     let rules = match old {
         Some(Kind::Firewall {
             rules, digest: old, ..
         }) if *old == digest => rules.clone(),
         _ => Arc::new(
-            firewall::compile_with(dataplane, default, &set.rules, tracking).map_err(|error| {
-                match error {
+            firewall::compile_behind(dataplane, default, &set.rules, tracking, &added).map_err(
+                |error| match error {
                     firewall::Error::DoesNotFit { index, limit } => {
                         anyhow!(config::Errors::from(set.error(
                             index,
@@ -163,8 +173,8 @@ fn firewall(
                         )))
                     }
                     other => anyhow!(other),
-                }
-            })?,
+                },
+            )?,
         ),
     };
     let instance = rules.instance().clone();

@@ -10,6 +10,7 @@ use twinpath_rules::firewall::Firewall;
 use twinpath_rules::set::Origins;
 
 pub use crate::backends::{BackendStatus, BalancerStatus};
+use crate::changes::{ADDED, Unconfirmed};
 use crate::functions::{Functions, Kind};
 use crate::nat::NatStatus;
 use crate::upf::UpfStatus;
@@ -38,6 +39,12 @@ pub struct Status {
     /// The files of its state that cannot be written, each with the cause.
     #[serde(default)]
     pub unsaved: BTreeMap<String, String>,
+    /// Since the start.
+    #[serde(default)]
+    pub reloads_failed: u64,
+    /// There while its configuration waits for `twinpath confirm`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unconfirmed: Option<Unconfirmed>,
     /// Over all interfaces.
     #[serde(flatten)]
     pub details: Details,
@@ -172,6 +179,9 @@ pub struct Details {
 pub struct FirewallStatus {
     /// How many it has.
     pub rules: usize,
+    /// How many more commands have added.
+    #[serde(default)]
+    pub added_rules: usize,
     /// The memory of its tables.
     pub bytes: usize,
     /// The rules with the most hits since they were loaded, from the top.
@@ -192,7 +202,7 @@ pub struct ConnectionsStatus {
 /// A rule that has decided packets.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RuleHits {
-    /// Its place among the rules, from 1.
+    /// Its place among the rules, from 1; 0 for one that a command has added.
     pub number: usize,
     /// As it was understood.
     pub rule: String,
@@ -343,10 +353,22 @@ impl FirewallStatus {
                     .unwrap_or_default(),
                 packets,
             });
+        let added = firewall.added().list_from(0);
+        let added = added.take_while(|_| most > 0).filter(|it| it.packets > 0);
+        let added = added.map(|it| RuleHits {
+            number: 0,
+            rule: it.rule.to_string(),
+            origin: ADDED.into(),
+            packets: it.packets,
+        });
+        let mut hits = Vec::from_iter(added.chain(hits));
+        hits.sort_by_key(|it| Reverse(it.packets));
+        hits.truncate(most);
         Self {
             rules: firewall.len(),
+            added_rules: firewall.added().count(),
             bytes: firewall.bytes(),
-            hits: hits.collect(),
+            hits,
         }
     }
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, Subcommand, ValueEnum};
 use twinpath_bench::functions::WORKLOADS;
+use twinpath_runtime::changes::MAX_CONFIRM_SECONDS;
 use twinpath_runtime::config::{self, Placement};
 use twinpath_runtime::replay;
 use twinpath_runtime::upf::Pick;
@@ -39,6 +40,9 @@ pub enum Command {
         /// Reload whenever the file changes, or one that it includes
         #[arg(long)]
         watch: bool,
+        /// Detach and end, unless `twinpath confirm` comes within this time
+        #[arg(long, value_name = "SECONDS", value_parser = time_to_confirm())]
+        confirm: Option<u32>,
     },
     /// Validate a configuration; needs no privileges and no interfaces
     Check {
@@ -89,7 +93,19 @@ pub enum Command {
     Reload {
         #[command(flatten)]
         instance: Instance,
+        /// Go back to what runs now, unless `twinpath confirm` comes within this time
+        #[arg(long, value_name = "SECONDS", value_parser = time_to_confirm())]
+        confirm: Option<u32>,
     },
+    /// Keep the configuration of a `run` or a `reload` with `--confirm`
+    Confirm {
+        #[command(flatten)]
+        instance: Instance,
+    },
+    /// Add firewall rules to a running instance, remove them, or list them
+    Rule(crate::rule::Args),
+    /// List the connections that balancers, NATs and firewalls track
+    Sessions(crate::connections::Args),
     /// Show or change which engine runs the chains
     Placement {
         #[command(flatten)]
@@ -97,7 +113,7 @@ pub enum Command {
         #[command(subcommand)]
         command: Option<PlacementCommand>,
     },
-    /// Take a balancer's backend out of service, or put it back
+    /// Add, remove, list, drain or resume a balancer's backends
     Backend {
         #[command(flatten)]
         instance: Instance,
@@ -257,6 +273,10 @@ pub fn identifier<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
             size_of::<T>() * 8
         )
     })
+}
+
+fn time_to_confirm() -> RangedU64ValueParser<u32> {
+    RangedU64ValueParser::new().range(1..=u64::from(MAX_CONFIRM_SECONDS))
 }
 
 fn instance_name(name: &str) -> Result<String, String> {

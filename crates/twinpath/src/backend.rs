@@ -1,12 +1,16 @@
-//! `twinpath backend`: takes a balancer's backends out of service, and puts them back.
+//! `twinpath backend`: changes a balancer's backends, and lists them.
 
+use std::collections::HashMap;
 use std::io::Write;
+use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::Subcommand;
+use twinpath_bench::table::{Table, grouped};
 use twinpath_runtime::backends::Which;
+use twinpath_runtime::changes::Services;
 use twinpath_runtime::control::Client;
 use twinpath_runtime::status::BackendStatus;
 
@@ -15,6 +19,29 @@ const POLL: Duration = Duration::from_secs(1);
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Give a service a backend, until `remove`; it outlasts reloads and restarts
+    Add {
+        /// The backend's address [default port: the service's]
+        address: Which,
+        #[command(flatten)]
+        services: WhichServices,
+        /// Its share of new flows [default: 1]
+        #[arg(long, value_parser = clap::value_parser!(u16).range(..=1000))]
+        weight: Option<u16>,
+    },
+    /// Take a backend out, until `add`, even if the file lists it; its TCP connections go on
+    Remove {
+        /// A backend's address; without a port, all backends on that host
+        address: Which,
+        #[command(flatten)]
+        services: WhichServices,
+    },
+    /// List the backends of every service, with their origins, sessions and health
+    List {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Send it no new flows, and let its present ones go on; holds until `resume` or a restart
     Drain {
         /// A backend's address; without a port, all backends on that host
@@ -30,13 +57,80 @@ pub enum Command {
     },
 }
 
+#[derive(clap::Args)]
+pub struct WhichServices {
+    /// The service's address; `add` needs it where there are several
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    service: Option<SocketAddr>,
+    /// Only the service of this protocol [default: both]
+    #[arg(long, value_parser = ["tcp", "udp"])]
+    protocol: Option<String>,
+}
+
+impl From<WhichServices> for Services {
+    fn from(WhichServices { service, protocol }: WhichServices) -> Self {
+        Self { service, protocol }
+    }
+}
+
 pub fn run(out: &mut impl Write, client: &Client, command: Command) -> Result<()> {
-    let (Command::Drain { address, .. } | Command::Resume { address }) = command;
-    let warnings = client.drain(address, matches!(command, Command::Drain { .. }))?;
-    warnings.iter().for_each(crate::complain);
-    let Command::Drain { wait, .. } = command else {
-        return Ok(writeln!(out, "{address} is resumed")?);
+    let (address, warnings, done) = match command {
+        Command::Add {
+            address,
+            services,
+            weight,
+        } => (
+            address,
+            client.add_backend(address, services.into(), weight)?,
+            "added",
+        ),
+        Command::Remove { address, services } => (
+            address,
+            client.remove_backend(address, services.into())?,
+            "removed",
+        ),
+        Command::Resume { address } => (address, client.drain(address, false)?, "resumed"),
+        Command::Drain { address, wait } => return drain(out, client, address, wait),
+        Command::List { json } => return list(out, client, json),
     };
+    warnings.iter().for_each(crate::complain);
+    Ok(writeln!(out, "{address} is {done}")?)
+}
+
+fn list(out: &mut impl Write, client: &Client, json: bool) -> Result<()> {
+    let (backends, balancers) = (client.backends()?, client.status(0)?.details.balancers);
+    let mut known = HashMap::new();
+    for (function, balancer) in &balancers {
+        let each = balancer.backends.iter();
+        known.extend(each.map(|it| ((function, &it.protocol, it.service, it.address), it)));
+    }
+    let mut table = Table::new(["service", "backend", ">weight", "origin", ">sessions", ""]);
+    let mut rows = Vec::new();
+    for it in &backends {
+        let status = known.get(&(&it.function, &it.protocol, it.service, it.address));
+        let sessions = status.map_or(0, |it| it.sessions);
+        table.row([
+            &format!("{} {}", it.protocol, it.service),
+            &it.address,
+            &it.weight,
+            &format!("{:?}", it.origin).to_lowercase(),
+            &grouped(sessions),
+            &status.map(|it| state(it)).unwrap_or_default(),
+        ]);
+        let mut row = serde_json::to_value(it)?;
+        row["sessions"] = sessions.into();
+        row["draining"] = status.is_some_and(|it| it.draining).into();
+        row["health"] = status.and_then(|it| it.health.clone()).into();
+        rows.push(row);
+    }
+    match json {
+        true => crate::print_json(out, &serde_json::json!({"backends": rows})),
+        false => Ok(write!(out, "{table}")?),
+    }
+}
+
+fn drain(out: &mut impl Write, client: &Client, address: Which, wait: Option<u32>) -> Result<()> {
+    (client.drain(address, true)?.iter()).for_each(crate::complain);
     let started = Instant::now();
     loop {
         let balancers = client.status(0)?.details.balancers.into_values();

@@ -63,13 +63,22 @@ fn end(text: &str) -> Result<End, &'static str> {
         .map_err(|_| "write it as 192.0.2.7, 192.0.2.7:80 or [2001:db8::7]:80")
 }
 
-fn protocol(text: &str) -> Result<u8, &'static str> {
+pub fn protocol(text: &str) -> Result<u8, &'static str> {
     let mut names = TRANSPORTS
         .iter()
         .chain(&[("icmp", ICMP), ("icmpv6", ICMPV6)]);
     let named = names.find(|(name, _)| name.eq_ignore_ascii_case(text));
     (named.map(|it| it.1).or_else(|| text.parse().ok()))
         .ok_or("use tcp, udp, sctp, icmp or a number up to 255")
+}
+
+pub fn protocol_name(protocol: u8) -> String {
+    match (transport(protocol), protocol) {
+        (Some(name), _) => name.into(),
+        (_, ICMP) => "icmp".into(),
+        (_, ICMPV6) => "icmpv6".into(),
+        (_, number) => number.to_string(),
+    }
 }
 
 fn transport(protocol: u8) -> Option<&'static str> {
@@ -133,7 +142,10 @@ fn words(tuple: &Tuple) -> String {
 }
 
 fn details(step: &Step) -> String {
-    let rule = (step.rule.as_ref()).map(|it| format!("`{}` at {}", it.rule, it.origin));
+    let rule = (step.rule.as_ref()).map(|it| match it.number {
+        0 => format!("`{}` from {}", it.rule, it.origin),
+        _ => format!("`{}` at {}", it.rule, it.origin),
+    });
     let reason = step.reason.as_ref().map(|it| format!("reason: {it}"));
     let becomes = step.becomes.map(|it| format!("now {}", words(&it)));
     let all = rule.or(reason).into_iter().chain(becomes);

@@ -45,12 +45,14 @@
 mod args;
 mod backend;
 mod capture;
+mod connections;
 mod doctor;
 mod explain;
 mod function;
 mod log;
 mod manual;
 mod outside;
+mod rule;
 mod sessions;
 mod show;
 mod top;
@@ -113,11 +115,15 @@ fn execute(command: Command) -> Result<()> {
             None => twinpath_bench::demo::edge(seconds)?,
             Some(OtherDemo::Upf) => twinpath_bench::demo::upf()?,
         },
-        Command::Run { file, watch } => {
+        Command::Run {
+            file,
+            watch,
+            confirm,
+        } => {
             let (config, watcher) = config::Watcher::of(watch, || load(&file.config));
             let config = config?;
             log::start();
-            twinpath_runtime::run(config, &file.config, watcher)?;
+            twinpath_runtime::run(config, &file.config, watcher, confirm)?;
         }
         Command::Capture(args) => capture::run(args)?,
         Command::Completions { shell } => manual::completions(out, shell)?,
@@ -173,13 +179,22 @@ fn execute(command: Command) -> Result<()> {
             }
         }
         Command::Top(args) => top::run(out, args)?,
-        Command::Reload { instance } => {
-            Client::new(&instance.name)
-                .reload()?
-                .iter()
-                .for_each(complain);
+        Command::Reload { instance, confirm } => {
+            let client = Client::new(&instance.name);
+            let warnings = match confirm {
+                Some(seconds) => client.try_reload(seconds)?,
+                None => client.reload()?,
+            };
+            warnings.iter().for_each(complain);
             writeln!(out, "reloaded")?;
         }
+        Command::Confirm { instance } => {
+            let warnings = Client::new(&instance.name).confirm()?;
+            warnings.iter().for_each(complain);
+            writeln!(out, "confirmed")?;
+        }
+        Command::Rule(args) => rule::run(out, args)?,
+        Command::Sessions(args) => connections::run(out, args)?,
         Command::Placement { instance, command } => {
             let client = Client::new(&instance.name);
             if let Some(PlacementCommand::Set { mode, interface }) = command {

@@ -27,6 +27,9 @@ pub fn status(out: &mut impl Write, status: &Status) -> io::Result<()> {
         up % 60
     )?;
     placement(out, &status.placed)?;
+    if let Some(unconfirmed) = status.unconfirmed {
+        writeln!(out, "warning: {unconfirmed}")?;
+    }
     for (file, cause) in &status.unsaved {
         writeln!(out, "warning: cannot write {file}: {cause}")?;
     }
@@ -127,9 +130,13 @@ fn details(out: &mut impl Write, details: &Details) -> io::Result<()> {
     counts(out, "event", &details.events)?;
     for (name, firewall) in &details.firewalls {
         let mib = firewall.bytes as f64 / f64::from(1 << 20);
+        let added = match firewall.added_rules as u64 {
+            0 => String::new(),
+            count => format!(", added {}", grouped(count)),
+        };
         writeln!(
             out,
-            "\n{name}: rules {}, memory {mib:.1} MiB",
+            "\n{name}: rules {}{added}, memory {mib:.1} MiB",
             grouped(firewall.rules as u64)
         )?;
         let mut table = Table::new([">hits", "rule", "from"]);

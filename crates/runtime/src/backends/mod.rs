@@ -33,6 +33,11 @@ pub struct Which {
 }
 
 impl Which {
+    /// The backend that it names, if that has `port` unless it says otherwise.
+    pub(crate) fn or_port(self, port: u16) -> SocketAddr {
+        SocketAddr::new(self.ip, self.port.unwrap_or(port))
+    }
+
     /// Whether it names `backend`.
     pub fn names(self, backend: SocketAddr) -> bool {
         backend.ip() == self.ip && self.port.is_none_or(|port| port == backend.port())

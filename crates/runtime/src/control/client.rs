@@ -10,6 +10,7 @@ use super::{Refusal, Reply, Request, paths};
 use crate::activity::Activity;
 use crate::backends::Which;
 use crate::capture::{Blocks, Wish};
+use crate::changes::Ssh;
 use crate::config::Placement;
 use crate::explain::{Explanation, Probe};
 use crate::outside::{Action, Listing};
@@ -63,7 +64,9 @@ impl Client {
 
     /// Returns when the configuration file holds as it is now, with any warnings.
     pub fn reload(&self) -> Result<Vec<String>> {
-        match self.call(&Request::Reload)? {
+        match self.call(&Request::Reload {
+            ssh: Ssh::of_caller(),
+        })? {
             Reply::Done { warnings } => Ok(warnings),
             _ => bail!("the instance did not say how the reload went"),
         }
@@ -140,7 +143,7 @@ impl Client {
         }))
     }
 
-    fn call(&self, request: &Request) -> Result<Reply> {
+    pub(super) fn call(&self, request: &Request) -> Result<Reply> {
         self.open(request).map(|(reply, _)| reply)
     }
 

@@ -1,5 +1,6 @@
 //! The control socket: a Unix socket that takes one line of JSON, and answers with one.
 
+mod changes;
 mod client;
 mod paths;
 mod server;
@@ -12,9 +13,11 @@ pub(crate) use self::server::{Inbox, Server};
 use crate::activity::Activity;
 use crate::backends::Which;
 use crate::capture::{Feed, Wish};
+use crate::changes::{Changed, Cursor, ListedBackend, RulesPage, Services, Ssh};
 use crate::config::Placement;
 use crate::explain::{Explanation, Probe};
 use crate::outside::{Action, Listing};
+use crate::sessions::{self, Filter};
 use crate::status::Status;
 use crate::survey::Survey;
 use crate::upf::{Page, Pick};
@@ -40,7 +43,52 @@ pub(crate) enum Request {
     },
     Explain(Probe),
     Capture(Wish),
-    Reload,
+    Reload {
+        ssh: Option<Ssh>,
+    },
+    /// Not a field of `reload`, which an older instance would ignore, and then never roll back.
+    TryReload {
+        seconds: u32,
+        ssh: Option<Ssh>,
+    },
+    Confirm,
+    AddRules {
+        function: Option<String>,
+        rules: Vec<String>,
+        seconds: Option<u64>,
+        ssh: Option<Ssh>,
+    },
+    RemoveRules {
+        function: Option<String>,
+        #[serde(default)]
+        rules: Vec<String>,
+        #[serde(default)]
+        all: bool,
+    },
+    ListRules {
+        function: Option<String>,
+        from: Option<Cursor>,
+        limit: usize,
+    },
+    AddBackend {
+        backend: Which,
+        #[serde(flatten)]
+        services: Services,
+        weight: Option<u16>,
+    },
+    RemoveBackend {
+        backend: Which,
+        #[serde(flatten)]
+        services: Services,
+    },
+    ListBackends,
+    Sessions {
+        #[serde(default)]
+        filter: Filter,
+        #[serde(default)]
+        from: u64,
+        limit: usize,
+    },
     Drain {
         backend: Which,
         on: bool,
@@ -62,6 +110,12 @@ pub(crate) enum Reply {
     Status(Box<Status>),
     Activity(Box<Activity>),
     UpfSessions(Page),
+    Sessions(sessions::Page),
+    Changed(Changed),
+    Rules(RulesPage),
+    Backends {
+        backends: Vec<ListedBackend>,
+    },
     Table(Listing),
     Explanation(Box<Explanation>),
     /// pcapng follows it.

@@ -117,6 +117,15 @@ impl Inbox {
                 let end = *self.survey(Duration::MAX)?;
                 Reply::Activity(Box::new(baseline.until(end, &self.census, limit)))
             }
+            Request::Sessions {
+                filter,
+                from,
+                limit,
+            } => {
+                let functions = self.survey(Duration::MAX)?.functions;
+                let page = crate::sessions::page(&functions, &filter, from, limit);
+                Reply::Sessions(page.map_err(|cause| refusal(&cause.to_string()))?)
+            }
             request => self.call(request, Duration::MAX),
         })
     }

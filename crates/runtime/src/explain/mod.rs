@@ -11,6 +11,7 @@ use twinpath_datapath::{Dataplane, Engine, Instance, egress, now_ns};
 use twinpath_rules::firewall::Firewall;
 
 pub use self::probe::{Probe, Tuple};
+use crate::changes::ADDED;
 use crate::config::{Config, UPF};
 use crate::functions::{Function, Functions, Kind};
 use crate::host::Mac;
@@ -54,7 +55,7 @@ pub struct Step {
 /// A firewall's rule.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rule {
-    /// Its place among the rules, from 1.
+    /// Its place among the rules, from 1; 0 for one that a command has added.
     pub number: usize,
     /// As it was understood.
     pub rule: String,
@@ -243,6 +244,13 @@ impl Step {
                     rule: hit.rule.to_string(),
                     origin: (origins.get(hit.index).map(|it| it.to_string())).unwrap_or_default(),
                 });
+                if let Some(added) = rules.added().hit_in(copy) {
+                    self.rule = Some(Rule {
+                        number: 0,
+                        rule: added.rule.to_string(),
+                        origin: ADDED.into(),
+                    });
+                }
             }
             // It has seen no other packet.
             Kind::Rust(rust) => {

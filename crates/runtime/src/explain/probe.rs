@@ -56,7 +56,7 @@ pub struct Probe {
 
 impl Probe {
     /// Its frame for `mac`, and that frame's outermost 5-tuple. `n3` is the UPF's address.
-    pub(super) fn frame(&self, mac: Mac, n3: Option<IpAddr>) -> Result<(Vec<u8>, Tuple)> {
+    pub(crate) fn frame(&self, mac: Mac, n3: Option<IpAddr>) -> Result<(Vec<u8>, Tuple)> {
         let frame = build(self.packet, self.reply, mac, &[])?;
         let Some(teid) = self.teid else {
             return Ok((frame, self.packet));

@@ -10,7 +10,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use tracing::{error, info, warn};
+use tracing::{error, info};
 use twinpath_rules::diagnostic::quote;
 
 use super::Instance;
@@ -25,9 +25,14 @@ const TICK: Duration = Duration::from_secs(1);
 const PULSE: Duration = Duration::from_millis(100);
 
 /// Runs the instance that `config`, loaded from `path`, describes, until SIGTERM or SIGINT.
-/// SIGHUP reloads it, and so does `watcher`. Call it before starting any thread, as it blocks those
-/// signals.
-pub fn run(config: Config, path: &Path, mut watcher: Option<Watcher>) -> Result<()> {
+/// SIGHUP reloads it, and so does `watcher`. With `confirm`, it detaches unless it is confirmed
+/// within so many seconds. Call it before starting any thread, as it blocks those signals.
+pub fn run(
+    config: Config,
+    path: &Path,
+    mut watcher: Option<Watcher>,
+    confirm: Option<u32>,
+) -> Result<()> {
     let signals: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]
         .into_iter()
         .collect();
@@ -41,7 +46,7 @@ pub fn run(config: Config, path: &Path, mut watcher: Option<Watcher>) -> Result<
     let claim = Claim::take(&config.name)?;
     let monitor = config.metrics.map(|it| Monitor::start(&config.name, it));
     let monitor = monitor.transpose()?;
-    let mut instance = Instance::start(config, std::path::absolute(path)?)?;
+    let mut instance = Instance::start(config, std::path::absolute(path)?, confirm)?;
     let server = Server::start(&claim)?;
     if let Some(monitor) = &monitor {
         monitor.connect(server.inbox());
@@ -62,7 +67,7 @@ pub fn run(config: Config, path: &Path, mut watcher: Option<Watcher>) -> Result<
     let mut next_tick = Instant::now() + TICK;
     let mut next_pulse = Instant::now() + PULSE;
     let (mut routes_stale, mut last_failure) = (false, None);
-    loop {
+    let unconfirmed = loop {
         let fds = [
             signals.as_fd(),
             server.fd(),
@@ -78,12 +83,12 @@ pub fn run(config: Config, path: &Path, mut watcher: Option<Watcher>) -> Result<
         let host_changed = fds[2].any() == Some(true);
 
         match signals.read_signal()?.map(|signal| signal.ssi_signo as i32) {
-            Some(libc::SIGHUP) => drop(instance.answer(Request::Reload)),
-            Some(_) => break,
+            Some(libc::SIGHUP) => drop(instance.answer(Request::Reload { ssh: None })),
+            Some(_) => break false,
             None => {}
         }
         if let Some(watcher) = &mut watcher {
-            watcher.tend(|| drop(instance.answer(Request::Reload)));
+            watcher.tend(|| drop(instance.answer(Request::Reload { ssh: None })));
         }
         instance.backends.follow(&instance.functions);
         if host_changed {
@@ -113,6 +118,7 @@ pub fn run(config: Config, path: &Path, mut watcher: Option<Watcher>) -> Result<
             instance.backends.tick(&instance.functions);
             instance.tend_nics();
             instance.share_ports();
+            instance.changes.tick();
             instance.store.retry();
             instance.notes.tend();
             instance.upf.as_mut().map(Upf::tick).transpose()?;
@@ -126,12 +132,18 @@ pub fn run(config: Config, path: &Path, mut watcher: Option<Watcher>) -> Result<
                 .is_err();
         }
         server.serve(|request| instance.answer(request));
-    }
+        if instance.must_abandon(false) {
+            break true;
+        }
+    };
     drop(service);
     if let Some(monitor) = &monitor {
         monitor.beat(vec!["the instance is stopping".into()]);
     }
     drop(server);
+    if instance.must_abandon(true) {
+        return instance.abandon(!unconfirmed);
+    }
     drop(instance);
     info!("stopped");
     Ok(())
@@ -170,7 +182,7 @@ impl Instance {
     fn answer(&mut self, request: Request) -> Reply {
         let done = |warnings| Reply::Done { warnings };
         let reply = match request {
-            Request::Status { .. } | Request::Activity { .. } => {
+            Request::Status { .. } | Request::Activity { .. } | Request::Sessions { .. } => {
                 Ok(Reply::Survey(Box::new(self.survey())))
             }
             Request::SetPlacement {
@@ -179,11 +191,38 @@ impl Instance {
             } => self
                 .set_placement(placement, interface.as_deref())
                 .map(|()| done(Vec::new())),
-            Request::Reload => self
-                .reload()
-                .inspect(|warnings| warnings.iter().for_each(|warning| warn!("{warning}")))
-                .inspect_err(|cause| warn!("the reload failed, and changed nothing:\n{cause:#}"))
-                .map(done),
+            Request::Reload { ssh } => self.reload_for(ssh, None).map(done),
+            Request::TryReload { seconds, ssh } => self.reload_for(ssh, Some(seconds)).map(done),
+            Request::Confirm => self.confirm().map(done),
+            Request::AddRules {
+                function,
+                rules,
+                seconds,
+                ssh,
+            } => (self.add_rules(function.as_deref(), &rules, seconds, ssh)).map(Reply::Changed),
+            Request::RemoveRules {
+                function,
+                rules,
+                all,
+            } => (self.remove_rules(function.as_deref(), &rules, all)).map(Reply::Changed),
+            Request::ListRules {
+                function,
+                from,
+                limit,
+            } => (self.list_rules(function.as_deref(), from, limit)).map(Reply::Rules),
+            Request::AddBackend {
+                backend,
+                services,
+                weight,
+            } => {
+                (self.edit_backends(|it, file| it.add(file, backend, &services, weight))).map(done)
+            }
+            Request::RemoveBackend { backend, services } => {
+                (self.edit_backends(|it, file| it.remove(file, backend, &services))).map(done)
+            }
+            Request::ListBackends => Ok(Reply::Backends {
+                backends: self.changes.backends.list(&self.changes.recipe).collect(),
+            }),
             Request::Capture(wish) => (self.start_capture(&wish)).map(|feed| Reply::Capturing {
                 feed: Some(Box::new(feed)),
             }),

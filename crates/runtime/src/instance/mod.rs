@@ -2,10 +2,13 @@
 
 mod auto;
 mod capture;
+mod changes;
+mod confirm;
 mod event_loop;
 mod explain;
 mod follow;
 mod host_setup;
+mod lockout;
 mod nat;
 mod outbound;
 mod placement;
@@ -34,6 +37,7 @@ use self::trunks::Trunks;
 use self::waiting::Waiting;
 use crate::auto::Auto;
 use crate::backends::{Backends, sources};
+use crate::changes::Changes;
 use crate::config::Config;
 use crate::functions::Functions;
 use crate::host::{self, Capability, Mirror, Settings};
@@ -72,6 +76,7 @@ struct Instance {
     layout: Layout,
     store: Store,
     notes: Notes,
+    changes: Changes,
     /// As last loaded, less its functions, with the interfaces in the order of `ports`.
     config: Config,
     path: PathBuf,
@@ -88,7 +93,7 @@ struct Instance {
 
 impl Instance {
     /// Returns once packets are handled in the placements that `config` asks for.
-    fn start(mut config: Config, path: PathBuf) -> Result<Self> {
+    fn start(mut config: Config, path: PathBuf, confirm: Option<u32>) -> Result<Self> {
         let store = Store::new(&config.dataplane.state_dir, &config.name);
         let notes = Notes::open(&store);
         let mirror = Mirror::new()?;
@@ -98,6 +103,7 @@ impl Instance {
             Capability::Bpf,
             Capability::Perfmon,
         ])?;
+        let mut changes = Changes::load(&store, &mut config, confirm);
         sources::settle_ports(&mut config, mirror.links())?;
         let footings = stacks::plan(mirror.links(), &config.interfaces, &links);
         let devices = stacks::devices(mirror.links(), &links, &footings);
@@ -113,6 +119,7 @@ impl Instance {
         let in_chains = upf.as_ref().map(Upf::instance);
         let functions =
             Functions::compile(&dataplane, &mut config, in_chains, &Functions::default())?;
+        changes.prepare(&functions);
         if let Some(upf) = &upf {
             upf.follow(&dataplane, &config, &functions)?;
         }
@@ -162,6 +169,7 @@ impl Instance {
             layout,
             store,
             notes,
+            changes,
             config,
             path,
             started: Instant::now(),
@@ -184,6 +192,7 @@ impl Instance {
         instance.place(&placements)?;
         instance.backends.commit(&instance.functions);
         instance.notes.keep(false);
+        instance.settle_start();
         release_memory();
         Ok(instance)
     }

@@ -4,8 +4,10 @@ use anyhow::{Result, bail};
 use tracing::info;
 use twinpath_datapath::{PortOptions, kernel, now_ns, seconds};
 
+use super::changes::labelled;
 use super::{Instance, release_memory};
 use crate::backends::sources;
+use crate::changes::Recipe;
 use crate::config::{self, Config, Loaded, Placement};
 use crate::functions::Functions;
 use crate::upf;
@@ -14,7 +16,28 @@ impl Instance {
     /// Returns once no packet meets the old configuration, with the warnings for the caller.
     pub(super) fn reload(&mut self) -> Result<Vec<String>> {
         let _reloading = crate::systemd::Reloading::announce();
-        let result = self.try_reload();
+        let Loaded { config, warnings } = config::load(&self.path)?;
+        let changed = self.config.needs_restart(&config);
+        if !changed.is_empty() {
+            bail!(
+                "nothing was reloaded, as a change to these needs a restart: {}\n\
+                 help: restart the instance, or undo that change and reload the rest",
+                changed.join(", ")
+            );
+        }
+        let more = self.apply(config, &Functions::default(), "reloaded")?;
+        Ok((warnings.iter().map(ToString::to_string).chain(more)).collect())
+    }
+
+    /// Likewise, for `config`. The functions that it leaves out are those of `kept`. `done` is for
+    /// the log.
+    pub(super) fn apply(
+        &mut self,
+        config: Config,
+        kept: &Functions,
+        done: &str,
+    ) -> Result<Vec<String>> {
+        let result = self.try_apply(config, kept, done);
         if result.is_err() {
             // The host's ports may have been divided for the new NATs already.
             let (links, routes) = (self.routing.links(), self.routing.routes());
@@ -24,19 +47,14 @@ impl Instance {
         result
     }
 
-    fn try_reload(&mut self) -> Result<Vec<String>> {
-        let Loaded {
-            mut config,
-            warnings,
-        } = config::load(&self.path)?;
-        let changed = self.config.needs_restart(&config);
-        if !changed.is_empty() {
-            bail!(
-                "nothing was reloaded, as a change to these needs a restart: {}\n\
-                 help: restart the instance, or undo that change and reload the rest",
-                changed.join(", ")
-            );
-        }
+    fn try_apply(
+        &mut self,
+        mut config: Config,
+        kept: &Functions,
+        done: &str,
+    ) -> Result<Vec<String>> {
+        let recipe = Recipe::of(&config);
+        let warnings = self.changes.backends.apply(&mut config);
         sources::settle_ports(&mut config, self.routing.links())?;
         let order = &self.config.interfaces;
         config
@@ -49,8 +67,9 @@ impl Instance {
             None => None,
         };
         let in_chains = upf.as_ref().map(upf::Reload::instance);
-        let functions =
-            Functions::compile(&self.dataplane, &mut config, in_chains, &self.functions)?;
+        let old = self.functions.or(kept);
+        let functions = Functions::compile(&self.dataplane, &mut config, in_chains, &old)?.or(kept);
+        self.changes.prepare(&functions);
         let (links, routes) = (self.routing.links(), self.routing.routes());
         self.sharing.start(&functions, links, routes)?;
         self.backends.prepare(&self.functions, &functions);
@@ -81,6 +100,7 @@ impl Instance {
             workers.set_chains(user_chains);
         }
         (self.functions, self.config) = (functions, config);
+        self.changes.commit(recipe);
         self.backends.commit(&self.functions);
         let now = seconds(now_ns());
         let moved: usize = self
@@ -102,20 +122,16 @@ impl Instance {
             self.rebuild_routes()?;
         }
         match moved {
-            0 => info!("reloaded"),
-            _ => info!("reloaded; flows that left a removed backend: {moved}"),
+            0 => info!("{done}"),
+            _ => info!("{done}; flows that left a removed backend: {moved}"),
         }
         let host_warnings = self
             .set_up_host()
             .into_iter()
             .chain(upf_warning)
             .chain(crate::outside::warnings(&self.functions))
-            .map(|text| format!("warning: {text}"));
-        Ok(warnings
-            .iter()
-            .map(ToString::to_string)
-            .chain(host_warnings)
-            .collect())
+            .chain(warnings);
+        Ok(labelled(host_warnings.collect()))
     }
 
     /// A placement that was set by command holds until the file's changes.

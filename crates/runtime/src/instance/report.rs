@@ -114,6 +114,8 @@ impl Instance {
             engines,
             interfaces,
             unsaved: self.store.faults(),
+            reloads_failed: self.changes.reloads_failed,
+            unconfirmed: self.changes.probation.status(),
             details,
         }
     }

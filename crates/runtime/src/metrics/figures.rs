@@ -54,6 +54,7 @@ pub(super) fn add(page: &mut Page, survey: &Survey) {
         page.add(&WORKER_CPU, [cpu], Duration::from_secs_f64(*seconds));
     }
     page.add(&UNSAVED, [], survey.status.unsaved.len() as u64);
+    page.add(&RELOAD_FAILURES, [], survey.status.reloads_failed);
     tables(page, details);
     for (name, status) in &details.balancers {
         balancer(page, name, status);
@@ -154,6 +155,7 @@ fn tables(page: &mut Page, details: &Details) {
     }
     for (name, firewall) in &details.firewalls {
         page.add(&RULES, [name], firewall.rules as u64);
+        page.add(&ADDED_RULES, [name], firewall.added_rules as u64);
         page.add(&RULE_BYTES, [name], firewall.bytes as u64);
     }
     for (name, nat) in &details.nats {

@@ -25,6 +25,8 @@ metrics! {
         "The time since the control thread's last round.";
     UNSAVED = "unsaved_files" []
         "Files of the instance's state that cannot be written.";
+    RELOAD_FAILURES = "reload_failures_total" []
+        "Reloads that failed.";
     OMITTED = "omitted_series" []
         "Series left out, as a metric has too many.";
 
@@ -73,6 +75,8 @@ metrics! {
         "Entries that a full table gave up.";
     RULES = "firewall_rules" [function]
         "The rules of a firewall.";
+    ADDED_RULES = "firewall_added_rules" [function]
+        "The rules that commands have added to a firewall.";
     RULE_BYTES = "firewall_memory_bytes" [function]
         "The memory of a firewall's tables.";
     SERVICE_BACKENDS = "service_backends" [function, service, protocol, state]

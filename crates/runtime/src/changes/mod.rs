@@ -1,0 +1,124 @@
+//! What commands change in a running instance: added rules, backends, and configurations that wait
+//! to be confirmed. `docs/changes.md` is the manual.
+//!
+//! The field names of the public types are those of their JSON, and are kept.
+
+pub(crate) mod backends;
+mod caller;
+mod input;
+pub(crate) mod lockout;
+pub(crate) mod probation;
+pub(crate) mod rules;
+
+use std::collections::BTreeMap;
+
+use twinpath_rules::service::Service;
+
+use self::backends::Edits;
+pub use self::backends::{ListedBackend, Origin, Services};
+pub use self::caller::Ssh;
+pub use self::input::read_rules;
+use self::lockout::Vital;
+use self::probation::Probation;
+pub use self::probation::{MAX_CONFIRM_SECONDS, Then, Unconfirmed};
+use self::rules::Rules;
+pub use self::rules::{Changed, Cursor, ListedRule, MAX_LIFETIME_SECONDS, RulesPage};
+use crate::config::{Config, Function};
+use crate::functions::Functions;
+use crate::store::Store;
+
+/// What `status`, `top` and `explain` give as the origin of an added rule. Its number is 0.
+pub(crate) const ADDED: &str = "`rule add`";
+
+/// The sections of a configuration that are compiled anew whenever it is put to work again. Other
+/// functions are kept as they were compiled, so that nobody holds on to millions of rules.
+#[derive(Clone)]
+pub(crate) struct Recipe(pub BTreeMap<String, Function>);
+
+impl Recipe {
+    pub fn of(config: &Config) -> Self {
+        let again = config.functions.iter().filter(|(_, it)| {
+            matches!(it, Function::Balancer(_) | Function::Nat(_) | Function::Upf)
+        });
+        Self(again.map(|(name, it)| (name.clone(), it.clone())).collect())
+    }
+
+    /// As the file has them, each with its balancer.
+    fn services(&self) -> impl Iterator<Item = (&String, &Service)> + Clone {
+        self.0.iter().flat_map(|(name, function)| {
+            let services = match function {
+                Function::Balancer(balancer) => &balancer.services[..],
+                _ => &[],
+            };
+            services.iter().map(move |service| (name, service))
+        })
+    }
+}
+
+pub(crate) struct Changes {
+    pub rules: Rules,
+    pub backends: Edits,
+    pub probation: Probation,
+    /// Of the configuration that runs.
+    pub recipe: Recipe,
+    /// How many have been put to work since the start.
+    pub generation: u64,
+    pub reloads_failed: u64,
+    /// The gateways and backends, as of the last second.
+    pub vitals: Option<Vec<Vital>>,
+}
+
+impl Changes {
+    /// Reads what earlier processes have stored, and changes the backends of `config` by it.
+    pub fn load(store: &Store, config: &mut Config, confirm: Option<u32>) -> Self {
+        let changes = Self {
+            rules: Rules::load(store),
+            backends: Edits::load(store),
+            probation: Probation::load(store, confirm),
+            recipe: Recipe::of(config),
+            generation: 0,
+            reloads_failed: 0,
+            vitals: None,
+        };
+        for warning in changes.backends.apply(config) {
+            tracing::warn!("{warning}");
+        }
+        changes
+    }
+
+    /// For `functions` that are about to see packets.
+    pub fn prepare(&mut self, functions: &Functions) {
+        self.rules.follow(functions);
+        self.arm(true);
+    }
+
+    /// For once they do.
+    pub fn commit(&mut self, recipe: Recipe) {
+        (self.recipe, self.vitals) = (recipe, None);
+        self.generation += 1;
+    }
+
+    /// Tells the firewalls when to open, should the process die before a configuration is
+    /// confirmed. If it is `busy`, it may be long in looking at the clock again.
+    pub fn arm(&self, busy: bool) {
+        self.rules.open_at(self.probation.opening_ns(busy));
+    }
+
+    /// For the end of the start, of a reload and of a probation. Gives warnings.
+    pub fn settle(&mut self, functions: &Functions) -> Vec<String> {
+        self.arm(false);
+        let mut warnings = self.rules.warnings(functions);
+        warnings.extend(self.backends.reminder(&self.recipe));
+        // A rollback may need what this configuration has no use for.
+        if self.probation.status().is_none() {
+            warnings.extend(self.backends.prune(&self.recipe));
+        }
+        warnings
+    }
+
+    /// For once a second.
+    pub fn tick(&mut self) {
+        self.vitals = None;
+        self.rules.tick();
+    }
+}

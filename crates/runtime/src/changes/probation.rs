@@ -1,0 +1,176 @@
+//! The time in which a configuration must be confirmed, and what takes its place if it is not.
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+use twinpath_datapath::now_ns;
+
+use crate::config::Config;
+use crate::functions::Functions;
+use crate::store::{Format, Store};
+
+/// A day.
+pub const MAX_CONFIRM_SECONDS: u32 = 86_400;
+const SECOND_NS: u64 = 1_000_000_000;
+/// For how long past the deadline the firewalls leave it to the process to act.
+const GRACE_SECONDS: u64 = 5;
+/// Likewise while it compiles, which for the most rules takes far less than this.
+const BUSY_GRACE_SECONDS: u64 = 120;
+/// There while a configuration waits, so that the successor of a killed process waits too.
+const MARK: Format = Format {
+    file: "unconfirmed.json",
+    version: 1,
+};
+
+#[derive(Serialize, Deserialize)]
+struct Mark {
+    seconds: u32,
+}
+
+/// What happens to a configuration that is not confirmed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Then {
+    /// The last one that was confirmed comes back.
+    RollBack,
+    /// The instance detaches, and ends.
+    Detach,
+}
+
+/// A configuration that waits for `twinpath confirm`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Unconfirmed {
+    /// For how much longer.
+    pub seconds_left: u64,
+    /// And what comes after.
+    pub then: Then,
+}
+
+/// A configuration that has run: with the functions of its [`Recipe`](super::Recipe), and all of
+/// them as they were compiled.
+pub(crate) type Fallback = (Config, Functions);
+
+#[derive(Clone)]
+pub(crate) struct Pending {
+    seconds: u32,
+    deadline_ns: u64,
+    /// None if nothing ran before.
+    pub fallback: Option<Fallback>,
+    /// A killed process has left it.
+    pub inherited: bool,
+    /// After a rollback that failed: when to try again.
+    retry_ns: Option<u64>,
+}
+
+pub(crate) struct Probation {
+    store: Store,
+    pending: Option<Pending>,
+}
+
+impl Probation {
+    /// That of a start. Its time runs from [`Self::wind`] on.
+    pub fn load(store: &Store, confirm: Option<u32>) -> Self {
+        let mark = store.load::<Mark>(MARK).inspect_err(|it| warn!("{it:#}"));
+        let left = mark.ok().flatten().map(|it| it.seconds);
+        if left.is_some() && confirm.is_none() {
+            warn!("the last process ended before its configuration was confirmed");
+        }
+        let pending = confirm.or(left).map(|seconds| Pending {
+            seconds,
+            deadline_ns: now_ns() + u64::from(seconds) * SECOND_NS,
+            fallback: None,
+            inherited: confirm.is_none(),
+            retry_ns: None,
+        });
+        let store = store.clone();
+        Self { store, pending }
+    }
+
+    pub fn pending(&self) -> Option<&Pending> {
+        self.pending.as_ref()
+    }
+
+    /// Gives the one before.
+    pub fn replace(&mut self, pending: Option<Pending>) -> Option<Pending> {
+        match (&pending, &self.pending) {
+            (&Some(Pending { seconds, .. }), _) => self.store.save(MARK, &Mark { seconds }),
+            (None, Some(_)) => self.store.remove(MARK),
+            (None, None) => true,
+        };
+        std::mem::replace(&mut self.pending, pending)
+    }
+
+    /// Begins one for a reload. If one is under way, its fallback stays. Gives that one.
+    pub fn begin(&mut self, seconds: u32, running: Fallback) -> Result<Option<Pending>> {
+        ensure!(
+            (1..=MAX_CONFIRM_SECONDS).contains(&seconds),
+            "the time to confirm is from 1 to {MAX_CONFIRM_SECONDS} seconds"
+        );
+        let earlier = self.pending.as_ref();
+        Ok(self.replace(Some(Pending {
+            seconds,
+            deadline_ns: now_ns() + u64::from(seconds) * SECOND_NS,
+            fallback: earlier.map_or(Some(running), |it| it.fallback.clone()),
+            inherited: earlier.is_some_and(|it| it.inherited),
+            retry_ns: None,
+        })))
+    }
+
+    /// Gives the configuration, which now holds, its whole time.
+    pub fn wind(&mut self) {
+        let pending = self.pending.clone().map(|it| Pending {
+            deadline_ns: now_ns() + u64::from(it.seconds) * SECOND_NS,
+            ..it
+        });
+        self.replace(pending);
+    }
+
+    pub fn is_due(&self) -> bool {
+        let due = |it: &Pending| it.retry_ns.unwrap_or(it.deadline_ns) <= now_ns();
+        self.pending.as_ref().is_some_and(due)
+    }
+
+    /// For a rollback that has failed. The firewalls open, until one succeeds.
+    pub fn retry_later(&mut self) {
+        if let Some(pending) = &mut self.pending {
+            pending.retry_ns = Some(now_ns() + GRACE_SECONDS * SECOND_NS);
+        }
+    }
+
+    /// When the firewalls are to let everything by.
+    pub fn opening_ns(&self, busy: bool) -> Option<u64> {
+        let pending = self.pending.as_ref()?;
+        let grace = match (pending.retry_ns, busy) {
+            (Some(_), _) => 0,
+            (None, true) => BUSY_GRACE_SECONDS,
+            (None, false) => GRACE_SECONDS,
+        };
+        Some(pending.deadline_ns.max(now_ns()) + grace * SECOND_NS)
+    }
+
+    pub fn status(&self) -> Option<Unconfirmed> {
+        self.pending.as_ref().map(|it| Unconfirmed {
+            seconds_left: it.deadline_ns.saturating_sub(now_ns()).div_ceil(SECOND_NS),
+            then: match it.fallback {
+                Some(_) => Then::RollBack,
+                None => Then::Detach,
+            },
+        })
+    }
+}
+
+impl std::fmt::Display for Unconfirmed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let then = match self.then {
+            Then::RollBack => "the configuration is rolled back",
+            Then::Detach => "the instance detaches",
+        };
+        let left = self.seconds_left;
+        write!(f, "{then} in {left} s, unless `twinpath confirm` comes")
+    }
+}
+
+/// For once an instance that was not confirmed has detached.
+pub(crate) fn forget(store: &Store) {
+    store.remove(MARK);
+}

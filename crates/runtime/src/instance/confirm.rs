@@ -1,0 +1,112 @@
+//! Undoes a start or a reload that nobody confirms.
+
+use anyhow::{Result, bail, ensure};
+use tracing::{error, info, warn};
+
+use super::Instance;
+use super::changes::labelled;
+use crate::changes::Ssh;
+use crate::changes::probation::Fallback;
+
+impl Instance {
+    /// What it takes to put the present configuration to work again, without its files.
+    pub(super) fn running(&self) -> Fallback {
+        let mut config = self.config.clone();
+        config.functions = self.changes.recipe.0.clone();
+        (config, self.functions.clone())
+    }
+
+    /// For when the start is complete.
+    pub(super) fn settle_start(&mut self) {
+        self.changes.probation.wind();
+        let mut warnings = self.changes.settle(&self.functions);
+        warnings.extend(self.locked_out(Ssh::of_caller()));
+        warnings.extend(self.changes.probation.status().map(|it| it.to_string()));
+        warnings.iter().for_each(|warning| warn!("{warning}"));
+    }
+
+    /// A reload for a caller, who may have so many seconds to confirm it. One that waits for that
+    /// already is not confirmed by it.
+    pub(super) fn reload_for(
+        &mut self,
+        ssh: Option<Ssh>,
+        confirm: Option<u32>,
+    ) -> Result<Vec<String>> {
+        let (generation, running) = (self.changes.generation, self.running());
+        let begun = confirm.map(|seconds| self.changes.probation.begin(seconds, running));
+        let earlier = begun.transpose()?;
+        self.changes.arm(true);
+        let reloaded = self.reload();
+        match earlier {
+            Some(earlier) if self.changes.generation == generation => {
+                self.changes.probation.replace(earlier);
+            }
+            Some(_) => self.changes.probation.wind(),
+            None => {}
+        }
+        self.changes.reloads_failed += u64::from(reloaded.is_err());
+        let mut warnings = self.changes.settle(&self.functions);
+        let failed = |cause: &_| warn!("the reload failed, and changed nothing:\n{cause:#}");
+        let mut all = reloaded.inspect_err(failed)?;
+        warnings.extend(self.locked_out(ssh));
+        warnings.extend(self.changes.probation.status().map(|it| it.to_string()));
+        all.extend(labelled(warnings));
+        all.iter().for_each(|warning| warn!("{warning}"));
+        Ok(all)
+    }
+
+    pub(super) fn confirm(&mut self) -> Result<Vec<String>> {
+        ensure!(
+            self.changes.probation.replace(None).is_some(),
+            "nothing waits to be confirmed\n\
+             help: if something did, it has been confirmed or rolled back, as the log says"
+        );
+        info!("the configuration is confirmed");
+        Ok(labelled(self.changes.settle(&self.functions)))
+    }
+
+    /// Rolls back if the time is up, or if the process is `stopping`. True if there is nothing to
+    /// roll back to, and the instance must [`Self::abandon`] its interfaces.
+    pub(super) fn must_abandon(&mut self, stopping: bool) -> bool {
+        let probation = &self.changes.probation;
+        let Some(pending) = probation
+            .pending()
+            .filter(|_| stopping || probation.is_due())
+        else {
+            return false;
+        };
+        let Some((config, kept)) = pending.fallback.clone() else {
+            return true;
+        };
+        warn!("the reload was not confirmed; the files stay as they are, for the next one to read");
+        self.changes.arm(true);
+        let generation = self.changes.generation;
+        if let Err(cause) = self.apply(config, &kept, "rolled back") {
+            error!("the rollback has failed: {cause:#}");
+        }
+        if self.changes.generation == generation {
+            error!("the firewalls let everything by, until a rollback succeeds");
+            self.changes.probation.retry_later();
+        } else {
+            self.changes.probation.replace(None);
+        }
+        self.changes.settle(&self.functions);
+        false
+    }
+
+    /// Ends an instance whose start was not confirmed, and leaves nothing attached.
+    pub(super) fn abandon(self, stopping: bool) -> Result<()> {
+        let pending = self.changes.probation.pending();
+        let inherited = pending.is_some_and(|it| it.inherited);
+        let store = self.store.clone();
+        drop(self);
+        crate::changes::probation::forget(&store);
+        let text = "the configuration was not confirmed, so the instance has detached";
+        // A supervisor would answer a failure with the same configuration, and no time limit.
+        if stopping || inherited {
+            warn!("{text}");
+            return Ok(());
+        }
+        bail!("{text}\nhelp: give `twinpath confirm` within the time of `--confirm`")
+    }
+}

@@ -1,0 +1,167 @@
+//! Works out which packets the host and its operator depend on, and which firewalls they meet.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::Result;
+use twinpath_rules::firewall;
+use twinpath_rules::rule::{Action, Rule, TCP};
+use twinpath_rules::service::Mode;
+use twinpath_rules::set::Origins;
+
+use super::Instance;
+use super::host_setup::targets;
+use crate::changes::Ssh;
+use crate::changes::lockout::{self, Vital, Who};
+use crate::explain::Tuple;
+use crate::functions::Kind;
+use crate::host::{Family, Target};
+
+/// The first of the dynamic ports.
+const CLIENT_PORT: u16 = 49152;
+
+fn or_apology(warnings: Result<Vec<String>>) -> Vec<String> {
+    let apology = |cause| {
+        vec![format!(
+            "cannot tell whether the rules lock anybody out: {cause:#}"
+        )]
+    };
+    warnings.unwrap_or_else(apology)
+}
+
+fn ifindexes(target: Option<&&Target>) -> Vec<u32> {
+    match target {
+        Some(Target::Via(hops)) => hops.iter().map(|hop| hop.ifindex).collect(),
+        _ => Vec::new(),
+    }
+}
+
+impl Instance {
+    /// The firewalls that see what arrives at these links: all, or those before any balancer.
+    fn firewalls_at(&self, ifindexes: &[u32], all: bool) -> Vec<String> {
+        let links = ifindexes
+            .iter()
+            .filter_map(|&it| self.routing.links().get(it));
+        let chains = links.flat_map(|link| self.chains_at(&self.config, link));
+        let balances = |name: &String| matches!(self.functions.get(name).kind, Kind::Balancer(_));
+        let met = chains.flat_map(|chain| chain.iter().take_while(|it| all || !balances(it)));
+        let firewalls = met.filter(|it| self.functions.get(it).firewall().is_some());
+        firewalls.cloned().collect()
+    }
+
+    fn caller(&self, Ssh { client, server }: Ssh) -> Option<Vital> {
+        let mut links = self.routing.links().iter();
+        // The instance may be in another namespace than the login.
+        let own =
+            links.find(|link| link.addresses.iter().any(|it| it.net.addr() == server.ip()))?;
+        let routed = targets(self.routing.routes(), &BTreeSet::from([client.ip()]));
+        let arrivals = match routed.get(&client.ip()) {
+            Some(Target::Local) => return None,
+            target @ Some(Target::Via(_)) => ifindexes(target),
+            _ => vec![own.ifindex],
+        };
+        Some(Vital {
+            who: Who::Caller,
+            packet: Tuple {
+                protocol: TCP,
+                source: client,
+                destination: server,
+            },
+            firewalls: self.firewalls_at(&arrivals, true),
+        })
+    }
+
+    fn gateways_and_backends(&self) -> Vec<Vital> {
+        let (links, routes) = (self.routing.links(), self.routing.routes());
+        let host = |ifindex, peer: IpAddr| links.icmp_source(ifindex, Family::of(peer));
+        let hops = routes.iter().flat_map(|route| match &route.target {
+            Target::Via(hops) => &hops[..],
+            _ => &[],
+        });
+        let gateways = BTreeSet::from_iter(hops.filter_map(|it| Some((it.gateway?, it.ifindex))));
+        let gateways = gateways.into_iter().filter_map(|(gateway, ifindex)| {
+            Some(Vital {
+                who: Who::Gateway,
+                packet: Vital::from_gateway(gateway, host(ifindex, gateway)?),
+                firewalls: self.firewalls_at(&[ifindex], true),
+            })
+        });
+
+        // Under direct return only the replies to probes come this way. Those are not translated.
+        let services = self.functions.balancers().flat_map(|it| it.services());
+        let services = services.filter(|it| it.mode != Mode::Dsr || it.health.is_some());
+        let backends = BTreeSet::from_iter(services.flat_map(|service| {
+            let (protocol, probed) = (service.protocol.number(), service.health.is_some());
+            (service.backends.iter()).map(move |it| (it.address, protocol, probed))
+        }));
+        let routed = targets(routes, &backends.iter().map(|it| it.0.ip()).collect());
+        let backends = backends
+            .into_iter()
+            .filter_map(|(source, protocol, probed)| {
+                let arrivals = ifindexes(routed.get(&source.ip()));
+                let destination =
+                    SocketAddr::new(host(*arrivals.first()?, source.ip())?, CLIENT_PORT);
+                Some(Vital {
+                    who: Who::Backend,
+                    packet: Tuple {
+                        protocol,
+                        source,
+                        destination,
+                    },
+                    firewalls: self.firewalls_at(&arrivals, probed),
+                })
+            });
+        gateways.chain(backends).collect()
+    }
+
+    /// Those from the senders that `may_concern`.
+    fn vitals(&mut self, ssh: Option<Ssh>, may_concern: impl Fn(IpAddr) -> bool) -> Vec<Vital> {
+        if self.changes.vitals.is_none() {
+            self.changes.vitals = Some(self.gateways_and_backends());
+        }
+        let ssh = ssh.filter(|it| may_concern(it.client.ip()));
+        let others = self.changes.vitals.iter().flatten();
+        let others = others.filter(|it| may_concern(it.packet.source.ip()));
+        let caller = ssh.and_then(|it| self.caller(it));
+        caller.into_iter().chain(others.cloned()).collect()
+    }
+
+    /// Warnings about all rules.
+    pub(super) fn locked_out(&mut self, ssh: Option<Ssh>) -> Vec<String> {
+        let vitals = self.vitals(ssh, |_| true);
+        let each = self.functions.iter().map(|(name, it)| match &it.kind {
+            Kind::Firewall { rules, origins, .. } => {
+                lockout::warnings(&self.dataplane, (name, rules, origins), &vitals)
+            }
+            _ => Ok(Vec::new()),
+        });
+        each.flat_map(or_apology).collect()
+    }
+
+    /// Warnings about `rules`, which have just been added. The file's rules, of which there may be
+    /// millions, come after them and are left out.
+    pub(super) fn locked_out_by(
+        &mut self,
+        name: &String,
+        rules: &[Rule],
+        ssh: Option<Ssh>,
+    ) -> Vec<String> {
+        let drops = rules.iter().filter(|it| it.action == Action::Drop);
+        let names = |ip| (drops.clone()).any(|it| it.from.net.is_none_or(|net| net.contains(&ip)));
+        let vitals = self.vitals(ssh, names);
+        let Some(running) = self
+            .functions
+            .get(name)
+            .firewall()
+            .filter(|_| !vitals.is_empty())
+        else {
+            return Vec::new();
+        };
+        let judge = || {
+            let (dataplane, added) = (&self.dataplane, running.added());
+            let alone = firewall::compile_behind(dataplane, Action::Allow, &[], None, added)?;
+            lockout::warnings(dataplane, (name, &alone, &Origins::default()), &vitals)
+        };
+        or_apology(judge())
+    }
+}

@@ -1,0 +1,191 @@
+//! Lists the connections that the balancers, NATs and firewalls track. The thread of the client
+//! that asks walks the tables. The field names are those of the JSON, and are kept.
+
+use std::net::SocketAddr;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use twinpath_datapath::layout::{self, SESSION_CLOSED};
+use twinpath_datapath::{Entry, Flow, Table, now_ns, seconds};
+use twinpath_rules::balancer::Balancer;
+use twinpath_rules::diagnostic::quote;
+
+use crate::explain::Tuple;
+use crate::functions::{Functions, Kind};
+
+const MAX_PAGE: usize = 4096;
+
+/// Which sessions to list. What is left out may be anything.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Filter {
+    /// A balancer, a NAT or any firewall.
+    pub function: Option<String>,
+    /// The IP protocol number.
+    pub protocol: Option<u8>,
+    /// An address or a prefix, for either end, before or after translation.
+    pub address: Option<String>,
+    /// Likewise, a port.
+    pub port: Option<u16>,
+    /// How far it has got.
+    pub state: Option<State>,
+}
+
+/// How far a session has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// Its handshake is not complete, or it has had no reply.
+    Opening,
+    /// It is in use.
+    Established,
+    /// One side has sent a FIN.
+    Closing,
+    /// Both have, or one has reset it.
+    Closed,
+}
+
+/// A tracked connection.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Session {
+    /// Whose it is. The firewalls share theirs, under `firewall`.
+    pub function: String,
+    /// As the client sends it. For NAT, that is the inside host.
+    #[serde(flatten)]
+    pub packet: Tuple,
+    /// The source that it is translated to, if any.
+    pub translated_source: Option<SocketAddr>,
+    /// The backend that it goes to, if any.
+    pub translated_destination: Option<SocketAddr>,
+    /// How far it has got.
+    pub state: State,
+    /// When it ends, unless another packet comes.
+    pub expires_seconds: u32,
+}
+
+/// Some sessions, in no order.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Page {
+    /// This part of the listing.
+    pub sessions: Vec<Session>,
+    /// Where it goes on; none after the last.
+    pub next: Option<u64>,
+}
+
+struct Source<'a> {
+    name: &'a str,
+    table: &'a Table,
+    balances: bool,
+}
+
+impl Source<'_> {
+    /// With no name yet, as most may be filtered out.
+    fn session(&self, entry: &Entry, now: u32) -> Session {
+        let (forward, reverse) = (Flow::from(entry.key()), Flow::from(entry.reverse_key()));
+        let (source, destination) = match self.balances.then(|| Balancer::backend_of(entry)) {
+            Some((backend, true)) => (forward.src, backend),
+            _ => (reverse.dst, reverse.src),
+        };
+        let state = match entry.state() & SESSION_CLOSED {
+            SESSION_CLOSED => State::Closed,
+            0 if entry.state() & layout::SESSION_FIRM == 0 => State::Opening,
+            0 => State::Established,
+            _ => State::Closing,
+        };
+        Session {
+            function: String::new(),
+            packet: forward.into(),
+            translated_source: (source != forward.src).then_some(source),
+            translated_destination: (destination != forward.dst).then_some(destination),
+            state,
+            expires_seconds: entry.expiry() - now,
+        }
+    }
+}
+
+fn sources<'a>(functions: &'a Functions, only: Option<&str>) -> Result<Vec<Source<'a>>> {
+    let (mut sources, mut firewalls) = (Vec::new(), false);
+    let named = functions.iter();
+    for (name, function) in named.filter(|(name, _)| only.is_none_or(|only| only == *name)) {
+        let (table, balances) = match &function.kind {
+            Kind::Balancer(balancer) => (balancer.sessions(), true),
+            Kind::Nat(nat) => (&nat.tables().sessions, false),
+            kind => {
+                firewalls |= matches!(kind, Kind::Firewall { .. });
+                continue;
+            }
+        };
+        sources.push(Source {
+            name,
+            table,
+            balances,
+        });
+    }
+    let shared = functions.connections();
+    let shared = shared.filter(|_| firewalls || only == Some("firewall"));
+    sources.extend(shared.map(|table| Source {
+        name: "firewall",
+        table,
+        balances: false,
+    }));
+    ensure!(
+        only.is_none() || !sources.is_empty(),
+        "the instance has no function {} that tracks connections\n\
+         help: balancers and NATs do, and firewalls once one has `allow established`",
+        quote(only.unwrap_or_default())
+    );
+    Ok(sources)
+}
+
+/// Up to `limit` sessions, from 0 or from where an earlier page said.
+pub(crate) fn page(
+    functions: &Functions,
+    filter: &Filter,
+    from: u64,
+    limit: usize,
+) -> Result<Page> {
+    let net = filter.address.as_deref().map(prefix).transpose();
+    let net = net.map_err(anyhow::Error::msg)?;
+    let wanted = |it: &Session| {
+        let translated = it
+            .translated_source
+            .into_iter()
+            .chain(it.translated_destination);
+        let ends = translated.chain([it.packet.source, it.packet.destination]);
+        filter
+            .protocol
+            .is_none_or(|protocol| protocol == it.packet.protocol)
+            && filter.state.is_none_or(|state| state == it.state)
+            && net.is_none_or(|net| ends.clone().any(|end| net.contains(&end.ip())))
+            && (filter.port).is_none_or(|port| ends.clone().any(|end| end.port() == port))
+    };
+    let (sources, now) = (
+        sources(functions, filter.function.as_deref())?,
+        seconds(now_ns()),
+    );
+    let mut sessions = Vec::new();
+    // The high half of a place is the table's number, and the low half the record's.
+    for (number, source) in (0..).zip(&sources).skip((from >> 32) as usize) {
+        let first = if number == from >> 32 { from as u32 } else { 0 };
+        for entry in source.table.entries_from(first, now) {
+            let mut session = source.session(&entry, now);
+            if !wanted(&session) {
+                continue;
+            }
+            if sessions.len() == limit.min(MAX_PAGE) {
+                let next = Some(number << 32 | entry.place() as u64);
+                return Ok(Page { sessions, next });
+            }
+            session.function = source.name.into();
+            sessions.push(session);
+        }
+    }
+    let next = None;
+    Ok(Page { sessions, next })
+}
+
+/// Reads [`Filter::address`].
+pub fn prefix(text: &str) -> Result<ipnet::IpNet, &'static str> {
+    let host = text.parse::<std::net::IpAddr>().map(Into::into);
+    (host.or_else(|_| text.parse())).map_err(|_| "write 192.0.2.7, 192.0.2.0/24 or 2001:db8::/32")
+}

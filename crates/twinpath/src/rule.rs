@@ -1,0 +1,208 @@
+//! `twinpath rule`: adds rules to a running firewall, removes them, and lists them.
+
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use clap::Subcommand;
+use serde_json::json;
+use twinpath_bench::table::{Table, grouped};
+use twinpath_runtime::changes::{self, Changed, MAX_LIFETIME_SECONDS};
+use twinpath_runtime::control::Client;
+
+use crate::args::Instance;
+
+/// So many of the longest rules fit into a request.
+const BATCH: usize = 400;
+const MAX_INPUT_BYTES: u64 = 64 << 20;
+const UNITS: [(char, u64); 5] = [
+    ('w', 7 * 86_400),
+    ('d', 86_400),
+    ('h', 3600),
+    ('m', 60),
+    ('s', 1),
+];
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: twinpath rule add drop from 192.0.2.7 --for 10m")]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    /// The firewall, where there are several
+    #[arg(long, global = true, value_name = "NAME")]
+    function: Option<String>,
+    #[command(flatten)]
+    instance: Instance,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Add a rule before those of the file; it outlasts reloads and restarts
+    Add {
+        /// A rule, an address to drop, or `-` for one on each line of standard input
+        #[arg(required = true)]
+        rule: Vec<String>,
+        /// Remove it after this long, as in 600, 90s, 10m, 1h30m, 7d or 2w
+        #[arg(long = "for", value_name = "DURATION", value_parser = duration)]
+        lifetime: Option<u64>,
+    },
+    /// Remove a rule that was added
+    Remove {
+        /// As for `add`
+        #[arg(required_unless_present = "all")]
+        rule: Vec<String>,
+        /// Remove all that were added
+        #[arg(long, conflicts_with = "rule")]
+        all: bool,
+    },
+    /// List the added rules in their order, with their hits and lifetimes
+    List {
+        /// List up to this many [default: all]
+        #[arg(long, value_name = "COUNT")]
+        limit: Option<usize>,
+    },
+}
+
+fn duration(text: &str) -> Result<u64, &'static str> {
+    let part = |part: &str| {
+        let unit = UNITS.iter().find(|(letter, _)| part.ends_with(*letter));
+        let (digits, unit) = match unit {
+            Some((_, seconds)) => (&part[..part.len() - 1], *seconds),
+            // In `1h30` it could as well be minutes.
+            None => (Some(part).filter(|it| *it == text)?, 1),
+        };
+        Some(u64::from(digits.parse::<u32>().ok()?) * unit)
+    };
+    let seconds: Option<u64> = text.split_inclusive(char::is_alphabetic).map(part).sum();
+    (seconds.filter(|it| (1..=MAX_LIFETIME_SECONDS).contains(it)))
+        .ok_or("write it as 600, 90s, 10m, 1h30m, 7d or 2w, from 1 second to 10 years")
+}
+
+/// In its two largest units.
+fn spell(seconds: u64) -> String {
+    let mut left = seconds;
+    let parts = UNITS[1..].iter().map(|&(letter, unit)| {
+        let count = left / unit;
+        left %= unit;
+        (count, letter)
+    });
+    let parts = parts.skip_while(|(count, _)| *count == 0).take(2);
+    let parts = parts.filter(|(count, _)| *count > 0);
+    String::from_iter(parts.map(|(count, letter)| format!("{count}{letter}")))
+}
+
+/// The rules that the words stand for. A mistake in any is found before one is sent.
+fn read(words: &[String]) -> Result<Vec<String>> {
+    if words != ["-"] {
+        return changes::read_rules(None, words.join(" ").as_bytes());
+    }
+    let (mut input, mut bytes) = (io::stdin().take(MAX_INPUT_BYTES + 1), Vec::new());
+    (input.read_to_end(&mut bytes)).context("cannot read the standard input")?;
+    ensure!(
+        bytes.len() as u64 <= MAX_INPUT_BYTES,
+        "the input is larger than 64 MiB\nhelp: `include` such a list in the configuration"
+    );
+    changes::read_rules(Some(Path::new("stdin")), &bytes)
+}
+
+/// Sends `rules` in as many requests as it takes, and at least one.
+fn send(rules: &[String], request: impl Fn(Vec<String>) -> Result<Changed>) -> Result<Changed> {
+    let mut all = Changed::default();
+    for done in (0..rules.len().max(1)).step_by(BATCH) {
+        let batch = rules.iter().skip(done).take(BATCH);
+        let mut one = request(batch.cloned().collect()).inspect_err(|_| {
+            if done > 0 {
+                crate::complain(format!("warning: only the first {done} rules were taken"));
+            }
+        })?;
+        one.warnings.retain(|it| !all.warnings.contains(it));
+        one.warnings.iter().for_each(crate::complain);
+        all = Changed {
+            changed: all.changed + one.changed,
+            warnings: [all.warnings, one.warnings].concat(),
+            ..one
+        };
+    }
+    Ok(all)
+}
+
+pub fn run(out: &mut impl Write, args: Args) -> Result<()> {
+    let (client, function) = (Client::new(&args.instance.name), args.function);
+    let (verb, changed) = match args.command {
+        Command::Add { rule, lifetime } => {
+            let add = |rules| client.add_rules(function.clone(), rules, lifetime);
+            ("added", send(&read(&rule)?, add)?)
+        }
+        Command::Remove { rule, all } => {
+            let rules = if all { Vec::new() } else { read(&rule)? };
+            let remove = |rules| client.remove_rules(function.clone(), rules, all);
+            ("removed", send(&rules, remove)?)
+        }
+        Command::List { limit } => return list(out, &client, function, limit, args.json),
+    };
+    if args.json {
+        return crate::print_json(out, &changed);
+    }
+    let [count, total] = [changed.changed, changed.total].map(|it| grouped(it as u64));
+    let name = changed.function;
+    Ok(writeln!(
+        out,
+        "{name}: {verb} {count}; added rules now: {total}"
+    )?)
+}
+
+fn list(
+    out: &mut impl Write,
+    client: &Client,
+    function: Option<String>,
+    limit: Option<usize>,
+    json: bool,
+) -> Result<()> {
+    let (limit, mut rules, mut from) = (limit.unwrap_or(usize::MAX), Vec::new(), None);
+    let total = loop {
+        let page = client.rules(function.clone(), from, limit - rules.len())?;
+        rules.extend(page.rules);
+        from = page.next.filter(|_| rules.len() < limit);
+        if from.is_none() {
+            break page.total;
+        }
+    };
+    if json {
+        return crate::print_json(out, &json!({"total": total, "rules": rules}));
+    }
+    let mut table = Table::new([">hits", ">ends in", "of", "rule"]);
+    for it in &rules {
+        let left = it.expires_seconds.map_or("never".into(), spell);
+        table.row([&grouped(it.packets), &left, &it.function, &it.rule]);
+    }
+    let table = if rules.is_empty() {
+        String::new()
+    } else {
+        table.to_string()
+    };
+    let [listed, total] = [rules.len(), total].map(|it| grouped(it as u64));
+    Ok(writeln!(
+        out,
+        "{table}added rules listed: {listed} of {total}"
+    )?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_are_read_and_spelled() {
+        let good = ["600", "90s", "1h30m", "2w", "1d1s"].map(|it| duration(it).map(spell));
+        assert_eq!(
+            good,
+            ["10m", "1m30s", "1h30m", "14d", "1d"].map(|it| Ok(it.into()))
+        );
+        for bad in ["", "0", "h", "1h30", "10 m", "5é", "1.5h", "9999w", "-1"] {
+            assert!(duration(bad).is_err(), "{bad}");
+        }
+    }
+}
