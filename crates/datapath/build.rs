@@ -36,6 +36,7 @@ fn main() {
         bpf(&out, "trunk", "engines/trunk.c"),
         bpf(&out, "driver", "bench/driver.c"),
         bpf(&out, "baseline", "bench/baseline.c"),
+        bpf(&out, "wire", "bench/wire.c"),
     ];
     let mut handover = bpf(&out, "handover", "engines/xdp.c");
     handover.arg("-DTP_SOURCE=\"../core/handover.c\"");

@@ -5,4 +5,5 @@
 pub mod demo;
 pub mod functions;
 mod gtpu;
+pub mod results;
 pub mod table;

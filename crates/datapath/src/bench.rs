@@ -1,5 +1,7 @@
 //! The BPF programs that benchmarks need: a driver, and the baselines.
 
+pub mod wire;
+
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering;
 use std::time::Duration;

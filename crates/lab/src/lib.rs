@@ -19,6 +19,7 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod borrow;
 mod disk;
 mod ethtool;
 mod link;

@@ -1,0 +1,358 @@
+//! The result file of `bench io` and `bench suite`.
+//!
+//! The field names are those of the JSON, and are kept. A field may be added, with
+//! `#[serde(default)]`; any other change takes a new [`VERSION`], and a reader for the old one.
+
+mod text;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+pub use self::text::figure;
+
+/// What the field `format` holds.
+pub const FORMAT: &str = "twinpath-bench";
+/// The version that this program writes, and the latest that it reads.
+pub const VERSION: u32 = 1;
+const MAX_FILE_BYTES: u64 = 64 << 20;
+
+/// One run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Results {
+    /// [`FORMAT`].
+    pub format: String,
+    /// [`VERSION`].
+    pub version: u32,
+    /// The version of the program that measured.
+    pub twinpath: String,
+    /// `io` or `suite`.
+    pub command: String,
+    /// When it began, in seconds since 1970.
+    pub started: u64,
+    /// False if it was interrupted, and holds only what was measured until then.
+    pub complete: bool,
+    /// The machine under test.
+    pub machine: Machine,
+    /// The machine that sent the traffic, if that is another.
+    #[serde(default)]
+    pub generator: Option<Machine>,
+    /// How many repeats were asked for.
+    pub repeats: u32,
+    /// The length of a trial.
+    pub trial_seconds: f64,
+    /// What holds for the whole run.
+    #[serde(default)]
+    pub notes: Vec<Note>,
+    /// In the order in which they ran.
+    pub experiments: Vec<Outcome>,
+}
+
+/// Where figures come from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Machine {
+    /// The processor's model.
+    pub cpu: String,
+    /// How many CPUs the benchmark could use.
+    pub cpus: usize,
+    /// Linux's release.
+    pub kernel: String,
+    /// The driver of the ports.
+    pub driver: String,
+    /// The ports' names; none for veths that the benchmark made.
+    #[serde(default)]
+    pub ports: Vec<String>,
+}
+
+/// What came of one experiment.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    /// What selects it on the command line.
+    pub name: String,
+    /// What it does, in a line.
+    pub title: String,
+    /// What it sweeps, if anything.
+    #[serde(default)]
+    pub parameter: Option<Parameter>,
+    /// The contender that ratios refer to.
+    #[serde(default)]
+    pub baseline: Option<String>,
+    /// Every metric that a row has. The first is the headline.
+    pub metrics: Vec<Metric>,
+    /// One for each contender at each value of the parameter.
+    pub rows: Vec<Row>,
+    /// What holds for all rows.
+    #[serde(default)]
+    pub notes: Vec<Note>,
+}
+
+/// What an experiment sweeps.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Parameter {
+    /// Such as `rules`.
+    pub name: String,
+    /// Empty for a count.
+    pub unit: String,
+    /// Whether its values suit a logarithmic axis.
+    #[serde(default)]
+    pub logarithmic: bool,
+}
+
+/// Something that is measured.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Metric {
+    /// A measure such as `flat_out`, or a detail of one, such as `flat_out.cpu_user`.
+    pub name: String,
+    /// Such as `Mpps`.
+    pub unit: String,
+    /// Which way is better.
+    pub better: Better,
+}
+
+/// Which way a metric is better.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Better {
+    /// As with a rate.
+    Higher,
+    /// As with a cost.
+    Lower,
+    /// It describes the trial, and has no ratio.
+    Neither,
+}
+
+/// One contender at one value of the parameter.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Row {
+    /// The parameter's value.
+    #[serde(default)]
+    pub at: Option<f64>,
+    /// The contender's name.
+    pub contender: String,
+    /// How it ran, such as `native XDP`; empty if it did not.
+    #[serde(default)]
+    pub mode: String,
+    /// For each metric, the figure of each repeat.
+    #[serde(default)]
+    pub values: BTreeMap<String, Vec<f64>>,
+    /// What a reader of these figures must know.
+    #[serde(default)]
+    pub notes: Vec<Note>,
+}
+
+/// A remark on figures, or on their absence.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Note {
+    /// For programs.
+    pub kind: NoteKind,
+    /// The metric that it is about, if only one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metric: Option<String>,
+    /// For people.
+    pub text: String,
+}
+
+/// What a note says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NoteKind {
+    /// The contender cannot run here.
+    Skipped,
+    /// It should have run, and did not.
+    Failed,
+    /// The contender could do more than the figure says.
+    GeneratorLimit,
+    /// Anything else, and the kinds of later versions.
+    #[serde(other)]
+    Remark,
+}
+
+/// The middle and the ends of a metric's repeats.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Summary {
+    /// The figure to quote.
+    pub median: f64,
+    /// The lowest repeat.
+    pub lowest: f64,
+    /// The highest repeat.
+    pub highest: f64,
+}
+
+impl Results {
+    /// Reads a result file of this version or an earlier one.
+    pub fn load(path: &Path) -> Result<Self> {
+        let read = || {
+            let about = fs::metadata(path)?;
+            ensure!(about.is_file(), "it is not a file");
+            ensure!(about.len() <= MAX_FILE_BYTES, "it is larger than 64 MiB");
+            Self::parse(&fs::read_to_string(path)?)
+        };
+        read().with_context(|| format!("cannot read results from {}", path.display()))
+    }
+
+    /// As [`load`](Self::load), from the file's text.
+    pub fn parse(text: &str) -> Result<Self> {
+        let json: serde_json::Value =
+            serde_json::from_str(text.trim_start_matches('\u{feff}')).context("it is not JSON")?;
+        ensure!(
+            json["format"] == FORMAT,
+            "it is not from `twinpath bench io` or `twinpath bench suite`"
+        );
+        let version = json["version"].as_u64().context("it has no version")?;
+        ensure!(
+            version <= VERSION.into(),
+            "it has version {version} of the format, and this twinpath reads up to {VERSION}"
+        );
+        Ok(serde_json::from_value(json)?)
+    }
+
+    /// Writes the file.
+    pub fn write(&self, out: &mut impl Write) -> Result<()> {
+        Ok(writeln!(out, "{}", serde_json::to_string_pretty(self)?)?)
+    }
+
+    /// The rows whose contender failed, with their experiments.
+    pub fn failures(&self) -> impl Iterator<Item = (&Outcome, &Row)> {
+        let rows = self.experiments.iter();
+        rows.flat_map(|outcome| outcome.rows.iter().map(move |row| (outcome, row)))
+            .filter(|(_, row)| row.notes.iter().any(|note| note.kind == NoteKind::Failed))
+    }
+}
+
+impl Outcome {
+    /// How many times as good as the baseline's the row's median is: above 1 is better, for a
+    /// cost too.
+    pub fn ratio(&self, row: &Row, metric: &Metric) -> Option<f64> {
+        let own = row.summary(&metric.name)?.median;
+        let baseline = self.baseline_of(row)?.summary(&metric.name)?.median;
+        let ratio = match metric.better {
+            Better::Higher => own / baseline,
+            Better::Lower => baseline / own,
+            Better::Neither => return None,
+        };
+        ratio.is_finite().then_some(ratio)
+    }
+
+    /// The baseline's row at the same value of the parameter.
+    pub fn baseline_of(&self, row: &Row) -> Option<&Row> {
+        let name = self.baseline.as_ref()?;
+        let mut rows = self.rows.iter();
+        rows.find(|other| other.at == row.at && other.contender == *name)
+    }
+}
+
+impl Row {
+    /// `None` if it has no such figures.
+    pub fn summary(&self, metric: &str) -> Option<Summary> {
+        let mut sorted = self.values.get(metric)?.clone();
+        sorted.sort_by(f64::total_cmp);
+        let (lowest, highest) = (*sorted.first()?, *sorted.last()?);
+        Some(Summary {
+            median: (sorted[sorted.len() / 2] + sorted[(sorted.len() - 1) / 2]) / 2.0,
+            lowest,
+            highest,
+        })
+    }
+
+    /// Whether the figures of `metric` are only a lower bound.
+    pub fn is_generator_limited(&self, metric: &str) -> bool {
+        self.notes.iter().any(|note| {
+            note.kind == NoteKind::GeneratorLimit && note.metric.as_deref() == Some(metric)
+        })
+    }
+
+    /// Adds a note, unless it has the same already.
+    pub fn note(&mut self, note: Note) {
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+}
+
+impl Metric {
+    /// Makes one.
+    pub fn new(name: impl Into<String>, unit: &str, better: Better) -> Self {
+        Self {
+            name: name.into(),
+            unit: unit.into(),
+            better,
+        }
+    }
+}
+
+impl Note {
+    /// A note on all metrics.
+    pub fn new(kind: NoteKind, text: impl Into<String>) -> Self {
+        Self {
+            kind,
+            metric: None,
+            text: text.into(),
+        }
+    }
+
+    /// A [`NoteKind::Remark`].
+    pub fn remark(text: impl Into<String>) -> Self {
+        Self::new(NoteKind::Remark, text)
+    }
+}
+
+impl Summary {
+    /// Half the distance between the ends, as a percentage of the median.
+    pub fn spread_percent(&self) -> f64 {
+        match self.median {
+            0.0 => 0.0,
+            median => 50.0 * (self.highest - self.lowest) / median.abs(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAMPLE: &str = include_str!("version1.json");
+
+    #[test]
+    fn version_1_opens_and_prints() -> Result<()> {
+        let results = Results::parse(&format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n")))?;
+        let outcome = &results.experiments[0];
+        let ratios = |metric| -> Vec<_> {
+            let rows = outcome.rows.iter();
+            rows.map(|row| outcome.ratio(row, &outcome.metrics[metric]))
+                .collect()
+        };
+        assert_eq!(ratios(0), [Some(1.5), Some(1.0), None]);
+        assert_eq!(ratios(1), [Some(2.0), Some(1.0), None]);
+
+        let text = results.to_string();
+        for part in [
+            "1,000  ours",
+            ">3.00 ±17%  1.50x",
+            "absent: skipped: it is not installed",
+            "the generator was the limit",
+        ] {
+            assert!(text.contains(part), "{part:?} is not in\n{text}");
+        }
+        let mut written = Vec::new();
+        results.write(&mut written)?;
+        assert_eq!(Results::parse(std::str::from_utf8(&written)?)?, results);
+        Ok(())
+    }
+
+    #[test]
+    fn other_files_are_refused_with_the_cause() {
+        let later = SAMPLE.replace("\"version\": 1", "\"version\": 2");
+        for (text, cause) in [
+            (&later[..], "version 2"),
+            ("{\"rows\": []}", "is not from"),
+            ("rxdrop 1.2", "not JSON"),
+        ] {
+            let error = Results::parse(text).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}
