@@ -19,19 +19,16 @@ pub(crate) enum Footing {
 /// For each of `interfaces`, whose links are `found`.
 pub(crate) fn plan(links: &Links, interfaces: &[Interface], found: &[Link]) -> Vec<Footing> {
     let named: Vec<_> = found.iter().map(|link| link.ifindex).collect();
-    let footing = |(interface, link): (&Interface, &Link)| {
-        if !matches!(link.kind, LinkKind::Bond | LinkKind::Vlan) {
-            return Footing::Itself(None);
-        }
-        let checked = links.stack(link).and_then(|stack| {
-            let check = |device: &&Link| check_device(&stack, device, interface.attach, &named);
-            stack.devices.iter().try_for_each(check)
-        });
-        match checked {
-            _ if interface.attach == Attach::Device => Footing::Itself(Some(ASKED.into())),
-            Ok(()) => Footing::Beneath,
-            Err(why) => Footing::Itself(Some(why)),
-        }
+    let footing = |(interface, link): (&Interface, &Link)| match checked(
+        links,
+        link,
+        interface.attach,
+        &named,
+    ) {
+        None => Footing::Itself(None),
+        _ if interface.attach == Attach::Device => Footing::Itself(Some(ASKED.into())),
+        Some(Ok(_)) => Footing::Beneath,
+        Some(Err(why)) => Footing::Itself(Some(why)),
     };
     let mut all: Vec<_> = interfaces.iter().zip(found).map(footing).collect();
     // A device has one program, so a port that carries such VLANs becomes its own trunk.
@@ -46,6 +43,29 @@ pub(crate) fn plan(links: &Links, interfaces: &[Interface], found: &[Link]) -> V
         }
     }
     all
+}
+
+/// For a bond or a VLAN device: the ports that it would have if it were the only interface.
+pub(crate) fn beneath<'a>(
+    links: &'a Links,
+    link: &'a Link,
+) -> Option<Result<Vec<&'a Link>, String>> {
+    checked(links, link, Attach::Auto, &[])
+}
+
+fn checked<'a>(
+    links: &'a Links,
+    link: &'a Link,
+    attach: Attach,
+    named: &[u32],
+) -> Option<Result<Vec<&'a Link>, String>> {
+    let devices = || {
+        let stack = links.stack(link)?;
+        let check = |device: &&Link| check_device(&stack, device, attach, named);
+        stack.devices.iter().try_for_each(check)?;
+        Ok(stack.devices)
+    };
+    matches!(link.kind, LinkKind::Bond | LinkKind::Vlan).then(devices)
 }
 
 /// The reason of an interface that was not to go beneath.

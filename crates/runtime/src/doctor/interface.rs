@@ -10,7 +10,7 @@ use super::Level::{Note, Problem, Unknown, Warning};
 use super::machine::Kernel;
 use super::{InterfaceReport, Seen, named, ok};
 use crate::host::{Family, Link, LinkKind, Links, cpus, ethtool, shell_word, sysctl};
-use crate::steering;
+use crate::{stacks, steering};
 
 /// What Intel's drivers take with XDP, which is the least among the common ones.
 const SAFE_MTU: u32 = 3046;
@@ -39,7 +39,16 @@ pub(super) fn examine(links: &Links, link: &Link, kernel: &Kernel) -> Result<Int
         socket: UnixDatagram::unbound()?,
     };
     let mut checks = vec![("link", it.link())];
-    if link.ethernet {
+    let beneath = stacks::beneath(links, link);
+    checks.extend(beneath.as_ref().map(|found| ("ports", ports(found))));
+    if let Some(Ok(_)) = beneath {
+        // The rest is for those ports to answer.
+        checks.extend([
+            ("program", it.program()),
+            ("forwarding_ipv4", it.forwarding(Family::V4)),
+            ("forwarding_ipv6", it.forwarding(Family::V6)),
+        ]);
+    } else if link.ethernet {
         let allowed = cpus::allowed()?;
         let node = interface.as_ref().and_then(Interface::numa_node);
         let node = node.and_then(|node| Some((node, cpus::of_node(node).ok()?)));
@@ -123,9 +132,8 @@ impl Subject<'_> {
             (None, true) => Warning.with(
                 "the driver has none, so chains run in generic XDP, which is slower",
                 match self.link.kind {
-                    LinkKind::Vlan | LinkKind::Bridge | LinkKind::Bond => {
-                        "name the ports beneath it instead"
-                    }
+                    LinkKind::Bridge => "name the ports beneath it instead",
+                    LinkKind::Vlan | LinkKind::Bond => "see `ports` above",
                     _ => "use a NIC whose driver has it, such as ice, i40e, mlx5 or virtio_net",
                 },
             ),
@@ -250,6 +258,20 @@ impl Subject<'_> {
                 cure,
             ),
         }
+    }
+}
+
+fn ports(beneath: &Result<Vec<&Link>, String>) -> Seen {
+    match beneath {
+        Ok(ports) if ports.is_empty() => Warning.with("it has none", "give the bond a member"),
+        Ok(ports) => {
+            let names: Vec<_> = ports.iter().map(|port| port.name.as_str()).collect();
+            ok(format!("a chain runs beneath it, on {}", names.join(", ")))
+        }
+        Err(why) => Warning.with(
+            format!("a chain runs on the device itself, which is slower, as {why}"),
+            "see docs/networks.md for the bonds and VLANs that twinpath goes beneath",
+        ),
     }
 }
 

@@ -9,6 +9,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::host::Mirror;
+use crate::stacks;
 
 /// How much a finding matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -82,12 +83,17 @@ fn named(checks: impl IntoIterator<Item = (&'static str, Seen)>) -> Vec<Finding>
     checks.into_iter().map(finding).collect()
 }
 
-/// Examines the host, and `only` or else every Ethernet interface of this network namespace.
+/// Examines the host, and `only` with the ports beneath it, or else
+/// every Ethernet interface of this network namespace.
 pub fn examine(only: Option<&str>) -> Result<Report> {
     let mirror = Mirror::new()?;
     let links = mirror.links();
     let chosen = match only {
-        Some(name) => vec![links.named(name)?],
+        Some(name) => {
+            let link = links.named(name)?;
+            let beneath = stacks::beneath(links, link).and_then(Result::ok);
+            [vec![link], beneath.unwrap_or_default()].concat()
+        }
         None => links.iter().filter(|link| link.ethernet).collect(),
     };
     let kernel = machine::Kernel::running()?;

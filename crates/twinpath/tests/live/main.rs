@@ -21,6 +21,7 @@ macro_rules! in_both_placements {
 
 mod backends;
 mod balancer;
+mod bonds;
 mod capture;
 mod chart;
 mod control;
