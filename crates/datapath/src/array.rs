@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bytemuck::Pod;
 use libbpf_rs::libbpf_sys as bpf;
 
-use crate::kernel::syscall::{MapShape, create_map};
+use crate::kernel::syscall::{MapShape, create_map, describe_map};
 use crate::{Error, Result};
 
 /// Where arrays are allocated.
@@ -53,6 +53,15 @@ impl Mapping {
             Memory::Shared => Some(create_map(c"tp_array", &shape, what)?),
             Memory::Private => None,
         };
+        Self::of(map, element_size, len, what)
+    }
+
+    fn of(
+        map: Option<OwnedFd>,
+        element_size: usize,
+        len: u32,
+        what: impl FnOnce() -> String,
+    ) -> Result<Self> {
         let (flags, fd) = match &map {
             Some(map) => (libc::MAP_SHARED, map.as_raw_fd()),
             None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1),
@@ -80,7 +89,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the range that `new` mapped, and nothing borrows it any more.
+        // SAFETY: this is the range that `of` mapped, and nothing borrows it any more.
         unsafe { libc::munmap(self.base.as_ptr().cast(), self.bytes()) };
     }
 }
@@ -135,6 +144,26 @@ impl Array {
     pub(crate) fn zeroed(memory: Memory, element_size: usize, len: usize) -> Result<Self> {
         assert!(element_size > 0 && element_size % 8 == 0);
         Ok(Self(Arc::new(Mapping::new(memory, element_size, len)?)))
+    }
+
+    /// Maps one that another process has made.
+    pub(crate) fn of_map(map: OwnedFd) -> Result<Self> {
+        let info = describe_map(map.as_fd())?;
+        let what = || "map a pinned table".to_owned();
+        if info.type_ != bpf::BPF_MAP_TYPE_ARRAY || info.value_size % 8 != 0 {
+            let cause = std::io::ErrorKind::InvalidData.into();
+            return Err(Error::System {
+                what: what(),
+                cause,
+            });
+        }
+        let mapping = Mapping::of(Some(map), info.value_size as usize, info.max_entries, what)?;
+        Ok(Self(Arc::new(mapping)))
+    }
+
+    /// The kernel's number for it.
+    pub(crate) fn id(&self) -> Result<u32> {
+        Ok(describe_map(self.fd())?.id)
     }
 
     /// The number of elements, which is at least 1.

@@ -1,14 +1,17 @@
 //! What all chains of one running twinpath share.
 
+mod kept;
+
 use std::mem::offset_of;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
 
 use crate::kernel::headroom::Headroom;
+use crate::kernel::pins::Pins;
 use crate::layout::{self, tp_lane, tp_seed, tp_stage, tp_totals};
 use crate::trunk::Trunks;
-use crate::{Array, ArrayMut, Error, Memory, Result, Table, entry};
+use crate::{Array, ArrayMut, Error, Estate, Memory, Result, Table, entry};
 
 /// Fragmented packets whose ports are remembered at once. Beyond that the oldest give way.
 const FRAGMENTED_PACKETS: u32 = 65_536;
@@ -79,6 +82,8 @@ pub struct Dataplane {
     pub(crate) lanes: Array,
     pub(crate) fragments: Table,
     pub(crate) headroom: Option<Headroom>,
+    pins: Option<Arc<Pins>>,
+    inherited: Estate,
     trunks: Option<Trunks>,
 }
 
@@ -150,6 +155,8 @@ impl Dataplane {
             reinject_mark: allocator.seed().key[0],
             lanes: lanes.share(),
             headroom: None,
+            pins: None,
+            inherited: Estate::default(),
             trunks: None,
             allocator,
             ports,

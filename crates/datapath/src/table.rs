@@ -1,5 +1,7 @@
 //! The control code's hold on a table that packets write too. The protocol is in `table.h`.
 
+mod kept;
+
 use std::mem::{MaybeUninit, offset_of};
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -69,6 +71,17 @@ pub enum Inserted {
     Full,
     /// Another writer took the record, or holds a bucket and may be stopped or dead.
     Contended,
+}
+
+impl Inserted {
+    fn of(result: layout::tp_insert_result) -> Self {
+        match result {
+            layout::TP_INSERTED => Self::Yes,
+            layout::TP_EXISTS | layout::TP_CLASH => Self::KeyTaken,
+            layout::TP_FULL => Self::Full,
+            _ => Self::Contended,
+        }
+    }
 }
 
 fn coprime(a: u32, b: u32) -> bool {
@@ -184,12 +197,9 @@ impl Table {
         assert!(state < 16 && (1..=layout::TP_FOREVER).contains(&expiry));
         let [key, second] = &keys;
         // SAFETY: the handle is valid, and the keys are only read.
-        match unsafe { entry::tp_control_insert(&self.handle(), key, second, state, expiry, now) } {
-            layout::TP_INSERTED => Inserted::Yes,
-            layout::TP_EXISTS | layout::TP_CLASH => Inserted::KeyTaken,
-            layout::TP_FULL => Inserted::Full,
-            _ => Inserted::Contended,
-        }
+        Inserted::of(unsafe {
+            entry::tp_control_insert(&self.handle(), key, second, state, expiry, now)
+        })
     }
 
     /// Sets a plain record's expiry, and gives its value in place. `None` if it has changed since.

@@ -83,7 +83,7 @@ impl Trunks {
             exits: dataplane.array::<tp_exit>(interfaces)?.share(),
             queues: dataplane.array::<tp_queue>(queues as usize)?.share(),
             sockets: create_map(c"tp_sockets", &shape, || "create a socket map".into())?,
-            chains: Arc::new(Jump::of(interfaces as u32)?),
+            chains: Arc::new(Jump::of(interfaces as u32)?.lasting(dataplane)?),
         })
     }
 

@@ -2,6 +2,7 @@
 
 mod choices;
 mod flows;
+mod kept;
 mod shared;
 
 use std::io;
@@ -19,6 +20,7 @@ use twinpath_datapath::{
 };
 
 pub use self::choices::Standing;
+pub use self::kept::Past;
 use crate::maglev;
 use crate::service::{Affinity, Backend, Mode, Service};
 
@@ -98,12 +100,27 @@ impl Balancer {
         sessions: Table,
         old: Option<&Self>,
     ) -> Result<Self> {
+        let past = old.map(Self::past).unwrap_or_default();
+        Self::compile_with(dataplane, services, timeouts, source_ports, sessions, past)
+    }
+
+    /// Likewise, where the sessions may be another process's.
+    pub fn compile_with(
+        dataplane: &Dataplane,
+        services: &[Service],
+        timeouts: Timeouts,
+        source_ports: RangeInclusive<u16>,
+        sessions: Table,
+        past: Past,
+    ) -> Result<Self> {
         let mut settings = balancer_settings {
             maglev_seed: MAGLEV_SEED,
             timeouts: session_timeouts::new(timeouts.tcp, timeouts.udp),
             first_port: (*source_ports.start()).into(),
             ports: source_ports.len() as u32,
-            ..old.map_or_else(Zeroable::zeroed, |old| old.settings)
+            flags: past.flags,
+            tunnel_sources: past.tunnel_sources(),
+            ..Zeroable::zeroed()
         };
         let mut choices: Vec<u16> = Vec::new();
         let (mut entries, mut backends, mut sources) = (Vec::new(), Vec::new(), Vec::new());

@@ -1,5 +1,6 @@
 //! The configured function instances, compiled.
 
+mod kept;
 mod nat;
 mod rust;
 mod tracking;
@@ -75,18 +76,19 @@ impl Functions {
                 }
                 config::Function::Balancer(settings) => balancer(
                     dataplane,
+                    &name,
                     &settings,
                     config.dataplane.max_sessions,
                     old_kind,
                 )?,
-                config::Function::Nat(it) => nat::compile(dataplane, it, config, old_kind)?,
+                config::Function::Nat(it) => nat::compile(dataplane, &name, it, config, old_kind)?,
                 config::Function::Router => Function {
                     instance: Instance::router(dataplane)?,
                     kind: Kind::Router,
                 },
                 config::Function::Macswap(settings) => macswap(dataplane, settings.action)?,
                 config::Function::Outside(it) => {
-                    crate::outside::instantiate(dataplane, &it, old_kind)?
+                    crate::outside::instantiate(dataplane, &name, &it, old_kind)?
                 }
                 config::Function::Rust(it) => rust::compile(dataplane, &name, it, old_kind)?,
                 config::Function::Upf => match upf.clone() {
@@ -191,13 +193,14 @@ fn firewall(
 
 fn balancer(
     dataplane: &Dataplane,
+    name: &str,
     settings: &config::Balancer,
     max_sessions: u32,
     old: Option<&Kind>,
 ) -> Result<Function> {
-    let (sessions, old) = match old {
-        Some(Kind::Balancer(old)) => (old.sessions().clone(), Some(&**old)),
-        _ => (dataplane.session_table(max_sessions)?, None),
+    let (sessions, past) = match old {
+        Some(Kind::Balancer(old)) => (old.sessions().clone(), old.past()),
+        _ => Balancer::inherited(dataplane, name, max_sessions)?,
     };
     let timeouts = Timeouts {
         tcp: settings.tcp_idle_seconds,
@@ -205,7 +208,7 @@ fn balancer(
     };
     let (services, ports) = (&settings.services, settings.source_ports.clone());
     let ports = ports.unwrap_or(SOURCE_PORTS);
-    let balancer = Balancer::compile_after(dataplane, services, timeouts, ports, sessions, old)?;
+    let balancer = Balancer::compile_with(dataplane, services, timeouts, ports, sessions, past)?;
     Ok(Function {
         instance: balancer.instance().clone(),
         kind: Kind::Balancer(Box::new(balancer)),

@@ -16,6 +16,7 @@ pub mod explain;
 mod functions;
 mod host;
 mod instance;
+pub mod kept;
 mod metrics;
 mod mix;
 pub mod nat;

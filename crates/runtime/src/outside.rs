@@ -78,14 +78,18 @@ impl TableStatus {
 
 pub(crate) fn instantiate(
     dataplane: &Dataplane,
+    name: &str,
     setup: &Setup,
     old: Option<&Kind>,
 ) -> Result<Function> {
-    let old = match old {
-        Some(Kind::Outside(old)) => Some(old),
-        _ => None,
+    let outside = match old {
+        Some(Kind::Outside(old)) => Outside::new(dataplane, setup, Some(old))?,
+        _ => Outside::after(
+            dataplane,
+            setup,
+            &Store::inherited(dataplane.inherited(), name),
+        )?,
     };
-    let outside = Outside::new(dataplane, setup, old)?;
     Ok(Function {
         instance: outside.instance().clone(),
         kind: Kind::Outside(outside),

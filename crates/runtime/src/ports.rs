@@ -134,6 +134,12 @@ impl Port {
         }
     }
 
+    /// Puts its chain into a link that it has inherited, which until now ran a predecessor's.
+    pub fn take_over(&self) -> Result<()> {
+        let replaced = self.link.iter().try_for_each(|it| it.replace(&self.chain));
+        replaced.with_context(|| format!("on {}", self.name))
+    }
+
     /// Puts `chain` in the place of the one that runs, and leaves that one in `chain`.
     pub fn swap(&mut self, chain: &mut kernel::Chain) -> Result<()> {
         if let Some(link) = &self.link {
@@ -176,7 +182,8 @@ fn explain(link: &Link, error: &twinpath_datapath::Error) -> anyhow::Error {
                 .unwrap_or_default();
             anyhow!(
                 "{name} already has an XDP program{program}, or a bond or bridge above it has\n\
-                 help: stop what attached it, which may be another twinpath instance; \
+                 help: stop what attached it, which may be another twinpath instance, \
+                 whose pinned programs `twinpath detach` removes; \
                  or remove it with `ip link set dev {name} xdp off`"
             )
         }

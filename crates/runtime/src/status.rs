@@ -36,6 +36,9 @@ pub struct Status {
     pub engines: Engines,
     /// In the order of the configuration.
     pub interfaces: Vec<InterfaceStatus>,
+    /// There if forwarding would outlive the process.
+    #[serde(default)]
+    pub pinned: Option<Pinned>,
     /// The files of its state that cannot be written, each with the cause.
     #[serde(default)]
     pub unsaved: BTreeMap<String, String>,
@@ -48,6 +51,15 @@ pub struct Status {
     /// Over all interfaces.
     #[serde(flatten)]
     pub details: Details,
+}
+
+/// An instance's pins.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pinned {
+    /// Their folder.
+    pub path: String,
+    /// Whether this process began with those of another.
+    pub adopted: bool,
 }
 
 /// Where a chain runs.

@@ -21,7 +21,7 @@ wait = "busy-poll"
 sockets = "open"
 cpus = [2, 3]
 max_sessions = 2_000
-on_stop = "detach"
+on_stop = "keep"
 pin_dir = "/run/bpf"
 state_dir = "/srv/state"
 policy_rules = "ignore"
@@ -92,6 +92,7 @@ fn assert_is_full(config: &Config) {
         cpus: vec![2, 3],
         sockets: Sockets::Open,
         max_sessions: 2000,
+        on_stop: twinpath_runtime::config::OnStop::Keep,
         pin_dir: "/run/bpf".into(),
         state_dir: "/srv/state".into(),
         policy_rules: PolicyRules::Ignore,
@@ -195,7 +196,7 @@ fn a_wrong_setting_gets_its_place_and_a_cure() {
         ("[metrics]\nlisten = |':9464'", "`0.0.0.0:9464`"),
         ("[metrics]\nlisten = |'127.0.0.1:0'", "with a port"),
         ("[metrics]\nmax_stall_seconds = |0", "1 to 3600"),
-        ("[dataplane]\non_stop = |'keep'", "`detach`"),
+        ("[dataplane]\non_stop = |'kepe'", "`keep`"),
         ("[dataplane]\nmax_sessions = |0", "1 to 16000000"),
         ("[dataplane]\nmax_sessions = |16_000_001", "1 to 16000000"),
         ("[dataplane]\nmax_sessions = |'5'", "without quotes"),

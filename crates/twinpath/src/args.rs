@@ -44,6 +44,8 @@ pub enum Command {
         #[arg(long, value_name = "SECONDS", value_parser = time_to_confirm())]
         confirm: Option<u32>,
     },
+    /// Remove what a stopped or killed instance has left: programs, tables and host settings
+    Detach(crate::detach::Args),
     /// Validate a configuration; needs no privileges and no interfaces
     Check {
         #[command(flatten)]
@@ -279,7 +281,7 @@ fn time_to_confirm() -> RangedU64ValueParser<u32> {
     RangedU64ValueParser::new().range(1..=u64::from(MAX_CONFIRM_SECONDS))
 }
 
-fn instance_name(name: &str) -> Result<String, String> {
+pub fn instance_name(name: &str) -> Result<String, String> {
     config::check_name(name)
         .map(|()| name.to_owned())
         .map_err(|why| why.to_string())

@@ -46,6 +46,7 @@ mod args;
 mod backend;
 mod capture;
 mod connections;
+mod detach;
 mod doctor;
 mod explain;
 mod function;
@@ -128,6 +129,7 @@ fn execute(command: Command) -> Result<()> {
         Command::Capture(args) => capture::run(args)?,
         Command::Completions { shell } => manual::completions(out, shell)?,
         Command::Manual { folder } => manual::write(&folder)?,
+        Command::Detach(args) => detach::run(out, args)?,
         Command::Doctor(args) => doctor::run(out, &args)?,
         Command::Explain(args) => explain::run(out, args)?,
         Command::Table(args) => outside::table::run(out, args)?,

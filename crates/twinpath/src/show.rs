@@ -27,6 +27,9 @@ pub fn status(out: &mut impl Write, status: &Status) -> io::Result<()> {
         up % 60
     )?;
     placement(out, &status.placed)?;
+    if let Some(pinned) = &status.pinned {
+        writeln!(out, "pinned in {}", pinned.path.escape_debug())?;
+    }
     if let Some(unconfirmed) = status.unconfirmed {
         writeln!(out, "warning: {unconfirmed}")?;
     }

@@ -111,6 +111,16 @@ enum tp_insert_result tp_control_insert(const struct tp_table_handle *handle,
 	return tp_table_insert(&a.ctx, a.table, &work);
 }
 
+enum tp_insert_result tp_control_copy(const struct tp_table_handle *handle,
+				      const struct tp_entry *entry, u32 now)
+{
+	struct access a = open_table(handle);
+	struct tp_insert work = { .draft = entry->hit.record, .now = now };
+
+	work.draft.control -= tp_control_generation(work.draft.control);
+	return tp_table_insert(&a.ctx, a.table, &work);
+}
+
 /* Brings a copy's control word up to date. False if the record has begun another life. */
 static bool refresh(struct access *a, struct tp_hit *hit)
 {

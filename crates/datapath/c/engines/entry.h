@@ -53,6 +53,9 @@ bool tp_control_next(const struct tp_table_handle *handle, u32 index, u32 now,
 enum tp_insert_result tp_control_insert(const struct tp_table_handle *handle,
 					const struct tp_flow *key, const struct tp_flow *second,
 					u32 state, u32 expiry, u32 now);
+/* Inserts a record of another table of the same kind, which has the same aliases. */
+enum tp_insert_result tp_control_copy(const struct tp_table_handle *handle,
+				      const struct tp_entry *entry, u32 now);
 /* These two fail only if the record has ended its life meanwhile. */
 bool tp_control_remove(const struct tp_table_handle *handle, const struct tp_entry *entry);
 bool tp_control_set_state(const struct tp_table_handle *handle, const struct tp_entry *entry,

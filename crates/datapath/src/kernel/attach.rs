@@ -1,12 +1,13 @@
-//! Attaches programs to interfaces. Each attachment ends with its handle, and so with the process.
+//! Attaches programs to interfaces. Each attachment ends with its handle, and unless it is pinned,
+//! with the process.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use libbpf_rs::{TC_INGRESS, TcHookBuilder, libbpf_sys as bpf};
 
-use super::Program;
+use super::pins::Link;
 use super::syscall::own;
-use crate::error::check;
+use super::{Chain, Program};
 use crate::{Error, Result};
 
 // `NETDEV_XDP_ACT_*` in linux/netdev.h.
@@ -35,31 +36,37 @@ fn link(program: &Program, ifindex: u32, hook: u32, flags: u32, what: &str) -> R
 }
 
 /// An XDP program on an interface.
-pub struct XdpLink(OwnedFd);
+pub struct XdpLink(Link);
 
 impl XdpLink {
-    /// Attaches `program`, unless another is in the way.
-    pub fn attach(program: &Program, ifindex: u32, mode: XdpMode) -> Result<Self> {
+    /// Attaches `chain`, unless another program is in the way. The link is pinned if the chain is.
+    ///
+    /// A link that a predecessor has left there is taken instead, and runs its old program until
+    /// [`Self::replace`]. If it is generic, a native one fails as with a driver that has no XDP.
+    pub fn attach(chain: &Chain, ifindex: u32, mode: XdpMode) -> Result<Self> {
+        let (pins, what) = (chain.pins.as_ref(), "attach the XDP program");
+        match pins.and_then(|pins| Link::inherit_xdp(pins, ifindex, mode)) {
+            Some(Ok(link)) => return Ok(Self(link)),
+            Some(Err(cause)) => {
+                let what = what.into();
+                return Err(Error::System { what, cause });
+            }
+            None => {}
+        }
         let flags = match mode {
             XdpMode::Native => bpf::XDP_FLAGS_DRV_MODE,
             XdpMode::Generic => bpf::XDP_FLAGS_SKB_MODE,
         };
-        link(
-            program,
-            ifindex,
-            bpf::BPF_XDP,
-            flags,
-            "attach the XDP program",
+        Link::new(
+            link(chain.head(), ifindex, bpf::BPF_XDP, flags, what)?,
+            pins,
         )
         .map(Self)
     }
 
     /// Swaps the program between two packets.
     pub fn replace(&self, program: &Program) -> Result<()> {
-        let program = program.as_fd().as_raw_fd();
-        // SAFETY: the options may be null.
-        let result = unsafe { bpf::bpf_link_update(self.0.as_raw_fd(), program, std::ptr::null()) };
-        check(result, || "replace the XDP program".into()).map(drop)
+        self.0.replace(program, "replace the XDP program")
     }
 }
 

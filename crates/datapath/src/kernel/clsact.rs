@@ -6,9 +6,11 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd};
+use std::sync::Arc;
 
 use libbpf_rs::{TC_H_CLSACT, TC_H_MIN_EGRESS, TC_H_MIN_INGRESS, libbpf_sys as bpf};
 
+use super::pins::Pins;
 use super::{Program, TcOrder};
 use crate::error::check;
 use crate::{Error, Result};
@@ -91,20 +93,26 @@ fn list(ifindex: u32, side: u32) -> Result<Vec<Id>> {
     })
 }
 
-/// Removed when it is dropped.
+/// Removed when it is dropped, unless its pins are left.
 pub(super) struct Filter {
     ifindex: u32,
     id: Id,
+    pub pins: Option<Arc<Pins>>,
 }
 
 impl Filter {
+    fn new(ifindex: u32, id: Id) -> Self {
+        let pins = None;
+        Self { ifindex, id, pins }
+    }
+
     pub fn attach(program: &Program, ifindex: u32, order: TcOrder) -> Result<Self> {
         let later = u32::from(order == TcOrder::Later);
         let mut ours = list(ifindex, TC_H_MIN_EGRESS)?;
         ours.retain(Id::is_ours);
         if let Some(&id) = ours.iter().find(|id| id.handle & LATER == later) {
             put(program, ifindex, id)?;
-            return Ok(Self { ifindex, id });
+            return Ok(Self::new(ifindex, id));
         }
         let mut qdisc = hook(ifindex, bpf::BPF_TC_EGRESS);
         // SAFETY: the hook is valid for the call.
@@ -115,13 +123,13 @@ impl Filter {
                 check(result, || what.into()).map(|_| true)?
             }
         };
-        let mut filter = Self {
+        let mut filter = Self::new(
             ifindex,
-            id: Id {
+            Id {
                 priority: 1 + later * PRIORITIES,
                 handle: OURS | later | if made { MADE_QDISC } else { 0 },
             },
-        };
+        );
         while let Err(error) = put(program, ifindex, filter.id) {
             if error.errno() != Some(libc::EINVAL) || filter.id.priority % PRIORITIES == 0 {
                 return Err(error);
@@ -145,10 +153,15 @@ impl Filter {
         put(program, self.ifindex, self.id)
     }
 
-    pub fn remove_stale(ifindex: u32) -> Result<()> {
+    pub fn remove_others(&self) -> Result<()> {
+        Self::remove_stale(self.ifindex, Some(self.id.handle))
+    }
+
+    /// All of twinpath's, but for one with the handle `spared`.
+    pub fn remove_stale(ifindex: u32, spared: Option<u32>) -> Result<()> {
         for id in list(ifindex, TC_H_MIN_EGRESS)? {
-            if id.is_ours() {
-                drop(Self { ifindex, id });
+            if id.is_ours() && Some(id.handle) != spared {
+                drop(Self::new(ifindex, id));
             }
         }
         Ok(())
@@ -170,6 +183,9 @@ fn put(program: &Program, ifindex: u32, id: Id) -> Result<()> {
 impl Drop for Filter {
     /// It fails only if the interface has gone, and the filter with it.
     fn drop(&mut self) {
+        if self.pins.as_ref().is_some_and(|pins| pins.is_left()) {
+            return;
+        }
         // SAFETY: the hook and the options are valid for the call.
         unsafe { bpf::bpf_tc_detach(&hook(self.ifindex, bpf::BPF_TC_EGRESS), &self.id.options()) };
         let unused = |side| list(self.ifindex, side).is_ok_and(|filters| filters.is_empty());

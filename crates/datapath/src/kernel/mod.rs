@@ -6,6 +6,7 @@ mod clsact;
 pub(crate) mod headroom;
 mod load;
 mod outbound;
+pub mod pins;
 mod port;
 mod refusal;
 mod splice;
@@ -35,11 +36,14 @@ use syscall::{MapShape, create_map, set, set_fd};
 const AFRESH_QUEUE: u32 = 4096;
 
 /// A map that holds the program that a tail call goes to. The kernel empties it when it is closed.
-pub(crate) struct Jump(OwnedFd);
+pub(crate) struct Jump {
+    map: OwnedFd,
+    _pin: Option<pins::Pin>,
+}
 
 impl AsFd for Jump {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.map.as_fd()
     }
 }
 
@@ -55,11 +59,19 @@ impl Jump {
             entries,
             ..MapShape::default()
         };
-        create_map(c"tp_jump", &shape, || "create a program array".into()).map(Self)
+        let map = create_map(c"tp_jump", &shape, || "create a program array".into())?;
+        Ok(Self { map, _pin: None })
+    }
+
+    /// For one that forwarding depends on: pins it if `dataplane` is pinned.
+    pub fn lasting(self, dataplane: &Dataplane) -> Result<Self> {
+        let pin = dataplane.pins().map(|pins| pins.hold(self.as_fd()));
+        let _pin = pin.transpose()?;
+        Ok(Self { _pin, ..self })
     }
 
     pub fn point_to(&self, program: &Program) -> Result<()> {
-        set_fd(self.0.as_fd(), 0, program.as_fd(), "join two BPF programs")
+        set_fd(self.as_fd(), 0, program.as_fd(), "join two BPF programs")
     }
 }
 
@@ -91,7 +103,7 @@ impl Egress {
         let egress = Self {
             afresh: create_map(c"tp_afresh", &shape, || "create a CPU map".into())?,
             afresh_started: AtomicBool::new(false),
-            jump: Jump::new()?,
+            jump: Jump::new()?.lasting(dataplane)?,
             options,
         };
         egress.replace(dataplane, instance)?;
@@ -127,6 +139,8 @@ pub struct Chain {
     /// From the last to the head.
     programs: Vec<Program>,
     jumps: Vec<Jump>,
+    /// For its link.
+    pins: Option<Arc<pins::Pins>>,
     /// Of a bond or a VLAN: where the trunks look for its head.
     entrance: Option<(Arc<Jump>, u16)>,
 }
@@ -154,7 +168,7 @@ impl Chain {
         };
         let (mut programs, mut jumps) = (Vec::new(), Vec::new());
         for (position, instance) in functions.iter().enumerate().rev() {
-            let next = Jump::new()?;
+            let next = Jump::new()?.lasting(dataplane)?;
             let jumps_to = [
                 ("tp_next", next.as_fd()),
                 ("tp_egress", egress.jump.as_fd()),
@@ -175,6 +189,7 @@ impl Chain {
         }
         let trunks = dataplane.trunks().filter(|_| options.stacked);
         Ok(Self {
+            pins: dataplane.pins().cloned(),
             programs,
             jumps,
             entrance: trunks.map(|trunks| (trunks.chains.clone(), options.index)),
@@ -198,6 +213,7 @@ impl Chain {
     pub fn of_trunk(dataplane: &Dataplane, options: PortOptions) -> Result<Self> {
         let trunks = dataplane.trunks().expect("a dataplane with trunks");
         Ok(Self {
+            pins: dataplane.pins().cloned(),
             programs: vec![trunks.program(dataplane, options)?],
             jumps: Vec::new(),
             entrance: None,
@@ -206,7 +222,7 @@ impl Chain {
 
     /// Gives it a new head, which copies the packets that the chain decides to `tap`.
     pub fn tap(&mut self, dataplane: &Dataplane, options: PortOptions, tap: &Tap) -> Result<()> {
-        let jump = Jump::new()?;
+        let jump = Jump::new()?.lasting(dataplane)?;
         jump.point_to(self.head())?;
         self.programs.push(tap.program(dataplane, options, &jump)?);
         self.jumps.push(jump);

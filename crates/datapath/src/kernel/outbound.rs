@@ -25,7 +25,7 @@ impl Outbound {
             .collect();
         let (mut programs, mut jumps) = (Vec::new(), Vec::new());
         for (count, &(instance, object)) in (1..).zip(&steps) {
-            let next = Jump::new()?;
+            let next = Jump::new()?.lasting(dataplane)?;
             let stage = dataplane.stage(options, programs.is_empty());
             let entry = match count == steps.len() {
                 true => "tp_out_head",

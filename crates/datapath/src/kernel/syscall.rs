@@ -60,6 +60,14 @@ pub(crate) fn create_map(
     own(result, what)
 }
 
+pub(crate) fn describe_map(map: BorrowedFd<'_>) -> Result<bpf::bpf_map_info> {
+    let mut info = bpf::bpf_map_info::default();
+    let mut size = size_of_val(&info) as u32;
+    // SAFETY: the kernel writes `size` bytes at most, and follows no null pointer in `info`.
+    let result = unsafe { bpf::bpf_map_get_info_by_fd(map.as_raw_fd(), &mut info, &mut size) };
+    check(result, || "describe a BPF map".into()).map(|_| info)
+}
+
 /// Stores a descriptor in a map of programs, sockets or maps.
 pub(super) fn set_fd(map: BorrowedFd<'_>, key: u32, fd: BorrowedFd<'_>, what: &str) -> Result<()> {
     set(map, key, fd.as_raw_fd() as u32, what)

@@ -1,14 +1,15 @@
 //! Attaches programs to what Linux sends out of an interface: by TCX, or by clsact before 6.6.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
 
 use libbpf_rs::libbpf_sys as bpf;
 
 use super::Program;
 use super::clsact::Filter;
+use super::pins::{Link, Pins};
 use super::syscall::own;
-use crate::Result;
-use crate::error::check;
+use crate::{Dataplane, Result};
 
 /// Where a program stands among those of one interface, which has one of each at most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,13 +27,32 @@ pub enum TcOrder {
 pub struct TcEgress(Hook);
 
 enum Hook {
-    Tcx(OwnedFd),
+    Tcx(Link),
     Clsact(Filter),
 }
 
 impl TcEgress {
     /// Attaches `program`, in the place of any that a killed instance left.
     pub fn attach(program: &Program, ifindex: u32, order: TcOrder) -> Result<Self> {
+        Self::with(program, ifindex, order, None)
+    }
+
+    /// Likewise as the first, which outlives the process if `dataplane` is pinned.
+    pub fn lasting(dataplane: &Dataplane, program: &Program, ifindex: u32) -> Result<Self> {
+        let pins = dataplane.pins();
+        let Some(link) = pins.and_then(|pins| Link::inherit_tcx(pins, ifindex)) else {
+            return Self::with(program, ifindex, TcOrder::First, pins);
+        };
+        let hook = Self(Hook::Tcx(link));
+        hook.replace(program).map(|()| hook)
+    }
+
+    fn with(
+        program: &Program,
+        ifindex: u32,
+        order: TcOrder,
+        pins: Option<&Arc<Pins>>,
+    ) -> Result<Self> {
         let options = bpf::bpf_link_create_opts {
             sz: size_of::<bpf::bpf_link_create_opts>() as _,
             flags: match order {
@@ -45,9 +65,11 @@ impl TcEgress {
         // SAFETY: the options are valid for the call.
         let result = unsafe { bpf::bpf_link_create(fd, ifindex as i32, hook, &options) };
         match own(result, || "attach a program at TC egress".into()) {
-            Ok(link) => Ok(Self(Hook::Tcx(link))),
+            Ok(link) => Ok(Self(Hook::Tcx(Link::new(link, pins)?))),
             Err(error) if error.errno() == Some(libc::EINVAL) => {
-                Filter::attach(program, ifindex, order).map(|filter| Self(Hook::Clsact(filter)))
+                let mut filter = Filter::attach(program, ifindex, order)?;
+                filter.pins = pins.cloned();
+                Ok(Self(Hook::Clsact(filter)))
             }
             Err(error) => Err(error),
         }
@@ -56,18 +78,21 @@ impl TcEgress {
     /// Swaps the program between two packets.
     pub fn replace(&self, program: &Program) -> Result<()> {
         match &self.0 {
-            Hook::Tcx(link) => {
-                let (link, program) = (link.as_raw_fd(), program.as_fd().as_raw_fd());
-                // SAFETY: the options may be null.
-                let result = unsafe { bpf::bpf_link_update(link, program, std::ptr::null()) };
-                check(result, || "replace the program at TC egress".into()).map(drop)
-            }
+            Hook::Tcx(link) => link.replace(program, "replace the program at TC egress"),
             Hook::Clsact(filter) => filter.replace(program),
         }
     }
 
     /// Removes the filters that a killed instance left on an interface that is now the caller's.
     pub fn remove_stale(ifindex: u32) -> Result<()> {
-        Filter::remove_stale(ifindex)
+        Filter::remove_stale(ifindex, None)
+    }
+
+    /// Likewise on its own interface, where it stays.
+    pub fn remove_others(&self) -> Result<()> {
+        match &self.0 {
+            Hook::Tcx(_) => Ok(()),
+            Hook::Clsact(filter) => filter.remove_others(),
+        }
     }
 }

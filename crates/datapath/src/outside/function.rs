@@ -90,7 +90,7 @@ impl Setup {
                 .filter(|s| s.key.is_some())
                 .map(|s| (s.name.clone(), 1)),
         );
-        let outside = Outside::with(&dataplane, &small, None, |_, _| Ok(Box::new(|_, _| ())))?;
+        let outside = Outside::with(&dataplane, &small, &[], |_, _| Ok(Box::new(|_, _| ())))?;
         let port = kernel::Port::new(&dataplane)?;
         let egress = kernel::Egress::new(&dataplane, &crate::egress::offline(&dataplane)?)?;
         let functions = [outside.instance];
@@ -111,6 +111,11 @@ impl Outside {
     /// Loads the function's native code. It keeps those of `old`'s tables and arrays whose names
     /// and types are the same.
     pub fn new(dataplane: &Dataplane, setup: &Setup, old: Option<&Self>) -> Result<Self> {
+        Self::after(dataplane, setup, old.map_or(&[], Self::stores))
+    }
+
+    /// Likewise, with the tables and arrays of an instance that another process had.
+    pub fn after(dataplane: &Dataplane, setup: &Setup, old: &[Store]) -> Result<Self> {
         Self::with(dataplane, setup, old, |settings, arrays| {
             let native = Native::load(&setup.file.native, settings, arrays)?;
             let last_words = LastWords::of(&setup.file.manifest.name);
@@ -123,14 +128,14 @@ impl Outside {
     fn with(
         dataplane: &Dataplane,
         setup: &Setup,
-        old: Option<&Self>,
+        old: &[Store],
         native: impl FnOnce(&[u64], &[(String, Array)]) -> Result<Box<Run>>,
     ) -> Result<Self> {
         let manifest = &setup.file.manifest;
         let (mut stores, mut emptied) = (Vec::new(), Vec::new());
         for declared in &manifest.stores {
             let name = &declared.name;
-            let before = old.and_then(|old| old.stores.iter().find(|store| store.name() == name));
+            let before = old.iter().find(|store| store.name() == name);
             let alike = before.filter(|before| before.holds_as(declared));
             if before.is_some() && alike.is_none() {
                 emptied.push(name.clone());

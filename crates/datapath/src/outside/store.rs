@@ -1,5 +1,7 @@
 //! A function's table or array, as commands read and write it.
 
+mod kept;
+
 use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};

@@ -2,6 +2,7 @@
 
 mod checker;
 mod health;
+mod kept;
 mod probe;
 mod report;
 pub(crate) mod sources;

@@ -140,6 +140,16 @@ choice! {
 }
 
 choice! {
+    /// What becomes of the programs when the process is told to stop.
+    OnStop, "a choice for `on_stop`", unavailable: [], {
+        /// They go, and the host is as it was.
+        Detach = "detach",
+        /// The kernel engine goes on forwarding.
+        Keep = "keep",
+    }
+}
+
+choice! {
     /// Who routes on a host that has policy rules or VRFs.
     PolicyRules, "a choice for policy rules", unavailable: [], {
         /// Linux does.

@@ -33,7 +33,7 @@ use twinpath_rules::service::Service;
 use twinpath_rules::set::RuleSet;
 
 pub use self::choice::{
-    Attach, MacswapAction, Placement, PolicyRules, Sockets, Steering, UnknownChoice, Wait,
+    Attach, MacswapAction, OnStop, Placement, PolicyRules, Sockets, Steering, UnknownChoice, Wait,
 };
 pub use self::functions::is_built_in;
 pub use self::metrics::Metrics;
@@ -110,6 +110,8 @@ pub struct Dataplane {
     pub sockets: Sockets,
     /// How many connections are tracked.
     pub max_sessions: u32,
+    /// Whether forwarding outlives a stop.
+    pub on_stop: OnStop,
     /// A bpffs.
     pub pin_dir: PathBuf,
     /// Has a folder for each instance's files.
@@ -126,6 +128,7 @@ impl Default for Dataplane {
             cpus: Vec::new(),
             sockets: Sockets::Auto,
             max_sessions: 1_000_000,
+            on_stop: OnStop::Detach,
             pin_dir: PathBuf::from("/sys/fs/bpf"),
             state_dir: PathBuf::from("/var/lib/twinpath"),
             policy_rules: PolicyRules::Linux,

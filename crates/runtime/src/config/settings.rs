@@ -7,21 +7,14 @@ use toml::de::DeValue;
 use twinpath_datapath::kernel::MAX_QUEUES;
 use twinpath_rules::diagnostic::{Diagnostic, quote};
 
-use super::choice::Choices;
 use super::functions::Functions;
 use super::walk::{Item, Table, Walker};
-use super::{Attach, Steering, UPF, metrics, nat, upf};
+use super::{Attach, OnStop, Steering, UPF, metrics, nat, upf};
 use super::{Config, Dataplane, Interface, MAX_INTERFACES, Placement, PolicyRules, Sockets, Wait};
 
 const MAX_NAME_LEN: usize = 32;
 const MAX_SESSIONS: u32 = 16_000_000;
 const MAX_CPU: u32 = libc::CPU_SETSIZE as u32 - 1;
-
-const ON_STOP: Choices<()> = Choices {
-    what: "a choice for `on_stop`",
-    words: &[("detach", ())],
-    unavailable: &["keep"],
-};
 
 /// Whether `name` can name an instance or a function. Such a name is safe as a file name.
 pub fn check_name(name: &str) -> Result<(), Diagnostic> {
@@ -107,7 +100,7 @@ fn dataplane(walker: &mut Walker, item: Item) -> Option<Dataplane> {
     let cpus = cpus(walker, &table);
     let max_sessions = table.get("max_sessions");
     let max_sessions = max_sessions.and_then(|item| walker.integer(item, 1..=MAX_SESSIONS));
-    walker.choice(table.get("on_stop"), &ON_STOP);
+    let on_stop = walker.choice(table.get("on_stop"), &OnStop::CHOICES);
     let pin_dir = table.get("pin_dir").and_then(|item| walker.string(item));
     let state_dir = table.get("state_dir").and_then(|item| walker.string(item));
     let policy_rules = walker.choice(table.get("policy_rules"), &PolicyRules::CHOICES);
@@ -125,6 +118,7 @@ fn dataplane(walker: &mut Walker, item: Item) -> Option<Dataplane> {
         cpus: cpus.unwrap_or(default.cpus),
         sockets: sockets.unwrap_or(default.sockets),
         max_sessions: max_sessions.unwrap_or(default.max_sessions),
+        on_stop: on_stop.unwrap_or(default.on_stop),
         pin_dir: pin_dir.map_or(default.pin_dir, folder),
         state_dir: state_dir.map_or(default.state_dir, folder),
         policy_rules: policy_rules.unwrap_or(default.policy_rules),

@@ -114,6 +114,11 @@ impl Client {
         Ok(Blocks(stream))
     }
 
+    /// Whether a process listens under its name.
+    pub(crate) fn is_answered(&self) -> bool {
+        self.connect().is_ok()
+    }
+
     fn connect(&self) -> Result<UnixStream> {
         let name = &self.name;
         let mut failure = None;
@@ -132,6 +137,13 @@ impl Client {
             }
         }
         Err(failure.unwrap_or_else(|| {
+            if let Some(remains) = crate::kept::remains(name) {
+                return anyhow!(
+                    "no instance named `{name}` is running, but {remains}\n\
+                     help: `twinpath run -c FILE` adopts them, \
+                     and `twinpath detach --name {name}` removes them"
+                );
+            }
             let others = match paths::running().join(", ") {
                 names if names.is_empty() => names,
                 names => format!(" (running: {names})"),

@@ -9,13 +9,14 @@ use crate::config::Config;
 
 pub(super) fn compile(
     dataplane: &Dataplane,
+    name: &str,
     settings: Settings,
     config: &Config,
     old: Option<&Kind>,
 ) -> Result<Function> {
     let tables = match old {
         Some(Kind::Nat(old)) => old.tables().clone(),
-        _ => Tables::new(dataplane, config.dataplane.max_sessions)?,
+        _ => Tables::inherited(dataplane, name, config.dataplane.max_sessions)?,
     };
     let interfaces: Vec<_> = config.interfaces.iter().map(|it| &*it.name).collect();
     let nat = Nat::compile(dataplane, settings, &interfaces, tables)?;

@@ -8,6 +8,9 @@ use twinpath_rules::firewall::Tracking;
 
 use crate::config::{Config, Function};
 
+/// What a successor knows their table by.
+pub(super) const KEPT_AS: &str = "connections";
+
 /// Each firewall's part, by its name. `old` is the table that is in use, if any.
 pub(crate) fn plan(
     dataplane: &Dataplane,
@@ -24,7 +27,7 @@ pub(crate) fn plan(
     }
     let connections = match old {
         Some(table) => table.clone(),
-        None => dataplane.session_table(config.dataplane.max_sessions)?,
+        None => dataplane.kept_sessions(KEPT_AS, config.dataplane.max_sessions)?,
     };
     // Of firewalls in a row, only the last knows that the chain allows a flow.
     let ends_a_row = |name: &String| {

@@ -51,7 +51,15 @@ impl Instance {
         if (self.capture.as_ref()).is_none_or(|it| it.feed.strong_count() > 0) {
             return Ok(());
         }
+        self.end_capture()
+    }
+
+    /// Takes the tap out, if there is one.
+    pub(super) fn end_capture(&mut self) -> Result<()> {
         let capture = self.capture.take();
+        if capture.is_none() {
+            return Ok(());
+        }
         // After a failure it is tried again.
         (self.renew_chains()).inspect_err(|_| self.capture = capture)?;
         info!("the capture has ended");

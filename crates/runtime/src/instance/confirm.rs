@@ -99,7 +99,7 @@ impl Instance {
         let pending = self.changes.probation.pending();
         let inherited = pending.is_some_and(|it| it.inherited);
         let store = self.store.clone();
-        drop(self);
+        self.detach();
         crate::changes::probation::forget(&store);
         let text = "the configuration was not confirmed, so the instance has detached";
         // A supervisor would answer a failure with the same configuration, and no time limit.

@@ -24,7 +24,8 @@ const TICK: Duration = Duration::from_secs(1);
 /// How often the placement follows the traffic.
 const PULSE: Duration = Duration::from_millis(100);
 
-/// Runs the instance that `config`, loaded from `path`, describes, until SIGTERM or SIGINT.
+/// Runs the instance that `config`, loaded from `path`, describes, until SIGTERM or SIGINT, or
+/// until SIGUSR2, which leaves the kernel engine forwarding whatever `on_stop` says.
 /// SIGHUP reloads it, and so does `watcher`. With `confirm`, it detaches unless it is confirmed
 /// within so many seconds. Call it before starting any thread, as it blocks those signals.
 pub fn run(
@@ -33,9 +34,14 @@ pub fn run(
     mut watcher: Option<Watcher>,
     confirm: Option<u32>,
 ) -> Result<()> {
-    let signals: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]
-        .into_iter()
-        .collect();
+    let signals: SigSet = [
+        Signal::SIGTERM,
+        Signal::SIGINT,
+        Signal::SIGHUP,
+        Signal::SIGUSR2,
+    ]
+    .into_iter()
+    .collect();
     signals.thread_block()?;
     let signals = SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
     // Every queue and every table is a descriptor, and the usual soft limit is 1024.
@@ -46,7 +52,9 @@ pub fn run(
     let claim = Claim::take(&config.name)?;
     let monitor = config.metrics.map(|it| Monitor::start(&config.name, it));
     let monitor = monitor.transpose()?;
-    let mut instance = Instance::start(config, std::path::absolute(path)?, confirm)?;
+    let (name, pin_dir) = (config.name.clone(), config.dataplane.pin_dir.clone());
+    let started = Instance::start(config, std::path::absolute(path)?, confirm);
+    let mut instance = started.inspect_err(|_| crate::kept::tell_of_remains(&name, &pin_dir))?;
     let server = Server::start(&claim)?;
     if let Some(monitor) = &monitor {
         monitor.connect(server.inbox());
@@ -67,7 +75,8 @@ pub fn run(
     let mut next_tick = Instant::now() + TICK;
     let mut next_pulse = Instant::now() + PULSE;
     let (mut routes_stale, mut last_failure) = (false, None);
-    let unconfirmed = loop {
+    // None if the start was not confirmed.
+    let signal = loop {
         let fds = [
             signals.as_fd(),
             server.fd(),
@@ -84,7 +93,7 @@ pub fn run(
 
         match signals.read_signal()?.map(|signal| signal.ssi_signo as i32) {
             Some(libc::SIGHUP) => drop(instance.answer(Request::Reload { ssh: None })),
-            Some(_) => break false,
+            Some(signal) => break Some(signal),
             None => {}
         }
         if let Some(watcher) = &mut watcher {
@@ -120,6 +129,7 @@ pub fn run(
             instance.share_ports();
             instance.changes.tick();
             instance.store.retry();
+            instance.bequeath();
             instance.notes.tend();
             instance.upf.as_mut().map(Upf::tick).transpose()?;
             routes_stale |= instance.routing.tick(&instance.ports);
@@ -133,7 +143,7 @@ pub fn run(
         }
         server.serve(|request| instance.answer(request));
         if instance.must_abandon(false) {
-            break true;
+            break None;
         }
     };
     drop(service);
@@ -142,9 +152,9 @@ pub fn run(
     }
     drop(server);
     if instance.must_abandon(true) {
-        return instance.abandon(!unconfirmed);
+        return instance.abandon(signal.is_some());
     }
-    drop(instance);
+    instance.stop(signal == Some(libc::SIGUSR2))?;
     info!("stopped");
     Ok(())
 }
@@ -231,7 +241,9 @@ impl Instance {
                 crate::outside::act(&self.functions, &table, &action).map(Reply::Table)
             }
             Request::Drain { backend, on } => {
-                self.backends.drain(&self.functions, backend, on).map(done)
+                let warnings = self.backends.drain(&self.functions, backend, on);
+                self.bequeath();
+                warnings.map(done)
             }
             Request::UpfSessions { pick, from, limit } => (self.upf.as_ref())
                 .map(|upf| Reply::UpfSessions(upf.sessions(pick, from, limit)))

@@ -8,6 +8,7 @@ mod event_loop;
 mod explain;
 mod follow;
 mod host_setup;
+mod kept;
 mod lockout;
 mod nat;
 mod outbound;
@@ -51,7 +52,8 @@ use crate::store::Store;
 use crate::upf::Upf;
 use crate::workers::{Layout, Workers};
 
-/// Dropping it leaves the host as it was found. The fields go in the order in which that is safe.
+/// Dropping it leaves the host as it was found, unless its programs are to stay. The fields go in
+/// the order in which that is safe.
 struct Instance {
     /// By port, as is `waiting`, which has the trunks too.
     steer: Vec<Steer>,
@@ -88,6 +90,7 @@ struct Instance {
     /// By sockets that have closed.
     lost: Counts,
     rates: Rates,
+    life: kept::Life,
     following: follow::Following,
 }
 
@@ -112,7 +115,9 @@ impl Instance {
         // The lane after the workers' is for the UPF's thread, and the last for NAT's.
         let upf_lane = layout.cpus.len();
         let lanes = upf_lane + usize::from(config.upf.is_some()) + 1;
-        let dataplane = Dataplane::new(links.len(), lanes)?
+        let mut dataplane = Dataplane::new(links.len(), lanes)?;
+        crate::kept::pin(&mut dataplane, &config)?;
+        let dataplane = dataplane
             .with_headroom_on(&ports::needing_headroom(&devices.concat()))?
             .with_trunks(footings.contains(&Footing::Beneath))?;
         let upf = Upf::start(&dataplane, &config, mirror.links(), upf_lane)?;
@@ -120,6 +125,7 @@ impl Instance {
         let functions =
             Functions::compile(&dataplane, &mut config, in_chains, &Functions::default())?;
         changes.prepare(&functions);
+        kept::pin_tables(&dataplane, &functions)?;
         if let Some(upf) = &upf {
             upf.follow(&dataplane, &config, &functions)?;
         }
@@ -152,7 +158,7 @@ impl Instance {
             waiting: ports.iter().map(|_| Waiting::default()).collect(),
             workers: None,
             rates: Rates::new(ports.len()),
-            hooks: outbound::Hook::cleared(&ports)?,
+            hooks: outbound::Hook::cleared(&dataplane, &ports)?,
             trunks: Trunks::new(&links, &footings),
             ports,
             capture: None,
@@ -176,6 +182,7 @@ impl Instance {
             sockets_idle: None,
             probe_failure: None,
             lost: Counts::new(),
+            life: kept::Life::default(),
             following: Default::default(),
         };
         instance.follow_trunks()?;
@@ -189,6 +196,7 @@ impl Instance {
         }
         instance.probe_steering();
         instance.prepare_placements(&placements)?;
+        instance.take_over()?;
         instance.place(&placements)?;
         instance.backends.commit(&instance.functions);
         instance.notes.keep(false);

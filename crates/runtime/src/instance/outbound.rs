@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use tracing::info;
-use twinpath_datapath::kernel::{self, Outbound, TcEgress, TcOrder};
+use twinpath_datapath::Dataplane;
+use twinpath_datapath::kernel::{self, Outbound, TcEgress};
 use twinpath_rules::balancer::Balancer;
 use twinpath_rules::service::Mode;
 
@@ -24,13 +25,28 @@ pub(super) struct Hook {
 }
 
 impl Hook {
-    /// The hooks of `ports`, less what a killed instance has left there.
-    pub fn cleared(ports: &[Port]) -> Result<Vec<Self>> {
+    /// The hooks of `ports`, less what a killed instance has left there, unless that is adopted.
+    pub fn cleared(dataplane: &Dataplane, ports: &[Port]) -> Result<Vec<Self>> {
         let clear = |port: &Port| {
-            TcEgress::remove_stale(port.ifindex).with_context(|| format!("on {}", port.name))?;
-            Ok(Self::default())
+            let hook = Self::default();
+            if !dataplane.is_adopting() {
+                hook.clear_stale(port)?;
+            }
+            Ok(hook)
         };
         ports.iter().map(clear).collect()
+    }
+
+    fn clear_stale(&self, port: &Port) -> Result<()> {
+        let cleared = match &self.attached {
+            Some((link, _)) => link.remove_others(),
+            None => TcEgress::remove_stale(port.ifindex),
+        };
+        cleared.with_context(|| format!("on {}", port.name))
+    }
+
+    pub fn names(&self) -> &[String] {
+        &self.names
     }
 }
 
@@ -41,7 +57,18 @@ pub(super) struct Plan {
     programs: Option<Outbound>,
 }
 
+impl Plan {
+    pub fn names(&self) -> &[String] {
+        &self.names
+    }
+}
+
 impl Instance {
+    /// For the end of an adoption.
+    pub(super) fn clear_stale_hooks(&self) -> Result<()> {
+        (self.hooks.iter().zip(&self.ports)).try_for_each(|(hook, port)| hook.clear_stale(port))
+    }
+
     /// Whether some backend's replies would reach Linux as the backend sent them.
     fn replies_pass_linux(&self, config: &Config, name: &String, balancer: &Balancer) -> bool {
         let backends = backends(balancer, Mode::Dnat);
@@ -59,7 +86,9 @@ impl Instance {
     /// the host's routes now give more to do.
     pub(super) fn plan_outbound(&self, new: Option<(&Config, &Functions)>) -> Result<Vec<Plan>> {
         let (config, functions) = new.unwrap_or((&self.config, &self.functions));
-        let running = |name| self.hooks.iter().any(|hook| hook.names.contains(name));
+        let running = |name| {
+            self.inherits_outbound(name) || self.hooks.iter().any(|hook| hook.names.contains(name))
+        };
         let needed: BTreeSet<_> = (functions.iter())
             .filter(|(name, function)| match &function.kind {
                 // A backend that has been removed may still have sessions.
@@ -97,7 +126,7 @@ impl Instance {
                     retired.push(std::mem::replace(old, new));
                 }
                 (attached @ None, Some(new)) => {
-                    let link = TcEgress::attach(new.head(), port.ifindex, TcOrder::First);
+                    let link = TcEgress::lasting(&self.dataplane, new.head(), port.ifindex);
                     *attached = Some((link.with_context(on)?, new));
                 }
                 (attached, None) => retired.extend(attached.take().map(|(_, old)| old)),
@@ -123,6 +152,10 @@ impl Instance {
 
     /// Has the hooks follow the host's routes and interfaces.
     pub(super) fn follow_outbound(&mut self) -> Result<()> {
+        // They change together with the chains.
+        if self.dataplane.is_adopting() {
+            return Ok(());
+        }
         let plans = self.plan_outbound(None)?;
         self.attach_outbound(plans)
     }

@@ -38,6 +38,7 @@ impl Instance {
         done: &str,
     ) -> Result<Vec<String>> {
         let result = self.try_apply(config, kept, done);
+        self.bequeath();
         if result.is_err() {
             // The host's ports may have been divided for the new NATs already.
             let (links, routes) = (self.routing.links(), self.routing.routes());
@@ -74,6 +75,7 @@ impl Instance {
         self.sharing.start(&functions, links, routes)?;
         self.backends.prepare(&self.functions, &functions);
         let mut chains = self.kernel_chains(&config, &functions)?;
+        self.bequeath_too(&config, &functions)?;
         let placements = self.placements_under(&config);
         self.prepare_placements(&placements)?;
         // No packet may meet the old firewall in XDP, and the rest of the new chain in a worker.

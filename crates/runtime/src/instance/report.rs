@@ -113,6 +113,7 @@ impl Instance {
             placed,
             engines,
             interfaces,
+            pinned: self.pinned(),
             unsaved: self.store.faults(),
             reloads_failed: self.changes.reloads_failed,
             unconfirmed: self.changes.probation.status(),

@@ -52,14 +52,14 @@ impl Attached {
         }
         (options.veth, options.generic) = (link.kind == LinkKind::Veth, false);
         let mut chain = load(options)?;
-        let mut attached = XdpLink::attach(chain.head(), link.ifindex, XdpMode::Native);
+        let mut attached = XdpLink::attach(&chain, link.ifindex, XdpMode::Native);
         if attached
             .as_ref()
             .is_err_and(|error| error.errno() == Some(libc::EOPNOTSUPP))
         {
             options.generic = true;
             chain = load(options)?;
-            attached = XdpLink::attach(chain.head(), link.ifindex, XdpMode::Generic);
+            attached = XdpLink::attach(&chain, link.ifindex, XdpMode::Generic);
         }
         let attached = attached.map_err(|error| explain(link, &error))?;
         if options.generic {
