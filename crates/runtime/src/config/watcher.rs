@@ -94,7 +94,7 @@ impl Watcher {
     }
 }
 
-/// The files that have been written to, and not closed since.
+/// The files that have been made or written to, and not closed since.
 struct Writers {
     inotify: Inotify,
     folders: HashMap<WatchDescriptor, PathBuf>,
@@ -120,7 +120,11 @@ impl Writers {
                 fs::canonicalize(path.ok()?.parent()?).ok()
             })
             .collect();
-        let mask = WatchMask::MODIFY | WatchMask::CLOSE_WRITE | WatchMask::MOVE | WatchMask::DELETE;
+        let mask = WatchMask::CREATE
+            | WatchMask::MODIFY
+            | WatchMask::CLOSE_WRITE
+            | WatchMask::MOVE
+            | WatchMask::DELETE;
         let mut watches = self.inotify.watches();
         let watched = (folders.into_iter())
             .filter_map(|folder| Some((watches.add(&folder, mask).ok()?, folder)));
@@ -134,6 +138,7 @@ impl Writers {
     fn follow(&mut self) {
         /// Enough for Linux's default queue, yet a busy folder cannot hold the caller for ever.
         const MOST_READS: usize = 64;
+        const BEGUN: EventMask = EventMask::CREATE.union(EventMask::MODIFY);
         let mut buffer = [0; 16 << 10];
         for _ in 0..MOST_READS {
             let Ok(events) = self.inotify.read_events(&mut buffer) else {
@@ -142,7 +147,7 @@ impl Writers {
             for event in events {
                 let folder = self.folders.get(&event.wd);
                 match folder.zip(event.name).map(|(it, name)| it.join(name)) {
-                    Some(path) if event.mask.contains(EventMask::MODIFY) => self.open.insert(path),
+                    Some(path) if event.mask.intersects(BEGUN) => self.open.insert(path),
                     Some(path) => self.open.remove(&path),
                     None => continue,
                 };

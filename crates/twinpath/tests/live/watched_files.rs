@@ -113,5 +113,14 @@ fn an_editors_rename_a_late_include_and_a_slow_writer() -> Result<()> {
     drop(download);
     wait_for_open(&net, [false, false])?;
     assert_eq!(twinpath.log().matches("is being written").count(), 1);
-    Ok(())
+
+    // A new file, whose first byte is long in coming.
+    fs::remove_file(path("second"))?;
+    let download = File::create(path("second"))?;
+    eventually("it waits again", || {
+        Ok(twinpath.log().matches("is being written").count() == 2)
+    })?;
+    wait_for_open(&net, [false, false])?;
+    drop(download);
+    wait_for_open(&net, [true, true])
 }
