@@ -158,15 +158,15 @@ fn exercise(cluster: &ControlPlane) -> Result<()> {
     upgrade(values("kernel", "192.0.2.99"))?;
     let first = ready_pod(cluster)?;
     println!("{}", log()?);
-    assert!(log()?.contains("changed net/ipv4/conf/out0/accept_local"));
+    ensure!(log()?.contains("changed net/ipv4/conf/out0/accept_local"));
     slowly("the service answers", || answers(SERVICE))?;
-    assert!(answers(BACKENDS[0][0])? && answers(BACKENDS[0][1])?);
+    ensure!(answers(BACKENDS[0][0])? && answers(BACKENDS[0][1])?);
     let steady = Steady::start(&client, &[SERVICE])?;
 
     upgrade(values("kernel", "dorp"))
         .err()
         .context("a bad rule was installed")?;
-    assert!(
+    ensure!(
         cluster
             .run("kubectl logs twinpath-edge-check")?
             .contains("dorp")
@@ -177,7 +177,7 @@ fn exercise(cluster: &ControlPlane) -> Result<()> {
     assert_eq!(ready_pod(cluster)?, first);
 
     cluster.run("kubectl delete pod -l app.kubernetes.io/name=twinpath")?;
-    assert!(answers(SERVICE)? && !answers(BACKENDS[0][1])?);
+    ensure!(answers(SERVICE)? && !answers(BACKENDS[0][1])?);
     assert_ne!(ready_pod(cluster)?, first);
     println!("{}", log()?);
     steady.advance()?;
@@ -191,7 +191,7 @@ fn exercise(cluster: &ControlPlane) -> Result<()> {
     })?;
     Tcp::connect(&client, SERVICE)?.exchange(50_000, 50_000)?;
     let status = status()?;
-    assert!(status.engines.user.verdicts.forwarded > 0);
+    ensure!(status.engines.user.verdicts.forwarded > 0);
     assert_eq!(status.interfaces[0].sockets, "zero-copy");
 
     let uninstall = || {
@@ -201,12 +201,25 @@ fn exercise(cluster: &ControlPlane) -> Result<()> {
         })
     };
     uninstall()?;
-    assert!(answers(SERVICE)? && !answers(BACKENDS[0][1])?);
+    ensure!(answers(SERVICE)? && !answers(BACKENDS[0][1])?);
     let mut leaving = values("kernel", list);
     leaving["node"]["onStop"] = "detach".into();
     upgrade(leaving)?;
     uninstall()?;
-    assert!(!answers(SERVICE)? && answers(BACKENDS[0][1])?);
+    ensure!(!answers(SERVICE)? && answers(BACKENDS[0][1])?);
+
+    let mut own_network = values("kernel", list);
+    own_network["mode"] = "multus".into();
+    own_network["multus"]["networks"] = json!([{"name": "unread", "interface": "in0"}]);
+    own_network["userEngine"] = false.into();
+    own_network["check"] = false.into();
+    upgrade(own_network)?;
+    ready_pod(cluster)?;
+    let log = cluster.run("kubectl logs deployment/twinpath-edge")?;
+    println!("{log}");
+    ensure!(log.contains("changed net/ipv4/conf/out0/accept_local"));
+    Tcp::connect(&client, SERVICE)?.exchange(50_000, 50_000)?;
+    ensure!(answers(BACKENDS[0][0])? && !answers(BACKENDS[0][1])?);
     Ok(())
 }
 
@@ -227,7 +240,7 @@ fn a_pod_forwards_reloads_and_is_replaced_without_loss() -> Result<()> {
     let alone = "--kubeconfig kubeconfig --leader-elect=false --secure-port 0";
     cluster.spawn(&format!("kube-scheduler {alone}"))?;
     cluster.spawn(&format!(
-        "kube-controller-manager {alone} --controllers daemonset,garbagecollector"
+        "kube-controller-manager {alone} --controllers daemonset,deployment,replicaset,garbagecollector"
     ))?;
     let ready = "kubectl wait --for condition=Ready node/guest";
     let outcome = slowly("the node is ready", || cluster.run(ready).map(|_| true))

@@ -16,13 +16,14 @@ done
 echo 1 >/proc/sys/net/ipv4/ip_forward
 
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
-for folder in /var/lib /var/log /etc/cni/net.d; do
+for folder in /var/lib /var/log /etc/cni/net.d /opt/cni/bin; do
 	mkdir -p $folder
 	mount -t tmpfs tmpfs $folder
 done
 mount --make-rshared /
-# No pod has a network of its own, but the node is not ready without this.
-echo '{"cniVersion": "1.0.0", "name": "lo", "type": "loopback"}' >/etc/cni/net.d/lo.conf
+ln -s "$(dirname "$0")/cni.sh" /opt/cni/bin/loopback
+ln -s loopback /opt/cni/bin/test
+echo '{"cniVersion": "1.0.0", "name": "test", "type": "test"}' >/etc/cni/net.d/test.conf
 
 cat >/run/containerd.toml <<'END'
 version = 2
