@@ -12,7 +12,7 @@ use libbpf_rs::libbpf_sys as bpf;
 
 use crate::kernel::syscall::own;
 use crate::layout::{tp_punt_head, tp_punt_ring, tp_punt_slot};
-use crate::{Array, Dataplane, Error, Function, Instance, Memory, Result};
+use crate::{Array, Dataplane, Error, Function, Grace, Instance, Memory, Result};
 
 /// What the engines ring: an eventfd for a worker, and a BPF ring buffer for XDP.
 pub(crate) struct Bell {
@@ -157,6 +157,39 @@ impl Punts {
             bell: Arc::new(bell),
             epoll,
         })
+    }
+
+    /// Takes over the [`arrays`](Self::arrays) of a process that has ended, with what is in them.
+    /// Its programs may go on writing, but ring its bell: pop once after they have been replaced.
+    pub fn adopt(dataplane: &Dataplane, ring: Array, slots: Array) -> Result<Self> {
+        let mut punts = Self::new(dataplane, 0)?;
+        (punts.ring, punts.slots) = (ring, slots);
+        let found: tp_punt_ring = punts.ring.read(0);
+        const { assert!(offset_of!(tp_punt_ring, eventfd) == offset_of!(tp_punt_ring, slots) + 4) };
+        let halves = [found.slots, punts.bell.eventfd.as_raw_fd() as u32];
+        let word = punts.word(offset_of!(tp_punt_ring, slots));
+        word.store(bytemuck::cast(halves), Ordering::Relaxed);
+
+        // A slot that is unfinished after this was a worker's, and would hold up the ring for ever.
+        Grace::new(dataplane).wait()?;
+        for place in found.taken..found.reserved {
+            let at = place as usize % punts.slots.count();
+            let head: tp_punt_head = punts.slots.read_at(at * size_of::<tp_punt_slot>());
+            if head.sequence != place + 1 {
+                let mut empty = tp_punt_slot::zeroed();
+                empty.head.sequence = place + 1;
+                punts.slots.write(at, &empty);
+            }
+        }
+        Ok(punts)
+    }
+
+    /// By the names that the C gives them.
+    pub fn arrays(&self) -> [(&'static str, Array); 2] {
+        [
+            ("tp_punt_ring", self.ring.clone()),
+            ("tp_punt_slots", self.slots.clone()),
+        ]
     }
 
     /// For the functions that write it.

@@ -8,9 +8,13 @@
 //! Numbers are little-endian. A process that is killed can leave half a record at the end, and
 //! nothing worse.
 
+use std::ffi::CString;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufReader, Read};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -244,7 +248,9 @@ impl Journal {
             self.copy(record.as_ref());
         }
         self.write_draft(|it| it.flush().and_then(|()| it.draft.file.sync_data()));
-        self.finish_rewrite()
+        let finished = self.finish_rewrite();
+        self.sync();
+        finished
     }
 
     /// Begins a new file. Until it is finished, appended records go to both.
@@ -290,12 +296,16 @@ impl Journal {
             rewrite.flush()?;
             let file = rewrite.draft.file.try_clone()?;
             self.spare_unknown()?;
-            fs::rename(&rewrite.draft.path, self.store.path(self.format)).map(|()| file)
+            let path = self.store.path(self.format);
+            let old = File::open(&path).ok();
+            replace(&path, &rewrite.draft.path).map(|()| (file, old))
         };
         match install() {
-            Ok(file) => {
+            Ok((file, old)) => {
                 let len = rewrite.len;
                 self.state = State::Open { file, len };
+                drop(rewrite);
+                close_aside(old);
                 (self.limit, self.rest) = (2 * len + SLACK, None);
                 self.store.note(self.format, Ok(()))
             }
@@ -303,6 +313,18 @@ impl Journal {
                 self.fail(cause);
                 false
             }
+        }
+    }
+
+    /// For an owner to whom a part of the records is of no use: gives their room to the rewrite.
+    pub fn free_if_incomplete(&self) {
+        let incomplete = |records: &Records| !records.complete && records.len > HEADER;
+        let records = Records::open(&self.store, self.format).ok().flatten();
+        if records.as_ref().is_some_and(incomplete) {
+            let file = OpenOptions::new()
+                .write(true)
+                .open(self.store.path(self.format));
+            let _ = file.and_then(|file| file.set_len(HEADER));
         }
     }
 
@@ -343,6 +365,27 @@ impl Journal {
             self.state = State::Behind;
             self.store.note(self.format, Err(cause));
         }
+    }
+}
+
+/// Renaming over a file has ext4 begin to write the new one out. Exchanging them does not, and
+/// leaves the old one for the draft to remove.
+fn replace(path: &Path, draft: &Path) -> io::Result<()> {
+    let name = |path: &Path| CString::new(path.as_os_str().as_bytes());
+    let (from, to, here) = (name(draft)?, name(path)?, libc::AT_FDCWD);
+    let (call, flags) = (libc::SYS_renameat2, libc::RENAME_EXCHANGE);
+    // SAFETY: both names are C strings.
+    match unsafe { libc::syscall(call, here, from.as_ptr(), here, to.as_ptr(), flags) } {
+        0 => Ok(()),
+        _ => fs::rename(draft, path),
+    }
+}
+
+/// The last close of a removed file frees its pages, which for a large one takes long.
+fn close_aside(file: Option<File>) {
+    let is_large = |file: &File| file.metadata().is_ok_and(|it| it.len() > 4 * SLACK);
+    if let Some(file) = file.filter(is_large) {
+        let _ = thread::Builder::new().spawn(move || drop(file));
     }
 }
 

@@ -7,6 +7,7 @@ use twinpath_pfcp::ie::{self, MeasurementInformation as Information, Measurement
 use twinpath_pfcp::ie::{ReportingTriggers as Armed, UsageReportTrigger as Reason, Volume};
 use twinpath_pfcp::{Builder, Error, Group};
 
+use super::kept::codec::stored;
 use super::{Count, Marks, Usage, Watch};
 
 /// Whole seconds since the node started.
@@ -106,6 +107,18 @@ pub(super) struct Meter {
     /// There was traffic since the URR began, or since START was asked for.
     started: bool,
     charging: Option<Box<Charging>>,
+}
+
+stored! {
+    Repeat { period, began }
+    Charging {
+        volume_quota, time_quota, volume_spent, time_spent, validity, time_threshold, used,
+        reported, running
+    }
+    Meter {
+        method, information, triggers, owed, sequence, since, base, threshold, period, started,
+        charging
+    }
 }
 
 impl Meter {

@@ -9,6 +9,7 @@ mod counters;
 mod draft;
 mod edit;
 mod flows;
+mod kept;
 mod meter;
 mod peer;
 mod pfd;
@@ -27,6 +28,7 @@ use twinpath_pfcp::ie::{self, RecoveryTimeStamp};
 use twinpath_pfcp::{Builder, Cause, Error, HeaderError, Message, MessageType as Kind};
 
 pub use counters::Counters;
+pub use kept::{Claim, Lasting, Snapshot, Unfit, VERSION};
 pub use peer::PeerInfo;
 pub use plane::{Buffered, Count, Event, Marks, NoResources, Seid, Usage, UserPlane, Watch};
 pub use session::{SessionInfo, StaticError};
@@ -86,6 +88,8 @@ pub struct Node<P> {
     applications: flows::Applications,
     clock: Clock,
     peers: peer::Peers,
+    /// Since the last record.
+    peers_changed: bool,
     store: store::Store,
     cache: cache::Cache,
     requests: request::Requests,
@@ -124,6 +128,7 @@ impl<P: UserPlane> Node<P> {
                 now,
             },
             peers: Default::default(),
+            peers_changed: false,
             store: Default::default(),
             cache: Default::default(),
             requests: request::Requests::new(RandomState::new().hash_one(()) as u32),

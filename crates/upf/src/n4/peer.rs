@@ -9,6 +9,7 @@ use twinpath_pfcp::ie::{NodeId, RecoveryTimeStamp, UpFunctionFeatures as Feature
 use twinpath_pfcp::{Builder, Cause, Error, Group, MessageType};
 
 use super::flows::Applications;
+use super::kept::codec::{Stored, get};
 use super::{Node, Request, Seid, UserPlane};
 
 /// An SMF, for listing.
@@ -45,6 +46,27 @@ pub(super) struct Peer {
 }
 
 impl Peer {
+    fn new(
+        node_id: NodeId,
+        (address, local): (SocketAddr, IpAddr),
+        recovery: RecoveryTimeStamp,
+        now: Instant,
+    ) -> Self {
+        Self {
+            node_id,
+            address,
+            local,
+            recovery,
+            applications: Applications::default(),
+            sessions: 0,
+            outstanding: 0,
+            backlog: VecDeque::new(),
+            heard: now,
+            probed: now,
+            reachable: true,
+        }
+    }
+
     /// A node may send each request from another port (4.2.2).
     pub fn is_at(&self, from: SocketAddr) -> bool {
         self.address.ip() == from.ip()
@@ -79,7 +101,7 @@ impl Index<PeerId> for Peers {
 
 impl IndexMut<PeerId> for Peers {
     fn index_mut(&mut self, id: PeerId) -> &mut Peer {
-        self.0.get_mut(&id).expect("nothing names a removed peer")
+        self.get_mut(id).expect("nothing names a removed peer")
     }
 }
 
@@ -91,6 +113,32 @@ pub(super) fn no_association() -> Error {
 }
 
 impl Peers {
+    pub fn put(&self, out: &mut Vec<u8>) {
+        self.0.len().put(out);
+        for (&id, peer) in &self.0 {
+            id.put(out);
+            peer.node_id.put(out);
+            ((peer.address, peer.local), peer.recovery).put(out);
+            peer.applications.put(out);
+        }
+    }
+
+    /// Replaces them all by what `put` wrote.
+    pub fn replay(&mut self, input: &mut &[u8], now: Instant) -> Option<()> {
+        self.0.clear();
+        for _ in 0..usize::get(input)? {
+            let id = get(input)?;
+            let mut peer = Peer::new(get(input)?, get(input)?, get(input)?, now);
+            peer.applications = get(input)?;
+            self.0.insert(id, peer);
+        }
+        Some(())
+    }
+
+    pub fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
+        self.0.get_mut(&id)
+    }
+
     pub fn find(&self, wanted: impl Fn(&Peer) -> bool) -> Option<PeerId> {
         self.0
             .iter()
@@ -150,6 +198,7 @@ impl<P: UserPlane> Node<P> {
             Some(id) => self.set_up_again(id, recovery, request),
             None => self.add_peer(node_id, recovery, request)?,
         }
+        self.peers_changed = true;
         let features = Features::FTUP | Features::PFDM | Features::EMPU;
         reply
             .put(Cause::ACCEPTED)
@@ -188,19 +237,12 @@ impl<P: UserPlane> Node<P> {
         }
         self.cache.forget(request.from);
         tracing::info!("SMF {node_id} at {} is associated", request.from);
-        let peer = Peer {
+        let peer = Peer::new(
             node_id,
-            address: request.from,
-            local: request.local,
+            (request.from, request.local),
             recovery,
-            applications: Applications::default(),
-            sessions: 0,
-            outstanding: 0,
-            backlog: VecDeque::new(),
-            heard: self.clock.now,
-            probed: self.clock.now,
-            reachable: true,
-        };
+            self.clock.now,
+        );
         self.peers.0.insert(id, peer);
         Ok(())
     }
@@ -287,6 +329,7 @@ impl<P: UserPlane> Node<P> {
             self.end_session(seid);
         }
         self.requests.cancel(id);
+        self.peers_changed = true;
         let peer = &mut self.peers[id];
         self.cache.forget(peer.address);
         peer.applications.clear();

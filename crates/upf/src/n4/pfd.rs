@@ -53,6 +53,7 @@ impl<P: UserPlane> Node<P> {
                 return Err(error);
             }
         }
+        self.peers_changed = true;
         reply.put(Cause::ACCEPTED);
         Ok(())
     }

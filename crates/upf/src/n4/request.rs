@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use twinpath_pfcp::{Builder, MessageType};
 
+use super::kept::Changed;
+use super::kept::codec::{Stored, get, stored};
 use super::peer::PeerId;
 use super::{Node, Request, Seid, UserPlane};
 
@@ -21,9 +23,17 @@ struct Pending {
     sends: u8,
 }
 
+stored! {
+    Pending { peer, session, bytes; sends: 0 }
+}
+
 #[derive(Default)]
 pub(super) struct Requests {
-    sequence: u32,
+    /// The last that was used, and the last that is in a record.
+    pub sequence: u32,
+    pub recorded: u32,
+    /// Those of the requests that have come or gone.
+    pub changed: Changed<u32>,
     pending: HashMap<u32, Pending>,
     /// Sequence numbers, answered or not. All wait equally long, so this is in order.
     timeouts: VecDeque<(Instant, u32)>,
@@ -49,13 +59,47 @@ impl Requests {
     }
 
     pub fn cancel(&mut self, peer: PeerId) {
-        self.pending.retain(|_, pending| pending.peer != peer);
+        self.pending.retain(|&sequence, pending| {
+            if pending.peer == peer {
+                self.changed.note(sequence);
+            }
+            pending.peer != peer
+        });
+    }
+
+    /// Those of the requests that await an answer.
+    pub fn sequences(&self) -> impl Iterator<Item = u32> {
+        self.pending.keys().copied()
+    }
+
+    /// The peer of each.
+    pub fn awaited(&self) -> impl Iterator<Item = PeerId> {
+        self.pending.values().map(|pending| pending.peer)
+    }
+
+    /// A heartbeat is not worth repeating, and is written as if it were answered.
+    pub fn put(&self, sequence: u32, out: &mut Vec<u8>) {
+        let report = self
+            .pending
+            .get(&sequence)
+            .filter(|it| it.session.is_some());
+        (sequence, report.is_some()).put(out);
+        report.inspect(|report| report.put(out));
+    }
+
+    pub fn replay(&mut self, input: &mut &[u8]) -> Option<()> {
+        match get(input)? {
+            (sequence, Some(report)) => self.pending.insert(sequence, report),
+            (sequence, None) => self.pending.remove(&sequence),
+        };
+        Some(())
     }
 }
 
 impl<P: UserPlane> Node<P> {
     pub(super) fn request(&mut self, peer: PeerId, session: Option<Seid>, message: Builder) {
         self.peers[peer].outstanding += 1;
+        self.requests.changed.note(self.requests.sequence);
         let bytes = message.finish();
         self.transmit(
             self.requests.sequence,
@@ -66,6 +110,18 @@ impl<P: UserPlane> Node<P> {
                 sends: 0,
             },
         );
+    }
+
+    /// Sends those that an earlier process has left unanswered, oldest first.
+    pub(super) fn repeat_reports(&mut self) {
+        let (last, mut reports) = (
+            self.requests.sequence,
+            Vec::from_iter(self.requests.pending.drain()),
+        );
+        reports.sort_by_key(|(sequence, _)| sequence.wrapping_sub(last + 1) & 0xff_ffff);
+        for (sequence, report) in reports {
+            self.transmit(sequence, report);
+        }
     }
 
     fn transmit(&mut self, sequence: u32, mut pending: Pending) {
@@ -97,6 +153,7 @@ impl<P: UserPlane> Node<P> {
             }
             Some(pending) => {
                 self.counters.unanswered += 1;
+                self.requests.changed.note(sequence);
                 self.peers[pending.peer].outstanding -= 1;
                 self.peers[pending.peer].fell_silent(self.clock.now - TIMEOUT * MAX_SENDS.into());
             }
@@ -117,6 +174,7 @@ impl<P: UserPlane> Node<P> {
             return;
         };
         self.requests.pending.remove(&sequence);
+        self.requests.changed.note(sequence);
         self.peers[peer].outstanding -= 1;
         match session {
             Some(seid) => self.report_answered(seid, ies),

@@ -6,6 +6,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 
 use super::draft::Names;
+use super::kept::Changed;
+use super::kept::codec::stored;
 use super::meter::{Meter, NEVER, Second};
 use super::peer::PeerId;
 use super::{Seid, Settings};
@@ -29,6 +31,13 @@ pub(super) struct Session {
     /// No error indication is reported before this.
     pub quiet_until: Second,
     deadline: Second,
+}
+
+stored! {
+    Session {
+        rules, names, meters, peer, smf_seid, notified, doubtful, quiet_until;
+        queued: false, deadline: NEVER
+    }
 }
 
 struct Slot {
@@ -80,6 +89,8 @@ pub(super) struct Store {
     deadlines: BTreeSet<(Second, u32)>,
     secret: RandomState,
     teids_drawn: Cell<u64>,
+    /// Every slot that was reached for writing.
+    pub changed: Changed<u32>,
 }
 
 impl Store {
@@ -87,7 +98,13 @@ impl Store {
         self.slots.len() - self.free.len()
     }
 
-    fn seid(&self, slot: u32) -> Seid {
+    /// Those that are in use, or have been.
+    pub fn slot_count(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// That of the slot's session, or of its next.
+    pub fn seid(&self, slot: u32) -> Seid {
         let generation = self
             .slots
             .get(slot as usize)
@@ -104,6 +121,7 @@ impl Store {
 
     pub fn get_mut(&mut self, seid: Seid) -> Option<&mut Session> {
         self.get(seid)?;
+        self.changed.note(seid.slot() as u32);
         self.slots[seid.slot()].session.as_deref_mut()
     }
 
@@ -164,6 +182,25 @@ impl Store {
             deadline: NEVER,
         }));
         seid
+    }
+
+    /// Adds a slot as an earlier process had it.
+    pub fn append(
+        &mut self,
+        generation: u32,
+        mut session: Option<Box<Session>>,
+        settings: &Settings,
+    ) {
+        let slot = self.slots.len() as u32;
+        let rules = session.as_mut().map(|it| std::mem::take(&mut it.rules));
+        self.slots.push(Slot {
+            generation,
+            session,
+        });
+        match rules {
+            Some(rules) => _ = self.set_rules(self.seid(slot), rules, settings),
+            None => self.free.push_back(slot),
+        }
     }
 
     pub fn remove(&mut self, seid: Seid, settings: &Settings) -> Option<Box<Session>> {

@@ -8,9 +8,10 @@ use twinpath_datapath::layout::{
     UPF_DOWNLINK, upf_bucket, upf_filter, upf_rule, upf_rule_rest, upf_session, upf_usage,
     upf_usage_rest,
 };
-use twinpath_datapath::{Array, Dataplane, Grace, Result};
+use twinpath_datapath::{Array, Grace, Result};
 
 use super::compile::Rule;
+use super::kept::Source;
 use crate::n4::NoResources;
 
 /// Cells of each kind beyond the sessions' share: for those that are retired, and so that a small
@@ -47,9 +48,14 @@ struct Arena {
 }
 
 impl Arena {
-    fn new<T: bytemuck::Pod>(dataplane: &Dataplane, cells: usize, each: usize) -> Result<Self> {
+    fn new<T: bytemuck::Pod>(
+        source: Source,
+        name: &str,
+        cells: usize,
+        each: usize,
+    ) -> Result<Self> {
         Ok(Self {
-            array: dataplane.array::<T>((cells + SLACK) * each)?.share(),
+            array: source.array::<T>(name, (cells + SLACK) * each)?,
             free: Default::default(),
             fresh: 1..(cells + SLACK) as u32,
         })
@@ -89,19 +95,19 @@ pub(super) struct Arenas {
 
 impl Arenas {
     /// Shares that hold the sessions of Open5GS and free5GC. Larger ones borrow from smaller.
-    pub fn new(dataplane: &Dataplane, sessions: usize) -> Result<Self> {
+    pub fn new(source: Source, sessions: usize) -> Result<Self> {
         let (rules, usages) = (sessions * 5, sessions * 2);
         Ok(Self {
-            rule_rests: dataplane.array::<upf_rule_rest>(rules + SLACK)?.share(),
-            usage_rests: dataplane.array::<upf_usage_rest>(usages + SLACK)?.share(),
+            rule_rests: source.array::<upf_rule_rest>("upf_rule_rests", rules + SLACK)?,
+            usage_rests: source.array::<upf_usage_rest>("upf_usage_rests", usages + SLACK)?,
             arenas: [
-                Arena::new::<upf_rule>(dataplane, rules, 1)?,
-                Arena::new::<upf_filter>(dataplane, sessions, 1)?,
-                Arena::new::<upf_session>(dataplane, sessions, 1)?,
-                Arena::new::<upf_bucket>(dataplane, sessions * 3 / 2, 2)?,
-                Arena::new::<upf_usage>(dataplane, usages, 1)?,
+                Arena::new::<upf_rule>(source, "upf_rules", rules, 1)?,
+                Arena::new::<upf_filter>(source, "upf_filters", sessions, 1)?,
+                Arena::new::<upf_session>(source, "upf_sessions", sessions, 1)?,
+                Arena::new::<upf_bucket>(source, "upf_buckets", sessions * 3 / 2, 2)?,
+                Arena::new::<upf_usage>(source, "upf_usages", usages, 1)?,
             ],
-            grace: Grace::new(dataplane),
+            grace: Grace::new(source.dataplane),
             retired: Vec::new(),
             waiting: None,
         })
@@ -109,6 +115,35 @@ impl Arenas {
 
     pub fn array(&self, kind: Kind) -> &Array {
         &self.arenas[kind as usize].array
+    }
+
+    /// A `false` for each cell of an arena that has handed out none.
+    pub fn census(&self, kind: Kind) -> Vec<bool> {
+        vec![false; self.arenas[kind as usize].fresh.end as usize]
+    }
+
+    /// Takes the cells that are marked in a census to be in use. The longest run of others is
+    /// fresh, which keeps the lists of free ones short.
+    pub fn occupy(&mut self, kind: Kind, used: &[bool]) {
+        let (arena, mut start) = (&mut self.arenas[kind as usize], 1);
+        arena.fresh = 1..1;
+        for run in used[1..].chunk_by(bool::eq) {
+            let end = start + run.len() as u32;
+            if !run[0] && run.len() > arena.fresh.len() {
+                arena.fresh = start..end;
+            }
+            start = end;
+        }
+        for cell in (1..arena.fresh.start).rev().chain(arena.fresh.end..start) {
+            if !used[cell as usize] {
+                arena.give_back(cell);
+            }
+        }
+    }
+
+    /// Returns when every packet that was in a chain has left it.
+    pub fn wait(&self) -> Result<()> {
+        self.grace.wait()
     }
 
     pub fn rule(&self, cell: u32) -> Rule {

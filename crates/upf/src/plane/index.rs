@@ -7,8 +7,9 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use twinpath_datapath::layout::{self, upf_heads, upf_rule};
-use twinpath_datapath::{Array, Dataplane, Result, raw_addr};
+use twinpath_datapath::{Array, Result, raw_addr};
 
+use super::kept::Source;
 use super::settings::family;
 use crate::rules::NetworkIndex;
 
@@ -18,7 +19,7 @@ const MIN_BUCKETS: u32 = 1 << 18;
 const RUN: u32 = 1 << layout::UPF_RUN_BITS;
 const GUARD_BUCKETS: u32 = 1 << layout::UPF_GUARD_BITS;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Key {
     pub space: u16,
     pub value: u64,
@@ -70,14 +71,14 @@ pub(super) struct Index {
 }
 
 impl Index {
-    pub fn new(dataplane: &Dataplane, sessions: u32, rules: Array) -> Result<Self> {
+    pub fn new(source: Source, sessions: u32, rules: Array) -> Result<Self> {
         let runs = (sessions * BUCKETS_PER_SESSION).max(MIN_BUCKETS);
         let buckets = (GUARD_BUCKETS + runs + RUN) as usize;
-        let [a, b, ..] = dataplane.seed().key;
+        let [a, b, ..] = source.dataplane.seed().key;
         Ok(Self {
-            heads: dataplane.array::<upf_heads>(buckets.div_ceil(2))?.share(),
+            heads: source.array::<upf_heads>("upf_index", buckets.div_ceil(2))?,
             rules,
-            seed: [a | 1, b | 1],
+            seed: source.kept.map_or([a | 1, b | 1], |kept| kept.seed),
             runs,
         })
     }
@@ -138,6 +139,16 @@ impl Index {
     /// The key's first rule, or 0.
     pub fn get(&self, key: Key) -> u32 {
         self.link(key).0.get()
+    }
+
+    /// The first rule of every key.
+    pub fn firsts(&self) -> impl Iterator<Item = u32> {
+        let words = self.heads.words().iter();
+        let heads = words.flat_map(|word| [0, 32].map(|shift| Link { word, shift }.get()));
+        let some = |cell| (cell != 0).then_some(cell);
+        heads.flat_map(move |head| {
+            std::iter::successors(some(head), move |&cell| some(self.chain(cell).get()))
+        })
     }
 
     /// Whether a packet would look far enough to find the key.

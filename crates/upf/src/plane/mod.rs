@@ -8,6 +8,7 @@ mod buffers;
 mod compile;
 mod gtpu;
 mod index;
+mod kept;
 mod paths;
 mod runner;
 mod settings;
@@ -21,14 +22,16 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use bytemuck::Zeroable;
 use serde::Serialize;
-use twinpath_datapath::layout::{upf_errand, upf_word};
+use twinpath_datapath::layout::{tp_punt_ring, tp_punt_slot, upf_errand, upf_word};
 use twinpath_datapath::user::Lane;
 use twinpath_datapath::{Array, Dataplane, Instance, Punts, Result, UPF};
 
+pub use kept::{KEPT_ARRAYS, Kept};
 pub use settings::{MAX_N3, MAX_NETWORKS, MAX_SESSIONS, Network, Port, Settings};
 
 use crate::n4::{Buffered, Count, Event, NoResources, Seid, Usage, UserPlane, Watch};
 use crate::rules::{NetworkIndex, Rules, Tunnel};
+use kept::Source;
 use runner::{Chains, Runner};
 use tables::Tables;
 
@@ -173,8 +176,22 @@ impl Plane {
         settings: &Settings,
         slow_worker: Option<usize>,
     ) -> Result<Self> {
-        let tables = Tables::new(dataplane, settings.max_sessions)?;
-        let punts = Punts::new(dataplane, slow_worker.map_or(0, |_| PUNT_SLOTS))?;
+        let kept = None;
+        Self::of(Source { dataplane, kept }, settings, slow_worker)
+    }
+
+    fn of(source: Source, settings: &Settings, slow_worker: Option<usize>) -> Result<Self> {
+        let dataplane = source.dataplane;
+        let mut tables = Tables::new(source, settings.max_sessions)?;
+        let punts = if source.kept.is_some() {
+            let ring = source.array::<tp_punt_ring>("tp_punt_ring", 1)?;
+            let slots = source.array::<tp_punt_slot>("tp_punt_slots", PUNT_SLOTS as usize)?;
+            tables.survey();
+            // It waits out the packets that may be reading cells which the survey found free.
+            Punts::adopt(dataplane, ring, slots)?
+        } else {
+            Punts::new(dataplane, slow_worker.map_or(0, |_| PUNT_SLOTS))?
+        };
         // The lanes' identifications start far apart.
         let ids = (0..dataplane.lane_count() as u64).map(|lane| upf_word {
             value: lane * 0x9e37,

@@ -1,16 +1,19 @@
 //! Sessions, tunnel peers and guarded addresses, in the arrays that packets read.
 
+mod adopt;
+
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
 use bytemuck::Zeroable;
 use twinpath_datapath::layout::{self, upf_filter, upf_session};
-use twinpath_datapath::{Array, Dataplane, raw_addr};
+use twinpath_datapath::{Array, raw_addr};
 
 use super::arenas::{Arenas, Kind, Needs};
 use super::compile::{self, Compiler, Rule};
 use super::index::{Index, Key};
+use super::kept::Source;
 use super::settings::{MAX_SESSIONS, Settings};
 use super::words::{self, Counters, Queue};
 use crate::n4::{NoResources, Seid, Usage, Watch};
@@ -59,11 +62,11 @@ fn cell_of(cells: &[(u32, u32)], id: u32) -> Option<u32> {
 }
 
 impl Tables {
-    pub fn new(dataplane: &Dataplane, max_sessions: u32) -> twinpath_datapath::Result<Self> {
+    pub fn new(source: Source, max_sessions: u32) -> twinpath_datapath::Result<Self> {
         assert!(max_sessions <= MAX_SESSIONS);
-        let arenas = Arenas::new(dataplane, max_sessions as usize)?;
+        let arenas = Arenas::new(source, max_sessions as usize)?;
         Ok(Self {
-            index: Index::new(dataplane, max_sessions, arenas.array(Kind::Rule).clone())?,
+            index: Index::new(source, max_sessions, arenas.array(Kind::Rule).clone())?,
             arenas,
             sessions: Vec::new(),
             max_sessions: max_sessions as usize,

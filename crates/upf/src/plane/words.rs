@@ -71,6 +71,13 @@ impl<'a> Counters<'a> {
         self.read_with(|word| word.fetch_or(layout::UPF_USAGE_SEALED.into(), Ordering::SeqCst))
     }
 
+    /// Takes back the seal of a deletion that was never answered.
+    pub fn unseal(&self) {
+        for word in &self.usage[offset_of!(upf_usage, word) / 8..][..2] {
+            word.fetch_and(!u64::from(layout::UPF_USAGE_SEALED), Ordering::SeqCst);
+        }
+    }
+
     /// `serial` differs from that of the watch before.
     pub fn watch(&self, watch: Watch, serial: u64) {
         let raw = |marks: Marks| -> [u64; 3] {
@@ -146,6 +153,16 @@ impl<'a> Queue<'a> {
         let _ = self
             .0
             .fetch_update(Ordering::SeqCst, Ordering::SeqCst, step);
+    }
+
+    /// Forgets the packets that are on their way. Too low a count can only reorder them.
+    pub fn clear(&self) {
+        self.0.store(0, Ordering::SeqCst);
+    }
+
+    /// After `clear`: whether a packet that found no room has taken back what it added before.
+    pub fn has_wrapped(&self) -> bool {
+        self.0.load(Ordering::SeqCst) & (Self::FULL | 1 << 31) != 0
     }
 
     pub fn set_full(&self, full: bool) {

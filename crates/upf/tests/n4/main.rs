@@ -6,5 +6,6 @@ mod lives;
 mod mutation;
 mod plane;
 mod refusals;
+mod restarts;
 mod rig;
 mod usage;

@@ -80,3 +80,15 @@ impl UserPlane for Recorder {
         self.end_markers.push(tunnel);
     }
 }
+
+impl Lasting for Recorder {
+    fn places(&self, seid: Seid) -> Vec<u32> {
+        vec![seid.slot() as u32]
+    }
+
+    fn reclaim(&mut self, sessions: &[Claim], _: &[std::net::IpAddr]) -> Result<(), Unfit> {
+        assert!(sessions.iter().all(|it| it.places == self.places(it.seid)));
+        self.sessions = (sessions.iter().map(|it| (it.seid, it.rules.clone()))).collect();
+        Ok(())
+    }
+}

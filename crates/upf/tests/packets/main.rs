@@ -1,5 +1,6 @@
 //! The `upf` function and its slow path, packet by packet, in both engines.
 
+mod adoption;
 mod bad_input;
 mod buffering;
 mod build;

@@ -131,7 +131,7 @@ pub struct Rig {
 }
 
 /// Two lanes for tests' own threads come after the first worker's.
-const SLOW_WORKER: usize = 3;
+pub const SLOW_WORKER: usize = 3;
 
 impl Rig {
     pub fn new(engines: &[Engine], settings: &Settings, slow_path: bool) -> Self {
