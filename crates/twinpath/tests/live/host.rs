@@ -1,9 +1,6 @@
 //! The host stays a host.
 
-use std::fs;
-use std::net::TcpStream;
-
-use twinpath_lab::{Process, require_program};
+use twinpath_lab::require_program;
 
 use crate::fixture::*;
 
@@ -33,38 +30,9 @@ fn it_takes_an_ssh_login(placement: &'static str) -> Result<()> {
     let server = require_program!("sshd");
     let net = Network::new()?;
     let twinpath = Instance::start(&net.host, &Config::balancer(placement))?;
-    let file = |name| twinpath.file.beside(name).display().to_string();
-    for key in ["host", "user"] {
-        let options = ["-q", "-t", "ed25519", "-N", "", "-f", &file(key)];
-        succeed(net.host.command(&keygen).args(options))?;
-    }
-    let (host_key, user_key) = (file("host"), file("user"));
-    let settings = format!(
-        "HostKey {host_key}\nAuthorizedKeysFile {user_key}.pub\nStrictModes no\nPidFile none\n\
-         PasswordAuthentication no\nPermitUserRC no\nForceCommand echo $SSH_CONNECTION\n"
-    );
-    fs::write(file("sshd_config"), settings)?;
-    let known = format!("* {}", fs::read_to_string(file("host.pub"))?);
-    fs::write(file("known_hosts"), known)?;
-
-    // It wants /run/sshd, and gets a /run of its own for that.
-    let script = r#"mount -t tmpfs run /run && mkdir -m 755 /run/sshd && exec "$@""#;
-    let mut sshd = net.host.command("unshare");
-    sshd.args(["--mount", "sh", "-c", script, "sh"]);
-    sshd.arg(server).args(["-D", "-f"]);
-    let _sshd = Process::spawn(sshd.arg(file("sshd_config")))?;
+    let sshd = Sshd::start(&net, &twinpath.file, [ssh, keygen, server])?;
     for address in HOST {
-        let listens = || Ok(net.host.run(|| TcpStream::connect((address, 22)).is_ok()));
-        eventually("sshd listens", listens)?;
-        let mut login = net.client.command(&ssh);
-        login.args(["-F", "none", "-i", &user_key, "-l", "root"]);
-        login.args([
-            "-oBatchMode=yes",
-            "-oIdentityAgent=none",
-            "-oConnectTimeout=60",
-        ]);
-        login.arg(format!("-oUserKnownHostsFile={}", file("known_hosts")));
-        let said = succeed(login.args([address, "true"]))?;
+        let said = sshd.login(address, "echo $SSH_CONNECTION")?;
         assert!(said.ends_with(&format!(" {address} 22\n")), "{said}");
     }
     let user = twinpath.status()?.engines.user.verdicts;

@@ -91,6 +91,10 @@ fn of_a_large_firewall_the_hot_rules_move_to_xdp() -> Result<()> {
     assert_eq!(details.drops["firewall.rule"], sent.iter().sum::<u64>());
 
     eventually("it is hot", || Ok(flood(&twinpath, &[&exact])? == [64, 0]))?;
+    succeed(&mut twinpath.command("rule add allow udp from 192.0.2.2"))?;
+    exact.echo(16)?;
+    succeed(&mut twinpath.command("rule remove --all"))?;
+    flood(&twinpath, &[&exact])?;
     config.rules.remove(2);
     twinpath.reload(&config)?;
     exact.echo(16).map(drop)

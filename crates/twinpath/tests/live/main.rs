@@ -23,6 +23,7 @@ mod backends;
 mod balancer;
 mod bonds;
 mod capture;
+mod changes;
 mod chart;
 mod control;
 mod cost;

@@ -1,0 +1,89 @@
+//! The warnings about rules that cut the host off.
+
+use twinpath_lab::require_program;
+
+use super::*;
+
+#[test]
+fn gateways_and_backends_draw_warnings() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    add_routes(&net.host, EVERYWHERE, FRONT, 2)?;
+    let config = |rules: &[&str]| Config {
+        rules: rules.iter().map(|it| it.to_string()).collect(),
+        ..Config::balancer("kernel").backends(&[0])
+    };
+    let twinpath = Instance::start(&net.host, &config(&["192.0.2.0/24"]))?;
+    let gateway = "`firewall` drops what the gateway 192.0.2.2 sends: `drop from 192.0.2.0/24`";
+    assert!(twinpath.log().contains(&format!("{gateway} at ")));
+
+    let warned = |rules: &[&str]| {
+        let warnings = twinpath.reload(&config(rules))?;
+        let who = [
+            "gateway 192",
+            "gateway 2001",
+            "backend 198",
+            "backend [2001",
+        ];
+        anyhow::Ok(who.map(|who| {
+            warnings
+                .lines()
+                .any(|it| it.contains("drops") && it.contains(who))
+        }))
+    };
+    assert_eq!(warned(&["198.51.100.0/24"])?, [false, false, true, false]);
+    assert_eq!(warned(&["2001:db8::/32"])?, [false, true, false, true]);
+    let rules = ["allow established", "198.51.100.0/24", "drop"];
+    assert_eq!(warned(&rules)?, [false, true, false, false]);
+    assert_eq!(warned(&["198.18.0.0/15"])?, [false; 4]);
+
+    assert_eq!(order(&twinpath, "rule add 192.0.2.9")?, "");
+    assert_eq!(order(&twinpath, "rule add drop udp to any port 53")?, "");
+    let warning = order(&twinpath, "rule add 192.0.2.0/24")?;
+    assert!(warning.contains(&format!("{gateway} from `rule add`")));
+    order(&twinpath, "rule add allow from 198.51.100.2")?;
+    assert_eq!(order(&twinpath, "rule add 198.51.100.0/24")?, "");
+    // The trials have left no trace.
+    let rules = ask(&twinpath, "rule list")?["rules"].take();
+    assert_eq!(column(&rules, "packets"), json!([0, 0, 0, 0, 0]));
+    Ok(())
+}
+
+#[test]
+fn who_cuts_their_own_ssh_off_is_told_and_gets_back_in() -> Result<()> {
+    require_root!();
+    let programs = [
+        require_program!("ssh"),
+        require_program!("ssh-keygen"),
+        require_program!("sshd"),
+    ];
+    let net = Network::new()?;
+    let mut config = Config::chain("kernel", &["firewall"]);
+    let twinpath = Instance::start(&net.host, &config)?;
+    let sshd = Sshd::start(&net, &twinpath.file, programs)?;
+    // As under sudo. The shell stays, as the command's parent.
+    let remotely = |address, words| {
+        let name = &twinpath.file.name;
+        let line = format!("env -i '{PROGRAM}' {words} --name {name} 2>&1; exit $?");
+        sshd.login(address, &line)
+    };
+    assert_eq!(remotely(HOST[0], "reload")?, "reloaded\n");
+
+    config.rules = vec!["drop tcp to any port 22".into()];
+    twinpath.file.write(&config)?;
+    let said = remotely(HOST[0], "reload --confirm 1")?;
+    let warning = "`firewall` drops ssh from 192.0.2.2 to 192.0.2.1:22, by which you are logged in";
+    assert!(said.contains(warning), "{said}");
+    let said = remotely(HOST[1], "rule add 2001:db8:1::2 --for 1")?;
+    assert!(said.contains("drops ssh from 2001:db8:1::2"), "{said}");
+    twinpath.wait_for_log("INFO rolled back")?;
+    assert!(twinpath.count("firewall.rule")? > 0);
+
+    // This connection would live on, but the next would not.
+    let rules = "rules = ['allow established']";
+    (config.rules, config.tables) = (Vec::new(), format!("[firewall]\ndefault = 'drop'\n{rules}"));
+    twinpath.file.write(&config)?;
+    let said = remotely(HOST[0], "reload")?;
+    assert!(said.contains(&format!("{warning}: its default")), "{said}");
+    Ok(())
+}

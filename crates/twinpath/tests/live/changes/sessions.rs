@@ -1,0 +1,69 @@
+//! `twinpath sessions`.
+
+use std::collections::BTreeSet;
+
+use super::*;
+
+#[test]
+fn sessions_are_listed_filtered_and_paged() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let mut config = Config::balancer("kernel").backends(&[0]);
+    config.rules = vec!["allow established".into()];
+    config.interfaces[0].1 = "chain = ['firewall', 'balancer', 'nat']".into();
+    config.interfaces[1].1 = "chain = ['nat', 'balancer', 'firewall']".into();
+    config.tables +=
+        "[nat]\ninside = '192.0.2.0/24'\naddresses = '198.51.100.1'\nexcept = '198.51.100.2'";
+    let twinpath = Instance::start(&net.host, &config)?;
+    let sessions =
+        |flags: &str| anyhow::Ok(ask(&twinpath, &format!("sessions {flags}"))?["sessions"].take());
+
+    let mut tcp = net.tcp(SERVICES[1])?;
+    tcp.backend()?;
+    let balanced = sessions("--function balancer --protocol tcp")?;
+    assert_eq!(column(&balanced, "destination"), json!([SERVICES[1]]));
+    assert_eq!(balanced[0]["translated_destination"], BACKENDS[1][0]);
+    assert!(balanced[0]["translated_source"].is_null());
+    let both = sessions("--address 2001:db8:1::/64 --port 80 --state established")?;
+    assert_eq!(column(&both, "function"), json!(["balancer", "firewall"]));
+    drop(tcp);
+    eventually("it is closed", || {
+        Ok(column(&sessions("--port 80 --protocol tcp")?, "state") == json!(["closed", "closed"]))
+    })?;
+
+    let udp = net.udp(BACKENDS[0][1])?;
+    udp.echo(16)?;
+    let hidden = &sessions("--function nat --address 198.51.100.1")?[0];
+    assert_eq!(hidden["source"], udp.0.local_addr()?.to_string());
+    let outside = hidden["translated_source"].as_str().unwrap_or_default();
+    assert!(outside.starts_with("198.51.100.1:"), "{hidden}");
+
+    // More than a page, over two tables.
+    let socket = net
+        .client
+        .run(|| std::net::UdpSocket::bind("192.0.2.2:999"))?;
+    let mut sent = 0;
+    eventually("all are tracked", || {
+        for port in 10_000 + sent..10_000 + sent + 100 {
+            socket.send_to(b"hello", ("198.51.100.3", port))?;
+        }
+        let nat = &twinpath.status()?.details.nats["nat"];
+        sent = (nat.sessions as u16 - 1) / 100 * 100;
+        Ok(sent == 2500)
+    })?;
+    let all = sessions("--port 999 --limit 0")?;
+    let all = all.as_array().expect("a list");
+    let each = all
+        .iter()
+        .map(|it| format!("{}{}", it["function"], it["destination"]));
+    assert_eq!((all.len(), BTreeSet::from_iter(each).len()), (5000, 5000));
+    assert_eq!(
+        ask(&twinpath, "sessions --port 999 --limit 4999")?["more"],
+        true
+    );
+    let text = succeed(&mut twinpath.command("sessions --limit 2"))?;
+    assert!(text.ends_with("sessions listed: 2; `--limit 0` lists all\n"));
+    let unknown = twinpath.command("sessions --function lan").output()?;
+    assert_fails(&unknown, &["no function `lan` that tracks connections"]);
+    Ok(())
+}
