@@ -5,7 +5,7 @@ set -eu
 ip link add bond0 type bond mode 802.3ad miimon 100 lacp_rate fast xmit_hash_policy layer3+4
 for port in eth0 eth1; do
 	ip link set dev "$port" down
-	ip link set dev "$port" master bond0 up
+	ip link set dev "$port" master bond0
 done
 ip link set dev bond0 up
 

@@ -115,11 +115,12 @@ impl Trunks {
     }
 
     /// Says how frames leave a stacked interface. With no `members`, Linux sends them.
-    pub fn set_exit(&self, interface: u16, tag: Option<Tag>, members: &[Member]) {
+    pub fn set_exit(&self, interface: u16, tag: Option<Tag>, bonded: bool, members: &[Member]) {
         let mut exit = tp_exit {
             tag: tag.map_or(0, |tag| u32::from_ne_bytes(tag.bytes())),
             members: members.len() as u16,
             stacked: 1,
+            bonded: bonded.into(),
             ..tp_exit::zeroed()
         };
         for (slot, member) in exit.member.iter_mut().zip(members.iter().cycle()) {

@@ -305,6 +305,9 @@ tp_inline enum tp_verdict route(struct tp_ctx *ctx, const struct tp_addr *toward
 		return to_linux(ctx, SLOW_NO_PORT);
 	exit = exit_of(ctx, hop->port);
 	if (exit) {
+		/* Only Linux knows the bond's members by now. */
+		if (stale && exit->bonded && !(headers->flags & TP_VIA) && fib_is_abandoned(ctx))
+			return to_linux(ctx, SLOW_NO_PORT);
 		member = *choose_member(exit, &headers->flow);
 		if (!member.ifindex || !tp_can_send(ctx, in->generic, member.takes_xdp_frames))
 			return to_linux(ctx, SLOW_NO_PORT);

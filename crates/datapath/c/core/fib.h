@@ -94,6 +94,15 @@ tp_inline enum fib_answer fib_ask(struct tp_ctx *ctx, struct fib_query *query,
 	return result == BPF_FIB_LKUP_RET_SUCCESS ? FIB_RESOLVED : FIB_UNRESOLVED;
 }
 
+/* Whether the lease ended more than a turn ago, which is longer than most restarts take. */
+tp_inline bool fib_is_abandoned(struct tp_ctx *ctx)
+{
+	struct fib_lease *lease = mirror_lease_at(ctx, 0);
+
+	return lease &&
+	       bpf_ktime_get_coarse_ns() - (1ull << FIB_TURN_SHIFT) >= tp_load(&lease->end_ns);
+}
+
 /*
  * Whether Linux should forward this packet. A lookup takes a stale neighbour as it is, and Linux
  * confirms only those that it sends to, so each gets one packet a turn from it. A restart that
@@ -106,7 +115,7 @@ tp_inline bool fib_is_linuxs_turn(struct tp_ctx *ctx, const struct fib_query *qu
 	u64 now = bpf_ktime_get_coarse_ns(), hash, slot;
 	u32 turn = now >> FIB_TURN_SHIFT;
 
-	if (!lease || now - (1ull << FIB_TURN_SHIFT) < tp_load(&lease->end_ns))
+	if (!lease || !fib_is_abandoned(ctx))
 		return false;
 	/* With the turn in it, a quiet neighbour does not share a busy one's slot for long. */
 	hash = (u64)turn << 32 | query->raw.ifindex;
@@ -130,5 +139,6 @@ struct fib_query {
 #define mirror_is_stale(ctx) false
 #define fib_ask(ctx, query, towards, mirrored, hop, mac) ((void)(query), FIB_SILENT)
 #define fib_is_linuxs_turn(ctx, query) false
+#define fib_is_abandoned(ctx) false
 
 #endif

@@ -43,5 +43,6 @@ struct tp_exit {
 	struct tp_member member[TP_MAX_TRUNKS];
 	u32 tag;
 	u16 members;
-	u16 stacked;
+	u8 stacked;
+	u8 bonded; /* it takes a process to follow its members */
 };

@@ -65,8 +65,8 @@ impl Rig {
             egress,
         };
         rig.arrive(false, false);
-        rig.trunks().set_exit(0, Some(FRONT), &[member(0)]);
-        rig.trunks().set_exit(1, Some(BACK), &[member(1)]);
+        rig.trunks().set_exit(0, Some(FRONT), true, &[member(0)]);
+        rig.trunks().set_exit(1, Some(BACK), true, &[member(1)]);
         rig
     }
 
@@ -204,7 +204,7 @@ fn an_icmp_error_goes_back_in_its_vlan_and_a_plain_port_gets_no_tag() {
         let out = sent(&full, 1, BACKENDS);
         let full = tagged(FRONT, &full);
         rig.expect(&full, Verdict::Redirect, &tagged(BACK, &out));
-        rig.trunks().set_exit(1, None, &[member(1)]);
+        rig.trunks().set_exit(1, None, true, &[member(1)]);
         rig.expect(&full, Verdict::Redirect, &out.frame());
     });
 }
@@ -270,7 +270,7 @@ fn flows_spread_over_the_members_and_follow_their_changes() {
         // Those that leave by trunk 0 go back out of it.
         let by_first = |rig: &mut Rig, members: &[u16]| {
             let members: Vec<_> = members.iter().copied().map(member).collect();
-            rig.trunks().set_exit(1, Some(BACK), &members);
+            rig.trunks().set_exit(1, Some(BACK), true, &members);
             let all = rig.run(&flows).into_iter();
             all.map(|it| it.0 == Verdict::Bounce).collect::<Vec<_>>()
         };
@@ -283,7 +283,7 @@ fn flows_spread_over_the_members_and_follow_their_changes() {
             chosen.borrow_mut().push(each);
         }
 
-        rig.trunks().set_exit(1, Some(BACK), &[]);
+        rig.trunks().set_exit(1, Some(BACK), true, &[]);
         rig.expect(&flows[0], Verdict::Linux, &flows[0]);
         assert_eq!(rig.slow("slow_no_port"), 1);
     });

@@ -276,7 +276,7 @@ impl Instance {
         };
         for port in self.ports.iter().filter(|port| port.options.stacked) {
             let Some(Ok(stack)) = links.get(port.ifindex).map(|link| links.stack(link)) else {
-                trunks.set_exit(port.options.index, None, &[]);
+                trunks.set_exit(port.options.index, None, false, &[]);
                 continue;
             };
             let senders = stack.devices.iter().filter(|device| device.sends());
@@ -289,12 +289,13 @@ impl Instance {
                 })
             };
             let members: Vec<_> = senders.clone().filter_map(member).collect();
-            trunks.set_exit(port.options.index, stack.tag, &members);
+            let bonded = stack.base.kind == LinkKind::Bond;
+            trunks.set_exit(port.options.index, stack.tag, bonded, &members);
 
             let names: Vec<_> = senders.map(|device| device.name.clone()).collect();
             let (bond, list) = (&stack.base.name, names.join(", "));
             let before = ours.senders.insert(stack.base.ifindex, names.clone());
-            match stack.base.kind == LinkKind::Bond && before != Some(names) {
+            match bonded && before != Some(names) {
                 true if list.is_empty() => warn!("{bond} has no active member"),
                 true => info!("{bond} sends by {list}"),
                 false => {}

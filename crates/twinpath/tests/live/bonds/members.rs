@@ -70,7 +70,7 @@ fn a_vlan_on_an_active_backup_bond() -> Result<()> {
     // A new member takes over from one that leaves.
     Veth::new().connect(&net.client, "eth2", &net.host, "in2")?;
     let change = |gone, new| {
-        format!("link set {gone} nomaster\nlink set {new} down\nlink set {new} master bond0 up")
+        format!("link set {gone} nomaster\nlink set {new} down\nlink set {new} master bond0")
     };
     ip(&net.client, &change("eth1", "eth2"))?;
     ip(&net.host, &change("in1", "in2"))?;

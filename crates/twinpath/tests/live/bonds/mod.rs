@@ -24,16 +24,16 @@ fn ip(namespace: &Namespace, lines: &str) -> Result<()> {
 fn supported() -> Result<Option<()>> {
     require_root!();
     require_program!("ip");
-    let trial = "link add b type bond\nlink add link b name v type vlan id 1";
-    if ip(&Namespace::new()?, trial).is_err() {
-        skip!("needs the modules bonding and 8021q");
+    let trial = "link add bond0 type bond\nlink add link bond0 name vlan1 type vlan id 1";
+    if let Err(error) = ip(&Namespace::new()?, trial) {
+        skip!("needs the modules bonding and 8021q: {error:#}");
     }
     Ok(Some(()))
 }
 
 /// Makes `bond0` of `members`.
 fn bond(namespace: &Namespace, options: &str, members: &[&str]) -> Result<()> {
-    let enslave = |name| format!("link set {name} down\nlink set {name} master bond0 up\n");
+    let enslave = |name| format!("link set {name} down\nlink set {name} master bond0\n");
     let members: String = members.iter().map(enslave).collect();
     let add = format!("link add bond0 up type bond miimon 100 {options}");
     ip(namespace, &format!("{add}\n{members}"))
