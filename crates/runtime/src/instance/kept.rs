@@ -44,6 +44,7 @@ impl Instance {
         let all: Vec<_> = [&self.functions].into_iter().chain(next).collect();
         let mut estate = tables(&self.dataplane, &all);
         self.backends.bequeath(&self.functions, &mut estate);
+        self.upf.iter().for_each(|upf| upf.bequeath(&mut estate));
         let outbound: Vec<_> = self.hooks.iter().flat_map(|hook| hook.names()).collect();
         estate.put_note(OUTBOUND, &outbound);
         estate
@@ -144,6 +145,10 @@ impl Instance {
     /// Ends it, and leaves nothing on the host.
     pub(super) fn detach(mut self) {
         self.life.stays = false;
+        if self.dataplane.pins().is_some() {
+            self.upf.iter().for_each(|upf| upf.close_journal());
+            crate::upf::forget(&self.store);
+        }
     }
 
     /// Ends it as `on_stop` says, or in any case as for `keep`.

@@ -120,7 +120,7 @@ impl Instance {
         let dataplane = dataplane
             .with_headroom_on(&ports::needing_headroom(&devices.concat()))?
             .with_trunks(footings.contains(&Footing::Beneath))?;
-        let upf = Upf::start(&dataplane, &config, mirror.links(), upf_lane)?;
+        let upf = Upf::start(&dataplane, &store, &config, mirror.links(), upf_lane)?;
         let in_chains = upf.as_ref().map(Upf::instance);
         let functions =
             Functions::compile(&dataplane, &mut config, in_chains, &Functions::default())?;
@@ -197,6 +197,7 @@ impl Instance {
         instance.probe_steering();
         instance.prepare_placements(&placements)?;
         instance.take_over()?;
+        instance.upf.as_mut().map(Upf::serve).transpose()?;
         instance.place(&placements)?;
         instance.backends.commit(&instance.functions);
         instance.notes.keep(false);

@@ -97,5 +97,7 @@ pub fn detach(name: &str, config: Option<&Config>) -> Result<Detached> {
 
 /// Undoes the changes to this namespace that the instance has noted.
 fn restore(name: &str, state_dir: &Path) {
-    Notes::open(&Store::new(state_dir, name)).keep(false);
+    let store = Store::new(state_dir, name);
+    crate::upf::forget(&store);
+    Notes::open(&store).keep(false);
 }

@@ -3,6 +3,7 @@
 //! The PFCP node and the slow path have no I/O and no locks of their own. One thread feeds both,
 //! and the control thread takes a turn between two of its rounds.
 
+mod kept;
 mod listing;
 mod offline;
 mod report;
@@ -16,9 +17,10 @@ use std::time::{Instant, SystemTime};
 
 use anyhow::Result;
 use tracing::debug;
-use twinpath_datapath::{Dataplane, Instance};
+use twinpath_datapath::{Dataplane, Estate, Instance};
 use twinpath_upf::plane::{self, Plane};
 
+pub(crate) use self::kept::forget;
 pub use self::listing::{FarRule, Page, PdrRule, Pick, QerRule, Session, Traffic, UrrRule};
 pub(crate) use self::offline::Offline;
 pub use self::report::{Smf, UpfStatus};
@@ -28,6 +30,7 @@ use self::thread::{Shared, State, Thread};
 use crate::config::{self, Config, UPF};
 use crate::functions::Functions;
 use crate::host::{Links, Lookup, Way};
+use crate::store::Store;
 
 type Node = twinpath_upf::n4::Node<Plane>;
 
@@ -63,9 +66,11 @@ pub(crate) struct Upf {
 }
 
 impl Upf {
-    /// Starts the UPF of `config`, if it has one. `lane` is a worker's lane that no worker has.
+    /// Starts the UPF of `config`, if it has one, as far as packets need it; [`Self::serve`] does
+    /// the rest. `lane` is a worker's lane that no worker has.
     pub fn start(
         dataplane: &Dataplane,
+        store: &Store,
         config: &Config,
         links: &Links,
         lane: usize,
@@ -76,15 +81,46 @@ impl Upf {
         let mut sockets = Sockets::open(&settings)?;
         sockets.outlet.serve(&settings)?;
         let sides = Sides::find(&settings, &config.interfaces, links);
-        let node = node(dataplane, &settings, &sides, Some(lane), Instant::now())?;
+        let (node, keeper) = if dataplane.pins().is_some() && !settings.n4.is_empty() {
+            let start = kept::Start {
+                dataplane,
+                store,
+                settings: &settings,
+                sides: &sides,
+                lane,
+            };
+            start.node().map(|(node, keeper)| (node, Some(keeper)))?
+        } else {
+            let now = Instant::now();
+            (node(dataplane, &settings, &sides, Some(lane), now)?, None)
+        };
         Ok(Some(Self {
-            thread: Thread::start(State {
+            thread: Thread::new(State {
                 node,
                 sockets,
                 settings,
+                keeper,
             })?,
             lookup: Lookup::new()?,
         }))
+    }
+
+    /// Begins PFCP and the slow path, once this process's programs have the packets.
+    pub fn serve(&mut self) -> Result<()> {
+        self.thread.start()
+    }
+
+    /// Adds its part to what a successor is to find.
+    pub fn bequeath(&self, estate: &mut Estate) {
+        let state = self.thread.turn();
+        if let Some(keeper) = &state.keeper {
+            keeper.bequeath(&state.node, &state.settings, estate);
+        }
+    }
+
+    /// For a stop that ends the sessions.
+    pub fn close_journal(&self) {
+        self.thread.turn().keeper = None;
     }
 
     /// For the chains.
@@ -103,6 +139,8 @@ impl Upf {
     /// For once a second. An error means that the instance cannot go on.
     pub fn tick(&mut self) -> Result<()> {
         self.thread.check()?;
+        // A journal that could not be written is tried again.
+        self.thread.shared().wake();
         self.resolve_gateways();
         Ok(())
     }
@@ -207,10 +245,11 @@ impl Reload {
             node,
             sockets,
             settings,
+            keeper,
         } = &mut *self.shared.turn();
         let statics_changed = settings.sessions != self.settings.sessions;
         if statics_changed {
-            statics::check(node, settings, &self.settings)?;
+            statics::check(node, settings.static_sessions(), &self.settings)?;
         }
         sockets.outlet.serve(&self.settings)?;
         if let Err(error) = swap() {
@@ -225,7 +264,9 @@ impl Reload {
             return Ok(None);
         }
         statics::remove(node, &old.sessions, &settings.sessions);
+        keeper.iter_mut().for_each(|keeper| keeper.note(node));
         let added = statics::add(node, &settings.sessions);
+        keeper.iter_mut().for_each(|keeper| keeper.note(node));
         Ok(added.err().map(|cause| format!("{cause:#}")))
     }
 }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use anyhow::{Context, Result, bail, ensure};
 use twinpath_upf::n4::SessionInfo;
-use twinpath_upf::rules::StaticSession;
+use twinpath_upf::rules::{Rules, StaticSession};
 
 use super::Node;
 use crate::config::{self, SessionRange};
@@ -19,9 +19,9 @@ fn with_teid(ranges: &[SessionRange], teid: u32) -> Option<StaticSession> {
     range.get(teid - range.first.local_teid)
 }
 
-/// Whether the sessions of `new` can take the place of those of `old`.
-pub(super) fn check(node: &Node, old: &config::Upf, new: &config::Upf) -> Result<()> {
-    let of_smfs = node.session_count().saturating_sub(old.static_sessions());
+/// Whether the sessions of `new` can take the place of the `old` static ones.
+pub(super) fn check(node: &Node, old: usize, new: &config::Upf) -> Result<()> {
+    let of_smfs = node.session_count().saturating_sub(old);
     let (wanted, most) = (new.static_sessions(), new.max_sessions);
     ensure!(
         of_smfs + wanted <= most as usize,
@@ -55,6 +55,21 @@ pub(super) fn remove(node: &mut Node, old: &[SessionRange], new: &[SessionRange]
         if let Some(SessionInfo { seid, .. }) = node.session_with_teid(session.local_teid) {
             node.remove_static(seid);
         }
+    }
+}
+
+/// Ends the restored static sessions that `ranges` have otherwise or not at all.
+pub(super) fn retain(node: &mut Node, ranges: &[SessionRange]) {
+    let is_listed = |rules: &Rules| {
+        let listed = rules
+            .teids()
+            .next()
+            .and_then(|teid| with_teid(ranges, teid));
+        listed.is_some_and(|session| Rules::from(session) == *rules)
+    };
+    let stale = (node.sessions()).filter(|it| it.smf.is_none() && !is_listed(it.rules));
+    for seid in stale.map(|it| it.seid).collect::<Vec<_>>() {
+        node.remove_static(seid);
     }
 }
 

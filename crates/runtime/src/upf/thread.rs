@@ -16,6 +16,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use twinpath_datapath::now_ns;
 
 use super::Node;
+use super::kept::Keeper;
 use super::sockets::Sockets;
 use crate::config;
 
@@ -27,6 +28,8 @@ pub(super) struct State {
     pub node: Node,
     pub sockets: Sockets,
     pub settings: config::Upf,
+    /// There if a successor could restore the node.
+    pub keeper: Option<Keeper>,
 }
 
 pub(super) struct Shared {
@@ -67,8 +70,20 @@ enum Source {
 }
 
 impl Thread {
-    pub fn start(state: State) -> Result<Self> {
-        let bell = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
+    /// One that has yet to [`start`](Self::start).
+    pub fn new(state: State) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            state: Mutex::new(state),
+            next_in_line: Mutex::new(()),
+            bell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
+            stopping: AtomicBool::new(false),
+        });
+        let handle = None;
+        Ok(Self { shared, handle })
+    }
+
+    pub fn start(&mut self) -> Result<()> {
+        let (state, bell) = (self.shared.turn(), &self.shared.bell);
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let mut sources = Vec::new();
         for (source, fd) in state.sources().chain([(Source::Bell, bell.as_fd())]) {
@@ -78,16 +93,10 @@ impl Thread {
             )?;
             sources.push(source);
         }
-        let shared = Arc::new(Shared {
-            state: Mutex::new(state),
-            next_in_line: Mutex::new(()),
-            bell,
-            stopping: AtomicBool::new(false),
-        });
-        let theirs = shared.clone();
+        let theirs = self.shared.clone();
         let thread = thread::Builder::new().name("upf".into());
-        let handle = Some(thread.spawn(move || serve(&theirs, &epoll, &sources))?);
-        Ok(Self { shared, handle })
+        self.handle = Some(thread.spawn(move || serve(&theirs, &epoll, &sources))?);
+        Ok(())
     }
 
     pub fn turn(&self) -> MutexGuard<'_, State> {
@@ -172,6 +181,7 @@ impl State {
             };
             self.node
                 .receive(from, bound.address, &buffer[..length], now);
+            (self.keeper.iter_mut()).for_each(|keeper| keeper.note(&mut self.node));
         }
         super::guard_smfs(&mut self.node);
     }
@@ -214,8 +224,12 @@ impl State {
             // The node may have given the data path more to do.
             rest = Some(Duration::ZERO);
         }
+        self.keeper.iter_mut().for_each(|keeper| keeper.note(node));
         for datagram in node.outgoing() {
             self.sockets.send_pfcp(&datagram);
+        }
+        if self.keeper.as_mut().is_some_and(|it| it.compact(node)) {
+            rest = Some(Duration::ZERO);
         }
         let timer = node
             .deadline()

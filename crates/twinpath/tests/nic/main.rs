@@ -5,6 +5,7 @@
 mod fixture;
 
 mod igb;
+mod kills;
 mod model;
 mod queues;
 mod sampler;

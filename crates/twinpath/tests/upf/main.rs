@@ -136,6 +136,11 @@ scenarios! {
         carries_tcp_in_both_engines_and_across_moves,
         admits_only_replies_and_turns_a_hairpin,
     }
+    restarts {
+        sessions_and_usage_outlive_the_process,
+        a_start_keeps_all_sessions_or_shows_a_new_stamp,
+        a_full_disk_stops_nothing_and_hides_no_loss,
+    }
     control {
         reload_keeps_sessions,
         sessions_are_listed,
