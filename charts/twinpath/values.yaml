@@ -25,7 +25,7 @@ mode: node
 node:
   # With `keep` the kernel engine forwards while there is no pod, even after `helm uninstall`.
   # Upgrade to `detach` before you uninstall.
-  onStop: detach
+  onStop: keep
   # Folders of the node. The first must be a mounted bpffs.
   pinDir: /sys/fs/bpf
   stateDir: /var/lib/twinpath

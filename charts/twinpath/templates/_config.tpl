@@ -18,6 +18,8 @@
 
 {{- if eq .Values.mode "node" -}}
 {{- $_ := set $dataplane "on_stop" .Values.node.onStop -}}
+{{- /* At the node's own path, where `twinpath detach` on the node will look. */ -}}
+{{- $_ = set $dataplane "state_dir" .Values.node.stateDir -}}
 {{- /* The runtimes' AppArmor profiles forbid writing under /sys/fs. */ -}}
 {{- $_ = set $dataplane "pin_dir" "/host/bpf" -}}
 {{- end -}}

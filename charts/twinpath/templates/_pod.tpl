@@ -84,7 +84,7 @@ spec:
       volumeMounts:
         - {name: config, mountPath: /etc/twinpath, readOnly: true}
         - {name: run, mountPath: /run/twinpath}
-        - {name: state, mountPath: /var/lib/twinpath}
+        - {name: state, mountPath: {{ ternary .Values.node.stateDir "/var/lib/twinpath" $onNode | quote }}}
         {{- if $onNode }}
         - {name: pins, mountPath: /host/bpf}
         {{- end }}

@@ -54,30 +54,38 @@ fn a_configuration_keeps_its_meaning_and_only_restart_keys_roll_the_pods() -> Re
     let Some(tools) = Tools::find()? else {
         return Ok(());
     };
-    for name in ["balancer.toml", "mobile-edge.toml", "upf-static.toml"] {
+    for name in ["balancer.toml", "nat.toml", "upf-static.toml"] {
         let due = config::load(workspace().join("examples").join(name))?.config;
         let (got, _) = render(
             &tools,
             &format!("\u{feff}{}", example(name)?.replace('\n', "\r\n")),
         )?;
-        let parts = |mut it: config::Config| {
-            // Rules also know the lines that they stood on.
-            let firewall = it.functions.remove("firewall").map(|it| match it {
-                config::Function::Firewall(it) => (it.default, it.rules.rules),
-                other => panic!("{other:?}"),
-            });
-            (it.interfaces, it.functions, firewall, it.upf)
-        };
+        let parts = |it: config::Config| (it.interfaces, it.functions, it.upf);
         assert_eq!(parts(got), parts(due), "{name}");
     }
 
-    let text = format!("[dataplane]\n{}", example("mobile-edge.toml")?);
-    let (before, digest) = render(&tools, &text)?;
+    let text = r#"
+        [dataplane]
+        [[interface]]
+        name = "ran0"
+        chain = ["upf", "firewall"]
+        [[interface]]
+        name = "wan0"
+        chain = ["firewall", "upf"]
+        [upf]
+        n4 = "127.0.0.7"
+        n3 = "192.0.2.1"
+        ue_pools = ["198.18.0.0/16"]
+        clamp_mss_to_mtu = 1400
+        [firewall]
+        rules = ["drop tcp to any port 25"]
+    "#;
+    let (before, digest) = render(&tools, text)?;
     let mut rolled = 0;
     for (old, new) in [
         ("port 25", "port 26"),
         ("1400", "1300"),
-        ("/16\"]\nclamp", "/15\"]\nclamp"),
+        ("/16", "/15"),
         ("[dataplane]", "[dataplane]\nplacement = 'user'"),
         ("[dataplane]", "name = 'other'\n[dataplane]"),
         ("[dataplane]", "[dataplane]\nmax_sessions = 2_000_000"),
@@ -231,7 +239,7 @@ fn an_api_server_takes_both_forms_and_twinpath_their_configuration() -> Result<(
     cluster.helm("upgrade edge --no-hooks", &node)?;
     assert!(check(&cluster, "twinpath-edge")?.contains("2 rules"));
     assert_eq!(generation()?, 1);
-    cluster.helm("upgrade edge --no-hooks --set node.onStop=keep", &node)?;
+    cluster.helm("upgrade edge --no-hooks --set node.onStop=detach", &node)?;
     assert_eq!(generation()?, 2);
 
     let network = |name| json!({"name": name, "interface": name, "resource": "example.com/vf"});
