@@ -16,6 +16,7 @@
 #                     and on emulated NICs with zero-copy
 #   make test-guest   ...only those for the oldest kernel
 #   make test-node    install the Helm chart into a real Kubernetes node in QEMU, under traffic
+#   make soak         run traffic, churn, reloads and moves under a SYN flood, for SOAK_SECONDS
 #   make bench-sockets
 #                     measure what opening and closing a socket costs a queue's traffic
 #   make bench-placement
@@ -30,6 +31,7 @@ GUEST_TESTS ?=
 GUEST_LIVE_TESTS ?=
 # The kernel of test-guest: 6.1 or latest
 GUEST_KERNEL ?= 6.1
+SOAK_SECONDS ?= 600
 
 export CARGO_TARGET_DIR := $(CURDIR)/target
 # Where scripts/kube-fetch downloads to. Tests run as root, whose home may be another.
@@ -44,7 +46,7 @@ RUST_EXAMPLE := examples/payload-matcher
 test_under = $(CARGO) test --locked --workspace --no-fail-fast \
 	--config 'target."cfg(unix)".runner = "$(1)"'
 
-.PHONY: build demo bench bench-sockets bench-placement lint test test-sanitize test-vm test-guest
+.PHONY: build demo soak bench bench-sockets bench-placement lint test test-sanitize test-vm test-guest
 .PHONY: deb image test-node test-rust-example deps-build deps-deb deps-image deps-lint deps-test
 # apt and Cargo each hold a lock, and tests want the CPUs first.
 .NOTPARALLEL:
@@ -112,6 +114,10 @@ endif
 test-node: deps-test
 	scripts/kube-fetch node
 	$(call test_under,scripts/as-root) --test live -- --ignored --nocapture chart::node
+
+soak: deps-test
+	TWINPATH_SOAK_SECONDS=$(SOAK_SECONDS) $(call test_under,scripts/as-root) --test live -- \
+		--nocapture soak:: | sed -n 's/^soak: //p'
 
 # The guest's clock counts instructions, so the figures do not depend on this machine or its load.
 COUNTING_GUEST := scripts/guest -q -icount -q shift=0,sleep=off

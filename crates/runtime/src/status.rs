@@ -166,6 +166,9 @@ pub struct Details {
     pub drops: Counts,
     /// Packets lost in sockets, before or after their verdict.
     pub lost: Counts,
+    /// There while sockets are open.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub frames: Option<Frames>,
     /// Other events, by `source.event`.
     pub events: Counts,
     /// By instance.
@@ -184,6 +187,19 @@ pub struct Details {
     /// There if a chain has `upf`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub upf: Option<UpfStatus>,
+}
+
+/// Where the frames of the sockets' memory are. The parts add up while no packet moves.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Frames {
+    /// All that there are.
+    pub total: usize,
+    /// With the workers, and empty.
+    pub free: usize,
+    /// In fill and Rx rings, or with the NIC.
+    pub receiving: usize,
+    /// In Tx and completion rings. They are taken back when their queue next sends.
+    pub sending: usize,
 }
 
 /// One firewall.

@@ -102,6 +102,7 @@ impl Instance {
             tally(&mut details.events, &port.name, "preparsed", preparsed);
         }
         details.lost = self.lost.clone();
+        details.frames = self.workers.as_ref().map(|workers| workers.frames());
         if let Some(workers) = &self.workers {
             workers.count_losses(&self.all_ports(), &mut details.lost);
         }

@@ -7,7 +7,7 @@ mod worker;
 
 use std::os::fd::AsFd;
 use std::os::unix::thread::JoinHandleExt;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -26,7 +26,7 @@ use self::pool::Pool;
 use self::worker::{Queue, Worker};
 use crate::host::{self, Capability, Tap};
 use crate::ports::Port;
-use crate::status::{Counts, tally};
+use crate::status::{Counts, Frames, tally};
 
 /// Entries of each Rx and fill ring.
 const RX_RING: u32 = QUEUE_FRAMES;
@@ -44,6 +44,8 @@ struct Outlet {
     /// One a queue. A worker with no queue here borrows another's, so each has a lock, which is
     /// taken once a batch. There are none if the interface had gone when the sockets opened.
     senders: Vec<Mutex<Sender>>,
+    /// How many of them can send: a device may have fewer Tx queues than Rx queues.
+    tx_queues: usize,
     /// To Linux. A port without sockets has none.
     tap: Option<(Tap, Reinjector)>,
     /// Ends each re-injected frame; empty unless XDP would see the frame again.
@@ -57,6 +59,7 @@ struct Outlet {
 
 struct Shared {
     umem: Umem,
+    frames: usize,
     pool: Pool,
     outlets: Vec<Outlet>,
     /// By port.
@@ -72,6 +75,9 @@ struct Line {
     wake: EventFd,
     /// The last request since which it has emptied its rings.
     answered: AtomicU64,
+    /// The frames in its stock and with its receivers, as of its last round.
+    free: AtomicUsize,
+    receiving: AtomicUsize,
 }
 
 /// Open sockets on every queue of every port, and their threads. Dropping it closes them.
@@ -125,6 +131,7 @@ impl Workers {
 
         let shared = Arc::new(Shared {
             umem,
+            frames: frames as usize,
             pool: Pool::new(free, frames as usize),
             outlets,
             chains: Mutex::new(chains),
@@ -154,6 +161,8 @@ impl Workers {
             cpu,
             wake,
             answered: AtomicU64::new(0),
+            free: AtomicUsize::new(0),
+            receiving: AtomicUsize::new(0),
         });
         let (shared, its_line) = (self.shared.clone(), line.clone());
         let thread = thread::Builder::new()
@@ -224,6 +233,22 @@ impl Workers {
     pub fn taps(&self) -> impl Iterator<Item = u32> {
         let outlets = self.shared.outlets.iter();
         outlets.map(|it| it.tap.as_ref().map_or(0, |(tap, _)| tap.ifindex()))
+    }
+
+    pub fn frames(&self) -> Frames {
+        let with_workers = |count: fn(&Line) -> &AtomicUsize| {
+            let lines = self.threads.iter();
+            lines
+                .map(|(line, _)| count(line).load(Ordering::Relaxed))
+                .sum::<usize>()
+        };
+        let senders = self.shared.outlets.iter().flat_map(|it| &it.senders);
+        Frames {
+            total: self.shared.frames,
+            free: self.shared.pool.count() + with_workers(|line| &line.free),
+            receiving: with_workers(|line| &line.receiving),
+            sending: senders.map(|sender| lock(sender).in_flight()).sum(),
+        }
     }
 
     pub fn mode(&self, port: u16) -> Mode {
@@ -316,6 +341,11 @@ impl Outlet {
                 false => Vec::new(),
             },
             mode: if copies { Mode::Copy } else { Mode::ZeroCopy },
+            tx_queues: (senders.first()).map_or(0, |it| {
+                senders
+                    .len()
+                    .min(it.socket().interface().tx_queues() as usize)
+            }),
             senders: senders.into_iter().map(Mutex::new).collect(),
             tx_ring_full: AtomicU64::new(0),
             reinject_failed: AtomicU64::new(0),

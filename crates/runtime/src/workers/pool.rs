@@ -22,6 +22,10 @@ impl Pool {
         Self(Mutex::new(frames))
     }
 
+    pub fn count(&self) -> usize {
+        lock(&self.0).len()
+    }
+
     /// Brings `stock` to the middle between the marks, if it is beyond one.
     pub fn balance(&self, stock: &mut Vec<Frame>) {
         const MIDDLE: usize = (LEAST_KEPT + MOST_KEPT) / 2;

@@ -63,13 +63,13 @@ impl<'a> Worker<'a> {
         let exits = (0..).zip(&shared.outlets).map(|(port, outlet)| {
             let own = queues.iter().find(|queue| queue.port == port);
             let own = own.map(|queue| queue.receiver.socket().queue() as usize);
-            let sender = own.unwrap_or(number % outlet.senders.len().max(1));
+            let sender = own.unwrap_or(number) % outlet.tx_queues.max(1);
             Exit::new(port.into(), sender)
         });
         let (mut exits, mut choices) = (exits.collect::<Vec<_>>(), Vec::new());
         for (port, outlet) in shared.outlets.iter().enumerate() {
             let first = exits.len();
-            exits.extend((0..outlet.senders.len()).map(|sender| Exit::new(port, sender)));
+            exits.extend((0..outlet.tx_queues).map(|sender| Exit::new(port, sender)));
             choices.push(first..exits.len());
         }
         let ports = shared.outlets.len();
@@ -105,6 +105,9 @@ impl<'a> Worker<'a> {
                 self.transmit();
                 starved |= !self.refill(queue);
             }
+            let receiving = self.queues.iter().map(|queue| queue.receiver.held());
+            line.receiving.store(receiving.sum(), Ordering::Relaxed);
+            line.free.store(self.free.len(), Ordering::Relaxed);
             if rounds_to_answer > 0 {
                 rounds_to_answer = if received == 0 {
                     0

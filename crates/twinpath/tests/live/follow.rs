@@ -271,6 +271,18 @@ fn queues_are_added(placement: &'static str) -> Result<()> {
 }
 
 #[test]
+fn workers_send_only_on_queues_that_are_left() -> Result<()> {
+    require_root!();
+    require_program!("ethtool");
+    let net = Network::cabled(Veth::new().queues(2), Veth::new().queues(2))?.addressed()?;
+    let twinpath = Instance::start(&net.host, &Config::balancer("kernel"))?;
+    run(&net.host, "ethtool -L in0 tx 1")?;
+    twinpath.wait_for_log("its queues are now 2 to receive and 1 to send")?;
+    twinpath.place("user")?;
+    assert_served(&net, &twinpath, "user")
+}
+
+#[test]
 fn queues_are_removed_while_sockets_are_closed() -> Result<()> {
     require_root!();
     require_program!("ethtool");

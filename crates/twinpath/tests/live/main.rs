@@ -45,6 +45,7 @@ mod reload;
 mod router;
 mod rust;
 mod scaling;
+mod soak;
 mod stale;
 mod topologies;
 mod watch;

@@ -55,7 +55,7 @@ fn network() -> Result<Network> {
     for family in ["ipv4", "ipv6"] {
         for (name, value) in [
             ("base_reachable_time_ms", "500"),
-            ("delay_first_probe_time", "1"),
+            ("delay_first_probe_time", "0"),
             ("retrans_time_ms", "100"),
         ] {
             net.host
