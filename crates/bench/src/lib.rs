@@ -7,3 +7,4 @@ pub mod functions;
 mod gtpu;
 pub mod results;
 pub mod table;
+pub mod wire;

@@ -135,7 +135,7 @@ pub enum Command {
     New(project::New),
     /// Build such a function for both engines, into one file; needs clang
     Build(project::Build),
-    /// Measure this machine; needs root, and touches no interface
+    /// Measure this machine; needs root, and touches no interface that is not named
     #[command(subcommand)]
     Bench(BenchCommand),
     /// Print the script with which a shell completes these commands
@@ -206,6 +206,8 @@ impl From<WhichSession> for Pick {
 
 #[derive(Subcommand)]
 pub enum BenchCommand {
+    #[command(flatten)]
+    Wire(crate::bench::Command),
     /// Time the functions in both engines, beside plain XDP programs on BPF hash maps
     Functions {
         /// Run only the workloads whose names begin like this

@@ -44,6 +44,7 @@
 
 mod args;
 mod backend;
+mod bench;
 mod capture;
 mod connections;
 mod detach;
@@ -211,6 +212,7 @@ fn execute(command: Command) -> Result<()> {
             let UpfCommand::Sessions { which, limit, json } = command;
             sessions::list(out, &Client::new(&instance.name), which.into(), limit, json)?;
         }
+        Command::Bench(BenchCommand::Wire(command)) => bench::run(out, command)?,
         Command::Bench(BenchCommand::Functions {
             only,
             entries,

@@ -1,9 +1,13 @@
 //! The programs that benchmarks attach to interfaces.
 
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 
+use libbpf_rs::libbpf_sys as bpf;
+
 use crate::array::{ArrayMut, Memory};
-use crate::kernel::Program;
+use crate::kernel::syscall::own;
+use crate::kernel::{Program, XdpMode};
 use crate::layout::{SINK_DELAYS, SINK_FLOWS, SINK_LANES, sink_control, sink_lane};
 use crate::{Array, Result};
 
@@ -13,6 +17,29 @@ static OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/wire.bpf.o"));
 pub fn bare(swaps: bool) -> Result<Program> {
     let entry = if swaps { "bare_swap" } else { "bare_drop" };
     Program::load("bare", OBJECT, entry, &[], &[])
+}
+
+/// A program that is no chain, on an interface. It goes with this value.
+pub struct Attached {
+    _link: OwnedFd,
+}
+
+impl Attached {
+    /// Attaches `program`, unless another is in the way.
+    pub fn new(program: &Program, ifindex: u32, mode: XdpMode) -> Result<Self> {
+        let options = bpf::bpf_link_create_opts {
+            sz: size_of::<bpf::bpf_link_create_opts>() as _,
+            flags: match mode {
+                XdpMode::Native => bpf::XDP_FLAGS_DRV_MODE,
+                XdpMode::Generic => bpf::XDP_FLAGS_SKB_MODE,
+            },
+            ..Default::default()
+        };
+        let program = program.as_fd().as_raw_fd();
+        // SAFETY: the options are valid for the call.
+        let link = unsafe { bpf::bpf_link_create(program, ifindex as i32, bpf::BPF_XDP, &options) };
+        own(link, || "attach the XDP program".into()).map(|link| Self { _link: link })
+    }
 }
 
 /// Counts and drops the frames that end in a `sink_stamp`.

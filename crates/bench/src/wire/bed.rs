@@ -1,0 +1,156 @@
+//! Where the cables are.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use nix::unistd::geteuid;
+use serde::{Deserialize, Serialize};
+use twinpath_lab::{Link, Namespace, Veth};
+
+use super::contender::skip;
+use super::cpu;
+use super::device::{Device, Local};
+use super::tuning::driver_of;
+use crate::results::Machine;
+
+/// What a contender is given. For a fair comparison, all of a point have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layout {
+    /// 1 or 2.
+    pub cables: usize,
+    /// The queues of each veth that is made. A NIC keeps those that it has.
+    pub queues: u32,
+    /// The device's cores. The queues of all ports are dealt out to them in turn.
+    pub cores: usize,
+    /// Whether the driver gets as many cores again, and leaves the others to the workers.
+    pub driver_apart: bool,
+    /// How long a veth gathers packets between two polls, as a NIC does between interrupts.
+    pub moderation_us: u32,
+    /// Whether a NIC's interrupts are deferred, as preferred busy polling needs.
+    pub busy_poll: bool,
+}
+
+impl Default for Layout {
+    fn default() -> Self {
+        Self {
+            cables: 1,
+            queues: 1,
+            cores: 1,
+            driver_apart: false,
+            moderation_us: 50,
+            busy_poll: false,
+        }
+    }
+}
+
+/// Interfaces that the user has named.
+#[derive(Clone, Debug)]
+pub struct Ports(pub(super) Vec<Link>);
+
+impl Ports {
+    /// Finds them. Unless `forced`, one that carries a default route is refused.
+    pub fn named(names: &[String], forced: bool) -> Result<Self> {
+        ensure!((1..=2).contains(&names.len()), "name one port or two");
+        ensure!(names.first() != names.get(1), "a port is named twice");
+        let namespace = Namespace::of_this_thread()?;
+        let find = |name: &String| {
+            twinpath_xsk::Interface::by_name(name)?;
+            let port = namespace.link(name)?;
+            let name = name.escape_debug();
+            ensure!(
+                forced || !port.carries_default_route()?,
+                "{name} carries the default route, and a benchmark would cut this machine off\n\
+                 help: name a spare port, or give --force"
+            );
+            ensure!(port.mac() != [0; 6], "{name} is no Ethernet port");
+            Ok(port)
+        };
+        names.iter().map(find).collect::<Result<_>>().map(Self)
+    }
+
+    pub(super) fn machine(&self) -> Result<Machine> {
+        let names = self.0.iter().map(|port| port.name().to_owned());
+        machine(driver_of(&self.0[0]), names.collect())
+    }
+
+    pub(super) fn first(&self, count: usize) -> Result<Vec<Link>> {
+        let ports = self.0.get(..count);
+        Ok(ports.ok_or_else(|| skip("it needs two cables"))?.to_vec())
+    }
+}
+
+/// The tester's ports and the device's, with cables between them.
+pub enum Bed {
+    /// Veths between two namespaces, all made anew for each turn.
+    Veths,
+    /// Ports of this machine. The first of each are cabled together, and so are the second.
+    Cabled {
+        /// The generator's.
+        tester: Ports,
+        /// The contenders'.
+        device: Ports,
+    },
+}
+
+impl Bed {
+    /// The machine under test, and the generator's if that is another.
+    pub(super) fn machines(&self) -> Result<(Machine, Option<Machine>)> {
+        match self {
+            Self::Veths => Ok((machine("veth".into(), Vec::new())?, None)),
+            Self::Cabled { tester, device } => {
+                let shared = |port: &Link| tester.0.iter().any(|it| it.index() == port.index());
+                ensure!(
+                    !device.0.iter().any(shared),
+                    "a port cannot be both the generator's and under test"
+                );
+                Ok((device.machine()?, None))
+            }
+        }
+    }
+
+    /// The tester's ports, and the device.
+    pub(super) fn open(&self, layout: &Layout) -> Result<(Vec<Link>, Box<dyn Device>)> {
+        match self {
+            Self::Veths => {
+                let (near, far) = (Namespace::without_ipv6()?, Namespace::without_ipv6()?);
+                // A veth's threads are found by its name, among those of all namespaces.
+                let id = fastrand::u32(..1 << 24);
+                let cable = |at| {
+                    let names = ["t", "d"].map(|end| format!("{end}{at}{id:06x}"));
+                    let veth = Veth::new().queues(layout.queues);
+                    veth.connect(&near, &names[0], &far, &names[1])
+                };
+                let cables: Result<Vec<_>> = (0..layout.cables).map(cable).collect();
+                let (tester, device) = cables?.into_iter().unzip();
+                Ok((tester, Box::new(Local::private(Ports(device)))))
+            }
+            Self::Cabled { tester, device } => Ok((
+                tester.first(layout.cables)?,
+                Box::new(Local::borrowed(device.clone(), true)),
+            )),
+        }
+    }
+}
+
+pub(super) fn require_root() -> Result<()> {
+    ensure!(
+        geteuid().is_root(),
+        "the benchmark needs root, to make network namespaces and to load XDP programs\n\
+         help: run it with sudo; it touches no interface that you do not name"
+    );
+    Ok(())
+}
+
+fn machine(driver: String, ports: Vec<String>) -> Result<Machine> {
+    let cpus = fs::read_to_string("/proc/cpuinfo")?;
+    let mut lines = cpus.lines();
+    let model = lines.find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    Ok(Machine {
+        cpu: (model.map_or(std::env::consts::ARCH, |(_, name)| name.trim())).into(),
+        cpus: cpu::available()?.len(),
+        kernel: kernel.trim().into(),
+        driver,
+        ports,
+    })
+}

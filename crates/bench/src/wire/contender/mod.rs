@@ -1,0 +1,157 @@
+//! What can be started on the ports under test.
+
+mod bare;
+mod xsk;
+
+use std::ffi::OsStr;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::{env, io};
+
+use anyhow::{Context, Result};
+use nix::sched::sched_setaffinity;
+use nix::sys::signal::SigSet;
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+use twinpath_datapath::bench::wire::Attached;
+use twinpath_datapath::kernel::{Program, XdpMode};
+use twinpath_lab::{Link, Mac, Namespace};
+
+pub use self::xsk::{Sockets, Waiting};
+use super::bed::Layout;
+use super::cpu::cpu_set;
+pub use super::cpu::pin;
+use crate::demo::interrupt::Interrupt;
+
+/// A contender, as data that another machine can be sent and can trust.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Setup {
+    /// The shortest XDP program that does the task.
+    BareXdp(Task),
+    /// One thread on `twinpath-xsk`.
+    Xsk(Task, Waiting, Sockets),
+}
+
+/// The least that can be done with packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Task {
+    /// Receive and drop.
+    Rxdrop,
+    /// Send, unasked.
+    Txpush,
+    /// Swap the Ethernet addresses, and send back.
+    L2fwd,
+}
+
+impl Setup {
+    /// Returns once it handles packets. The calling thread is in the ports' namespace meanwhile.
+    pub(super) fn start(&self, site: &Site) -> Result<Box<dyn Running>> {
+        site.namespace().run(|| match self {
+            Self::BareXdp(task) => bare::start(*task, site),
+            Self::Xsk(task, wait, sockets) => xsk::start(*task, (*wait).into(), sockets, site),
+        })
+    }
+
+    /// Whether it changes the network stack. Its ports are then in a namespace that goes with the
+    /// turn; the others may find them in the machine's own.
+    pub fn needs_namespace(&self) -> bool {
+        match self {
+            Self::BareXdp(_) | Self::Xsk(..) => false,
+        }
+    }
+
+    /// Whether it makes traffic of its own, which is then what is counted.
+    pub(super) fn sends(&self) -> bool {
+        matches!(self, Self::Xsk(Task::Txpush, ..))
+    }
+}
+
+/// A contender at work. Dropping it stops it.
+pub trait Running {
+    /// How it runs, such as `native XDP`.
+    fn mode(&self) -> String;
+
+    /// The packets that it has done its work on so far, for traffic of which none comes back.
+    /// `None` stands for all that the ports' driver has taken in, which is right for whatever runs
+    /// to completion in the kernel. It is asked before each trial, and fails if the contender has.
+    fn handled(&mut self) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
+    /// What a reader of its figures must know.
+    fn notes(&self) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+/// Where a contender is started.
+pub struct Site<'a> {
+    /// The ports under test, which are up. Their driver has been put on its cores.
+    pub ports: &'a [Link],
+    /// For each, the Ethernet address at the other end of its cable. Nothing there answers ARP.
+    pub peers: &'a [Mac],
+    /// Where its threads and processes belong.
+    pub cpus: &'a [usize],
+    /// What was asked for.
+    pub layout: &'a Layout,
+    /// For waiting in a way that Ctrl-C ends.
+    pub interrupt: &'a Interrupt,
+}
+
+impl Site<'_> {
+    /// The ports' namespace.
+    pub fn namespace(&self) -> &Namespace {
+        self.ports[0].namespace()
+    }
+
+    /// A command that runs in that namespace and on the contender's CPUs, and that the terminal's
+    /// Ctrl-C does not reach.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {
+        let mut command = self.namespace().command(program);
+        let cpus = cpu_set(self.cpus)?;
+        let prepare = move || {
+            sched_setaffinity(Pid::from_raw(0), &cpus)?;
+            SigSet::empty().thread_set_mask().map_err(io::Error::from)
+        };
+        // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+        unsafe { command.pre_exec(prepare) };
+        command.stdin(Stdio::null()).process_group(0);
+        Ok(command)
+    }
+}
+
+/// The contender cannot run on this machine, which is nobody's fault.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Skipped(String);
+
+/// The error that has a contender left out, with this note.
+pub fn skip(why: impl Into<String>) -> anyhow::Error {
+    Skipped(why.into()).into()
+}
+
+/// Finds a peer's program, or skips it with the name of its Debian package.
+pub fn installed(program: &str, package: &str) -> Result<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let mut places = env::split_paths(&path).map(|folder| folder.join(program));
+    let found = places.find(|place| place.is_file());
+    found.ok_or_else(|| {
+        skip(format!(
+            "{program} is not installed; Debian has it in {package}"
+        ))
+    })
+}
+
+/// Attaches `program` in the driver if that can be done. Also gives the mode, in words.
+pub fn attach(program: &Program, port: &Link) -> Result<(Attached, &'static str)> {
+    let attach = |mode| {
+        let attach = || Attached::new(program, port.index(), mode);
+        port.namespace().run(attach)
+    };
+    (attach(XdpMode::Native).map(|link| (link, "native XDP")))
+        .or_else(|_| attach(XdpMode::Generic).map(|link| (link, "generic XDP")))
+        .with_context(|| format!("{} may have an XDP program already", port.name()))
+}

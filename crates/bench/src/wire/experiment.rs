@@ -1,0 +1,236 @@
+//! Experiments, and the order in which their contenders take turns.
+
+use std::io::Write;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::bed::{Bed, Layout, require_root};
+use super::contender::{Setup, Skipped};
+use super::measure::Measure;
+use super::rig::Rig;
+use super::stream::Stream;
+use crate::demo::interrupt::{Interrupt, Interrupted};
+use crate::results::{FORMAT, Metric, Note, NoteKind, Outcome, Parameter, Results, Row, VERSION};
+
+/// Contenders under the same traffic, at each value of a parameter.
+#[derive(Clone, Debug, Default)]
+pub struct Experiment {
+    /// What selects it on the command line.
+    pub name: String,
+    /// What it does, in a line.
+    pub title: String,
+    /// What differs between its points, if there are several.
+    pub parameter: Option<Parameter>,
+    /// The name of the contender that ratios refer to.
+    pub baseline: Option<String>,
+    /// What is found out in each turn. The first gives the headline.
+    pub measures: Vec<Measure>,
+    /// At least one.
+    pub points: Vec<Point>,
+    /// What a reader of its figures must know.
+    pub notes: Vec<Note>,
+}
+
+/// One value of an experiment's parameter.
+#[derive(Clone, Debug, Default)]
+pub struct Point {
+    /// That value.
+    pub at: Option<f64>,
+    /// What the generator sends.
+    pub streams: Vec<Stream>,
+    /// Each has the same name at every point.
+    pub contenders: Vec<Contender>,
+}
+
+/// Something to measure.
+#[derive(Clone, Debug)]
+pub struct Contender {
+    /// What results call it.
+    pub name: String,
+    /// What is started.
+    pub setup: Setup,
+    /// What it is given.
+    pub layout: Layout,
+}
+
+/// How thoroughly to measure.
+#[derive(Clone, Copy, Debug)]
+pub struct Method {
+    /// How many turns each contender has at each point.
+    pub repeats: u32,
+    /// The length of a trial.
+    pub trial: Duration,
+    /// The most trials of a search.
+    pub steps: u32,
+}
+
+impl Method {
+    /// For figures to quote.
+    pub const FULL: Self = Self {
+        repeats: 5,
+        trial: Duration::from_secs(1),
+        steps: 10,
+    };
+    /// For a first look.
+    pub const QUICK: Self = Self {
+        repeats: 2,
+        trial: Duration::from_millis(200),
+        steps: 6,
+    };
+}
+
+/// Runs `experiments` for the command `bench COMMAND`, and prints each one's table to `out` when it
+/// is over. A contender that fails gets a note, and the others go on. After Ctrl-C the results have
+/// what was measured, and are not `complete`.
+///
+/// Call it before starting any thread, as it blocks signals.
+pub fn run(
+    command: &str,
+    experiments: &[Experiment],
+    bed: &Bed,
+    method: &Method,
+    out: &mut dyn Write,
+) -> Result<Results> {
+    require_root()?;
+    let interrupt = Interrupt::catch()?;
+    let (machine, generator) = bed.machines()?;
+    let mut results = Results {
+        format: FORMAT.into(),
+        version: VERSION,
+        twinpath: env!("CARGO_PKG_VERSION").into(),
+        command: command.into(),
+        started: SystemTime::UNIX_EPOCH.elapsed()?.as_secs(),
+        complete: true,
+        notes: Vec::new(),
+        machine,
+        generator,
+        repeats: method.repeats,
+        trial_seconds: method.trial.as_secs_f64(),
+        experiments: Vec::new(),
+    };
+    if results.machine.driver == "veth" {
+        let text = "a veth copies every packet, and costs far more than a NIC with zero-copy";
+        results.notes.push(Note::remark(text));
+    }
+    if cfg!(debug_assertions) {
+        results.notes.push(Note::remark("this is a debug build"));
+    }
+    write!(out, "{}", results.heading())?;
+
+    let points = experiments.iter().flat_map(|it| &it.points);
+    let turns: u64 = points.map(|point| point.contenders.len() as u64).sum();
+    let style = ProgressStyle::with_template("{bar:24} {pos}/{len}, {eta} left  {wide_msg}")?;
+    let progress = ProgressBar::new(turns * u64::from(method.repeats))
+        .with_style(style)
+        .with_finish(ProgressFinish::AndClear);
+    let runner = Runner {
+        bed,
+        method,
+        interrupt,
+        progress,
+    };
+    for experiment in experiments {
+        let mut outcome = Outcome {
+            name: experiment.name.clone(),
+            title: experiment.title.clone(),
+            parameter: experiment.parameter.clone(),
+            baseline: experiment.baseline.clone(),
+            metrics: Vec::new(),
+            rows: Vec::new(),
+            notes: experiment.notes.clone(),
+        };
+        let mut points = experiment.points.iter();
+        results.complete = points.all(|point| runner.point(experiment, point, &mut outcome));
+        // The figures are worth keeping even if nobody reads the tables any more.
+        let printed = runner.progress.suspend(|| write!(out, "\n{outcome}"));
+        results.complete &= printed.is_ok();
+        results.experiments.push(outcome);
+        if !results.complete {
+            break;
+        }
+    }
+    Ok(results)
+}
+
+struct Runner<'a> {
+    bed: &'a Bed,
+    method: &'a Method,
+    interrupt: Interrupt,
+    progress: ProgressBar,
+}
+
+impl Runner<'_> {
+    /// Every contender has a turn before any has its next, so that a machine whose speed drifts
+    /// treats all alike. Gives false if it was interrupted.
+    fn point(&self, experiment: &Experiment, point: &Point, outcome: &mut Outcome) -> bool {
+        let first = outcome.rows.len();
+        outcome.rows.extend(point.contenders.iter().map(|it| Row {
+            at: point.at,
+            contender: it.name.clone(),
+            ..Row::default()
+        }));
+        let is_out = |note: &Note| matches!(note.kind, NoteKind::Skipped | NoteKind::Failed);
+        for _ in 0..self.method.repeats {
+            for (contender, row) in point.contenders.iter().zip(&mut outcome.rows[first..]) {
+                let at = point.at.map(|at| format!(" at {at}")).unwrap_or_default();
+                let message = format!("{}{at}: {}", experiment.name, contender.name);
+                self.progress.set_message(message);
+                if !row.notes.iter().any(is_out) {
+                    match self.turn(experiment, point, contender, row, &mut outcome.metrics) {
+                        Ok(()) => {}
+                        Err(error) if error.is::<Interrupted>() => return false,
+                        Err(error) if error.is::<Skipped>() => {
+                            row.note(Note::new(NoteKind::Skipped, format!("{error:#}")));
+                        }
+                        Err(error) => row.note(Note::new(NoteKind::Failed, format!("{error:#}"))),
+                    }
+                }
+                self.progress.inc(1);
+            }
+        }
+        true
+    }
+
+    fn turn(
+        &self,
+        experiment: &Experiment,
+        point: &Point,
+        contender: &Contender,
+        row: &mut Row,
+        metrics: &mut Vec<Metric>,
+    ) -> Result<()> {
+        self.interrupt.check()?;
+        let mut rig = Rig::new(self.bed, contender, &point.streams, &self.interrupt)?;
+        row.mode.clone_from(&rig.started.mode);
+        for note in &rig.started.notes {
+            row.note(Note::remark(note));
+        }
+        rig.warm_up((self.method.trial / 2).min(Duration::from_millis(250)))?;
+        let mut flat_out = None;
+        for measure in &experiment.measures {
+            let readings = measure.take(&mut rig, self.method, &mut flat_out)?;
+            for reading in readings.into_iter().filter(|it| it.value.is_finite()) {
+                let name = &reading.metric.name;
+                let repeats = row.values.entry(name.clone()).or_default();
+                repeats.push(reading.value);
+                if reading.generator_limited {
+                    row.note(Note {
+                        metric: Some(name.clone()),
+                        ..Note::new(NoteKind::GeneratorLimit, "the generator was the limit")
+                    });
+                }
+                if !metrics.contains(&reading.metric) {
+                    metrics.push(reading.metric);
+                }
+            }
+        }
+        if flat_out.is_some_and(|trial| trial.tally.disturbed > 0.1) {
+            row.note(Note::remark(
+                "other programs took CPU time from the benchmark",
+            ));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,153 @@
+//! A contender that is running, and the generator that is aimed at it.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use twinpath_lab::{Link, Mac};
+
+use super::bed::Bed;
+use super::cpu::Usage;
+use super::device::{Device, Started, Turn};
+use super::experiment::Contender;
+use super::generator::{Generator, Offer, Tally, settle};
+use super::stream::{Fate, Stream};
+use crate::demo::interrupt::Interrupt;
+
+/// One turn of a contender. Dropping it stops the contender, and undoes all changes.
+pub struct Rig<'a> {
+    device: Box<dyn Device>,
+    generator: Generator,
+    pub(super) started: Started,
+    streams: Vec<Stream>,
+    /// Whether the contender is the one that sends.
+    listens: bool,
+    interrupt: &'a Interrupt,
+}
+
+/// What came of one offer.
+#[derive(Clone, Debug)]
+pub struct Trial {
+    /// As the generator saw it.
+    pub tally: Tally,
+    /// The packets that the contender did its work on. In a mix, those that should come back stand
+    /// for all.
+    pub delivered: f64,
+    /// The device's CPUs.
+    pub usage: Usage,
+}
+
+impl<'a> Rig<'a> {
+    pub(super) fn new(
+        bed: &Bed,
+        contender: &Contender,
+        streams: &[Stream],
+        interrupt: &'a Interrupt,
+    ) -> Result<Self> {
+        let (ports, mut device) = bed.open(&contender.layout)?;
+        let turn = Turn {
+            setup: contender.setup.clone(),
+            layout: contender.layout,
+            peers: ports.iter().map(Link::mac).collect(),
+        };
+        let listens = contender.setup.sends();
+        let generator = Generator::new(ports, &contender.layout, listens)?;
+        let mut rig = Self {
+            started: device.start(&turn, interrupt)?,
+            device,
+            generator,
+            streams: Vec::new(),
+            listens,
+            interrupt,
+        };
+        rig.aim(streams)?;
+        Ok(rig)
+    }
+
+    /// The tester's ports. What arrives there and is not the generator's goes to Linux.
+    pub fn ports(&self) -> &[Link] {
+        self.generator.ports()
+    }
+
+    /// The Ethernet addresses of the device's ports.
+    pub fn peers(&self) -> &[Mac] {
+        &self.started.macs
+    }
+
+    /// For waiting in a way that Ctrl-C ends.
+    pub fn interrupt(&self) -> &'a Interrupt {
+        self.interrupt
+    }
+
+    /// Changes what the next trials send.
+    pub fn aim(&mut self, streams: &[Stream]) -> Result<()> {
+        self.streams = streams.iter().filter(|it| it.weight > 0).cloned().collect();
+        self.generator.aim(streams, &self.started.macs)
+    }
+
+    /// Runs a trial. At a rate of 0 it only watches the device's CPUs.
+    pub fn trial(&mut self, offer: Offer) -> Result<Trial> {
+        let (device, interrupt) = (&mut self.device, self.interrupt);
+        let (handled, start) = (device.handled()?, device.times()?);
+        let (tally, end) = self.generator.run(offer, interrupt, || device.times())?;
+        ensure!(
+            tally.strays == 0,
+            "it sent on {} packets that it should have dropped or kept",
+            tally.strays
+        );
+        let delivered = if self.listens {
+            tally.foreign as f64
+        } else if self.streams.iter().any(|it| it.fate == Fate::Pass) {
+            tally.sent as f64 * (tally.received as f64 / tally.expected.max(1) as f64).min(1.0)
+        } else {
+            let count = || Ok(device.handled()?.saturating_sub(handled));
+            settle(interrupt, tally.sent, count)?.min(tally.sent) as f64
+        };
+        Ok(Trial {
+            tally,
+            delivered,
+            usage: end.since(&start),
+        })
+    }
+
+    /// Sends until each flow has had its chance to open a session, and fails if nothing arrives.
+    pub(super) fn warm_up(&mut self, time: Duration) -> Result<()> {
+        if self.streams.is_empty() && !self.listens {
+            return Ok(());
+        }
+        let weights: f64 = self.streams.iter().map(|it| f64::from(it.weight)).sum();
+        let lap = |it: &Stream| f64::from(it.flows) * weights / f64::from(it.weight);
+        let wanted = 2.0 * self.streams.iter().map(lap).fold(1.0, f64::max);
+        let (mut delivered, mut seconds) = (0.0, 0.0);
+        // A NIC's link can take seconds to carry frames.
+        while delivered < wanted && seconds < if delivered > 0.0 { 60.0 } else { 5.0 } {
+            let trial = self.trial(Offer { rate: None, time })?;
+            delivered += trial.delivered;
+            seconds += trial.tally.seconds;
+        }
+        ensure!(
+            delivered > 0.0,
+            "no packet got through: are the ports cabled in the order in which they are named?"
+        );
+        Ok(())
+    }
+}
+
+impl Trial {
+    /// Delivered packets a second.
+    pub fn rate(&self) -> f64 {
+        self.delivered / self.tally.seconds
+    }
+
+    /// Packets a second that were put to the device.
+    pub fn offered(&self) -> f64 {
+        (self.tally.sent + self.tally.refused) as f64 / self.tally.seconds
+    }
+
+    /// The share of those that was lost.
+    pub fn loss(&self) -> f64 {
+        match self.tally.sent + self.tally.refused {
+            0 => 0.0,
+            offered => 1.0 - self.delivered / offered as f64,
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! What every command that runs experiments shares: where, how thoroughly, and the output.
+
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tempfile::NamedTempFile;
+use twinpath_bench::results::Results;
+use twinpath_bench::wire::{self, Bed, Experiment, Method, Ports};
+
+#[derive(clap::Args)]
+#[group(id = "common")]
+pub struct Args {
+    /// Take a first look, in under two minutes
+    #[arg(long)]
+    pub quick: bool,
+    /// Measure each contender this often [default: 5, or 2 with --quick]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..=100))]
+    repeats: Option<u32>,
+    /// The length of a trial, 0.02 to 60 [default: 1, or 0.2 with --quick]
+    #[arg(long, value_name = "N", value_parser = |text: &str| super::within(text, 0.02, 60.0))]
+    seconds: Option<f64>,
+    /// Print JSON, and no tables
+    #[arg(long)]
+    json: bool,
+    /// Write the JSON to this file too
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    cables: Cables,
+}
+
+#[derive(clap::Args)]
+struct Cables {
+    /// Send from this port, or these two [default: veths in namespaces of its own]
+    #[arg(long, value_name = "NAME", value_delimiter = ',', requires = "far")]
+    generator: Vec<String>,
+    /// The ports under test, which are cabled to those in the same order
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    #[arg(group = "far", requires = "generator")]
+    port: Vec<String>,
+    /// Use even a port that carries the default route
+    #[arg(long, requires = "generator")]
+    force: bool,
+}
+
+impl Cables {
+    fn bed(&self) -> Result<Bed> {
+        if self.generator.is_empty() {
+            return Ok(Bed::Veths);
+        }
+        Ok(Bed::Cabled {
+            tester: Ports::named(&self.generator, self.force)?,
+            device: Ports::named(&self.port, self.force)?,
+        })
+    }
+}
+
+impl Args {
+    /// Runs `experiments`, and prints and saves what was measured. Follow it with [`verdict`].
+    pub fn run(
+        &self,
+        out: &mut impl Write,
+        command: &str,
+        experiments: &[Experiment],
+    ) -> Result<Results> {
+        let usual = match self.quick {
+            true => Method::QUICK,
+            false => Method::FULL,
+        };
+        let method = Method {
+            repeats: self.repeats.unwrap_or(usual.repeats),
+            trial: self.seconds.map_or(usual.trial, Duration::from_secs_f64),
+            ..usual
+        };
+        let file = self.output.as_deref().map(Output::prepare).transpose()?;
+        let tables: &mut dyn Write = if self.json { &mut io::sink() } else { out };
+        let results = wire::run(command, experiments, &self.cables.bed()?, &method, tables)?;
+        let saved = file.map(|file| file.save(|out| results.write(out)));
+        if self.json {
+            results.write(out)?;
+        }
+        saved.transpose()?;
+        Ok(results)
+    }
+}
+
+/// Fails if the run was cut short, or a contender failed.
+pub fn verdict(results: &Results) -> Result<()> {
+    ensure!(
+        results.complete,
+        "interrupted; the results have what was measured, and nothing is left behind"
+    );
+    let failures = results.failures();
+    let names = failures.map(|(outcome, row)| format!("{} in {}", row.contender, outcome.name));
+    let mut names: Vec<_> = names.collect();
+    names.sort();
+    names.dedup();
+    ensure!(names.is_empty(), "these failed: {}", names.join(", "));
+    Ok(())
+}
+
+/// A file that is known to be writable before a long run, and is replaced only after it.
+pub struct Output<'a> {
+    path: &'a Path,
+    draft: NamedTempFile,
+}
+
+impl<'a> Output<'a> {
+    pub fn prepare(path: &'a Path) -> Result<Self> {
+        let name = path.display();
+        ensure!(
+            path.is_file() || !path.exists(),
+            "cannot write {name}: it is not a file"
+        );
+        let folder = path.parent().filter(|it| !it.as_os_str().is_empty());
+        let draft = tempfile::Builder::new()
+            .permissions(PermissionsExt::from_mode(0o666))
+            .tempfile_in(folder.unwrap_or(Path::new(".")))
+            .with_context(|| format!("cannot write {name}"))?;
+        Ok(Self { path, draft })
+    }
+
+    pub fn save(mut self, write: impl FnOnce(&mut NamedTempFile) -> Result<()>) -> Result<()> {
+        let path = self.path;
+        write(&mut self.draft)
+            .and_then(|()| Ok(self.draft.persist(path).map(drop)?))
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+}

@@ -1,0 +1,30 @@
+//! The commands of `bench` that move packets over interfaces.
+
+mod common;
+mod generate;
+mod io;
+
+use std::io::Write;
+
+use anyhow::Result;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Measure receiving, sending and forwarding over AF_XDP, beside DPDK and XDP
+    Io(io::Args),
+    /// Send traffic, and count the loss, reordering and latency of what comes back
+    Generate(generate::Args),
+}
+
+pub fn run(out: &mut impl Write, command: Command) -> Result<()> {
+    match command {
+        Command::Io(args) => io::run(out, args),
+        Command::Generate(args) => generate::run(out, args),
+    }
+}
+
+/// A number within `least..=most`, which may have a fraction.
+fn within(text: &str, least: f64, most: f64) -> Result<f64, String> {
+    let number = text.parse().ok().filter(|it| (least..=most).contains(it));
+    number.ok_or_else(|| format!("write a number from {least} to {most}"))
+}
