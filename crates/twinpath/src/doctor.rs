@@ -1,6 +1,7 @@
 //! `twinpath doctor`.
 
 use std::io::Write;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use twinpath_bench::table::Table;
@@ -10,13 +11,16 @@ use twinpath_runtime::doctor::{self, Finding, Level};
 pub struct Args {
     /// [default: every Ethernet interface]
     interface: Option<String>,
+    /// The `pin_dir` to check
+    #[arg(long, value_name = "DIR", default_value = "/sys/fs/bpf")]
+    pin_dir: PathBuf,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(out: &mut impl Write, args: &Args) -> Result<()> {
-    let report = doctor::examine(args.interface.as_deref())?;
+    let report = doctor::examine(args.interface.as_deref(), &args.pin_dir)?;
     if args.json {
         crate::print_json(out, &report)?;
     } else {

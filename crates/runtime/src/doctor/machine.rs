@@ -1,6 +1,7 @@
 //! The checks that concern no one interface.
 
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
@@ -10,6 +11,7 @@ use socket2::{Socket, Type};
 use super::Level::{Note, Problem, Unknown, Warning};
 use super::{Finding, Seen, named, ok};
 use crate::host::{self, Capability};
+use crate::kept::{self, Outlook};
 
 /// Linux's version.
 pub(super) struct Kernel(String);
@@ -36,7 +38,7 @@ fn read(path: &str) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().to_owned())
 }
 
-pub(super) fn examine(kernel: &Kernel, policy: &[String]) -> Result<Vec<Finding>> {
+pub(super) fn examine(kernel: &Kernel, policy: &[String], pin_dir: &Path) -> Result<Vec<Finding>> {
     let privileges = host::privileges()?;
     let needs = |level: super::Level, needed: &[Capability], what: &str| {
         let refusal = privileges.require(needed).err()?.to_string();
@@ -58,6 +60,7 @@ pub(super) fn examine(kernel: &Kernel, policy: &[String]) -> Result<Vec<Finding>
         ("locked_memory", locked),
         ("huge_pages", huge_pages(free, transparent)),
         ("policy_routing", policy_routing(policy)),
+        ("pin_dir", pins(pin_dir)),
     ]))
 }
 
@@ -123,6 +126,20 @@ fn huge_pages(free: Option<String>, transparent: Option<String>) -> Seen {
             "mount /sys, or use a kernel that has them",
         ),
         _ => Note.with("there are none, which slows the user engine", cure),
+    }
+}
+
+fn pins(pin_dir: &Path) -> Seen {
+    match kept::outlook(pin_dir, "default") {
+        Outlook::Lasting => ok(format!(
+            "{} keeps programs past their process",
+            pin_dir.display()
+        )),
+        Outlook::Mortal(why) => Warning.with(why, kept::CURE),
+        Outlook::Impossible(why) => Note.with(
+            format!("forwarding would end with the process: {why}"),
+            kept::CURE,
+        ),
     }
 }
 

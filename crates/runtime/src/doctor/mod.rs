@@ -5,6 +5,8 @@
 mod interface;
 mod machine;
 
+use std::path::Path;
+
 use anyhow::Result;
 use serde::Serialize;
 
@@ -85,7 +87,7 @@ fn named(checks: impl IntoIterator<Item = (&'static str, Seen)>) -> Vec<Finding>
 
 /// Examines the host, and `only` with the ports beneath it, or else
 /// every Ethernet interface of this network namespace.
-pub fn examine(only: Option<&str>) -> Result<Report> {
+pub fn examine(only: Option<&str>, pin_dir: &Path) -> Result<Report> {
     let mirror = Mirror::new()?;
     let links = mirror.links();
     let chosen = match only {
@@ -99,7 +101,7 @@ pub fn examine(only: Option<&str>) -> Result<Report> {
     let kernel = machine::Kernel::running()?;
     let examine = |link| interface::examine(links, link, &kernel);
     Ok(Report {
-        host: machine::examine(&kernel, mirror.policy())?,
+        host: machine::examine(&kernel, mirror.policy(), pin_dir)?,
         interfaces: chosen.into_iter().map(examine).collect::<Result<_>>()?,
     })
 }

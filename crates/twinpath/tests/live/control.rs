@@ -121,7 +121,7 @@ fn garbage_on_the_socket_is_refused() -> Result<()> {
 }
 
 /// The program as `user` with `capabilities`. It is a copy beside `file`, where anyone may run it.
-fn program_as(
+pub fn program_as(
     host: &Namespace,
     file: &ConfigFile,
     user: u32,

@@ -42,6 +42,7 @@ mod modes;
 mod nat;
 mod placement;
 mod reload;
+mod restarts;
 mod router;
 mod rust;
 mod scaling;
