@@ -103,6 +103,8 @@ impl Claim {
         let failed = || format!("cannot lock {}", lock_path.display());
         let mut options = OpenOptions::new();
         options.read(true).write(true).create(true).mode(0o600);
+        // Root comes here too, and the folder may be the service's.
+        options.custom_flags(libc::O_NOFOLLOW);
         loop {
             let file = options.open(&lock_path).with_context(failed)?;
             let mut lock = match Flock::lock(file, FlockArg::LockExclusiveNonblock) {

@@ -3,7 +3,9 @@
 use std::fs;
 
 use twinpath_lab::{require_program, require_root};
+use twinpath_runtime::status::Status;
 
+use crate::blocked::Blocked;
 use crate::fixture::*;
 use crate::machine::{Machine, checkout};
 
@@ -37,12 +39,17 @@ const RUN: &str = "podman run --detach --name edge --network ns:/run/netns/edge 
     twinpath";
 const INSIDE: &str = "podman exec edge twinpath";
 
+fn status(machine: &Machine) -> Result<Status> {
+    let json = machine.run(&format!("{INSIDE} status --json"))?;
+    Ok(serde_json::from_str(&json)?)
+}
+
 fn start(machine: &Machine) -> Result<()> {
     machine.run(RUN)?;
     eventually("the container is ready", || {
         let state = machine.run("podman inspect --format {{.State.Status}} edge")?;
         anyhow::ensure!(state == "running", "the container has {state}");
-        Ok(machine.status(INSIDE).is_ok())
+        Ok(status(machine).is_ok())
     })
 }
 
@@ -63,7 +70,9 @@ fn forwards_unprivileged_on_interfaces_that_were_moved_in() -> Result<()> {
         .run("mkdir -p /etc/edge /var/lib/containers; mount -t tmpfs tmpfs /var/lib/containers")?;
     let conf = machine.path("/etc/containers/containers.conf");
     fs::write(conf, CONTAINERS_CONF)?;
-    let config = Config::balancer("kernel").to_string();
+    let mut config = Config::balancer("kernel");
+    config.dataplane += "state_dir = '/var/lib/twinpath'\n";
+    let config = config.to_string();
     fs::write(machine.path("/etc/edge/twinpath.toml"), config)?;
     machine.run("/tmp/packaging/build-image /tmp/twinpath twinpath")?;
     machine.run(PREPARE)?;
@@ -77,16 +86,29 @@ fn forwards_unprivileged_on_interfaces_that_were_moved_in() -> Result<()> {
     machine.run(&format!("{INSIDE} reload"))?;
     network.send_blocked(5)?;
     eventually("the firewall has dropped five", || {
-        let drops = machine.status(INSIDE)?.details.drops;
+        let drops = status(&machine)?.details.drops;
         Ok(drops.get("firewall.rule") == Some(&5))
     })?;
-    steady.finish()?;
-    let engines = machine.status(INSIDE)?.engines;
+    let engines = status(&machine)?.engines;
     assert!(engines.kernel.verdicts.forwarded > 0 && engines.user.verdicts.forwarded > 0);
     let setting = "ip netns exec edge cat /proc/sys/net/ipv4/conf/out0/accept_local";
     assert_eq!(machine.run(setting)?, "1");
 
+    let blocked = Blocked::start(&network)?;
+    for signal in ["KILL", "USR2"] {
+        let end = format!("podman kill --signal {signal} edge; podman wait edge; podman rm edge");
+        machine.run(&end)?;
+        steady.advance()?;
+        network.tcp(SERVICES[0])?.backend()?;
+        start(&machine)?;
+        assert!(status(&machine)?.pinned.is_some_and(|it| it.adopted));
+        steady.advance()?;
+        blocked.held_through(signal)?;
+    }
+    steady.finish()?;
+
     machine.run("podman stop edge")?;
+    blocked.wait_until_it_passes()?;
     let code = machine.run("podman inspect --format {{.State.ExitCode}} edge")?;
     assert_eq!((&*code, &*machine.run(setting)?), ("0", "0"));
     Ok(())

@@ -92,9 +92,9 @@ impl Machine {
         Ok(self.command(script).output()?)
     }
 
-    /// What `status --json` gives, after `program`.
-    pub fn status(&self, program: &str) -> Result<Status> {
-        let json = self.run(&format!("{program} status --json"))?;
+    /// That of its instance `name`.
+    pub fn status(&self, name: &str) -> Result<Status> {
+        let json = self.run(&format!("twinpath status --json --name {name}"))?;
         Ok(serde_json::from_str(&json)?)
     }
 }

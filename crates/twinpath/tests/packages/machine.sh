@@ -4,8 +4,8 @@
 # Run as process 1 of new mount, PID, cgroup, IPC and UTS namespaces, in a test's network namespace.
 # Boots systemd on a throwaway overlay of the root, which it mounts in the empty FOLDER.
 #
-# Nothing of the real machine can be changed from there: /sys and the sysctls other than the
-# network namespace's are read-only, /dev has only harmless devices, and cgroups are a subtree.
+# Nothing of the real machine can be changed from there: /sys and /proc/sys are read-only but for
+# the network namespace's parts, /dev has only harmless devices, and cgroups are a subtree.
 set -euo pipefail
 
 mount -t tmpfs tmpfs "$1"
@@ -21,7 +21,9 @@ for path in proc/{sys,irq,bus,sysrq-trigger}; do
 	mount --rbind "$path" "$path"
 	mount -o remount,bind,ro "$path"
 done
-mount -t sysfs -o ro sysfs sys
+mount -t sysfs sysfs sys
+mount --bind sys/devices/virtual/net sys/devices/virtual/net
+mount -o remount,bind,ro sys
 mount -t cgroup2 cgroup2 sys/fs/cgroup
 # As systemd mounts it outside a container.
 mount -t bpf -o mode=700 bpf sys/fs/bpf

@@ -3,5 +3,9 @@
 #[allow(dead_code, unused_imports, reason = "tests/live uses the rest")]
 #[path = "../live/fixture/mod.rs"]
 mod fixture;
+
+mod blocked;
+mod deb;
 mod image;
 mod machine;
+mod notify;
