@@ -16,7 +16,7 @@ const SECOND_NS: u64 = 1_000_000_000;
 const GRACE_SECONDS: u64 = 5;
 /// Likewise while it compiles, which for the most rules takes far less than this.
 const BUSY_GRACE_SECONDS: u64 = 120;
-/// There while a configuration waits, so that the successor of a killed process waits too.
+/// There while a configuration waits, so that the next process waits too.
 const MARK: Format = Format {
     file: "unconfirmed.json",
     version: 1,
@@ -56,7 +56,7 @@ pub(crate) struct Pending {
     deadline_ns: u64,
     /// None if nothing ran before.
     pub fallback: Option<Fallback>,
-    /// A killed process has left it.
+    /// An earlier process has left it.
     pub inherited: bool,
     /// After a rollback that failed: when to try again.
     retry_ns: Option<u64>,
@@ -98,6 +98,11 @@ impl Probation {
             (None, None) => true,
         };
         std::mem::replace(&mut self.pending, pending)
+    }
+
+    /// Ends it for this process, and leaves it for the next.
+    pub fn pass_on(&mut self) {
+        self.pending = None;
     }
 
     /// Begins one for a reload. If one is under way, its fallback stays. Gives that one.
@@ -170,7 +175,7 @@ impl std::fmt::Display for Unconfirmed {
     }
 }
 
-/// For once an instance that was not confirmed has detached.
+/// For once an instance has detached.
 pub(crate) fn forget(store: &Store) {
     store.remove(MARK);
 }

@@ -6,7 +6,7 @@ use tracing::{error, info, warn};
 use super::Instance;
 use super::changes::labelled;
 use crate::changes::Ssh;
-use crate::changes::probation::Fallback;
+use crate::changes::probation::{self, Fallback};
 
 impl Instance {
     /// What it takes to put the present configuration to work again, without its files.
@@ -87,6 +87,9 @@ impl Instance {
         if self.changes.generation == generation {
             error!("the firewalls let everything by, until a rollback succeeds");
             self.changes.probation.retry_later();
+        } else if stopping {
+            // The next process may well read the same files.
+            self.changes.probation.pass_on();
         } else {
             self.changes.probation.replace(None);
         }
@@ -100,7 +103,9 @@ impl Instance {
         let inherited = pending.is_some_and(|it| it.inherited);
         let store = self.store.clone();
         self.detach();
-        crate::changes::probation::forget(&store);
+        if !(stopping && inherited) {
+            probation::forget(&store);
+        }
         let text = "the configuration was not confirmed, so the instance has detached";
         // A supervisor would answer a failure with the same configuration, and no time limit.
         if stopping || inherited {

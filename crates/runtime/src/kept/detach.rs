@@ -99,5 +99,6 @@ pub fn detach(name: &str, config: Option<&Config>) -> Result<Detached> {
 fn restore(name: &str, state_dir: &Path) {
     let store = Store::new(state_dir, name);
     crate::upf::forget(&store);
+    crate::changes::probation::forget(&store);
     Notes::open(&store).keep(false);
 }

@@ -1,7 +1,9 @@
 //! `--confirm`.
 
 use std::fs;
+use std::time::Duration;
 
+use twinpath_lab::scaled;
 use twinpath_runtime::changes::Then;
 
 use super::*;
@@ -66,3 +68,92 @@ fn a_reload_is_rolled_back(placement: &'static str) -> Result<()> {
 }
 
 in_both_placements!(a_reload_is_rolled_back);
+
+/// Long enough for the test to act first.
+fn a_while() -> u64 {
+    scaled(Duration::from_secs(3)).as_secs()
+}
+
+fn has_detached(twinpath: &mut Instance, bpffs: &Bpffs, net: &Network) -> Result<Option<i32>> {
+    let status = twinpath.process.wait_timeout(PATIENCE)?;
+    assert!(
+        twinpath
+            .log()
+            .contains("not confirmed, so the instance has detached")
+    );
+    assert!(bpffs.is_empty()?);
+    net.udp(BACKENDS[0][0])?.echo(16)?;
+    Ok(status.code())
+}
+
+#[test]
+fn a_run_detaches_whatever_on_stop_says() -> Result<()> {
+    require_root!();
+    let (net, bpffs) = (Network::new()?, Bpffs::new()?);
+    let config = closed(Config::chain("kernel", &["firewall"]));
+    let mut program = net.host.command("sh");
+    program.args(["-c", r#"exec "$0" "$@" --confirm 3600"#, PROGRAM]);
+    let file = ConfigFile::new(&bpffs.pinning(config, "keep"))?;
+    let mut twinpath = Instance::start_with(program, file)?;
+    assert_eq!(waits_to(&twinpath)?, Some(Then::Detach));
+    is_dropped(&twinpath, &net.udp(BACKENDS[0][0])?)?;
+    order(&twinpath, "reload --confirm 1")?;
+    assert_eq!(has_detached(&mut twinpath, &bpffs, &net)?, Some(1));
+    twinpath.restart(&net.host)?;
+    assert_eq!(waits_to(&twinpath)?, None);
+    Ok(())
+}
+
+#[test]
+fn a_stop_rolls_back_and_lifetimes_end_without_a_process() -> Result<()> {
+    require_root!();
+    let (net, bpffs) = (Network::new()?, Bpffs::new()?);
+    let config = bpffs.pinning(Config::chain("kernel", &["firewall"]), "keep");
+    let mut twinpath = Instance::start(&net.host, &config)?;
+    net.warm()?;
+    let [brief, lasting] = [net.udp(BACKENDS[0][0])?, net.udp(BACKENDS[1][0])?];
+    twinpath.file.write(&closed(config))?;
+    order(&twinpath, "reload --confirm 3600")?;
+    order(&twinpath, "rule add drop udp from 2001:db8:1::2")?;
+    order(
+        &twinpath,
+        &format!("rule add 192.0.2.2 --for {}", a_while()),
+    )?;
+    twinpath.stop(Signal::SIGTERM)?;
+    eventually("the ban ends", || brief.answers())?;
+    assert!(!lasting.answers()?);
+
+    twinpath.restart(&net.host)?;
+    assert_eq!(waits_to(&twinpath)?, Some(Then::Detach));
+    assert_eq!(ask(&twinpath, "rule list")?["total"], 1);
+    order(&twinpath, "confirm")?;
+    twinpath.stop(Signal::SIGTERM)?;
+    twinpath.restart(&net.host)?;
+    assert_eq!(waits_to(&twinpath)?, None);
+    Ok(())
+}
+
+#[test]
+fn after_a_kill_the_firewall_opens_and_the_next_run_waits_too() -> Result<()> {
+    require_root!();
+    let (net, bpffs) = (Network::new()?, Bpffs::new()?);
+    let config = bpffs.pinning(Config::chain("kernel", &["firewall"]), "keep");
+    let mut twinpath = Instance::start(&net.host, &config)?;
+    net.warm()?;
+    let flow = net.udp(BACKENDS[0][0])?;
+    twinpath.file.write(&closed(config))?;
+    order(&twinpath, &format!("reload --confirm {}", a_while()))?;
+    twinpath.stop(Signal::SIGKILL)?;
+    assert!(!flow.answers()? && !twinpath.log().contains("INFO rolled back"));
+    eventually("the firewall opens", || flow.answers())?;
+
+    // The mark is of version 1, and must be understood for ever.
+    let mark = twinpath.file.beside("state").join(&twinpath.file.name);
+    let mark = mark.join("unconfirmed.json");
+    let sample = json!({"version": 1, "content": {"seconds": a_while()}});
+    assert_eq!(serde_json::from_slice::<Value>(&fs::read(&mark)?)?, sample);
+    twinpath.restart(&net.host)?;
+    assert_eq!(has_detached(&mut twinpath, &bpffs, &net)?, Some(0));
+    assert!(twinpath.log().contains("adopted") && !mark.exists());
+    Ok(())
+}

@@ -279,6 +279,26 @@ fn a_reload_adds_and_removes_one() -> Result<()> {
     traffic.finish()
 }
 
+#[test]
+fn it_lives_through_a_change_of_backends_and_a_rollback() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let (twinpath, _) = start_warm(&net, &config("kernel", &["balancer", "probe"]))?;
+    let traffic = Steady::start(&net.client, &SERVICES)?;
+    let add = format!(
+        "backend add 198.51.100.9 --weight 0 --service {}",
+        SERVICES[0]
+    );
+    succeed(&mut twinpath.command(&add))?;
+    traffic.advance()?;
+    twinpath.file.write(&config("kernel", &["balancer"]))?;
+    succeed(&mut twinpath.command("reload --confirm 1"))?;
+    twinpath.wait_for_log("INFO rolled back")?;
+    assert_eq!(echo(&net.udp(SERVICES[0])?, b"shout")?, b"SHOUT");
+    traffic.advance()?;
+    traffic.finish()
+}
+
 /// At this MTU, a frame with its note is too long for the smaller of a socket's two sizes.
 #[test]
 fn a_full_frame_has_room_for_its_note() -> Result<()> {
