@@ -1,6 +1,7 @@
 //! Where the cables are.
 
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use nix::unistd::geteuid;
@@ -10,6 +11,8 @@ use twinpath_lab::{Link, Namespace, Veth};
 use super::contender::skip;
 use super::cpu;
 use super::device::{Device, Local};
+use super::experiment::Contender;
+use super::remote::Server;
 use super::tuning::driver_of;
 use crate::results::Machine;
 
@@ -45,7 +48,10 @@ impl Default for Layout {
 
 /// Interfaces that the user has named.
 #[derive(Clone, Debug)]
-pub struct Ports(pub(super) Vec<Link>);
+pub struct Ports {
+    pub(super) links: Vec<Link>,
+    pub(super) spare: Option<String>,
+}
 
 impl Ports {
     /// Finds them. Unless `forced`, one that carries a default route is refused.
@@ -65,16 +71,37 @@ impl Ports {
             ensure!(port.mac() != [0; 6], "{name} is no Ethernet port");
             Ok(port)
         };
-        names.iter().map(find).collect::<Result<_>>().map(Self)
+        names.iter().map(find).collect::<Result<_>>().map(Self::new)
+    }
+
+    fn new(links: Vec<Link>) -> Self {
+        Self { links, spare: None }
+    }
+
+    /// Adds the device with this PCI address, for DPDK's own driver.
+    pub fn with_spare(self, spare: Option<String>, forced: bool) -> Result<Self> {
+        let Some(address) = &spare else {
+            return Ok(self);
+        };
+        let folder = Path::new("/sys/bus/pci/devices").join(address);
+        ensure!(
+            address.contains(':') && !address.contains('/') && folder.is_dir(),
+            "there is no PCI device {address:?}\nhelp: write it as `lspci -D` does"
+        );
+        // DPDK shares some devices with Linux, and then takes their traffic.
+        for port in fs::read_dir(folder.join("net")).into_iter().flatten() {
+            Self::named(&[port?.file_name().to_string_lossy().into()], forced)?;
+        }
+        Ok(Self { spare, ..self })
     }
 
     pub(super) fn machine(&self) -> Result<Machine> {
-        let names = self.0.iter().map(|port| port.name().to_owned());
-        machine(driver_of(&self.0[0]), names.collect())
+        let names = self.links.iter().map(|port| port.name().to_owned());
+        machine(driver_of(&self.links[0]), names.collect())
     }
 
     pub(super) fn first(&self, count: usize) -> Result<Vec<Link>> {
-        let ports = self.0.get(..count);
+        let ports = self.links.get(..count);
         Ok(ports.ok_or_else(|| skip("it needs two cables"))?.to_vec())
     }
 }
@@ -90,6 +117,13 @@ pub enum Bed {
         /// The contenders'.
         device: Ports,
     },
+    /// Ports of this machine, cabled to those of one that runs `bench serve`.
+    Remote {
+        /// The generator's.
+        tester: Ports,
+        /// The other machine.
+        server: Server,
+    },
 }
 
 impl Bed {
@@ -98,18 +132,26 @@ impl Bed {
         match self {
             Self::Veths => Ok((machine("veth".into(), Vec::new())?, None)),
             Self::Cabled { tester, device } => {
-                let shared = |port: &Link| tester.0.iter().any(|it| it.index() == port.index());
+                let shared = |port: &Link| tester.links.iter().any(|it| it.index() == port.index());
                 ensure!(
-                    !device.0.iter().any(shared),
+                    !device.links.iter().any(shared),
                     "a port cannot be both the generator's and under test"
                 );
                 Ok((device.machine()?, None))
+            }
+            Self::Remote { tester, server } => {
+                Ok((server.machine.clone(), Some(tester.machine()?)))
             }
         }
     }
 
     /// The tester's ports, and the device.
-    pub(super) fn open(&self, layout: &Layout) -> Result<(Vec<Link>, Box<dyn Device>)> {
+    pub(super) fn open(&self, contender: &Contender) -> Result<(Vec<Link>, Box<dyn Device>)> {
+        let layout = &contender.layout;
+        let ends = |tester: &Ports| match contender.setup.uses_spare() {
+            true => Ok(tester.links[tester.links.len() - 1..].to_vec()),
+            false => tester.first(layout.cables),
+        };
         match self {
             Self::Veths => {
                 let (near, far) = (Namespace::without_ipv6()?, Namespace::without_ipv6()?);
@@ -122,12 +164,13 @@ impl Bed {
                 };
                 let cables: Result<Vec<_>> = (0..layout.cables).map(cable).collect();
                 let (tester, device) = cables?.into_iter().unzip();
-                Ok((tester, Box::new(Local::private(Ports(device)))))
+                Ok((tester, Box::new(Local::private(Ports::new(device)))))
             }
             Self::Cabled { tester, device } => Ok((
-                tester.first(layout.cables)?,
+                ends(tester)?,
                 Box::new(Local::borrowed(device.clone(), true)),
             )),
+            Self::Remote { tester, server } => Ok((ends(tester)?, server.device())),
         }
     }
 }

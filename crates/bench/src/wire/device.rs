@@ -76,6 +76,10 @@ impl Local {
         }
     }
 
+    pub fn stop(&mut self) {
+        self.active = None;
+    }
+
     fn active(&mut self) -> Result<&mut Active> {
         self.active.as_mut().context("no contender runs")
     }
@@ -99,7 +103,7 @@ impl Local {
 
 impl Device for Local {
     fn start(&mut self, turn: &Turn, interrupt: &Interrupt) -> Result<Started> {
-        self.active = None;
+        self.stop();
         let Turn { setup, layout, .. } = turn;
         ensure!(
             (1..=2).contains(&layout.cables)
@@ -129,6 +133,7 @@ impl Device for Local {
         let running = setup.start(&Site {
             ports: &ports,
             peers: &turn.peers,
+            spare: self.ports.spare.as_deref(),
             cpus: &workers,
             layout,
             interrupt,

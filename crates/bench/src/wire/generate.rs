@@ -48,8 +48,8 @@ pub fn run(target: Option<(Ports, Mac)>, streams: &[Stream], offer: Offer) -> Re
     let interrupt = Interrupt::catch()?;
     let layout = Layout::default();
     let tally = match target {
-        Some((Ports(ports), station)) => {
-            let mut generator = Generator::new(ports, &layout, false)?;
+        Some((ports, station)) => {
+            let mut generator = Generator::new(ports.links, &layout, false)?;
             generator.aim(streams, &[station])?;
             generator.run(offer, &interrupt, || Ok(()))?.0
         }

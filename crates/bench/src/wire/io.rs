@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::contender::{Sockets, Task, Waiting};
+use super::contender::{Dpdk, Sockets, Task, Waiting};
 use super::{Contender, Experiment, Fate, Layout, Measure, Point, Setup, Stream};
 
 /// Low enough for every contender on every link.
@@ -25,6 +25,8 @@ pub struct Options {
     pub flows: u32,
     /// Whether other programs are measured too.
     pub peers: bool,
+    /// Whether the ports are the user's, and so may be a NIC's.
+    pub named_ports: bool,
     /// Whether to leave out the search for zero loss.
     pub quick: bool,
 }
@@ -57,10 +59,15 @@ fn experiment(task: Task, options: &Options) -> Result<Experiment> {
         (Measure::Latency(LATENCY_RATE), fate == Some(Fate::Pass)),
     ];
     let measures = measures.into_iter().filter(|(_, applies)| *applies);
+    // On one core of a NIC, DPDK's guide advises busy polling.
+    let baseline = match options.named_ports && !options.driver_apart {
+        true => "testpmd busy-poll",
+        false => "testpmd spin",
+    };
     Ok(Experiment {
         name: name.into(),
         title: format!("{title} frames of {} bytes", fate.map_or(64, |_| size)),
-        baseline: None,
+        baseline: options.peers.then(|| baseline.into()),
         measures: measures.map(|(measure, _)| measure).collect(),
         points: vec![Point {
             at: None,
@@ -93,7 +100,16 @@ fn contenders(task: Task, options: &Options) -> Vec<Contender> {
         let setup = Setup::Xsk(task, wait, sockets);
         add(&name, setup, wait == Waiting::BusyPoll);
     }
+    let testpmd = |dpdk| Setup::Testpmd(task, dpdk, sockets);
+    if options.peers {
+        add("testpmd spin", testpmd(Dpdk::Spin), false);
+    }
+    if options.peers && options.named_ports {
+        add("testpmd busy-poll", testpmd(Dpdk::BusyPoll), true);
+        add("testpmd native", testpmd(Dpdk::Native), false);
+    }
     if options.peers && task != Task::Txpush {
+        add("xdp-bench", Setup::XdpBench(task), false);
         add("bare XDP", Setup::BareXdp(task), false);
     }
     contenders

@@ -34,6 +34,7 @@ pub mod generate;
 mod generator;
 pub mod io;
 mod measure;
+pub mod remote;
 mod rig;
 mod stream;
 mod tuning;

@@ -43,7 +43,7 @@ impl<'a> Rig<'a> {
         streams: &[Stream],
         interrupt: &'a Interrupt,
     ) -> Result<Self> {
-        let (ports, mut device) = bed.open(&contender.layout)?;
+        let (ports, mut device) = bed.open(contender)?;
         let turn = Turn {
             setup: contender.setup.clone(),
             layout: contender.layout,

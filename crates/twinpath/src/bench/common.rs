@@ -1,6 +1,7 @@
 //! What every command that runs experiments shares: where, how thoroughly, and the output.
 
 use std::io::{self, Write};
+use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
 use twinpath_bench::results::Results;
+use twinpath_bench::wire::remote::{Secret, Server};
 use twinpath_bench::wire::{self, Bed, Experiment, Method, Ports};
 
 #[derive(clap::Args)]
@@ -41,6 +43,26 @@ struct Cables {
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     #[arg(group = "far", requires = "generator")]
     port: Vec<String>,
+    /// A spare device for DPDK's own driver, cabled to the generator's last port
+    #[arg(
+        long,
+        value_name = "PCI_ADDRESS",
+        requires = "port",
+        conflicts_with = "server"
+    )]
+    dpdk_device: Option<String>,
+    /// Or the machine under test, which runs `bench serve` there
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    #[arg(group = "far", requires_all = ["generator", "secret_file"])]
+    server: Option<SocketAddr>,
+    /// A file with the secret that both machines have
+    #[arg(
+        long,
+        value_name = "FILE",
+        requires = "server",
+        conflicts_with = "port"
+    )]
+    secret_file: Option<PathBuf>,
     /// Use even a port that carries the default route
     #[arg(long, requires = "generator")]
     force: bool,
@@ -51,14 +73,22 @@ impl Cables {
         if self.generator.is_empty() {
             return Ok(Bed::Veths);
         }
-        Ok(Bed::Cabled {
-            tester: Ports::named(&self.generator, self.force)?,
-            device: Ports::named(&self.port, self.force)?,
-        })
+        let tester = Ports::named(&self.generator, self.force)?;
+        if let Some((address, file)) = self.server.zip(self.secret_file.as_ref()) {
+            let server = Server::connect(address, &Secret::load(file)?)?;
+            return Ok(Bed::Remote { tester, server });
+        }
+        let device = Ports::named(&self.port, self.force)?;
+        let device = device.with_spare(self.dpdk_device.clone(), self.force)?;
+        Ok(Bed::Cabled { tester, device })
     }
 }
 
 impl Args {
+    pub fn names_ports(&self) -> bool {
+        !self.cables.generator.is_empty()
+    }
+
     /// Runs `experiments`, and prints and saves what was measured. Follow it with [`verdict`].
     pub fn run(
         &self,

@@ -95,6 +95,7 @@ pub fn run(out: &mut impl Write, args: Args) -> Result<()> {
         size: args.size,
         flows: args.flows,
         peers: !args.no_peers,
+        named_ports: args.common.names_ports(),
         quick: args.common.quick,
     })?;
     common::verdict(&args.common.run(out, "io", &experiments)?)

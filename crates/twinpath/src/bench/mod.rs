@@ -3,6 +3,7 @@
 mod common;
 mod generate;
 mod io;
+mod serve;
 
 use std::io::Write;
 
@@ -14,12 +15,15 @@ pub enum Command {
     Io(io::Args),
     /// Send traffic, and count the loss, reordering and latency of what comes back
     Generate(generate::Args),
+    /// Be the machine under test, for a benchmark that another machine drives
+    Serve(serve::Args),
 }
 
 pub fn run(out: &mut impl Write, command: Command) -> Result<()> {
     match command {
         Command::Io(args) => io::run(out, args),
         Command::Generate(args) => generate::run(out, args),
+        Command::Serve(args) => serve::run(out, args),
     }
 }
 

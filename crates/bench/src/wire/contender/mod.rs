@@ -1,6 +1,9 @@
 //! What can be started on the ports under test.
 
 mod bare;
+pub mod peer;
+mod testpmd;
+mod xdp_bench;
 mod xsk;
 
 use std::ffi::OsStr;
@@ -18,6 +21,7 @@ use twinpath_datapath::bench::wire::Attached;
 use twinpath_datapath::kernel::{Program, XdpMode};
 use twinpath_lab::{Link, Mac, Namespace};
 
+pub use self::testpmd::Dpdk;
 pub use self::xsk::{Sockets, Waiting};
 use super::bed::Layout;
 use super::cpu::cpu_set;
@@ -32,6 +36,10 @@ pub enum Setup {
     BareXdp(Task),
     /// One thread on `twinpath-xsk`.
     Xsk(Task, Waiting, Sockets),
+    /// `dpdk-testpmd` on one core.
+    Testpmd(Task, Dpdk, Sockets),
+    /// `xdp-bench`.
+    XdpBench(Task),
 }
 
 /// The least that can be done with packets.
@@ -52,6 +60,8 @@ impl Setup {
         site.namespace().run(|| match self {
             Self::BareXdp(task) => bare::start(*task, site),
             Self::Xsk(task, wait, sockets) => xsk::start(*task, (*wait).into(), sockets, site),
+            Self::Testpmd(task, dpdk, sockets) => testpmd::start(*task, *dpdk, sockets, site),
+            Self::XdpBench(task) => xdp_bench::start(*task, site),
         })
     }
 
@@ -59,13 +69,21 @@ impl Setup {
     /// turn; the others may find them in the machine's own.
     pub fn needs_namespace(&self) -> bool {
         match self {
-            Self::BareXdp(_) | Self::Xsk(..) => false,
+            Self::BareXdp(_) | Self::Xsk(..) | Self::Testpmd(..) | Self::XdpBench(_) => false,
         }
     }
 
     /// Whether it makes traffic of its own, which is then what is counted.
     pub(super) fn sends(&self) -> bool {
-        matches!(self, Self::Xsk(Task::Txpush, ..))
+        matches!(
+            self,
+            Self::Xsk(Task::Txpush, ..) | Self::Testpmd(Task::Txpush, ..)
+        )
+    }
+
+    /// Whether it runs on [`Site::spare`], and not on the ports.
+    pub(super) fn uses_spare(&self) -> bool {
+        matches!(self, Self::Testpmd(_, Dpdk::Native, _))
     }
 }
 
@@ -93,6 +111,8 @@ pub struct Site<'a> {
     pub ports: &'a [Link],
     /// For each, the Ethernet address at the other end of its cable. Nothing there answers ARP.
     pub peers: &'a [Mac],
+    /// The PCI address of a device for DPDK's own driver, if the user has one.
+    pub spare: Option<&'a str>,
     /// Where its threads and processes belong.
     pub cpus: &'a [usize],
     /// What was asked for.

@@ -1,0 +1,134 @@
+//! A device under test on another machine: `bench serve`, and the end that drives it.
+//!
+//! The requests are those of [`Device`], and name neither ports nor programs.
+
+mod channel;
+mod server;
+
+use std::cell::RefCell;
+use std::net::{SocketAddr, TcpStream};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use twinpath_lab::scaled;
+
+pub use self::channel::Secret;
+use self::channel::{Channel, Closed, Patience};
+pub use self::server::serve;
+use super::contender::skip;
+use super::cpu::Times;
+use super::device::{Device, Started, Turn};
+use crate::demo::interrupt::Interrupt;
+use crate::results::Machine;
+
+/// To greet, and to show the secret.
+const HANDSHAKE: Duration = Duration::from_secs(10);
+const ANSWER: Duration = Duration::from_secs(60);
+/// Millions of rules take their time.
+const START: Duration = Duration::from_secs(600);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Request {
+    Describe,
+    Start(Turn),
+    Times,
+    Handled,
+    Stop,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Reply<T> {
+    Done(T),
+    Skipped(String),
+    Failed(String),
+}
+
+/// A connection to `bench serve`.
+pub struct Server {
+    pub(super) machine: Machine,
+    connection: Connection,
+}
+
+/// `None` once an answer has failed to come, as the next might be that one.
+#[derive(Clone)]
+struct Connection(Rc<RefCell<Option<Channel>>>);
+
+/// One turn on the server.
+struct Remote(Connection);
+
+impl Server {
+    /// Connects, and makes sure that both ends have the secret.
+    pub fn connect(address: SocketAddr, secret: &Secret) -> Result<Self> {
+        let connect = || {
+            let stream = TcpStream::connect_timeout(&address, HANDSHAKE)?;
+            let wait = Patience(Instant::now() + scaled(HANDSHAKE), None);
+            let channel = Channel::new(stream, secret, false, wait)
+                .context("it does not greet, and may be busy with another run")?;
+            let connection = Connection(Rc::new(RefCell::new(Some(channel))));
+            let machine = connection.ask(&Request::Describe, ANSWER, None);
+            let machine = machine.map_err(|error| match error.is::<Closed>() {
+                true => anyhow!("it hung up, as it does when the secrets differ"),
+                false => error,
+            })?;
+            anyhow::Ok(Self {
+                machine,
+                connection,
+            })
+        };
+        connect().with_context(|| format!("cannot use `bench serve` at {address}"))
+    }
+
+    pub(super) fn device(&self) -> Box<dyn Device> {
+        Box::new(Remote(self.connection.clone()))
+    }
+}
+
+impl Connection {
+    fn ask<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+        time: Duration,
+        interrupt: Option<&Interrupt>,
+    ) -> Result<T> {
+        let mut channel = self.0.take().context("the server was lost")?;
+        channel.send(request).context("the server was lost")?;
+        let json = channel.receive(Patience(Instant::now() + time, interrupt))?;
+        self.0.replace(Some(channel));
+        match serde_json::from_slice(&json)? {
+            Reply::Done(answer) => Ok(answer),
+            Reply::Skipped(why) => Err(skip(why)),
+            Reply::Failed(why) => Err(anyhow!(why)),
+        }
+    }
+}
+
+impl Device for Remote {
+    fn start(&mut self, turn: &Turn, interrupt: &Interrupt) -> Result<Started> {
+        let request = Request::Start(turn.clone());
+        let started: Started = self.0.ask(&request, START, Some(interrupt))?;
+        anyhow::ensure!(
+            started.macs.len() == turn.peers.len(),
+            "the server has started on other ports"
+        );
+        Ok(started)
+    }
+
+    fn times(&mut self) -> Result<Times> {
+        self.0.ask(&Request::Times, ANSWER, None)
+    }
+
+    fn handled(&mut self) -> Result<u64> {
+        self.0.ask(&Request::Handled, ANSWER, None)
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        let _ = self.0.ask::<()>(&Request::Stop, ANSWER, None);
+    }
+}
