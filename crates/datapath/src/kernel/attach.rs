@@ -2,6 +2,7 @@
 //! with the process.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::LazyLock;
 
 use libbpf_rs::{TC_INGRESS, TcHookBuilder, libbpf_sys as bpf};
 
@@ -82,6 +83,9 @@ pub struct XdpFeatures {
 impl XdpFeatures {
     /// `None` if the driver has no native XDP, or the kernel does not say, as before Linux 6.3.
     pub fn of(ifindex: u32) -> Option<Self> {
+        if !tells_features() {
+            return None;
+        }
         let mut options = bpf::bpf_xdp_query_opts {
             sz: size_of::<bpf::bpf_xdp_query_opts>() as _,
             ..Default::default()
@@ -93,6 +97,18 @@ impl XdpFeatures {
             zero_copy: options.feature_flags & XSK_ZEROCOPY != 0,
         })
     }
+}
+
+/// An older kernel must not be asked: for each question it would run `modprobe`, and wait.
+fn tells_features() -> bool {
+    static TELLS: LazyLock<bool> = LazyLock::new(|| {
+        let Ok(release) = std::fs::read_to_string("/proc/sys/kernel/osrelease") else {
+            return true;
+        };
+        let numbers = release.split(|c: char| !c.is_ascii_digit());
+        numbers.map_while(|it| it.parse::<u32>().ok()).ge([6, 3])
+    });
+    *TELLS
 }
 
 /// Whether the program with this id is the head of a chain. `None` if this process may not look.

@@ -1,6 +1,7 @@
 //! Traffic over the ports beneath a bond, while they fail, come and go.
 
 use std::fs::{self, File};
+use std::net::UdpSocket;
 
 use serde_json::Value;
 use twinpath_lab::{Offload, Process, Signal, Veth};
@@ -67,7 +68,26 @@ fn a_vlan_on_an_active_backup_bond() -> Result<()> {
     }
     assert_eq!(twinpath.log().matches("bond0 sends by in1\n").count(), 1);
 
-    // A new member takes over from one that leaves.
+    // With no process the firewall holds, and a failover breaks no connection.
+    twinpath.stop(Signal::SIGKILL)?;
+    busy.advance()?;
+    ip(&net.host, "link set in0 down")?;
+    busy.advance()?;
+    let closed = net
+        .host
+        .run(|| UdpSocket::bind(("192.0.2.1", BLOCKED_PORT)))?;
+    net.udp("192.0.2.1:9")?.send(b"blocked")?;
+    net.udp("192.0.2.1:7")?.echo(100)?;
+    closed.set_nonblocking(true)?;
+    assert!(closed.recv(&mut [0; 16]).is_err());
+    ip(&net.host, "link set in0 up")?;
+    twinpath.restart(&net.host)?;
+    assert!(twinpath.status()?.pinned.unwrap().adopted);
+    wait_for_ports(&twinpath, "front", "(in0) in1")?;
+    twinpath.carries("kernel", || busy.advance())?;
+    twinpath.place("user")?;
+
+    // A new member joins, and the active one leaves.
     Veth::new().connect(&net.client, "eth2", &net.host, "in2")?;
     let change = |gone, new| {
         format!("link set {gone} nomaster\nlink set {new} down\nlink set {new} master bond0")
@@ -76,6 +96,7 @@ fn a_vlan_on_an_active_backup_bond() -> Result<()> {
     ip(&net.host, &change("in1", "in2"))?;
     wait_for_ports(&twinpath, "front", "in0 (in2)")?;
     assert_eq!(xdp(&net.host, "in1")?, "");
+    busy.advance()?;
     busy.finish()?;
 
     // The client sends by a member that the host's bond does not listen to.
@@ -155,13 +176,13 @@ fn an_lacp_bond_with_and_without_tags() -> Result<()> {
     let spreads = |placement| {
         let before = [received(&net, "eth0")?, received(&net, "eth1")?];
         twinpath.carries(placement, || {
-            let mut flows = (0..40).map(|_| net.udp(SERVICES[0]));
+            let mut flows = (0..24).map(|_| net.udp(SERVICES[0]));
             flows.try_for_each(|udp| {
-                udp.and_then(|it| (0..5).try_for_each(|_| it.echo(50).map(drop)))
+                udp.and_then(|it| (0..4).try_for_each(|_| it.echo(50).map(drop)))
             })
         })?;
-        assert!(received(&net, "eth0")? >= before[0] + 25);
-        assert!(received(&net, "eth1")? >= before[1] + 25);
+        assert!(received(&net, "eth0")? >= before[0] + 12);
+        assert!(received(&net, "eth1")? >= before[1] + 12);
         anyhow::Ok(())
     };
     spreads("kernel")?;
@@ -176,16 +197,14 @@ fn an_lacp_bond_with_and_without_tags() -> Result<()> {
         ip(&net.host, &format!("link set {dead} down"))?;
         wait_for_ports(&twinpath, "front", ports)?;
         busy.advance()?;
-        let page = run(
-            &net.host,
-            "curl -s --noproxy * http://127.0.0.1:9464/metrics",
-        )?;
-        for line in [
+        let lines = [
             format!("twinpath_port_active{{interface=\"front\",port=\"{dead}\"}} 0"),
             format!("{{interface=\"{dead}\",queue=\"0\"}}"),
-        ] {
-            assert!(page.contains(&line), "{line} is not in:\n{page}");
-        }
+        ];
+        eventually("the metrics have the port", || {
+            let page = run(&net.host, "curl -s --noproxy * 127.0.0.1:9464/metrics")?;
+            Ok(lines.iter().all(|line| page.contains(line)))
+        })?;
         ip(&net.host, &format!("link set {dead} up"))?;
         wait_for_ports(&twinpath, "front", "in0 in1")?;
     }

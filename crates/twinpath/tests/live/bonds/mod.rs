@@ -89,7 +89,7 @@ impl Busy {
             while !stopped.load(Relaxed) {
                 (all.iter_mut()).try_for_each(|tcp| tcp.exchange(3000, 3000).map(drop))?;
                 done.fetch_add(1, Relaxed);
-                thread::sleep(std::time::Duration::from_millis(20));
+                thread::sleep(std::time::Duration::from_millis(100));
             }
             Ok(())
         });
