@@ -48,6 +48,7 @@ mod rust;
 mod scaling;
 mod soak;
 mod stale;
+mod state;
 mod topologies;
 mod watch;
 mod watchdog;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use twinpath_lab::{Nics, Process, Signal, require_root};
 
+use super::subscribers::{Core, with_upf};
 use super::traffic::{Churn, Stream};
 use super::*;
 
@@ -35,11 +36,14 @@ fn start_capture(twinpath: &Instance) -> Result<Process> {
 fn kills(rounds: usize) -> Result<()> {
     let (bpffs, net) = (Bpffs::new()?, Network::new()?);
     // The connections of one round would go to the other backend in the next.
-    let config =
-        |round: usize| bpffs.pinning(favouring(PLACEMENTS[round % 5], round % 2), "detach");
+    let config = |round: usize| {
+        let config = favouring(PLACEMENTS[round % 5], round % 2);
+        bpffs.pinning(with_upf(config, 1000), "detach")
+    };
     let mut twinpath = Instance::start(&net.host, &config(0))?;
     net.warm()?;
     let (mut stream, mut churn) = (Stream::start(&net)?, Churn::start(&net));
+    let (mut core, mut uplink) = Core::start(&net)?;
     let mut reload = timed(|| twinpath.reload(&config(0)).map(drop))?;
     let mut start = reload;
     for round in 1..=rounds {
@@ -83,10 +87,15 @@ fn kills(rounds: usize) -> Result<()> {
         churn.advance(2)?;
         start = timed(|| twinpath.restart(&net.host))?;
         assert!(adopted(&twinpath)?, "round {round}");
+        core.advance(2)?;
     }
     stream.advance(10)?;
     let (loss, connections) = (stream.finish()?, churn.finish()?);
     println!("{connections} connections; {loss:?}");
+    assert!(loss.in_a_row < LONGEST_GAP, "{loss:?}");
+    uplink.advance(10)?;
+    let loss = uplink.finish()?;
+    println!("{} PFCP sessions; {loss:?}", core.finish(&twinpath, &loss)?);
     assert!(loss.in_a_row < LONGEST_GAP, "{loss:?}");
 
     // Nothing of the killed processes is left.
@@ -94,7 +103,7 @@ fn kills(rounds: usize) -> Result<()> {
     let count = |name| fs::read_dir(folder.join(name)).map(Iterator::count);
     assert_eq!(
         [count("runs")?, count("links")?, count("arrays")?],
-        [1, 2, 6]
+        [1, 2, 17]
     );
     assert!(twinpath.stop(Signal::SIGTERM)?.success());
     assert!(bpffs.is_empty()? && attached(&net)?.is_empty());

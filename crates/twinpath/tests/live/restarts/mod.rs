@@ -4,6 +4,7 @@ mod changes;
 mod detach;
 mod kills;
 mod places;
+mod subscribers;
 mod traffic;
 
 use anyhow::Context;

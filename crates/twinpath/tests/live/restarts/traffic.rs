@@ -19,7 +19,7 @@ pub struct Repeating<T> {
 }
 
 impl<T: Send + 'static> Repeating<T> {
-    fn start(mut state: T, pause: Duration, step: fn(&mut T) -> Result<()>) -> Self {
+    pub fn start(mut state: T, pause: Duration, step: fn(&mut T) -> Result<()>) -> Self {
         let (stop, steps) = (Arc::<AtomicBool>::default(), Arc::<AtomicU64>::default());
         let (stopped, done) = (stop.clone(), steps.clone());
         let thread = Some(thread::spawn(move || {
@@ -48,7 +48,7 @@ impl<T: Send + 'static> Repeating<T> {
         })
     }
 
-    fn end(&mut self) -> Result<T> {
+    pub fn end(&mut self) -> Result<T> {
         self.stop.store(true, Relaxed);
         let thread = self.thread.take().expect("it ends once");
         thread.join().expect("the traffic panicked")
@@ -61,12 +61,14 @@ impl<T> Drop for Repeating<T> {
     }
 }
 
-/// Numbered datagrams that cross the balancer one way, at least 1 ms apart and whatever becomes of
+/// Numbered datagrams that cross the host one way, at least 1 ms apart and whatever becomes of
 /// them. So N lost in a row are a gap of N ms at least. One thread sends and receives, so a busy
 /// machine slows the stream, and overflows no socket.
 pub struct Stream {
     sender: Udp,
     receiver: UdpSocket,
+    /// Makes a datagram of a number.
+    wrap: fn(&[u8]) -> Vec<u8>,
     sent: u64,
     missing: BTreeSet<u64>,
 }
@@ -74,6 +76,7 @@ pub struct Stream {
 /// What a [`Stream`] lost.
 #[derive(Debug)]
 pub struct Loss {
+    pub sent: u64,
     pub lost: usize,
     pub in_a_row: usize,
 }
@@ -87,10 +90,22 @@ impl Stream {
         service(Self::SERVICE, &[Self::BACKEND])
     }
 
+    /// Through the balancer.
     pub fn start(net: &Network) -> Result<Repeating<Self>> {
+        Self::between(net, Self::SERVICE, Self::BACKEND, <[u8]>::to_vec)
+    }
+
+    /// What is sent `to` one address is to arrive, unwrapped, `at` the other.
+    pub fn between(
+        net: &Network,
+        to: &str,
+        at: &str,
+        wrap: fn(&[u8]) -> Vec<u8>,
+    ) -> Result<Repeating<Self>> {
         let stream = Self {
-            sender: net.udp(Self::SERVICE)?,
-            receiver: net.servers.run(|| UdpSocket::bind(Self::BACKEND))?,
+            sender: net.udp(to)?,
+            receiver: net.servers.run(|| UdpSocket::bind(at))?,
+            wrap,
             sent: 0,
             missing: BTreeSet::new(),
         };
@@ -104,7 +119,7 @@ impl Stream {
 
     fn step(&mut self) -> Result<()> {
         // A frame that a full ring refuses is an error on a veth, and counts as lost.
-        let _ = self.sender.send(&self.sent.to_be_bytes());
+        let _ = self.sender.send(&(self.wrap)(&self.sent.to_be_bytes()));
         self.missing.insert(self.sent);
         self.sent += 1;
         self.receive()
@@ -132,6 +147,7 @@ impl Repeating<Stream> {
         let missing: Vec<_> = stream.missing.into_iter().collect();
         let rows = missing.chunk_by(|a, b| a + 1 == *b).map(<[_]>::len);
         Ok(Loss {
+            sent: stream.sent,
             lost: missing.len(),
             in_a_row: rows.max().unwrap_or(0),
         })
