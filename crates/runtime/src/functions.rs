@@ -112,6 +112,16 @@ impl Functions {
         Self((others.0.clone().into_iter().chain(self.0.clone())).collect())
     }
 
+    /// Gives the UPF, if a chain has it, another instance on the same tables.
+    pub fn set_upf(&mut self, instance: Instance) {
+        if let Some(old) = self.0.get_mut(config::UPF) {
+            *old = Arc::new(Function {
+                instance: instance.succeeding(&old.instance),
+                kind: Kind::Upf,
+            });
+        }
+    }
+
     /// The instances of a validated chain.
     pub fn chain(&self, names: &[String]) -> Vec<Instance> {
         names

@@ -162,11 +162,12 @@ impl Client {
     /// Gives the reply, and what follows it.
     fn open(&self, request: &Request) -> Result<(Reply, BufReader<UnixStream>)> {
         let mut stream = self.connect()?;
-        stream.set_read_timeout(Some(TIMEOUT))?;
         // An instance that refuses us does so without reading, and its reply says why.
         let _ = writeln!(stream, "{}", serde_json::to_string(request)?);
         let mut line = String::new();
         let mut stream = BufReader::with_capacity(1 << 16, stream);
+        super::waiting::remark_on_delay(&self.name, request, &mut stream);
+        stream.get_ref().set_read_timeout(Some(TIMEOUT))?;
         match stream.read_line(&mut line) {
             Err(e) if e.kind() == ErrorKind::WouldBlock => {
                 bail!(

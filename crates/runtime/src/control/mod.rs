@@ -4,6 +4,7 @@ mod changes;
 mod client;
 mod paths;
 mod server;
+mod waiting;
 
 use serde::{Deserialize, Serialize};
 

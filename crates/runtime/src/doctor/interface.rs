@@ -9,13 +9,15 @@ use twinpath_xsk::Interface;
 use super::Level::{Note, Problem, Unknown, Warning};
 use super::machine::Kernel;
 use super::{InterfaceReport, Seen, named, ok};
-use crate::host::{Family, Link, LinkKind, Links, cpus, ethtool, shell_word, sysctl};
+use crate::host::{Family, Link, LinkKind, Links, cpus, ethtool, shell_word, sysctl, veth_peer};
 use crate::{stacks, steering};
 
 /// What Intel's drivers take with XDP, which is the least among the common ones.
 const SAFE_MTU: u32 = 3046;
 /// A page of 4 KiB, less XDP's headroom.
 const MAX_MTU: u32 = 3840;
+/// What XDP on a veth allows its peer, with such pages.
+const MAX_PEER_MTU: u32 = 3506;
 
 struct Subject<'a> {
     links: &'a Links,
@@ -156,18 +158,25 @@ impl Subject<'_> {
 
     fn mtu(&self) -> Seen {
         let mtu = self.link.mtu;
-        let whose = match self.is_veth() {
-            true => "it and its peer's",
-            false => "it",
-        };
-        let cure = format!(
-            "lower {whose}, as with `ip link set dev {} mtu 1500`",
-            self.word
-        );
+        let cure = format!("lower it, as with `ip link set dev {} mtu 1500`", self.word);
         // SAFETY: it takes no pointer.
         let small_pages = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } == 4096;
-        let native = self.features.is_some() || self.is_veth();
-        if mtu <= SAFE_MTU {
+        // On a veth, XDP limits the peer's MTU, and only sockets limit this end's.
+        let native = self.features.is_some() && !self.is_veth();
+        let peer = self.is_veth().then(|| veth_peer(self.link.ifindex));
+        let too_large = |peer: &&Link| peer.mtu > MAX_PEER_MTU && small_pages;
+        if let Some(peer) = peer.iter().flatten().find(too_large) {
+            let (its, word) = (peer.mtu, shell_word(&peer.name));
+            Problem.with(
+                format!("{mtu}, but its peer's {its} is too large for native XDP"),
+                format!("in the peer's namespace, run `ip link set dev {word} mtu 1500`"),
+            )
+        } else if mtu <= SAFE_MTU && peer == Some(None) {
+            Unknown.with(
+                format!("{mtu}, and its peer's cannot be read"),
+                "run this as root",
+            )
+        } else if mtu <= SAFE_MTU {
             ok(mtu.to_string())
         } else if mtu > MAX_MTU && native && small_pages {
             Problem.with(format!("{mtu} is too large for native XDP"), cure)

@@ -244,6 +244,29 @@ pub(super) fn name_of(index: u32) -> io::Result<Option<String>> {
     }
 }
 
+/// The other end of a veth, without its addresses. To see into another namespace takes
+/// CAP_NET_ADMIN.
+pub fn veth_peer(index: u32) -> Option<Link> {
+    let netlink = Netlink::open().ok()?;
+    let get = |index, attributes: &[u8]| {
+        let header = encode(&LinkHeader {
+            index,
+            ..LinkHeader::default()
+        });
+        netlink
+            .request(libc::RTM_GETLINK, 0, &[&header, attributes].concat())
+            .ok()
+    };
+    let own = get(index, &[])?;
+    let attrs = Attrs::after(&LinkHeader::default(), &own);
+    let namespace = attrs.get(libc::IFLA_LINK_NETNSID);
+    let target = namespace.map(|id| attribute(libc::IFLA_TARGET_NETNSID, id));
+    parse_link(&get(
+        attrs.u32(libc::IFLA_LINK)?,
+        &target.unwrap_or_default(),
+    )?)
+}
+
 /// The link that an RTM_DELLINK is about. A bridge sends one of its own for a port that leaves it.
 pub(super) fn removed(payload: &[u8]) -> Option<u32> {
     let header = LinkHeader::parse(payload).ok()?;

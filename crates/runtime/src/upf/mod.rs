@@ -136,6 +136,17 @@ impl Upf {
         Ok(node.plane_mut().set_followers(dataplane, &followers)?)
     }
 
+    /// `mtus` is by port. Gives a new instance for the chains if tunnels have another MTU now.
+    pub fn follow_mtus(
+        &self,
+        dataplane: &Dataplane,
+        mtus: &[Option<u16>],
+    ) -> Result<Option<Instance>> {
+        let node = &mut self.thread.turn().node;
+        let changed = node.plane_mut().follow_mtus(dataplane, mtus)?;
+        Ok(changed.then(|| node.plane().instance().clone()))
+    }
+
     /// For once a second. An error means that the instance cannot go on.
     pub fn tick(&mut self) -> Result<()> {
         self.thread.check()?;

@@ -67,7 +67,10 @@ fn its_cures_cure() -> Result<()> {
     assert!(text.contains("in0 (veth)") && text.contains("PROBLEM"));
 
     run(&host, before.command("link"))?;
-    run(&host, before.command("mtu"))?;
+    run(&other, before.command("mtu"))?;
+    let own_end = Findings::of(&host, "in0")?;
+    assert_eq!(own_end.get("mtu", "level"), "warning");
+    run(&host, own_end.command("mtu"))?;
     let switch = before.command("forwarding_ipv4").strip_prefix("sysctl -w ");
     let (key, value) = switch.unwrap().split_once('=').unwrap();
     host.set_sysctl(key, value)?;
@@ -80,6 +83,9 @@ fn its_cures_cure() -> Result<()> {
     assert_eq!(after.get("zero_copy", "level"), "note");
     assert_eq!(after.get("offloads", "level"), "ok");
     assert!(after.get("steering", "found").contains("no ntuple rules"));
+
+    other.link("eth0")?.set_mtu(9000)?;
+    assert_eq!(Findings::of(&host, "in0")?.get("mtu", "level"), "problem");
 
     assert_eq!(Findings::of(&host, "lo")?.get("link", "level"), "problem");
     let missing = host.command(PROGRAM).args(["doctor", "in1"]).output()?;

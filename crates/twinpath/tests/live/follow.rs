@@ -157,6 +157,22 @@ fn an_interface_is_made_again_under_hybrid_and_split() -> Result<()> {
         .try_for_each(an_interface_is_made_again)
 }
 
+#[test]
+fn an_interface_that_came_back_outlives_the_process() -> Result<()> {
+    require_root!();
+    let (bpffs, mut net) = (Bpffs::new()?, Network::new()?);
+    let config = bpffs.pinning(Config::balancer("user"), "detach");
+    let mut twinpath = Instance::start(&net.host, &config)?;
+    net.in0.clone().delete()?;
+    recable(&mut net, Veth::new())?;
+    twinpath.wait_for_log("in0 is back")?;
+    assert_served(&net, &twinpath, "user")?;
+    twinpath.stop(Signal::SIGKILL)?;
+    net.use_services()?;
+    twinpath.restart(&net.host)?;
+    assert_served(&net, &twinpath, "user")
+}
+
 fn move_link(name: &str, from: &Namespace, to: &Namespace) -> Result<Link> {
     let path = format!("/proc/{}/fd/{}", std::process::id(), to.as_fd().as_raw_fd());
     run(from, &format!("ip link set dev {name} netns {path}"))?;

@@ -32,6 +32,7 @@ mod established;
 mod explain;
 mod fixture;
 mod follow;
+mod follow_upf;
 mod frames;
 mod host;
 mod hybrid;

@@ -1,7 +1,11 @@
 //! The kernel engine follows routes and neighbours while no process does.
 
+use std::fs;
+use std::io::Write;
+use std::process::Stdio;
+
 use anyhow::Context;
-use twinpath_lab::{Mac, Port, Signal};
+use twinpath_lab::{Mac, Port, Process, Signal, require_program, require_root};
 
 use crate::fixture::*;
 
@@ -22,7 +26,7 @@ const DISTANT: [(&str, &str); 2] = [
 fn by_linux(net: &Network) -> Result<u64> {
     let read = |file| {
         net.host
-            .run(|| std::fs::read_to_string(format!("/proc/thread-self/net/{file}")))
+            .run(|| fs::read_to_string(format!("/proc/thread-self/net/{file}")))
     };
     let (v4, v6) = (read("snmp")?, read("snmp6")?);
     let rows = v4.lines().map(|line| line.split(' '));
@@ -113,7 +117,7 @@ fn follows_after(net: &mut Network, end: impl FnOnce() -> Result<()>) -> Result<
 }
 
 fn routes_and_neighbours_are_followed_without_a_process(placement: &'static str) -> Result<()> {
-    twinpath_lab::require_program!("ip");
+    require_program!("ip");
     let mut net = network()?;
     let mut twinpath = Instance::start(&net.host, &Config::chain(placement, &["router"]))?;
     let followed = follows_after(&mut net, || twinpath.process.signal(Signal::SIGSTOP));
@@ -131,21 +135,59 @@ fn routes_and_neighbours_are_followed_without_a_process(placement: &'static str)
 
 #[test]
 fn a_long_reload_does_not_make_the_mirror_stale() -> Result<()> {
-    twinpath_lab::require_root!();
+    require_root!();
     let net = Network::new()?;
     let twinpath = Instance::start(&net.host, &Config::chain("kernel", &["router"]))?;
     let path = twinpath.file.beside("twinpath.toml");
-    let text = std::fs::read(&path)?;
-    std::fs::remove_file(&path)?;
+    let text = fs::read(&path)?;
+    fs::remove_file(&path)?;
     nix::unistd::mkfifo(&path, nix::sys::stat::Mode::S_IRWXU)?;
-    let mut reload = twinpath_lab::Process::spawn(&mut twinpath.command("reload"))?;
+    let mut reload = Process::spawn(&mut twinpath.command("reload"))?;
     // This returns once the reload reads the file, and it then waits for twice the lease.
-    let mut file = std::fs::File::create(&path)?;
+    let mut file = fs::File::create(&path)?;
     std::thread::sleep(std::time::Duration::from_secs(2));
     net.warm()?;
-    std::io::Write::write_all(&mut file, &text)?;
+    file.write_all(&text)?;
     drop(file);
     assert!(reload.wait_timeout(PATIENCE)?.success());
     assert_eq!(twinpath.count("egress.fib_lookups")?, 0);
+    Ok(())
+}
+
+#[test]
+fn status_says_that_the_process_is_stopped() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let mut twinpath = Instance::start(&net.host, &Config::chain("kernel", &[]))?;
+    let said = twinpath.file.beside("said");
+    let mut status = twinpath.command("status");
+    status
+        .stdout(Stdio::null())
+        .stderr(fs::File::create(&said)?);
+    twinpath.process.signal(Signal::SIGSTOP)?;
+    let mut status = Process::spawn(&mut status)?;
+    let cure = format!("`kill -CONT {}`", twinpath.process.id());
+    let told = eventually(
+        "it tells",
+        || Ok(fs::read_to_string(&said)?.contains(&cure)),
+    );
+    twinpath.process.signal(Signal::SIGCONT)?;
+    assert!(status.wait_timeout(PATIENCE)?.success());
+    told
+}
+
+#[test]
+fn they_are_followed_after_a_kill_and_after_a_stop_that_keeps() -> Result<()> {
+    require_root!();
+    require_program!("ip");
+    for signal in [Signal::SIGKILL, Signal::SIGTERM] {
+        let (bpffs, mut net) = (Bpffs::new()?, network()?);
+        let config = bpffs.pinning(Config::chain("user", &["router"]), "keep");
+        let mut twinpath = Instance::start(&net.host, &config)?;
+        follows_after(&mut net, || twinpath.stop(signal).map(drop))?;
+        twinpath.restart(&net.host)?;
+        net.warm()?;
+        twinpath.carries("user", || net.warm())?;
+    }
     Ok(())
 }

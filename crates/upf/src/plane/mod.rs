@@ -258,6 +258,24 @@ impl Plane {
         Prepared::new(dataplane, settings, &parts, Some(&self.instance), followers)
     }
 
+    /// Takes on the least MTU of the ports for N3. `mtus` is by port. True if that is another, and
+    /// so is the instance.
+    pub fn follow_mtus(&mut self, dataplane: &Dataplane, mtus: &[Option<u16>]) -> Result<bool> {
+        let ports = self.settings.ports.iter().zip(mtus);
+        let least = ports
+            .filter_map(|(port, mtu)| mtu.filter(|_| port.n3))
+            .min();
+        let Some(n3_mtu) = least.filter(|&mtu| mtu != self.settings.n3_mtu) else {
+            return Ok(false);
+        };
+        let settings = Settings {
+            n3_mtu,
+            ..self.settings.clone()
+        };
+        self.commit(self.prepare(dataplane, &settings)?);
+        Ok(true)
+    }
+
     /// Takes the new settings on.
     pub fn commit(&mut self, prepared: Prepared) {
         (self.settings, self.instance) = (prepared.settings, prepared.instance);

@@ -11,10 +11,13 @@ use crate::fixture::Result;
 const SLACK_KIB: u64 = 2048;
 
 pub struct Memory {
-    /// Resident, with the UMEM and the tables that it has mapped.
+    /// Its heap, stacks and UMEM. The pages of tables become resident as it touches them, though
+    /// they are there all along, and so are left out.
     process_kib: u64,
-    /// Of its maps and programs.
+    /// Of the maps and programs that it has open.
     bpf_kib: u64,
+    /// A mapping holds a table too.
+    mappings: u64,
     descriptors: u64,
 }
 
@@ -34,7 +37,14 @@ impl Memory {
             descriptors += 1;
         }
         Ok(Self {
-            process_kib: field(&status, "VmRSS:").context("it has no memory")?,
+            process_kib: ["RssAnon:", "RssShmem:"]
+                .iter()
+                .map(|name| field(&status, name))
+                .sum::<Option<_>>()
+                .context("it has no memory")?,
+            mappings: fs::read_to_string(format!("/proc/{pid}/maps"))?
+                .matches("bpf-map")
+                .count() as u64,
             bpf_kib: bpf_bytes / 1024,
             descriptors,
         })
@@ -64,6 +74,11 @@ impl Memory {
             "the process has grown"
         );
         ensure!(bpf[0] > 0 && bpf[1] <= bpf[0], "its BPF memory has grown");
+        let mapped = least(|it| it.mappings);
+        ensure!(
+            mapped[0] > 0 && mapped[1] <= mapped[0],
+            "tables stay mapped: {mapped:?}"
+        );
         // A client that is just leaving has two.
         ensure!(open[1] <= open[0] + 2, "it has leaked descriptors");
         Ok(())

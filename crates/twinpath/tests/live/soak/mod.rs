@@ -25,7 +25,7 @@ const LEAST_ROUNDS: usize = 4;
 const BETWEEN_CHANGES: Duration = Duration::from_millis(200);
 
 /// The two that take turns differ in their rules, and in where new flows go.
-fn config(second: bool) -> Config {
+fn config(bpffs: &Bpffs, second: bool) -> Config {
     let chain = ["upf", "firewall", "balancer"];
     let mut config = Config::chain("kernel", &chain).backends(&[0, 1]);
     config.dataplane = "sockets = \"open\"".into();
@@ -39,7 +39,7 @@ fn config(second: bool) -> Config {
         }
     }
     config.tables += subscribers::CONFIG;
-    config
+    bpffs.pinning(config, "detach")
 }
 
 fn duration() -> Result<Duration> {
@@ -55,7 +55,12 @@ fn say(what: &str, text: String) {
 }
 
 /// Gives the memory after each round, which ends as the last did.
-fn keep_changing(twinpath: &Instance, load: &Load, duration: Duration) -> Result<Vec<Memory>> {
+fn keep_changing(
+    twinpath: &Instance,
+    bpffs: &Bpffs,
+    load: &Load,
+    duration: Duration,
+) -> Result<Vec<Memory>> {
     let (start, mut memory) = (Instant::now(), Vec::new());
     while start.elapsed() < duration
         || memory.len() < LEAST_ROUNDS
@@ -64,7 +69,7 @@ fn keep_changing(twinpath: &Instance, load: &Load, duration: Duration) -> Result
         for (step, placement) in PLACEMENTS.into_iter().enumerate() {
             // Which placements meet a reload changes from round to round.
             if step % 3 == memory.len() % 3 {
-                twinpath.reload(&config(step < 3))?;
+                twinpath.reload(&config(bpffs, step < 3))?;
             }
             twinpath.place(placement)?;
             thread::sleep(BETWEEN_CHANGES);
@@ -80,17 +85,17 @@ fn keep_changing(twinpath: &Instance, load: &Load, duration: Duration) -> Result
 #[test]
 fn everything_at_once() -> Result<()> {
     require_root!();
-    let duration = duration()?;
+    let (duration, bpffs) = (duration()?, Bpffs::new()?);
     let net = Network::cabled(Veth::new().queues(2), Veth::new().queues(2))?.addressed()?;
     // The answers to the flood go back to the client, which ignores them.
     add_routes(&net.host, EVERYWHERE, FRONT, 2)?;
     net.servers.set_sysctl("net.ipv4.tcp_syncookies", "1")?;
-    let twinpath = Instance::start(&net.host, &config(false))?;
+    let twinpath = Instance::start(&net.host, &config(&bpffs, false))?;
     net.warm()?;
     let mut ledger = Ledger::open(&net, &twinpath)?;
 
     let (start, load) = (Instant::now(), Load::start(&net)?);
-    let memory = keep_changing(&twinpath, &load, duration)?;
+    let memory = keep_changing(&twinpath, &bpffs, &load, duration)?;
     let balancer = twinpath.status()?.details.balancers.remove("balancer");
     let balancer = balancer.context("there is no balancer")?;
     let (syns, done) = (load.syns(), load.finish()?);
