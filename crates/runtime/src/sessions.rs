@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-use twinpath_datapath::layout::{self, SESSION_CLOSED};
+use twinpath_datapath::layout::{SESSION_CLOSED, SESSION_ESTABLISHED, SESSION_FIRM};
 use twinpath_datapath::{Entry, Flow, Table, now_ns, seconds};
 use twinpath_rules::balancer::Balancer;
 use twinpath_rules::diagnostic::quote;
@@ -82,13 +82,15 @@ impl Source<'_> {
     /// With no name yet, as most may be filtered out.
     fn session(&self, entry: &Entry, now: u32) -> Session {
         let (forward, reverse) = (Flow::from(entry.key()), Flow::from(entry.reverse_key()));
-        let (source, destination) = match self.balances.then(|| Balancer::backend_of(entry)) {
-            Some((backend, true)) => (forward.src, backend),
-            _ => (reverse.dst, reverse.src),
+        // Under direct return, no reply is ever seen.
+        let (source, destination, proof) = match self.balances.then(|| Balancer::backend_of(entry))
+        {
+            Some((backend, true)) => (forward.src, backend, SESSION_FIRM),
+            _ => (reverse.dst, reverse.src, SESSION_ESTABLISHED),
         };
         let state = match entry.state() & SESSION_CLOSED {
             SESSION_CLOSED => State::Closed,
-            0 if entry.state() & layout::SESSION_FIRM == 0 => State::Opening,
+            0 if entry.state() & proof != proof => State::Opening,
             0 => State::Established,
             _ => State::Closing,
         };

@@ -149,3 +149,29 @@ fn lists_are_taken_and_mistakes_are_named() -> Result<()> {
     assert_eq!([&gone["changed"], &gone["total"]], [12_000, 1]);
     Ok(())
 }
+
+#[test]
+fn a_change_that_cannot_be_stored_holds_and_is_stored_later() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let file = ConfigFile::new(&Config::balancer("kernel"))?;
+    let obstacle = file.beside("state");
+    std::fs::write(&obstacle, "no folder")?;
+    let mut twinpath = Instance::start_with(net.host.command(PROGRAM), file)?;
+    for change in ["rule add 192.0.2.2", "backend remove 198.51.100.2"] {
+        assert!(order(&twinpath, change)?.contains("cannot be stored"));
+    }
+    is_dropped(&twinpath, &net.udp(SERVICES[0])?)?;
+    std::fs::remove_file(obstacle)?;
+    eventually("all is stored", || {
+        Ok(twinpath.status()?.unsaved.is_empty())
+    })?;
+    twinpath.stop(Signal::SIGKILL)?;
+    twinpath.restart(&net.host)?;
+    assert_eq!(listed(&twinpath, "rule")?, json!(["drop from 192.0.2.2"]));
+    assert_eq!(
+        ask(&twinpath, "backend list")?["backends"][0]["origin"],
+        "removed"
+    );
+    Ok(())
+}

@@ -35,6 +35,7 @@ fn sessions_are_listed_filtered_and_paged() -> Result<()> {
     udp.echo(16)?;
     let hidden = &sessions("--function nat --address 198.51.100.1")?[0];
     assert_eq!(hidden["source"], udp.0.local_addr()?.to_string());
+    assert_eq!(hidden["state"], "established");
     let outside = hidden["translated_source"].as_str().unwrap_or_default();
     assert!(outside.starts_with("198.51.100.1:"), "{hidden}");
 
@@ -51,7 +52,7 @@ fn sessions_are_listed_filtered_and_paged() -> Result<()> {
         sent = (nat.sessions as u16 - 1) / 100 * 100;
         Ok(sent == 2500)
     })?;
-    let all = sessions("--port 999 --limit 0")?;
+    let all = sessions("--port 999 --state opening --limit 0")?;
     let all = all.as_array().expect("a list");
     let each = all
         .iter()

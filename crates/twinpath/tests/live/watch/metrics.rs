@@ -148,3 +148,19 @@ fn the_port_is_off_unless_set_and_must_be_free() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn added_rules_and_failed_reloads_are_counted() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let mut config = with_metrics(Config::chain("kernel", &["firewall"]));
+    let twinpath = Instance::start(&net.host, &config)?;
+    let added = r#"firewall_added_rules{function="firewall"}"#;
+    let series = [added, "reload_failures_total"];
+    (series.iter()).try_for_each(|it| wait_for_series(&net.host, it, 0.0))?;
+    succeed(&mut twinpath.command("rule add 192.0.2.7"))?;
+    twinpath.reload(&config)?;
+    config.rules.push("deny all".into());
+    assert_fails(&twinpath.try_reload(&config)?, &["deny"]);
+    (series.iter()).try_for_each(|it| wait_for_series(&net.host, it, 1.0))
+}
