@@ -59,7 +59,9 @@ impl Instance {
             .map_err(|e| anyhow!("{e}\nhelp: set TMPDIR to a folder that can be written"))
             .context("cannot make a temporary folder")?;
         let path = folder.path().join(CONFIG_FILE);
-        let config = config.replace("dataplane = {", "dataplane = { state_dir = \"state\",");
+        // Neither is the machine's, so an instance that is killed leaves nothing there.
+        let folders = "dataplane = { state_dir = \"state\", pin_dir = \"pins\",";
+        let config = config.replace("dataplane = {", folders);
         fs::write(&path, format!("name = \"{name}\"\n\n{config}"))
             .with_context(|| format!("cannot write {}", path.display()))?;
 

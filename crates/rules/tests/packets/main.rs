@@ -7,6 +7,7 @@ mod chain;
 mod egress;
 mod established;
 mod frames;
+mod kept;
 mod modes;
 mod nat;
 mod network;

@@ -301,7 +301,12 @@ fn a_table_is_repaired_after_its_writer_is_killed() {
             0,
             "another's locks are left alone"
         );
-        repairs += usize::from(shared.table.repair(writer.as_raw() as u32) > 0);
+        let repaired = match kills % 2 {
+            0 => shared.table.repair(writer.as_raw() as u32),
+            _ => shared.table.repair_all(),
+        };
+        assert_eq!(shared.table.repair(writer.as_raw() as u32), 0);
+        repairs += usize::from(repaired > 0);
         shared.audit();
     }
 

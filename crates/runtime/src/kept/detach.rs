@@ -81,7 +81,8 @@ pub fn detach(name: &str, config: Option<&Config>) -> Result<Detached> {
     detached.interfaces = match done {
         Some(interfaces) => interfaces?,
         None => {
-            let interfaces = unlink()?;
+            // The notes of another namespace stay.
+            let interfaces = whole()?;
             detached.warnings.extend((interfaces > 0).then(|| {
                 "the instance ran in a network namespace that this process cannot enter; \
                  to restore its host settings, run `twinpath detach -c FILE` in there"

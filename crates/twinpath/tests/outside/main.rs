@@ -13,6 +13,7 @@ mod interface;
 mod language;
 mod limiter;
 mod mistakes;
+mod restarts;
 mod tutorial;
 
 use std::fs::{self, Permissions};

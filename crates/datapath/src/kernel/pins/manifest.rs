@@ -105,3 +105,18 @@ impl Pins {
         Ok(estate)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_manifest_of_version_1_reads_and_is_written_alike() {
+        let sample = concat!(
+            r#"{"tables":{"connections":{"arrays":[7,8,9],"sessions":true}},"#,
+            r#""arrays":{"outside/f/rows":10},"notes":{"outbound":["balancer"]}}"#,
+        );
+        let manifest: Manifest = serde_json::from_str(&format!("{sample}   ")).unwrap();
+        assert_eq!(serde_json::to_string(&manifest).unwrap(), sample);
+    }
+}

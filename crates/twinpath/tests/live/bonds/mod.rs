@@ -3,6 +3,7 @@
 mod edge;
 mod fallback;
 mod members;
+mod restarts;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};

@@ -109,6 +109,8 @@ fn interfaces_may_be_added_removed_or_replaced_meanwhile() -> Result<()> {
     let (bpffs, net) = (Bpffs::new()?, Network::new()?);
     let cable = |name| Veth::new().connect(&net.servers, name, &net.host, name);
     let (side0, side1) = (cable("side0")?.1, cable("side1")?.1);
+    // This one runs generic XDP.
+    run(&net.host, "ip link add name side2 up type bridge")?;
     let config = |backend, sides: &[&'static str]| {
         let mut config = bpffs.pinning(favouring("user", backend), "detach");
         // Before the others, which so get other numbers.
@@ -122,10 +124,10 @@ fn interfaces_may_be_added_removed_or_replaced_meanwhile() -> Result<()> {
     across(
         &net,
         &mut twinpath,
-        &config(1, &["side0", "side1"]),
+        &config(1, &["side0", "side1", "side2"]),
         &mut traffic,
     )?;
-    assert_eq!(attached(&net)?, ["in0", "out0", "side0", "side1"]);
+    assert_eq!(attached(&net)?, ["in0", "out0", "side0", "side1", "side2"]);
 
     // One is made anew, and one leaves the namespace with its program.
     twinpath.stop(Signal::SIGKILL)?;
@@ -138,9 +140,10 @@ fn interfaces_may_be_added_removed_or_replaced_meanwhile() -> Result<()> {
         &format!("ip link set dev {} netns {}", side1.name(), resident.id()),
     )?;
     assert!(run(&elsewhere, "ip link show")?.contains(" xdp"));
-    twinpath.file.write(&config(1, &["side0"]))?;
+    twinpath.file.write(&config(1, &["side0", "side2"]))?;
     twinpath.restart(&net.host)?;
-    assert_eq!(attached(&net)?, ["in0", "out0", "side0"]);
+    assert_eq!(attached(&net)?, ["in0", "out0", "side2", "side0"]);
+    assert_eq!(twinpath.status()?.interfaces[1].xdp, "generic");
     assert!(!run(&elsewhere, "ip link show")?.contains(" xdp"));
 
     across(&net, &mut twinpath, &config(1, &[]), &mut traffic)?;

@@ -55,7 +55,7 @@ fn under_ip_netns_exec_the_bpffs_must_come_from_outside() -> Result<()> {
 
     // It hides the usual one.
     let mut config = Config::chain("kernel", &[]);
-    config.dataplane = "on_stop = 'keep'".into();
+    config.dataplane = "on_stop = 'keep'\npin_dir = '/sys/fs/bpf'".into();
     let file = ConfigFile::new(&config)?;
     let refusal = file.refused_by(netns_exec(&resident, "true"))?;
     assert_fails(

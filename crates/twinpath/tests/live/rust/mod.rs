@@ -5,6 +5,7 @@ mod explain;
 mod files;
 mod probe;
 mod queues;
+mod restarts;
 
 use std::fs::File;
 use std::io::ErrorKind;
