@@ -97,8 +97,8 @@ fn a_capture_that_fills_its_disk_ends_alone_and_stays_readable() -> Result<()> {
     let twinpath = Instance::start(&net.host, &Config::balancer("user"))?;
     net.warm()?;
     let (file, log) = (disk.path().join("out.pcapng"), twinpath.file.beside("said"));
-    let mut command = twinpath.command("capture -w");
-    let mut capture = Process::spawn(command.arg(&file).stderr(fs::File::create(&log)?))?;
+    let mut command = twinpath.command("capture");
+    let mut capture = Process::spawn(command.arg("-w").arg(&file).stderr(fs::File::create(&log)?))?;
     let mut connection = net.tcp(SERVICES[0])?;
     eventually("the capture has ended", || {
         connection.exchange(50_000, 50_000)?;

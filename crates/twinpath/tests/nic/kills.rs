@@ -1,6 +1,8 @@
 //! What a killed instance has done to a NIC for its workers' sake is undone by the next.
 
-use twinpath_lab::{Signal, require_program, require_root};
+use std::fs::File;
+
+use twinpath_lab::{Process, Signal, require_program, require_root};
 
 use super::model::Model;
 use super::sysfs::deferral;
@@ -27,7 +29,8 @@ fn steering_and_deferred_interrupts_are_undone_by_the_next_start() -> Result<()>
     command
         .args(["run", "-c"])
         .arg(twinpath.file.beside("twinpath.toml"));
-    twinpath.process = twinpath_lab::Process::spawn(&mut command)?;
+    command.stderr(File::create(twinpath.file.beside("log"))?);
+    twinpath.process = Process::spawn(&mut command)?;
     eventually("the instance runs", || Ok(twinpath.status().is_ok()))?;
     assert_eq!(deferral(&net.host, "in0")?, undeferred);
     // The first word is ntuple-filters, which stays on until the end.

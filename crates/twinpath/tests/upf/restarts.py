@@ -10,7 +10,7 @@ from scapy.contrib import pfcp as p
 
 from cores import Free5gc, Open5gs
 from life import SETTINGS, UE, VOICE, buffered
-from rig import CONFIG, LIBC, N3, PATIENCE, Upf, same, until
+from rig import CONFIG, LIBC, N3, PATIENCE, Upf, ip, same, until
 from smf import NO_SUCH_SESSION, Smf, every, one, usage
 from traffic import Bearer, Gnb, Server
 
@@ -62,6 +62,7 @@ def expect_restart(upf, smf, stamp, session):
 
 def sessions_and_usage_outlive_the_process():
     gnb, server, voice = Gnb(), Server(), Server(port=41005)
+    ip("upf", "route add blackhole 198.18.0.0/16 metric 1000")
     with Pinned(SETTINGS) as upf:
         smf = Smf("192.0.2.4", N3, "ran").associate()
         stamp = smf.heartbeat()
@@ -86,9 +87,11 @@ def sessions_and_usage_outlive_the_process():
             down += sum(bearer.exchange(server, b"x" * 1000) for _ in range(4))
             server.send(sleeping.ue, b"wake up")
             upf.start()
+            assert "twinupf" in ip("upf", f"route get {UE}")
             same(smf.heartbeat(), stamp)
             report = session.report()
-            same((usage(report), sequence_number(report)), ([(1, {"VOLTH"}, (0, down), None)], number))
+            same(usage(report), [(1, {"VOLTH"}, (0, down), None)])
+            same(sequence_number(report), number)
             sleeper.expect_paging(sleeper.paged_pdr)
             same(buffered(upf), 1)
             sleeper.activate(gnb, 0x20)
