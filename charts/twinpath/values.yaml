@@ -61,7 +61,7 @@ metrics:
     interval: 30s
     labels: {}
 
-# How long a start may take. Millions of rules need more.
+# How long a start or a reload may take before a restart. Millions of rules need more.
 startupSeconds: 120
 # How long a new pod must be ready before a rollout goes on to the next.
 minReadySeconds: 5

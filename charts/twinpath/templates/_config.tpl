@@ -29,6 +29,8 @@
 {{- $address := .Values.metrics.address -}}
 {{- if contains ":" $address }}{{ $address = printf "[%s]" $address }}{{ end -}}
 {{- $_ := set $metrics "listen" (printf "%s:%d" $address (int .Values.metrics.port)) -}}
+{{- /* /healthz passes early in a start, which ends the startup probe, and fails after this time. */ -}}
+{{- $_ = merge $metrics (dict "max_stall_seconds" (int .Values.startupSeconds)) -}}
 
 {{- /* Pins, state and sockets are the node's, so two releases must not share a name. */ -}}
 {{- $name := include "twinpath.shorten" (list (print .Release.Namespace "." .Release.Name) 32) -}}

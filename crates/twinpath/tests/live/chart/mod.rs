@@ -81,6 +81,7 @@ fn a_configuration_keeps_its_meaning_and_only_restart_keys_roll_the_pods() -> Re
         rules = ["drop tcp to any port 25"]
     "#;
     let (before, digest) = render(&tools, text)?;
+    assert_eq!(before.metrics.map(|it| it.max_stall.as_secs()), Some(120));
     let mut rolled = 0;
     for (old, new) in [
         ("port 25", "port 26"),

@@ -132,7 +132,11 @@ fn ready_pod(cluster: &ControlPlane) -> Result<Value> {
         pod = cluster.get("pods -l app.kubernetes.io/name=twinpath")?["items"][0].take();
         Ok(pod["status"]["containerStatuses"][0]["ready"] == true)
     })?;
-    assert_eq!(pod["status"]["containerStatuses"][0]["restartCount"], 0);
+    let container = &pod["status"]["containerStatuses"][0];
+    ensure!(
+        container["restartCount"] == 0,
+        "it was restarted: {container}"
+    );
     Ok(pod["metadata"]["uid"].take())
 }
 
@@ -174,11 +178,11 @@ fn exercise(cluster: &ControlPlane) -> Result<()> {
     let list = "drop udp to 198.51.100.3";
     upgrade(values("kernel", list))?;
     slowly("the new rule holds", || Ok(!answers(BACKENDS[0][1])?))?;
-    assert_eq!(ready_pod(cluster)?, first);
+    ensure!(ready_pod(cluster)? == first, "the pod was replaced");
 
     cluster.run("kubectl delete pod -l app.kubernetes.io/name=twinpath")?;
     ensure!(answers(SERVICE)? && !answers(BACKENDS[0][1])?);
-    assert_ne!(ready_pod(cluster)?, first);
+    ensure!(ready_pod(cluster)? != first, "the pod is the old one");
     println!("{}", log()?);
     steady.advance()?;
     steady
@@ -192,7 +196,7 @@ fn exercise(cluster: &ControlPlane) -> Result<()> {
     Tcp::connect(&client, SERVICE)?.exchange(50_000, 50_000)?;
     let status = status()?;
     ensure!(status.engines.user.verdicts.forwarded > 0);
-    assert_eq!(status.interfaces[0].sockets, "zero-copy");
+    ensure!(status.interfaces[0].sockets == "zero-copy");
 
     let uninstall = || {
         cluster.run(&format!("helm uninstall edge {WAIT}"))?;
@@ -248,7 +252,8 @@ fn a_pod_forwards_reloads_and_is_replaced_without_loss() -> Result<()> {
     if outcome.is_err() {
         for line in [
             "kubectl describe pods",
-            "kubectl logs daemonset/twinpath-edge",
+            "kubectl logs --tail -1 -l app.kubernetes.io/name=twinpath --previous",
+            "kubectl logs --tail -1 -l app.kubernetes.io/name=twinpath",
         ] {
             println!("{}", cluster.run(line).unwrap_or_default());
         }
