@@ -1,0 +1,76 @@
+//! Ports that are given by name.
+
+use anyhow::{Result, ensure};
+use twinpath_lab::{Namespace, Offload, Veth, require_program, require_root};
+
+use crate::{BRIEFLY, alone, assert_refused, bench, cable, has, json, row};
+
+fn shell(namespace: &Namespace, script: &str) -> Result<String> {
+    let mut command = namespace.command("unshare");
+    let script = format!("mount -t sysfs sysfs /sys; {script}");
+    let output = command.args(["-m", "sh", "-ec", &script]).output()?;
+    ensure!(output.status.success(), "{output:?}");
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+#[test]
+fn two_cabled_ports_are_measured_and_left_as_they_were() -> Result<()> {
+    require_root!();
+    require_program!("ip");
+    let _alone = alone();
+    let namespace = Namespace::without_ipv6()?;
+    let (_, far) = cable(&namespace, &namespace)?;
+    far.set_offload(Offload::Gro, false)?;
+    far.add_address("192.0.2.1/24")?;
+    let look = "ip -d address; cd /sys/class/net; \
+                cat */threaded */gro_flush_timeout */napi_defer_hard_irqs";
+    let before = shell(&namespace, look)?;
+
+    let args = format!("io {BRIEFLY} --only l2fwd --wait poll --generator near --port far");
+    let results = json(&mut bench(&namespace, &args))?;
+    assert_eq!(results["machine"]["ports"][0], "far");
+    for contender in ["twinpath poll", "bare XDP"] {
+        assert!(has(row(&results, "l2fwd", contender), "flat_out"));
+    }
+    let native = row(&results, "l2fwd", "testpmd native");
+    assert_eq!(native["notes"][0]["kind"], "skipped");
+    assert_eq!(shell(&namespace, look)?, before);
+    assert!(!far.offload(Offload::Gro)?);
+
+    let same = "io --generator near --port near";
+    assert_refused(&mut bench(&namespace, same), "cannot be both");
+    let absent = "io --generator near --port far --dpdk-device ffff:ff:1f.7";
+    assert_refused(&mut bench(&namespace, absent), "no PCI device");
+    Ok(())
+}
+
+#[test]
+fn a_port_under_a_default_route_is_refused_unless_forced() -> Result<()> {
+    require_root!();
+    require_program!("ip");
+    let _alone = alone();
+    let generate = "generate --to 02:00:00:00:00:01 --rate 100 --seconds 0.05 --json --port";
+    for route in [
+        "ip route add default dev near",
+        "ip -6 route add default dev near",
+        "ip route add default dev near table 7",
+        "ip link add br0 up type bridge; ip link set near master br0; ip route add default dev br0",
+    ] {
+        let namespace = Namespace::new()?;
+        let _cable = cable(&namespace, &namespace)?;
+        let _other = Veth::new().connect(&namespace, "spare", &namespace, "end")?;
+        shell(&namespace, route)?;
+        for args in [
+            &format!("{generate} near")[..],
+            "io --generator near --port far",
+            "io --generator far --port near",
+        ] {
+            assert_refused(&mut bench(&namespace, args), "near carries the default route");
+        }
+        for port in ["spare", "near --force"] {
+            let report = json(&mut bench(&namespace, &format!("{generate} {port}")))?;
+            assert!(report["sent"].as_u64() > Some(0), "{report}");
+        }
+    }
+    Ok(())
+}
