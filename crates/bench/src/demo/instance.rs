@@ -4,7 +4,7 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, process};
 
@@ -16,8 +16,10 @@ use twinpath_runtime::control::Client;
 use super::interrupt::{Interrupt, Interrupted};
 use super::screen::Closed;
 
-/// To start or to stop, on a machine that is busy with other things.
+/// To stop, on a machine that is busy with other things.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// Millions of rules take their time.
+const TO_START: Duration = Duration::from_secs(300);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// Where root's instances have their socket and their lock.
 const CONTROL_FOLDER: &str = "/run/twinpath";
@@ -41,23 +43,42 @@ impl Instance {
         interrupt: &Interrupt,
         work: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
-        let mut instance = Self::spawn(namespace, config)?;
-        instance
-            .wait_until_ready(interrupt)
-            .and_then(|()| work(&instance))
+        let command = namespace.command(env::current_exe()?);
+        let mut instance = Self::start(command, "demo", Self::folder("demo")?, config, interrupt)?;
+        work(&instance)
             .and_then(|result| instance.stop().map(|()| result))
             .map_err(|error| instance.explain(error))
     }
 
-    fn spawn(namespace: &Namespace, config: &str) -> Result<Self> {
-        // The process id alone could be that of a demo in another container.
-        let name = format!("demo-{}-{:04x}", process::id(), fastrand::u16(..));
-        let folder = tempfile::Builder::new()
-            .prefix("twinpath-demo-")
+    /// A place for an instance's files. `purpose` is a word for its name.
+    pub fn folder(purpose: &str) -> Result<TempDir> {
+        tempfile::Builder::new()
+            .prefix(&format!("twinpath-{purpose}-"))
             .permissions(Permissions::from_mode(0o700))
             .tempdir()
             .map_err(|e| anyhow!("{e}\nhelp: set TMPDIR to a folder that can be written"))
-            .context("cannot make a temporary folder")?;
+            .context("cannot make a temporary folder")
+    }
+
+    /// Has `command`, which is this program, run `config` in `folder`. It returns once packets are
+    /// handled.
+    pub fn start(
+        command: Command,
+        purpose: &str,
+        folder: TempDir,
+        config: &str,
+        interrupt: &Interrupt,
+    ) -> Result<Self> {
+        let mut instance = Self::spawn(command, purpose, folder, config)?;
+        match instance.wait_until_ready(interrupt) {
+            Ok(()) => Ok(instance),
+            Err(error) => Err(instance.explain(error)),
+        }
+    }
+
+    fn spawn(mut command: Command, purpose: &str, folder: TempDir, config: &str) -> Result<Self> {
+        // The process id alone could be that of a demo in another container.
+        let name = format!("{purpose}-{}-{:04x}", process::id(), fastrand::u16(..));
         let path = folder.path().join(CONFIG_FILE);
         // Neither is the machine's, so an instance that is killed leaves nothing there.
         let folders = "dataplane = { state_dir = \"state\", pin_dir = \"pins\",";
@@ -65,7 +86,6 @@ impl Instance {
         fs::write(&path, format!("name = \"{name}\"\n\n{config}"))
             .with_context(|| format!("cannot write {}", path.display()))?;
 
-        let mut command = namespace.command(env::current_exe()?);
         command
             .args(["run", "-c"])
             .arg(path)
@@ -83,7 +103,7 @@ impl Instance {
     }
 
     fn wait_until_ready(&mut self, interrupt: &Interrupt) -> Result<()> {
-        let deadline = Instant::now() + scaled(PATIENCE);
+        let deadline = Instant::now() + scaled(TO_START);
         while let Err(error) = self.control.status(0) {
             interrupt.sleep_until(Instant::now() + POLL_INTERVAL)?;
             if let Some(status) = self.process.try_wait()? {
@@ -96,7 +116,8 @@ impl Instance {
         Ok(())
     }
 
-    fn stop(&mut self) -> Result<()> {
+    /// Asks it to end, and waits for that.
+    pub fn stop(&mut self) -> Result<()> {
         if self.process.try_wait()?.is_none() {
             self.process.signal(Signal::SIGTERM)?;
         }
@@ -106,7 +127,8 @@ impl Instance {
         Ok(())
     }
 
-    fn explain(&mut self, error: Error) -> Error {
+    /// Stops it, and adds its log to an error that may be its fault.
+    pub fn explain(&mut self, error: Error) -> Error {
         if error.is::<Interrupted>() || error.is::<Closed>() {
             return error;
         }

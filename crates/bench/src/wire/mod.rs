@@ -34,10 +34,13 @@ pub mod generate;
 mod generator;
 pub mod io;
 mod measure;
+mod network;
 pub mod remote;
 mod rig;
 mod stream;
+pub mod suite;
 mod tuning;
+mod workload;
 
 pub use self::bed::{Bed, Layout, Ports};
 pub use self::contender::{Running, Setup, Site, skip};
@@ -47,3 +50,4 @@ pub use self::generator::{Offer, Tally};
 pub use self::measure::{Custom, Measure, Reading};
 pub use self::rig::{Rig, Trial};
 pub use self::stream::{Fate, Stream, Tunnel, Vary};
+pub use self::workload::Workload;

@@ -97,7 +97,10 @@ impl<'a> Rig<'a> {
         let delivered = if self.listens {
             tally.foreign as f64
         } else if self.streams.iter().any(|it| it.fate == Fate::Pass) {
-            tally.sent as f64 * (tally.received as f64 / tally.expected.max(1) as f64).min(1.0)
+            let share = (tally.received as f64 / tally.expected.max(1) as f64).min(1.0);
+            // What came back by another path than the contender's is not its work.
+            let own = device.handled()?.saturating_sub(handled);
+            (tally.sent as f64 * share).min(own as f64)
         } else {
             let count = || Ok(device.handled()?.saturating_sub(handled));
             settle(interrupt, tally.sent, count)?.min(tally.sent) as f64

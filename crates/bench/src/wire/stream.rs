@@ -29,6 +29,8 @@ pub struct Stream {
     pub vary: Vary,
     /// After this many addresses they start over, with the next port.
     pub addresses: u32,
+    /// From one address to the next.
+    pub step: u32,
     /// What the packets travel in.
     pub tunnel: Option<Tunnel>,
 }
@@ -80,6 +82,7 @@ impl Stream {
             destination: SocketAddrV4::new(Ipv4Addr::new(198, 19, 0, 1), 9),
             vary: Vary::Source,
             addresses: 1 << 16,
+            step: 1,
             tunnel: None,
         }
     }
@@ -88,7 +91,8 @@ impl Stream {
     #[inline]
     pub fn flow(&self, flow: u32) -> (SocketAddrV4, SocketAddrV4) {
         let nth = |first: SocketAddrV4| {
-            let address = first.ip().to_bits().wrapping_add(flow % self.addresses);
+            let offset = (flow % self.addresses).wrapping_mul(self.step);
+            let address = first.ip().to_bits().wrapping_add(offset);
             let port = first.port().wrapping_add((flow / self.addresses) as u16);
             SocketAddrV4::new(address.into(), port)
         };

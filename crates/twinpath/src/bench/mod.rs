@@ -4,6 +4,7 @@ mod common;
 mod generate;
 mod io;
 mod serve;
+mod suite;
 
 use std::io::Write;
 
@@ -13,6 +14,8 @@ use anyhow::Result;
 pub enum Command {
     /// Measure receiving, sending and forwarding over AF_XDP, beside DPDK and XDP
     Io(io::Args),
+    /// Repeat the published experiments in every mode, beside other data planes
+    Suite(suite::Args),
     /// Send traffic, and count the loss, reordering and latency of what comes back
     Generate(generate::Args),
     /// Be the machine under test, for a benchmark that another machine drives
@@ -22,6 +25,7 @@ pub enum Command {
 pub fn run(out: &mut impl Write, command: Command) -> Result<()> {
     match command {
         Command::Io(args) => io::run(out, args),
+        Command::Suite(args) => suite::run(out, args),
         Command::Generate(args) => generate::run(out, args),
         Command::Serve(args) => serve::run(out, args),
     }

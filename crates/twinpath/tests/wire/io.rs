@@ -58,7 +58,10 @@ fn testpmd_and_xdp_run_beside_us() -> Result<()> {
         assert!(has(row(&results, task, "bare XDP"), "flat_out"));
         let row = row(&results, task, "xdp-bench");
         let why = row["notes"][0]["text"].as_str().unwrap_or_default();
-        assert!(has(row, "flat_out") || why.contains("does not load"), "{row}");
+        assert!(
+            has(row, "flat_out") || why.contains("does not load"),
+            "{row}"
+        );
     }
     Ok(())
 }
@@ -77,7 +80,10 @@ fn ctrl_c_keeps_what_was_measured_and_absent_peers_get_a_note() -> Result<()> {
     let note = "testpmd spin: skipped: dpdk-testpmd is not installed";
     assert!(lines.any(|line| line.unwrap().contains(note)));
     process.signal(Signal::SIGINT)?;
-    assert_eq!(process.wait_timeout(Duration::from_secs(30))?.code(), Some(1));
+    assert_eq!(
+        process.wait_timeout(Duration::from_secs(30))?.code(),
+        Some(1)
+    );
 
     let results: Value = serde_json::from_slice(&fs::read(&file)?)?;
     assert_eq!(results["complete"], false);

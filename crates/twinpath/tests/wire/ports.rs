@@ -65,7 +65,10 @@ fn a_port_under_a_default_route_is_refused_unless_forced() -> Result<()> {
             "io --generator near --port far",
             "io --generator far --port near",
         ] {
-            assert_refused(&mut bench(&namespace, args), "near carries the default route");
+            assert_refused(
+                &mut bench(&namespace, args),
+                "near carries the default route",
+            );
         }
         for port in ["spare", "near --force"] {
             let report = json(&mut bench(&namespace, &format!("{generate} {port}")))?;

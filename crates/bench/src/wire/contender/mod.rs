@@ -1,6 +1,7 @@
 //! What can be started on the ports under test.
 
 mod bare;
+mod instance;
 pub mod peer;
 mod testpmd;
 mod xdp_bench;
@@ -21,8 +22,10 @@ use twinpath_datapath::bench::wire::Attached;
 use twinpath_datapath::kernel::{Program, XdpMode};
 use twinpath_lab::{Link, Mac, Namespace};
 
+pub use self::instance::Mode;
 pub use self::testpmd::Dpdk;
 pub use self::xsk::{Sockets, Waiting};
+use super::Workload;
 use super::bed::Layout;
 use super::cpu::cpu_set;
 pub use super::cpu::pin;
@@ -40,6 +43,8 @@ pub enum Setup {
     Testpmd(Task, Dpdk, Sockets),
     /// `xdp-bench`.
     XdpBench(Task),
+    /// `twinpath run`.
+    Twinpath(Workload, Mode),
 }
 
 /// The least that can be done with packets.
@@ -62,6 +67,7 @@ impl Setup {
             Self::Xsk(task, wait, sockets) => xsk::start(*task, (*wait).into(), sockets, site),
             Self::Testpmd(task, dpdk, sockets) => testpmd::start(*task, *dpdk, sockets, site),
             Self::XdpBench(task) => xdp_bench::start(*task, site),
+            Self::Twinpath(workload, mode) => instance::start(workload, *mode, site),
         })
     }
 
@@ -70,6 +76,7 @@ impl Setup {
     pub fn needs_namespace(&self) -> bool {
         match self {
             Self::BareXdp(_) | Self::Xsk(..) | Self::Testpmd(..) | Self::XdpBench(_) => false,
+            Self::Twinpath(..) => true,
         }
     }
 

@@ -1,0 +1,93 @@
+//! A workload as the files that a user would write.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use super::Mode;
+use crate::wire::workload::{BACKENDS, SERVICE};
+use crate::wire::{Site, Workload};
+
+const RULES_FILE: &str = "rules.txt";
+const LEAST_SESSIONS: u32 = 1024;
+
+/// What a workload needs of a configuration.
+#[derive(Default)]
+struct Parts {
+    /// The same on every port.
+    chain: &'static [&'static str],
+    /// Further lines for each `[[interface]]`.
+    interface: String,
+    /// The functions' sections.
+    sections: String,
+}
+
+fn parts(workload: &Workload) -> Parts {
+    let firewall = format!("[firewall]\nrules = ['include {RULES_FILE}']\n");
+    let balancer = format!(
+        "[[balancer.service]]\naddress = '{SERVICE}'\nprotocol = 'udp'\nbackends = {}\n",
+        json!(BACKENDS)
+    );
+    let plain = |chain, sections: &str| Parts {
+        chain,
+        sections: sections.into(),
+        ..Parts::default()
+    };
+    match workload {
+        Workload::Drop => plain(&["macswap"], "[macswap]\naction = 'drop'\n"),
+        Workload::Macswap => plain(&["macswap"], ""),
+        Workload::Router => plain(&["router"], ""),
+        Workload::Firewall(_) | Workload::Blocklist(_) => plain(&["firewall"], &firewall),
+        Workload::Balancer(_) => plain(&["balancer"], &balancer),
+        Workload::Flood { .. } => plain(&["firewall", "balancer"], &(firewall + &balancer)),
+    }
+}
+
+/// The configuration. Its strings and lists are written as JSON, which TOML reads alike.
+pub fn text(workload: &Workload, mode: Mode, site: &Site) -> String {
+    let parts = parts(workload);
+    let sessions = workload.balanced().map_or(0, |clients| clients.flows);
+    let mut text = format!(
+        "dataplane = {{ placement = '{}', sockets = '{}', wait = '{}', cpus = {}, \
+         max_sessions = {} }}\n",
+        mode.placement(),
+        mode.sockets(),
+        mode.wait(),
+        json!(site.cpus),
+        (2 * sessions).max(LEAST_SESSIONS),
+    );
+    for port in site.ports {
+        let (name, chain, more) = (json!(port.name()), json!(parts.chain), &parts.interface);
+        text += &format!("[[interface]]\nname = {name}\nchain = {chain}\n{more}\n");
+    }
+    text + &parts.sections
+}
+
+/// Writes what the configuration includes.
+pub fn write_rules(workload: &Workload, folder: &Path) -> Result<()> {
+    let Some(blocked) = workload.blocked() else {
+        return Ok(());
+    };
+    let path = folder.join(RULES_FILE);
+    let write = || {
+        let mut file = BufWriter::with_capacity(1 << 16, File::create(&path)?);
+        for (from, to) in (0..blocked.flows).map(|flow| blocked.flow(flow)) {
+            match workload {
+                Workload::Blocklist(_) => writeln!(file, "{}", from.ip())?,
+                _ => writeln!(
+                    file,
+                    "drop udp from {} port {} to {} port {}",
+                    from.ip(),
+                    from.port(),
+                    to.ip(),
+                    to.port()
+                )?,
+            }
+        }
+        file.flush()
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
