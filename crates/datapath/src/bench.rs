@@ -107,14 +107,56 @@ impl Driver {
     /// The clock is read inside the run: the system call waits for RCU before and after it, and
     /// the kernel's own figure is a mean in whole nanoseconds.
     pub fn time(&self, laps: usize) -> Result<Vec<Duration>> {
-        const { assert!(std::mem::offset_of!(bench_cursor, packets) == 0) };
-        self.cursor.words()[0].store(0, Ordering::Relaxed);
-        self.run((laps * LAP + 1) as u32)?;
-        let starts = self.cursor.read::<bench_cursor>(0).lap_start_ns;
-        Ok(starts[..=laps]
-            .windows(2)
+        let starts = self.lap_starts(&self.program, laps)?;
+        let laps = starts.windows(2);
+        Ok(laps
             .map(|lap| Duration::from_nanos(lap[1] - lap[0]))
             .collect())
+    }
+
+    /// `entry` is the driver's program, or one that jumps to it.
+    fn lap_starts(&self, entry: &Program, laps: usize) -> Result<Vec<u64>> {
+        const { assert!(std::mem::offset_of!(bench_cursor, packets) == 0) };
+        self.cursor.words()[0].store(0, Ordering::Relaxed);
+        entry.run(&mut self.frame.clone(), (laps * LAP + 1) as u32)?;
+        Ok(self.cursor.read::<bench_cursor>(0).lap_start_ns[..=laps].to_vec())
+    }
+}
+
+/// Two drivers that run at once, each on a CPU of its own.
+///
+/// Both are entered through one program. Before it runs a program that is not running already, the
+/// kernel waits for RCU, and so for the end of the other CPU's run.
+pub struct Pair {
+    entry: Program,
+    drivers: [Driver; 2],
+    _jumps: [Jump; 2],
+}
+
+impl Pair {
+    /// The second driver runs on `second_cpu`, and the first on any other.
+    pub fn new(dataplane: &Dataplane, drivers: [Driver; 2], second_cpu: usize) -> Result<Self> {
+        let jumps = [Jump::new()?, Jump::new()?];
+        for (jump, driver) in jumps.iter().zip(&drivers) {
+            jump.point_to(&driver.program)?;
+        }
+        let second_cpu = dataplane.array_of(&[second_cpu as u64])?;
+        let maps = [
+            ("subject", jumps[0].as_fd()),
+            ("second_subject", jumps[1].as_fd()),
+            ("second_cpu", second_cpu.fd()),
+        ];
+        Ok(Self {
+            entry: Program::load("driver", DRIVER, "pair", &[], &maps)?,
+            drivers,
+            _jumps: jumps,
+        })
+    }
+
+    /// Runs `laps` laps of one driver, on whose CPU the calling thread must be. Gives the
+    /// nanosecond at which each lap began, and at which the last one ended.
+    pub fn lap_starts(&self, driver: usize, laps: usize) -> Result<Vec<u64>> {
+        self.drivers[driver].lap_starts(&self.entry, laps)
     }
 }
 

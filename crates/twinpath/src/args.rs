@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, Subcommand, ValueEnum};
-use twinpath_bench::functions::WORKLOADS;
+use twinpath_bench::functions::{MAX_ENTRIES, WORKLOADS};
 use twinpath_runtime::changes::MAX_CONFIRM_SECONDS;
 use twinpath_runtime::config::{self, Placement};
 use twinpath_runtime::replay;
@@ -215,11 +215,15 @@ pub enum BenchCommand {
         only: Vec<String>,
         /// Table sizes to try [default: 1 to 5000000; for upf 1, 8000 and 1000000]
         #[arg(long, value_name = "COUNT", value_delimiter = ',')]
-        #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=8_000_000))]
+        #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_ENTRIES as u64))]
         entries: Vec<usize>,
         /// Time this file of `twinpath build`, and without `--only` nothing else
         #[arg(long, value_name = "FILE")]
         function: Option<PathBuf>,
+        /// Measure each figure this often, on the same tables
+        #[arg(long, value_name = "COUNT", default_value_t = 1)]
+        #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=100))]
+        repeats: usize,
         /// Use small tables and few rounds: seconds, not minutes
         #[arg(long)]
         quick: bool,

@@ -217,6 +217,7 @@ fn execute(command: Command) -> Result<()> {
             only,
             entries,
             function,
+            repeats,
             quick,
             json,
         }) => {
@@ -225,6 +226,7 @@ fn execute(command: Command) -> Result<()> {
                 entries,
                 function,
                 quick,
+                repeats,
             };
             match json {
                 true => print_json(out, &functions::run(&options, &mut io::sink())?)?,

@@ -51,6 +51,24 @@ fn every_workload_gives_its_figures() -> Result<()> {
             assert!(row[column].is_f64(), "{row}");
         }
     }
+    let listed = |part: &str, fields: [&str; 2]| -> Vec<_> {
+        let rows = report[part].as_array().unwrap().iter();
+        let words = rows.map(|row| fields.map(|field| row[field].as_str().unwrap()));
+        words.map(|words| words.join(" ")).collect()
+    };
+    assert_eq!(
+        listed("block_list", ["traffic", "engine"]),
+        ["hits kernel", "hits user", "misses kernel", "misses user"]
+    );
+    let shared = "firewall-exact balancer nat upf-uplink upf-downlink upf-both".split(' ');
+    let in_both = shared.flat_map(|name| [format!("{name} kernel"), format!("{name} user")]);
+    assert_eq!(
+        listed("cores", ["workload", "engine"]),
+        in_both.collect::<Vec<_>>()
+    );
+    for (part, field) in [("block_list", "prefixes_ns"), ("cores", "alone_ns")] {
+        assert!(report[part][0][field].is_f64(), "{part}: {report}");
+    }
     for (part, field) in [
         ("loading", "seconds"),
         ("loading", "bytes_per_rule"),
@@ -69,14 +87,14 @@ fn every_workload_gives_its_figures() -> Result<()> {
 #[test]
 fn a_workload_and_its_size_can_be_chosen() -> Result<()> {
     require_root!();
-    let text = quick(&["--only", "upf-up", "--entries", "77"])?;
+    let text = quick(&["--only", "upf-up", "--entries", "77", "--repeats", "2"])?;
     let (heading, table) = text.split_once("\nworkload").unwrap();
     assert!(heading.contains("For upf rows the baseline is"), "{text}");
     let rows = table.lines().skip(1);
     let rows: Vec<Vec<_>> = rows
         .map(|row| row.split_whitespace().take(2).collect())
         .collect();
-    assert_eq!(rows, [["upf-uplink", "77"]], "{text}");
+    assert_eq!(rows, [["upf-uplink", "77"]; 2], "{text}");
     Ok(())
 }
 

@@ -9,13 +9,12 @@ use fastrand::Rng;
 use twinpath_datapath::bench::{self, Driver};
 use twinpath_datapath::kernel::Program;
 use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, baseline_service, bench_subscriber};
-use twinpath_datapath::{Instance, Verdict};
+use twinpath_datapath::{Dataplane, Instance, Verdict};
 use twinpath_rules::balancer::{Balancer, Timeouts};
 use twinpath_rules::service::{Backend, Mode, Protocol, Service};
 
 use super::Bench;
 use super::contest::Traffic;
-use super::report::Row;
 use super::traffic::{self, Flow, random_endpoint};
 
 pub(super) const SERVICE: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(203, 0, 113, 10), 80);
@@ -33,14 +32,26 @@ pub(super) fn sessions(
     entries: usize,
 ) -> Result<()> {
     let rng = &mut Rng::with_seed(6);
-    let hits: Vec<_> = (0..entries)
-        .map(|_| Flow {
-            src: random_endpoint(rng),
-            dst: SERVICE,
-        })
-        .collect();
+    let hits = clients(entries, rng);
     let misses: Vec<_> = (0..entries).map(|_| Flow::random(rng)).collect();
+    let balancer = compile(&bench.dataplane, mode, entries)?;
+    match mode {
+        Mode::Dsr => wrapping(bench, name, balancer.instance(), &hits),
+        _ => contest(bench, name, balancer.instance(), [&hits, &misses]),
+    }
+}
 
+/// Flows to [`SERVICE`].
+pub(super) fn clients(count: usize, rng: &mut Rng) -> Vec<Flow> {
+    let client = |_| Flow {
+        src: random_endpoint(rng),
+        dst: SERVICE,
+    };
+    (0..count).map(client).collect()
+}
+
+/// With [`SERVICE`], and room for `entries` sessions.
+pub(super) fn compile(dataplane: &Dataplane, mode: Mode, entries: usize) -> Result<Balancer> {
     let first_backend = FIRST_BACKEND.ip().to_bits();
     let backends = (first_backend..)
         .take(BACKENDS.into())
@@ -51,14 +62,16 @@ pub(super) fn sessions(
         sources: sources.filter(|_| mode != Mode::Dnat).collect(),
         ..Service::new(SERVICE.into(), Protocol::Udp, backends.collect())
     };
-    let sessions = bench.dataplane.session_table(entries as u32)?;
-    let timeouts = Timeouts { tcp: 600, udp: 600 };
-    let (dataplane, ports) = (&bench.dataplane, 1024..=u16::MAX);
-    let balancer = Balancer::compile_after(dataplane, &[service], timeouts, ports, sessions, None)?;
-    match mode {
-        Mode::Dsr => wrapping(bench, name, balancer.instance(), &hits),
-        _ => contest(bench, name, balancer.instance(), [&hits, &misses]),
-    }
+    let sessions = dataplane.session_table(entries as u32)?;
+    let (timeouts, ports) = (Timeouts { tcp: 600, udp: 600 }, 1024..=u16::MAX);
+    Ok(Balancer::compile_after(
+        dataplane,
+        &[service],
+        timeouts,
+        ports,
+        sessions,
+        None,
+    )?)
 }
 
 /// Keeps a session for each flow to [`SERVICE`], and translates by it.
@@ -125,15 +138,6 @@ fn wrapping(
     let sequence = traffic::shuffled(flows.len(), packet, rng);
     let frame = traffic::frame_with(WRAPPED_PAYLOAD);
     let frame = (&frame[..], BENCH_FIELDS_OFFSET as usize);
-    let [baseline_ns, kernel_ns, user_ns] =
-        bench.time_moving(balancer, frame, &sequence, &yardstick)?;
-    bench.record(Row {
-        workload,
-        entries: flows.len(),
-        flows: flows.len(),
-        traffic: "hits",
-        baseline_ns,
-        kernel_ns,
-        user_ns,
-    })
+    let repeats = bench.time_moving(balancer, frame, &sequence, &yardstick)?;
+    bench.record(workload, [flows.len(); 2], "hits", repeats)
 }

@@ -9,10 +9,9 @@ use twinpath_datapath::bench::{self, Driver, LAP};
 use twinpath_datapath::kernel::{self, Program};
 use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, bench_fields};
 use twinpath_datapath::user::{self, BATCH, Buffer, Lane};
-use twinpath_datapath::{Dataplane, Engine, Instance, PortOptions, Verdict, egress, now_ns};
+use twinpath_datapath::{Engine, Instance, PortOptions, Verdict, egress, now_ns};
 
 use super::Bench;
-use super::report::Row;
 use super::traffic::{self, Flow};
 
 /// Frames lie as they do in a UMEM, where they compete for the same few cache sets.
@@ -23,27 +22,13 @@ const BASELINE_SAMPLE: usize = 256;
 
 #[derive(Clone, Copy)]
 pub(super) struct Effort {
-    /// How often each contender has its turn.
+    /// How many figures each contender gets, on the same tables.
+    pub repeats: usize,
+    /// How often each contender has its turn for one figure.
     pub rounds: usize,
     /// In a turn. The first half warm the caches; the median of all the others is the result, so
     /// a lap that was interrupted does not count.
     pub laps: usize,
-}
-
-impl Effort {
-    /// Nanoseconds a packet for each contender. `round` gives each a turn of so many laps.
-    pub fn medians<const N: usize>(
-        self,
-        mut round: impl FnMut(usize) -> Result<[Vec<Duration>; N]>,
-    ) -> Result<[f64; N]> {
-        let mut times = [const { Vec::new() }; N];
-        for _ in 0..self.rounds {
-            for (times, turn) in times.iter_mut().zip(round(self.laps)?) {
-                times.extend(&turn[self.laps / 2..]);
-            }
-        }
-        Ok(times.map(ns_per_packet))
-    }
 }
 
 /// Packets of one kind, all of which must get the same verdict.
@@ -90,17 +75,23 @@ pub(super) struct UserDriver<'a> {
 }
 
 impl<'a> UserDriver<'a> {
-    pub fn new(dataplane: &Dataplane, frame: &[u8], sequence: &'a [bench_fields]) -> Self {
+    pub fn new(lane: Lane, frame: &[u8], sequence: &'a [bench_fields]) -> Self {
         let mut memory = vec![0; BATCH * CHUNK];
         for chunk in memory.chunks_exact_mut(CHUNK) {
             chunk[HEADROOM..][..frame.len()].copy_from_slice(frame);
         }
         Self {
-            lane: Lane::new(dataplane, 0),
+            lane,
             memory,
             length: frame.len(),
             sequence: sequence.iter().cycle(),
         }
+    }
+
+    /// Leaves out so many packets. Each driver reads the sequence at a place of its own, or one
+    /// would warm the cache for the next.
+    pub fn skip(&mut self, packets: usize) {
+        self.sequence.nth(packets);
     }
 
     /// Without a chain it only writes the packets.
@@ -117,12 +108,36 @@ impl<'a> UserDriver<'a> {
     }
 }
 
-fn ns_per_packet(mut laps: Vec<Duration>) -> f64 {
+pub(super) fn ns_per_packet(mut laps: Vec<Duration>) -> f64 {
     laps.sort();
     laps[laps.len() / 2].as_nanos() as f64 / LAP as f64
 }
 
 impl Bench<'_> {
+    /// For each repeat, nanoseconds a packet of each contender. `round` gives each a turn of so
+    /// many laps.
+    pub(super) fn medians<const N: usize>(
+        &self,
+        mut round: impl FnMut(usize) -> Result<[Vec<Duration>; N]>,
+    ) -> Result<Vec<[f64; N]>> {
+        let Effort {
+            repeats,
+            rounds,
+            laps,
+        } = self.effort;
+        let repeat = |_| {
+            let mut times = [const { Vec::new() }; N];
+            for _ in 0..rounds {
+                self.check_interrupt()?;
+                for (times, turn) in times.iter_mut().zip(round(laps)?) {
+                    times.extend(&turn[laps / 2..]);
+                }
+            }
+            Ok(times.map(ns_per_packet))
+        };
+        (0..repeats).map(repeat).collect()
+    }
+
     pub(super) fn chains(&self, function: &Instance) -> Result<Chains> {
         let (options, functions) = (PortOptions::default(), [function.clone()]);
         let egress = egress::offline(&self.dataplane)?;
@@ -147,18 +162,9 @@ impl Bench<'_> {
     ) -> Result<()> {
         let Chains { kernel, user, .. } = &self.chains(function)?;
         for traffic in traffic {
-            let [baseline_ns, kernel_ns, user_ns] =
-                self.time(baseline, kernel.head(), user, &traffic)?;
-            let (flows, traffic) = (traffic.flows.len(), traffic.name);
-            self.record(Row {
-                workload,
-                entries,
-                flows,
-                traffic,
-                baseline_ns,
-                kernel_ns,
-                user_ns,
-            })?;
+            let repeats = self.time(baseline, kernel.head(), user, &traffic)?;
+            let flows = traffic.flows.len();
+            self.record(workload, [entries, flows], traffic.name, repeats)?;
         }
         Ok(())
     }
@@ -180,7 +186,7 @@ impl Bench<'_> {
         kernel: &Program,
         user: &user::Chain,
         traffic: &Traffic<'_>,
-    ) -> Result<[f64; 3]> {
+    ) -> Result<Vec<[f64; 3]>> {
         let (frame, sequence) = (
             traffic::frame(),
             traffic::sequence(traffic.flows, &mut Rng::with_seed(1)),
@@ -189,7 +195,7 @@ impl Bench<'_> {
         let drive = |program| Driver::new(&self.dataplane, program, &frame, &shared);
         let empty = bench::empty()?;
         let (empty, baseline, kernel) = (drive(&empty)?, drive(baseline)?, drive(kernel)?);
-        let mut native = UserDriver::new(&self.dataplane, &frame, &sequence);
+        let mut native = UserDriver::new(Lane::new(&self.dataplane, 0), &frame, &sequence);
 
         let others = self.others(traffic.verdict);
         // Every flow once, which opens the sessions of a balancer.
@@ -201,10 +207,9 @@ impl Bench<'_> {
                 "the baseline gave a wrong verdict"
             );
         }
-        // Each reads the sequence at a place of its own, or one would warm the cache for the next.
-        native.sequence.nth(sequence.len() / 2);
+        native.skip(sequence.len() / 2);
 
-        let [empty, baseline, kernel, writing, user] = self.effort.medians(|laps| {
+        let repeats = self.medians(|laps| {
             let mut in_user = |chain| (0..laps).map(|_| native.lap(chain)).collect();
             Ok([
                 empty.time(laps)?,
@@ -218,6 +223,9 @@ impl Bench<'_> {
             self.others(traffic.verdict) == others,
             "an engine gave a wrong verdict"
         );
-        Ok([baseline - empty, kernel - empty, user - writing])
+        let net = |[empty, baseline, kernel, writing, user]: [f64; 5]| {
+            [baseline - empty, kernel - empty, user - writing]
+        };
+        Ok(repeats.into_iter().map(net).collect())
     }
 }

@@ -33,7 +33,7 @@ fn dropping(protocol: Protocol, from: Endpoint, to: Endpoint) -> Rule {
     }
 }
 
-fn exact_rule(flow: &Flow) -> Rule {
+pub(super) fn exact_rule(flow: &Flow) -> Rule {
     let only = |end: SocketAddrV4| Endpoint {
         net: Some(Ipv4Net::from(*end.ip()).into()),
         ports: Some(Ports {
@@ -44,7 +44,7 @@ fn exact_rule(flow: &Flow) -> Rule {
     dropping(Protocol::Number(UDP), only(flow.src), only(flow.dst))
 }
 
-fn random_flows(rng: &mut Rng) -> impl Iterator<Item = Flow> {
+pub(super) fn random_flows(rng: &mut Rng) -> impl Iterator<Item = Flow> {
     std::iter::repeat_with(|| Flow::random(rng))
 }
 
@@ -93,6 +93,15 @@ pub(super) fn exact(bench: &mut Bench<'_>, name: &'static str, entries: usize) -
     )
 }
 
+/// Drops all that comes from `net`.
+pub(super) fn blocking(net: IpNet) -> Rule {
+    let from = Endpoint {
+        net: Some(net),
+        ports: None,
+    };
+    dropping(Protocol::Any, from, Endpoint::default())
+}
+
 fn prefix(address: impl Into<IpAddr>, length: u8) -> IpNet {
     IpNet::new(address.into(), length)
         .expect("a length of the address's family")
@@ -100,7 +109,7 @@ fn prefix(address: impl Into<IpAddr>, length: u8) -> IpNet {
 }
 
 /// A random point of an IPv4 endpoint.
-fn within(endpoint: &Endpoint, rng: &mut Rng) -> SocketAddrV4 {
+pub(super) fn within(endpoint: &Endpoint, rng: &mut Rng) -> SocketAddrV4 {
     let mut point = random_endpoint(rng);
     if let Some(IpNet::V4(net)) = endpoint.net {
         point.set_ip(net.network() | (*point.ip() & net.hostmask()));
@@ -140,17 +149,7 @@ pub(super) fn prefixes(bench: &mut Bench<'_>, name: &'static str, entries: usize
         (_, address) => prefix(address, rng.u8(16..=31)),
     };
     let nets: Vec<_> = (0..entries).map(|_| net()).collect();
-    let from = |&net| {
-        dropping(
-            Protocol::Any,
-            Endpoint {
-                net: Some(net),
-                ports: None,
-            },
-            Endpoint::default(),
-        )
-    };
-    let rules: Vec<_> = nets.iter().map(from).collect();
+    let rules: Vec<_> = nets.iter().copied().map(blocking).collect();
     let hits = aimed_at(&rules, rng);
     let nets: HashSet<_> = nets.into_iter().collect();
     let listed =

@@ -1,10 +1,14 @@
 //! `twinpath bench functions`: what a function costs a packet, with no interface in the way.
 
 mod balancer;
+mod block_list;
 mod contest;
+mod cores;
+mod cost;
 mod firewall;
 mod moving;
 mod nat;
+mod outcomes;
 mod outside;
 mod report;
 mod setup;
@@ -13,18 +17,21 @@ mod upf;
 
 use std::io::Write;
 
-use anyhow::{Context, Result};
-use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
-use nix::unistd::Pid;
+use anyhow::Result;
+use nix::sched::sched_getcpu;
 use twinpath_datapath::Dataplane;
 use twinpath_rules::service::Mode;
 
 use self::contest::Effort;
+use self::cores::Shared;
+pub use self::cost::Cost;
 pub use self::report::Report;
 use self::report::Row;
+use crate::demo::interrupt::Interrupt;
+use crate::wire::cpu;
 
 /// The workloads' names. A prefix of a name selects it.
-pub const WORKLOADS: [&str; 12] = [
+pub const WORKLOADS: [&str; 17] = [
     "firewall-exact",
     "firewall-prefixes",
     "firewall-ranges",
@@ -37,10 +44,18 @@ pub const WORKLOADS: [&str; 12] = [
     "upf-downlink",
     "upf-setup",
     "outside",
+    "block-list",
+    "cores-firewall",
+    "cores-balancer",
+    "cores-nat",
+    "cores-upf",
 ];
 
 /// The table sizes of a full run.
 pub const ENTRIES: [usize; 6] = [1, 1000, 10_000, 100_000, 1_000_000, 5_000_000];
+
+/// The largest table that can be asked for.
+pub const MAX_ENTRIES: usize = 8_000_000;
 
 /// The UPF's numbers of sessions in a full run.
 const SESSIONS: [usize; 3] = [1, 8000, 1_000_000];
@@ -50,13 +65,14 @@ const SESSIONS: [usize; 3] = [1, 8000, 1_000_000];
 pub struct Options {
     /// Prefixes of [`WORKLOADS`]; none selects all.
     pub only: Vec<String>,
-    /// The table sizes of `firewall-exact`, `balancer`, `nat`, `upf-uplink` and `upf-downlink`; none
-    /// selects the usual ones.
+    /// The table sizes of the workloads that have several; none selects the usual ones.
     pub entries: Vec<usize>,
     /// A file of `twinpath build` to time. With it, an empty `only` selects nothing.
     pub function: Option<std::path::PathBuf>,
     /// Small tables and few rounds, to see that it works.
     pub quick: bool,
+    /// How often each figure is measured, on the same tables.
+    pub repeats: usize,
 }
 
 /// What every workload needs.
@@ -65,50 +81,78 @@ struct Bench<'a> {
     effort: Effort,
     report: Report,
     progress: &'a mut dyn Write,
+    /// The CPUs that the thread had before it was pinned, and gets back.
+    cpus: Vec<usize>,
+    /// Set where signals are blocked.
+    interrupt: Option<&'a Interrupt>,
 }
 
-impl Bench<'_> {
-    fn record(&mut self, row: Row) -> Result<()> {
-        writeln!(self.progress, "{row}")?;
-        self.report.rows.push(row);
+impl<'a> Bench<'a> {
+    fn new(effort: Effort, progress: &'a mut dyn Write) -> Result<Self> {
+        let bench = Self {
+            dataplane: Dataplane::new(1, 2)?,
+            effort,
+            report: Report::new()?,
+            progress,
+            cpus: cpu::available()?,
+            interrupt: None,
+        };
+        cpu::pin(&[sched_getcpu()?])?;
+        Ok(bench)
+    }
+
+    fn check_interrupt(&self) -> Result<()> {
+        self.interrupt.map_or(Ok(()), Interrupt::check)
+    }
+
+    /// Adds a row for each repeat, of which it is given the baseline's figure and the engines'.
+    fn record(
+        &mut self,
+        workload: &str,
+        [entries, flows]: [usize; 2],
+        traffic: &str,
+        repeats: Vec<[f64; 3]>,
+    ) -> Result<()> {
+        for [baseline_ns, kernel_ns, user_ns] in repeats {
+            let row = Row {
+                workload: workload.into(),
+                entries,
+                flows,
+                traffic: traffic.into(),
+                baseline_ns,
+                kernel_ns,
+                user_ns,
+            };
+            writeln!(self.progress, "{row}")?;
+            self.report.rows.push(row);
+        }
         Ok(())
+    }
+}
+
+impl Drop for Bench<'_> {
+    fn drop(&mut self) {
+        let _ = cpu::pin(&self.cpus);
     }
 }
 
 /// Runs the benchmark, and writes each result to `progress` as a line of a table.
 pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
-    let mut here = CpuSet::new();
-    here.set(sched_getcpu()?)?;
-    sched_setaffinity(Pid::from_raw(0), &here).context("cannot stay on one CPU")?;
-    let (effort, large, usual) = match options.quick {
-        true => (
-            Effort {
-                rounds: 1,
-                laps: 16,
-            },
-            10_000,
-            &ENTRIES[..3],
-        ),
-        false => (
-            Effort {
-                rounds: 15,
-                laps: 64,
-            },
-            1_000_000,
-            &ENTRIES[..],
-        ),
+    let (rounds, laps, large, usual) = match options.quick {
+        true => (1, 16, 10_000, &ENTRIES[..3]),
+        false => (15, 64, 1_000_000, &ENTRIES[..]),
     };
     let (sizes, sessions) = match &options.entries[..] {
         [] if options.quick => (usual, &SESSIONS[..2]),
         [] => (usual, &SESSIONS[..]),
         given => (given, given),
     };
-    let mut bench = Bench {
-        dataplane: Dataplane::new(1, 1)?,
-        effort,
-        report: Report::new()?,
-        progress,
+    let effort = Effort {
+        repeats: options.repeats,
+        rounds,
+        laps,
     };
+    let mut bench = Bench::new(effort, progress)?;
     write!(bench.progress, "{}", bench.report.heading())?;
 
     let wanted = |name: &str| {
@@ -128,6 +172,8 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         downlink,
         setup,
         outside,
+        block_list,
+        cores @ ..,
     ] = WORKLOADS.map(|name| Some(name).filter(|n| wanted(n)));
     if let Some(name) = exact {
         sizes
@@ -177,11 +223,34 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
     if let Some(path) = &options.function {
         outside::given(&mut bench, path, flows)?;
     }
+    let given_or = |usual: &[usize]| match &options.entries[..] {
+        [] => usual.to_vec(),
+        given => given.to_vec(),
+    };
+    if block_list.is_some() {
+        write!(bench.progress, "\n{}", block_list::heading())?;
+        for entries in given_or(&[large]) {
+            block_list::compare(&mut bench, entries)?;
+        }
+    }
+    let shared = cores.iter().zip(Shared::ALL);
+    let shared: Vec<_> = shared.filter_map(|(name, it)| name.and(Some(it))).collect();
+    if !shared.is_empty() && bench.cpus.len() < 2 {
+        writeln!(bench.progress, "\ncores: left out, as it needs two CPUs")?;
+    } else if !shared.is_empty() {
+        write!(bench.progress, "\n{}", cores::heading())?;
+        let usual = &[1000, large][usize::from(options.quick)..];
+        for function in shared {
+            for entries in given_or(usual) {
+                cores::compare(&mut bench, function, entries)?;
+            }
+        }
+    }
     // Last, as it takes over the signals.
     if setup.is_some() {
         let setup = setup::sessions(if options.quick { 10_000 } else { 1_000_000 })?;
         writeln!(bench.progress, "\n{setup}")?;
         bench.report.setup = Some(setup);
     }
-    Ok(bench.report)
+    Ok(bench.report.clone())
 }

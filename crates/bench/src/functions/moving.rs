@@ -17,7 +17,7 @@ use super::Bench;
 use super::contest::{CHUNK, Chains, HEADROOM, run_batch};
 
 /// The user engine's counterpart of [`Driver::restoring`].
-struct UserDriver<'a> {
+pub(super) struct UserDriver<'a> {
     lane: Lane,
     memory: Vec<u8>,
     frame: &'a [u8],
@@ -25,9 +25,23 @@ struct UserDriver<'a> {
     sequence: Cycle<slice::Iter<'a, bench_subscriber>>,
 }
 
-impl UserDriver<'_> {
+impl<'a> UserDriver<'a> {
+    pub fn new(
+        lane: Lane,
+        (frame, fields_offset): (&'a [u8], usize),
+        sequence: &'a [bench_subscriber],
+    ) -> Self {
+        Self {
+            lane,
+            memory: vec![0; BATCH * CHUNK],
+            frame,
+            fields_offset,
+            sequence: sequence.iter().cycle(),
+        }
+    }
+
     /// Without a chain it only writes the packets.
-    fn lap(&mut self, chain: Option<&user::Chain>) -> Duration {
+    pub fn lap(&mut self, chain: Option<&user::Chain>) -> Duration {
         let head = &self.frame[..BENCH_HEAD_SIZE as usize];
         let start = Instant::now();
         for _ in 0..LAP / BATCH {
@@ -46,34 +60,28 @@ impl UserDriver<'_> {
 }
 
 impl Bench<'_> {
-    /// Nanoseconds a packet for `baseline` less `empty`, and for each engine. All packets must be
-    /// forwarded.
+    /// For each repeat, nanoseconds a packet for `baseline` less `empty`, and for each engine. All
+    /// packets must be forwarded.
     pub(super) fn time_moving(
         &self,
         function: &Instance,
         (frame, fields_offset): (&[u8], usize),
         sequence: &[bench_subscriber],
         [baseline, empty]: &[Driver; 2],
-    ) -> Result<[f64; 3]> {
+    ) -> Result<Vec<[f64; 3]>> {
         let dataplane = &self.dataplane;
         let Chains { kernel, user, .. } = &self.chains(function)?;
         let shared = dataplane.array_of(sequence)?;
         let drive = |program| Driver::restoring(dataplane, program, frame, fields_offset, &shared);
         let nothing = bench::empty()?;
         let (restoring, in_kernel) = (drive(&nothing)?, drive(kernel.head())?);
-        let mut native = UserDriver {
-            lane: Lane::new(dataplane, 0),
-            memory: vec![0; BATCH * CHUNK],
-            frame,
-            fields_offset,
-            sequence: sequence.iter().cycle(),
-        };
+        let mut native = UserDriver::new(Lane::new(dataplane, 0), (frame, fields_offset), sequence);
 
         let others = self.others(Verdict::Bounce);
         in_kernel.run(sequence.len() as u32)?;
         // Each reads the sequence at a place of its own, or one would warm the cache for the next.
         native.sequence.nth(sequence.len() / 2);
-        let [empty, baseline, restoring, kernel, writing, user] = self.effort.medians(|laps| {
+        let repeats = self.medians(|laps| {
             let mut in_user = |chain| (0..laps).map(|_| native.lap(chain)).collect();
             Ok([
                 empty.time(laps)?,
@@ -88,6 +96,9 @@ impl Bench<'_> {
             self.others(Verdict::Bounce) == others,
             "an engine gave a wrong verdict"
         );
-        Ok([baseline - empty, kernel - restoring, user - writing])
+        let net = |[empty, baseline, restoring, kernel, writing, user]: [f64; 6]| {
+            [baseline - empty, kernel - restoring, user - writing]
+        };
+        Ok(repeats.into_iter().map(net).collect())
     }
 }

@@ -6,9 +6,10 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use twinpath_datapath::bench::{self, Driver};
 use twinpath_datapath::outside::{self, FunctionFile, Outside, Setup};
+use twinpath_datapath::user::Lane;
 use twinpath_datapath::{Engine, Instance, Verdict};
 
 use super::Bench;
@@ -19,14 +20,14 @@ use crate::table::grouped;
 const LIMITER: &str = include_str!("../../../../examples/rate-limiter/limiter.c");
 
 /// Nanoseconds a packet. The field names are those of the JSON, and are kept.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Timing {
-    function: String,
-    flows: usize,
-    kernel_ns: f64,
-    user_ns: f64,
-    built_in_kernel_ns: Option<f64>,
-    built_in_user_ns: Option<f64>,
+    pub function: String,
+    pub flows: usize,
+    pub kernel_ns: f64,
+    pub user_ns: f64,
+    pub built_in_kernel_ns: Option<f64>,
+    pub built_in_user_ns: Option<f64>,
     dropped_percent: f64,
 }
 
@@ -115,7 +116,7 @@ fn time(
         .map_or(&empty, |chains| chains.kernel.head());
     let drive = |program| Driver::new(&bench.dataplane, program, &frame, &shared);
     let drivers = [drive(&empty)?, drive(ours.kernel.head())?, drive(rival)?];
-    let mut native = UserDriver::new(&bench.dataplane, &frame, &sequence);
+    let mut native = UserDriver::new(Lane::new(&bench.dataplane, 0), &frame, &sequence);
 
     let totals = || [Engine::Kernel, Engine::User].map(|engine| bench.dataplane.totals(0, engine));
     let counts = || {
@@ -131,7 +132,7 @@ fn time(
     for driver in &drivers[1..] {
         driver.run(sequence.len() as u32)?;
     }
-    let [empty, kernel, twin_kernel, writing, user, twin_user] = bench.effort.medians(|laps| {
+    let repeats = bench.medians(|laps| {
         let mut in_user = |chain| (0..laps).map(|_| native.lap(chain)).collect();
         Ok([
             drivers[0].time(laps)?,
@@ -143,16 +144,18 @@ fn time(
         ])
     })?;
     let after = counts();
-    let timing = Timing {
-        function: setup.file.manifest().name.clone(),
-        flows,
-        kernel_ns: kernel - empty,
-        user_ns: user - writing,
-        built_in_kernel_ns: twin.map(|_| twin_kernel - empty),
-        built_in_user_ns: twin.map(|_| twin_user - writing),
-        dropped_percent: 100.0 * (after.0 - before.0) as f64 / (after.1 - before.1) as f64,
-    };
-    writeln!(bench.progress, "\n{timing}")?;
-    bench.report.outside.push(timing);
+    for [empty, kernel, twin_kernel, writing, user, twin_user] in repeats {
+        let timing = Timing {
+            function: setup.file.manifest().name.clone(),
+            flows,
+            kernel_ns: kernel - empty,
+            user_ns: user - writing,
+            built_in_kernel_ns: twin.map(|_| twin_kernel - empty),
+            built_in_user_ns: twin.map(|_| twin_user - writing),
+            dropped_percent: 100.0 * (after.0 - before.0) as f64 / (after.1 - before.1) as f64,
+        };
+        writeln!(bench.progress, "\n{timing}")?;
+        bench.report.outside.push(timing);
+    }
     Ok(())
 }

@@ -4,35 +4,40 @@ use std::fmt::{self, Display};
 use std::fs;
 
 use anyhow::Result;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::table::grouped;
 
 /// One run.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
-    cpu: String,
-    kernel: String,
+    pub(super) cpu: String,
+    pub(super) kernel: String,
     pub(super) rows: Vec<Row>,
     pub(super) loading: Option<Loading>,
     pub(super) setup: Option<Setup>,
+    #[serde(default)]
     pub(super) outside: Vec<super::outside::Timing>,
+    #[serde(default)]
+    pub(super) block_list: Vec<super::block_list::Costs>,
+    #[serde(default)]
+    pub(super) cores: Vec<super::cores::Scaling>,
 }
 
 /// Nanoseconds a packet.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Row {
-    pub workload: &'static str,
+    pub workload: String,
     pub entries: usize,
     pub flows: usize,
-    pub traffic: &'static str,
+    pub traffic: String,
     pub baseline_ns: f64,
     pub kernel_ns: f64,
     pub user_ns: f64,
 }
 
 /// From a rule file to tables that both engines can use.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Loading {
     pub rules: usize,
     pub seconds: f64,
@@ -40,7 +45,7 @@ pub(super) struct Loading {
 }
 
 /// Plain sessions, set up over PFCP in a running instance.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Setup {
     pub sessions: u32,
     pub sessions_per_second: f64,
@@ -65,6 +70,8 @@ impl Report {
             loading: None,
             setup: None,
             outside: Vec::new(),
+            block_list: Vec::new(),
+            cores: Vec::new(),
         })
     }
 

@@ -16,7 +16,6 @@ use twinpath_upf::rules::{StaticSession, Subscriber, Tunnel};
 
 use super::Bench;
 use super::contest::Effort;
-use super::report::Row;
 use super::traffic::{self, Flow, TTL};
 use crate::gtpu;
 
@@ -35,7 +34,7 @@ const THRESHOLD_BYTES: u64 = 1 << 44;
 const URR: u32 = 1;
 const BASELINE_ENTRIES: usize = 1000;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Direction {
     Uplink,
     Downlink,
@@ -43,7 +42,7 @@ pub(super) enum Direction {
 
 impl Direction {
     /// The frame that each session's fields are written into, and where they go.
-    fn frame(self) -> (Vec<u8>, usize) {
+    pub fn frame(self) -> (Vec<u8>, usize) {
         let packet = |src: Ipv4Addr, dst: Ipv4Addr, payload: &[u8]| {
             let mut frame = Vec::new();
             PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2])
@@ -66,7 +65,7 @@ impl Direction {
         (frame, fields_offset)
     }
 
-    fn subscriber(self, number: u32) -> bench_subscriber {
+    pub fn subscriber(self, number: u32) -> bench_subscriber {
         let subscriber = SocketAddrV4::new(address(number), 40_000);
         let (src, dst) = match self {
             Self::Uplink => (subscriber, SERVER),
@@ -85,7 +84,7 @@ fn address(number: u32) -> Ipv4Addr {
 }
 
 /// With the sessions 1 to `count`.
-fn plane(dataplane: &Dataplane, count: u32) -> Result<Plane> {
+pub(super) fn plane(dataplane: &Dataplane, count: u32) -> Result<Plane> {
     let settings = Settings {
         n3: vec![N3.into()],
         networks: vec![Network {
@@ -159,29 +158,25 @@ pub(super) fn sessions(
     let (frame, fields_offset) = direction.frame();
     let subscriber = |at| direction.subscriber(at as u32 + 1);
     let sequence = traffic::shuffled(count, subscriber, &mut Rng::with_seed(1));
-    let [baseline_ns, kernel_ns, user_ns] = bench.time_moving(
+    let figures = bench.time_moving(
         plane.instance(),
         (&frame, fields_offset),
         &sequence,
         &yardstick(dataplane)?,
     )?;
     // In a turn the kernel's driver runs one packet more, to read the clock.
-    let Effort { rounds, laps } = bench.effort;
+    let Effort {
+        repeats,
+        rounds,
+        laps,
+    } = bench.effort;
     check_usage(
         &mut plane,
         direction,
         count,
-        sequence.len() + rounds * (2 * laps * LAP + 1),
+        sequence.len() + repeats * rounds * (2 * laps * LAP + 1),
     )?;
-    bench.record(Row {
-        workload,
-        entries: count,
-        flows: count,
-        traffic: "hits",
-        baseline_ns,
-        kernel_ns,
-        user_ns,
-    })
+    bench.record(workload, [count; 2], "hits", figures)
 }
 
 fn check_usage(plane: &mut Plane, direction: Direction, sessions: usize, run: usize) -> Result<()> {

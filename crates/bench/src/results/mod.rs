@@ -237,6 +237,27 @@ impl Outcome {
         ratio.is_finite().then_some(ratio)
     }
 
+    /// Takes in the metrics and rows of `more`. A row that it has already gains their repeats.
+    pub fn absorb(&mut self, more: Self) {
+        for metric in more.metrics {
+            if !self.metrics.contains(&metric) {
+                self.metrics.push(metric);
+            }
+        }
+        for row in more.rows {
+            let mut own = self.rows.iter_mut();
+            match own.find(|own| own.at == row.at && own.contender == row.contender) {
+                None => self.rows.push(row),
+                Some(own) => {
+                    for (metric, repeats) in row.values {
+                        own.values.entry(metric).or_default().extend(repeats);
+                    }
+                    row.notes.into_iter().for_each(|note| own.note(note));
+                }
+            }
+        }
+    }
+
     /// The baseline's row at the same value of the parameter.
     pub fn baseline_of(&self, row: &Row) -> Option<&Row> {
         let name = self.baseline.as_ref()?;

@@ -20,7 +20,7 @@ const CYCLES: Event = (0, 0);
 const CACHE_MISSES: Event = (0, 3);
 
 /// The CPUs that this process may use: first one of each core, then their other threads.
-pub(super) fn available() -> Result<Vec<usize>> {
+pub(crate) fn available() -> Result<Vec<usize>> {
     let allowed = sched_getaffinity(Pid::this())?;
     let cpus = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));
     let mut cpus: Vec<_> = cpus.collect();
@@ -44,7 +44,7 @@ pub fn pin(cpus: &[usize]) -> Result<()> {
 }
 
 #[inline]
-pub(super) fn clock_ns(clock: ClockId) -> u64 {
+pub(crate) fn clock_ns(clock: ClockId) -> u64 {
     Duration::from(clock.now().expect("Linux has this clock")).as_nanos() as u64
 }
 

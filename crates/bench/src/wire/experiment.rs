@@ -4,14 +4,16 @@ use std::io::Write;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::{Deserialize, Serialize};
 
 use super::bed::{Bed, Layout, require_root};
 use super::contender::{Setup, Skipped};
 use super::measure::Measure;
+use super::progress::{Progress, planned};
 use super::rig::Rig;
 use super::stream::Stream;
 use crate::demo::interrupt::{Interrupt, Interrupted};
+use crate::functions::Cost;
 use crate::results::{FORMAT, Metric, Note, NoteKind, Outcome, Parameter, Results, Row, VERSION};
 
 /// Contenders under the same traffic, at each value of a parameter.
@@ -31,6 +33,8 @@ pub struct Experiment {
     pub points: Vec<Point>,
     /// What a reader of its figures must know.
     pub notes: Vec<Note>,
+    /// If set, it times functions with no interface in the way, and its points are table sizes.
+    pub cost: Option<Cost>,
 }
 
 /// One value of an experiment's parameter.
@@ -56,7 +60,7 @@ pub struct Contender {
 }
 
 /// How thoroughly to measure.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Method {
     /// How many turns each contender has at each point.
     pub repeats: u32,
@@ -119,12 +123,7 @@ pub fn run(
     }
     write!(out, "{}", results.heading())?;
 
-    let points = experiments.iter().flat_map(|it| &it.points);
-    let turns: u64 = points.map(|point| point.contenders.len() as u64).sum();
-    let style = ProgressStyle::with_template("{bar:24} {pos}/{len}, {eta} left  {wide_msg}")?;
-    let progress = ProgressBar::new(turns * u64::from(method.repeats))
-        .with_style(style)
-        .with_finish(ProgressFinish::AndClear);
+    let progress = Progress::new(experiments, method)?;
     let runner = Runner {
         bed,
         method,
@@ -158,13 +157,22 @@ struct Runner<'a> {
     bed: &'a Bed,
     method: &'a Method,
     interrupt: Interrupt,
-    progress: ProgressBar,
+    progress: Progress,
 }
 
 impl Runner<'_> {
     /// Every contender has a turn before any has its next, so that a machine whose speed drifts
     /// treats all alike. Gives false if it was interrupted.
     fn point(&self, experiment: &Experiment, point: &Point, outcome: &mut Outcome) -> bool {
+        let planned = planned(experiment, point, self.method);
+        if let Some(cost) = experiment.cost {
+            let entries = point.at.unwrap_or_default();
+            self.progress
+                .begin(&format!("{} at {entries}", outcome.name));
+            let finished = self.cost(cost, entries, outcome);
+            self.progress.end(planned, true);
+            return finished;
+        }
         let first = outcome.rows.len();
         outcome.rows.extend(point.contenders.iter().map(|it| Row {
             at: point.at,
@@ -176,7 +184,7 @@ impl Runner<'_> {
             for (contender, row) in point.contenders.iter().zip(&mut outcome.rows[first..]) {
                 let at = point.at.map(|at| format!(" at {at}")).unwrap_or_default();
                 let message = format!("{}{at}: {}", experiment.name, contender.name);
-                self.progress.set_message(message);
+                self.progress.begin(&message);
                 if !row.notes.iter().any(is_out) {
                     match self.turn(experiment, point, contender, row, &mut outcome.metrics) {
                         Ok(()) => {}
@@ -187,9 +195,34 @@ impl Runner<'_> {
                         Err(error) => row.note(Note::new(NoteKind::Failed, format!("{error:#}"))),
                     }
                 }
-                self.progress.inc(1);
+                self.progress.end(planned, !row.notes.iter().any(is_out));
             }
         }
+        true
+    }
+
+    /// On the machine under test. Gives false if it was interrupted.
+    fn cost(&self, cost: Cost, entries: f64, outcome: &mut Outcome) -> bool {
+        let (size, method, interrupt) = (entries as usize, self.method, &self.interrupt);
+        let measured = interrupt.check().and_then(|()| match self.bed {
+            Bed::Remote { server, .. } => server.cost(cost, size, method, interrupt),
+            _ => cost.measure(size, method, interrupt),
+        });
+        let (kind, error) = match measured {
+            Ok(point) => {
+                outcome.absorb(point);
+                return true;
+            }
+            Err(error) if error.is::<Interrupted>() => return false,
+            Err(error) if error.is::<Skipped>() => (NoteKind::Skipped, error),
+            Err(error) => (NoteKind::Failed, error),
+        };
+        outcome.rows.push(Row {
+            at: outcome.parameter.as_ref().map(|_| entries),
+            contender: "both engines".into(),
+            notes: vec![Note::new(kind, format!("{error:#}"))],
+            ..Row::default()
+        });
         true
     }
 

@@ -26,7 +26,7 @@
 
 mod bed;
 pub mod contender;
-mod cpu;
+pub(crate) mod cpu;
 mod device;
 mod experiment;
 mod frames;
@@ -35,6 +35,7 @@ mod generator;
 pub mod io;
 mod measure;
 mod network;
+mod progress;
 pub mod remote;
 mod rig;
 mod stream;

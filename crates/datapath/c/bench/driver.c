@@ -13,6 +13,8 @@ TP_ARRAY(sequence, struct bench_fields);
 TP_ARRAY(original, struct bench_original);
 TP_ARRAY(subscribers, struct bench_subscriber);
 TP_MAP(subject, BPF_MAP_TYPE_PROG_ARRAY, 4);
+TP_ARRAY(second_cpu, u64);
+TP_MAP(second_subject, BPF_MAP_TYPE_PROG_ARRAY, 4);
 
 tp_inline int run_subject(struct xdp_md *md, struct bench_cursor *at)
 {
@@ -59,6 +61,19 @@ TP_SECTION("xdp") int restoring_driver(struct xdp_md *md)
 	*(u32 *)((u8 *)head + BENCH_TEID_OFFSET) = next->teid_be;
 	*fields = next->fields;
 	return run_subject(md, at);
+}
+
+/* Gives each of two CPUs a driver of its own. */
+TP_SECTION("xdp") int pair(struct xdp_md *md)
+{
+	struct tp_ctx ctx = { .md = md };
+	const u64 *second = second_cpu_at(&ctx, 0);
+
+	if (second && *second == bpf_get_smp_processor_id())
+		TP_JUMP(md, second_subject);
+	else
+		TP_JUMP(md, subject);
+	return XDP_ABORTED;
 }
 
 /* What this takes under the driver is subtracted from every figure. */

@@ -70,6 +70,13 @@ fn another_machine_drives_it_with_the_secret_and_not_without() -> Result<()> {
     let note = &row(&results, "txpush", "twinpath poll")["notes"][0];
     assert_eq!(note["kind"], "skipped", "{note}");
 
+    // More repeats than one message holds.
+    let cost = "suite --only cost-nat --entries 50 --repeats 6 --seconds 0.05 --json";
+    let cost = format!("{cost} --generator near --server 192.0.2.2:7544");
+    let results = json(&mut with(&driver, &cost, "right"))?;
+    let repeats = &row(&results, "cost-nat", "user")["values"]["hits"];
+    assert_eq!(repeats.as_array().map(Vec::len), Some(6), "{results}");
+
     process.signal(Signal::SIGINT)?;
     assert!(process.wait_timeout(Duration::from_secs(30))?.success());
     Ok(())

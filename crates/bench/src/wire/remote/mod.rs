@@ -21,14 +21,18 @@ pub use self::server::serve;
 use super::contender::skip;
 use super::cpu::Times;
 use super::device::{Device, Started, Turn};
+use super::experiment::Method;
 use crate::demo::interrupt::Interrupt;
-use crate::results::Machine;
+use crate::functions::Cost;
+use crate::results::{Machine, Outcome};
 
 /// To greet, and to show the secret.
 const HANDSHAKE: Duration = Duration::from_secs(10);
 const ANSWER: Duration = Duration::from_secs(60);
 /// Millions of rules take their time.
 const START: Duration = Duration::from_secs(600);
+/// As many figures fit a message, and are measured within [`START`].
+const REPEATS_AT_ONCE: u32 = 5;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -38,6 +42,7 @@ enum Request {
     Times,
     Handled,
     Stop,
+    Cost(Cost, usize, Method),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -81,6 +86,29 @@ impl Server {
             })
         };
         connect().with_context(|| format!("cannot use `bench serve` at {address}"))
+    }
+
+    /// Has it time functions, as [`Cost::measure`] does here.
+    pub(super) fn cost(
+        &self,
+        cost: Cost,
+        entries: usize,
+        method: &Method,
+        interrupt: &Interrupt,
+    ) -> Result<Outcome> {
+        let ask = |done: u32| -> Result<Outcome> {
+            let repeats = (method.repeats - done).min(REPEATS_AT_ONCE);
+            let request = Request::Cost(cost, entries, Method { repeats, ..*method });
+            self.connection.ask(&request, START, Some(interrupt))
+        };
+        let mut outcome = ask(0)?;
+        for done in (0..method.repeats)
+            .step_by(REPEATS_AT_ONCE as usize)
+            .skip(1)
+        {
+            outcome.absorb(ask(done)?);
+        }
+        Ok(outcome)
     }
 
     pub(super) fn device(&self) -> Box<dyn Device> {

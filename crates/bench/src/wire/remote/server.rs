@@ -84,6 +84,7 @@ fn answer(json: &[u8], device: &mut Local, ports: &Ports, interrupt: &Interrupt)
         Request::Start(turn) => json!(device.start(&turn, interrupt)?),
         Request::Times => json!(device.times()?),
         Request::Handled => json!(device.handled()?),
+        Request::Cost(cost, entries, method) => json!(cost.measure(entries, &method, interrupt)?),
         Request::Stop => {
             device.stop();
             Value::Null

@@ -3,6 +3,7 @@
 //! An experiment has a file here, and a line in [`EXPERIMENTS`].
 
 mod balancer;
+mod cost;
 mod firewall;
 mod flood;
 mod forwarding;
@@ -11,6 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub use super::contender::Mode;
 use super::{Contender, Experiment, Layout, Measure, Point, Setup, Workload};
+use crate::functions::Cost;
 use crate::results::Parameter;
 
 /// An experiment of the suite.
@@ -34,6 +36,13 @@ const fn entry(
 /// In the order in which they run.
 #[rustfmt::skip]
 pub const EXPERIMENTS: &[Entry] = &[
+    entry("cost-firewall", "function cost of exact rules, with a flow for each", |it| cost::of(Cost::Firewall, it)),
+    entry("cost-block-list", "function cost of mixed IPv4 prefixes beside as many exact rules", |it| cost::of(Cost::BlockList, it)),
+    entry("cost-balancer", "function cost of the balancer", |it| cost::of(Cost::Balancer, it)),
+    entry("cost-nat", "function cost of NAT", |it| cost::of(Cost::Nat, it)),
+    entry("cost-upf-uplink", "function cost of the UPF's uplink, at 512 bytes", |it| cost::of(Cost::Uplink, it)),
+    entry("cost-upf-downlink", "function cost of the UPF's downlink, at 512 bytes", |it| cost::of(Cost::Downlink, it)),
+    entry("cost-cores", "function cost of two cores with shared tables, against one", |it| cost::of(Cost::Cores, it)),
     entry("drop", "swap the Ethernet addresses, and drop", forwarding::drop),
     entry("macswap", "swap the Ethernet addresses, and send back", forwarding::macswap),
     entry("router", "forward by the routes", forwarding::router),
@@ -72,7 +81,7 @@ pub fn experiments(options: &Options) -> Result<Vec<Experiment>> {
         let experiment = (entry.build)(options).with_context(|| entry.name)?;
         let is_ours = |it: &Contender| matches!(it.setup, Setup::Twinpath(..));
         let mut contenders = experiment.points.iter().flat_map(|it| &it.contenders);
-        if options.modes.is_empty() || contenders.any(is_ours) {
+        if options.modes.is_empty() || experiment.cost.is_some() || contenders.any(is_ours) {
             experiments.push(Experiment {
                 name: entry.name.into(),
                 title: entry.title.into(),
