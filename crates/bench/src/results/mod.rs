@@ -3,23 +3,26 @@
 //! The field names are those of the JSON, and are kept. A field may be added, with
 //! `#[serde(default)]`; any other change takes a new [`VERSION`], and a reader for the old one.
 
+mod compare;
+mod file;
+mod html;
+mod placement;
+mod plot;
 mod text;
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::io::Write;
-use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+pub use self::compare::Comparison;
+pub use self::html::page;
+pub use self::placement::Advice;
 pub use self::text::figure;
 
 /// What the field `format` holds.
 pub const FORMAT: &str = "twinpath-bench";
 /// The version that this program writes, and the latest that it reads.
 pub const VERSION: u32 = 1;
-const MAX_FILE_BYTES: u64 = 64 << 20;
 
 /// One run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -172,7 +175,7 @@ pub enum NoteKind {
 }
 
 /// The middle and the ends of a metric's repeats.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Summary {
     /// The figure to quote.
     pub median: f64,
@@ -180,41 +183,11 @@ pub struct Summary {
     pub lowest: f64,
     /// The highest repeat.
     pub highest: f64,
+    /// How many there are.
+    pub repeats: usize,
 }
 
 impl Results {
-    /// Reads a result file of this version or an earlier one.
-    pub fn load(path: &Path) -> Result<Self> {
-        let read = || {
-            let about = fs::metadata(path)?;
-            ensure!(about.is_file(), "it is not a file");
-            ensure!(about.len() <= MAX_FILE_BYTES, "it is larger than 64 MiB");
-            Self::parse(&fs::read_to_string(path)?)
-        };
-        read().with_context(|| format!("cannot read results from {}", path.display()))
-    }
-
-    /// As [`load`](Self::load), from the file's text.
-    pub fn parse(text: &str) -> Result<Self> {
-        let json: serde_json::Value =
-            serde_json::from_str(text.trim_start_matches('\u{feff}')).context("it is not JSON")?;
-        ensure!(
-            json["format"] == FORMAT,
-            "it is not from `twinpath bench io` or `twinpath bench suite`"
-        );
-        let version = json["version"].as_u64().context("it has no version")?;
-        ensure!(
-            version <= VERSION.into(),
-            "it has version {version} of the format, and this twinpath reads up to {VERSION}"
-        );
-        Ok(serde_json::from_value(json)?)
-    }
-
-    /// Writes the file.
-    pub fn write(&self, out: &mut impl Write) -> Result<()> {
-        Ok(writeln!(out, "{}", serde_json::to_string_pretty(self)?)?)
-    }
-
     /// The rows whose contender failed, with their experiments.
     pub fn failures(&self) -> impl Iterator<Item = (&Outcome, &Row)> {
         let rows = self.experiments.iter();
@@ -276,6 +249,7 @@ impl Row {
             median: (sorted[sorted.len() / 2] + sorted[(sorted.len() - 1) / 2]) / 2.0,
             lowest,
             highest,
+            repeats: sorted.len(),
         })
     }
 
@@ -322,6 +296,16 @@ impl Note {
 }
 
 impl Summary {
+    /// Whether every repeat is better than all of `other`'s. One repeat has no spread to go beyond.
+    fn beats(&self, other: &Self, better: Better) -> bool {
+        self.repeats.min(other.repeats) > 1
+            && match better {
+                Better::Higher => self.lowest > other.highest,
+                Better::Lower => self.highest < other.lowest,
+                Better::Neither => false,
+            }
+    }
+
     /// Half the distance between the ends, as a percentage of the median.
     pub fn spread_percent(&self) -> f64 {
         match self.median {
@@ -333,13 +317,15 @@ impl Summary {
 
 #[cfg(test)]
 mod tests {
+    use anyhow::Result;
+
     use super::*;
 
     const SAMPLE: &str = include_str!("version1.json");
 
     #[test]
     fn version_1_opens_and_prints() -> Result<()> {
-        let results = Results::parse(&format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n")))?;
+        let results = Results::parse(SAMPLE)?;
         let outcome = &results.experiments[0];
         let ratios = |metric| -> Vec<_> {
             let rows = outcome.rows.iter();
@@ -358,22 +344,7 @@ mod tests {
         ] {
             assert!(text.contains(part), "{part:?} is not in\n{text}");
         }
-        let mut written = Vec::new();
-        results.write(&mut written)?;
-        assert_eq!(Results::parse(std::str::from_utf8(&written)?)?, results);
+        assert_eq!(Results::parse(&serde_json::to_string(&results)?)?, results);
         Ok(())
-    }
-
-    #[test]
-    fn other_files_are_refused_with_the_cause() {
-        let later = SAMPLE.replace("\"version\": 1", "\"version\": 2");
-        for (text, cause) in [
-            (&later[..], "version 2"),
-            ("{\"rows\": []}", "is not from"),
-            ("rxdrop 1.2", "not JSON"),
-        ] {
-            let error = Results::parse(text).unwrap_err().to_string();
-            assert!(error.contains(cause), "{error}");
-        }
     }
 }

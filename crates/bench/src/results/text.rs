@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Machine, Metric, NoteKind, Outcome, Results, Row};
+use super::{Machine, Metric, NoteKind, Outcome, Results, Row, Summary};
 use crate::table::grouped;
 
 /// The details of a measure that a table has room for. The file has the others.
@@ -20,20 +20,101 @@ pub fn figure(value: f64) -> String {
 }
 
 /// A file may be anybody's, so its control characters are shown and not sent to the terminal.
-fn plain(text: &str) -> String {
-    let escape = |c: char| match c.is_control() {
-        true => c.escape_default().collect(),
-        false => c.to_string(),
-    };
-    text.chars().map(escape).collect()
+pub(super) fn plain(text: &str) -> String {
+    // These turn the text around, or are not allowed in XML.
+    let is_odd = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}');
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c.is_control() || is_odd(c) {
+            true => shown.extend(c.escape_default()),
+            false => shown.push(c),
+        }
+    }
+    shown
+}
+
+/// As [`plain`], in at most so many characters.
+pub(super) fn clipped(text: &str, most: usize) -> String {
+    let text = plain(text);
+    match text.chars().nth(most) {
+        Some(_) => text.chars().take(most - 1).chain(['…']).collect(),
+        None => text,
+    }
+}
+
+pub(super) fn is_shown(metric: &Metric) -> bool {
+    let detail = metric.name.split_once('.');
+    detail.is_none_or(|(_, detail)| SHOWN_DETAILS.contains(&detail))
+}
+
+/// Seconds since 1970 as a time of the Gregorian calendar.
+fn date(seconds: u64) -> String {
+    const DAYS_IN_400_YEARS: u64 = 146_097;
+    let days = seconds / 86_400;
+    let (mut year, mut day) = (
+        1970 + days / DAYS_IN_400_YEARS * 400,
+        days % DAYS_IN_400_YEARS,
+    );
+    loop {
+        let leap = u64::from(year % 4 == 0 && (year % 100 != 0 || year % 400 == 0));
+        for (month, length) in (1..).zip([31, 28 + leap, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31]) {
+            if day < length {
+                let (hour, minute) = (seconds / 3600 % 24, seconds / 60 % 60);
+                return format!("{year}-{month:02}-{:02} {hour:02}:{minute:02} UTC", day + 1);
+            }
+            day -= length;
+        }
+        year += 1;
+    }
+}
+
+/// The parts of a figure in a table.
+#[derive(Default)]
+pub(super) struct Cell {
+    /// After a `>` if the generator was the limit.
+    pub figure: String,
+    pub spread: Option<String>,
+    pub ratio: Option<f64>,
+}
+
+impl Display for Cell {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        f.write_str(&self.figure)?;
+        if let Some(spread) = &self.spread {
+            write!(f, " {spread:>4}")?;
+        }
+        self.ratio
+            .map_or(Ok(()), |ratio| write!(f, " {ratio:5.2}x"))
+    }
+}
+
+impl Summary {
+    /// `None` for one repeat.
+    pub(super) fn spread(&self) -> Option<String> {
+        (self.repeats > 1).then(|| format!("±{:.0}%", self.spread_percent()))
+    }
+}
+
+impl Row {
+    /// The parameter's value.
+    pub(super) fn at_text(&self) -> String {
+        match self.at {
+            Some(at) if at >= 0.0 && at.fract() == 0.0 => grouped(at as u64),
+            at => at.map(figure).unwrap_or_default(),
+        }
+    }
 }
 
 impl Display for Machine {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        let mut text = format!(
-            "{}, {} CPUs, Linux {}, {}",
-            self.cpu, self.cpus, self.kernel, self.driver
-        );
+        // What `bench functions` prints has neither the CPUs nor a driver.
+        let mut text = match self.cpus {
+            0 => format!("{}, Linux {}", self.cpu, self.kernel),
+            cpus => format!(
+                "{}, {cpus} CPUs, Linux {}, {}",
+                self.cpu, self.kernel, self.driver
+            ),
+        };
         if !self.ports.is_empty() {
             text += &format!(" ({})", self.ports.join(", "));
         }
@@ -42,17 +123,39 @@ impl Display for Machine {
 }
 
 impl Results {
+    /// The machine and the method. What was not recorded is empty.
+    pub(super) fn facts(&self) -> [(&'static str, String); 11] {
+        let machine = &self.machine;
+        let known = |is_known: bool, text: String| if is_known { text } else { String::new() };
+        let generator = self.generator.as_ref().map(Machine::to_string);
+        let trial = self.trial_seconds;
+        [
+            ("CPU", machine.cpu.clone()),
+            ("CPUs", known(machine.cpus > 0, machine.cpus.to_string())),
+            ("kernel", machine.kernel.clone()),
+            ("driver", machine.driver.clone()),
+            ("ports", machine.ports.join(", ")),
+            ("traffic from", generator.unwrap_or_default()),
+            ("twinpath", self.twinpath.clone()),
+            ("command", format!("bench {}", self.command)),
+            ("started", known(self.started > 0, date(self.started))),
+            ("repeats", self.repeats.to_string()),
+            ("trials", known(trial > 0.0, format!("{trial} s"))),
+        ]
+    }
+
     /// What comes before the tables.
     pub fn heading(&self) -> String {
         let mut text = format!("{}\n", self.machine);
         if let Some(generator) = &self.generator {
             text += &format!("Traffic from {generator}\n");
         }
-        text += &format!(
-            "Repeats: {}, in trials of {} s. A figure is their median, ± half their range,\n\
-             and how many times as good as the baseline's that is.\n",
-            self.repeats, self.trial_seconds
-        );
+        text += &format!("Repeats: {}", self.repeats);
+        if self.trial_seconds > 0.0 {
+            text += &format!(", in trials of {} s", self.trial_seconds);
+        }
+        text += ". A figure is their median, ± half their range,\n\
+                 and how many times as good as the baseline's that is.\n";
         for note in &self.notes {
             text += &format!("note: {}\n", plain(&note.text));
         }
@@ -74,22 +177,40 @@ impl Display for Results {
 }
 
 impl Outcome {
-    fn cell(&self, row: &Row, metric: &Metric) -> String {
+    pub(super) fn cell(&self, row: &Row, metric: &Metric) -> Cell {
         let Some(summary) = row.summary(&metric.name) else {
-            return "-".into();
+            return Cell {
+                figure: "-".into(),
+                ..Cell::default()
+            };
         };
         let bound = match row.is_generator_limited(&metric.name) {
             true => ">",
             false => "",
         };
-        let mut cell = format!("{bound}{}", figure(summary.median));
-        if row.values[&metric.name].len() > 1 {
-            cell += &format!(" {:>4}", format!("±{:.0}%", summary.spread_percent()));
+        Cell {
+            figure: format!("{bound}{}", figure(summary.median)),
+            spread: summary.spread(),
+            ratio: self.ratio(row, metric),
         }
-        if let Some(ratio) = self.ratio(row, metric) {
-            cell += &format!(" {ratio:5.2}x");
+    }
+
+    /// A row's point, such as `1,000 rules`.
+    pub(super) fn place(&self, row: &Row) -> Option<String> {
+        let (parameter, at) = (self.parameter.as_ref()?, row.at.map(|_| row.at_text())?);
+        Some(match &parameter.unit[..] {
+            "" => format!("{at} {}", parameter.name),
+            "%" => format!("{at}% {}", parameter.name),
+            unit => format!("{at} {unit} {}", parameter.name),
+        })
+    }
+
+    /// What it does, and what its ratios refer to.
+    pub(super) fn summary_line(&self) -> String {
+        match &self.baseline {
+            Some(baseline) => format!("{}; the baseline is {baseline}", self.title),
+            None => self.title.clone(),
         }
-        cell
     }
 
     /// Each column from its two titles down, and whether it is aligned to the right.
@@ -97,30 +218,26 @@ impl Outcome {
         let column = |name: &str, unit: &str, cell: &dyn Fn(&Row) -> String| {
             let cells = rows.iter().map(|row| cell(row));
             let cells = [name.into(), unit.into()].into_iter().chain(cells);
-            cells.map(|cell| plain(&cell)).collect()
+            cells.map(|cell| clipped(&cell, 100)).collect()
         };
         let mut columns = Vec::new();
         if let Some(parameter) = &self.parameter {
-            let at = |row: &Row| match row.at {
-                Some(at) if at >= 0.0 && at.fract() == 0.0 => grouped(at as u64),
-                at => at.map(figure).unwrap_or_default(),
-            };
-            columns.push((column(&parameter.name, &parameter.unit, &at), true));
+            columns.push((
+                column(&parameter.name, &parameter.unit, &Row::at_text),
+                true,
+            ));
         }
         columns.push((column("contender", "", &|row| row.contender.clone()), false));
-        for metric in &self.metrics {
-            let detail = metric.name.split_once('.');
-            if detail.is_none_or(|(_, detail)| SHOWN_DETAILS.contains(&detail)) {
-                let cell = |row: &Row| self.cell(row, metric);
-                columns.push((column(&metric.name, &metric.unit, &cell), true));
-            }
+        for metric in self.metrics.iter().filter(|metric| is_shown(metric)) {
+            let cell = |row: &Row| self.cell(row, metric).to_string();
+            columns.push((column(&metric.name, &metric.unit, &cell), true));
         }
         columns.push((column("mode", "", &|row| row.mode.clone()), false));
         columns
     }
 
     /// Each note once, after the contenders that it is about.
-    fn footnotes(&self) -> Vec<String> {
+    pub(super) fn footnotes(&self) -> Vec<String> {
         let mut notes: Vec<(String, Vec<&str>)> = Vec::new();
         let mut limited = false;
         for row in &self.rows {
@@ -152,11 +269,7 @@ impl Outcome {
 
 impl Display for Outcome {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        write!(f, "{}: {}", plain(&self.name), plain(&self.title))?;
-        match &self.baseline {
-            Some(baseline) => writeln!(f, "; the baseline is {}", plain(baseline))?,
-            None => writeln!(f)?,
-        }
+        writeln!(f, "{}: {}", plain(&self.name), plain(&self.summary_line()))?;
         let rows = self.rows.iter().filter(|row| !row.values.is_empty());
         let rows: Vec<_> = rows.collect();
         if !rows.is_empty() {

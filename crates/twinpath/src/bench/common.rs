@@ -2,15 +2,16 @@
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::slice;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use tempfile::NamedTempFile;
-use twinpath_bench::results::Results;
+use anyhow::{Context, Result, bail, ensure};
+use twinpath_bench::results::{Advice, Results, page};
 use twinpath_bench::wire::remote::{Secret, Server};
 use twinpath_bench::wire::{self, Bed, Experiment, Method, Ports};
+
+use super::output::{Output, rescue};
 
 #[derive(clap::Args)]
 #[group(id = "common")]
@@ -30,6 +31,9 @@ pub struct Args {
     /// Write the JSON to this file too
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Write a report with plots to this file, as one HTML page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     #[command(flatten)]
     cables: Cables,
 }
@@ -106,14 +110,43 @@ impl Args {
             ..usual
         };
         let file = self.output.as_deref().map(Output::prepare).transpose()?;
+        let html = self
+            .html
+            .as_deref()
+            .map(Output::prepare_derived)
+            .transpose()?;
+        ensure!(
+            file.is_none() || file != html,
+            "--output and --html name the same file"
+        );
         let tables: &mut dyn Write = if self.json { &mut io::sink() } else { out };
         let results = wire::run(command, experiments, &self.cables.bed()?, &method, tables)?;
-        let saved = file.map(|file| file.save(|out| results.write(out)));
-        if self.json {
-            results.write(out)?;
+        let json = serde_json::to_string_pretty(&results)? + "\n";
+        let saved = file.map(|file| file.save(&json));
+        let drawn = html.map(|html| html.save(&page(slice::from_ref(&results))?));
+        let printed = match self.json {
+            true => Some(out.write_all(json.as_bytes())),
+            false if command == "suite" => {
+                let experiments: Vec<_> = results.experiments.iter().collect();
+                // Tables that nobody reads any more have cut the run short, which it says.
+                let _ = write!(out, "\n{}", Advice::new(&experiments));
+                None
+            }
+            false => None,
+        };
+        let printed = printed.map(|it| it.context("cannot print the results"));
+        let is_kept = [&saved, &printed]
+            .iter()
+            .any(|it| matches!(it, Some(Ok(()))));
+        match [saved, drawn, printed]
+            .into_iter()
+            .flatten()
+            .find_map(Result::err)
+        {
+            None => Ok(results),
+            Some(error) if is_kept => Err(error),
+            Some(error) => bail!("{error:#}\nhelp: {}", rescue(&json)),
         }
-        saved.transpose()?;
-        Ok(results)
     }
 }
 
@@ -130,33 +163,4 @@ pub fn verdict(results: &Results) -> Result<()> {
     names.dedup();
     ensure!(names.is_empty(), "these failed: {}", names.join(", "));
     Ok(())
-}
-
-/// A file that is known to be writable before a long run, and is replaced only after it.
-pub struct Output<'a> {
-    path: &'a Path,
-    draft: NamedTempFile,
-}
-
-impl<'a> Output<'a> {
-    pub fn prepare(path: &'a Path) -> Result<Self> {
-        let name = path.display();
-        ensure!(
-            path.is_file() || !path.exists(),
-            "cannot write {name}: it is not a file"
-        );
-        let folder = path.parent().filter(|it| !it.as_os_str().is_empty());
-        let draft = tempfile::Builder::new()
-            .permissions(PermissionsExt::from_mode(0o666))
-            .tempfile_in(folder.unwrap_or(Path::new(".")))
-            .with_context(|| format!("cannot write {name}"))?;
-        Ok(Self { path, draft })
-    }
-
-    pub fn save(mut self, write: impl FnOnce(&mut NamedTempFile) -> Result<()>) -> Result<()> {
-        let path = self.path;
-        write(&mut self.draft)
-            .and_then(|()| Ok(self.draft.persist(path).map(drop)?))
-            .with_context(|| format!("cannot write {}", path.display()))
-    }
 }

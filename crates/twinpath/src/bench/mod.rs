@@ -1,8 +1,10 @@
-//! The commands of `bench` that move packets over interfaces.
+//! The commands of `bench` that move packets over interfaces, and that read their results.
 
 mod common;
 mod generate;
 mod io;
+mod output;
+mod report;
 mod serve;
 mod suite;
 
@@ -20,6 +22,10 @@ pub enum Command {
     Generate(generate::Args),
     /// Be the machine under test, for a benchmark that another machine drives
     Serve(serve::Args),
+    /// Show result files as tables, as one HTML page, or as plots; needs no root
+    Report(report::Report),
+    /// Set two result files side by side; needs no root
+    Compare(report::Compare),
 }
 
 pub fn run(out: &mut impl Write, command: Command) -> Result<()> {
@@ -28,6 +34,8 @@ pub fn run(out: &mut impl Write, command: Command) -> Result<()> {
         Command::Suite(args) => suite::run(out, args),
         Command::Generate(args) => generate::run(out, args),
         Command::Serve(args) => serve::run(out, args),
+        Command::Report(args) => report::report(out, &args),
+        Command::Compare(args) => report::compare(out, &args),
     }
 }
 

@@ -39,7 +39,7 @@ fn modes() -> impl TypedValueParser<Value = Mode> {
 pub fn run(out: &mut impl Write, args: Args) -> Result<()> {
     if args.list {
         for entry in EXPERIMENTS {
-            writeln!(out, "{:12} {}", entry.name, entry.title)?;
+            writeln!(out, "{:17} {}", entry.name, entry.title)?;
         }
         return Ok(());
     }

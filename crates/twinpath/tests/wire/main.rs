@@ -3,6 +3,7 @@
 mod generate;
 mod io;
 mod ports;
+mod results;
 mod serve;
 
 use std::process::{Command, Output};

@@ -1,0 +1,101 @@
+//! `bench report` and `bench compare`, which read result files.
+
+use std::collections::HashSet;
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use twinpath_bench::results::{Advice, Comparison, Results, page};
+
+use super::output::Output;
+
+#[derive(clap::Args)]
+pub struct Report {
+    /// What `bench io`, `bench suite` or `bench functions` gave as JSON; up to 32 files
+    #[arg(value_name = "RESULT", required = true, num_args = 1..=32)]
+    files: Vec<PathBuf>,
+    /// Write one page with plots and tables, and print nothing
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Write a plot of each experiment into this folder, as NAME.svg
+    #[arg(long, value_name = "DIR")]
+    plots: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Compare {
+    /// What `bench io`, `bench suite` or `bench functions` gave as JSON
+    a: PathBuf,
+    /// Another such file, which is judged against the first
+    b: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn report(out: &mut impl Write, args: &Report) -> Result<()> {
+    let runs = args.files.iter().map(|file| Results::load(file));
+    let runs = runs.collect::<Result<Vec<_>>>()?;
+    if let Some(folder) = &args.plots {
+        let made = fs::create_dir_all(folder);
+        made.with_context(|| format!("cannot make the folder {}", folder.display()))?;
+    }
+    if let Some(path) = &args.html {
+        Output::prepare_derived(path)?.save(&page(&runs)?)?;
+    }
+    if let Some(folder) = &args.plots {
+        plots(&runs, folder)?;
+    }
+    if args.html.is_none() && args.plots.is_none() {
+        for results in &runs {
+            writeln!(out, "{results}")?;
+        }
+        let machines = Advice::for_each_machine(&runs);
+        for (machine, advice) in &machines {
+            if machines.len() > 1 {
+                writeln!(out, "\n{machine}")?;
+            }
+            write!(out, "{advice}")?;
+        }
+    }
+    Ok(())
+}
+
+fn plots(runs: &[Results], folder: &Path) -> Result<()> {
+    let mut taken = HashSet::new();
+    for outcome in runs.iter().flat_map(|results| &results.experiments) {
+        let headline = outcome.metrics.first().map(|metric| outcome.plot(metric));
+        let Some(svg) = headline.transpose()?.flatten() else {
+            continue;
+        };
+        // The name comes from a file, and must not lead out of the folder.
+        let safe = |c: char| {
+            if c.is_ascii_alphanumeric() || c == '-' {
+                c
+            } else {
+                '_'
+            }
+        };
+        let stem: String = outcome.name.chars().take(64).map(safe).collect();
+        let mut name = format!("{stem}.svg");
+        for number in 2.. {
+            if taken.insert(name.clone()) {
+                break;
+            }
+            name = format!("{stem}-{number}.svg");
+        }
+        Output::prepare_derived(&folder.join(name))?.save(&svg)?;
+    }
+    Ok(())
+}
+
+pub fn compare(out: &mut impl Write, args: &Compare) -> Result<()> {
+    let (a, b) = (Results::load(&args.a)?, Results::load(&args.b)?);
+    let [a_name, b_name] = [&args.a, &args.b].map(|path| path.to_string_lossy());
+    let comparison = Comparison::new((&a_name, &a), (&b_name, &b));
+    match args.json {
+        true => crate::print_json(out, &comparison),
+        false => Ok(write!(out, "{comparison}")?),
+    }
+}
