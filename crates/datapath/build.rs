@@ -14,6 +14,7 @@ const STAGES: &[(&str, &str, bool)] = &[
     ("macswap", "functions/macswap.c", true),
     ("nat", "functions/nat.c", true),
     ("router", "functions/router.c", true),
+    ("synthetic", "functions/synthetic.c", true),
     ("upf", "functions/upf.c", true),
     // Only for `bench functions`, which times it beside the same file built outside.
     ("limiter", "../../../examples/rate-limiter/limiter.c", true),

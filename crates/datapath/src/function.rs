@@ -60,6 +60,7 @@ pub static NAT: Function = function!("nat", tp_function_nat);
 pub static UPF: Function = function!("upf", tp_function_upf);
 static MACSWAP: Function = function!("macswap", tp_function_macswap);
 static ROUTER: Function = function!("router", tp_function_router);
+static SYNTHETIC: Function = function!("synthetic", tp_function_synthetic);
 pub(crate) static LIMITER: Function = function!("limiter", tp_function_limiter);
 pub(crate) static EGRESS: Function = function!("egress", tp_function_egress);
 pub(crate) static NOTHING: Function = function!("nothing", tp_function_nothing);
@@ -105,6 +106,23 @@ pub enum MacswapAction {
     Drop,
     /// Leaves it as it is.
     Pass,
+}
+
+/// What `synthetic` spends on each packet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Demand {
+    /// How often the TCP or UDP checksum is worked out.
+    pub checksums: u32,
+    /// The size of an array, of which one random cache line is read and written; 0 for none.
+    pub memory_kib: u32,
+}
+
+impl Demand {
+    /// The most of each.
+    pub const MAX: Self = Self {
+        checksums: layout::SYNTHETIC_MAX_CHECKSUMS,
+        memory_kib: 1 << 20,
+    };
 }
 
 /// A function with its settings and arrays. Clones share them.
@@ -210,6 +228,20 @@ impl Instance {
             verdict: verdict.into(),
         };
         Self::without_arrays(dataplane, &MACSWAP, &settings)
+    }
+
+    /// An instance of `synthetic`. A demand beyond [`Demand::MAX`] is cut down to that.
+    pub fn synthetic(dataplane: &Dataplane, demand: Demand) -> Result<Self> {
+        type Line = layout::synthetic_line;
+        let kib = demand.memory_kib.min(Demand::MAX.memory_kib);
+        let settings = layout::synthetic_settings {
+            checksums: demand.checksums,
+            lines: kib * (1024 / size_of::<Line>() as u32),
+        };
+        let lines = dataplane.array::<Line>(settings.lines as usize)?.share();
+        let draws = dataplane.array::<Line>(dataplane.lane_count())?.share();
+        let arrays = [("synthetic_lines", lines), ("synthetic_draws", draws)];
+        Self::new(dataplane, &SYNTHETIC, &settings, arrays)
     }
 
     /// Counts on from where the instance that this one replaces has got to, if it is of the same

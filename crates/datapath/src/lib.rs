@@ -37,7 +37,9 @@ pub use dataplane::{Dataplane, Engine, PortOptions, Totals, now_ns, seconds};
 pub use error::{Error, Result};
 pub use estate::Estate;
 pub use flow::{Flow, raw_addr};
-pub use function::{BALANCER, Counter, FIREWALL, Function, Instance, MacswapAction, NAT, UPF};
+pub use function::{
+    BALANCER, Counter, Demand, FIREWALL, Function, Instance, MacswapAction, NAT, UPF,
+};
 pub use grace::Grace;
 pub use offline::{Offline, Packet};
 pub use punt::{Punt, Punts, Ring};

@@ -31,6 +31,7 @@ pub(crate) enum Kind {
     Nat(Box<twinpath_rules::nat::Nat>),
     Router,
     Macswap,
+    Synthetic,
     /// Its tables and sessions outlive a reload, and are kept elsewhere.
     Upf,
     Rust(rust::Rust),
@@ -87,6 +88,10 @@ impl Functions {
                     kind: Kind::Router,
                 },
                 config::Function::Macswap(settings) => macswap(dataplane, settings.action)?,
+                config::Function::Synthetic(demand) => Function {
+                    instance: Instance::synthetic(dataplane, demand)?,
+                    kind: Kind::Synthetic,
+                },
                 config::Function::Outside(it) => {
                     crate::outside::instantiate(dataplane, &name, &it, old_kind)?
                 }
@@ -262,7 +267,7 @@ pub fn check(mut config: Config) -> Result<Vec<String>> {
                 count(nat.settings().forwards.len(), "forward")
             )),
             Kind::Rust(_) => Some(format!("{name}: in Rust, and so in the user engine only")),
-            Kind::Router | Kind::Macswap | Kind::Upf | Kind::Outside(_) => None,
+            Kind::Router | Kind::Macswap | Kind::Synthetic | Kind::Upf | Kind::Outside(_) => None,
         });
     let upf = config.upf.map(|upf| {
         let networks = count(upf.networks.len(), "network");

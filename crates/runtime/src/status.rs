@@ -346,7 +346,12 @@ impl Details {
                 Kind::Nat(nat) => {
                     self.nats.insert(name.clone(), NatStatus::of(nat, now));
                 }
-                Kind::Rust(_) | Kind::Outside(_) | Kind::Router | Kind::Macswap | Kind::Upf => {}
+                Kind::Rust(_)
+                | Kind::Outside(_)
+                | Kind::Router
+                | Kind::Macswap
+                | Kind::Synthetic
+                | Kind::Upf => {}
             }
         }
         self.connections = functions.connections().map(|table| ConnectionsStatus {

@@ -344,6 +344,19 @@ fn several_errors_are_reported_together() {
 }
 
 #[test]
+fn synthetic_is_a_type_and_leaves_its_name_free() {
+    let head = format!("{IN0}chain = ['synthetic']\n[function.synthetic]\ntype = 'synthetic'\n");
+    let config = valid(&format!("{head}checksums = 256\nmemory_kib = 8"));
+    let Function::Synthetic(demand) = config.functions["synthetic"] else {
+        panic!("{:?}", config.functions);
+    };
+    assert_eq!((demand.checksums, demand.memory_kib), (256, 8));
+    assert_error(&format!("{head}checksums = |257"), "0 to 256");
+    assert_error(&format!("{head}memory_kib = |1048577"), "0 to 1048576");
+    assert_error(&format!("{head}|checksum = 1"), "did you mean `checksums`");
+}
+
+#[test]
 fn settings_without_effect_draw_warnings() {
     let service = "[[balancer.service]]\naddress = '192.0.2.1:80'";
     let loaded = load(format!("{IN0}chain = ['balancer']\n[macswap]\n{service}")).unwrap();

@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
+use twinpath_datapath::Demand;
 
 use super::{Fate, Stream};
 
@@ -29,6 +30,10 @@ pub enum Workload {
     Drop,
     /// Swap them, and send back.
     Macswap,
+    /// Work the UDP checksum out so many times, and do as [`Self::Macswap`].
+    Cpu(u32),
+    /// Touch a random line in an array of so many KiB, and do as [`Self::Macswap`].
+    Memory(u32),
     /// Forward by the routes.
     Router,
     /// Drop so many flows, each by a rule for its 5-tuple.
@@ -58,6 +63,8 @@ impl Workload {
         };
         match *self {
             Self::Drop | Self::Macswap | Self::Router => Ok(()),
+            Self::Cpu(checksums) => within(checksums, Demand::MAX.checksums, "checksums"),
+            Self::Memory(kib) => within(kib, Demand::MAX.memory_kib, "KiB"),
             Self::Firewall(rules) => within(rules, 8_000_000, "rules"),
             Self::Blocklist(sources) => within(sources, 4_000_000, "blocked sources"),
             Self::Balancer(sessions) => within(sessions, 8_000_000, "sessions"),
@@ -103,7 +110,9 @@ impl Workload {
     pub(crate) fn streams(&self) -> Vec<Stream> {
         match self {
             Self::Drop => vec![Stream::new(Fate::Drop)],
-            Self::Macswap | Self::Router => vec![Stream::new(Fate::Pass)],
+            Self::Macswap | Self::Cpu(_) | Self::Memory(_) | Self::Router => {
+                vec![Stream::new(Fate::Pass)]
+            }
             Self::Firewall(_) | Self::Blocklist(_) | Self::Balancer(_) | Self::Flood { .. } => {
                 self.blocked().into_iter().chain(self.balanced()).collect()
             }

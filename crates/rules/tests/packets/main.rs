@@ -14,5 +14,6 @@ mod network;
 mod parser;
 mod sessions;
 mod stress;
+mod synthetic;
 mod trunk;
 mod twin;

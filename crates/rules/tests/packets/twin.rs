@@ -6,8 +6,8 @@ use std::ops::RangeInclusive;
 
 use twinpath_datapath::egress::{self, Neighbours, Port};
 use twinpath_datapath::{
-    Dataplane, Engine, Flow, Instance, MacswapAction, Memory, Offline, Packet, PortOptions, Table,
-    Verdict, seconds,
+    Dataplane, Demand, Engine, Flow, Instance, MacswapAction, Memory, Offline, Packet, PortOptions,
+    Table, Verdict, seconds,
 };
 use twinpath_rules::balancer::{Balancer, SOURCE_PORTS, Standing, Timeouts};
 use twinpath_rules::firewall;
@@ -29,6 +29,7 @@ pub enum Stage {
     Balancer(Vec<Service>),
     Router,
     Macswap(MacswapAction),
+    Synthetic(Demand),
 }
 
 #[derive(Clone)]
@@ -133,6 +134,7 @@ fn compile(
         }
         Stage::Router => Instance::router(dataplane).unwrap(),
         Stage::Macswap(action) => Instance::macswap(dataplane, *action).unwrap(),
+        Stage::Synthetic(demand) => Instance::synthetic(dataplane, *demand).unwrap(),
     };
     (plan.chain.iter().map(instance).collect(), balancers)
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use twinpath_datapath::Demand;
 use twinpath_rules::diagnostic::{quote, suggest};
 use twinpath_rules::load::Loader;
 use twinpath_rules::rule::Action;
@@ -15,6 +16,8 @@ use super::{Firewall, Function, MAX_CHAIN_LEN, Macswap, MacswapAction, UPF, chec
 use super::{nat, rust};
 
 const NAT: &str = "nat";
+/// A `type` that has no instance of its own name.
+const SYNTHETIC: &str = "synthetic";
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -124,7 +127,10 @@ impl Functions {
         let item = walker.required(&table, "type", "firewall")?;
         table.entries.retain(|item| item.key != "type");
         let word = walker.string(item)?;
-        let built_in = KINDS.words.iter().map(|(word, _)| *word);
+        if word == SYNTHETIC {
+            return Some(Function::Synthetic(demand(walker, &table)));
+        }
+        let built_in = KINDS.words.iter().map(|(word, _)| *word).chain([SYNTHETIC]);
         let unknown = |error: super::UnknownChoice| {
             walker.error(item.span(), error.message, rust::type_help(word, built_in));
         };
@@ -228,5 +234,14 @@ fn firewall(walker: &mut Walker, table: &Table) -> Firewall {
     Firewall {
         default: default.unwrap_or(Action::Allow),
         rules: loader.finish(),
+    }
+}
+
+fn demand(walker: &mut Walker, table: &Table) -> Demand {
+    walker.check_keys(table, &["checksums", "memory_kib"]);
+    let mut number = |key, most| walker.integer(table.get(key)?, 0..=most);
+    Demand {
+        checksums: number("checksums", Demand::MAX.checksums).unwrap_or(0),
+        memory_kib: number("memory_kib", Demand::MAX.memory_kib).unwrap_or(0),
     }
 }

@@ -183,6 +183,8 @@ pub enum Function {
     Rust(rust::Function),
     /// Built outside, and read from its file.
     Outside(twinpath_datapath::outside::Setup),
+    /// Spends CPU time and cache misses, and changes nothing.
+    Synthetic(twinpath_datapath::Demand),
 }
 
 /// The settings of a firewall.

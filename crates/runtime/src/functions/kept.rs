@@ -18,6 +18,7 @@ impl Functions {
                 Kind::Firewall { .. }
                 | Kind::Router
                 | Kind::Macswap
+                | Kind::Synthetic
                 | Kind::Upf
                 | Kind::Rust(_) => {}
             }

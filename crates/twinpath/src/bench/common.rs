@@ -19,10 +19,10 @@ pub struct Args {
     /// Take a first look, in under two minutes
     #[arg(long)]
     pub quick: bool,
-    /// Measure each contender this often [default: 5, or 2 with --quick]
+    /// Measure each contender this often [default: 5, or 2 with --quick; in the suite 3 and 1]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..=100))]
     repeats: Option<u32>,
-    /// The length of a trial, 0.02 to 60 [default: 1, or 0.2 with --quick]
+    /// The length of a trial, 0.02 to 60 [default: 1, or 0.2 with --quick; in the suite 0.2 and 0.1]
     #[arg(long, value_name = "N", value_parser = |text: &str| super::within(text, 0.02, 60.0))]
     seconds: Option<f64>,
     /// Print JSON, and no tables
@@ -36,6 +36,9 @@ pub struct Args {
     html: Option<PathBuf>,
     #[command(flatten)]
     cables: Cables,
+    /// The command's own method, if it has one.
+    #[arg(skip)]
+    pub usual: Option<Method>,
 }
 
 #[derive(clap::Args)]
@@ -100,10 +103,10 @@ impl Args {
         command: &str,
         experiments: &[Experiment],
     ) -> Result<Results> {
-        let usual = match self.quick {
+        let usual = self.usual.unwrap_or(match self.quick {
             true => Method::QUICK,
             false => Method::FULL,
-        };
+        });
         let method = Method {
             repeats: self.repeats.unwrap_or(usual.repeats),
             trial: self.seconds.map_or(usual.trial, Duration::from_secs_f64),

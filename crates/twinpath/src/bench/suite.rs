@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use twinpath_bench::wire::suite::{EXPERIMENTS, Mode, Options, experiments};
+use twinpath_bench::wire::suite::{EXPERIMENTS, Mode, Options, experiments, method};
 
 use super::common;
 
@@ -36,7 +36,8 @@ fn modes() -> impl TypedValueParser<Value = Mode> {
     })
 }
 
-pub fn run(out: &mut impl Write, args: Args) -> Result<()> {
+pub fn run(out: &mut impl Write, mut args: Args) -> Result<()> {
+    args.common.usual = Some(method(args.common.quick));
     if args.list {
         for entry in EXPERIMENTS {
             writeln!(out, "{:17} {}", entry.name, entry.title)?;

@@ -5,6 +5,7 @@ mod io;
 mod ports;
 mod results;
 mod serve;
+mod suite;
 
 use std::process::{Command, Output};
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -6,14 +6,19 @@ use super::{Mode, Options};
 use crate::results::Parameter;
 use crate::wire::{Experiment, Fate, Layout, Point, Workload};
 
-const WORKLOAD: Workload = Workload::Flood {
+pub const WORKLOAD: Workload = Workload::Flood {
     rules: 1_000,
     sessions: 10_000,
 };
+/// Unless others are asked for.
 const MODES: [Mode; 4] = [Mode::Xdp, Mode::AfXdpPoll, Mode::AfXdpSysc, Mode::Hybrid];
 
 pub fn experiment(options: &Options) -> Result<Experiment> {
     let shares: &[u32] = options.either(&[0, 25, 50, 75, 90, 100], &[0, 90]);
+    let modes = match options.modes[..] {
+        [] => MODES.to_vec(),
+        _ => [Mode::PUBLISHED, &[Mode::Hybrid]].concat(),
+    };
     let points = shares.iter().map(|&dropped| {
         let mut streams = WORKLOAD.streams();
         for stream in &mut streams {
@@ -25,7 +30,7 @@ pub fn experiment(options: &Options) -> Result<Experiment> {
         Point {
             at: Some(dropped.into()),
             streams,
-            contenders: options.instances(WORKLOAD, &MODES, Layout::default()),
+            contenders: options.instances(WORKLOAD, &modes, Layout::default()),
         }
     });
     Ok(Experiment {

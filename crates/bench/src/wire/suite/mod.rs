@@ -3,15 +3,21 @@
 //! An experiment has a file here, and a line in [`EXPERIMENTS`].
 
 mod balancer;
+mod cores;
 mod cost;
+mod demand;
 mod firewall;
 mod flood;
 mod forwarding;
+mod idle;
+mod latency;
+
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
 pub use super::contender::Mode;
-use super::{Contender, Experiment, Layout, Measure, Point, Setup, Workload};
+use super::{Contender, Experiment, Layout, Measure, Method, Point, Setup, Workload};
 use crate::functions::Cost;
 use crate::results::Parameter;
 
@@ -45,11 +51,16 @@ pub const EXPERIMENTS: &[Entry] = &[
     entry("cost-cores", "function cost of two cores with shared tables, against one", |it| cost::of(Cost::Cores, it)),
     entry("drop", "swap the Ethernet addresses, and drop", forwarding::drop),
     entry("macswap", "swap the Ethernet addresses, and send back", forwarding::macswap),
+    entry("cpu", "work the UDP checksum out again and again, and send back", demand::cpu),
+    entry("memory", "touch a random line of an array, and send back", demand::memory),
     entry("router", "forward by the routes", forwarding::router),
     entry("firewall", "drop each flow by a rule for its 5-tuple", firewall::firewall),
     entry("blocklist", "drop what comes from a list of addresses", firewall::blocklist),
     entry("balancer", "translate each session's destination to a backend", balancer::experiment),
     entry("flood", "drop a share by 1,000 rules, and balance 10,000 sessions", flood::experiment),
+    entry("latency", "time the round trip at 10,000 packets a second, and at half load", latency::experiment),
+    entry("cores", "balance 10,000 sessions on more and more cores", cores::experiment),
+    entry("idle", "watch the CPU while no packet comes", idle::experiment),
 ];
 
 /// What `bench suite` is asked for.
@@ -67,6 +78,16 @@ pub struct Options {
     pub named_ports: bool,
     /// Whether to take fewer points, modes and measures.
     pub quick: bool,
+}
+
+/// Lighter than that of `bench io`, as the suite has ten times its turns.
+pub fn method(quick: bool) -> Method {
+    let (repeats, milliseconds, steps) = if quick { (1, 100, 4) } else { (3, 200, 7) };
+    Method {
+        repeats,
+        trial: Duration::from_millis(milliseconds),
+        steps,
+    }
 }
 
 /// Those that `options` select.

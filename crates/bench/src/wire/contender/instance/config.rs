@@ -36,9 +36,15 @@ fn parts(workload: &Workload) -> Parts {
         sections: sections.into(),
         ..Parts::default()
     };
+    let demand = |key: &str, value: &u32| {
+        let section = format!("[function.demand]\ntype = 'synthetic'\n{key} = {value}\n");
+        plain(&["demand", "macswap"], &section)
+    };
     match workload {
         Workload::Drop => plain(&["macswap"], "[macswap]\naction = 'drop'\n"),
         Workload::Macswap => plain(&["macswap"], ""),
+        Workload::Cpu(checksums) => demand("checksums", checksums),
+        Workload::Memory(kib) => demand("memory_kib", kib),
         Workload::Router => plain(&["router"], ""),
         Workload::Firewall(_) | Workload::Blocklist(_) => plain(&["firewall"], &firewall),
         Workload::Balancer(_) => plain(&["balancer"], &balancer),
