@@ -104,7 +104,7 @@ impl Instance {
 
     fn wait_until_ready(&mut self, interrupt: &Interrupt) -> Result<()> {
         let deadline = Instant::now() + scaled(TO_START);
-        while let Err(error) = self.control.status(0) {
+        while let Err(error) = self.control.counters() {
             interrupt.sleep_until(Instant::now() + POLL_INTERVAL)?;
             if let Some(status) = self.process.try_wait()? {
                 bail!("the instance did not start ({status})");

@@ -118,7 +118,12 @@ impl<'a> Rig<'a> {
             return Ok(());
         }
         let weights: f64 = self.streams.iter().map(|it| f64::from(it.weight)).sum();
-        let lap = |it: &Stream| f64::from(it.flows) * weights / f64::from(it.weight);
+        // What is dropped opens none, and need only fill the caches.
+        let flows = |it: &Stream| match it.fate {
+            Fate::Drop => it.flows.min(100_000),
+            _ => it.flows,
+        };
+        let lap = |it: &Stream| f64::from(flows(it)) * weights / f64::from(it.weight);
         let wanted = 2.0 * self.streams.iter().map(lap).fold(1.0, f64::max);
         let (mut delivered, mut seconds) = (0.0, 0.0);
         // A NIC's link can take seconds to carry frames.

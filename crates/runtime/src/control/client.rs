@@ -34,7 +34,16 @@ impl Client {
 
     /// Its status, with up to `rules` rules of each firewall.
     pub fn status(&self, rules: usize) -> Result<Status> {
-        match self.call(&Request::Status { rules })? {
+        self.ask_status(&Request::Status { rules })
+    }
+
+    /// Its status without what takes a walk over the tables, and so as quick for any size.
+    pub fn counters(&self) -> Result<Status> {
+        self.ask_status(&Request::Counters)
+    }
+
+    fn ask_status(&self, request: &Request) -> Result<Status> {
+        match self.call(request)? {
             Reply::Status(status) => Ok(*status),
             _ => bail!("the instance did not answer with its status"),
         }

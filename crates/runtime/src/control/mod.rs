@@ -31,6 +31,7 @@ pub(crate) enum Request {
         #[serde(default)]
         rules: usize,
     },
+    Counters,
     Activity {
         milliseconds: u64,
         /// Of rules, and of backends.

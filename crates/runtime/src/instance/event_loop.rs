@@ -195,6 +195,7 @@ impl Instance {
             Request::Status { .. } | Request::Activity { .. } | Request::Sessions { .. } => {
                 Ok(Reply::Survey(Box::new(self.survey())))
             }
+            Request::Counters => Ok(Reply::Status(Box::new(self.status()))),
             Request::SetPlacement {
                 placement,
                 interface,

@@ -1,15 +1,17 @@
 //! `bench suite`, on instances in every mode that a veth has.
 
-use std::fs;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::Duration;
+use std::{fs, io};
 
 use anyhow::Result;
 use serde_json::Value;
 use twinpath_lab::{Namespace, Process, Signal, require_root, wait_until};
 
 use crate::{BRIEFLY, alone, assert_refused, bench, has, json, row};
+
+const CONTROL: &str = "/run/twinpath";
 
 fn suite(args: &str) -> Result<Value> {
     let args = format!("suite {BRIEFLY} --no-peers {args}");
@@ -117,7 +119,7 @@ fn names(folder: &Path, prefix: &str) -> Vec<String> {
 fn ctrl_c_leaves_nothing_of_the_instance() -> Result<()> {
     require_root!();
     let _alone = alone();
-    let (temporary, control) = (tempfile::tempdir()?, Path::new("/run/twinpath"));
+    let (temporary, control) = (tempfile::tempdir()?, Path::new(CONTROL));
     let args = "suite --only blocklist --entries 10 --mode af-xdp-poll --no-peers --seconds 60";
     let mut command = bench(&Namespace::new()?, args);
     command.env("TMPDIR", temporary.path());
@@ -135,6 +137,30 @@ fn ctrl_c_leaves_nothing_of_the_instance() -> Result<()> {
     assert!(!instance.exists());
     assert_eq!(names(control, &prefix), [""; 0]);
     assert_eq!(names(temporary.path(), ""), [""; 0]);
+    Ok(())
+}
+
+#[test]
+fn an_instance_that_leaves_its_mode_fails() -> Result<()> {
+    require_root!();
+    let _alone = alone();
+    let args = "suite --only drop --mode af-xdp-poll --no-peers --repeats 100";
+    let mut command = bench(&Namespace::new()?, args);
+    let mut process = Process::spawn(command.stdout(Stdio::piped()).stderr(Stdio::null()))?;
+    let prefix = format!("bench-{}-", process.id());
+    assert!(wait_until(Duration::from_secs(60), || {
+        let files = names(Path::new(CONTROL), &prefix);
+        for name in files.iter().filter_map(|it| it.strip_suffix(".sock")) {
+            // Its turn may be over, and then the next one is moved.
+            let _ = Command::new(env!("CARGO_BIN_EXE_twinpath"))
+                .args(["placement", "set", "kernel", "--name", name])
+                .output();
+        }
+        process.try_wait().unwrap().is_some()
+    }));
+    let table = io::read_to_string(process.stdout.take().unwrap())?;
+    assert!(table.contains("FAILED: it runs as `kernel"), "{table}");
+    assert_eq!(process.wait()?.code(), Some(1));
     Ok(())
 }
 

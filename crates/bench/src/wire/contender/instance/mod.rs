@@ -43,7 +43,7 @@ pub fn start(workload: &Workload, mode: Mode, site: &Site) -> Result<Box<dyn Run
         config::text(workload, mode, site),
     );
     let instance = Instance::start(command, "bench", folder, &config, site.interrupt)?;
-    let status = instance.control.status(0)?;
+    let status = instance.control.counters()?;
     let twinpath = Twinpath {
         instance,
         mode,
@@ -119,7 +119,7 @@ impl Running for Twinpath {
     }
 
     fn handled(&mut self) -> Result<Option<u64>> {
-        let status = self.instance.control.status(0);
+        let status = self.instance.control.counters();
         let status = status.map_err(|error| self.instance.explain(error))?;
         self.judge(&status).map(Some)
     }
