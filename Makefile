@@ -19,6 +19,8 @@
 #   make soak         run traffic, churn, reloads and moves under a SYN flood, for SOAK_SECONDS
 #   make bench-sockets
 #                     measure what opening and closing a socket costs a queue's traffic
+#   make bench-restarts
+#                     measure what a stop and the next start cost traffic, with and without zero-copy
 #   make bench-placement
 #                     measure each placement's CPU time on veths, over a run whose mix changes
 
@@ -46,7 +48,8 @@ RUST_EXAMPLE := examples/payload-matcher
 test_under = $(CARGO) test --locked --workspace --no-fail-fast \
 	--config 'target."cfg(unix)".runner = "$(1)"'
 
-.PHONY: build demo soak bench bench-sockets bench-placement lint test test-sanitize test-vm test-guest
+.PHONY: build demo soak bench bench-sockets bench-restarts bench-placement
+.PHONY: lint test test-sanitize test-vm test-guest
 .PHONY: deb image test-node test-rust-example deps-build deps-deb deps-image deps-lint deps-test
 # apt and Cargo each hold a lock, and tests want the CPUs first.
 .NOTPARALLEL:
@@ -126,6 +129,13 @@ bench-sockets: deps-test
 		$(CARGO) test --locked --workspace --test socket_cost \
 			--config "target.'cfg(unix)'.runner = '$(COUNTING_GUEST) $$nic latest'" \
 			-- --ignored --nocapture; \
+	done
+
+bench-restarts: deps-test
+	for nic in '-n igb' '-n virtio'; do \
+		$(CARGO) test --locked --workspace --test live \
+			--config "target.'cfg(unix)'.runner = '$(COUNTING_GUEST) $$nic latest'" \
+			-- --ignored --nocapture what_a_restart_costs; \
 	done
 
 bench-placement: deps-test
