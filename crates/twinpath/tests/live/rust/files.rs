@@ -21,32 +21,32 @@ fn check(mut program: Command, section: &str) -> Result<std::process::Output> {
 fn errors_point_into_the_file() -> Result<()> {
     let many: Vec<_> = (0..300).map(|n| format!("c{n}")).collect();
     let many = format!("type = 'probe'\ncounters = {many:?}");
-    // The section's header is on line 14.
+    // The section's header is on line 16.
     let cases: [(&str, &[&str]); 9] = [
-        ("type = 'prope'", &[":15:8:", "did you mean `probe`?"]),
+        ("type = 'prope'", &[":17:8:", "did you mean `probe`?"]),
         (
             "type = 'probe'\nprot = 1",
-            &[":16:1:", "did you mean `port`?"],
+            &[":18:1:", "did you mean `port`?"],
         ),
-        ("type = 'probe'\nport = 'x'", &[":16:8:", "expected u16"]),
+        ("type = 'probe'\nport = 'x'", &[":18:8:", "expected u16"]),
         (
             "type = 'probe'\ncounters = ['a', 3]",
-            &[":16:18:", "a string"],
+            &[":18:18:", "a string"],
         ),
         (
             "type = 'probe'\nport = 7",
-            &[":16:8:", "echo is taken", "help: try 8"],
+            &[":18:8:", "echo is taken", "help: try 8"],
         ),
         (
             "type = 'probe'\nport = 13",
-            &[":14:11:", "panicked", "unlucky"],
+            &[":16:11:", "panicked", "unlucky"],
         ),
         (
             "type = 'probe'\ncounters = ['panicked']",
             &["`panicked` cannot be"],
         ),
-        (&many, &[":14:11:", "too many counters"]),
-        ("type = 'idle'\nport = 1", &[":16:1:", "has no settings"]),
+        (&many, &[":16:11:", "too many counters"]),
+        ("type = 'idle'\nport = 1", &[":18:1:", "has no settings"]),
     ];
     for (section, parts) in cases {
         assert_fails(&check(probe::program(None), section)?, parts);
@@ -63,7 +63,7 @@ fn a_path_starts_at_the_configuration() -> Result<()> {
     check
         .args(["check", "-c"])
         .arg(file.beside("twinpath.toml"));
-    assert_fails(&check.output()?, &[":16:8:", "No such file"]);
+    assert_fails(&check.output()?, &[":18:8:", "No such file"]);
     File::create(file.beside("words"))?;
     succeed(&mut check).map(drop)
 }

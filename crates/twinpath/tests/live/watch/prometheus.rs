@@ -125,7 +125,11 @@ fn prometheus_takes_the_metrics_and_answers_the_dashboard() -> Result<()> {
             .stdin(File::open(beside("page"))?),
     )?;
     let real = metric_names(&page);
-    assert_eq!(metric_names(&read("docs/monitoring.md")?), real);
+    let manual = read("docs/monitoring.md")?;
+    let mut documented = metric_names(&manual);
+    // It takes a bond, whose tests scrape it.
+    assert!(documented.remove("twinpath_port_active"));
+    assert_eq!(documented, real);
 
     let queries = dashboard_queries()?;
     assert!(queries.len() > 10);
