@@ -6,5 +6,6 @@ pub mod demo;
 pub mod functions;
 mod gtpu;
 pub mod results;
+mod subscribers;
 pub mod table;
 pub mod wire;

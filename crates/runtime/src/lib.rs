@@ -38,6 +38,7 @@ mod watch;
 mod workers;
 
 pub use functions::check;
+pub use host::Tun;
 pub use instance::run;
 
 /// An error as the user should see it. Those of a file begin with their place in it.

@@ -24,7 +24,8 @@ use twinpath_rules::service::Mode;
 use super::contest::{UserDriver, ns_per_packet};
 use super::traffic::{self, Flow};
 use super::upf::Direction::{self, Downlink, Uplink};
-use super::{Bench, balancer, firewall, moving, nat, upf};
+use super::{Bench, balancer, firewall, moving, nat};
+use crate::subscribers;
 use crate::table::grouped;
 use crate::wire::cpu;
 
@@ -128,7 +129,7 @@ pub(super) fn compare(bench: &mut Bench<'_>, function: Shared, entries: usize) -
             of_flows(bench, "nat", it.instance(), &flows, Verdict::Bounce)?
         }
         Shared::Upf => {
-            let plane = upf::plane(dataplane, entries as u32)?;
+            let plane = subscribers::plane(dataplane, entries as u32)?;
             let of = |name, ways| of_sessions(bench, name, plane.instance(), entries, ways);
             [
                 of("upf-uplink", [Uplink, Uplink])?,

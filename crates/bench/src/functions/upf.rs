@@ -6,32 +6,22 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use anyhow::{Result, ensure};
 use etherparse::PacketBuilder;
 use fastrand::Rng;
-use ipnet::Ipv4Net;
 use twinpath_datapath::bench::{self, Driver, LAP};
 use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, bench_subscriber};
 use twinpath_datapath::{Dataplane, Verdict};
-use twinpath_upf::n4::{Buffered, Count, Marks, Seid, UserPlane, Watch};
-use twinpath_upf::plane::{Network, Plane, Settings};
-use twinpath_upf::rules::{StaticSession, Subscriber, Tunnel};
+use twinpath_upf::n4::{Count, Seid, UserPlane};
+use twinpath_upf::plane::Plane;
 
 use super::Bench;
 use super::contest::Effort;
 use super::traffic::{self, Flow, TTL};
 use crate::gtpu;
+use crate::subscribers::{GNB, N3, POOL, QFI, URR, address, plane};
 
 /// Of the subscriber's IP packet.
 const PACKET_BYTES: usize = 512;
 const PAYLOAD: [u8; PACKET_BYTES - 28] = [0; PACKET_BYTES - 28];
-const N3: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
-const GNB: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 const SERVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(198, 51, 100, 2), 443);
-const POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 0, 0, 0), 8);
-const QFI: u8 = 9;
-/// A packet in 8 ns, which no core reaches. Every packet is still charged.
-const KBPS: u64 = 512_000_000;
-/// A volume threshold that is compared with, and never reached.
-const THRESHOLD_BYTES: u64 = 1 << 44;
-const URR: u32 = 1;
 const BASELINE_ENTRIES: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -77,57 +67,6 @@ impl Direction {
             unused: 0,
         }
     }
-}
-
-fn address(number: u32) -> Ipv4Addr {
-    Ipv4Addr::from_bits(POOL.addr().to_bits() + number)
-}
-
-/// With the sessions 1 to `count`.
-pub(super) fn plane(dataplane: &Dataplane, count: u32) -> Result<Plane> {
-    let settings = Settings {
-        n3: vec![N3.into()],
-        networks: vec![Network {
-            pools: vec![POOL.into()],
-            ..Network::default()
-        }],
-        max_sessions: count,
-        ..Settings::default()
-    };
-    let mut plane = Plane::new(dataplane, &settings, None)?;
-    let report = Marks {
-        total: THRESHOLD_BYTES,
-        ..Marks::NEVER
-    };
-    for number in 1..=count {
-        let session = StaticSession {
-            subscriber: Subscriber {
-                ipv4: Some(address(number)),
-                ipv6: None,
-            },
-            network: 0,
-            local_teid: number,
-            remote: Tunnel {
-                address: GNB.into(),
-                teid: number,
-            },
-            qfi: Some(QFI),
-            uplink_kbps: KBPS,
-            downlink_kbps: KBPS,
-        };
-        let seid = Seid(number.into());
-        plane.install(seid, &session.into(), Buffered::Keep)?;
-        plane.settle(seid);
-        plane.watch(
-            seid,
-            URR,
-            Watch {
-                report,
-                ..Watch::NONE
-            },
-        );
-    }
-    Ok(plane)
 }
 
 /// The baseline firewall on its own traffic, and the empty program that is subtracted from it.

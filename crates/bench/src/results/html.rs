@@ -13,7 +13,7 @@ const READING: &str = "A figure is the median of its repeats. After it come ± h
     how many times as good as the baseline’s it is. Contenders took turns, so a machine whose speed \
     drifts treated all alike.";
 /// The metrics whose names do not say enough.
-const GLOSSARY: [(&str, &str); 7] = [
+const GLOSSARY: [(&str, &str); 10] = [
     ("rfc2544", "The highest rate with a loss of up to 0.1%."),
     ("zero_loss", "The highest rate with no loss."),
     (
@@ -33,6 +33,9 @@ const GLOSSARY: [(&str, &str); 7] = [
         "What the function alone costs a packet that has a rule or a session.",
     ),
     ("misses", "The same for a packet that has none."),
+    ("peak", "The most that gets through at any offered rate."),
+    ("gross", "Packets for each second of CPU time at the peak."),
+    ("net", "The same, without what the link alone costs."),
 ];
 
 /// Text that stays text, between tags and in attributes.

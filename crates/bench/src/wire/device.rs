@@ -149,7 +149,7 @@ impl Device for Local {
         notes.append(&mut tuning.notes);
         notes.extend(running.notes());
         let started = Started {
-            macs: ports.iter().map(Link::mac).collect(),
+            macs: (running.macs()).unwrap_or_else(|| ports.iter().map(Link::mac).collect()),
             mode: running.mode(),
             notes,
         };

@@ -29,6 +29,8 @@ pub struct Experiment {
     pub baseline: Option<String>,
     /// What is found out in each turn. The first gives the headline.
     pub measures: Vec<Measure>,
+    /// Works out further figures from those of all contenders.
+    pub conclude: Option<fn(&mut Outcome)>,
     /// At least one.
     pub points: Vec<Point>,
     /// What a reader of its figures must know.
@@ -142,6 +144,9 @@ pub fn run(
         };
         let mut points = experiment.points.iter();
         results.complete = points.all(|point| runner.point(experiment, point, &mut outcome));
+        if let Some(conclude) = experiment.conclude {
+            conclude(&mut outcome);
+        }
         // The figures are worth keeping even if nobody reads the tables any more.
         let printed = runner.progress.suspend(|| write!(out, "\n{outcome}"));
         results.complete &= printed.is_ok();

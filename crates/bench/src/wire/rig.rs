@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use twinpath_lab::{Link, Mac};
 
 use super::bed::Bed;
+use super::contender::Setup;
 use super::cpu::Usage;
 use super::device::{Device, Started, Turn};
 use super::experiment::Contender;
@@ -17,6 +18,7 @@ use crate::demo::interrupt::Interrupt;
 pub struct Rig<'a> {
     device: Box<dyn Device>,
     generator: Generator,
+    pub(super) setup: Setup,
     pub(super) started: Started,
     streams: Vec<Stream>,
     /// Whether the contender is the one that sends.
@@ -53,6 +55,7 @@ impl<'a> Rig<'a> {
         let generator = Generator::new(ports, &contender.layout, listens)?;
         let mut rig = Self {
             started: device.start(&turn, interrupt)?,
+            setup: turn.setup,
             device,
             generator,
             streams: Vec::new(),

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use twinpath_datapath::Demand;
 
-use super::{Fate, Stream};
+use super::{Directions, Fate, Stream};
 
 /// The balancer's service, which is UDP. Its address is routed to the device, and not its own.
 pub(crate) const SERVICE: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(203, 0, 113, 10), 53);
@@ -42,6 +42,8 @@ pub enum Workload {
     Blocklist(u32),
     /// Spread so many sessions over backends, by translating their destination.
     Balancer(u32),
+    /// Be the UPF of static sessions.
+    Upf(Directions),
     /// A firewall, and behind it a balancer.
     Flood {
         /// As with [`Self::Firewall`].
@@ -65,6 +67,7 @@ impl Workload {
             Self::Drop | Self::Macswap | Self::Router => Ok(()),
             Self::Cpu(checksums) => within(checksums, Demand::MAX.checksums, "checksums"),
             Self::Memory(kib) => within(kib, Demand::MAX.memory_kib, "KiB"),
+            Self::Upf(_) => Ok(()),
             Self::Firewall(rules) => within(rules, 8_000_000, "rules"),
             Self::Blocklist(sources) => within(sources, 4_000_000, "blocked sources"),
             Self::Balancer(sessions) => within(sessions, 8_000_000, "sessions"),
@@ -109,6 +112,7 @@ impl Workload {
     /// All its traffic, in equal shares.
     pub(crate) fn streams(&self) -> Vec<Stream> {
         match self {
+            Self::Upf(directions) => directions.streams(),
             Self::Drop => vec![Stream::new(Fate::Drop)],
             Self::Macswap | Self::Cpu(_) | Self::Memory(_) | Self::Router => {
                 vec![Stream::new(Fate::Pass)]

@@ -26,7 +26,7 @@ pub struct Attached {
 
 impl Attached {
     /// Attaches `program`, unless another is in the way.
-    pub fn new(program: &Program, ifindex: u32, mode: XdpMode) -> Result<Self> {
+    pub fn new(program: &impl AsFd, ifindex: u32, mode: XdpMode) -> Result<Self> {
         let options = bpf::bpf_link_create_opts {
             sz: size_of::<bpf::bpf_link_create_opts>() as _,
             flags: match mode {

@@ -2,10 +2,12 @@
 
 mod generate;
 mod io;
+mod peers;
 mod ports;
 mod results;
 mod serve;
 mod suite;
+mod upf;
 
 use std::process::{Command, Output};
 use std::sync::{Mutex, MutexGuard, PoisonError};

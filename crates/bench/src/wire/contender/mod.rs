@@ -2,12 +2,17 @@
 
 mod bare;
 mod instance;
+mod linux;
 pub mod peer;
 mod testpmd;
+mod tool;
+mod upf_sockets;
 mod xdp_bench;
+mod xdp_filter;
 mod xsk;
 
 use std::ffi::OsStr;
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -19,16 +24,17 @@ use nix::sys::signal::SigSet;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use twinpath_datapath::bench::wire::Attached;
-use twinpath_datapath::kernel::{Program, XdpMode};
+use twinpath_datapath::kernel::XdpMode;
 use twinpath_lab::{Link, Mac, Namespace};
 
 pub use self::instance::Mode;
 pub use self::testpmd::Dpdk;
+pub use self::upf_sockets::Behind;
 pub use self::xsk::{Sockets, Waiting};
-use super::Workload;
 use super::bed::Layout;
 use super::cpu::cpu_set;
 pub use super::cpu::pin;
+use super::{Directions, Workload};
 use crate::demo::interrupt::Interrupt;
 
 /// A contender, as data that another machine can be sent and can trust.
@@ -45,6 +51,14 @@ pub enum Setup {
     XdpBench(Task),
     /// `twinpath run`.
     Twinpath(Workload, Mode),
+    /// `xdp-filter`.
+    XdpFilter(Workload),
+    /// Linux's forwarding, with nftables for all but [`Workload::Router`].
+    Linux(Workload),
+    /// Likewise, with a balancer's sessions in a flowtable.
+    Flowtable(Workload),
+    /// The UPF's function on a UDP socket and a tun device.
+    UpfSockets(Directions, Behind),
 }
 
 /// The least that can be done with packets.
@@ -68,6 +82,10 @@ impl Setup {
             Self::Testpmd(task, dpdk, sockets) => testpmd::start(*task, *dpdk, sockets, site),
             Self::XdpBench(task) => xdp_bench::start(*task, site),
             Self::Twinpath(workload, mode) => instance::start(workload, *mode, site),
+            Self::XdpFilter(workload) => xdp_filter::start(workload, site),
+            Self::Linux(workload) => linux::start(workload, false, site),
+            Self::Flowtable(workload) => linux::start(workload, true, site),
+            Self::UpfSockets(directions, behind) => upf_sockets::start(*directions, *behind, site),
         })
     }
 
@@ -77,6 +95,7 @@ impl Setup {
         match self {
             Self::BareXdp(_) | Self::Xsk(..) | Self::Testpmd(..) | Self::XdpBench(_) => false,
             Self::Twinpath(..) => true,
+            Self::XdpFilter(_) | Self::Linux(_) | Self::Flowtable(_) | Self::UpfSockets(..) => true,
         }
     }
 
@@ -104,6 +123,11 @@ pub trait Running {
     /// to completion in the kernel. It is asked before each trial, and fails if the contender has.
     fn handled(&mut self) -> Result<Option<u64>> {
         Ok(None)
+    }
+
+    /// The Ethernet addresses that it is reached at, if those are not the ports' own.
+    fn macs(&self) -> Option<Vec<Mac>> {
+        None
     }
 
     /// What a reader of its figures must know.
@@ -173,7 +197,7 @@ pub fn installed(program: &str, package: &str) -> Result<PathBuf> {
 }
 
 /// Attaches `program` in the driver if that can be done. Also gives the mode, in words.
-pub fn attach(program: &Program, port: &Link) -> Result<(Attached, &'static str)> {
+pub fn attach(program: &impl AsFd, port: &Link) -> Result<(Attached, &'static str)> {
     let attach = |mode| {
         let attach = || Attached::new(program, port.index(), mode);
         port.namespace().run(attach)

@@ -3,16 +3,20 @@
 use anyhow::Result;
 
 use super::{Options, Peers, count_of};
-use crate::wire::{Experiment, Workload};
+use crate::wire::{Experiment, Setup, Workload};
 
 pub fn experiment(options: &Options) -> Result<Experiment> {
     let sizes = options.sizes(&[1, 10_000, 100_000, 1_000_000], &[1, 100_000]);
     let points = sizes.into_iter().map(|sessions| {
-        let peers: Peers = vec![];
-        options.point(Some(sessions), Workload::Balancer(sessions), peers)
+        let workload = Workload::Balancer(sessions);
+        let peers: Peers = vec![
+            ("nftables", Setup::Linux(workload)),
+            ("nftables flowtable", Setup::Flowtable(workload)),
+        ];
+        options.point(Some(sessions), workload, peers)
     });
     Ok(Experiment {
         parameter: count_of("sessions"),
-        ..options.throughput(points.collect::<Result<_>>()?, None)
+        ..options.throughput(points.collect::<Result<_>>()?, Some("nftables"))
     })
 }

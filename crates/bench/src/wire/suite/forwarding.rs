@@ -17,9 +17,9 @@ pub fn macswap(options: &Options) -> Result<Experiment> {
 }
 
 pub fn router(options: &Options) -> Result<Experiment> {
-    let peers: Peers = vec![];
+    let peers: Peers = vec![("Linux", Setup::Linux(Workload::Router))];
     let point = options.point(None, Workload::Router, peers)?;
-    Ok(options.throughput(vec![point], None))
+    Ok(options.throughput(vec![point], Some("Linux")))
 }
 
 fn beside_bare_xdp(options: &Options, workload: Workload, task: Task) -> Result<Experiment> {

@@ -11,6 +11,7 @@ mod flood;
 mod forwarding;
 mod idle;
 mod latency;
+mod upf;
 
 use std::time::Duration;
 
@@ -61,6 +62,9 @@ pub const EXPERIMENTS: &[Entry] = &[
     entry("latency", "time the round trip at 10,000 packets a second, and at half load", latency::experiment),
     entry("cores", "balance 10,000 sessions on more and more cores", cores::experiment),
     entry("idle", "watch the CPU while no packet comes", idle::experiment),
+    entry("upf-uplink", "take 8,000 flows of 512 bytes out of their tunnels", upf::uplink),
+    entry("upf-downlink", "put 8,000 flows of 512 bytes into their tunnels", upf::downlink),
+    entry("upf", "be a UPF for 8,000 flows of 512 bytes in each direction", upf::both),
 ];
 
 /// What `bench suite` is asked for.
@@ -100,6 +104,9 @@ pub fn experiments(options: &Options) -> Result<Vec<Experiment>> {
     let mut experiments = Vec::new();
     for entry in EXPERIMENTS.iter().filter(|it| options.selects(it.name)) {
         let experiment = (entry.build)(options).with_context(|| entry.name)?;
+        if experiment.points.is_empty() {
+            continue;
+        }
         let is_ours = |it: &Contender| matches!(it.setup, Setup::Twinpath(..));
         let mut contenders = experiment.points.iter().flat_map(|it| &it.contenders);
         if options.modes.is_empty() || experiment.cost.is_some() || contenders.any(is_ours) {

@@ -8,8 +8,9 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::Mode;
+use crate::subscribers;
 use crate::wire::workload::{BACKENDS, SERVICE};
-use crate::wire::{Site, Workload};
+use crate::wire::{Directions, Site, Workload};
 
 const RULES_FILE: &str = "rules.txt";
 const LEAST_SESSIONS: u32 = 1024;
@@ -45,6 +46,7 @@ fn parts(workload: &Workload) -> Parts {
         Workload::Macswap => plain(&["macswap"], ""),
         Workload::Cpu(checksums) => demand("checksums", checksums),
         Workload::Memory(kib) => demand("memory_kib", kib),
+        Workload::Upf(_) => plain(&["upf"], &subscribers::config(Directions::SESSIONS)),
         Workload::Router => plain(&["router"], ""),
         Workload::Firewall(_) | Workload::Blocklist(_) => plain(&["firewall"], &firewall),
         Workload::Balancer(_) => plain(&["balancer"], &balancer),
