@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, ptr};
 
 use libc::xdp_desc;
@@ -11,8 +11,14 @@ use libc::xdp_desc;
 use crate::ring::{Consumer, Producer};
 use crate::{Error, Frame, Mode, Result, Socket, Umem, Wait, sys};
 
-/// The most packets that the kernel sends in one call in copy mode.
+/// The most packets that the kernel sends in one call in copy mode, unless it is told more.
 const COPY_BATCH: usize = 32;
+/// The option that tells it, since Linux 6.17.
+const XDP_MAX_TX_SKB_BUDGET: libc::c_int = 9;
+/// A device that drops a packet while it holds this many is full, and would drop the next too.
+const BACKLOG: usize = 128;
+/// How long it is then left alone. In copy mode, that backlog lasts it longer.
+const RESPITE: Duration = Duration::from_micros(50);
 
 /// The sending half of a socket. Frames go in by [`send`](Self::send), leave on
 /// [`flush`](Self::flush), and come back by [`complete`](Self::complete).
@@ -22,6 +28,8 @@ pub struct Sender {
     completion: Consumer<u64>,
     /// At most the size of the rings, so that a full completion ring never stops the kernel.
     in_flight: usize,
+    copy_batch: usize,
+    full_since: Option<Instant>,
     /// Empty frames bypass the kernel, which would refuse them and might never give them back.
     skipped: Vec<Frame>,
     umem: Umem,
@@ -36,10 +44,16 @@ impl Sender {
         completion: Consumer<u64>,
     ) -> Self {
         let skipped = Vec::with_capacity(tx.size());
+        let (fd, whole_ring) = (socket.as_fd(), tx.size());
+        let copy_batch =
+            sys::set_option(fd, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, whole_ring as u32)
+                .map_or(COPY_BATCH, |()| whole_ring);
         Self {
             tx,
             completion,
             in_flight: 0,
+            copy_batch,
+            full_since: None,
             skipped,
             umem,
             socket,
@@ -126,20 +140,33 @@ impl Sender {
     /// kernels show no progress until the ring is empty, so the two cannot be told apart: allow
     /// as many calls as the queue needs at best.
     fn flush_copy(&mut self) -> Result<()> {
+        self.full_since = self.full_since.filter(|since| since.elapsed() < RESPITE);
+        if self.full_since.is_some() {
+            return Ok(());
+        }
         let mut left = self.queued();
         while left > 0 {
             let Err(cause) = self.kick() else { break };
             left = match cause.raw_os_error() {
-                Some(libc::EAGAIN) => left.saturating_sub(COPY_BATCH),
+                Some(libc::EAGAIN) => left.saturating_sub(self.copy_batch),
                 // The driver dropped one packet, and the kernel stopped there.
                 Some(libc::EBUSY) => {
                     self.socket.tx_dropped.fetch_add(1, Relaxed);
+                    if self.held_by_device() >= BACKLOG {
+                        self.full_since = Some(Instant::now());
+                        break;
+                    }
                     left - 1
                 }
                 _ => return self.socket.wakeup_failed(cause),
             };
         }
         Ok(())
+    }
+
+    fn held_by_device(&self) -> usize {
+        let elsewhere = self.queued() + self.completion.pending() + self.skipped.len();
+        self.in_flight.saturating_sub(elsewhere)
     }
 
     fn flush_zero_copy(&mut self) -> Result<()> {

@@ -84,7 +84,7 @@ impl Waiter {
         if receivers.clone().all(|rx| rx.socket().wait() == Wait::Poll) {
             return self.sleep(receivers, event, timeout);
         }
-        let start = Instant::now();
+        let mut start = None;
         loop {
             let mut packets = false;
             for rx in receivers.clone() {
@@ -95,6 +95,7 @@ impl Waiter {
                 packets |= rx.pending() > 0;
             }
             let now = Instant::now();
+            let start = *start.get_or_insert(now);
             let event = self.glance(event, now)?;
             if packets || event || timeout.is_some_and(|timeout| now - start >= timeout) {
                 return Ok(Ready { packets, event });

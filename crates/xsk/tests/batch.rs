@@ -6,7 +6,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::io::Write;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc;
@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use common::*;
 use twinpath_lab::{Veth, scaled, wait_until};
-use twinpath_xsk::{Interface, Mode, Redirect, UmemOptions, Wait, Waiter};
+use twinpath_xsk::{Interface, Mode, Redirect, Sender, UmemOptions, Wait, Waiter};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
@@ -200,6 +200,43 @@ fn frames_that_are_not_sent_come_back_and_are_counted() {
             (statistics.tx_invalid, statistics.tx_dropped, free.len()),
             (1, 1, 3)
         );
+    });
+}
+
+#[test]
+fn a_flush_stops_at_a_device_that_overflows() {
+    with_cable(Veth::new(), |cable| {
+        // After its first packet, the far end looks for no more until the test is long over.
+        let stall = "mount -t sysfs sysfs /sys; cd /sys/class/net/a-far; \
+                     echo 2 >napi_defer_hard_irqs; echo 1000000000000 >gro_flush_timeout";
+        let mut shell = cable.far.namespace().command("unshare");
+        assert!(
+            shell
+                .args(["-m", "sh", "-ec", stall])
+                .status()
+                .unwrap()
+                .success()
+        );
+        let (umem, mut free) = umem(512);
+        let mut tx = rings(512).bind_sender(&umem, &cable.interface, 0).unwrap();
+        let (fd, bytes) = (tx.socket().as_raw_fd(), 16i32 << 20);
+        let (option, value) = (libc::SO_SNDBUFFORCE, (&raw const bytes).cast());
+        // SAFETY: the kernel reads the four bytes of `bytes`.
+        let failed = unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, option, value, 4) };
+        assert_eq!(failed, 0);
+        transmit(&mut tx, load(&umem, &mut free, 0..1), &mut free);
+
+        assert_eq!(tx.send(&mut load(&umem, &mut free, 0..512)), 512);
+        tx.flush().unwrap();
+        let dropped = |tx: &Sender| tx.socket().statistics().unwrap().tx_dropped;
+        // Older kernels do not show how far they have come.
+        let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+        let version = release.split('.').map_while(|it| it.parse::<u32>().ok());
+        if version.ge([6, 17]) {
+            assert_eq!((dropped(&tx), tx.queued()), (1, 255));
+        }
+        let went_on = || tx.flush().is_ok() && dropped(&tx) > 1;
+        assert!(wait_until(PATIENCE, went_on));
     });
 }
 
