@@ -53,8 +53,8 @@ fn experiment(task: Task, options: &Options) -> Result<Experiment> {
     });
     stream.iter().try_for_each(|stream| stream.check(1))?;
     let measures = [
-        (Measure::FlatOut, true),
         (Measure::Rfc2544, fate.is_some()),
+        (Measure::FlatOut, true),
         (Measure::ZeroLoss, fate.is_some() && !options.quick),
         (Measure::Latency(LATENCY_RATE), fate == Some(Fate::Pass)),
     ];

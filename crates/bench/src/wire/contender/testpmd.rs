@@ -3,6 +3,8 @@
 use std::fs;
 
 use anyhow::{Context, Result};
+use nix::ifaddrs::getifaddrs;
+use nix::net::if_::InterfaceFlags;
 use serde::{Deserialize, Serialize};
 use twinpath_xsk::Interface;
 
@@ -73,17 +75,25 @@ pub fn start(task: Task, dpdk: Dpdk, sockets: &Sockets, site: &Site) -> Result<B
          --burst={batch} --rxq={queues} --txq={queues} --rxd={ring} --txd={ring} \
          --total-num-mbufs={buffers} --mbcache=512 --txpkts=60 --eth-peer=0,{peer}"
     );
+    let was_promiscuous = getifaddrs()?
+        .any(|it| it.interface_name == name && it.flags.contains(InterfaceFlags::IFF_PROMISC));
     let mut peer = Peer::spawn(site, &program, &args.split(' ').collect::<Vec<_>>())?;
     let started = peer.expect("packet forwarding - ports=", Some(site.interrupt))?;
     if started.starts_with('0') {
         let package = "for AF_XDP, Debian has it in librte-net-af-xdp";
         return Err(skip(format!("DPDK has no driver for the port; {package}")));
     }
-    Ok(Box::new(Testpmd {
+    // It has made the port promiscuous, and would leave it so.
+    if dpdk != Dpdk::Native && !was_promiscuous {
+        peer.say("set promisc all off")?;
+    }
+    let mut testpmd = Testpmd {
         peer,
         mode: format!("{driver}, {pages}"),
         notes,
-    }))
+    };
+    testpmd.handled()?;
+    Ok(Box::new(testpmd))
 }
 
 fn huge_megabytes() -> u32 {
