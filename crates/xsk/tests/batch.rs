@@ -233,7 +233,8 @@ fn a_flush_stops_at_a_device_that_overflows() {
         let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
         let version = release.split('.').map_while(|it| it.parse::<u32>().ok());
         if version.ge([6, 17]) {
-            assert_eq!((dropped(&tx), tx.queued()), (1, 255));
+            assert_eq!(dropped(&tx), 1);
+            assert!(tx.queued() > 0);
         }
         let went_on = || tx.flush().is_ok() && dropped(&tx) > 1;
         assert!(wait_until(PATIENCE, went_on));

@@ -31,6 +31,20 @@ pub struct Layout {
     pub moderation_us: u32,
     /// Whether a NIC's interrupts are deferred, as preferred busy polling needs.
     pub busy_poll: bool,
+    /// Which core Linux handles a flow on.
+    pub spread: Spread,
+}
+
+/// The ways in which Linux spreads what it receives over cores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Spread {
+    /// A flow stays on the core of its queue.
+    Rss,
+    /// It moves to the core that its hash picks.
+    Rps,
+    /// It moves to the core of its application.
+    Rfs,
 }
 
 impl Default for Layout {
@@ -42,6 +56,7 @@ impl Default for Layout {
             driver_apart: false,
             moderation_us: 50,
             busy_poll: false,
+            spread: Spread::Rss,
         }
     }
 }

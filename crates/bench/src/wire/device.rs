@@ -6,10 +6,10 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use twinpath_lab::{Link, Mac, Namespace};
 
-use super::bed::{Layout, Ports};
+use super::bed::{Layout, Ports, Spread};
 use super::contender::{Running, Setup, Site, skip};
 use super::cpu::{self, Meter, Times};
-use super::tuning::{Tuning, driver_of};
+use super::tuning::{Tuning, driver_of, flow_table};
 use crate::demo::interrupt::Interrupt;
 
 /// What the tester can ask of a device, here or on another machine. Dropping it ends the turn.
@@ -54,8 +54,8 @@ struct Active {
 }
 
 /// Ports that were moved to a namespace of their own. Dropping it brings them home.
-struct Loan {
-    moved: Vec<Link>,
+pub(super) struct Loan {
+    pub moved: Vec<Link>,
     home: Namespace,
 }
 
@@ -114,6 +114,11 @@ impl Device for Local {
         );
         let mut notes = Vec::new();
         let [workers, driver] = self.cores(layout, &mut notes)?;
+        let flow_table = match layout.spread {
+            Spread::Rss => None,
+            Spread::Rps => Some(0),
+            Spread::Rfs => Some(flow_table()?),
+        };
         let mut ports = self.ports.first(layout.cables)?;
         let loan = (setup.needs_namespace() && !self.private).then(|| Loan::new(&ports));
         let loan = loan.transpose()?;
@@ -143,7 +148,12 @@ impl Device for Local {
             let mut cpus = driver.clone();
             cpus.rotate_left(at % driver.len());
             port.wait_for_carrier()?;
-            tuning.pin_interrupts(port, &cpus)?;
+            if !setup.steers() {
+                tuning.pin_interrupts(port, &cpus)?;
+            }
+        }
+        if let Some(size) = flow_table {
+            (ports.iter()).try_for_each(|port| tuning.spread(port, &driver, size))?;
         }
 
         notes.append(&mut tuning.notes);
@@ -191,7 +201,7 @@ fn received(port: &Link) -> Result<u64> {
 }
 
 impl Loan {
-    fn new(ports: &[Link]) -> Result<Self> {
+    pub fn new(ports: &[Link]) -> Result<Self> {
         for port in ports {
             if !port.is_spare()? {
                 return Err(skip(format!(

@@ -241,6 +241,7 @@ impl Runner<'_> {
     ) -> Result<()> {
         self.interrupt.check()?;
         let mut rig = Rig::new(self.bed, contender, &point.streams, &self.interrupt)?;
+        rig.at = point.at;
         row.mode.clone_from(&rig.started.mode);
         for note in &rig.started.notes {
             row.note(Note::remark(note));

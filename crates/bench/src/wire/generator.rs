@@ -35,6 +35,8 @@ const BACKLOG: f64 = 2048.0;
 const STALL_NS: u64 = 500_000;
 /// How long the backlog may take to leave once the time is up.
 const GRACE_NS: u64 = 50_000_000;
+/// Between two bursts, when another program needs the generator's core.
+const NAP: Duration = Duration::from_micros(50);
 /// What has not come back after such a silence is lost.
 const SILENCE: Duration = Duration::from_millis(30);
 
@@ -105,6 +107,8 @@ pub(super) struct Generator {
     cpu: usize,
     trial: u8,
     takes_all: bool,
+    /// Whether it leaves its core to others while little is due.
+    pub naps: bool,
 }
 
 impl Generator {
@@ -131,6 +135,7 @@ impl Generator {
             cpu,
             trial: 0,
             takes_all,
+            naps: false,
         })
     }
 
@@ -176,10 +181,11 @@ impl Generator {
         let mut tally = match transmitter {
             Some(transmitter) => {
                 let (stop, cpu, trial) = (&AtomicBool::new(false), self.cpu, self.trial);
+                let naps = self.naps;
                 thread::scope(|scope| {
                     let sender = scope.spawn(move || {
                         cpu::pin(&[cpu])?;
-                        transmitter.send(offer, trial, stop)
+                        transmitter.send(offer, trial, naps, stop)
                     });
                     let mut waited = Ok(());
                     while waited.is_ok() && !sender.is_finished() {
@@ -247,8 +253,9 @@ impl Transmitter {
             .fold(UmemOptions::new(), UmemOptions::suit);
         // A NIC spreads flows over the device's queues. A veth keeps the sender's.
         let all_veths = ports.iter().all(|port| driver_of(port) == "veth");
+        let fewest = interfaces.iter().map(Interface::rx_queues).min();
         let (queues, window, fill) = match all_veths {
-            true => (queues, VETH_WINDOW, 1),
+            true => (queues.min(fewest.unwrap_or(1)), VETH_WINDOW, 1),
             false => (1, RING as usize, RING),
         };
         let (umem, mut free) =
@@ -281,7 +288,7 @@ impl Transmitter {
         })
     }
 
-    fn send(&mut self, offer: Offer, trial: u8, stop: &AtomicBool) -> Result<Tally> {
+    fn send(&mut self, offer: Offer, trial: u8, naps: bool, stop: &AtomicBool) -> Result<Tally> {
         let mut tally = Tally::default();
         let per_ns = offer.rate.map(|rate| rate / 1e9);
         let packets = offer.rate.unwrap_or(4e6) * offer.time.as_secs_f64();
@@ -317,6 +324,9 @@ impl Transmitter {
             })?;
             blocked = sent < count;
             backlog = (backlog - sent as f64).max(0.0);
+            if naps && sent < BATCH {
+                thread::sleep(NAP);
+            }
         }
         let cpu_ns = clock_ns(ClockId::CLOCK_THREAD_CPUTIME_ID) - cpu_start;
         while self.lanes.iter().any(|lane| lane.tx.queued() > 0)

@@ -4,7 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::Result;
+use hdrhistogram::Histogram;
 
+use super::cpu::Usage;
 use super::experiment::Method;
 use super::generator::Offer;
 use super::rig::{Rig, Trial};
@@ -148,6 +150,7 @@ impl Trial {
             generator_limited,
             ..Reading::new(name, "Mpps", Better::Higher, self.rate() / 1e6)
         }];
+        readings.extend(self.usage.readings(name, "packet", self.rate()));
         let mut add = |detail: &str, unit, better, value: f64| {
             readings.push(Reading::new(
                 format!("{name}.{detail}"),
@@ -156,21 +159,6 @@ impl Trial {
                 value,
             ));
         };
-        let (usage, core) = (&self.usage, "% of a core");
-        let per_packet = |count: u64| count as f64 / usage.seconds / self.rate();
-        let cpu_ns = usage.busy() * 1e9 / self.rate();
-        add("cpu", "ns/packet", Better::Lower, cpu_ns);
-        add("cpu_user", core, Better::Neither, 100.0 * usage.user);
-        add("cpu_system", core, Better::Neither, 100.0 * usage.system);
-        add("cpu_softirq", core, Better::Neither, 100.0 * usage.softirq);
-        for (detail, count) in [
-            ("cycles", usage.cycles),
-            ("cache_misses", usage.cache_misses),
-        ] {
-            if let Some(count) = count {
-                add(detail, "/packet", Better::Lower, per_packet(count));
-            }
-        }
         if self.tally.sent > 0 {
             add("offered", "Mpps", Better::Neither, self.offered() / 1e6);
             add("loss", "%", Better::Neither, 100.0 * self.loss());
@@ -187,20 +175,49 @@ impl Trial {
         let Some(delays) = &self.tally.delays else {
             return Vec::new();
         };
-        let percentiles = PERCENTILES.map(|(detail, quantile)| {
-            let micros = delays.value_at_quantile(quantile) as f64 / 1e3;
-            Reading::new(format!("{name}.{detail}"), "µs", Better::Lower, micros)
-        });
         let loss = 100.0 * self.loss();
         let loss = Reading::new(format!("{name}.loss"), "%", Better::Neither, loss);
-        percentiles.into_iter().chain([loss]).collect()
+        percentiles(name, delays).chain([loss]).collect()
     }
+}
+
+impl Usage {
+    /// As details of `name`, which is the `rate` of some `unit` of work a second.
+    pub(super) fn readings(&self, name: &str, unit: &str, rate: f64) -> Vec<Reading> {
+        let detail = |detail: &str, unit: &str, better, value| {
+            Reading::new(format!("{name}.{detail}"), unit, better, value)
+        };
+        let share = |name, cores| detail(name, "% of a core", Better::Neither, 100.0 * cores);
+        let each = |name, count: Option<u64>| {
+            let value = count? as f64 / self.seconds / rate;
+            Some(detail(name, &format!("/{unit}"), Better::Lower, value))
+        };
+        let cpu_ns = self.busy() * 1e9 / rate;
+        let mut readings = vec![
+            detail("cpu", &format!("ns/{unit}"), Better::Lower, cpu_ns),
+            share("cpu_user", self.user),
+            share("cpu_system", self.system),
+            share("cpu_softirq", self.softirq),
+        ];
+        readings.extend(each("cycles", self.cycles));
+        readings.extend(each("cache_misses", self.cache_misses));
+        readings
+    }
+}
+
+/// Those of `delays`, which are nanoseconds, as details of `name`.
+pub(super) fn percentiles(name: &str, delays: &Histogram<u64>) -> impl Iterator<Item = Reading> {
+    let wanted = PERCENTILES.into_iter().filter(|_| !delays.is_empty());
+    wanted.map(move |(detail, quantile)| {
+        let micros = delays.value_at_quantile(quantile) as f64 / 1e3;
+        Reading::new(format!("{name}.{detail}"), "µs", Better::Lower, micros)
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::{Tally, Usage};
+    use crate::wire::Tally;
 
     fn found(capacity: f64, steps: u32) -> (Option<f64>, u32) {
         let mut trials = 0;

@@ -25,6 +25,7 @@
 //! [`Setup::needs_namespace`], and then need not clean up after itself.
 
 mod bed;
+mod clients;
 pub mod contender;
 pub(crate) mod cpu;
 mod device;
@@ -44,7 +45,7 @@ pub mod suite;
 mod tuning;
 mod workload;
 
-pub use self::bed::{Bed, Layout, Ports};
+pub use self::bed::{Bed, Layout, Ports, Spread};
 pub use self::contender::{Running, Setup, Site, skip};
 pub use self::cpu::Usage;
 pub use self::directions::Directions;
@@ -53,4 +54,4 @@ pub use self::generator::{Offer, Tally};
 pub use self::measure::{Custom, Measure, Reading};
 pub use self::rig::{Rig, Trial};
 pub use self::stream::{Fate, Stream, Tunnel, Vary};
-pub use self::workload::Workload;
+pub use self::workload::{Steering, Workload};

@@ -8,7 +8,7 @@ use twinpath_lab::{Link, Mac};
 use super::bed::Bed;
 use super::contender::Setup;
 use super::cpu::Usage;
-use super::device::{Device, Started, Turn};
+use super::device::{Device, Loan, Started, Turn};
 use super::experiment::Contender;
 use super::generator::{Generator, Offer, Tally, settle};
 use super::stream::{Fate, Stream};
@@ -24,6 +24,11 @@ pub struct Rig<'a> {
     /// Whether the contender is the one that sends.
     listens: bool,
     interrupt: &'a Interrupt,
+    pub(super) contender: Contender,
+    /// The value of the experiment's parameter.
+    pub(super) at: Option<f64>,
+    /// Of the tester's ports. It is the last to be dropped.
+    _loan: Option<Loan>,
 }
 
 /// What came of one offer.
@@ -45,7 +50,12 @@ impl<'a> Rig<'a> {
         streams: &[Stream],
         interrupt: &'a Interrupt,
     ) -> Result<Self> {
-        let (ports, mut device) = bed.open(contender)?;
+        let (mut ports, mut device) = bed.open(contender)?;
+        let borrows = contender.setup.has_clients() && !matches!(bed, Bed::Veths);
+        let loan = borrows.then(|| Loan::new(&ports)).transpose()?;
+        if let Some(loan) = &loan {
+            ports.clone_from(&loan.moved);
+        }
         let turn = Turn {
             setup: contender.setup.clone(),
             layout: contender.layout,
@@ -61,6 +71,9 @@ impl<'a> Rig<'a> {
             streams: Vec::new(),
             listens,
             interrupt,
+            contender: contender.clone(),
+            at: None,
+            _loan: loan,
         };
         rig.aim(streams)?;
         Ok(rig)
@@ -89,9 +102,23 @@ impl<'a> Rig<'a> {
 
     /// Runs a trial. At a rate of 0 it only watches the device's CPUs.
     pub fn trial(&mut self, offer: Offer) -> Result<Trial> {
+        self.trial_between(offer, |_| ())
+    }
+
+    /// Has the generator leave its core to other programs while little is due.
+    pub(super) fn share_core(&mut self) {
+        self.generator.naps = true;
+    }
+
+    /// A trial that calls `running` with true as it begins to send, and with false as it ends.
+    pub(super) fn trial_between(&mut self, offer: Offer, running: impl Fn(bool)) -> Result<Trial> {
         let (device, interrupt) = (&mut self.device, self.interrupt);
         let (handled, start) = (device.handled()?, device.times()?);
-        let (tally, end) = self.generator.run(offer, interrupt, || device.times())?;
+        running(true);
+        let (tally, end) = self.generator.run(offer, interrupt, || {
+            running(false);
+            device.times()
+        })?;
         ensure!(
             tally.strays == 0,
             "it sent on {} packets that it should have dropped or kept",

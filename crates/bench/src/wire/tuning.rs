@@ -17,6 +17,7 @@ use nix::unistd::Pid;
 use twinpath_lab::{Link, Offload};
 use twinpath_xsk::Interface;
 
+use super::contender::skip;
 use super::cpu::cpu_set;
 
 /// Changes to ports. Dropping it undoes them.
@@ -24,7 +25,8 @@ use super::cpu::cpu_set;
 pub(super) struct Tuning {
     /// Files and what they held, oldest first.
     written: Vec<(PathBuf, String)>,
-    without_gro: Vec<Link>,
+    /// Offloads, and whether they were on.
+    switched: Vec<(Link, Offload, bool)>,
     /// The paths in `written` lead through these.
     mounts: Vec<OwnedFd>,
     threads: Vec<i32>,
@@ -44,10 +46,9 @@ impl Tuning {
             return Ok(());
         }
         // With GRO, the NAPI and its thread outlast any XDP program.
-        if !port.offload(Offload::Gro)? {
-            port.set_offload(Offload::Gro, true)?;
-            self.without_gro.push(port.clone());
-        }
+        self.switch(port, Offload::Gro, true)?;
+        // With this on, what the veth sends bypasses the NAPI of a peer that has no XDP program.
+        self.switch(port, Offload::TxChecksum, false)?;
         let folder = self.folder(port)?;
         let others = napi_threads(port);
         self.write(folder.join("threaded"), "1")?;
@@ -109,6 +110,20 @@ impl Tuning {
         Ok(())
     }
 
+    /// Has Linux hand each flow of `port` to one of `cpus` (RPS), or with a `flow_table` of that
+    /// size, to the one that last read from its socket (RFS).
+    pub fn spread(&mut self, port: &Link, cpus: &[usize], flow_table: u32) -> Result<()> {
+        let queues = fs::read_dir(self.folder(port)?.join("queues"))?.flatten();
+        let queues = queues.filter(|it| it.file_name().to_string_lossy().starts_with("rx-"));
+        let queues: Vec<_> = queues.map(|it| it.path()).collect();
+        let flows = flow_table.div_ceil(queues.len().max(1) as u32);
+        for queue in queues {
+            self.write(queue.join("rps_cpus"), &mask(cpus))?;
+            self.write(queue.join("rps_flow_cnt"), &flows.to_string())?;
+        }
+        Ok(())
+    }
+
     /// The CPU time of the veths' threads so far.
     pub fn driver_ns(&self) -> u64 {
         let runtime = |thread| {
@@ -116,6 +131,14 @@ impl Tuning {
             text.split(' ').next()?.parse::<u64>().ok()
         };
         self.threads.iter().filter_map(runtime).sum()
+    }
+
+    fn switch(&mut self, port: &Link, offload: Offload, on: bool) -> Result<()> {
+        if port.offload(offload)? != on {
+            port.set_offload(offload, on)?;
+            self.switched.push((port.clone(), offload, !on));
+        }
+        Ok(())
     }
 
     fn write(&mut self, path: PathBuf, value: &str) -> Result<()> {
@@ -141,10 +164,32 @@ impl Drop for Tuning {
         for (path, old) in self.written.iter().rev() {
             let _ = fs::write(path, old);
         }
-        for port in &self.without_gro {
-            let _ = port.set_offload(Offload::Gro, false);
+        for (port, offload, was_on) in &self.switched {
+            let _ = port.set_offload(*offload, *was_on);
         }
     }
+}
+
+/// The size of RFS's table of sockets. It belongs to the whole machine, so it is never set here.
+pub(super) fn flow_table() -> Result<u32> {
+    let text = fs::read_to_string("/proc/sys/net/core/rps_sock_flow_entries")
+        .map_err(|_| skip("RFS's table cannot be seen from this network namespace"))?;
+    match text.trim().parse()? {
+        0 => Err(skip(
+            "RFS needs `sysctl net.core.rps_sock_flow_entries=32768`",
+        )),
+        size => Ok(size),
+    }
+}
+
+/// As sysfs takes a set of CPUs.
+fn mask(cpus: &[usize]) -> String {
+    let mut words = vec![0u32; cpus.iter().max().map_or(0, |last| last / 32) + 1];
+    for cpu in cpus {
+        words[cpu / 32] |= 1 << (cpu % 32);
+    }
+    let words: Vec<_> = words.iter().rev().map(|it| format!("{it:x}")).collect();
+    words.join(",")
 }
 
 /// A mount that is attached nowhere, and goes with its descriptor.
@@ -178,4 +223,39 @@ fn napi_threads(port: &Link) -> Vec<i32> {
     });
     ids.sort_unstable();
     ids
+}
+
+#[cfg(test)]
+mod tests {
+    use twinpath_lab::{Namespace, Veth, require_root};
+
+    use super::*;
+
+    #[test]
+    fn a_mask_has_a_word_for_each_32_cpus() {
+        assert_eq!(mask(&[1, 2]), "6");
+        assert_eq!(mask(&[0, 31, 68]), "10,0,80000001");
+    }
+
+    #[test]
+    fn flows_are_spread_on_every_queue_until_the_tuning_goes() -> Result<()> {
+        require_root!();
+        let namespace = Namespace::new()?;
+        let (port, _) = (Veth::new().queues(2)).connect(&namespace, "a", &namespace, "b")?;
+        let mut onlooker = Tuning::default();
+        let queues = onlooker.folder(&port)?.join("queues");
+        let settings = || {
+            ["rx-0/rps_cpus", "rx-1/rps_cpus", "rx-1/rps_flow_cnt"].map(|file| {
+                let text = fs::read_to_string(queues.join(file)).unwrap();
+                text.trim().trim_start_matches(['0', ',']).to_owned()
+            })
+        };
+        let before = settings();
+        let mut tuning = Tuning::default();
+        tuning.spread(&port, &[0], 1024)?;
+        assert_eq!(settings(), ["1", "1", "512"]);
+        drop(tuning);
+        assert_eq!(settings(), before);
+        Ok(())
+    }
 }

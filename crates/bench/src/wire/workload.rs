@@ -7,12 +7,16 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use twinpath_datapath::Demand;
 
+use super::network::DEVICE;
 use super::{Directions, Fate, Stream};
 
 /// The balancer's service, which is UDP. Its address is routed to the device, and not its own.
 pub(crate) const SERVICE: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(203, 0, 113, 10), 53);
 /// Its backends, of equal weight.
 pub(crate) const BACKENDS: [SocketAddrV4; 4] = [backend(1), backend(2), backend(3), backend(4)];
+
+/// Where local UDP goes.
+pub(crate) const DISCARD: SocketAddrV4 = SocketAddrV4::new(DEVICE[0], 9);
 
 /// What is dropped comes from 10.0.0.0/8.
 const BLOCKED: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(10, 0, 0, 0), 1024);
@@ -44,6 +48,8 @@ pub enum Workload {
     Balancer(u32),
     /// Be the UPF of static sessions.
     Upf(Directions),
+    /// A balancer with 10,000 sessions, on a host that has traffic of its own.
+    Local(Steering),
     /// A firewall, and behind it a balancer.
     Flood {
         /// As with [`Self::Firewall`].
@@ -51,6 +57,29 @@ pub enum Workload {
         /// As with [`Self::Balancer`].
         sessions: u32,
     },
+}
+
+/// What the NIC does for the placement `split`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Steering {
+    /// Nothing: XDP tells local traffic from the rest.
+    Off,
+    /// It gives each of the two its own queues.
+    Queues,
+    /// It also takes each local flow to its application's core.
+    Flows,
+}
+
+impl Steering {
+    /// The CPUs for local traffic, and those for workers.
+    pub(crate) fn divide(self, cpus: &[usize]) -> (&[usize], &[usize]) {
+        match self {
+            Self::Queues if cpus.len() > 1 => cpus.split_at(cpus.len() / 2),
+            Self::Flows if cpus.len() > 1 => (cpus, &cpus[cpus.len() - 1..]),
+            _ => (cpus, cpus),
+        }
+    }
 }
 
 impl Workload {
@@ -67,7 +96,7 @@ impl Workload {
             Self::Drop | Self::Macswap | Self::Router => Ok(()),
             Self::Cpu(checksums) => within(checksums, Demand::MAX.checksums, "checksums"),
             Self::Memory(kib) => within(kib, Demand::MAX.memory_kib, "KiB"),
-            Self::Upf(_) => Ok(()),
+            Self::Upf(_) | Self::Local(_) => Ok(()),
             Self::Firewall(rules) => within(rules, 8_000_000, "rules"),
             Self::Blocklist(sources) => within(sources, 4_000_000, "blocked sources"),
             Self::Balancer(sessions) => within(sessions, 8_000_000, "sessions"),
@@ -99,8 +128,10 @@ impl Workload {
 
     /// The clients of [`SERVICE`].
     pub(crate) fn balanced(&self) -> Option<Stream> {
-        let (Self::Balancer(sessions) | Self::Flood { sessions, .. }) = *self else {
-            return None;
+        let sessions = match *self {
+            Self::Balancer(sessions) | Self::Flood { sessions, .. } => sessions,
+            Self::Local(_) => 10_000,
+            _ => return None,
         };
         Some(Stream {
             flows: sessions,
@@ -113,6 +144,13 @@ impl Workload {
     pub(crate) fn streams(&self) -> Vec<Stream> {
         match self {
             Self::Upf(directions) => directions.streams(),
+            Self::Local(_) => {
+                let local = Stream {
+                    destination: DISCARD,
+                    ..Stream::new(Fate::Local)
+                };
+                self.balanced().into_iter().chain([local]).collect()
+            }
             Self::Drop => vec![Stream::new(Fate::Drop)],
             Self::Macswap | Self::Cpu(_) | Self::Memory(_) | Self::Router => {
                 vec![Stream::new(Fate::Pass)]

@@ -2,6 +2,7 @@
 
 mod generate;
 mod io;
+mod local;
 mod peers;
 mod ports;
 mod results;

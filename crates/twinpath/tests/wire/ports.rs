@@ -5,7 +5,7 @@ use twinpath_lab::{Namespace, Offload, Veth, require_program, require_root};
 
 use crate::{BRIEFLY, alone, assert_refused, bench, cable, has, json, row};
 
-fn shell(namespace: &Namespace, script: &str) -> Result<String> {
+pub fn shell(namespace: &Namespace, script: &str) -> Result<String> {
     let mut command = namespace.command("unshare");
     let script = format!("mount -t sysfs sysfs /sys; {script}");
     let output = command.args(["-m", "sh", "-ec", &script]).output()?;

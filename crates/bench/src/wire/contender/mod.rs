@@ -1,6 +1,7 @@
 //! What can be started on the ports under test.
 
 mod bare;
+mod host;
 mod instance;
 mod linux;
 pub mod peer;
@@ -27,6 +28,8 @@ use twinpath_datapath::bench::wire::Attached;
 use twinpath_datapath::kernel::XdpMode;
 use twinpath_lab::{Link, Mac, Namespace};
 
+pub use self::host::Application;
+pub(super) use self::host::MEMCACHED;
 pub use self::instance::Mode;
 pub use self::testpmd::Dpdk;
 pub use self::upf_sockets::Behind;
@@ -34,7 +37,7 @@ pub use self::xsk::{Sockets, Waiting};
 use super::bed::Layout;
 use super::cpu::cpu_set;
 pub use super::cpu::pin;
-use super::{Directions, Workload};
+use super::{Directions, Steering, Workload};
 use crate::demo::interrupt::Interrupt;
 
 /// A contender, as data that another machine can be sent and can trust.
@@ -49,6 +52,8 @@ pub enum Setup {
     Testpmd(Task, Dpdk, Sockets),
     /// `xdp-bench`.
     XdpBench(Task),
+    /// An application, on Linux alone or behind `twinpath run`.
+    Host(Application, Option<(Mode, Steering)>),
     /// `twinpath run`.
     Twinpath(Workload, Mode),
     /// `xdp-filter`.
@@ -81,6 +86,7 @@ impl Setup {
             Self::Xsk(task, wait, sockets) => xsk::start(*task, (*wait).into(), sockets, site),
             Self::Testpmd(task, dpdk, sockets) => testpmd::start(*task, *dpdk, sockets, site),
             Self::XdpBench(task) => xdp_bench::start(*task, site),
+            Self::Host(application, front) => host::start(*application, *front, site),
             Self::Twinpath(workload, mode) => instance::start(workload, *mode, site),
             Self::XdpFilter(workload) => xdp_filter::start(workload, site),
             Self::Linux(workload) => linux::start(workload, false, site),
@@ -94,7 +100,7 @@ impl Setup {
     pub fn needs_namespace(&self) -> bool {
         match self {
             Self::BareXdp(_) | Self::Xsk(..) | Self::Testpmd(..) | Self::XdpBench(_) => false,
-            Self::Twinpath(..) => true,
+            Self::Twinpath(..) | Self::Host(..) => true,
             Self::XdpFilter(_) | Self::Linux(_) | Self::Flowtable(_) | Self::UpfSockets(..) => true,
         }
     }
@@ -105,6 +111,16 @@ impl Setup {
             self,
             Self::Xsk(Task::Txpush, ..) | Self::Testpmd(Task::Txpush, ..)
         )
+    }
+
+    /// Whether the tester talks to it through Linux, and so needs a namespace too.
+    pub(super) fn has_clients(&self) -> bool {
+        matches!(self, Self::Host(Application::Memcached, _))
+    }
+
+    /// Whether it has the NIC steer, and so places the interrupts itself.
+    pub(super) fn steers(&self) -> bool {
+        matches!(self, Self::Host(_, Some((_, steering))) if *steering != Steering::Off)
     }
 
     /// Whether it runs on [`Site::spare`], and not on the ports.

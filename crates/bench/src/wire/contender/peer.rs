@@ -80,6 +80,11 @@ impl Peer {
         }
     }
 
+    /// Ends it without asking.
+    pub fn kill(&mut self) {
+        let _ = self.process.kill().and_then(|()| self.process.wait());
+    }
+
     /// Fails if it has ended.
     pub fn check(&mut self) -> Result<()> {
         match self.process.try_wait()? {

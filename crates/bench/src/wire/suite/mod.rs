@@ -11,6 +11,7 @@ mod flood;
 mod forwarding;
 mod idle;
 mod latency;
+mod local;
 mod upf;
 
 use std::time::Duration;
@@ -65,6 +66,9 @@ pub const EXPERIMENTS: &[Entry] = &[
     entry("upf-uplink", "take 8,000 flows of 512 bytes out of their tunnels", upf::uplink),
     entry("upf-downlink", "put 8,000 flows of 512 bytes into their tunnels", upf::downlink),
     entry("upf", "be a UPF for 8,000 flows of 512 bytes in each direction", upf::both),
+    entry("local", "hand UDP to a socket of the host", local::stack),
+    entry("memcached", "serve memcached's clients", local::memcached),
+    entry("memcached-mixed", "serve them, and balance 10,000 sessions", local::mixed),
 ];
 
 /// What `bench suite` is asked for.
@@ -107,7 +111,8 @@ pub fn experiments(options: &Options) -> Result<Vec<Experiment>> {
         if experiment.points.is_empty() {
             continue;
         }
-        let is_ours = |it: &Contender| matches!(it.setup, Setup::Twinpath(..));
+        let is_ours =
+            |it: &Contender| matches!(it.setup, Setup::Twinpath(..) | Setup::Host(_, Some(_)));
         let mut contenders = experiment.points.iter().flat_map(|it| &it.contenders);
         if options.modes.is_empty() || experiment.cost.is_some() || contenders.any(is_ours) {
             experiments.push(Experiment {

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::Mode;
 use crate::subscribers;
 use crate::wire::workload::{BACKENDS, SERVICE};
-use crate::wire::{Directions, Site, Workload};
+use crate::wire::{Directions, Site, Steering, Workload};
 
 const RULES_FILE: &str = "rules.txt";
 const LEAST_SESSIONS: u32 = 1024;
@@ -50,6 +50,15 @@ fn parts(workload: &Workload) -> Parts {
         Workload::Router => plain(&["router"], ""),
         Workload::Firewall(_) | Workload::Blocklist(_) => plain(&["firewall"], &firewall),
         Workload::Balancer(_) => plain(&["balancer"], &balancer),
+        Workload::Local(steering) => Parts {
+            interface: match steering {
+                Steering::Off => "steering = 'off'",
+                Steering::Queues => "steering = 'auto'",
+                Steering::Flows => "steering = 'flows'",
+            }
+            .into(),
+            ..plain(&["balancer"], &balancer)
+        },
         Workload::Flood { .. } => plain(&["firewall", "balancer"], &(firewall + &balancer)),
     }
 }
@@ -58,13 +67,17 @@ fn parts(workload: &Workload) -> Parts {
 pub fn text(workload: &Workload, mode: Mode, site: &Site) -> String {
     let parts = parts(workload);
     let sessions = workload.balanced().map_or(0, |clients| clients.flows);
+    let cpus = match workload {
+        Workload::Local(steering) => steering.divide(site.cpus).1,
+        _ => site.cpus,
+    };
     let mut text = format!(
         "dataplane = {{ placement = '{}', sockets = '{}', wait = '{}', cpus = {}, \
          max_sessions = {} }}\n",
         mode.placement(),
         mode.sockets(),
         mode.wait(),
-        json!(site.cpus),
+        json!(cpus),
         (2 * sessions).max(LEAST_SESSIONS),
     );
     for port in site.ports {

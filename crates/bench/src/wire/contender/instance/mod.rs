@@ -17,7 +17,7 @@ pub use self::mode::Mode;
 use super::{Running, Site, skip};
 use crate::demo::instance::Instance;
 use crate::wire::tuning::driver_of;
-use crate::wire::{Fate, Workload, network};
+use crate::wire::{Fate, Steering, Workload, network};
 
 /// A real link has some traffic of its own, such as LLDP.
 const STRAY_FRAMES: u64 = 100;
@@ -51,6 +51,12 @@ pub fn start(workload: &Workload, mode: Mode, site: &Site) -> Result<Box<dyn Run
         description: describe(&status.interfaces[0]),
     };
     twinpath.judge(&status)?;
+    if let Workload::Local(Steering::Queues | Steering::Flows) = workload {
+        let reason = &status.interfaces[0].placed.reason;
+        if !reason.contains("the NIC steers") || reason.contains("not steered") {
+            return Err(skip(reason.split_once("; ").map_or(&reason[..], |it| it.1)));
+        }
+    }
     Ok(Box::new(twinpath))
 }
 
