@@ -170,6 +170,27 @@ impl Port {
     }
 }
 
+/// How to be rid of the program that is in the way. `ip` cannot remove one of twinpath's.
+fn cures_for_program(link: &Link) -> Vec<String> {
+    let (name, is_ours) = (&link.name, link.xdp_program.and_then(kernel::is_chain));
+    let mut cures = Vec::new();
+    if is_ours != Some(false) {
+        cures = crate::kept::left_here();
+        cures.push(
+            "if another twinpath instance runs there, stop it; \
+             `twinpath detach --name NAME` removes what it leaves"
+                .into(),
+        );
+    }
+    if is_ours != Some(true) {
+        cures.push(format!(
+            "if the program is not twinpath's, stop what attached it, \
+             or remove it with `ip link set dev {name} xdp off`"
+        ));
+    }
+    cures
+}
+
 /// The kernel gives little more than a number for a failed attachment.
 fn explain(link: &Link, error: &twinpath_datapath::Error) -> anyhow::Error {
     let Link { name, mtu, .. } = link;
@@ -182,9 +203,8 @@ fn explain(link: &Link, error: &twinpath_datapath::Error) -> anyhow::Error {
                 .unwrap_or_default();
             anyhow!(
                 "{name} already has an XDP program{program}, or a bond or bridge above it has\n\
-                 help: stop what attached it, which may be another twinpath instance, \
-                 whose pinned programs `twinpath detach` removes; \
-                 or remove it with `ip link set dev {name} xdp off`"
+                 help: {}",
+                cures_for_program(link).join("\nhelp: ")
             )
         }
         Some(libc::ERANGE) if veth => anyhow!(

@@ -1,9 +1,11 @@
 //! The commands and their flags.
 
+use std::ffi::OsStr;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::str::FromStr;
 
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{PossibleValue, RangedU64ValueParser, TypedValueParser};
 use clap::{Parser, Subcommand, ValueEnum};
 use twinpath_bench::functions::{MAX_ENTRIES, WORKLOADS};
 use twinpath_runtime::changes::MAX_CONFIRM_SECONDS;
@@ -160,12 +162,34 @@ pub enum OtherDemo {
 pub enum PlacementCommand {
     /// Move the chains under live traffic; returns when the placement holds
     Set {
-        /// kernel, user, hybrid, split or auto
+        /// Where the chains are to run
+        #[arg(value_parser = Placements)]
         mode: Placement,
         /// Move only this interface's chain
         #[arg(long, value_name = "NAME")]
         interface: Option<String>,
     },
+}
+
+/// Reads a placement as the file does, and names the choices for help and completion.
+#[derive(Clone)]
+struct Placements;
+
+impl TypedValueParser for Placements {
+    type Value = Placement;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        arg: Option<&clap::Arg>,
+        value: &OsStr,
+    ) -> Result<Placement, clap::Error> {
+        TypedValueParser::parse_ref(&Placement::from_str, command, arg, value)
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        Some(Box::new(Placement::words().map(PossibleValue::new)))
+    }
 }
 
 #[derive(Subcommand)]

@@ -1,6 +1,6 @@
 //! `twinpath backend`: changes a balancer's backends, and lists them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::Write;
 use std::net::SocketAddr;
 use std::thread;
@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use clap::Subcommand;
 use twinpath_bench::table::{Table, grouped};
 use twinpath_runtime::backends::Which;
-use twinpath_runtime::changes::Services;
+use twinpath_runtime::changes::{Origin, Services};
 use twinpath_runtime::control::Client;
 use twinpath_runtime::status::BackendStatus;
 
@@ -21,7 +21,7 @@ const POLL: Duration = Duration::from_secs(1);
 pub enum Command {
     /// Give a service a backend, until `remove`; it outlasts reloads and restarts
     Add {
-        /// The backend's address [default port: the service's]
+        /// The backend's address [default port: those known for that host, or else the service's]
         address: Which,
         #[command(flatten)]
         services: WhichServices,
@@ -79,11 +79,7 @@ pub fn run(out: &mut impl Write, client: &Client, command: Command) -> Result<()
             address,
             services,
             weight,
-        } => (
-            address,
-            client.add_backend(address, services.into(), weight)?,
-            "added",
-        ),
+        } => return add(out, client, address, services.into(), weight),
         Command::Remove { address, services } => (
             address,
             client.remove_backend(address, services.into())?,
@@ -95,6 +91,26 @@ pub fn run(out: &mut impl Write, client: &Client, command: Command) -> Result<()
     };
     warnings.iter().for_each(crate::complain);
     Ok(writeln!(out, "{address} is {done}")?)
+}
+
+fn add(
+    out: &mut impl Write,
+    client: &Client,
+    address: Which,
+    of: Services,
+    weight: Option<u16>,
+) -> Result<()> {
+    (client.add_backend(address, of.clone(), weight)?.iter()).for_each(crate::complain);
+    let added = client.backends()?.into_iter().filter(|it| {
+        address.names(it.address)
+            && it.origin != Origin::Removed
+            && of.service.is_none_or(|service| service == it.service)
+            && (of.protocol.as_ref()).is_none_or(|name| *name == it.protocol)
+    });
+    for address in BTreeSet::from_iter(added.map(|it| it.address)) {
+        writeln!(out, "{address} is added")?;
+    }
+    Ok(())
 }
 
 fn list(out: &mut impl Write, client: &Client, json: bool) -> Result<()> {

@@ -42,10 +42,20 @@ fn write_pages(folder: &Path, command: &Command, closing: &str) -> io::Result<()
         .manual("System Manager's Manual");
     let mut page = Vec::new();
     man.render(&mut page)?;
-    page.extend(closing.as_bytes());
+    let page = with_values(&String::from_utf8_lossy(&page), command) + closing;
     fs::write(folder.join(man.get_filename()), page)?;
 
     let see_also = format!(".SH SEE ALSO\n.BR twinpath ({SECTION})\n");
     (command.get_subcommands().filter(|it| !it.is_hide_set()))
         .try_for_each(|command| write_pages(folder, command, &see_also))
+}
+
+/// The generator's synopsis has the options without their values. It is where each first appears.
+fn with_values(page: &str, command: &Command) -> String {
+    let options = command.get_opts().filter(|it| !it.is_hide_set());
+    let options = options.filter_map(|it| Some((it.get_long()?, it.get_value_names()?.join(" "))));
+    options.fold(page.into(), |page: String, (long, values)| {
+        let option = format!(r"\fB--{long}\fR").replace('-', r"\-");
+        page.replacen(&option, &format!(r"{option} \fI{values}\fR"), 1)
+    })
 }

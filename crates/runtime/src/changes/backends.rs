@@ -183,6 +183,24 @@ impl Edits {
         added.filter(|(address, _)| !lists(service, *address))
     }
 
+    /// Those of a service that `which` names, removed ones too.
+    fn named(&self, service: &Service, which: Which) -> Vec<SocketAddr> {
+        let listed = service.backends.iter().map(|it| it.address);
+        let all = listed.chain(self.added_to(service).map(|(address, _)| address));
+        all.filter(|it| which.names(*it)).collect()
+    }
+
+    /// What adding `which` is about: the removed backends that it names, else the others that it
+    /// names, else a new one.
+    fn meant(&self, service: &Service, which: Which) -> Vec<SocketAddr> {
+        let named = self.named(service, which).into_iter();
+        match named.partition::<Vec<_>, _>(|it| self.is_removed(service, *it)) {
+            (removed, _) if !removed.is_empty() => removed,
+            (_, others) if !others.is_empty() => others,
+            _ => vec![which.or_port(service.address.port())],
+        }
+    }
+
     /// The file's `service` as the commands have left it, and why it lacks some added backends.
     fn edited(&self, service: &Service) -> (Service, Vec<String>) {
         let (mut edited, mut faults) = (service.clone(), Vec::new());
@@ -236,8 +254,11 @@ impl Edits {
             "the instance has services at several addresses\nhelp: name one with `--service`"
         );
         let mut warnings = Vec::new();
-        for service in services {
-            let address = which.or_port(service.address.port());
+        let meant = services.into_iter().flat_map(|service| {
+            let addresses = self.meant(service, which).into_iter();
+            addresses.map(move |address| (service, address))
+        });
+        for (service, address) in Vec::from_iter(meant) {
             let key = Key::new(service, address);
             if !lists(service, address) {
                 let before = self.edited(service).1;
@@ -266,9 +287,7 @@ impl Edits {
     pub fn remove(&mut self, recipe: &Recipe, which: Which, of: &Services) -> Result<Vec<String>> {
         let (mut found, mut warnings) = (false, Vec::new());
         for service in of.of(recipe)? {
-            let listed = service.backends.iter().map(|it| it.address);
-            let all = listed.chain(self.added_to(service).map(|(address, _)| address));
-            let named = Vec::from_iter(all.filter(|it| which.names(*it)));
+            let named = self.named(service, which);
             for &address in &named {
                 match lists(service, address) {
                     true => self.edits.insert(Key::new(service, address), None),

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 use twinpath_datapath::now_ns;
 
-use crate::config::Config;
+use crate::config::{Config, Placement};
 use crate::functions::Functions;
 use crate::store::{Format, Store};
 
@@ -16,6 +16,8 @@ const SECOND_NS: u64 = 1_000_000_000;
 const GRACE_SECONDS: u64 = 5;
 /// Likewise while it compiles, which for the most rules takes far less than this.
 const BUSY_GRACE_SECONDS: u64 = 120;
+/// The time to confirm, if the mark does not tell it.
+const UNKNOWN_SECONDS: u32 = 300;
 /// There while a configuration waits, so that the next process waits too.
 const MARK: Format = Format {
     file: "unconfirmed.json",
@@ -46,9 +48,16 @@ pub struct Unconfirmed {
     pub then: Then,
 }
 
-/// A configuration that has run: with the functions of its [`Recipe`](super::Recipe), and all of
-/// them as they were compiled.
-pub(crate) type Fallback = (Config, Functions);
+/// A configuration that has run.
+#[derive(Clone)]
+pub(crate) struct Fallback {
+    /// With the functions of its [`Recipe`](super::Recipe).
+    pub config: Config,
+    /// All of them, as they were compiled.
+    pub functions: Functions,
+    /// By port, as the file and commands have set them.
+    pub placements: Vec<Placement>,
+}
 
 #[derive(Clone)]
 pub(crate) struct Pending {
@@ -71,7 +80,11 @@ impl Probation {
     /// That of a start. Its time runs from [`Self::wind`] on.
     pub fn load(store: &Store, confirm: Option<u32>) -> Self {
         let mark = store.load::<Mark>(MARK).inspect_err(|it| warn!("{it:#}"));
-        let left = mark.ok().flatten().map(|it| it.seconds);
+        let left = match mark {
+            Ok(mark) => mark.map(|it| it.seconds),
+            // A folder that cannot be entered says nothing of a wait.
+            Err(_) => store.has(MARK).then_some(UNKNOWN_SECONDS),
+        };
         if left.is_some() && confirm.is_none() {
             warn!("the last process ended before its configuration was confirmed");
         }
@@ -92,12 +105,21 @@ impl Probation {
 
     /// Gives the one before.
     pub fn replace(&mut self, pending: Option<Pending>) -> Option<Pending> {
-        match (&pending, &self.pending) {
-            (&Some(Pending { seconds, .. }), _) => self.store.save(MARK, &Mark { seconds }),
-            (None, Some(_)) => self.store.remove(MARK),
-            (None, None) => true,
-        };
+        if let Some(Pending { seconds, .. }) = pending {
+            if !self.store.save(MARK, &Mark { seconds }) {
+                self.store.touch(MARK);
+            }
+        } else if self.pending.is_some() {
+            self.store.remove(MARK);
+        }
         std::mem::replace(&mut self.pending, pending)
+    }
+
+    /// A placement that is set by command outlasts a rollback.
+    pub fn keep_placement(&mut self, port: usize, placement: Placement) {
+        if let Some(fallback) = self.pending.as_mut().and_then(|it| it.fallback.as_mut()) {
+            fallback.placements[port] = placement;
+        }
     }
 
     /// Ends it for this process, and leaves it for the next.
@@ -151,6 +173,19 @@ impl Probation {
             (None, false) => GRACE_SECONDS,
         };
         Some(pending.deadline_ns.max(now_ns()) + grace * SECOND_NS)
+    }
+
+    /// What waits, and what the next process would get wrong.
+    pub fn warnings(&self) -> Vec<String> {
+        let unsaved = self.store.is_behind(MARK).then(|| {
+            let harm = match self.pending {
+                Some(_) => "the wait cannot be stored, so the next `run` may not keep to it",
+                None => "the end of the wait cannot be stored, so the next `run` may wait again",
+            };
+            format!("{harm}; `twinpath status` says why")
+        });
+        let waits = self.status().map(|it| it.to_string());
+        waits.into_iter().chain(unsaved).collect()
     }
 
     pub fn status(&self) -> Option<Unconfirmed> {

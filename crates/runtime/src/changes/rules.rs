@@ -126,6 +126,14 @@ fn texts(rules: &[Rule]) -> Vec<String> {
     rules.iter().map(Rule::to_string).collect()
 }
 
+/// As the subject of a warning, with its verb.
+fn some_of(rules: &[Rule]) -> Option<String> {
+    rules.first().map(|rule| match rules.len() - 1 {
+        0 => format!("`{rule}` is"),
+        more => format!("`{rule}` and {more} more are"),
+    })
+}
+
 pub(crate) fn parse(lines: &[String]) -> Result<Vec<Rule>> {
     let parse = |line: &String| line.parse().map_err(|it| anyhow!(Errors::from(it)));
     lines.iter().map(parse).collect()
@@ -190,16 +198,26 @@ impl Rules {
                 Err(cause) => warn!("cannot restore the rules of {}: {cause:#}", quote(&name)),
             }
         }
-        if records.as_ref().is_some_and(|it| !it.is_complete()) {
-            let path = store.path(JOURNAL);
-            warn!("{} lacks the last changes to the rules", path.display());
+        match &records {
+            Some(records) if records.is_damaged() => {
+                warn!("added rules may be missing, or removed ones back; see `twinpath rule list`");
+            }
+            Some(records) if !records.is_complete() => {
+                let path = store.path(JOURNAL);
+                warn!("{} lacks the last changes to the rules", path.display());
+            }
+            _ => {}
         }
-        Self {
+        let mut rules = Self {
             firewalls,
             written: records.is_some(),
             journal: store.journal(JOURNAL, records),
             unsynced: false,
+        };
+        if !rules.journal.is_complete() {
+            rules.rewrite(Now::read());
         }
+        rules
     }
 
     /// Gives each firewall that no packet has met yet the rules that were added under its name.
@@ -277,6 +295,14 @@ impl Rules {
         let expiry_ns = seconds.map_or(NEVER, |it| now.ns + it * 1000 * NS_PER_MS);
         added.sweep(now.ns);
         let dated = Vec::from_iter(rules.iter().map(|&rule| (rule, expiry_ns)));
+        let lasts = |rule: &&Rule| added.get(rule).is_some_and(|it| it.expiry_ns == NEVER);
+        let cut_short = seconds.and_then(|seconds| {
+            let rules = some_of(&Vec::from_iter(rules.iter().filter(lasts).copied()))?;
+            Some(format!(
+                "{rules} no longer for good, but for {seconds} s; \
+                 add again without `--for` to undo that"
+            ))
+        });
         let changed = added.add(&dated, wait_for_packets)?;
         let hidden = |rule: &Rule| {
             let action = match rule.action {
@@ -289,7 +315,7 @@ impl Rules {
                 format!("`{earlier}` was added earlier, and comes first until it is removed")
             })
         };
-        let warnings = rules.iter().filter_map(hidden).collect();
+        let warnings = rules.iter().filter_map(hidden).chain(cut_short).collect();
         let record = now.record(&function, rules, expiry_ns);
         Ok(self.note(function, &record, changed, warnings))
     }
@@ -302,10 +328,7 @@ impl Rules {
             rules = added.list_from(0).map(|it| it.rule).collect();
         }
         let (gone, absent): (Vec<_>, Vec<_>) = rules.into_iter().partition(|it| added.remove(it));
-        let warnings = absent.first().map(|rule| match absent.len() - 1 {
-            0 => format!("`{rule}` is not among the added rules"),
-            more => format!("`{rule}` and {more} more are not among the added rules"),
-        });
+        let warnings = some_of(&absent).map(|rules| format!("{rules} not among the added rules"));
         let record = Record::Remove {
             function: function.clone(),
             rules: texts(&gone),
@@ -373,14 +396,18 @@ impl Rules {
                 self.journal.clear();
             }
         } else if self.journal.wants_rewrite() {
-            let records = self.firewalls.iter().flat_map(|(name, added)| {
-                let rules = added.list_from(0);
-                rules.map(move |it| now.record(name, &[it.rule], it.expiry_ns).bytes())
-            });
-            self.journal.rewrite(records);
+            self.rewrite(now);
         } else if std::mem::take(&mut self.unsynced) {
             self.journal.sync();
         }
+    }
+
+    fn rewrite(&mut self, now: Now) {
+        let records = self.firewalls.iter().flat_map(|(name, added)| {
+            let rules = added.list_from(0);
+            rules.map(move |it| now.record(name, &[it.rule], it.expiry_ns).bytes())
+        });
+        self.journal.rewrite(records);
     }
 }
 

@@ -91,6 +91,13 @@ choice! {
     }
 }
 
+impl Placement {
+    /// The word for each.
+    pub fn words() -> impl Iterator<Item = &'static str> {
+        Self::CHOICES.words.iter().map(|(word, _)| *word)
+    }
+}
+
 choice! {
     /// How a worker waits for packets.
     Wait, "a way to wait", unavailable: [], {

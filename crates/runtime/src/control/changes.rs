@@ -48,6 +48,7 @@ impl Client {
             function,
             rules,
             all,
+            ssh: Ssh::of_caller(),
         })
     }
 

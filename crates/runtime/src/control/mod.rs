@@ -66,6 +66,7 @@ pub(crate) enum Request {
         rules: Vec<String>,
         #[serde(default)]
         all: bool,
+        ssh: Option<Ssh>,
     },
     ListRules {
         function: Option<String>,

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use tracing::{debug, error};
 use twinpath_datapath::kernel;
+use twinpath_rules::rule::Action;
 
 use super::Instance;
 use crate::changes::backends::Edits;
@@ -42,10 +43,16 @@ impl Instance {
         function: Option<&str>,
         lines: &[String],
         all: bool,
+        ssh: Option<Ssh>,
     ) -> Result<Changed> {
         let (rules, added) = (rules::parse(lines)?, &mut self.changes.rules);
         let function = added.choose(&self.functions, function, true)?;
+        // The end of a ban shuts nobody out, and must stay cheap.
+        let may_close = all || rules.iter().any(|it| it.action == Action::Allow);
         let mut changed = added.remove(function, rules, all);
+        if may_close && changed.changed > 0 {
+            changed.warnings.extend(self.locked_out(ssh));
+        }
         changed.warnings = labelled(changed.warnings);
         Ok(changed)
     }
@@ -74,8 +81,8 @@ impl Instance {
             return Ok(warnings);
         }
         let before = std::mem::replace(&mut self.changes.backends, edits);
-        let (generation, (config, kept)) = (self.changes.generation, self.running());
-        let applied = self.apply(config, &kept, "the backends have changed");
+        let (generation, running) = (self.changes.generation, self.running());
+        let applied = self.apply_again(running, "the backends have changed");
         self.changes.arm(false);
         if self.changes.generation == generation {
             self.changes.backends = before;

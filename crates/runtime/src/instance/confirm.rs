@@ -13,7 +13,11 @@ impl Instance {
     pub(super) fn running(&self) -> Fallback {
         let mut config = self.config.clone();
         config.functions = self.changes.recipe.0.clone();
-        (config, self.functions.clone())
+        Fallback {
+            config,
+            functions: self.functions.clone(),
+            placements: self.ports.iter().map(|it| it.placement).collect(),
+        }
     }
 
     /// For when the start is complete.
@@ -21,7 +25,7 @@ impl Instance {
         self.changes.probation.wind();
         let mut warnings = self.changes.settle(&self.functions);
         warnings.extend(self.locked_out(Ssh::of_caller()));
-        warnings.extend(self.changes.probation.status().map(|it| it.to_string()));
+        warnings.extend(self.changes.probation.warnings());
         warnings.iter().for_each(|warning| warn!("{warning}"));
     }
 
@@ -49,7 +53,7 @@ impl Instance {
         let failed = |cause: &_| warn!("the reload failed, and changed nothing:\n{cause:#}");
         let mut all = reloaded.inspect_err(failed)?;
         warnings.extend(self.locked_out(ssh));
-        warnings.extend(self.changes.probation.status().map(|it| it.to_string()));
+        warnings.extend(self.changes.probation.warnings());
         all.extend(labelled(warnings));
         all.iter().for_each(|warning| warn!("{warning}"));
         Ok(all)
@@ -62,7 +66,9 @@ impl Instance {
              help: if something did, it has been confirmed or rolled back, as the log says"
         );
         info!("the configuration is confirmed");
-        Ok(labelled(self.changes.settle(&self.functions)))
+        let mut warnings = self.changes.settle(&self.functions);
+        warnings.extend(self.changes.probation.warnings());
+        Ok(labelled(warnings))
     }
 
     /// Rolls back if the time is up, or if the process is `stopping`. True if there is nothing to
@@ -75,13 +81,13 @@ impl Instance {
         else {
             return false;
         };
-        let Some((config, kept)) = pending.fallback.clone() else {
+        let Some(fallback) = pending.fallback.clone() else {
             return true;
         };
         warn!("the reload was not confirmed; the files stay as they are, for the next one to read");
         self.changes.arm(true);
         let generation = self.changes.generation;
-        if let Err(cause) = self.apply(config, &kept, "rolled back") {
+        if let Err(cause) = self.apply_again(fallback, "rolled back") {
             error!("the rollback has failed: {cause:#}");
         }
         if self.changes.generation == generation {

@@ -215,7 +215,8 @@ impl Instance {
                 function,
                 rules,
                 all,
-            } => (self.remove_rules(function.as_deref(), &rules, all)).map(Reply::Changed),
+                ssh,
+            } => (self.remove_rules(function.as_deref(), &rules, all, ssh)).map(Reply::Changed),
             Request::ListRules {
                 function,
                 from,
@@ -269,16 +270,14 @@ impl Instance {
                 known.join(", ")
             );
         }
-        let placements: Vec<_> = (names.zip(&self.ports))
-            .map(|(name, port)| {
-                if only.is_none_or(|only| only == name) {
-                    placement
-                } else {
-                    port.placement
-                }
-            })
+        let named = Vec::from_iter(names.map(|name| only.is_none_or(|only| only == name)));
+        let placements: Vec<_> = (named.iter().zip(&self.ports))
+            .map(|(&named, port)| if named { placement } else { port.placement })
             .collect();
         self.prepare_placements(&placements)?;
+        for port in (0..named.len()).filter(|&port| named[port]) {
+            self.changes.probation.keep_placement(port, placement);
+        }
         self.place(&placements)
     }
 }

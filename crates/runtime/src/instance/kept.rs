@@ -117,6 +117,9 @@ impl Instance {
             info!("adopted: this process's programs have the packets now");
         }
         self.life.stays = true;
+        if self.dataplane.pins().is_some() {
+            crate::kept::mark_state_dir(&self.config).unwrap_or_else(|cause| warn!("{cause:#}"));
+        }
         self.bequeath();
         Ok(())
     }

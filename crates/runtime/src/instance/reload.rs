@@ -8,6 +8,7 @@ use super::changes::labelled;
 use super::{Instance, release_memory};
 use crate::backends::sources;
 use crate::changes::Recipe;
+use crate::changes::probation::Fallback;
 use crate::config::{self, Config, Loaded, Placement};
 use crate::functions::Functions;
 use crate::upf;
@@ -25,19 +26,24 @@ impl Instance {
                 changed.join(", ")
             );
         }
-        let more = self.apply(config, &Functions::default(), "reloaded")?;
+        let more = self.apply(config, &Functions::default(), None, "reloaded")?;
         Ok((warnings.iter().map(ToString::to_string).chain(more)).collect())
     }
 
-    /// Likewise, for `config`. The functions that it leaves out are those of `kept`. `done` is for
-    /// the log.
-    pub(super) fn apply(
+    /// Likewise, for a configuration that has run. `done` is for the log.
+    pub(super) fn apply_again(&mut self, ran: Fallback, done: &str) -> Result<Vec<String>> {
+        self.apply(ran.config, &ran.functions, Some(ran.placements), done)
+    }
+
+    /// The functions that `config` leaves out are those of `kept`. `placements` overrule its own.
+    fn apply(
         &mut self,
         config: Config,
         kept: &Functions,
+        placements: Option<Vec<Placement>>,
         done: &str,
     ) -> Result<Vec<String>> {
-        let result = self.try_apply(config, kept, done);
+        let result = self.try_apply(config, kept, placements, done);
         self.bequeath();
         if result.is_err() {
             // The host's ports may have been divided for the new NATs already.
@@ -52,6 +58,7 @@ impl Instance {
         &mut self,
         mut config: Config,
         kept: &Functions,
+        placements: Option<Vec<Placement>>,
         done: &str,
     ) -> Result<Vec<String>> {
         let recipe = Recipe::of(&config);
@@ -76,7 +83,7 @@ impl Instance {
         self.backends.prepare(&self.functions, &functions);
         let mut chains = self.kernel_chains(&config, &functions)?;
         self.bequeath_too(&config, &functions)?;
-        let placements = self.placements_under(&config);
+        let placements = placements.unwrap_or_else(|| self.placements_under(&config));
         self.prepare_placements(&placements)?;
         // No packet may meet the old firewall in XDP, and the rest of the new chain in a worker.
         self.set_skips(&vec![false; self.ports.len()])?;

@@ -16,6 +16,7 @@ use twinpath_datapath::kernel::pins::{self, Found};
 
 use super::bpffs::{self, CURE, Outlook};
 use super::namespace::Namespace;
+use crate::config::check_name;
 
 const PARENT: &str = "twinpath";
 /// How many folders deep in a bpffs a `pin_dir` is found without being named.
@@ -55,6 +56,21 @@ impl Folder {
 
     /// Those of the instance `name` in every bpffs that this process sees.
     pub fn search(name: &str) -> Vec<Self> {
+        Self::distinct(Self::places().iter().map(|place| Self::of(place, name)))
+    }
+
+    /// Likewise, those of all instances.
+    pub fn all() -> Vec<Self> {
+        Self::distinct(Self::places().iter().flat_map(|place| {
+            let entries = fs::read_dir(place.join(PARENT)).into_iter().flatten();
+            let names = entries.filter_map(|it| it.ok()?.file_name().into_string().ok());
+            let names = names.map(|name| name.replace(':', "."));
+            (names.filter(|name| check_name(name).is_ok())).map(move |name| Self::of(place, &name))
+        }))
+    }
+
+    /// What may be a `pin_dir`.
+    fn places() -> Vec<PathBuf> {
         let mut places: Vec<_> = bpffs::mount_points().collect();
         let mut level = places.clone();
         for _ in 0..SEARCH_DEPTH {
@@ -65,13 +81,21 @@ impl Folder {
         }
         // A service may be shown no more of the usual one than twinpath's folder.
         places.push("/sys/fs/bpf".into());
+        places
+    }
+
+    /// Those that exist, once each.
+    fn distinct(folders: impl Iterator<Item = Self>) -> Vec<Self> {
         let mut seen = BTreeSet::new();
-        let folders = places.iter().map(|place| Self::of(place, name));
         let is_new = |folder: &Self| {
             let found = folder.path.symlink_metadata();
             found.is_ok_and(|it| it.is_dir() && seen.insert((it.dev(), it.ino())))
         };
         folders.filter(is_new).collect()
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     pub fn path(&self) -> &Path {
@@ -114,10 +138,19 @@ impl Folder {
     /// `None` if a process that is not dying has it. This also holds between containers, which
     /// cannot see one another's control sockets.
     pub fn lock(&self) -> io::Result<Option<File>> {
+        self.lock_within(DYING)
+    }
+
+    /// Whether no process has it.
+    pub fn is_left(&self) -> bool {
+        matches!(self.lock_within(Duration::ZERO), Ok(Some(_)))
+    }
+
+    fn lock_within(&self, patience: Duration) -> io::Result<Option<File>> {
         let (file, start) = (File::open(&self.path)?, Instant::now());
         // SAFETY: it takes no pointer.
         while unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) } != 0 {
-            if start.elapsed() > DYING {
+            if start.elapsed() >= patience {
                 return Ok(None);
             }
             thread::sleep(Duration::from_millis(5));

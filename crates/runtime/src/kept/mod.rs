@@ -93,11 +93,50 @@ fn open(config: &Config) -> Result<Result<Arc<Pins>>> {
         folder.clear(links)?;
     }
     let state_dir = std::path::absolute(&config.dataplane.state_dir)?;
-    folder.set_mark(Mark::StateDir, state_dir)?;
+    match folder.mark(Mark::StateDir) {
+        // It stays until the adoption is complete.
+        Some(old) => warn_of_move(Path::new(&old), &state_dir, name),
+        None => folder.set_mark(Mark::StateDir, state_dir)?,
+    }
     folder.set_mark(Mark::Namespace, here.to_string())?;
     folder.set_mark(Mark::Format, FORMAT.to_string())?;
     let pins = Pins::new(folder.path(), lock, adopts);
     Ok(Ok(pins.with_context(|| format!("cannot use {folder}"))?))
+}
+
+fn warn_of_move(old: &Path, new: &Path, name: &str) {
+    let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
+    if real(old) != real(new) {
+        let [old, new] = [old, new].map(|it| it.join(name).display().to_string());
+        warn!(
+            "`state_dir` has changed, so any added rules and backends, PFCP sessions and original \
+             host settings that are still in {old} are not restored; to have the rules, backends \
+             and settings back, stop with SIGUSR2, move the files to {new}, and start again"
+        );
+    }
+}
+
+/// For the end of a start: tells `detach` and the next process where its files are.
+pub(crate) fn mark_state_dir(config: &Config) -> Result<()> {
+    let state_dir = std::path::absolute(&config.dataplane.state_dir)?;
+    Folder::of(&config.dataplane.pin_dir, &config.name).set_mark(Mark::StateDir, state_dir)
+}
+
+/// A cure for each instance that has no process, and programs in this network namespace.
+pub(crate) fn left_here() -> Vec<String> {
+    let is_here = |it: &Folder| it.links().is_ok_and(|all| all.iter().any(Found::is_here));
+    let all = Folder::all().into_iter();
+    let cure = |folder: Folder| {
+        let name = folder.name();
+        format!(
+            "the stopped instance `{name}` still forwards in this network namespace, \
+             pinned in {folder}; {}",
+            remove(name)
+        )
+    };
+    all.filter(|it| is_here(it) && it.is_left())
+        .map(cure)
+        .collect()
 }
 
 /// What an instance without a process still does, if anything, in words that follow "but".

@@ -222,6 +222,12 @@ impl Drop for Notes {
             if !book.journal.is_complete() {
                 book.rewrite();
             }
+            if book.keeping && !book.journal.is_complete() && !book.ours().is_empty() {
+                warn!(
+                    "the host's original settings cannot be stored, so `twinpath detach` may not \
+                     restore them; this log has each change"
+                );
+            }
         }
     }
 }

@@ -10,104 +10,27 @@
 
 use std::ffi::CString;
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, BufReader, Read};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use super::{Draft, Format, Store, if_found};
+use super::{Draft, Format, Records, Store};
 
-const MAGIC: &[u8; 8] = b"twinpath";
-const HEADER: u64 = 16;
+pub(super) const MAGIC: &[u8; 8] = b"twinpath";
+pub(super) const HEADER: u64 = 16;
 const MISSING_AT: u64 = 12;
-const FRAME: u64 = 8;
+pub(super) const FRAME: u64 = 8;
 /// A journal that has grown by less is not worth rewriting.
 const SLACK: u64 = 256 << 10;
-/// A rewrite writes in pieces of this size.
-const PIECE: usize = 64 << 10;
+/// A journal is read and rewritten in pieces of this size.
+pub(super) const PIECE: usize = 64 << 10;
 /// The rest after a failure doubles from the first to the second.
 const RESTS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(16)];
-
-/// The records of a journal, oldest first. They are read as they are asked for.
-pub struct Records {
-    /// The version that they were written in.
-    pub version: u32,
-    reader: BufReader<File>,
-    /// Where the last good record ends.
-    at: u64,
-    len: u64,
-    complete: bool,
-    ended: bool,
-}
-
-impl Records {
-    fn open(store: &Store, format: Format) -> Result<Option<Self>> {
-        let Some(file) = if_found(File::open(store.path(format)))? else {
-            return Ok(None);
-        };
-        let len = file.metadata()?.len();
-        // A power cut can leave a file that was never synced without its content.
-        if len == 0 {
-            return Ok(None);
-        }
-        let mut reader = BufReader::with_capacity(PIECE, file);
-        let mut magic = [0; MAGIC.len()];
-        ensure!(len >= HEADER, "it is not a journal of twinpath");
-        reader.read_exact(&mut magic)?;
-        ensure!(&magic == MAGIC, "it is not a journal of twinpath");
-        let version = number(&mut reader)?;
-        format.check(version)?;
-        Ok(Some(Self {
-            version,
-            complete: number(&mut reader)? == 0,
-            reader,
-            at: HEADER,
-            len,
-            ended: false,
-        }))
-    }
-
-    /// Whether every record whose append was tried and returned is among them, as far as the file
-    /// can tell. Ask after the last.
-    pub fn is_complete(&self) -> bool {
-        self.complete
-    }
-
-    fn read(&mut self) -> io::Result<Option<Vec<u8>>> {
-        let Some(room) = (self.len - self.at).checked_sub(FRAME) else {
-            return Ok(None);
-        };
-        let (len, sum) = (number(&mut self.reader)?, number(&mut self.reader)?);
-        if u64::from(len) > room {
-            return Ok(None);
-        }
-        let mut record = vec![0; len as usize];
-        self.reader.read_exact(&mut record)?;
-        if checksum(&record) != sum {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
-        self.at += FRAME + u64::from(len);
-        Ok(Some(record))
-    }
-}
-
-impl Iterator for Records {
-    type Item = Vec<u8>;
-
-    fn next(&mut self) -> Option<Vec<u8>> {
-        if self.ended {
-            return None;
-        }
-        let record = self.read().inspect_err(|_| self.complete = false);
-        let record = record.ok().flatten();
-        self.ended = record.is_none();
-        record
-    }
-}
 
 /// The writing end of a journal.
 ///
@@ -180,7 +103,7 @@ impl Store {
                 file.set_len(len).map(|()| State::Open { file, len })
             };
             journal.state = State::Behind;
-            if records.complete && records.version == format.version {
+            if records.is_complete() && records.version == format.version {
                 match reopen(records.at) {
                     Ok(state) => journal.state = state,
                     Err(cause) => journal.fail(cause),
@@ -318,7 +241,7 @@ impl Journal {
 
     /// For an owner to whom a part of the records is of no use: gives their room to the rewrite.
     pub fn free_if_incomplete(&self) {
-        let incomplete = |records: &Records| !records.complete && records.len > HEADER;
+        let incomplete = |records: &Records| !records.is_complete() && records.len > HEADER;
         let records = Records::open(&self.store, self.format).ok().flatten();
         if records.as_ref().is_some_and(incomplete) {
             let file = OpenOptions::new()
@@ -396,15 +319,9 @@ fn frame(out: &mut Vec<u8>, record: &[u8]) {
 }
 
 /// With the length in it, a run of zeros is no record.
-fn checksum(record: &[u8]) -> u32 {
+pub(super) fn checksum(record: &[u8]) -> u32 {
     let mut hasher = crc32fast::Hasher::new();
     hasher.update(&(record.len() as u32).to_le_bytes());
     hasher.update(record);
     hasher.finalize()
-}
-
-fn number(reader: &mut impl Read) -> io::Result<u32> {
-    let mut bytes = [0; 4];
-    reader.read_exact(&mut bytes)?;
-    Ok(u32::from_le_bytes(bytes))
 }

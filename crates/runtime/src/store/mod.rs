@@ -5,13 +5,14 @@
 //! [`Store::faults`] until it has been made up for, and is no reason to stop anything.
 
 mod journal;
+mod records;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -20,7 +21,8 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
-pub use self::journal::{Journal, Records};
+pub use self::journal::Journal;
+pub use self::records::Records;
 
 /// A kind of file.
 #[derive(Clone, Copy, Debug)]
@@ -106,6 +108,23 @@ impl Store {
         self.settle(format, None)
     }
 
+    /// Leaves an empty file for a document that has none. Most full disks have room for that.
+    pub(crate) fn touch(&self, format: Format) {
+        if !self.has(format) {
+            let _ = (self.draft(format)).and_then(|it| fs::rename(&it.path, self.path(format)));
+        }
+    }
+
+    /// Whether a file is known to be there, readable or not.
+    pub(crate) fn has(&self, format: Format) -> bool {
+        self.path(format).symlink_metadata().is_ok()
+    }
+
+    /// Whether it is among the [`faults`](Self::faults).
+    pub(crate) fn is_behind(&self, format: Format) -> bool {
+        self.behind().causes.contains_key(format.file)
+    }
+
     /// Tries again for the documents that are behind. It is for once a second.
     pub fn retry(&self) {
         let documents = std::mem::take(&mut self.behind().documents);
@@ -136,7 +155,7 @@ impl Store {
     }
 
     fn write_document(&self, format: Format, bytes: Option<&[u8]>) -> io::Result<()> {
-        if let Some(old) = if_found(fs::read(self.path(format)))? {
+        if let Some(old) = if_found(fs::read(self.path(format)))?.filter(|it| !it.is_empty()) {
             if let Err(cause) = check_document(format, &old) {
                 self.move_aside(format, &cause)?;
             }
@@ -204,12 +223,28 @@ impl Store {
     /// Keeps a file that this version cannot read, under a name that no other has.
     fn move_aside(&self, format: Format, cause: &anyhow::Error) -> io::Result<()> {
         let path = self.path(format);
-        let names = (1..).map(|n: u64| self.folder.join(format!("{}.unread-{n}", format.file)));
-        let free = names.into_iter().find(|it| it.symlink_metadata().is_err());
-        let aside = free.ok_or(ErrorKind::AlreadyExists)?;
+        let aside = self.aside(format, "unread")?;
         fs::rename(&path, &aside)?;
         warn!("{} is now {}: {cause:#}", path.display(), aside.display());
         Ok(())
+    }
+
+    /// Keeps a damaged file through its rewrite. A second name does that on a full disk too.
+    fn copy_aside(&self, format: Format) -> io::Result<PathBuf> {
+        let (path, aside) = (self.path(format), self.aside(format, "damaged")?);
+        if !aside.exists() && fs::hard_link(&path, &aside).is_err() {
+            fs::copy(&path, &aside)?;
+        }
+        Ok(aside)
+    }
+
+    /// The first `FILE.WHY-N` that is free, or is the file itself.
+    fn aside(&self, format: Format, why: &str) -> io::Result<PathBuf> {
+        let inode = |path: &Path| path.symlink_metadata().map(|it| it.ino());
+        let own = inode(&self.path(format))?;
+        let mut names = (1..).map(|n: u64| self.folder.join(format!("{}.{why}-{n}", format.file)));
+        let found = names.find(|name| inode(name).ok().is_none_or(|it| it == own));
+        Ok(found.ok_or(ErrorKind::AlreadyExists)?)
     }
 }
 

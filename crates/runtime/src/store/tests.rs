@@ -88,6 +88,22 @@ fn a_torn_record_is_cut_off_and_a_damaged_one_is_noticed() -> Result<()> {
 }
 
 #[test]
+fn a_damaged_byte_costs_one_record_and_the_file_is_kept() -> Result<()> {
+    let (header, record) = (16, 11);
+    for at in header..JOURNAL_V1.len() {
+        let mut damaged = JOURNAL_V1.to_vec();
+        damaged[at] ^= 0x40;
+        let (_folder, store) = with_file(&damaged)?;
+        let other = if at < header + record { "two" } else { "one" };
+        assert_eq!(read(&store)?, (other.into(), false), "byte {at}");
+        assert!(store.journal(NOTES, store.records(NOTES)?).rewrite(["new"]));
+        assert_eq!(fs::read(store.folder.join("notes.damaged-1"))?, damaged);
+        assert_eq!(fs::read_dir(&store.folder)?.count(), 2);
+    }
+    Ok(())
+}
+
+#[test]
 fn what_is_appended_during_a_rewrite_is_in_both_files() -> Result<()> {
     let (_folder, store) = with_file(JOURNAL_V1)?;
     let mut journal = store.journal(NOTES, store.records(NOTES)?);

@@ -39,6 +39,7 @@ mod hybrid;
 mod lifecycle;
 mod local;
 mod longest;
+mod manual;
 mod modes;
 mod nat;
 mod placement;

@@ -90,6 +90,24 @@ fn a_full_disk_shows_in_status_and_is_made_up_for() -> Result<()> {
 }
 
 #[test]
+fn a_stop_that_keeps_on_a_full_disk_says_that_the_settings_stay() -> Result<()> {
+    require_root!();
+    let (disk, bpffs, net) = (SmallDisk::new()?, Bpffs::new()?, Network::new()?);
+    disk.fill()?;
+    let mut config = Config::balancer("kernel");
+    config.dataplane = format!("state_dir = {:?}", disk.path());
+    let mut twinpath = Instance::start(&net.host, &bpffs.pinning(config, "keep"))?;
+    assert!(twinpath.stop(Signal::SIGTERM)?.success());
+    assert_eq!(net.host.sysctl(ACCEPT_LOCAL)?, "1");
+    assert!(
+        twinpath
+            .log()
+            .contains("original settings cannot be stored")
+    );
+    Ok(())
+}
+
+#[test]
 fn a_capture_that_fills_its_disk_ends_alone_and_stays_readable() -> Result<()> {
     require_root!();
     require_program!("tshark");

@@ -81,3 +81,22 @@ fn a_wrong_backend_changes_nothing() -> Result<()> {
     assert_eq!(ask(&twinpath, "backend list")?, before);
     net.use_services()
 }
+
+#[test]
+fn an_add_without_a_port_undoes_a_remove_without_one() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let twinpath = Instance::start(&net.host, &Config::balancer("kernel"))?;
+    let before = ask(&twinpath, "backend list")?;
+    let add = |host: &str| {
+        let words = format!("backend add {host} --service {}", SERVICES[0]);
+        succeed(&mut twinpath.command(&words))
+    };
+    order(&twinpath, "backend remove 198.51.100.3")?;
+    for _ in 0..2 {
+        assert_eq!(add("198.51.100.3")?, "198.51.100.3:8081 is added\n");
+        assert_eq!(ask(&twinpath, "backend list")?, before);
+    }
+    assert_eq!(add("198.51.100.9")?, "198.51.100.9:80 is added\n");
+    Ok(())
+}

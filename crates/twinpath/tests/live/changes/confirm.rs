@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use twinpath_lab::scaled;
+use twinpath_lab::{SmallDisk, scaled};
 use twinpath_runtime::changes::Then;
 
 use super::*;
@@ -155,5 +155,52 @@ fn after_a_kill_the_firewall_opens_and_the_next_run_waits_too() -> Result<()> {
     twinpath.restart(&net.host)?;
     assert_eq!(has_detached(&mut twinpath, &bpffs, &net)?, Some(0));
     assert!(twinpath.log().contains("adopted") && !mark.exists());
+    Ok(())
+}
+
+#[test]
+fn on_a_full_disk_the_caller_is_warned_and_the_next_run_waits() -> Result<()> {
+    require_root!();
+    let (disk, net) = (SmallDisk::new()?, Network::new()?);
+    let mut config = Config::chain("kernel", &["firewall"]);
+    config.dataplane = format!("state_dir = {:?}", disk.path());
+    let mut twinpath = Instance::start(&net.host, &config)?;
+    disk.fill()?;
+    let warning = order(&twinpath, "reload --confirm 3600")?;
+    assert!(warning.contains("the wait cannot be stored"), "{warning}");
+    twinpath.stop(Signal::SIGKILL)?;
+    twinpath.restart(&net.host)?;
+    assert_eq!(waits_to(&twinpath)?, Some(Then::Detach));
+    assert_eq!(order(&twinpath, "confirm")?, "");
+    let folder = disk.path().join(&twinpath.file.name);
+    assert!(!folder.exists());
+
+    twinpath.stop(Signal::SIGKILL)?;
+    disk.make_room()?;
+    fs::create_dir(&folder)?;
+    fs::write(folder.join("unconfirmed.json"), r#"{"version": 1, "con"#)?;
+    twinpath.restart(&net.host)?;
+    assert_eq!(waits_to(&twinpath)?, Some(Then::Detach));
+    Ok(())
+}
+
+#[test]
+fn a_rollback_keeps_the_placements_that_commands_have_set() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let config = |placement| Config::chain(placement, &["firewall"]);
+    let twinpath = Instance::start(&net.host, &config("auto"))?;
+    let placements = || {
+        let ports = twinpath.status()?.interfaces.into_iter();
+        anyhow::Ok(Vec::from_iter(ports.map(|it| it.placed.placement)))
+    };
+    twinpath.place("kernel")?;
+    twinpath.file.write(&config("hybrid"))?;
+    order(&twinpath, "reload --confirm 3600")?;
+    order(&twinpath, "placement set user --interface out0")?;
+    assert_eq!(placements()?, ["hybrid", "user"]);
+    order(&twinpath, "reload --confirm 1")?;
+    eventually("it is rolled back", || Ok(waits_to(&twinpath)?.is_none()))?;
+    assert_eq!(placements()?, ["kernel", "user"]);
     Ok(())
 }

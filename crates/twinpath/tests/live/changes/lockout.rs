@@ -50,6 +50,24 @@ fn gateways_and_backends_draw_warnings() -> Result<()> {
 }
 
 #[test]
+fn removing_the_rule_that_lets_the_caller_in_draws_a_warning() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let mut config = Config::chain("kernel", &["firewall"]);
+    config.rules = vec!["drop tcp to any port 22".into()];
+    let twinpath = Instance::start(&net.host, &config)?;
+    for what in ["allow from 192.0.2.2", "--all"] {
+        order(&twinpath, "rule add allow from 192.0.2.2")?;
+        let mut remove = twinpath.command(&format!("rule remove {what}"));
+        remove.env("SSH_CONNECTION", "192.0.2.2 50000 192.0.2.1 22");
+        let said = String::from_utf8(remove.output()?.stderr)?;
+        let warning = "warning: `firewall` drops ssh from 192.0.2.2";
+        assert!(said.contains(warning), "{said}");
+    }
+    Ok(())
+}
+
+#[test]
 fn who_cuts_their_own_ssh_off_is_told_and_gets_back_in() -> Result<()> {
     require_root!();
     let programs = [

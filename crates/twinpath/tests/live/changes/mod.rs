@@ -2,6 +2,7 @@
 
 mod backends;
 mod confirm;
+mod fail2ban;
 mod lockout;
 mod rules;
 mod sessions;

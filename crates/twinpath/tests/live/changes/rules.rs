@@ -1,6 +1,6 @@
 //! `twinpath rule`.
 
-use std::thread;
+use std::{fs, thread};
 
 use super::*;
 
@@ -94,8 +94,10 @@ fn they_are_named_and_outlast_reloads_and_kills() -> Result<()> {
     twinpath.reload(&config)?;
     is_dropped(&twinpath, &flow)?;
 
-    order(&twinpath, &format!("rule add {BAN} --for 1"))?;
+    assert_eq!(order(&twinpath, &format!("rule add {BAN} --for 1"))?, "");
     eventually("the ban ends", || flow.answers())?;
+    let warning = order(&twinpath, "rule add 198.18.1.1 --for 1h")?;
+    assert!(warning.contains("`drop from 198.18.1.1` is no longer for good"));
     order(&twinpath, "rule remove 198.18.1.1")?;
     assert_eq!(listed(&twinpath, "rule")?, json!([]));
     let journal = twinpath.file.beside("state").join(&twinpath.file.name);
@@ -156,13 +158,13 @@ fn a_change_that_cannot_be_stored_holds_and_is_stored_later() -> Result<()> {
     let net = Network::new()?;
     let file = ConfigFile::new(&Config::balancer("kernel"))?;
     let obstacle = file.beside("state");
-    std::fs::write(&obstacle, "no folder")?;
+    fs::write(&obstacle, "no folder")?;
     let mut twinpath = Instance::start_with(net.host.command(PROGRAM), file)?;
     for change in ["rule add 192.0.2.2", "backend remove 198.51.100.2"] {
         assert!(order(&twinpath, change)?.contains("cannot be stored"));
     }
     is_dropped(&twinpath, &net.udp(SERVICES[0])?)?;
-    std::fs::remove_file(obstacle)?;
+    fs::remove_file(obstacle)?;
     eventually("all is stored", || {
         Ok(twinpath.status()?.unsaved.is_empty())
     })?;
@@ -173,5 +175,33 @@ fn a_change_that_cannot_be_stored_holds_and_is_stored_later() -> Result<()> {
         ask(&twinpath, "backend list")?["backends"][0]["origin"],
         "removed"
     );
+    Ok(())
+}
+
+#[test]
+fn a_damaged_byte_loses_one_ban_and_is_reported() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let mut twinpath = Instance::start(&net.host, &Config::chain("kernel", &["firewall"]))?;
+    for host in 1..=3 {
+        order(&twinpath, &format!("rule add 198.18.0.{host}"))?;
+    }
+    twinpath.stop(Signal::SIGKILL)?;
+    let folder = twinpath.file.beside("state").join(&twinpath.file.name);
+    let mut damaged = fs::read(folder.join("rules"))?;
+    let middle = damaged.len() / 2;
+    damaged[middle] ^= 1;
+    fs::write(folder.join("rules"), &damaged)?;
+
+    twinpath.restart(&net.host)?;
+    assert_eq!(order(&twinpath, "rule add 198.18.0.4")?, "");
+    let log = twinpath.log();
+    assert!(log.contains("rules is damaged") && log.contains("rules.damaged-1"));
+    assert_eq!(fs::read(folder.join("rules.damaged-1"))?, damaged);
+    twinpath.stop(Signal::SIGKILL)?;
+    twinpath.restart(&net.host)?;
+    let left = [1, 3, 4].map(|host| format!("drop from 198.18.0.{host}"));
+    assert_eq!(listed(&twinpath, "rule")?, json!(left));
+    assert!(!twinpath.log().contains("damaged"));
     Ok(())
 }

@@ -207,3 +207,31 @@ fn a_start_that_fails_leaves_the_old_forwarding() -> Result<()> {
     assert_eq!((tcp.backend()?, net.tcp(SERVICES[0])?.backend()?), (0, 1));
     Ok(())
 }
+
+#[test]
+fn another_state_dir_draws_a_warning_until_a_start_succeeds() -> Result<()> {
+    require_root!();
+    const WARNING: &str = "`state_dir` has changed";
+    let (bpffs, net) = (Bpffs::new()?, Network::new()?);
+    let mut config = bpffs.pinning(Config::chain("kernel", &["firewall"]), "detach");
+    let mut twinpath = Instance::start(&net.host, &config)?;
+    twinpath.stop(Signal::SIGKILL)?;
+    config.dataplane += "state_dir = 'elsewhere'";
+
+    // This one fails after it has opened the pins.
+    let (side, _) = Veth::new().connect(&net.host, "side0", &net.servers, "side0")?;
+    side.accept_xdp_tx()?;
+    let mut blocked = config.clone();
+    blocked.interfaces.push(("side0", String::new()));
+    twinpath.file.write(&blocked)?;
+    let refusal = twinpath.file.refused_by(net.host.command(PROGRAM))?;
+    assert_fails(&refusal, &[WARNING, "side0 already has"]);
+
+    twinpath.file.write(&config)?;
+    twinpath.restart(&net.host)?;
+    let (log, old) = (twinpath.log(), twinpath.file.beside("state"));
+    assert!(log.contains(WARNING) && log.contains(&*old.to_string_lossy()));
+    across(&net, &mut twinpath, &config, || Ok(()))?;
+    assert!(!twinpath.log().contains(WARNING));
+    Ok(())
+}

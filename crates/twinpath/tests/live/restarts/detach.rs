@@ -82,3 +82,19 @@ fn another_format_is_left_running_until_detach() -> Result<()> {
     assert_eq!(net.host.sysctl(SETTING)?, "0");
     Ok(())
 }
+
+#[test]
+fn a_start_under_another_name_is_told_what_to_detach() -> Result<()> {
+    require_root!();
+    let (bpffs, net) = (Bpffs::new()?, Network::new()?);
+    let config = bpffs.pinning(Config::chain("kernel", &["firewall"]), "detach");
+    let mut old = Instance::start(&net.host, &config)?;
+    old.stop(Signal::SIGKILL)?;
+    let renamed = ConfigFile::new(&config)?;
+    let refusal = renamed.refused_by(net.host.command(PROGRAM))?;
+    let cure = format!("`twinpath detach --name {}`", old.file.name);
+    assert_fails(&refusal, &["in0 already has", &cure]);
+    assert!(!String::from_utf8(refusal.stderr)?.contains("xdp off"));
+    detach(&net, &old)?;
+    Instance::start_with(net.host.command(PROGRAM), renamed).map(drop)
+}

@@ -229,7 +229,7 @@ fn set_up(core: &mut Core, count: u32) -> Result<(f64, Duration)> {
 }
 
 #[test]
-#[ignore = "a measurement: run `make bench-pfcp`"]
+#[ignore = "a measurement: as root, run `cargo test --workspace --test live -- --ignored --nocapture what_keeping`"]
 fn what_keeping_pfcp_sessions_costs() -> Result<()> {
     require_root!();
     for count in [100_000, 1_000_000] {
