@@ -5,7 +5,7 @@
 #include "account.h"
 
 /* Nothing tells whether the driver had room for metadata, so it is known by its mark. */
-tp_inline bool tp_take_metadata(struct tp_ctx *ctx)
+tp_inline int tp_take_metadata_body(struct tp_ctx *ctx, u64 unused)
 {
 	struct tp_headers *headers = tp_headers(ctx);
 	struct tp_flow *flow = &headers->flow;
@@ -41,6 +41,7 @@ tp_inline bool tp_take_metadata(struct tp_ctx *ctx)
 	ctx->lane->totals[tp_stage(ctx)->port].preparsed++;
 	return true;
 }
+TP_COLD(tp_take_metadata, tp_take_metadata_body);
 
 tp_inline enum tp_verdict ingress_act(struct tp_ctx *ctx)
 {
@@ -48,7 +49,7 @@ tp_inline enum tp_verdict ingress_act(struct tp_ctx *ctx)
 	bool usual = tp_parse_usual(ctx, length);
 	enum tp_fault fault = TP_SOUND;
 
-	if (tp_likely(usual) || !tp_take_metadata(ctx))
+	if (tp_likely(usual) || !tp_take_metadata(ctx, 0))
 		fault = tp_ingress_after(ctx, length, usual);
 	ctx->packet->port = tp_stage(ctx)->port;
 	if (tp_likely(!fault))

@@ -11,7 +11,8 @@ void tp_run_chain(struct tp_batch *batch, u32 first, u32 count, const struct tp_
 	const struct tp_instance *egress = &stages[stage_count - 1];
 	struct tp_totals *totals = &batch->lane->totals[batch->stage.port], sum = { 0 };
 	struct tp_frame *frames = &batch->frames[first];
-	u32 leaving = 0;
+	struct tp_frame *leaving[TP_BATCH];
+	u32 leavers = 0;
 
 	for (u32 i = 0; i < count; i++) {
 		batch->active[i] = &frames[i];
@@ -26,14 +27,15 @@ void tp_run_chain(struct tp_batch *batch, u32 first, u32 count, const struct tp_
 		struct tp_frame *frame = &frames[i];
 
 		if (tp_needs_egress(&frame->packet, frame->verdict))
-			batch->active[leaving++] = frame;
+			batch->active[leavers] = leaving[leavers] = frame, leavers++;
+		else
+			tp_account(&sum, &frame->packet, frame->verdict);
 	}
-	batch->active_count = leaving;
-	if (leaving)
+	batch->active_count = leavers;
+	if (leavers)
 		egress->function->run(egress, batch);
-
-	for (u32 i = 0; i < count; i++)
-		tp_account(&sum, &frames[i].packet, frames[i].verdict);
+	for (u32 i = 0; i < leavers; i++)
+		tp_account(&sum, &leaving[i]->packet, leaving[i]->verdict);
 	totals->dropped += sum.dropped;
 	totals->passed += sum.passed;
 	totals->forwarded += sum.forwarded;

@@ -2,42 +2,69 @@
 /* The user engine, around the function in TP_SOURCE. TP_SYMBOL is all that it exports. */
 #include TP_SOURCE
 
-tp_inline struct tp_ctx tp_context(const struct tp_instance *instance, struct tp_batch *batch,
-				   struct tp_frame *frame)
-{
-	return (struct tp_ctx){ instance, batch, frame, batch->lane, &frame->packet, batch->owner };
-}
+/* Each pass is a function, and so has all the registers for its own loop. */
+#define TP_PASS __attribute__((noinline)) static void
 
-static void tp_run(const struct tp_instance *restrict instance, struct tp_batch *batch)
+TP_PASS tp_pass_find(const struct tp_instance *restrict instance, struct tp_batch *batch)
 {
-	u32 count = batch->active_count, kept = 0;
+	struct tp_frame **end = batch->active + batch->active_count;
 
-	for (u32 i = 0; tp_steps.find && i < count; i++) {
-		struct tp_ctx ctx = tp_context(instance, batch, batch->active[i]);
+	for (struct tp_frame **frame = batch->active; frame != end; frame++) {
+		struct tp_ctx ctx = tp_context(instance, batch, *frame);
 
 		tp_steps.find(&ctx);
 	}
-	for (u32 round = 0; round != tp_steps.rounds; round++) {
-		struct tp_ctx any = tp_context(instance, batch, batch->frames);
+}
 
+tp_inline void tp_round(const struct tp_instance *instance, struct tp_batch *batch, u32 round)
+{
+	struct tp_frame **end = batch->active + batch->active_count;
+
+	for (struct tp_frame **frame = batch->active; frame != end; frame++) {
+		struct tp_ctx ctx = tp_context(instance, batch, *frame);
+
+		tp_steps.ahead(&ctx, round);
+	}
+}
+
+/* The first round mostly does other work than the rest, so it is compiled for itself. */
+TP_PASS tp_pass_ahead(const struct tp_instance *restrict instance, struct tp_batch *batch)
+{
+	struct tp_ctx any = tp_context(instance, batch, batch->frames);
+
+	for (u32 round = 0; round != tp_steps.rounds; round++) {
 		if (tp_steps.needs_round && !tp_steps.needs_round(&any, round))
 			break;
-		for (u32 i = 0; i < count; i++) {
-			struct tp_ctx ctx = tp_context(instance, batch, batch->active[i]);
-
-			tp_steps.ahead(&ctx, round);
-		}
+		if (round)
+			tp_round(instance, batch, round);
+		else
+			tp_round(instance, batch, 0);
 	}
-	for (u32 i = 0; i < count; i++) {
-		struct tp_frame *frame = batch->active[i];
+}
+
+TP_PASS tp_pass_act(const struct tp_instance *restrict instance, struct tp_batch *batch)
+{
+	struct tp_frame **end = batch->active + batch->active_count, **kept = batch->active;
+
+	for (struct tp_frame **at = batch->active; at != end; at++) {
+		struct tp_frame *frame = *at;
 		struct tp_ctx ctx = tp_context(instance, batch, frame);
 		enum tp_verdict verdict = tp_steps.act(&ctx);
 
 		frame->verdict = verdict;
-		batch->active[kept] = frame;
+		*kept = frame;
 		kept += verdict == TP_NEXT;
 	}
-	batch->active_count = kept;
+	batch->active_count = kept - batch->active;
+}
+
+static void tp_run(const struct tp_instance *instance, struct tp_batch *batch)
+{
+	if (tp_steps.find)
+		tp_pass_find(instance, batch);
+	if (tp_steps.rounds)
+		tp_pass_ahead(instance, batch);
+	tp_pass_act(instance, batch);
 }
 
 #define TP_ARRAY_ADDRESS(slot) &TP_ARRAY_INFO(slot)

@@ -142,18 +142,17 @@ tp_inline int icmp_error_body(struct tp_ctx *ctx, u64 only_to_client)
 }
 TP_COLD(icmp_error, icmp_error_body);
 
-/* Apart, so that the plain mode keeps its registers. Gives a verdict, or NO_SESSION. */
-tp_inline int follow_any_mode_body(struct tp_ctx *ctx, u64 unused)
+/* What the short cut has declined. Gives a verdict, or NO_SESSION. */
+tp_inline int follow_body(struct tp_ctx *ctx, u64 unused)
 {
-	if (!uses(ctx, BALANCER_SNAT | BALANCER_DSR) ||
-	    !session_follow(ctx, &sessions, tp_flow(ctx), &tp_settings(ctx)->timeouts, NULL))
+	if (!session_follow(ctx, &sessions, tp_flow(ctx), &tp_settings(ctx)->timeouts, NULL))
 		return NO_SESSION;
 	if (is_direct(ctx, &tp_scratch(ctx)->session.hit.record))
 		return follow_direct(ctx);
 	translate(ctx, &sessions);
 	return TP_NEXT;
 }
-TP_COLD(follow_any_mode, follow_any_mode_body);
+TP_COLD(follow, follow_body);
 
 tp_inline void balancer_find(struct tp_ctx *ctx)
 {
@@ -170,6 +169,7 @@ tp_inline void balancer_ahead(struct tp_ctx *ctx, u32 round)
 tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 {
 	const struct tp_flow *flow = tp_flow(ctx);
+	struct tp_bucket *bucket;
 
 	if (tp_unlikely(!session_has_ports(flow))) {
 		if (!(tp_headers(ctx)->flags & TP_LATER_FRAGMENT)) {
@@ -180,16 +180,16 @@ tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 		}
 		return TP_NEXT;
 	}
-	if (uses(ctx, BALANCER_SNAT | BALANCER_DSR)) {
-		int verdict = NO_SESSION;
+	bucket = session_bucket(ctx, &sessions);
+	if (bucket) {
+		int verdict;
 
-		if (tp_table_may_hold(ctx, &sessions.table, &tp_scratch(ctx)->session.place))
-			verdict = follow_any_mode(ctx, 0);
+		if (session_translate_steady(ctx, &sessions, bucket, &tp_settings(ctx)->timeouts,
+					     TP_FOREVER, false))
+			return TP_NEXT;
+		verdict = follow(ctx, 0);
 		if (verdict != NO_SESSION)
 			return verdict == TP_NEXT ? TP_NEXT : TP_DROP;
-	} else if (session_follow(ctx, &plain_sessions, flow, &tp_settings(ctx)->timeouts, NULL)) {
-		translate(ctx, &plain_sessions);
-		return TP_NEXT;
 	}
 	/* Traffic that is none of the balancer's is spared the call. */
 	tp_barrier();

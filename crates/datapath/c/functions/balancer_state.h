@@ -3,7 +3,7 @@
 #pragma once
 
 #include "balancer_layout.h"
-#include "session.h"
+#include "session_steady.h"
 
 enum {
 	NO_BACKEND,
@@ -52,11 +52,6 @@ tp_inline struct tp_flow balancer_key(struct tp_ctx *ctx, const struct tp_table 
 }
 
 SESSION_TABLE(sessions, balancer_key);
-/* The same table, for while no session has a source of its own. */
-static const struct session_table plain_sessions = {
-	TP_TABLE_IN(sessions, 2, NULL, session_key_narrow), sessions_work, sessions_insert,
-	sessions_remove
-};
 TP_ARRAY(services, struct balancer_service);
 TP_ARRAY(maglev, struct balancer_choices);
 TP_ARRAY(backends, struct balancer_backend);

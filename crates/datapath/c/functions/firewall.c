@@ -42,7 +42,10 @@ TP_ARRAY(fw_noticed, u64);
 /* The first three are the work that the user engine has done ahead. */
 struct fw_scratch {
 	u64 hash;
-	void *entry;
+	union {
+		const u64 *pilot;
+		void *entry;
+	};
 	struct tp_trie_walk walk[2];
 	struct fw_key key;
 	struct session_work session;
@@ -136,21 +139,49 @@ tp_inline struct fw_tally *fw_search_exact(struct tp_ctx *ctx, bool ipv6)
 
 	if (!fw_exact_table(ctx, ipv6)->slots)
 		return NULL;
-	entry = TP_PREFETCHES ? tp_scratch(ctx)->entry : fw_exact_entry(ctx, ipv6, fw_hash(ctx));
+	if (TP_PREFETCHES) {
+		entry = tp_scratch(ctx)->entry;
+	} else {
+		u64 hash = fw_hash(ctx);
+
+		entry = fw_exact_entry(ctx, ipv6, hash, fw_pilot(ctx, ipv6, hash));
+	}
 	return ipv6 ? fw_exact_match6(entry, tp_flow(ctx)) : fw_exact_match4(entry, tp_flow(ctx));
+}
+
+tp_inline void fw_find_pilot(struct tp_ctx *ctx, bool ipv6)
+{
+	struct fw_scratch *scratch = tp_scratch(ctx);
+	const u64 *pilot;
+	u64 hash;
+
+	if (!fw_exact_table(ctx, ipv6)->slots)
+		return;
+	hash = fw_hash(ctx);
+	pilot = fw_pilot(ctx, ipv6, hash);
+	scratch->hash = hash;
+	scratch->pilot = pilot;
+	tp_prefetch(pilot);
+}
+
+tp_inline void fw_find_entry(struct tp_ctx *ctx, bool ipv6)
+{
+	struct fw_scratch *scratch = tp_scratch(ctx);
+
+	if (!fw_exact_table(ctx, ipv6)->slots)
+		return;
+	scratch->entry = fw_exact_entry(ctx, ipv6, scratch->hash, scratch->pilot);
+	tp_prefetch(scratch->entry ?: scratch);
 }
 
 tp_inline void fw_find(struct tp_ctx *ctx)
 {
-	struct fw_scratch *scratch = tp_scratch(ctx);
-	bool ipv6 = tp_flow(ctx)->family == 6;
-
 	if (!TP_PREFETCHES)
 		return;
-	if (fw_exact_table(ctx, ipv6)->slots) {
-		scratch->hash = fw_hash(ctx);
-		tp_prefetch(fw_pilot(ctx, ipv6, scratch->hash));
-	}
+	if (tp_likely(tp_flow(ctx)->family == 4))
+		fw_find_pilot(ctx, false);
+	else
+		fw_find_pilot(ctx, true);
 	fw_list_ahead(ctx, fw_source_list(ctx), true);
 	fw_list_ahead(ctx, fw_destination_list(ctx), true);
 	if (tp_unlikely(tp_settings(ctx)->tracking))
@@ -159,13 +190,10 @@ tp_inline void fw_find(struct tp_ctx *ctx)
 
 tp_inline void fw_ahead(struct tp_ctx *ctx, u32 round)
 {
-	struct fw_scratch *scratch = tp_scratch(ctx);
-	bool ipv6 = tp_flow(ctx)->family == 6;
-
-	if (!round && fw_exact_table(ctx, ipv6)->slots) {
-		scratch->entry = fw_exact_entry(ctx, ipv6, scratch->hash);
-		tp_prefetch(scratch->entry ?: scratch);
-	}
+	if (!round && tp_likely(tp_flow(ctx)->family == 4))
+		fw_find_entry(ctx, false);
+	else if (!round)
+		fw_find_entry(ctx, true);
 	fw_list_ahead(ctx, fw_source_list(ctx), false);
 	fw_list_ahead(ctx, fw_destination_list(ctx), false);
 	if (!round && tp_unlikely(tp_settings(ctx)->tracking))

@@ -23,10 +23,9 @@ tp_inline const u64 *fw_pilot(struct tp_ctx *ctx, bool ipv6, u64 hash)
 	return ipv6 ? fw_pilots6_at(ctx, index) : fw_pilots4_at(ctx, index);
 }
 
-/* The entry that a flow with this hash would be in, or NULL. */
-tp_inline void *fw_exact_entry(struct tp_ctx *ctx, bool ipv6, u64 hash)
+/* The entry that a flow with this hash and its pilot would be in, or NULL. */
+tp_inline void *fw_exact_entry(struct tp_ctx *ctx, bool ipv6, u64 hash, const u64 *pilot)
 {
-	const u64 *pilot = fw_pilot(ctx, ipv6, hash);
 	u32 slot;
 
 	if (!pilot || !(*pilot >> hash % 64 & *pilot >> hash / 64 % 64 & 1))

@@ -412,37 +412,31 @@ tp_inline void nat_ahead(struct tp_ctx *ctx, u32 round)
 		session_prefetch(ctx, &sessions);
 }
 
-/* Whether all that a packet with a session needs is to be rewritten. */
-tp_inline bool nat_only_rewrites(struct tp_ctx *ctx, u64 before)
+/* What the short cut has declined: a fragment, a tagged frame, or a change that a mapping must know. */
+tp_inline int nat_follow_ports_body(struct tp_ctx *ctx, u64 unused)
 {
-	const struct tp_hit *hit = &tp_scratch(ctx)->session.hit;
-
-	return !nat_lease_is_due(ctx, before) &&
-	       (hit->side ||
-		!(hit->record.word[SESSION_NOTE] | (tp_headers(ctx)->flags & NAT_ANY_FRAGMENT) |
-		  nat_came_from_outside(ctx)));
+	return session_follow(ctx, &sessions, tp_flow(ctx), &tp_settings(ctx)->timeouts,
+			      &tp_scratch(ctx)->before);
 }
+TP_COLD(nat_follow_ports, nat_follow_ports_body);
 
 tp_inline enum tp_verdict nat_act(struct tp_ctx *ctx)
 {
+	const struct nat_settings *settings = tp_settings(ctx);
 	const struct tp_flow *flow = tp_flow(ctx);
-	bool has_session = false;
-	u64 before = 0;
+	struct tp_bucket *bucket = NULL;
 	int outcome;
 
 	if (tp_likely(nat_is_usual(flow)))
-		has_session =
-			session_follow(ctx, &sessions, flow, &tp_settings(ctx)->timeouts, &before);
+		bucket = session_bucket(ctx, &sessions);
 	else if (flow->family != 4)
 		return TP_NEXT;
-	if (tp_likely(has_session && nat_only_rewrites(ctx, before))) {
-		struct tp_flow to = session_translation(ctx, &sessions);
-
-		tp_rewrite(ctx, &to);
+	if (tp_likely(bucket &&
+		      session_translate_steady(ctx, &sessions, bucket, &settings->timeouts,
+					       settings->lease_mask, nat_came_from_outside(ctx))))
 		return TP_NEXT;
-	}
-	tp_scratch(ctx)->before = before;
-	outcome = nat_any(ctx, has_session);
+	tp_scratch(ctx)->before = 0;
+	outcome = nat_any(ctx, bucket && nat_follow_ports(ctx, 0) == true);
 	if (outcome == NAT_HANDED_OVER)
 		return tp_punted(ctx);
 	return outcome == NAT_DROPPED ? TP_DROP : TP_NEXT;

@@ -16,7 +16,7 @@
 #include <twinpath/trie.h>
 
 #include "nat_layout.h"
-#include "session.h"
+#include "session_steady.h"
 
 enum {
 	TABLE_FULL,

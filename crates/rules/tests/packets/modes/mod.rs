@@ -5,6 +5,7 @@ mod dsr;
 mod flood;
 mod shared;
 mod snat;
+mod steady;
 
 use std::net::IpAddr;
 

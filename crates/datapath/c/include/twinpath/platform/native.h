@@ -50,16 +50,25 @@ __attribute__((unused)) static const u32 tp_settings_size;
 	}                                                     \
 	static const u32 tp_settings_size = sizeof(type)
 
-/* The context goes by value, so that the caller's can stay in registers. */
-#define TP_COLD(name, body)                                                             \
-	__attribute__((noinline)) static int name##_apart(struct tp_ctx ctx, u64 value) \
-	{                                                                               \
-		return (int)body(&ctx, value);                                          \
-	}                                                                               \
-	tp_inline int name(struct tp_ctx *ctx, u64 value)                               \
-	{                                                                               \
-		return name##_apart(*ctx, value);                                       \
-	}                                                                               \
+tp_inline struct tp_ctx tp_context(const struct tp_instance *instance, struct tp_batch *batch,
+				   struct tp_frame *frame)
+{
+	return (struct tp_ctx){ instance, batch, frame, batch->lane, &frame->packet, batch->owner };
+}
+
+/* The callee makes its context anew, or the caller would build one on the stack for each packet. */
+#define TP_COLD(name, body)                                                                   \
+	__attribute__((noinline)) static int name##_apart(const struct tp_instance *instance, \
+							  struct tp_batch *batch,             \
+							  struct tp_frame *frame, u64 value)  \
+	{                                                                                     \
+		struct tp_ctx ctx = tp_context(instance, batch, frame);                       \
+		return (int)body(&ctx, value);                                                \
+	}                                                                                     \
+	tp_inline int name(struct tp_ctx *ctx, u64 value)                                     \
+	{                                                                                     \
+		return name##_apart(ctx->instance, ctx->batch, ctx->frame, value);            \
+	}                                                                                     \
 	_Static_assert(1, "")
 
 tp_inline const struct tp_stage *tp_stage(struct tp_ctx *ctx)

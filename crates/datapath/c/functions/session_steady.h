@@ -1,0 +1,124 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/*
+ * A short cut for most of the packets that are translated: IPv4 in a plain frame, of a session whose
+ * state they leave as it is. It reads only the words of the record that it needs, and copies none.
+ * It judges nothing: what it declines, session_follow() and tp_rewrite() take from the beginning.
+ */
+#pragma once
+
+#include "session.h"
+
+#define SESSION_STEADY_L3 sizeof(struct tp_eth)
+#define SESSION_STEADY_L4 (SESSION_STEADY_L3 + sizeof(struct tp_ipv4))
+
+/* The bucket of a key that was prepared, or NULL if the key is not in it. */
+tp_inline struct tp_bucket *session_bucket(struct tp_ctx *ctx, const struct session_table *sessions)
+{
+	const struct tp_place *place = &sessions->work(ctx)->place;
+	struct tp_bucket *bucket = sessions->table.bucket(ctx, place->bucket);
+
+	return bucket && tp_bucket_may_hold(bucket, place) ? bucket : NULL;
+}
+
+/* A record's number and side, from the first slot with the key's tag. Else it names no record. */
+tp_inline u32 session_likeliest(struct tp_bucket *bucket, const struct tp_place *place)
+{
+#pragma nounroll
+	for (u32 step = 0; step <= TP_BUCKET_SLOTS; step++) {
+		u32 entry = tp_load(tp_bucket_slot(bucket, place, step)) ^ place->tag;
+
+		if (tp_likely(!(entry & place->tag_mask)))
+			return entry;
+	}
+	return ~0u;
+}
+
+/* Whether a record has the packet's flow on this side. If so, `to` gets its translation. */
+tp_inline bool session_steady_match(const struct tp_flow *flow, struct tp_record *record, u32 kind,
+				    u32 side, struct tp_flow *to)
+{
+	u64 *word = record->word, ports = tp_load(&word[SESSION_PORTS]), differences;
+	u64 *source = &word[kind & SESSION_OWN_SOURCE ? SESSION_SOURCE : SESSION_CLIENT];
+	u32 reply;
+
+	if (side) {
+		differences = (tp_load(&word[SESSION_BACKEND]) ^ flow->src.word[0]) |
+			      (tp_load(source) ^ flow->dst.word[0]) |
+			      (ports >> 32 ^ (u32)flow->word);
+		to->src.word[0] = tp_load(&word[SESSION_SERVICE]);
+		to->dst.word[0] = tp_load(&word[SESSION_CLIENT]);
+		reply = ports;
+	} else {
+		/* A note asks for more than a rewrite. */
+		differences = (tp_load(&word[SESSION_CLIENT]) ^ flow->src.word[0]) |
+			      (tp_load(&word[SESSION_SERVICE]) ^ flow->dst.word[0]) |
+			      (u32)(ports ^ flow->word) | tp_load(&word[SESSION_NOTE]);
+		to->src.word[0] = tp_load(source);
+		to->dst.word[0] = tp_load(&word[SESSION_BACKEND]);
+		reply = ports >> 32;
+	}
+	to->word = flow->word >> 32 << 32 | (u32)(reply << 16 | reply >> 16);
+	/* A session whose packets are wrapped has no port at the backend. */
+	return !differences && (u16)(ports >> 32);
+}
+
+/*
+ * True if it has noted a TCP or UDP packet in its session, and rewritten it. `renewable` has the
+ * low bits in which the expiry may change. `only_replies` leaves out the side that began it.
+ */
+tp_inline bool session_translate_steady(struct tp_ctx *ctx, const struct session_table *sessions,
+					struct tp_bucket *bucket,
+					const struct session_timeouts *timeouts, u32 renewable,
+					bool only_replies)
+{
+	struct tp_headers *headers = tp_headers(ctx);
+	const struct tp_flow *flow = &headers->flow;
+	struct tp_headers plain = { .flow.family = 4,
+				    .l3 = SESSION_STEADY_L3,
+				    .l4 = SESSION_STEADY_L4 };
+	struct tp_flow to = {};
+	struct tp_record *record;
+	u32 entry, now, state, renewed;
+	u8 protocol, tcp_flags;
+	u64 control;
+
+	/* `l3`, `l4` and `flags` in one load. With these, it is IPv4. */
+	if (*(const u64 *)&headers->l3 != *(const u64 *)&plain.l3)
+		return false;
+	entry = session_likeliest(bucket, &sessions->work(ctx)->place);
+	record = sessions->table.record(ctx, entry >> 1);
+	if (!record || (only_replies && !(entry & 1)))
+		return false;
+	control = tp_load_ordered(&record->control);
+	protocol = flow->protocol;
+	if ((control & TP_BUSY) | ((tp_control_kind(control) & ~SESSION_OWN_SOURCE) ^ protocol) ||
+	    !session_steady_match(flow, record, tp_control_kind(control), entry & 1, &to))
+		return false;
+
+	now = tp_now_seconds(ctx);
+	tcp_flags = session_tcp_flags(ctx);
+	state = tp_control_state(control);
+	if (tp_control_expiry(control) <= now || tcp_flags & TP_TCP_SYN ||
+	    session_next_state(state, entry & 1, protocol, tcp_flags) != state)
+		return false;
+	renewed = tp_control(0, state, session_expiry(timeouts, state, protocol, now));
+	/* Either also shows that the words were those of one life of the record. */
+	if (renewed == (u32)control) {
+		if (tp_load_ordered(&record->control) != control)
+			return false;
+	} else if ((renewed ^ (u32)control) > renewable ||
+		   tp_cas(&record->control, control, control >> 32 << 32 | renewed) != control) {
+		return false;
+	}
+
+	ctx->packet->arrived = (struct tp_flow){ { { flow->src.word[0] } },
+						 { { flow->dst.word[0] } },
+						 { flow->word } };
+	headers->flow.src.word[0] = to.src.word[0];
+	headers->flow.dst.word[0] = to.dst.word[0];
+	headers->flow.word = to.word;
+	headers->flags = TP_REWRITTEN;
+	plain.flow.protocol = protocol;
+	tp_rewrite_ports(ctx, &plain, to.word, tp_rewrite_addresses(ctx, &plain, &to), ~0u);
+	return true;
+}
