@@ -26,10 +26,12 @@ void tp_run_chain(struct tp_batch *batch, u32 first, u32 count, const struct tp_
 	for (u32 i = 0; i < count; i++) {
 		struct tp_frame *frame = &frames[i];
 
-		if (tp_needs_egress(&frame->packet, frame->verdict))
-			batch->active[leavers] = leaving[leavers] = frame, leavers++;
-		else
+		if (tp_needs_egress(&frame->packet, frame->verdict)) {
+			batch->active[leavers] = frame;
+			leaving[leavers++] = frame;
+		} else {
 			tp_account(&sum, &frame->packet, frame->verdict);
+		}
 	}
 	batch->active_count = leavers;
 	if (leavers)

@@ -30,6 +30,7 @@ TP_COUNTERS([FW_BY_RULE] = TP_DROPS("rule"), [FW_BY_DEFAULT] = TP_DROPS("default
 TP_ARRAY(fw_sources, struct tp_trie_slot);
 TP_ARRAY(fw_destinations, struct tp_trie_slot);
 TP_ARRAY(fw_hits, u64);
+TP_ARRAY(fw_exact_hits, u64);
 TP_ARRAY(fw_noticed, u64);
 
 /* Neighbour discovery, from router solicitation to redirect: RFC 4861 4. */
@@ -264,9 +265,12 @@ tp_inline void fw_count_ranked(struct tp_ctx *ctx, u32 verdict)
 
 tp_inline enum tp_verdict fw_obey_exact(struct tp_ctx *ctx, struct fw_tally *exact)
 {
-	u32 verdict = exact->verdict;
+	u32 verdict = exact->verdict, row = tp_settings(ctx)->exact_hits_per_lane;
+	u64 *hits = row ? fw_exact_hits_at(ctx, tp_lane(ctx) * row + exact->hits) : &exact->hits;
 
-	if (TP_PREFETCHES && fw_is_due(verdict, tp_load(&exact->hits))) {
+	if (tp_unlikely(!hits))
+		return fw_obey(ctx, verdict);
+	if (TP_PREFETCHES && fw_is_due(verdict, tp_load(hits))) {
 		void *entry = tp_scratch(ctx)->entry;
 
 		if (tp_flow(ctx)->family == 4)
@@ -276,7 +280,10 @@ tp_inline enum tp_verdict fw_obey_exact(struct tp_ctx *ctx, struct fw_tally *exa
 			fw_notice(ctx, FW_IN_EXACT6,
 				  (struct fw_exact6 *)entry - fw_exact6_at(ctx, 0));
 	}
-	tp_add(&exact->hits, 1);
+	if (row)
+		tp_store(hits, *hits + 1);
+	else
+		tp_add(hits, 1);
 	return fw_obey(ctx, verdict);
 }
 

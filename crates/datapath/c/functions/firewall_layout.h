@@ -23,7 +23,7 @@ struct fw_exact_table {
 };
 
 struct fw_tally {
-	u64 hits;
+	u64 hits; /* or with `exact_hits_per_lane`, its place in a lane's row of them */
 	u32 verdict;
 	u32 rule; /* its index, for the control code */
 };
@@ -126,7 +126,8 @@ struct fw_settings {
 	u32 default_drops;
 	u32 tracking; /* enum fw_tracking */
 	u32 established; /* the verdict of `allow established`, or FW_NO_MATCH */
-	u64 is_sieve; /* it has the hot rules of another firewall, which follows it */
+	u32 exact_hits_per_lane; /* 0 if exact rules count in their entries */
+	u32 is_sieve; /* it has the hot rules of another firewall, which follows it */
 	struct session_timeouts timeouts;
 	/* In the order of `best`. */
 	struct fw_tree trees4[FW_MAX_TREES];

@@ -1,6 +1,7 @@
 //! Rules that name one 5-tuple.
 
 use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Pod;
 use twinpath_datapath::layout::{
@@ -9,8 +10,14 @@ use twinpath_datapath::layout::{
 use twinpath_datapath::{Array, Dataplane, Flow, Instance};
 
 use super::perfect::Perfect;
+use super::ranked::{COUNTERS_PER_CACHE_LINE, MAX_PER_LANE_BYTES};
 use super::{Error, Hit, Member, Tables};
 use crate::rule::{Action, Endpoint, Ports, Protocol, Rule, SCTP, TCP, UDP};
+
+/// So few rules stay in a core's cache, unless other cores write to them. So they have a row of
+/// counters for each lane. Among more, that would be one more miss than counting in the entry.
+const MAX_COUNTED_BY_LANE: usize = 16_384;
+const COUNTERS: &str = "fw_exact_hits";
 
 /// The 5-tuple, if this is such a rule.
 pub fn flow(rule: &Rule) -> Option<Flow> {
@@ -87,10 +94,13 @@ impl Entry for fw_exact6 {
     }
 }
 
-/// The entries of each IP version. They hold all that there is to know of their rules.
+/// The entries of each IP version, and their counters: all that there is to know of their rules.
 pub struct Exact {
     v4: Array,
     v6: Array,
+    counters: Array,
+    /// The length of a lane's row in `counters`, or 0 if the entries count.
+    row: usize,
 }
 
 impl Exact {
@@ -100,17 +110,28 @@ impl Exact {
         v4: &[Member],
         v6: &[Member],
     ) -> Result<Self, Error> {
+        let lanes = tables.dataplane.lane_count();
+        let row = (v4.len() + v6.len()).next_multiple_of(COUNTERS_PER_CACHE_LINE);
+        let fits =
+            row <= MAX_COUNTED_BY_LANE && row * lanes * size_of::<u64>() <= MAX_PER_LANE_BYTES;
+        let row = if fits { row } else { 0 };
+        let counters = tables.dataplane.array::<u64>(row * lanes)?.share();
+        tables.settings.exact_hits_per_lane = row as u32;
+        tables.arrays.push((COUNTERS, counters.clone()));
+        let [first4, first6] = [0, v4.len()].map(|column| fits.then_some(column));
         // A seed fails if two flows get the same 64 bits, which is next to never.
         loop {
             let seed = tables.dataplane.seed();
-            let v4 = Filled::new::<fw_exact4>(tables.dataplane, &seed, rules, v4)?;
-            let v6 = Filled::new::<fw_exact6>(tables.dataplane, &seed, rules, v6)?;
+            let v4 = Filled::new::<fw_exact4>(tables.dataplane, &seed, rules, v4, first4)?;
+            let v6 = Filled::new::<fw_exact6>(tables.dataplane, &seed, rules, v6, first6)?;
             if let (Some(v4), Some(v6)) = (v4, v6) {
                 let settings = &mut tables.settings;
                 (settings.seed, settings.exact4, settings.exact6) = (seed, v4.size, v6.size);
                 let exact = Self {
                     v4: v4.slots.1.clone(),
                     v6: v6.slots.1.clone(),
+                    counters,
+                    row,
                 };
                 tables
                     .arrays
@@ -120,30 +141,57 @@ impl Exact {
         }
     }
 
-    /// Those of any instance of the firewall.
-    pub fn of(instance: &Instance) -> Self {
+    /// Those of a copy of its firewall's instance.
+    pub fn in_copy(&self, copy: &Instance) -> Self {
         Self {
-            v4: instance.array(fw_exact4::SLOTS).clone(),
-            v6: instance.array(fw_exact6::SLOTS).clone(),
+            v4: copy.array(fw_exact4::SLOTS).clone(),
+            v6: copy.array(fw_exact6::SLOTS).clone(),
+            counters: copy.array(COUNTERS).clone(),
+            row: self.row,
         }
     }
 
-    /// Not while an engine runs on them.
-    pub fn clear_hits(&self) {
-        clear_hits::<fw_exact4>(&self.v4);
-        clear_hits::<fw_exact6>(&self.v6);
+    /// Not while an engine runs on it.
+    pub fn clear_hits_in(copy: &Instance) {
+        match copy.array(COUNTERS).words() {
+            // An array is never empty.
+            [_] => {
+                clear_hits::<fw_exact4>(copy.array(fw_exact4::SLOTS));
+                clear_hits::<fw_exact6>(copy.array(fw_exact6::SLOTS));
+            }
+            rows => rows.iter().for_each(|hits| hits.store(0, Relaxed)),
+        }
     }
 
     /// The rule in a slot that has one.
     pub fn hit(&self, ipv6: bool, slot: usize) -> Hit {
         match ipv6 {
-            false => hit(self.v4.read::<fw_exact4>(slot)),
-            true => hit(self.v6.read::<fw_exact6>(slot)),
+            false => hit(self.counted::<fw_exact4>(&self.v4, slot)),
+            true => hit(self.counted::<fw_exact6>(&self.v6, slot)),
         }
     }
 
     pub fn hits(&self) -> impl Iterator<Item = Hit> {
-        hits::<fw_exact4>(&self.v4).chain(hits::<fw_exact6>(&self.v6))
+        (self.hits_of::<fw_exact4>(&self.v4)).chain(self.hits_of::<fw_exact6>(&self.v6))
+    }
+
+    fn hits_of<E: Entry>(&self, slots: &Array) -> impl Iterator<Item = Hit> {
+        let entries = (0..slots.count()).map(|slot| self.counted::<E>(slots, slot));
+        entries.filter(|entry| entry.tally().hits != 0).map(hit)
+    }
+
+    /// An entry with its hits in it, wherever they are counted.
+    fn counted<E: Entry>(&self, slots: &Array, slot: usize) -> E {
+        let entry = slots.read::<E>(slot);
+        if self.row == 0 || entry.key() == Key::default() {
+            return entry;
+        }
+        let tally = entry.tally();
+        let lanes = self.counters.words()[tally.hits as usize..]
+            .iter()
+            .step_by(self.row);
+        let hits = lanes.map(|hits| hits.load(Relaxed)).sum();
+        E::new(entry.key(), fw_tally { hits, ..tally })
     }
 }
 
@@ -155,12 +203,13 @@ struct Filled {
 }
 
 impl Filled {
-    /// `None` asks for another seed.
+    /// `None` asks for another seed. `first_column` is where its rules begin in a lane's counters.
     fn new<E: Entry>(
         dataplane: &Dataplane,
         seed: &tp_seed,
         rules: &[Rule],
         members: &[Member],
+        first_column: Option<usize>,
     ) -> Result<Option<Self>, Error> {
         let flows = || {
             let flows = members.iter().map(|member| flow(member.rule(rules)));
@@ -175,11 +224,11 @@ impl Filled {
 
         let mut slots = dataplane.array::<E>(perfect.slots as usize)?;
         let mut filled = vec![false; slots.len()];
-        for ((flow, member), place) in flows().zip(members).zip(places) {
+        for (at, ((flow, member), place)) in flows().zip(members).zip(places).enumerate() {
             let key = bytemuck::cast(flow);
             if !std::mem::replace(&mut filled[place], true) {
                 let tally = fw_tally {
-                    hits: 0,
+                    hits: first_column.map_or(0, |first| (first + at) as u64),
                     verdict: member.verdict,
                     rule: member.index,
                 };
@@ -207,11 +256,6 @@ fn clear_hits<E: Entry>(slots: &Array) {
             slots.write(slot, &E::new(entry.key(), fw_tally { hits: 0, ..tally }));
         }
     }
-}
-
-fn hits<E: Entry>(slots: &Array) -> impl Iterator<Item = Hit> {
-    let entries = (0..slots.count()).map(|slot| slots.read::<E>(slot));
-    entries.filter(|entry| entry.tally().hits != 0).map(hit)
 }
 
 fn hit(entry: impl Entry) -> Hit {

@@ -10,8 +10,8 @@ use crate::rule::{Action, Endpoint, Protocol, Rule};
 
 /// Beyond this, a row of counters for each lane would cost more in cache misses than atomic
 /// additions to one row do.
-const MAX_PER_LANE_BYTES: usize = 16 << 20;
-const COUNTERS_PER_CACHE_LINE: usize = 8;
+pub(super) const MAX_PER_LANE_BYTES: usize = 16 << 20;
+pub(super) const COUNTERS_PER_CACHE_LINE: usize = 8;
 
 /// A rule of a block list takes a third of the room of a [`Rule`].
 enum Kept {

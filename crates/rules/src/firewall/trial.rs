@@ -13,7 +13,7 @@ impl Firewall {
     pub fn clear_hits_in(copy: &Instance) {
         let counters = copy.array("fw_hits").words().iter();
         (counters.filter(|hits| hits.load(Relaxed) != 0)).for_each(|hits| hits.store(0, Relaxed));
-        Exact::of(copy).clear_hits();
+        Exact::clear_hits_in(copy);
         Added::clear_hit_in(copy);
     }
 
@@ -22,7 +22,7 @@ impl Firewall {
         let mut counters = copy.array("fw_hits").words().iter();
         match counters.position(|hits| hits.load(Relaxed) != 0) {
             Some(counter) => Some(self.ranked.hit_by_counter(counter)),
-            None => Exact::of(copy).hits().next(),
+            None => self.exact.in_copy(copy).hits().next(),
         }
     }
 }

@@ -152,6 +152,7 @@ fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
         best_destination: 6,
         best_tree: 10,
         hits_per_lane: 1024,
+        exact_hits_per_lane: 1024,
         default_drops: 1,
         tracking: layout::FW_OPENS,
         established: 402,
@@ -174,6 +175,7 @@ fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
         ("fw_boxes4", array::<layout::fw_box4>(&dataplane)),
         ("fw_boxes6", array::<layout::fw_box6>(&dataplane)),
         ("fw_hits", array::<u64>(&dataplane)),
+        ("fw_exact_hits", array::<u64>(&dataplane)),
         ("fw_noticed", array::<u64>(&dataplane)),
     ];
     let connections = dataplane.session_table(1000).unwrap();
