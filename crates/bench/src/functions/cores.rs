@@ -53,7 +53,7 @@ pub(super) struct Scaling {
     pub engine: String,
     /// A packet on one core while the other is idle.
     pub alone_ns: f64,
-    /// While the other runs too. This and the rest are `None` on a machine so busy that it never did.
+    /// While the other runs too. This and the rest are `None` on a machine too busy for that.
     pub together_ns: Option<f64>,
     /// How many times one core's packets both handle.
     pub speedup: Option<f64>,
@@ -230,10 +230,12 @@ impl Laps {
         for _ in 0..TRIES {
             let [first, second] = &mut runs;
             let times = at_once([(cpus[0], first), (cpus[1], second)])?;
-            for (core, laps) in self.together.iter_mut().enumerate() {
-                laps.extend(beside(&times[core], &times[1 - core]));
-            }
-            if self.together.iter().all(|laps| !laps.is_empty()) {
+            let laps = [0, 1].map(|core| beside(&times[core], &times[1 - core]));
+            // Among few, the median may be a lap in which the core itself was set aside.
+            if laps.iter().all(|laps| laps.len() >= times[0].len() / 5) {
+                for (all, laps) in self.together.iter_mut().zip(laps) {
+                    all.extend(laps);
+                }
                 break;
             }
         }

@@ -113,6 +113,9 @@ impl<'a> Bench<'a> {
         traffic: &str,
         repeats: Vec<[f64; 3]>,
     ) -> Result<()> {
+        if self.report.rows.is_empty() {
+            write!(self.progress, "{}", Row::heading())?;
+        }
         for [baseline_ns, kernel_ns, user_ns] in repeats {
             let row = Row {
                 workload: workload.into(),
@@ -153,7 +156,11 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         laps,
     };
     let mut bench = Bench::new(effort, progress)?;
-    write!(bench.progress, "{}", bench.report.heading())?;
+    writeln!(
+        bench.progress,
+        "{}, Linux {}",
+        bench.report.cpu, bench.report.kernel
+    )?;
 
     let wanted = |name: &str| {
         (options.only.is_empty() && options.function.is_none())

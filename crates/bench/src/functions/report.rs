@@ -74,23 +74,16 @@ impl Report {
             cores: Vec::new(),
         })
     }
+}
 
-    pub(super) fn heading(&self) -> String {
+impl Row {
+    pub fn heading() -> String {
         format!(
-            "{}, Linux {}\n\
-             ns per packet on one core, and how many times as fast as the baseline,\n\
+            "ns per packet on one core, and how many times as fast as the baseline,\n\
              a plain XDP program on BPF_MAP_TYPE_HASH with an entry for each flow.\n\
              For upf rows the baseline is that of firewall-exact: hits, at 1,000 entries.\n\n\
              {:17} {:>9} {:>9} {:7} {:>8} {:>12} {:>12}\n",
-            self.cpu,
-            self.kernel,
-            "workload",
-            "entries",
-            "flows",
-            "traffic",
-            "baseline",
-            "kernel",
-            "user"
+            "workload", "entries", "flows", "traffic", "baseline", "kernel", "user"
         )
     }
 }

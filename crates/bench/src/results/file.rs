@@ -46,7 +46,9 @@ impl Results {
         let damaged =
             |error: serde_json::Error| anyhow!("it is damaged: {}", plain(&error.to_string()));
         let results = if json["format"] == FORMAT {
-            let version = json["version"].as_u64().context("it has no version")?;
+            let version = json["version"]
+                .as_u64()
+                .context("its version is no whole number")?;
             ensure!(
                 version <= VERSION.into(),
                 "it has version {version} of the format, and this twinpath reads up to {VERSION}"

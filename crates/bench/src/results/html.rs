@@ -227,7 +227,7 @@ fn placement(page: &mut String, advice: &Advice) -> Result<()> {
     }
     *page += "</table>\n";
     for (purpose, lines) in advice.configurations() {
-        writeln!(page, "<p>{purpose}</p>\n<pre>{lines}</pre>")?;
+        writeln!(page, "<p>{}</p>\n<pre>{lines}</pre>", escaped(&purpose))?;
     }
     Ok(())
 }

@@ -50,6 +50,8 @@ pub(super) struct Finding {
     /// `None` if it is open, or was not measured.
     mode: Option<Choice>,
     measured: bool,
+    /// The points that another placement won.
+    exceptions: Vec<(Choice, String)>,
     /// A line for each point, or what is missing.
     pub reasons: Vec<String>,
 }
@@ -58,6 +60,8 @@ pub(super) struct Finding {
 struct Contest {
     leader: Choice,
     is_clear: bool,
+    /// The experiment and its point.
+    point: String,
     reason: String,
 }
 
@@ -104,29 +108,43 @@ impl Advice {
 
     /// Each configuration that suits some traffic, after what it is for.
     pub(super) fn configurations(&self) -> Vec<(String, String)> {
-        let mut groups: Vec<(String, Vec<&str>)> = Vec::new();
-        for finding in &self.findings {
-            let Some(lines) = finding.mode.map(Choice::configuration) else {
-                continue;
-            };
-            match groups.iter_mut().find(|(known, _)| *known == lines) {
-                Some((_, kinds)) => kinds.push(finding.traffic),
-                None => groups.push((lines, vec![finding.traffic])),
-            }
+        let mut groups: Vec<(Choice, [Vec<&str>; 2])> = Vec::new();
+        let kinds = self.findings.iter();
+        let kinds = kinds.filter_map(|it| Some((it.mode?, 0, it.traffic)));
+        let points = self.findings.iter().flat_map(|it| &it.exceptions);
+        let points = points.map(|(choice, point)| (*choice, 1, &point[..]));
+        for (choice, list, name) in kinds.chain(points) {
+            let at = groups.iter().position(|(known, _)| *known == choice);
+            let at = at.unwrap_or_else(|| {
+                groups.push((choice, Default::default()));
+                groups.len() - 1
+            });
+            groups[at].1[list].push(name);
         }
         if groups.is_empty() {
             let why = "These results settle nothing, so keep the default:";
             return vec![(why.into(), "[dataplane]\nplacement = \"auto\"".into())];
         }
-        let describe = |(lines, kinds): (String, Vec<&str>)| {
-            let kinds = match kinds.split_last() {
-                Some((last, rest @ [_, ..])) => format!("{} and {last}", rest.join(", ")),
-                _ => kinds.concat(),
-            };
-            (format!("For {kinds} traffic:"), lines)
+        let describe = |(choice, [kinds, points]): (Choice, [Vec<&str>; 2])| {
+            let purposes = [
+                listed(&kinds).map(|kinds| format!("{kinds} traffic")),
+                listed(&points).map(|points| format!("traffic as in {points}")),
+            ];
+            let purposes: Vec<_> = purposes.into_iter().flatten().collect();
+            (
+                format!("For {}:", purposes.join(", and for ")),
+                choice.configuration(),
+            )
         };
         groups.into_iter().map(describe).collect()
     }
+}
+
+fn listed(names: &[&str]) -> Option<String> {
+    Some(match names.split_last()? {
+        (only, []) => (*only).into(),
+        (last, rest) => format!("{} and {last}", rest.join(", ")),
+    })
 }
 
 impl Choice {
@@ -160,6 +178,11 @@ impl Finding {
         let modes = CHOICES.into_iter().rev();
         let modes = modes.filter(|mode| 2 * wins(mode.placement()) > winners.len());
         let mode = modes.max_by_key(|mode| winners.iter().filter(|it| *it == mode).count());
+        let is_exception = |it: &&Contest| {
+            it.is_clear && mode.is_none_or(|mode| mode.placement() != it.leader.placement())
+        };
+        let exceptions = contests.iter().filter(is_exception);
+        let exceptions = exceptions.map(|it| (it.leader, it.point.clone())).collect();
         let measured = !contests.is_empty();
         let mut reasons: Vec<_> = contests.into_iter().map(|it| it.reason).collect();
         if !measured {
@@ -172,6 +195,7 @@ impl Finding {
             traffic,
             mode,
             measured,
+            exceptions,
             reasons,
         }
     }
@@ -179,7 +203,9 @@ impl Finding {
     /// In a word or two.
     pub fn verdict(&self) -> String {
         match self.mode {
-            Some(mode) => mode.placement().to_string(),
+            Some(mode) if self.exceptions.is_empty() => mode.placement().to_string(),
+            Some(mode) => format!("mostly {}", mode.placement()),
+            None if !self.exceptions.is_empty() => "it depends".into(),
             None if self.measured => "open".into(),
             None => "not measured".into(),
         }
@@ -263,16 +289,13 @@ fn contest(outcome: &Outcome, at: Option<f64>, metric: &Metric) -> Option<(Conte
         let figure = outcome.cell(it.row, metric).figure;
         format!("{}{} {figure}", it.mode.0.word(), it.mode.1)
     });
-    let reason = format!(
-        "{}{}: {first}, {next} {} ({}){doubt}",
-        outcome.name,
-        place.unwrap_or_default(),
-        metric.unit,
-        metric.name
-    );
+    let point = outcome.name.clone() + &place.unwrap_or_default();
+    let Metric { name, unit, .. } = metric;
+    let reason = format!("{point}: {first}, {next} {unit} ({name}){doubt}");
     let contest = Contest {
         leader: leader.mode,
         is_clear,
+        point,
         reason,
     };
     Some((contest, limited))
@@ -288,7 +311,12 @@ impl Display for Advice {
             }
         }
         for (purpose, lines) in self.configurations() {
-            writeln!(f, "\n{purpose}\n  {}", lines.replace('\n', "\n  "))?;
+            writeln!(
+                f,
+                "\n{}\n  {}",
+                plain(&purpose),
+                lines.replace('\n', "\n  ")
+            )?;
         }
         Ok(())
     }

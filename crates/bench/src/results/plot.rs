@@ -4,11 +4,13 @@
 
 use anyhow::Result;
 use plotters::coord::Shift;
+use plotters::element::DashedPathElement;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::text::{clipped, figure, plain};
 use super::{Better, Metric, Outcome, Row, Summary};
+use crate::wire::suite::Mode;
 
 const WIDTH: i32 = 560;
 const LINES_HEIGHT: i32 = 300;
@@ -41,6 +43,8 @@ struct Mark<'a> {
     summary: Summary,
     limited: bool,
     colour: RGBColor,
+    /// Whether an earlier contender has the same colour.
+    dashed: bool,
 }
 
 impl Outcome {
@@ -53,14 +57,14 @@ impl Outcome {
         let sweep = self.parameter.as_ref();
         let sweep = sweep.filter(|_| marks.iter().any(|mark| mark.row.at != first.row.at));
         let height = match sweep {
-            Some(_) => LINES_HEIGHT.max(TOP + PITCH * (last_marks(&marks).len() as i32 + 1)),
+            Some(_) => LINES_HEIGHT.max(TOP + PITCH * (series(&marks).len() as i32 + 1)),
             None => TOP + PITCH * marks.len() as i32 + 30,
         };
         let mut svg = String::new();
         {
             let size = (WIDTH as u32, height as u32);
             let area = SVGBackend::with_string(&mut svg, size).into_drawing_area();
-            let mut title = format!("{}: {} in {}", self.name, metric.name, metric.unit);
+            let mut title = format!("{}: {} ({})", self.name, metric.name, metric.unit);
             match sweep {
                 Some(parameter) => {
                     let axis = format!("{} {}", parameter.name, parameter.unit);
@@ -78,25 +82,46 @@ impl Outcome {
     }
 
     fn marks(&self, metric: &Metric) -> Vec<Mark<'_>> {
-        let (mut marks, mut names) = (Vec::new(), Vec::new());
+        let usual = |row: &Row| self.usual_colour(&row.contender);
+        let reserved: Vec<_> = self.rows.iter().filter_map(usual).collect();
+        let mut spare = COLOURS
+            .into_iter()
+            .filter(|it| !reserved.contains(it))
+            .cycle();
+        let mut marks: Vec<Mark> = Vec::new();
         for row in &self.rows {
             let Some(summary) = row.summary(&metric.name) else {
                 continue;
             };
-            let name = &row.contender;
-            let is_baseline = Some(name) == self.baseline.as_ref() && !name.starts_with("twinpath");
-            if !is_baseline && !names.contains(&name) {
-                names.push(name);
-            }
-            let number = names.iter().position(|known| *known == name);
+            let known = marks.iter().find(|it| it.row.contender == row.contender);
+            let (colour, dashed) = known.map(|it| (it.colour, it.dashed)).unwrap_or_else(|| {
+                let colour = usual(row).or_else(|| spare.next()).unwrap_or(INK);
+                (colour, marks.iter().any(|it| it.colour == colour))
+            });
             marks.push(Mark {
                 row,
                 summary,
                 limited: row.is_generator_limited(&metric.name),
-                colour: number.map_or(BASELINE_COLOUR, |number| COLOURS[number % COLOURS.len()]),
+                colour,
+                dashed,
             });
         }
         marks
+    }
+
+    /// A mode, an engine and another program that is the baseline each look the same in every plot.
+    fn usual_colour(&self, contender: &str) -> Option<RGBColor> {
+        let mode = Mode::ALL.iter().position(|it| it.contender() == contender);
+        let engine = || {
+            ["kernel", "user"]
+                .iter()
+                .position(|it| contender.ends_with(it))
+        };
+        let is_baseline = self.baseline.as_deref() == Some(contender);
+        let own = mode
+            .or_else(engine)
+            .map(|number| COLOURS[number % COLOURS.len()]);
+        own.or(is_baseline.then_some(BASELINE_COLOUR))
     }
 }
 
@@ -184,7 +209,7 @@ fn bars(area: &Area, marks: &[Mark]) -> Result<()> {
         let ((zero, y), [end, low, high]) =
             (pixel(0.0), [median, lowest, highest].map(|it| pixel(it).0));
         let corners = [(zero, y - 7), (end, y + 7)];
-        let fill = if mark.limited { 0.12 } else { 0.85 };
+        let fill = if mark.limited { 0.12 } else { 0.65 };
         area.draw(&Rectangle::new(corners, mark.colour.mix(fill).filled()))?;
         if mark.limited {
             area.draw(&Rectangle::new(corners, mark.colour))?;
@@ -198,7 +223,7 @@ fn bars(area: &Area, marks: &[Mark]) -> Result<()> {
                 (high, -4),
                 (high, 4),
             ];
-            let style = RGBColor(0x60, 0x66, 0x70).stroke_width(2);
+            let style = INK.stroke_width(2);
             area.draw(&PathElement::new(whisker.map(|(x, dy)| (x, y + dy)), style))?;
         }
         let value = format!("{}{}", if mark.limited { ">" } else { "" }, figure(median));
@@ -208,13 +233,16 @@ fn bars(area: &Area, marks: &[Mark]) -> Result<()> {
     Ok(())
 }
 
-/// Each contender's mark that is furthest to the right, the highest first.
-fn last_marks<'a>(marks: &'a [Mark<'a>]) -> Vec<&'a Mark<'a>> {
-    let mut last: Vec<_> = marks.iter().collect();
-    last.sort_by(|a, b| (a.row.contender.cmp(&b.row.contender)).then(b.at().total_cmp(&a.at())));
-    last.dedup_by_key(|mark| &mark.row.contender);
-    last.sort_by(|a, b| b.summary.median.total_cmp(&a.summary.median));
-    last
+/// Each contender's marks from left to right; the highest line first.
+fn series<'a>(marks: &'a [Mark<'a>]) -> Vec<Vec<&'a Mark<'a>>> {
+    let mut sorted: Vec<_> = marks.iter().collect();
+    sorted.sort_by(|a, b| (a.row.contender.cmp(&b.row.contender)).then(a.at().total_cmp(&b.at())));
+    let lines = sorted.chunk_by(|a, b| a.row.contender == b.row.contender);
+    let mut lines: Vec<_> = lines.map(<[_]>::to_vec).collect();
+    let mean =
+        |line: &[&Mark]| line.iter().map(|it| it.summary.median).sum::<f64>() / line.len() as f64;
+    lines.sort_by(|a, b| mean(b).total_cmp(&mean(a)));
+    lines
 }
 
 fn lines(area: &Area, marks: &[Mark], axis: &str, logarithmic: bool) -> Result<()> {
@@ -269,16 +297,18 @@ fn lines(area: &Area, marks: &[Mark], axis: &str, logarithmic: bool) -> Result<(
         HPos::Center,
     )?;
 
-    for (place, end) in last_marks(marks).into_iter().enumerate() {
-        let own = marks
-            .iter()
-            .filter(|mark| mark.row.contender == end.row.contender);
-        let mut own: Vec<_> = own.collect();
-        own.sort_by(|a, b| a.at().total_cmp(&b.at()));
+    for (place, own) in series(marks).into_iter().enumerate() {
         let middle = |mark: &Mark| pixel(mark.at(), mark.summary.median);
-        let (colour, y) = (end.colour, TOP + 8 + PITCH * place as i32);
-        let path: Vec<_> = own.iter().map(|mark| middle(mark)).collect();
-        area.draw(&PathElement::new(path, colour.stroke_width(2)))?;
+        let (colour, y) = (own[0].colour, TOP + 8 + PITCH * place as i32);
+        let path = own.iter().map(|mark| middle(mark)).collect();
+        for path in [path, vec![(legend, y), (legend + 16, y)]] {
+            let style = colour.stroke_width(2);
+            match own[0].dashed {
+                true => area.draw(&DashedPathElement::new(path, 6, 4, style))?,
+                false => area.draw(&PathElement::new(path, style))?,
+            }
+        }
+        write(area, &own[0].name(), (legend + 22, y), HPos::Left)?;
         for mark in own {
             let [(x, low), (_, high)] =
                 [mark.summary.lowest, mark.summary.highest].map(|it| pixel(mark.at(), it));
@@ -301,11 +331,6 @@ fn lines(area: &Area, marks: &[Mark], axis: &str, logarithmic: bool) -> Result<(
                 false => Circle::new(middle(mark), 3, colour.filled()),
             })?;
         }
-        area.draw(&PathElement::new(
-            [(legend, y), (legend + 16, y)],
-            colour.stroke_width(3),
-        ))?;
-        write(area, &end.name(), (legend + 22, y), HPos::Left)?;
     }
     Ok(())
 }

@@ -199,6 +199,7 @@ impl Outcome {
     pub(super) fn place(&self, row: &Row) -> Option<String> {
         let (parameter, at) = (self.parameter.as_ref()?, row.at.map(|_| row.at_text())?);
         Some(match &parameter.unit[..] {
+            "" if at == "1" => format!("1 {}", parameter.name.trim_end_matches('s')),
             "" => format!("{at} {}", parameter.name),
             "%" => format!("{at}% {}", parameter.name),
             unit => format!("{at} {unit} {}", parameter.name),

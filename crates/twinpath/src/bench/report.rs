@@ -5,7 +5,7 @@ use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use twinpath_bench::results::{Advice, Comparison, Results, page};
 
 use super::output::Output;
@@ -21,6 +21,9 @@ pub struct Report {
     /// Write a plot of each experiment into this folder, as NAME.svg
     #[arg(long, value_name = "DIR")]
     plots: Option<PathBuf>,
+    /// What those plots show, in the experiments that have it [default: the first metric]
+    #[arg(long, value_name = "NAME", requires = "plots")]
+    metric: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -37,6 +40,14 @@ pub struct Compare {
 pub fn report(out: &mut impl Write, args: &Report) -> Result<()> {
     let runs = args.files.iter().map(|file| Results::load(file));
     let runs = runs.collect::<Result<Vec<_>>>()?;
+    if let Some(name) = &args.metric {
+        let experiments = runs.iter().flat_map(|results| &results.experiments);
+        let mut metrics = experiments.flat_map(|outcome| &outcome.metrics);
+        ensure!(
+            metrics.any(|it| it.name == *name),
+            "no experiment has the metric {name:?}"
+        );
+    }
     if let Some(folder) = &args.plots {
         let made = fs::create_dir_all(folder);
         made.with_context(|| format!("cannot make the folder {}", folder.display()))?;
@@ -45,7 +56,7 @@ pub fn report(out: &mut impl Write, args: &Report) -> Result<()> {
         Output::prepare_derived(path)?.save(&page(&runs)?)?;
     }
     if let Some(folder) = &args.plots {
-        plots(&runs, folder)?;
+        plots(&runs, args.metric.as_deref(), folder)?;
     }
     if args.html.is_none() && args.plots.is_none() {
         for results in &runs {
@@ -62,11 +73,17 @@ pub fn report(out: &mut impl Write, args: &Report) -> Result<()> {
     Ok(())
 }
 
-fn plots(runs: &[Results], folder: &Path) -> Result<()> {
+fn plots(runs: &[Results], metric: Option<&str>, folder: &Path) -> Result<()> {
     let mut taken = HashSet::new();
     for outcome in runs.iter().flat_map(|results| &results.experiments) {
-        let headline = outcome.metrics.first().map(|metric| outcome.plot(metric));
-        let Some(svg) = headline.transpose()?.flatten() else {
+        let chosen = outcome
+            .metrics
+            .iter()
+            .find(|it| Some(&it.name[..]) == metric);
+        let plot = chosen
+            .or(outcome.metrics.first())
+            .map(|it| outcome.plot(it));
+        let Some(svg) = plot.transpose()?.flatten() else {
             continue;
         };
         // The name comes from a file, and must not lead out of the folder.

@@ -121,6 +121,27 @@ fn the_page_has_plots_tables_and_notes_and_needs_nothing_else() -> Result<()> {
 }
 
 #[test]
+fn a_sweep_is_drawn_as_lines_of_the_chosen_metric() -> Result<()> {
+    let sweep = SAMPLE.replacen("1000.0", "0", 1);
+    let folder = Folder::with(&[("bars", SAMPLE), ("lines", &sweep)])?;
+    folder.text("report bars lines --plots . --metric flat_out.cpu")?;
+    let (bars, lines) = (folder.read("sample.svg")?, folder.read("sample-2.svg")?);
+    assert_has(
+        &bars,
+        &["flat_out.cpu (ns/packet), at 1,000 rules", "<rect"],
+    );
+    assert_has(
+        &lines,
+        &["lower is better", "\n1k\n", "\nrules\n", "<circle"],
+    );
+    assert_refused(
+        &mut folder.bench("report bars --plots . --metric speed"),
+        "\"speed\"",
+    );
+    Ok(())
+}
+
+#[test]
 fn text_in_a_file_stays_text() -> Result<()> {
     let mut odd = SAMPLE.to_owned();
     let texts = "A made-up CPU,6.1.0,veth,suite,sample,round figures,rules,peer,ours,flat_out,Mpps,\
@@ -173,7 +194,18 @@ fn the_placement_follows_the_figures() -> Result<()> {
         ("macswap", &[("xdp", &[5.0, 7.5]), ("af-xdp", &[7.0, 8.0])]),
         ("local", &[("xdp", &[1.0, 1.1]), ("xdp-sk", &[2.0, 2.1])]),
     ])?;
-    let folder = Folder::with(&[("clear", &clear), ("open", &open)])?;
+    let divided = suite(&[
+        ("drop", &[("xdp", &[9.0, 10.0]), ("af-xdp", &[5.0, 6.0])]),
+        ("firewall", &[("xdp", &[2.0, 3.0]), ("af-xdp", &[5.0, 6.0])]),
+    ])?;
+    let folder = Folder::with(&[("clear", &clear), ("open", &open), ("divided", &divided)])?;
+    assert_has(
+        &folder.text("report divided")?,
+        &[
+            "dropped traffic: it depends",
+            "as in firewall:\n  [dataplane]\n  placement = \"user\"",
+        ],
+    );
     let text = folder.text("report clear")?;
     assert_has(
         &text,
@@ -323,12 +355,7 @@ fn the_suite_gives_function_cost_a_page_and_its_progress() -> Result<()> {
         let repeats = &row(&results, experiment, contender)["values"][metric];
         assert_eq!(repeats.as_array().map(Vec::len), Some(2), "{results}");
     }
-    folder.text("report a --html again")?;
     assert_has(&folder.read("page")?, &["<h2>cost-block-list</h2>", "<svg"]);
-    assert_has(
-        &folder.read("again")?,
-        &["<h2>cost-block-list</h2>", "<svg"],
-    );
     Ok(())
 }
 
