@@ -10,7 +10,7 @@ use twinpath_lab::{Namespace, require_program, require_root};
 
 use crate::blocked::Blocked;
 use crate::fixture::*;
-use crate::machine::{Machine, checkout};
+use crate::machine::{Machine, USUAL_FOLDERS, checkout};
 
 const INSTALL: &str = "dpkg --install /tmp/twinpath.deb";
 const FILE: &str = "/etc/twinpath/twinpath.toml";
@@ -38,7 +38,7 @@ fn installed(network: &Namespace) -> Result<Option<Machine>> {
 }
 
 fn configure(machine: &Machine, mut config: Config) -> Result<()> {
-    config.dataplane += "state_dir = '/var/lib/twinpath'\n";
+    config.dataplane += USUAL_FOLDERS;
     let text = format!("name = 'edge.1'\n{config}");
     Ok(fs::write(machine.path(FILE), text)?)
 }

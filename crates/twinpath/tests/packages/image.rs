@@ -7,7 +7,7 @@ use twinpath_runtime::status::Status;
 
 use crate::blocked::Blocked;
 use crate::fixture::*;
-use crate::machine::{Machine, checkout};
+use crate::machine::{Machine, USUAL_FOLDERS, checkout};
 
 /// The machine has no D-Bus and no cgroup controllers, and may not raise its limits.
 const CONTAINERS_CONF: &str = r#"
@@ -71,7 +71,7 @@ fn forwards_unprivileged_on_interfaces_that_were_moved_in() -> Result<()> {
     let conf = machine.path("/etc/containers/containers.conf");
     fs::write(conf, CONTAINERS_CONF)?;
     let mut config = Config::balancer("kernel");
-    config.dataplane += "state_dir = '/var/lib/twinpath'\n";
+    config.dataplane += USUAL_FOLDERS;
     let config = config.to_string();
     fs::write(machine.path("/etc/edge/twinpath.toml"), config)?;
     machine.run("/tmp/packaging/build-image /tmp/twinpath twinpath")?;

@@ -11,6 +11,9 @@ use twinpath_runtime::status::Status;
 
 use crate::fixture::{eventually, succeed};
 
+/// The defaults, which a test's configuration replaces unless it names them.
+pub const USUAL_FOLDERS: &str = "state_dir = '/var/lib/twinpath'\npin_dir = '/sys/fs/bpf'\n";
+
 /// Runs its further arguments in the cgroup that the first names.
 const IN_CGROUP: &str = r#"echo 0 >"$0/cgroup.procs" && exec "$@""#;
 

@@ -35,11 +35,14 @@ fn top_ranks_by_what_happens_now(placement: &'static str) -> Result<()> {
     config.rules.push("drop udp from any to any port 7".into());
     let twinpath = Instance::start(&net.host, &config)?;
     // The first rule has the most hits in all, and a backend of IPv6 the most sessions.
-    net.send_blocked(500)?;
+    for sent in [250, 500] {
+        // A veth's ring holds 256.
+        net.send_blocked(250)?;
+        twinpath.wait_for_count("firewall.rule", sent)?;
+    }
     for _ in 0..100 {
         net.udp(SERVICES[1])?.echo(1)?;
     }
-    twinpath.wait_for_count("firewall.rule", 500)?;
 
     let (client, blocked) = (&net.client, net.udp("203.0.113.10:7")?);
     let traffic = || {
