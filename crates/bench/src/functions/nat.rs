@@ -46,7 +46,7 @@ pub(super) fn hosts(count: usize, rng: &mut Rng) -> Vec<Flow> {
 /// With room for `entries` sessions.
 pub(super) fn compile(dataplane: &Dataplane, entries: usize) -> Result<Nat> {
     let pool = (POOL.to_bits()..).take(entries.div_ceil(FLOWS_PER_ADDRESS));
-    let mut settings = Settings::new(vec![INSIDE.into()], pool.map(Ipv4Addr::from).collect());
+    let mut settings = Settings::new(vec![INSIDE], pool.map(Ipv4Addr::from).collect());
     settings.timeouts.udp = 600;
     let tables = Tables::new(dataplane, entries as u32)?;
     let nat = Nat::compile(dataplane, settings, &[], tables)?;
