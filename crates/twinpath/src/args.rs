@@ -231,7 +231,7 @@ impl From<WhichSession> for Pick {
 #[derive(Subcommand)]
 pub enum BenchCommand {
     #[command(flatten)]
-    Wire(crate::bench::Command),
+    Wire(Box<crate::bench::Command>),
     /// Time the functions in both engines, beside plain XDP programs on BPF hash maps
     Functions {
         /// Run only the workloads whose names begin like this

@@ -212,7 +212,7 @@ fn execute(command: Command) -> Result<()> {
             let UpfCommand::Sessions { which, limit, json } = command;
             sessions::list(out, &Client::new(&instance.name), which.into(), limit, json)?;
         }
-        Command::Bench(BenchCommand::Wire(command)) => bench::run(out, command)?,
+        Command::Bench(BenchCommand::Wire(command)) => bench::run(out, *command)?,
         Command::Bench(BenchCommand::Functions {
             only,
             entries,

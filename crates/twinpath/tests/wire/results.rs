@@ -59,9 +59,12 @@ fn assert_has(text: &str, parts: &[&str]) {
     }
 }
 
+/// A mode, and its rate in each repeat.
+type Repeats<'a> = (&'a str, &'a [f64]);
+
 /// The sample with these experiments, each with a rate for some modes. A negative repeat stands
 /// for a rate that the generator limited. The last mode takes the least CPU time.
-fn suite(experiments: &[(&str, &[(&str, &[f64])])]) -> Result<String> {
+fn suite(experiments: &[(&str, &[Repeats])]) -> Result<String> {
     let mut results: Value = serde_json::from_str(SAMPLE)?;
     let sample = results["experiments"][0].take();
     let experiments = experiments.iter().map(|(name, modes)| {
