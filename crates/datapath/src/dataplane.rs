@@ -9,6 +9,7 @@ use bytemuck::Pod;
 
 use crate::kernel::headroom::Headroom;
 use crate::kernel::pins::Pins;
+use crate::kernel::release::veth_loses_tx;
 use crate::layout::{self, tp_lane, tp_seed, tp_stage, tp_totals};
 use crate::trunk::Trunks;
 use crate::{Array, ArrayMut, Error, Estate, Memory, Result, Table, entry};
@@ -261,6 +262,7 @@ impl Dataplane {
             (port.generic, layout::TP_STAGE_GENERIC),
             (port.stacked, layout::TP_STAGE_STACKED),
             (port.veth, layout::TP_STAGE_VETH),
+            (veth_loses_tx(), layout::TP_STAGE_VETH_LOSES_TX),
             (self.headroom.is_some(), layout::TP_STAGE_HEADROOM),
         ];
         tp_stage {

@@ -12,9 +12,10 @@ use crate::Link;
 impl Link {
     /// Has this end of a veth take what its peer sends by `XDP_TX`.
     ///
-    /// GRO is enough for redirects, but on Linux 6.1 `XDP_TX` wakes only an end that has a program:
-    /// without one the frames wait in its ring, uncounted. So this attaches a program that passes
-    /// everything. No other can then be attached here, and the peer's MTU is limited to about 3500.
+    /// GRO is enough for redirects, but before Linux 7.3 `XDP_TX` may wake only an end that has a
+    /// program: without one the frames wait in its ring, uncounted. So this attaches a program that
+    /// passes everything. No other can then be attached here, and the peer's MTU is limited to about
+    /// 3500.
     pub fn accept_xdp_tx(&self) -> Result<()> {
         let program = load_pass().context("cannot load an XDP program")?;
         let flags = XdpFlags::DRV_MODE | XdpFlags::UPDATE_IF_NOEXIST;

@@ -47,7 +47,7 @@ TP_SECTION("xdp") int tp_trunk(struct xdp_md *md)
 	last = tp_trunk_leave(&ctx, &arrival, port, given);
 	if (last == TP_DROP)
 		return XDP_DROP;
-	/* tp_finish() says why these two need the redirect, which costs more. */
+	/* These two may need the redirect, which costs more: see tp_finish(). */
 	if (last != given && !(tp_stage_data.flags & (TP_STAGE_VETH | TP_STAGE_HEADROOM)))
 		return XDP_TX;
 	return action;

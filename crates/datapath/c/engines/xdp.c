@@ -40,8 +40,7 @@ tp_inline int tp_finish(struct tp_ctx *ctx, enum tp_verdict verdict)
 #endif
 		return XDP_PASS;
 	case TP_BOUNCE:
-		/* On Linux 6.1 a veth loses what XDP_TX gives it, unless its peer runs XDP too. */
-		if (ctx->packet->from_veth)
+		if (tp_stage(ctx)->flags & TP_STAGE_VETH_LOSES_TX && ctx->packet->from_veth)
 			return bpf_redirect(ctx->md->ingress_ifindex, 0);
 		return tp_send_with_headroom(ctx, ctx->md->ingress_ifindex) ? XDP_REDIRECT : XDP_TX;
 	case TP_REDIRECT:

@@ -2,11 +2,11 @@
 //! with the process.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::LazyLock;
 
 use libbpf_rs::{TC_INGRESS, TcHookBuilder, libbpf_sys as bpf};
 
 use super::pins::Link;
+use super::release::tells_features;
 use super::syscall::own;
 use super::{Chain, Program};
 use crate::{Error, Result};
@@ -97,18 +97,6 @@ impl XdpFeatures {
             zero_copy: options.feature_flags & XSK_ZEROCOPY != 0,
         })
     }
-}
-
-/// An older kernel must not be asked: for each question it would run `modprobe`, and wait.
-fn tells_features() -> bool {
-    static TELLS: LazyLock<bool> = LazyLock::new(|| {
-        let Ok(release) = std::fs::read_to_string("/proc/sys/kernel/osrelease") else {
-            return true;
-        };
-        let numbers = release.split(|c: char| !c.is_ascii_digit());
-        numbers.map_while(|it| it.parse::<u32>().ok()).ge([6, 3])
-    });
-    *TELLS
 }
 
 /// Whether the program with this id is the head of a chain. `None` if this process may not look.

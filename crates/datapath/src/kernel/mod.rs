@@ -9,6 +9,7 @@ mod outbound;
 pub mod pins;
 mod port;
 mod refusal;
+pub(crate) mod release;
 mod splice;
 pub(crate) mod syscall;
 mod tc;

@@ -40,6 +40,7 @@ enum tp_stage_flag {
 	TP_STAGE_HEADROOM = 1 << 4, /* some ports are left through engines/headroom.c */
 	TP_STAGE_METADATA = 1 << 5, /* XDP may leave its parse before a frame, or have left it */
 	TP_STAGE_STACKED = 1 << 6, /* frames come from engines/trunk.c */
+	TP_STAGE_VETH_LOSES_TX = 1 << 7, /* on this kernel, unless its peer runs XDP too */
 };
 
 /* Where a function stands. In the kernel engine these are constants to the verifier. */
