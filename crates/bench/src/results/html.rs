@@ -10,8 +10,8 @@ use super::{Metric, Outcome, Results};
 
 const STYLE: &str = include_str!("page.css");
 const READING: &str = "A figure is the median of its repeats. After it come ± half their range, and \
-    how many times as good as the baseline’s it is. Contenders took turns, so a machine whose speed \
-    drifts treated all alike.";
+    the median of its ratios to the baseline in each. Contenders took turns, so a machine whose \
+    speed drifts treated all alike.";
 /// The metrics whose names do not say enough.
 const GLOSSARY: [(&str, &str); 10] = [
     ("rfc2544", "The highest rate with a loss of up to 0.1%."),

@@ -197,15 +197,25 @@ impl Results {
 }
 
 impl Outcome {
-    /// How many times as good as the baseline's the row's median is: above 1 is better, for a
-    /// cost too.
+    /// How many times as good as the baseline the row is: above 1 is better, for a cost too.
+    ///
+    /// It is the median of the ratios within each repeat, whose turns were neighbours in time. A
+    /// machine's speed can halve for seconds, and then two medians may fall on either side of that.
     pub fn ratio(&self, row: &Row, metric: &Metric) -> Option<f64> {
-        let own = row.summary(&metric.name)?.median;
-        let baseline = self.baseline_of(row)?.summary(&metric.name)?.median;
-        let ratio = match metric.better {
-            Better::Higher => own / baseline,
-            Better::Lower => baseline / own,
+        let own = row.values.get(&metric.name)?;
+        let baseline = self.baseline_of(row)?.values.get(&metric.name)?;
+        let (above, below) = match metric.better {
+            Better::Higher => (own, baseline),
+            Better::Lower => (baseline, own),
             Better::Neither => return None,
+        };
+        let ratio = match above.len() == below.len() {
+            true => {
+                let ratios = above.iter().zip(below).map(|(a, b)| a / b);
+                Summary::of(ratios.filter(|it| !it.is_nan()).collect())?.median
+            }
+            // Nothing says which repeat is missing.
+            false => Summary::of(above.clone())?.median / Summary::of(below.clone())?.median,
         };
         ratio.is_finite().then_some(ratio)
     }
@@ -242,15 +252,7 @@ impl Outcome {
 impl Row {
     /// `None` if it has no such figures.
     pub fn summary(&self, metric: &str) -> Option<Summary> {
-        let mut sorted = self.values.get(metric)?.clone();
-        sorted.sort_by(f64::total_cmp);
-        let (lowest, highest) = (*sorted.first()?, *sorted.last()?);
-        Some(Summary {
-            median: (sorted[sorted.len() / 2] + sorted[(sorted.len() - 1) / 2]) / 2.0,
-            lowest,
-            highest,
-            repeats: sorted.len(),
-        })
+        Summary::of(self.values.get(metric)?.clone())
     }
 
     /// Whether the figures of `metric` are only a lower bound.
@@ -296,6 +298,17 @@ impl Note {
 }
 
 impl Summary {
+    fn of(mut values: Vec<f64>) -> Option<Self> {
+        values.sort_by(f64::total_cmp);
+        let (lowest, highest) = (*values.first()?, *values.last()?);
+        Some(Self {
+            median: (values[values.len() / 2] + values[(values.len() - 1) / 2]) / 2.0,
+            lowest,
+            highest,
+            repeats: values.len(),
+        })
+    }
+
     /// Whether every repeat is better than all of `other`'s. One repeat has no spread to go beyond.
     fn beats(&self, other: &Self, better: Better) -> bool {
         self.repeats.min(other.repeats) > 1
@@ -324,6 +337,24 @@ mod tests {
     const SAMPLE: &str = include_str!("version1.json");
 
     #[test]
+    fn a_ratio_is_taken_within_each_repeat() -> Result<()> {
+        let mut outcome = Results::parse(SAMPLE)?.experiments.remove(0);
+        let mut ratio = |own: &[f64], baseline: &[f64]| {
+            let metric = &outcome.metrics[0];
+            for (row, values) in outcome.rows.iter_mut().zip([own, baseline]) {
+                row.values.insert(metric.name.clone(), values.into());
+            }
+            outcome.ratio(&outcome.rows[0], metric)
+        };
+        // The machine slows down between the two turns of the second repeat.
+        assert_eq!(ratio(&[6.0, 6.0, 3.0], &[4.0, 2.0, 2.0]), Some(1.5));
+        assert_eq!(ratio(&[6.0, 6.0], &[4.0, 2.0, 2.0]), Some(3.0));
+        assert_eq!(ratio(&[0.0, 1.0, 1.0], &[0.0, 2.0, 2.0]), Some(0.5));
+        assert_eq!(ratio(&[1.0], &[0.0]), None);
+        Ok(())
+    }
+
+    #[test]
     fn version_1_opens_and_prints() -> Result<()> {
         let results = Results::parse(SAMPLE)?;
         let outcome = &results.experiments[0];
@@ -332,13 +363,13 @@ mod tests {
             rows.map(|row| outcome.ratio(row, &outcome.metrics[metric]))
                 .collect()
         };
-        assert_eq!(ratios(0), [Some(1.5), Some(1.0), None]);
+        assert_eq!(ratios(0), [Some(3.0 / 1.9), Some(1.0), None]);
         assert_eq!(ratios(1), [Some(2.0), Some(1.0), None]);
 
         let text = results.to_string();
         for part in [
             "1,000  ours",
-            ">3.00 ±17%  1.50x",
+            ">3.00 ±17%  1.58x",
             "absent: skipped: it is not installed",
             "the generator was the limit",
         ] {

@@ -155,7 +155,7 @@ impl Results {
             text += &format!(", in trials of {} s", self.trial_seconds);
         }
         text += ". A figure is their median, ± half their range,\n\
-                 and how many times as good as the baseline's that is.\n";
+                 and the median of how many times as good as the baseline it was in each.\n";
         for note in &self.notes {
             text += &format!("note: {}\n", plain(&note.text));
         }

@@ -96,7 +96,7 @@ fn the_page_has_plots_tables_and_notes_and_needs_nothing_else() -> Result<()> {
             "A made-up CPU",
             "2026-12-25 18:00 UTC",
             "&gt;3.00</td>",
-            "±17%</span>1.50×",
+            "±17%</span>1.58×",
             "absent: skipped: it is not installed",
             "hollow: the generator was the limit",
             "<h2>cost-firewall</h2>",
