@@ -36,7 +36,8 @@ fn a_vlan_on_an_active_backup_bond() -> Result<()> {
     net.client_link = net.client.link("bond0")?.add_vlan("front", 7)?;
     let net = net.addressed()?;
     let _unfiltered = Servers::on(&net.host, [(0, "198.19.0.1:9"), (0, "192.0.2.1:7")])?;
-    let mut config = Config::balancer("kernel");
+    let bpffs = Bpffs::new()?;
+    let mut config = bpffs.pinning(Config::balancer("kernel"), "detach");
     config.interfaces[0].0 = "front";
     config.interfaces[0].1 += TRUSTING;
     let mut twinpath = Instance::start(&net.host, &config)?;
@@ -218,11 +219,13 @@ fn an_lacp_bond_with_and_without_tags() -> Result<()> {
 
     // As tcpdump on the VLAN device would have it: without the tag.
     let (file, log) = (twinpath.file.beside("out"), twinpath.file.beside("said"));
-    let mut capture = twinpath.command("capture -c 1 --interface front udp -w");
-    let mut capture = Process::spawn(capture.arg(&file).stderr(File::create(&log)?))?;
+    let mut capture = twinpath.command("capture -c 1 --interface front udp");
+    capture.arg("-w").arg(&file).stderr(File::create(&log)?);
+    let mut capture = Process::spawn(&mut capture)?;
     eventually("it captures", || Ok(fs::metadata(&log)?.len() > 0))?;
     net.udp(SERVICES[0])?.echo(100)?;
-    assert!(capture.wait_timeout(PATIENCE)?.success());
+    let ended = capture.wait_timeout(PATIENCE)?;
+    assert!(ended.success(), "{ended}: {}", fs::read_to_string(&log)?);
     let start = [&net.in0.mac()[..], &net.client_link.mac(), &[8, 0]].concat();
     assert!(fs::read(file)?.windows(14).any(|it| it == start));
     Ok(())
