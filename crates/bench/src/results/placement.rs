@@ -11,6 +11,9 @@ use super::text::plain;
 use super::{Better, Machine, Metric, Outcome, Results, Row, Summary};
 use crate::wire::suite::Mode;
 
+/// One repeat has no spread, and wins only by more than this factor.
+const SINGLE_LEAD: f64 = 2.0;
+
 /// Each kind of traffic, and the experiments that have it.
 const TRAFFIC: [(&str, &[&str]); 4] = [
     ("dropped", &["drop", "firewall", "blocklist"]),
@@ -272,13 +275,18 @@ fn contest(outcome: &Outcome, at: Option<f64>, metric: &Metric) -> Option<(Conte
         return None;
     };
     let limited = entrants[1..].iter().any(is_limited);
-    let is_clear = !limited && entrants[1..].iter().all(|other| beats(leader, other));
+    let is_single = entrants.iter().any(|it| it.summary.repeats < 2);
+    let trails = |other: &Entrant| {
+        let (a, b) = (leader.summary.median, other.summary.median);
+        beats(leader, other) || is_single && a.max(b) > SINGLE_LEAD * a.min(b)
+    };
+    let is_clear = !limited && entrants[1..].iter().all(trails);
     let doubt = if is_clear {
         ""
     } else if limited {
         "; open, as the generator was the limit"
-    } else if entrants.iter().any(|it| it.summary.repeats < 2) {
-        "; open, as one repeat has no spread"
+    } else if is_single {
+        "; open, as one repeat has no spread: give --repeats 3"
     } else {
         "; open, as that is within the spread"
     };

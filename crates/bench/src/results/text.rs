@@ -263,7 +263,7 @@ impl Outcome {
         let limit = limited.then(|| limit.to_owned()).into_iter();
         let own = self.notes.iter().map(|note| note.text.clone());
         let of_rows = notes.iter();
-        let of_rows = of_rows.map(|(text, names)| format!("{}: {text}", names.join(", ")));
+        let of_rows = of_rows.map(|(text, names)| format!("{}: {text}", names.join("; ")));
         limit.chain(own).chain(of_rows).collect()
     }
 }

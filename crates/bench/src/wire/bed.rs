@@ -1,9 +1,12 @@
 //! Where the cables are.
 
 use std::fs;
+use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use nix::ifaddrs::getifaddrs;
+use nix::net::if_::InterfaceFlags;
 use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 use twinpath_lab::{Link, Namespace, Veth};
@@ -84,6 +87,11 @@ impl Ports {
                  help: name a spare port, or give --force"
             );
             ensure!(port.mac() != [0; 6], "{name} is no Ethernet port");
+            let mut own = getifaddrs()?.filter(|it| it.interface_name == port.name());
+            ensure!(
+                own.any(|it| it.flags.contains(InterfaceFlags::IFF_UP)),
+                "{name} is down\nhelp: run `ip link set {name} up`"
+            );
             Ok(port)
         };
         names.iter().map(find).collect::<Result<_>>().map(Self::new)
@@ -108,6 +116,18 @@ impl Ports {
             Self::named(&[port?.file_name().to_string_lossy().into()], forced)?;
         }
         Ok(Self { spare, ..self })
+    }
+
+    /// The one that has this address.
+    pub(super) fn owner_of(&self, address: IpAddr) -> Result<Option<&Link>> {
+        let mut all = getifaddrs()?;
+        Ok(all.find_map(|it| {
+            let own = it.address?;
+            let v4 = own.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
+            let own = v4.or(own.as_sockaddr_in6().map(|v6| v6.ip().into()))?;
+            let mut links = self.links.iter();
+            links.find(|port| own == address && port.name() == it.interface_name)
+        }))
     }
 
     pub(super) fn machine(&self) -> Result<Machine> {

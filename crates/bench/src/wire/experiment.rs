@@ -265,7 +265,17 @@ impl Runner<'_> {
                 }
             }
         }
-        if flat_out.is_some_and(|trial| trial.tally.disturbed > 0.1) {
+        let Some(flat_out) = flat_out else {
+            return Ok(());
+        };
+        let ring = contender.setup.ring();
+        if ring.is_some_and(|ring| f64::from(ring) > 0.1 * flat_out.delivered) {
+            row.note(Note::remark(
+                "over a tenth of flat_out may have waited in the ring until the trial was over; \
+                 give more --seconds",
+            ));
+        }
+        if flat_out.tally.disturbed > 0.1 {
             row.note(Note::remark(
                 "other programs took CPU time from the benchmark",
             ));

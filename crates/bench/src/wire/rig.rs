@@ -14,6 +14,9 @@ use super::generator::{Generator, Offer, Tally, settle};
 use super::stream::{Fate, Stream};
 use crate::demo::interrupt::Interrupt;
 
+/// Fewer packets than this may be others' chatter, on a port that the generator does not reach.
+const CABLED: f64 = 100.0;
+
 /// One turn of a contender. Dropping it stops the contender, and undoes all changes.
 pub struct Rig<'a> {
     device: Box<dyn Device>,
@@ -154,16 +157,16 @@ impl<'a> Rig<'a> {
             _ => it.flows,
         };
         let lap = |it: &Stream| f64::from(flows(it)) * weights / f64::from(it.weight);
-        let wanted = 2.0 * self.streams.iter().map(lap).fold(1.0, f64::max);
+        let wanted = 2.0 * self.streams.iter().map(lap).fold(CABLED, f64::max);
         let (mut delivered, mut seconds) = (0.0, 0.0);
         // A NIC's link can take seconds to carry frames.
-        while delivered < wanted && seconds < if delivered > 0.0 { 60.0 } else { 5.0 } {
+        while delivered < wanted && seconds < if delivered >= CABLED { 60.0 } else { 5.0 } {
             let trial = self.trial(Offer { rate: None, time })?;
             delivered += trial.delivered;
             seconds += trial.tally.seconds;
         }
         ensure!(
-            delivered > 0.0,
+            delivered >= CABLED,
             "no packet got through: are the ports cabled in the order in which they are named?"
         );
         Ok(())

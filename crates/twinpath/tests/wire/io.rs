@@ -91,3 +91,16 @@ fn ctrl_c_keeps_what_was_measured_and_absent_peers_get_a_note() -> Result<()> {
     assert_eq!(fs::read_dir(folder.path())?.count(), 1);
     Ok(())
 }
+
+#[test]
+fn a_ring_that_outlasts_the_trial_draws_a_note() -> Result<()> {
+    require_root!();
+    let _alone = alone();
+    let args =
+        "io --quick --repeats 1 --seconds 0.02 --json --only rxdrop --wait poll --ring 32768";
+    let results = json(&mut bench(&Namespace::new()?, args))?;
+    let notes = |contender| row(&results, "rxdrop", contender)["notes"].to_string();
+    assert!(notes("twinpath poll").contains("in the ring"), "{results}");
+    assert!(!notes("bare XDP").contains("in the ring"), "{results}");
+    Ok(())
+}

@@ -1,5 +1,8 @@
 //! Ports that are given by name.
 
+use std::thread;
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use twinpath_lab::{Namespace, Offload, Veth, require_program, require_root};
 
@@ -41,6 +44,33 @@ fn two_cabled_ports_are_measured_and_left_as_they_were() -> Result<()> {
     assert_refused(&mut bench(&namespace, same), "cannot be both");
     let absent = "io --generator near --port far --dpdk-device ffff:ff:1f.7";
     assert_refused(&mut bench(&namespace, absent), "no PCI device");
+    far.set_down()?;
+    let down = "io --generator near --port far";
+    assert_refused(&mut bench(&namespace, down), "`ip link set far up`");
+    Ok(())
+}
+
+#[test]
+fn stray_frames_do_not_pass_for_a_cable() -> Result<()> {
+    require_root!();
+    let _alone = alone();
+    let namespace = Namespace::without_ipv6()?;
+    let _cable = cable(&namespace, &namespace)?;
+    let (_port, end) = Veth::new().connect(&namespace, "spare", &namespace, "end")?;
+    let args = format!("io {BRIEFLY} --only rxdrop --wait poll --no-peers --generator near");
+    let (mut run, stranger) = (bench(&namespace, &args), end.port()?);
+    let run = thread::spawn(move || run.args(["--port", "spare"]).output());
+    for _ in 0..50 {
+        if !run.is_finished() {
+            // A veth refuses frames while a program is being attached.
+            let _ = stranger.send(&[2; 60]);
+            thread::sleep(Duration::from_millis(200));
+        }
+    }
+    let output = run.join().unwrap()?;
+    let said = String::from_utf8(output.stdout)?;
+    assert!(!output.status.success(), "{said}");
+    assert!(said.contains("are the ports cabled"), "{said}");
     Ok(())
 }
 

@@ -198,7 +198,8 @@ fn the_placement_follows_the_figures() -> Result<()> {
         ("local", &[("xdp", &[1.0, 1.1]), ("xdp-sk", &[2.0, 2.1])]),
     ])?;
     let divided = suite(&[
-        ("drop", &[("xdp", &[9.0, 10.0]), ("af-xdp", &[5.0, 6.0])]),
+        // One repeat is enough for such a lead.
+        ("drop", &[("xdp", &[9.0]), ("af-xdp", &[4.0])]),
         ("firewall", &[("xdp", &[2.0, 3.0]), ("af-xdp", &[5.0, 6.0])]),
     ])?;
     let folder = Folder::with(&[("clear", &clear), ("open", &open), ("divided", &divided)])?;

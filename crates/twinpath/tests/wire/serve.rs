@@ -43,6 +43,8 @@ fn another_machine_drives_it_with_the_secret_and_not_without() -> Result<()> {
     assert_refused(&mut with(&server, serve, "public"), "chmod 600");
     let everywhere = "serve --port far --listen 0.0.0.0:7544";
     assert_refused(&mut with(&server, everywhere, "right"), "every address");
+    let own_port = "serve --port control --listen 192.0.2.2:7544";
+    assert_refused(&mut with(&server, own_port, "right"), "is on control");
 
     let mut process = Process::spawn(with(&server, serve, "right").stdout(Stdio::piped()))?;
     let mut log = BufReader::new(process.stdout.take().unwrap()).lines();

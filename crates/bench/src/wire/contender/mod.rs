@@ -25,8 +25,9 @@ use nix::sys::signal::SigSet;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use twinpath_datapath::bench::wire::Attached;
-use twinpath_datapath::kernel::XdpMode;
+use twinpath_datapath::kernel::{QUEUE_FRAMES, XdpMode};
 use twinpath_lab::{Link, Mac, Namespace};
+use twinpath_runtime::config::Placement;
 
 pub use self::host::Application;
 pub(super) use self::host::MEMCACHED;
@@ -102,6 +103,18 @@ impl Setup {
             Self::BareXdp(_) | Self::Xsk(..) | Self::Testpmd(..) | Self::XdpBench(_) => false,
             Self::Twinpath(..) | Self::Host(..) => true,
             Self::XdpFilter(_) | Self::Linux(_) | Self::Flowtable(_) | Self::UpfSockets(..) => true,
+        }
+    }
+
+    /// The packets that can wait in a socket's ring, if it receives by one.
+    pub(super) fn ring(&self) -> Option<u32> {
+        match self {
+            _ if self.sends() => None,
+            Self::Xsk(.., sockets) | Self::Testpmd(.., sockets) => Some(sockets.ring),
+            Self::Twinpath(_, mode) | Self::Host(_, Some((mode, _))) => {
+                (mode.placement() != Placement::Kernel).then_some(QUEUE_FRAMES)
+            }
+            _ => None,
         }
     }
 

@@ -29,6 +29,13 @@ pub fn serve(
         !address.ip().to_canonical().is_unspecified(),
         "{address} is every address of this machine\nhelp: name the one that the generator reaches"
     );
+    if let Some(port) = ports.owner_of(address.ip().to_canonical())? {
+        bail!(
+            "{address} is on {}, where a benchmark would cut the connection\n\
+             help: listen on an address of another interface",
+            port.name().escape_debug()
+        );
+    }
     require_root()?;
     let interrupt = Interrupt::catch()?;
     let listener =

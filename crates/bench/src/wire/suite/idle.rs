@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::{Mode, Options, flood};
+use crate::results::Note;
 use crate::wire::{Experiment, Layout, Measure, Method, Point};
 
 /// Linux counts idle time in hundredths of a second, so this takes longer than other trials.
@@ -19,6 +20,7 @@ pub fn experiment(options: &Options) -> Result<Experiment> {
     });
     Ok(Experiment {
         measures: vec![watch],
+        notes: vec![Note::remark("whatever else ran on that core is included")],
         points: vec![Point {
             contenders: every_mode.instances(flood::WORKLOAD, &Mode::ALL, Layout::default()),
             ..Point::default()
