@@ -15,6 +15,8 @@ const UNIT: &str = "Mpps per core";
 const TOLERANCE: f64 = 0.01;
 /// The peak is broad, and need not be found more closely.
 const RESOLUTION: f64 = 0.05;
+/// How often the last trial is made again with a lower offer, while it is overloaded.
+const RETREATS: u32 = 3;
 /// CPU time comes in steps of 10 ms, so a shorter trial is made up to five times as long.
 const PRECISE: Duration = Duration::from_secs(1);
 
@@ -43,7 +45,19 @@ pub fn at_peak(rig: &mut Rig, method: &Method) -> Result<Vec<Reading>> {
         }
     }
     let time = PRECISE.clamp(time, 5 * time);
-    let peak = rig.trial(Offer { rate, time })?;
+    let mut peak = rig.trial(Offer { rate, time })?;
+    let mut last = peak.clone();
+    // A short trial can be lucky at an offer under which a long one collapses.
+    for _ in 0..RETREATS {
+        if last.loss() <= TOLERANCE {
+            break;
+        }
+        let rate = Some((last.rate() + last.offered()) / 2.0);
+        last = rig.trial(Offer { rate, time })?;
+        if last.rate() > peak.rate() {
+            peak = last.clone();
+        }
+    }
     let gross = peak.rate() / peak.usage.busy() / 1e6;
     let mut readings = vec![Reading::new(GROSS, UNIT, Better::Higher, gross)];
     readings.extend(peak.throughput("peak", flat_out.is_unsaturated()));
