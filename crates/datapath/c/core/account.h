@@ -9,7 +9,8 @@ tp_inline bool tp_needs_egress(struct tp_packet *packet, enum tp_verdict verdict
 {
 	if (verdict == TP_DROP)
 		return false;
-	if (verdict == TP_BOUNCE) {
+	/* With TP_FOR_LINUX, that verdict only skips the rest of the chain. */
+	if (verdict == TP_BOUNCE && !(packet->headers.flags & TP_FOR_LINUX)) {
 		packet->headers.flags |= TP_BOUNCED;
 		return packet->headers.flags & TP_PARTIAL_CHECKSUM;
 	}

@@ -25,6 +25,7 @@ tp_inline enum tp_verdict handover_act(struct tp_ctx *ctx)
 	note->ticket = *tp_settings(ctx);
 	note->headers = ctx->packet->headers;
 	note->arrived = ctx->packet->arrived;
+	note->sender_be = ctx->packet->sender_be;
 	return TP_NEXT;
 }
 

@@ -19,4 +19,6 @@ struct handover_note {
 	struct handover_ticket ticket;
 	struct tp_headers headers;
 	struct tp_flow arrived; /* or `via` */
+	u32 sender_be;
+	u32 unused;
 };

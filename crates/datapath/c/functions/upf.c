@@ -305,6 +305,7 @@ tp_inline enum tp_verdict upf_to_network(struct tp_ctx *ctx, const struct upf_ru
 	if (tp_unlikely(rule->flags & UPF_SETS_DSCP))
 		upf_set_dscp(ctx, rule->tos);
 	upf_direct(ctx, rule, on_offer);
+	tp_headers(ctx)->flags |= tp_scratch(ctx)->sender;
 	upf_tell(ctx, rule, on_offer ? UPF_NOTE_ALLOWED : UPF_NOTE_UNWRAPPED);
 	return TP_NEXT;
 }
@@ -344,6 +345,7 @@ tp_inline enum tp_verdict upf_obey(struct tp_ctx *ctx, const struct upf_rule *ru
 		return upf_to_network(ctx, rule, destination == UPF_ON_OFFER);
 	if (upf_wrap(ctx, 0) != true)
 		return tp_drop(ctx, NO_ROOM);
+	tp_headers(ctx)->flags |= tp_scratch(ctx)->sender;
 	upf_tell(ctx, rule, UPF_NOTE_WRAPPED);
 	return TP_NEXT;
 }
@@ -358,6 +360,7 @@ tp_inline int upf_any_body(struct tp_ctx *ctx, u64 unused)
 
 	s->outer = headers->l3;
 	s->outer_end = headers->end;
+	s->sender = upf_keep_sender(ctx);
 	if (s->space == UPF_TEID) {
 		if (!upf_open_tunnel(ctx, s))
 			return TP_DROP;

@@ -13,6 +13,17 @@
 #define UPF_SUM_BYTES 4096u
 #define UPF_SUM_PARTS 4
 
+/* For rp_filter, before the headers change. Gives the flag that the packet must leave with. */
+tp_inline u32 upf_keep_sender(struct tp_ctx *ctx)
+{
+	const struct tp_headers *headers = tp_headers(ctx);
+	bool translated = (headers->flags & (TP_REWRITTEN | TP_TUNNELLED)) == TP_REWRITTEN;
+
+	ctx->packet->sender_be =
+		translated ? ctx->packet->arrived.src.word[0] : headers->flow.src.word[0];
+	return headers->flow.family == 4 ? TP_HAS_SENDER : 0;
+}
+
 /* Makes the frame an Ethernet header, `room` bytes, and what was between `from` and `end`. */
 tp_inline bool upf_reframe(struct tp_ctx *ctx, u32 from, u32 end, u32 room, u16 type)
 {
@@ -136,6 +147,7 @@ tp_inline void upf_direct(struct tp_ctx *ctx, const struct upf_rule *rule, bool 
 	const struct tp_addr *gateway;
 
 	headers->flags |= TP_REWRITTEN | TP_TUNNELLED | (on_offer ? 0 : TP_GUARDED);
+	ctx->packet->arrived = headers->flow;
 	if (tp_likely(!tp_settings(ctx)->has_gateways) || on_offer)
 		return;
 	network = upf_networks_at(ctx, rule->network);
@@ -171,7 +183,7 @@ tp_inline void upf_describe(struct tp_ctx *ctx, u8 family, u32 l4, u32 length)
 
 	headers->flow.word = tp_flow_word(UPF_PORTS_BE, TP_UDP, family, 0, true);
 	tp_usual_offsets(headers, l4, l4 + length);
-	headers->flags = TP_REWRITTEN | TP_TUNNELLED;
+	headers->flags = TP_REWRITTEN | TP_TUNNELLED | TP_WRAPPED;
 }
 
 struct upf_outer4 {

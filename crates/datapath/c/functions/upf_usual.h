@@ -97,7 +97,7 @@ tp_inline int upf_usual_admit(struct tp_ctx *ctx, const struct upf_rule *rule, u
 tp_inline int upf_usual_downlink(struct tp_ctx *ctx, const struct upf_rule *rule)
 {
 	const struct tp_headers *headers = tp_headers(ctx);
-	u32 length = headers->end - headers->l3, room;
+	u32 length = headers->end - headers->l3, room, sender;
 	struct upf_usual_tunnel *tunnel;
 	int verdict;
 
@@ -110,6 +110,7 @@ tp_inline int upf_usual_downlink(struct tp_ctx *ctx, const struct upf_rule *rule
 		return verdict;
 	upf_pick_tx_queue(ctx, rule, UPF_NO_QFI);
 	upf_clamp_syn(ctx);
+	sender = upf_keep_sender(ctx);
 	room = rule->flags & UPF_MARKS ? UPF_CONTAINED : UPF_BARE;
 	if (tp_unlikely(!upf_reframe(ctx, headers->l3, headers->end, room, TP_ETH_IPV4)))
 		return tp_drop(ctx, NO_ROOM);
@@ -119,6 +120,7 @@ tp_inline int upf_usual_downlink(struct tp_ctx *ctx, const struct upf_rule *rule
 		return tp_drop(ctx, NO_ROOM);
 	length += room - sizeof(tunnel->outer);
 	upf_write_outer4(ctx, rule, &tunnel->outer, rule->ipv4_be, sizeof(struct tp_udp) + length);
+	tp_headers(ctx)->flags |= sender;
 	tunnel->gtpu = upf_header(rule, room == UPF_CONTAINED, length);
 	if (room == UPF_CONTAINED) {
 		tunnel->options = (struct gtpu_options){ .next_type = GTPU_CONTAINER };
@@ -153,8 +155,10 @@ tp_inline int upf_usual_unwrap(struct tp_ctx *ctx, const struct upf_rule *rule, 
 		return verdict;
 	if (tp_unlikely(!upf_reframe(ctx, l3, end, 0, family == 4 ? TP_ETH_IPV4 : TP_ETH_IPV6)))
 		return tp_drop(ctx, NO_ROOM);
+	upf_keep_sender(ctx);
 	headers->flow = *flow;
 	tp_usual_offsets(headers, UPF_ETH + ip_size, end - size);
+	headers->flags = TP_HAS_SENDER;
 	upf_direct(ctx, rule, false);
 	upf_pick_tx_queue(ctx, rule, qfi);
 	upf_clamp_syn(ctx);

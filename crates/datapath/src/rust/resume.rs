@@ -161,6 +161,7 @@ impl Resumes {
         frame.packet.port = port as u8;
         frame.packet.headers = note.headers;
         *arrived(&mut frame.packet) = note.arrived;
+        frame.packet.sender_be = note.sender_be;
         Some(note.ticket.function)
     }
 }

@@ -42,6 +42,11 @@ impl Tun {
         })
     }
 
+    /// The device's.
+    pub fn ifindex(&self) -> u32 {
+        self.ifindex
+    }
+
     /// Has exactly these prefixes lead to it, or changes nothing. What the host sends there is by
     /// default from the first of `sources` that it has.
     pub fn set_routes(&mut self, prefixes: &[IpNet], sources: &[IpAddr]) -> Result<()> {

@@ -128,6 +128,12 @@ impl Upf {
         self.thread.turn().node.plane().instance().clone()
     }
 
+    /// The TUN device that the pools are routed to.
+    #[allow(dead_code)]
+    pub fn tun_ifindex(&self) -> Option<u32> {
+        Some(self.thread.turn().sockets.outlet.tun.ifindex())
+    }
+
     /// Follows a start or a reload. Tells the slow path what comes after `upf` in each chain.
     pub fn follow(&self, dataplane: &Dataplane, config: &Config, all: &Functions) -> Result<()> {
         self.resolve_gateways();

@@ -27,6 +27,7 @@ struct tp_lane {
 	struct tp_packet packet;
 	u64 number;
 	u64 phase; /* a worker's: odd while it runs a batch that may read retired entries */
+	u64 unused[7];
 	struct tp_totals totals[TP_MAX_PORTS];
 };
 

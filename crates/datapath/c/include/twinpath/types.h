@@ -72,6 +72,9 @@ enum tp_header_flag {
 	TP_VIA = 1 << 10, /* leaves by the route to tp_packet.via, or not at all */
 	/* tp_wrap() has wrapped the flow `arrived`, whose transport header is at `l4`. */
 	TP_IP_IN_IP = 1 << 11,
+	TP_WRAPPED = 1 << 12, /* the UPF has wrapped or relayed it: a tunnel from this host */
+	TP_HAS_SENDER = 1 << 13, /* tp_packet.sender_be is valid */
+	TP_FOR_LINUX = 1 << 14, /* the host's rules must see it, so only Linux may forward it */
 };
 
 /* A parsed IP packet. Offsets count from the start of the frame. */
@@ -94,10 +97,14 @@ struct tp_packet {
 	/* A function's own, from its first step to its last. */
 	u64 scratch[TP_SCRATCH_WORDS];
 	union {
-		struct tp_flow arrived; /* valid with TP_REWRITTEN, unless TP_TUNNELLED */
+		/* Valid with TP_REWRITTEN, unless TP_TUNNELLED. Of a packet that the UPF has
+		 * unwrapped without TP_VIA, it is the flow that came out of the tunnel. */
+		struct tp_flow arrived;
 		struct tp_addr via; /* of the packet's own family */
 	};
 	u64 now_ns; /* read it with tp_now_ns() */
+	u32 sender_be; /* the IPv4 source that the frame had before the UPF wrapped or unwrapped it */
+	u32 unused;
 };
 
 struct tp_counters {
