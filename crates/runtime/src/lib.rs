@@ -15,6 +15,8 @@ mod door;
 pub mod explain;
 mod functions;
 mod host;
+#[allow(dead_code)]
+pub mod host_filters;
 mod instance;
 pub mod kept;
 mod metrics;

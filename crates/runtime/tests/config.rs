@@ -27,6 +27,7 @@ on_stop = "keep"
 pin_dir = "/run/bpf"
 state_dir = "/srv/state"
 policy_rules = "ignore"
+host_filters = "ignore"
 
 [[interface]]
 name = "in0"
@@ -98,6 +99,7 @@ fn assert_is_full(config: &Config) {
         pin_dir: "/run/bpf".into(),
         state_dir: "/srv/state".into(),
         policy_rules: PolicyRules::Ignore,
+        host_filters: config::HostFilterMode::Ignore,
     };
     assert_eq!(config.dataplane, dataplane);
     let effective = |name| {

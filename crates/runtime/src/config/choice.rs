@@ -167,6 +167,16 @@ choice! {
 }
 
 choice! {
+    /// Who forwards what would meet the host's netfilter rules, qdiscs or tc filters.
+    HostFilterMode, "a choice for the host's filters", unavailable: [], {
+        /// Linux does, so they hold.
+        Linux = "linux",
+        /// The fast path does, and bypasses them.
+        Ignore = "ignore",
+    }
+}
+
+choice! {
     /// What `macswap` does with a frame.
     MacswapAction, "an action of macswap", unavailable: [], {
         /// Sends it back out of the same port.

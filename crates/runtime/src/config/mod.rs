@@ -33,7 +33,8 @@ use twinpath_rules::service::Service;
 use twinpath_rules::set::RuleSet;
 
 pub use self::choice::{
-    Attach, MacswapAction, OnStop, Placement, PolicyRules, Sockets, Steering, UnknownChoice, Wait,
+    Attach, HostFilterMode, MacswapAction, OnStop, Placement, PolicyRules, Sockets, Steering,
+    UnknownChoice, Wait,
 };
 pub use self::functions::is_built_in;
 pub use self::metrics::Metrics;
@@ -118,6 +119,8 @@ pub struct Dataplane {
     pub state_dir: PathBuf,
     /// Who routes on a host with policy rules or VRFs.
     pub policy_rules: PolicyRules,
+    /// Who forwards what would meet the host's netfilter rules, qdiscs or tc filters.
+    pub host_filters: HostFilterMode,
 }
 
 impl Default for Dataplane {
@@ -132,6 +135,7 @@ impl Default for Dataplane {
             pin_dir: PathBuf::from("/sys/fs/bpf"),
             state_dir: PathBuf::from("/var/lib/twinpath"),
             policy_rules: PolicyRules::Linux,
+            host_filters: HostFilterMode::Linux,
         }
     }
 }

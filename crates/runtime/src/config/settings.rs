@@ -10,7 +10,10 @@ use twinpath_rules::diagnostic::{Diagnostic, quote};
 use super::functions::Functions;
 use super::walk::{Item, Table, Walker};
 use super::{Attach, OnStop, Steering, UPF, metrics, nat, upf};
-use super::{Config, Dataplane, Interface, MAX_INTERFACES, Placement, PolicyRules, Sockets, Wait};
+use super::{
+    Config, Dataplane, HostFilterMode, Interface, MAX_INTERFACES, Placement, PolicyRules, Sockets,
+    Wait,
+};
 
 const MAX_NAME_LEN: usize = 32;
 const MAX_SESSIONS: u32 = 16_000_000;
@@ -92,6 +95,7 @@ fn dataplane(walker: &mut Walker, item: Item) -> Option<Dataplane> {
         "pin_dir",
         "state_dir",
         "policy_rules",
+        "host_filters",
     ];
     let table = walker.table(item, &keys)?;
     let placement = walker.choice(table.get("placement"), &Placement::CHOICES);
@@ -104,6 +108,7 @@ fn dataplane(walker: &mut Walker, item: Item) -> Option<Dataplane> {
     let pin_dir = table.get("pin_dir").and_then(|item| walker.string(item));
     let state_dir = table.get("state_dir").and_then(|item| walker.string(item));
     let policy_rules = walker.choice(table.get("policy_rules"), &PolicyRules::CHOICES);
+    let host_filters = walker.choice(table.get("host_filters"), &HostFilterMode::CHOICES);
 
     let directory = walker.document.path().parent().unwrap_or(Path::new(""));
     // `run` may be given a relative path, and a reload must find the same folders.
@@ -122,6 +127,7 @@ fn dataplane(walker: &mut Walker, item: Item) -> Option<Dataplane> {
         pin_dir: pin_dir.map_or(default.pin_dir, folder),
         state_dir: state_dir.map_or(default.state_dir, folder),
         policy_rules: policy_rules.unwrap_or(default.policy_rules),
+        host_filters: host_filters.unwrap_or(default.host_filters),
     })
 }
 

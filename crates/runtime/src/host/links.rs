@@ -107,7 +107,7 @@ pub struct Address {
 pub struct Links(BTreeMap<u32, Link>);
 
 impl Links {
-    pub(super) fn dump(netlink: &Netlink) -> io::Result<Self> {
+    pub(crate) fn dump(netlink: &Netlink) -> io::Result<Self> {
         let mut links = BTreeMap::new();
         let mask = attribute(libc::IFLA_EXT_MASK, &RTEXT_FILTER_SKIP_STATS.to_ne_bytes());
         let request = [encode(&LinkHeader::default()), mask].concat();

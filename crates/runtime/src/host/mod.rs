@@ -10,7 +10,7 @@ mod links;
 mod lookup;
 mod mirror;
 mod neighbours;
-mod netlink;
+pub(crate) mod netlink;
 mod nexthops;
 mod peer;
 mod policy;

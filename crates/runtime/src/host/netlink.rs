@@ -1,4 +1,4 @@
-//! Requests, dumps and notifications over rtnetlink.
+//! Requests, dumps and notifications over netlink.
 //!
 //! The library's parsers for whole messages fail on any one attribute that
 //! they dislike, such as an alias that is not UTF-8 or a new kind of tunnel,
@@ -8,6 +8,7 @@
 use std::cell::Cell;
 use std::io;
 use std::net::IpAddr;
+use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_core::{
@@ -29,14 +30,19 @@ const BACKLOG_BYTES: usize = 4 << 20;
 const MAX_DRAIN_DATAGRAMS: usize = 1 << 16;
 
 /// A socket for asking the kernel.
-pub(super) struct Netlink {
+pub(crate) struct Netlink {
     socket: Socket,
     sequence: Cell<u32>,
 }
 
 impl Netlink {
+    /// For rtnetlink.
     pub fn open() -> io::Result<Self> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        Self::of(NETLINK_ROUTE)
+    }
+
+    pub fn of(protocol: isize) -> io::Result<Self> {
+        let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
         // Among other things, this keeps cached exceptions out of route dumps.
         socket.set_netlink_get_strict_chk(true)?;
@@ -48,7 +54,11 @@ impl Netlink {
 
     /// Calls `each` with every object of a kind. Fails with
     /// [`io::ErrorKind::Interrupted`] if the kernel says that they changed meanwhile.
-    pub fn dump(&self, kind: u16, body: &[u8], each: impl FnMut(&[u8])) -> io::Result<()> {
+    pub fn dump(&self, kind: u16, body: &[u8], mut each: impl FnMut(&[u8])) -> io::Result<()> {
+        let each = |payload: &[u8]| {
+            each(payload);
+            ControlFlow::Continue(())
+        };
         match self.exchange(kind, NLM_F_DUMP, body, each) {
             // A kernel built without such objects has none.
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(()),
@@ -56,11 +66,30 @@ impl Netlink {
         }
     }
 
+    /// Dumps only up to the first object that `pick` takes. The rest stays in the socket.
+    pub fn find<T>(
+        self,
+        kind: u16,
+        body: &[u8],
+        mut pick: impl FnMut(&[u8]) -> Option<T>,
+    ) -> io::Result<Option<T>> {
+        let mut found = None;
+        self.exchange(kind, NLM_F_DUMP, body, |payload| {
+            found = pick(payload);
+            match found {
+                Some(_) => ControlFlow::Break(()),
+                None => ControlFlow::Continue(()),
+            }
+        })?;
+        Ok(found)
+    }
+
     /// Sends one request, and returns the reply, which is empty for a change.
     pub fn request(&self, kind: u16, flags: u16, body: &[u8]) -> io::Result<Vec<u8>> {
         let mut reply = Vec::new();
         self.exchange(kind, flags | NLM_F_ACK, body, |payload| {
-            reply = payload.to_vec()
+            reply = payload.to_vec();
+            ControlFlow::Continue(())
         })?;
         Ok(reply)
     }
@@ -70,7 +99,7 @@ impl Netlink {
         kind: u16,
         flags: u16,
         body: &[u8],
-        mut each: impl FnMut(&[u8]),
+        mut each: impl FnMut(&[u8]) -> ControlFlow<()>,
     ) -> io::Result<()> {
         let sequence = self.sequence.get().wrapping_add(1);
         self.sequence.set(sequence);
@@ -88,8 +117,10 @@ impl Netlink {
             for message in messages(&datagram).filter(|m| m.sequence_number() == sequence) {
                 interrupted |= message.flags() & NLM_F_DUMP_INTR != 0;
                 if !matches!(message.message_type(), NLMSG_DONE | NLMSG_ERROR) {
-                    each(message.payload());
-                    continue;
+                    match each(message.payload()) {
+                        ControlFlow::Continue(()) => continue,
+                        ControlFlow::Break(()) => return Ok(()),
+                    }
                 }
                 let code = message
                     .payload()
@@ -112,15 +143,20 @@ impl AsFd for Netlink {
 }
 
 /// A socket that hears the kernel's notifications.
-pub(super) struct Subscription {
+pub(crate) struct Subscription {
     socket: Socket,
     datagram: Vec<u8>,
     overflowed: bool,
 }
 
 impl Subscription {
+    /// For rtnetlink.
     pub fn open(groups: &[u32]) -> io::Result<Self> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        Self::of(NETLINK_ROUTE, groups)
+    }
+
+    pub fn of(protocol: isize, groups: &[u32]) -> io::Result<Self> {
+        let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
         // Going past net.core.rmem_max takes a privilege; less room only means more dumps.
         setsockopt(&socket, sockopt::RcvBufForce, &BACKLOG_BYTES)
@@ -184,14 +220,14 @@ fn messages(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
 }
 
 /// The bytes of a header, an attribute or a whole payload.
-pub(super) fn encode(value: &impl Emitable) -> Vec<u8> {
+pub(crate) fn encode(value: &impl Emitable) -> Vec<u8> {
     let mut bytes = vec![0; value.buffer_len()];
     value.emit(&mut bytes);
     bytes
 }
 
 /// The bytes of one attribute.
-pub(super) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+pub(crate) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     encode(&DefaultNla::new(kind, value.to_vec()))
 }
 
@@ -205,13 +241,13 @@ pub(super) fn ip_family(family: AddressFamily) -> Option<Family> {
 }
 
 /// A string attribute, which Linux does not require to be UTF-8.
-pub(super) fn text(value: &[u8]) -> String {
+pub(crate) fn text(value: &[u8]) -> String {
     String::from_utf8_lossy(value.strip_suffix(&[0]).unwrap_or(value)).into_owned()
 }
 
 /// A run of attributes, decoded on demand.
 #[derive(Clone, Copy)]
-pub(super) struct Attrs<'a>(pub &'a [u8]);
+pub(crate) struct Attrs<'a>(pub &'a [u8]);
 
 impl<'a> Attrs<'a> {
     /// Those that follow `header` in `payload`.

@@ -82,6 +82,7 @@ pub fn run(
             server.fd(),
             instance.routing.fd(),
             instance.backends.fd(),
+            instance.host_filters.fd(),
         ];
         let mut fds = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         let rest = next_pulse.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
@@ -90,6 +91,9 @@ pub fn run(
             Err(cause) => return Err(cause).context("cannot wait for events"),
         }
         let host_changed = fds[2].any() == Some(true);
+        if fds[4].any() == Some(true) {
+            routes_stale |= instance.host_filters.follow();
+        }
 
         match signals.read_signal()?.map(|signal| signal.ssi_signo as i32) {
             Some(libc::SIGHUP) => drop(instance.answer(Request::Reload { ssh: None })),

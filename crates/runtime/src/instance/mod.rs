@@ -42,6 +42,7 @@ use crate::changes::Changes;
 use crate::config::Config;
 use crate::functions::Functions;
 use crate::host::{self, Capability, Mirror, Settings};
+use crate::host_filters::HostFilters;
 use crate::nat::{EarlyFragments, Sharing};
 use crate::notes::Notes;
 use crate::ports::{self, Port};
@@ -72,6 +73,7 @@ struct Instance {
     sharing: Sharing,
     early_fragments: Option<EarlyFragments>,
     routing: Routing,
+    host_filters: HostFilters,
     functions: Functions,
     backends: Backends,
     dataplane: Dataplane,
@@ -130,6 +132,7 @@ impl Instance {
             upf.follow(&dataplane, &config, &functions)?;
         }
         let ifindexes = links.iter().map(|link| link.ifindex).collect();
+        let host_filters = HostFilters::start(&config.dataplane.pin_dir)?;
         let routing = Routing::new(&dataplane, mirror, ifindexes, config.dataplane.policy_rules)?;
         let mut sharing = Sharing::inherited();
         sharing.start(&functions, routing.links(), routing.routes())?;
@@ -169,6 +172,7 @@ impl Instance {
             sharing,
             early_fragments: None,
             routing,
+            host_filters,
             backends: Backends::start(&functions)?,
             functions,
             dataplane,

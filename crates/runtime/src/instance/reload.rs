@@ -108,6 +108,7 @@ impl Instance {
             }
             workers.set_chains(user_chains);
         }
+        let other_mode = self.config.dataplane.host_filters != config.dataplane.host_filters;
         (self.functions, self.config) = (functions, config);
         self.changes.commit(recipe);
         self.backends.commit(&self.functions);
@@ -126,7 +127,10 @@ impl Instance {
         }
         self.hold_early_fragments();
         self.end_stale_mappings();
-        if self.routing.policy_rules != self.config.dataplane.policy_rules || self.upf.is_some() {
+        if self.routing.policy_rules != self.config.dataplane.policy_rules
+            || other_mode
+            || self.upf.is_some()
+        {
             self.routing.policy_rules = self.config.dataplane.policy_rules;
             self.rebuild_routes()?;
         }

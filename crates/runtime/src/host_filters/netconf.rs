@@ -1,0 +1,45 @@
+//! The sysctls that decide whether Linux forwards a packet.
+
+use anyhow::Result;
+
+use crate::host::{Family, Link, sysctl};
+
+/// The reverse-path filter of RFC 3704.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RpFilter {
+    /// Any source will do.
+    Off,
+    /// The route to the source must leave by the interface that the packet came in by.
+    Strict,
+    /// There must be a route to the source.
+    Loose,
+}
+
+/// Those of one interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Settings {
+    /// By family.
+    pub forwards: [bool; 2],
+    pub rp_filter: RpFilter,
+}
+
+impl Settings {
+    pub const CLOSED: Self = Self {
+        forwards: [false; 2],
+        rp_filter: RpFilter::Strict,
+    };
+
+    pub fn read(link: &Link) -> Result<Self> {
+        Ok(Self {
+            forwards: [
+                sysctl::forwarding(link, Family::V4)?,
+                sysctl::forwarding(link, Family::V6)?,
+            ],
+            rp_filter: match sysctl::rp_filter(link)? {
+                0 => RpFilter::Off,
+                1 => RpFilter::Strict,
+                _ => RpFilter::Loose,
+            },
+        })
+    }
+}

@@ -1,0 +1,132 @@
+//! Programs on the TCX hooks, which announce nothing.
+//!
+//! Twinpath's own have names that begin with `tp_`, but to learn a name takes CAP_SYS_ADMIN.
+//! Without it, they are those whose link this process holds or any instance has pinned.
+
+use std::collections::HashSet;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use libbpf_rs::{Link, Program, libbpf_sys as bpf};
+
+use super::facts::{Filter, Kind, Side};
+use crate::host::Links;
+
+/// BPF_MPROG_MAX.
+const MAX_PROGRAMS: usize = 64;
+
+/// The ids of a program and of its link, which is 0 if it has none.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Attached {
+    program: u32,
+    link: u32,
+}
+
+pub(super) struct Tcx {
+    /// Has a folder of pins for each instance.
+    pins: PathBuf,
+    /// The links that the last reading found to be twinpath's.
+    ours: HashSet<u32>,
+}
+
+impl Tcx {
+    pub fn new(pin_dir: &Path) -> Self {
+        Self {
+            pins: pin_dir.join("twinpath"),
+            ours: HashSet::new(),
+        }
+    }
+
+    pub fn read(&mut self, links: &Links) -> io::Result<Vec<Filter>> {
+        let hooks = [
+            (bpf::BPF_TCX_INGRESS, Side::Arriving, "ingress"),
+            (bpf::BPF_TCX_EGRESS, Side::Leaving, "egress"),
+        ];
+        let (mut filters, mut ours) = (Vec::new(), HashSet::new());
+        let mut at_hand = None;
+        for (link, (hook, side, place)) in links.iter().flat_map(|it| hooks.map(|hook| (it, hook)))
+        {
+            for attached in query(link.ifindex, hook)? {
+                let name = name_of(attached.program);
+                let is_ours = match &name {
+                    Some(name) => name.starts_with("tp_"),
+                    None if attached.link == 0 => false,
+                    None if self.ours.contains(&attached.link) => true,
+                    // One that is younger than the list is worth a new list.
+                    None => {
+                        let last = |ids: &HashSet<u32>| ids.iter().max() < Some(&attached.link);
+                        at_hand.take_if(|ids| last(ids));
+                        (at_hand.get_or_insert_with(|| self.links_at_hand()))
+                            .contains(&attached.link)
+                    }
+                };
+                if is_ours {
+                    ours.insert(attached.link);
+                // It may have no name and no link at hand because it has just gone.
+                } else if query(link.ifindex, hook)?.contains(&attached) {
+                    let name = name.map_or(attached.program.to_string(), |name| {
+                        name.escape_debug().to_string()
+                    });
+                    let what = format!("the TCX program {name} on the {place}");
+                    filters.push(Filter::on(link, side, Kind::TcFilter, &what));
+                }
+            }
+        }
+        self.ours = ours;
+        Ok(filters)
+    }
+
+    fn links_at_hand(&self) -> HashSet<u32> {
+        let entries = |folder: &Path| {
+            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+            entries.map(|entry| entry.path())
+        };
+        let link_id = |fdinfo: PathBuf| {
+            let text = fs::read_to_string(fdinfo).ok()?;
+            let id = text.lines().find_map(|it| it.strip_prefix("link_id:"))?;
+            id.trim().parse::<u32>().ok()
+        };
+        let fdinfo = Path::new("/proc/self/fdinfo");
+        let pins = entries(&self.pins).flat_map(|instance| entries(&instance));
+        let pinned = pins.filter_map(|pin| {
+            let link = Link::open(pin).ok()?;
+            link_id(fdinfo.join(link.as_fd().as_raw_fd().to_string()))
+        });
+        entries(fdinfo).filter_map(link_id).chain(pinned).collect()
+    }
+}
+
+fn name_of(id: u32) -> Option<String> {
+    let program = Program::fd_from_id(id).ok()?;
+    let mut info = bpf::bpf_prog_info::default();
+    let (fd, mut length) = (program.as_fd().as_raw_fd(), size_of_val(&info) as u32);
+    // SAFETY: the structure has that length, and its pointers are null.
+    let result = unsafe { bpf::bpf_prog_get_info_by_fd(fd, &mut info, &mut length) };
+    let name = info.name.iter().take_while(|&&byte| byte != 0);
+    (result == 0).then(|| name.map(|&byte| char::from(byte as u8)).collect())
+}
+
+fn query(ifindex: u32, hook: bpf::bpf_attach_type) -> io::Result<Vec<Attached>> {
+    let (mut programs, mut links) = ([0; MAX_PROGRAMS], [0; MAX_PROGRAMS]);
+    let mut options = bpf::bpf_prog_query_opts {
+        sz: size_of::<bpf::bpf_prog_query_opts>() as _,
+        prog_ids: programs.as_mut_ptr(),
+        link_ids: links.as_mut_ptr(),
+        ..Default::default()
+    };
+    options.__bindgen_anon_1.count = MAX_PROGRAMS as u32;
+    // SAFETY: both arrays have room for that count.
+    let result = unsafe { bpf::bpf_prog_query_opts(ifindex as i32, hook, &mut options) };
+    match -result {
+        0 => {}
+        // The kernel has no TCX, the device has gone, or it never had a program.
+        libc::EINVAL | libc::ENODEV | libc::ENOENT => return Ok(Vec::new()),
+        errno => return Err(io::Error::from_raw_os_error(errno)),
+    }
+    let attached = programs.into_iter().zip(links);
+    let attached = attached.take_while(|&(program, _)| program != 0);
+    Ok(Vec::from_iter(
+        attached.map(|(program, link)| Attached { program, link }),
+    ))
+}
