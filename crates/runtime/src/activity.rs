@@ -61,14 +61,17 @@ pub struct EngineRates {
 /// Packets by what became of them.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct VerdictRates {
-    /// The sum of the other three.
+    /// The sum of the other four.
     pub packets_per_second: f64,
     /// For any reason.
     pub dropped_per_second: f64,
     /// To Linux, untouched.
     pub passed_per_second: f64,
-    /// Rewritten or routed.
+    /// Sent out by the fast path.
     pub forwarded_per_second: f64,
+    /// Rewritten or routed, and left to Linux.
+    #[serde(default)]
+    pub via_linux_per_second: f64,
 }
 
 /// One interface.
@@ -291,6 +294,7 @@ impl Interval {
                 dropped_per_second: self.rate(before.dropped, after.dropped),
                 passed_per_second: self.rate(before.passed, after.passed),
                 forwarded_per_second: self.rate(before.forwarded, after.forwarded),
+                via_linux_per_second: self.rate(before.via_linux, after.via_linux),
             }
         };
         EngineRates {

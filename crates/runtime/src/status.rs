@@ -12,6 +12,7 @@ use twinpath_rules::set::Origins;
 pub use crate::backends::{BackendStatus, BalancerStatus};
 use crate::changes::{ADDED, Unconfirmed};
 use crate::functions::{Functions, Kind};
+use crate::host_filters::HostFilter;
 use crate::nat::NatStatus;
 use crate::upf::UpfStatus;
 
@@ -36,6 +37,9 @@ pub struct Status {
     pub engines: Engines,
     /// In the order of the configuration.
     pub interfaces: Vec<InterfaceStatus>,
+    /// What makes Linux forward in its place, or is bypassed.
+    #[serde(default)]
+    pub host_filters: Vec<HostFilter>,
     /// There if forwarding would outlive the process.
     #[serde(default)]
     pub pinned: Option<Pinned>,
@@ -149,14 +153,17 @@ pub struct EngineStatus {
 /// Packets by what became of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdicts {
-    /// The sum of the other three.
+    /// The sum of the other four.
     pub packets: u64,
     /// For any reason.
     pub dropped: u64,
     /// To Linux, untouched.
     pub passed: u64,
-    /// Rewritten or routed.
+    /// Sent out by the fast path.
     pub forwarded: u64,
+    /// Rewritten or routed, and left to Linux to forward or to deliver.
+    #[serde(default)]
+    pub via_linux: u64,
 }
 
 /// What lies behind the totals.
@@ -246,6 +253,7 @@ impl AddAssign for Verdicts {
         self.dropped += other.dropped;
         self.passed += other.passed;
         self.forwarded += other.forwarded;
+        self.via_linux += other.via_linux;
     }
 }
 
@@ -259,12 +267,14 @@ impl AddAssign for EngineStatus {
 impl Verdicts {
     pub(crate) fn of(dataplane: &Dataplane, port: u16, engine: Engine) -> Self {
         let totals = dataplane.totals(port, engine);
-        let (dropped, passed, forwarded) = (totals.dropped, totals.passed, totals.forwarded);
+        let (dropped, passed, via_linux) = (totals.dropped, totals.passed, totals.delivered);
+        let forwarded = totals.forwarded.saturating_sub(via_linux);
         Self {
-            packets: dropped + passed + forwarded,
+            packets: dropped + passed + forwarded + via_linux,
             dropped,
             passed,
             forwarded,
+            via_linux,
         }
     }
 }

@@ -198,5 +198,6 @@ fn show(out: &mut impl Write, it: &Explanation) -> io::Result<()> {
                 .to_owned()
         }
     };
-    writeln!(out, "{end}")
+    writeln!(out, "{end}")?;
+    crate::show::host_filters(out, &it.host_filters)
 }

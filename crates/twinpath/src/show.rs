@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use twinpath_bench::table::{Table, grouped};
+use twinpath_runtime::host_filters::{HostFilter, Summary};
 use twinpath_runtime::nat::NatStatus;
 use twinpath_runtime::replay::Report;
 use twinpath_runtime::status::{Counts, Details, Placed, Status};
@@ -15,6 +16,10 @@ pub fn placement(out: &mut impl Write, placed: &Placed) -> io::Result<()> {
         reason,
     } = placed;
     writeln!(out, "placement {placement}, active {active}: {reason}")
+}
+
+pub fn host_filters(out: &mut impl Write, filters: &[HostFilter]) -> io::Result<()> {
+    Summary::all(filters).try_for_each(|it| writeln!(out, "warning: {it}\nhelp: {}", it.help()))
 }
 
 pub fn status(out: &mut impl Write, status: &Status) -> io::Result<()> {
@@ -36,6 +41,7 @@ pub fn status(out: &mut impl Write, status: &Status) -> io::Result<()> {
     for (file, cause) in &status.unsaved {
         writeln!(out, "warning: cannot write {file}: {cause}")?;
     }
+    host_filters(out, &status.host_filters)?;
 
     let mut table = Table::new([
         "interface",
@@ -84,21 +90,23 @@ pub fn status(out: &mut impl Write, status: &Status) -> io::Result<()> {
         ">dropped",
         ">passed",
         ">forwarded",
+        ">via Linux",
     ]);
     for (name, engine) in [
         ("kernel", status.engines.kernel),
         ("user", status.engines.user),
     ] {
         let all = engine.verdicts;
-        let [a, b, c, d, e] = [
+        let [a, b, c, d, e, f] = [
             engine.packets_per_second,
             all.packets,
             all.dropped,
             all.passed,
             all.forwarded,
+            all.via_linux,
         ]
         .map(grouped);
-        table.row([&name, &a, &b, &c, &d, &e]);
+        table.row([&name, &a, &b, &c, &d, &e, &f]);
     }
     write!(out, "\n{table}")?;
     details(out, &status.details)
@@ -108,9 +116,13 @@ pub fn replay(out: &mut impl Write, report: &Report) -> io::Result<()> {
     let all = report.verdicts;
     let [packets, dropped, passed, forwarded] =
         [all.packets, all.dropped, all.passed, all.forwarded].map(grouped);
+    let via_linux = match all.via_linux {
+        0 => String::new(),
+        count => format!(", {} via Linux", grouped(count)),
+    };
     writeln!(
         out,
-        "{packets} packets: {dropped} dropped, {passed} passed, {forwarded} forwarded"
+        "{packets} packets: {dropped} dropped, {passed} passed, {forwarded} forwarded{via_linux}"
     )?;
     details(out, &report.details)
 }

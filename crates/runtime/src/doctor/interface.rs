@@ -247,7 +247,7 @@ impl Subject<'_> {
         match sysctl::forwarding(self.link, family) {
             Ok(true) => ok("on"),
             Ok(false) => Note.with(
-                "off, so a chain that forwards loses the packets that it leaves to Linux",
+                "off, so Linux gets and drops what a chain would route or translate",
                 format!("for such a chain, run `sysctl -w {switch}=1`"),
             ),
             Err(error) => Unknown.with(format!("{error:#}"), format!("see `sysctl {switch}`")),

@@ -2,6 +2,7 @@
 //!
 //! The field names are those of the JSON, and are kept.
 
+mod filters;
 mod interface;
 mod machine;
 
@@ -10,7 +11,8 @@ use std::path::Path;
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::host::Mirror;
+use crate::host::{self, Capability, Mirror};
+use crate::host_filters::HostFilters;
 use crate::stacks;
 
 /// How much a finding matters.
@@ -99,9 +101,21 @@ pub fn examine(only: Option<&str>, pin_dir: &Path) -> Result<Report> {
         None => links.iter().filter(|link| link.ethernet).collect(),
     };
     let kernel = machine::Kernel::running()?;
-    let examine = |link| interface::examine(links, link, &kernel);
+    let host_filters = HostFilters::start(pin_dir)?;
+    let privileged = host::privileges()?.has(Capability::NetAdmin);
+    let examine = |link| {
+        let mut report = interface::examine(links, link, &kernel)?;
+        let filters = filters::of_interface(&host_filters, link, privileged);
+        report.findings.extend(named([("host_filters", filters)]));
+        Ok(report)
+    };
+    let mut host = machine::examine(&kernel, mirror.policy(), pin_dir)?;
+    host.extend(named([(
+        "ipsec",
+        filters::ipsec(&host_filters, privileged),
+    )]));
     Ok(Report {
-        host: machine::examine(&kernel, mirror.policy(), pin_dir)?,
+        host,
         interfaces: chosen.into_iter().map(examine).collect::<Result<_>>()?,
     })
 }

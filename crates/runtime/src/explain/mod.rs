@@ -15,6 +15,7 @@ use crate::changes::ADDED;
 use crate::config::{Config, UPF};
 use crate::functions::{Function, Functions, Kind};
 use crate::host::Mac;
+use crate::host_filters::HostFilter;
 use crate::status::Details;
 use crate::upf;
 
@@ -33,6 +34,9 @@ pub struct Explanation {
     pub out_interface: Option<String>,
     /// And to which Ethernet address, if the routes chose one.
     pub next_hop: Option<String>,
+    /// What of the host's keeps it from the fast path, or is bypassed.
+    #[serde(default)]
+    pub host_filters: Vec<HostFilter>,
 }
 
 /// What one function does.
@@ -168,6 +172,7 @@ impl Scene<'_> {
             outcome: Outcome::Linux,
             out_interface: None,
             next_hop: None,
+            host_filters: Vec::new(),
         };
         let mut tuple = packet;
         for seen in seen {

@@ -3,27 +3,11 @@
 use std::collections::BTreeMap;
 use std::iter::successors;
 
-use serde::{Deserialize, Serialize};
-
-use super::IpsecPolicy;
 use super::netconf::Settings;
+use super::{IpsecPolicy, Kind};
 use crate::host::{Family, Link, LinkKind, Links};
 
-pub(super) const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
-
-/// What sort of thing makes Linux forward in twinpath's place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Kind {
-    /// Rules or a drop policy of nftables, iptables or ebtables, or IPVS.
-    Netfilter,
-    /// A qdisc that shapes.
-    Qdisc,
-    /// A tc filter or a TCX program that is not twinpath's.
-    TcFilter,
-    /// A source that could not be read, and so may hold anything.
-    Unreadable,
-}
+pub(crate) const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
 
 /// Where a packet is when it meets a filter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! The security policy database, which Linux calls xfrm.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use bytemuck::{Pod, Zeroable};
 use ipnet::IpNet;
@@ -72,6 +72,20 @@ pub struct IpsecPolicy {
 }
 
 impl IpsecPolicy {
+    /// Whether its selector takes such a packet. Of ICMP it takes every type and code.
+    pub(crate) fn selects(&self, protocol: u8, from: SocketAddr, to: SocketAddr) -> bool {
+        let icmp = matches!(
+            i32::from(protocol),
+            libc::IPPROTO_ICMP | libc::IPPROTO_ICMPV6
+        );
+        let has = |net: IpNet, (port, mask): (u16, u16), end: SocketAddr| {
+            net.contains(&end.ip()) && (icmp || end.port() & mask == port)
+        };
+        [0, protocol].contains(&self.protocol)
+            && has(self.source, self.source_port, from)
+            && has(self.destination, self.destination_port, to)
+    }
+
     /// A policy for each family that selects everything.
     fn catch_all(direction: Direction, name: &str) -> [Self; 2] {
         [IpNet::V4(Default::default()), IpNet::V6(Default::default())].map(|all| Self {

@@ -3,7 +3,8 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 
-use super::facts::{Filter, Kind};
+use super::Kind;
+use super::facts::Filter;
 
 pub(super) fn read() -> io::Result<Vec<Filter>> {
     let masquerades = match File::open("/proc/thread-self/net/ip_vs") {

@@ -10,7 +10,8 @@ use std::{fs, io};
 use bytemuck::{Pod, Zeroable};
 use socket2::{Domain, Socket, Type};
 
-use super::facts::{Devices, Filter, Kind};
+use super::Kind;
+use super::facts::{Devices, Filter};
 use crate::host::Family;
 
 const SO_GET_INFO: i32 = 64;

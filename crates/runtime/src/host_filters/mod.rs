@@ -11,6 +11,7 @@ mod legacy;
 mod netconf;
 mod nftables;
 mod reader;
+mod report;
 mod tc;
 mod tcx;
 
@@ -20,10 +21,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
+pub(crate) use self::facts::FAMILIES;
 use self::facts::{Answers, Facts};
 pub use self::ipsec::{Direction, IpsecPolicy};
 pub use self::netconf::RpFilter;
 use self::reader::Following;
+pub(crate) use self::report::{Crossing, Listing};
+pub use self::report::{HostFilter, Kind, Summary};
 use crate::host::Family;
 
 /// The host's filters, as last read. An interface that is too new to have been read has them all.

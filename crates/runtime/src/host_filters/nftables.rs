@@ -8,7 +8,8 @@ use std::io;
 
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
-use super::facts::{Devices, Filter, Kind, Side};
+use super::Kind;
+use super::facts::{Devices, Filter, Side};
 use crate::host::Family;
 use crate::host::netlink::{Attrs, Netlink, attribute, text};
 

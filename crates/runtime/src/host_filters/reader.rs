@@ -13,13 +13,13 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::time::ClockId;
 
-use super::facts::{Facts, Filter, Kind};
+use super::facts::{Facts, Filter};
 use super::ipsec::{self, Database};
 use super::legacy::{self, IP6TABLES, IPTABLES};
 use super::netconf::Settings;
 use super::nftables::{self, Nftables};
 use super::tcx::Tcx;
-use super::{ipvs, tc};
+use super::{Kind, ipvs, tc};
 use crate::host::Links;
 use crate::host::netlink::{Netlink, Subscription};
 

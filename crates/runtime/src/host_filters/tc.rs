@@ -4,7 +4,8 @@ use std::io;
 
 use netlink_packet_route::tc::{TcHandle, TcHeader};
 
-use super::facts::{Filter, Kind, Side};
+use super::Kind;
+use super::facts::{Filter, Side};
 use crate::host::Links;
 use crate::host::netlink::{Attrs, Netlink, encode, text};
 

@@ -10,7 +10,8 @@ use std::{fs, io};
 
 use libbpf_rs::{Link, Program, libbpf_sys as bpf};
 
-use super::facts::{Filter, Kind, Side};
+use super::Kind;
+use super::facts::{Filter, Side};
 use crate::host::Links;
 
 /// BPF_MPROG_MAX.

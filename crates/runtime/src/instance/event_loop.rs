@@ -91,7 +91,8 @@ pub fn run(
             Err(cause) => return Err(cause).context("cannot wait for events"),
         }
         let host_changed = fds[2].any() == Some(true);
-        if fds[4].any() == Some(true) {
+        let filters_changed = fds[4].any() == Some(true);
+        if filters_changed {
             routes_stale |= instance.host_filters.follow();
         }
 
@@ -122,7 +123,8 @@ pub fn run(
             service.feed_watchdog();
             monitor.iter().for_each(|it| it.beat(instance.faults()));
         }
-        if Instant::now() >= next_tick {
+        let ticked = Instant::now() >= next_tick;
+        if ticked {
             next_tick = Instant::now() + TICK;
             instance.rates.sample(&instance.dataplane);
             if let Err(cause) = instance.tend_capture() {
@@ -144,6 +146,9 @@ pub fn run(
                 .follow_host()
                 .inspect_err(|cause| error!("{cause:#}"))
                 .is_err();
+        }
+        if filters_changed || ticked {
+            instance.log_host_filters();
         }
         server.serve(|request| instance.answer(request));
         if instance.must_abandon(false) {

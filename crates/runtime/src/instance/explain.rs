@@ -15,6 +15,8 @@ impl Instance {
             egress: &self.routing.instance,
             macs: Some(links.map(|link| link.map_or([0; 6], |it| it.mac)).collect()),
         };
-        scene.explain(probe)
+        let mut way = scene.explain(probe)?;
+        way.host_filters = self.filters_on_the_way(&way);
+        Ok(way)
     }
 }

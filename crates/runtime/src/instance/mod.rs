@@ -7,6 +7,7 @@ mod confirm;
 mod event_loop;
 mod explain;
 mod follow;
+mod host_filters;
 mod host_setup;
 mod kept;
 mod lockout;
@@ -74,6 +75,7 @@ struct Instance {
     early_fragments: Option<EarlyFragments>,
     routing: Routing,
     host_filters: HostFilters,
+    logged_filters: host_filters::Logged,
     functions: Functions,
     backends: Backends,
     dataplane: Dataplane,
@@ -173,6 +175,7 @@ impl Instance {
             early_fragments: None,
             routing,
             host_filters,
+            logged_filters: Default::default(),
             backends: Backends::start(&functions)?,
             functions,
             dataplane,
@@ -198,6 +201,7 @@ impl Instance {
         for warning in instance.set_up_host() {
             tracing::warn!("{warning}");
         }
+        instance.log_host_filters();
         instance.probe_steering();
         instance.prepare_placements(&placements)?;
         instance.take_over()?;

@@ -114,6 +114,7 @@ impl Instance {
             placed,
             engines,
             interfaces,
+            host_filters: self.list_host_filters(),
             pinned: self.pinned(),
             unsaved: self.store.faults(),
             reloads_failed: self.changes.reloads_failed,

@@ -8,6 +8,7 @@ use twinpath_datapath::Counter;
 use super::names::*;
 use super::page::Page;
 use crate::functions::Kind;
+use crate::host_filters::HostFilter;
 use crate::status::{BalancerStatus, Details, InterfaceStatus};
 use crate::survey::{Fill, PortSurvey, Survey};
 use crate::upf::UpfStatus;
@@ -28,6 +29,7 @@ pub(super) fn add(page: &mut Page, survey: &Survey) {
         interface(page, it, port, details);
         queues(page, &it.name, port);
         counters(page, survey, index, it);
+        host_filters(page, &it.name, &survey.status.host_filters);
         for beneath in &it.ports {
             page.add(&PORT_ACTIVE, [&it.name, &beneath.name], beneath.active);
         }
@@ -84,11 +86,25 @@ fn interface(page: &mut Page, it: &InterfaceStatus, port: &PortSurvey, details: 
         page.add(&PACKETS, [name, &engine, &"dropped"], all.dropped);
         page.add(&PACKETS, [name, &engine, &"passed"], all.passed);
         page.add(&PACKETS, [name, &engine, &"forwarded"], all.forwarded);
+        page.add(&PACKETS, [name, &engine, &"via_linux"], all.via_linux);
     }
     for (reason, packets) in &port.faults {
         page.add(&DROPS, [name, &"ingress", reason], *packets);
     }
     losses(page, name, port, details);
+}
+
+fn host_filters(page: &mut Page, name: &String, all: &[HostFilter]) {
+    let filters = all.iter().filter(|it| it.interfaces.contains(name));
+    let by_linux = filters.clone().any(|it| !it.bypassed);
+    page.add(&LINUX_FORWARDS, [name], by_linux);
+    for it in filters {
+        page.add(
+            &HOST_FILTER,
+            [name, &it.kind.word(), &it.name, &it.bypassed],
+            1,
+        );
+    }
 }
 
 fn losses(page: &mut Page, name: &str, port: &PortSurvey, details: &Details) {

@@ -38,6 +38,10 @@ metrics! {
         "What functions count besides drops.";
     LOST = "lost_packets_total" [interface, reason]
         "Packets lost on their way to a worker or from one.";
+    LINUX_FORWARDS = "linux_forwards" [interface]
+        "1 while Linux forwards some or all of the interface's packets in twinpath's place.";
+    HOST_FILTER = "host_filter_info" [interface, kind, name, bypassed]
+        "A filter of the host's that forwarded packets meet. `twinpath status` says how to get the fast path back. Always 1.";
 
     INTERFACE_UP = "interface_up" [interface]
         "1 if the interface is there, is up and has a carrier.";

@@ -48,6 +48,7 @@ fn engines(Activity { engines, .. }: &Activity) -> String {
         ">dropped/s",
         ">passed/s",
         ">forwarded/s",
+        ">via Linux/s",
     ]);
     for (name, it) in [("kernel", engines.kernel), ("user", engines.user)] {
         table.row([
@@ -56,6 +57,7 @@ fn engines(Activity { engines, .. }: &Activity) -> String {
             &rate(it.dropped_per_second),
             &rate(it.passed_per_second),
             &rate(it.forwarded_per_second),
+            &rate(it.via_linux_per_second),
         ]);
     }
     table.to_string()

@@ -155,12 +155,12 @@ fn memcached_serves(in_container: bool) -> Result<()> {
         }
         for placement in PLACEMENTS {
             twinpath.place(placement)?;
-            let before = twinpath.status()?.engines.user.verdicts.forwarded;
+            let before = twinpath.status()?.engines.user.verdicts.via_linux;
             for (service, lasting) in SERVICES.iter().zip(&mut lasting) {
                 Memcached::connect(&rig.client, service)?.set_and_get(10)?;
                 lasting.set_and_get(large().min(900_000) / 2)?;
             }
-            let in_user = twinpath.status()?.engines.user.verdicts.forwarded - before;
+            let in_user = twinpath.status()?.engines.user.verdicts.via_linux - before;
             match placement {
                 "kernel" | "split" => assert_eq!(in_user, 0, "{placement}"),
                 _ => assert!(in_user > 0, "{placement}"),

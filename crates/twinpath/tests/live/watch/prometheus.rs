@@ -129,6 +129,8 @@ fn prometheus_takes_the_metrics_and_answers_the_dashboard() -> Result<()> {
     let mut documented = metric_names(&manual);
     // It takes a bond, whose tests scrape it.
     assert!(documented.remove("twinpath_port_active"));
+    // It takes a filter of the host's, whose tests scrape it.
+    assert!(documented.remove("twinpath_host_filter_info"));
     assert_eq!(documented, real);
 
     let queries = dashboard_queries()?;

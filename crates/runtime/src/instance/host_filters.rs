@@ -1,0 +1,163 @@
+//! Which of the host's filters bear on what this instance forwards, and telling of them.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use tracing::{info, warn};
+
+use super::Instance;
+use crate::config::{HostFilterMode, Interface};
+use crate::explain::{Explanation, Outcome, Tuple};
+use crate::functions::Kind as Function;
+use crate::host::{Family, Target};
+use crate::host_filters::{Crossing, FAMILIES, HostFilter, IpsecPolicy, Kind, Listing, Summary};
+use crate::ports::Port;
+
+/// What the log last said of each kind of filter.
+pub(super) type Logged = BTreeMap<Kind, String>;
+
+impl Instance {
+    /// Whether the chain of `interface` sends packets of `family` on by the routes.
+    fn chain_forwards(&self, port: &Port, interface: &Interface, family: Family) -> bool {
+        let links = self.routing.links();
+        let master = links.get(port.ifindex).and_then(|link| link.master);
+        let speaks = || {
+            let devices = [Some(port.ifindex), master].into_iter().flatten();
+            let addresses = devices
+                .filter_map(|it| links.get(it))
+                .flat_map(|it| &it.addresses);
+            addresses.map(|it| it.net.addr()).any(|address| {
+                let link_local = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
+                Family::of(address) == family && !link_local
+            })
+        };
+        let mut kinds = (interface.chain.iter()).map(|name| &self.functions.get(name).kind);
+        kinds.any(|kind| match kind {
+            Function::Router => speaks(),
+            Function::Nat(_) => family == Family::V4,
+            Function::Balancer(balancer) => {
+                (balancer.services().iter()).any(|it| Family::of(it.address.ip()) == family)
+            }
+            Function::Upf => (self.config.upf.iter()).any(|it| it.speaks(family == Family::V4)),
+            // Only their packets show whether these do.
+            Function::Outside(_) | Function::Rust(_) => {
+                let counters = self.routing.instance.counters(port.options.index);
+                let slow = |name: &str| name.starts_with("slow_");
+                speaks() && counters.iter().any(|it| slow(it.name) && it.value > 0)
+            }
+            Function::Firewall { .. } | Function::Macswap | Function::Synthetic => false,
+        })
+    }
+
+    fn crossings(&self) -> Vec<Crossing<'_>> {
+        let ports = self.ports.iter().zip(&self.config.interfaces);
+        let crossings = ports.filter(|(port, _)| !port.is_gone()).map(|(port, it)| {
+            let forwards = |family: &Family| self.chain_forwards(port, it, *family);
+            Crossing {
+                ifindex: port.ifindex,
+                name: &it.name,
+                arriving: FAMILIES.into_iter().filter(forwards).collect(),
+                leaving: Vec::new(),
+            }
+        });
+        let mut crossings = Vec::from_iter(crossings);
+        // What arrives at any may leave by any.
+        let forwarded = Vec::from_iter(crossings.iter().flat_map(|it| it.arriving.clone()));
+        (crossings.iter_mut()).for_each(|it| it.leaving.clone_from(&forwarded));
+        crossings
+    }
+
+    /// Those at `crossings`, with the IPsec policies that `selects` takes.
+    fn filters_at(
+        &self,
+        crossings: &[Crossing],
+        selects: impl Fn(&IpsecPolicy, &Crossing) -> bool,
+    ) -> Vec<HostFilter> {
+        let (mut listing, settings) = (Listing::default(), &self.config.dataplane);
+        for at in crossings {
+            let bypassed = settings.host_filters == HostFilterMode::Ignore;
+            listing.add_filters(&self.host_filters, at, bypassed);
+            if at.arriving.is_empty() {
+                continue;
+            }
+            let policies = self.host_filters.policies().iter();
+            listing.add_policies(policies.filter(|it| selects(it, at)), at.name);
+        }
+        listing.finish()
+    }
+
+    pub(super) fn list_host_filters(&self) -> Vec<HostFilter> {
+        self.filters_at(&self.crossings(), |policy, at| {
+            at.arriving.contains(&Family::of(policy.source.addr()))
+        })
+    }
+
+    /// Says what has changed since the last call.
+    pub(super) fn log_host_filters(&mut self) {
+        let filters = self.list_host_filters();
+        // The routing tells of policy rules.
+        let summaries = Summary::all(&filters).filter(|it| it.kind() != Kind::PolicyRouting);
+        let now =
+            Logged::from_iter(summaries.map(|it| (it.kind(), format!("{it}; {}", it.help()))));
+        for (kind, sentence) in &now {
+            if self.logged_filters.get(kind) != Some(sentence) {
+                warn!("{sentence}");
+            }
+        }
+        for kind in self
+            .logged_filters
+            .keys()
+            .filter(|it| !now.contains_key(it))
+        {
+            info!("forwarded packets no longer meet {}", kind.subject());
+        }
+        self.logged_filters = now;
+    }
+
+    /// Those that have decided the way of an explained packet, or that it bypasses.
+    pub(super) fn filters_on_the_way(&self, way: &Explanation) -> Vec<HostFilter> {
+        let Some(egress) = way.steps.last().filter(|step| step.function == "egress") else {
+            return Vec::new();
+        };
+        let changes = way.steps.iter().filter_map(|step| step.becomes);
+        let forms = Vec::from_iter([way.packet].into_iter().chain(changes));
+        let destination = forms[forms.len() - 1].destination.ip();
+        let routes = self.routing.routes().iter();
+        let route = (routes.filter(|route| route.prefix.contains(&destination)))
+            .max_by_key(|route| route.prefix.prefix_len());
+        let hops = match route.map(|route| &route.target) {
+            Some(Target::Via(hops)) => &hops[..],
+            _ => &[],
+        };
+        let mut crossings = self.crossings();
+        for at in &mut crossings {
+            let arrives = at.name == way.interface;
+            let leaves = hops.iter().any(|hop| hop.ifindex == at.ifindex);
+            at.arriving = Vec::from_iter(arrives.then(|| Family::of(way.packet.source.ip())));
+            at.leaving = Vec::from_iter(leaves.then(|| Family::of(destination)));
+        }
+        let mut filters = self.filters_at(&crossings, |policy, _| {
+            (forms.iter()).any(
+                |&Tuple {
+                     protocol,
+                     source,
+                     destination,
+                 }| { policy.selects(protocol, source, destination) },
+            )
+        });
+        let counted = |name: &str| {
+            egress
+                .events
+                .iter()
+                .chain(&egress.reason)
+                .any(|it| it == name)
+        };
+        filters.retain(|it| match it.kind {
+            _ if it.bypassed => way.outcome == Outcome::Sent,
+            Kind::Ipsec => counted("slow_ipsec") || counted("ipsec_required"),
+            Kind::PolicyRouting => counted("slow_no_route"),
+            _ => counted("slow_host_filter"),
+        });
+        filters
+    }
+}
