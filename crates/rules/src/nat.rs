@@ -30,8 +30,10 @@ const NOBODY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0);
 pub struct Settings {
     /// The sources that are translated.
     pub inside: Vec<Ipv4Net>,
-    /// The pool: at least one address, none twice, and none of them inside.
+    /// The pool, sorted, with no address twice. While it is empty, new flows are dropped.
     pub addresses: Vec<Ipv4Addr>,
+    /// The interfaces whose addresses the runtime adds to the pool.
+    pub interfaces: Vec<String>,
     /// Destinations that are not translated, beside the inside and the host.
     pub except: Vec<Ipv4Net>,
     /// The ports of mappings, if the user has chosen them.
@@ -44,6 +46,8 @@ pub struct Settings {
     pub timeouts: Timeouts,
     /// No endpoint of either side appears twice in one protocol.
     pub forwards: Vec<Forward>,
+    /// The runtime adds these to those, with the address that the interface has.
+    pub interface_forwards: Vec<(String, Forward)>,
     /// The interfaces at which an inside source is a forgery.
     pub outside_interfaces: Vec<String>,
 }
@@ -90,6 +94,8 @@ impl Settings {
         Self {
             inside,
             addresses,
+            interfaces: Vec::new(),
+            interface_forwards: Vec::new(),
             except: Vec::new(),
             ports: None,
             max_ports_per_host: None,
@@ -209,7 +215,7 @@ impl Nat {
             all(&pool, layout::NAT_POOL),
         ];
         let realms = trie::longest_prefix(realms.concat());
-        let pool = settings.addresses.iter().map(|&address| nat_address {
+        let pool = paired(&settings).iter().map(|&address| nat_address {
             address_be: raw_addr(address.into()).word[0],
         });
 
@@ -258,14 +264,16 @@ impl Nat {
     /// Tells it the host's addresses, and the ports that it may take on those in the pool. It
     /// holds at once, in both engines.
     pub fn set_host(&self, addresses: &BTreeSet<Ipv4Addr>, spare_ports: &BTreeSet<u16>) {
+        let is_empty = self.settings.addresses.is_empty();
         let mut bits = vec![0u64; self.spare_ports.count()];
-        for &port in spare_ports {
+        for &port in spare_ports.iter().filter(|_| !is_empty) {
             bits[usize::from(port / 64)] |= 1 << (port % 64);
         }
         for (at, word) in bits.iter().enumerate() {
             self.spare_ports.write(at, word);
         }
         let mut missing = addresses.clone();
+        missing.extend(is_empty.then_some(Ipv4Addr::UNSPECIFIED));
         for entry in self.host.entries(0) {
             if !missing.remove(v4(Flow::from(entry.key()).dst).ip()) {
                 self.host.remove(&entry);
@@ -356,6 +364,14 @@ pub fn first_has_passed(firsts: &Table, fragment: &[u8], now: u32) -> bool {
     })
 }
 
+/// What inside hosts are paired with. For an empty pool that is an address with no free port.
+fn paired(settings: &Settings) -> &[Ipv4Addr] {
+    match &settings.addresses[..] {
+        [] => &[Ipv4Addr::UNSPECIFIED],
+        pool => pool,
+    }
+}
+
 fn flow(protocol: u8, src: SocketAddrV4, dst: SocketAddrV4) -> Flow {
     let (src, dst) = (src.into(), dst.into());
     Flow { protocol, src, dst }
@@ -416,7 +432,7 @@ fn raw_settings(dataplane: &Dataplane, settings: &Settings, interfaces: &[&str])
         },
         outside_ports,
         strides: STRIDES,
-        addresses: settings.addresses.len() as u32,
+        addresses: paired(settings).len() as u32,
         first_port: (*settings.port_range().start()).into(),
         ports: settings.port_range().len() as u32,
         cap: settings.max_ports_per_host.unwrap_or(0).into(),

@@ -101,6 +101,8 @@ pub struct Service {
     /// What backends see packets come from; some of each of their IP versions, unless the mode is
     /// [`Mode::Dnat`].
     pub sources: Vec<IpAddr>,
+    /// The interfaces whose addresses the runtime adds to those, in the mode [`Mode::Snat`].
+    pub source_interfaces: Vec<String>,
     /// What they are chosen by.
     pub affinity: Affinity,
     /// How they are probed.
@@ -118,10 +120,16 @@ impl Service {
             backends,
             mode: Mode::Dnat,
             sources: Vec::new(),
+            source_interfaces: Vec::new(),
             affinity: Affinity::None,
             health: None,
             shared: None,
         }
+    }
+
+    /// Whether it has no source to translate to, and so takes no new flows.
+    pub fn lacks_source(&self) -> bool {
+        self.mode == Mode::Snat && self.sources.is_empty()
     }
 
     /// Names one of its backends among those of all services.

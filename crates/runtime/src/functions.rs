@@ -261,11 +261,7 @@ pub fn check(mut config: Config) -> Result<Vec<String>> {
                     count(services.len(), "service")
                 ))
             }
-            Kind::Nat(nat) => Some(format!(
-                "{name}: a pool of {}, {}",
-                nat.settings().addresses.len(),
-                count(nat.settings().forwards.len(), "forward")
-            )),
+            Kind::Nat(nat) => Some(format!("{name}: {}", nat::describe(nat.settings()))),
             Kind::Rust(_) => Some(format!("{name}: in Rust, and so in the user engine only")),
             Kind::Router | Kind::Macswap | Kind::Synthetic | Kind::Upf | Kind::Outside(_) => None,
         });

@@ -12,6 +12,7 @@ use twinpath_datapath::{Dataplane, Offline, Packet, Verdict};
 use crate::config::{Config, Function, UPF};
 use crate::functions::Functions;
 use crate::host::{self, Capability};
+use crate::nat::addresses;
 use crate::pcap;
 use crate::status::{Details, Verdicts};
 use crate::upf;
@@ -92,6 +93,12 @@ pub fn replay(mut config: Config, options: Options<'_>) -> Result<Report> {
     let interfaces = &mut config.interfaces;
     interfaces.sort_by_key(|it| Some(it.name.as_str()) != options.interface);
     config.functions.retain(|name, _| chain.contains(name));
+    if config.functions.values().any(addresses::names_interfaces) {
+        let mirror = host::Mirror::new()?;
+        if let Some(why) = addresses::resolve(&mut config.functions, mirror.links()).first() {
+            bail!("{why}\nhelp: for a replay, write the address in the place of the interface");
+        }
+    }
     let dataplane = Dataplane::offline(options.engine)?;
     let settings = config
         .upf

@@ -83,10 +83,11 @@ tp_inline void upf_set_no_key(struct tp_ctx *ctx, u32 reason)
 tp_inline void upf_find_tunnel(struct tp_ctx *ctx)
 {
 	const struct tp_headers *headers = tp_headers(ctx);
-	const struct gtpu_datagram *datagram = tp_data(ctx, headers->l4, sizeof(*datagram));
+	const struct gtpu_datagram *datagram;
 
-	if (tp_unlikely(!(upf_port(ctx)->flags & UPF_PORT_N3)))
+	if (tp_unlikely(!(upf_port(ctx)->flags & UPF_PORT_N3)) && upf_is_from_smf(ctx, 0) != true)
 		return upf_set_no_key(ctx, WRONG_PORT);
+	datagram = tp_data(ctx, headers->l4, sizeof(*datagram));
 	/* Linux reassembles for the slow path's socket, where signalling goes too. */
 	if (tp_unlikely(headers->flags & (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT)))
 		return upf_set_no_key(ctx, UPF_NOT_OURS);
@@ -350,6 +351,16 @@ tp_inline enum tp_verdict upf_obey(struct tp_ctx *ctx, const struct upf_rule *ru
 	return TP_NEXT;
 }
 
+/*
+ * Linux brings the packet to the slow path, which meters it. The rest of the chain is not for the
+ * packet as it is now, and the slow path runs that too.
+ */
+tp_inline enum tp_verdict upf_step_aside(struct tp_ctx *ctx)
+{
+	tp_headers(ctx)->flags |= TP_FOR_LINUX | TP_ROUTE;
+	return TP_BOUNCE;
+}
+
 /* Any packet that has a key. Gives a verdict. */
 tp_inline int upf_any_body(struct tp_ctx *ctx, u64 unused)
 {
@@ -362,11 +373,15 @@ tp_inline int upf_any_body(struct tp_ctx *ctx, u64 unused)
 	s->outer_end = headers->end;
 	s->sender = upf_keep_sender(ctx);
 	if (s->space == UPF_TEID) {
+		if (tp_settings(ctx)->steps_aside)
+			return upf_step_aside(ctx);
 		if (!upf_open_tunnel(ctx, s))
 			return TP_DROP;
 	} else {
 		if (!upf_first_rule(ctx))
 			return upf_pool(ctx, 0) ? tp_drop(ctx, NO_SESSION) : TP_NEXT;
+		if (tp_settings(ctx)->steps_aside)
+			return upf_step_aside(ctx);
 		s->payload = headers->l3;
 		s->end = headers->end;
 		s->qfi = UPF_NO_QFI;
@@ -397,6 +412,8 @@ tp_inline enum tp_verdict upf_act(struct tp_ctx *ctx)
 	if (tp_likely(verdict != UPF_UNUSUAL))
 		return verdict;
 	verdict = upf_any(ctx, 0);
+	if (tp_settings(ctx)->steps_aside && verdict == TP_BOUNCE)
+		return TP_BOUNCE;
 	return verdict == TP_NEXT || verdict == TP_PUNTED ? verdict : TP_DROP;
 }
 

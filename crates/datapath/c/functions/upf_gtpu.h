@@ -8,6 +8,8 @@
 #define GTPU_VERSION 0x30 /* version 1, and GTP rather than GTP' */
 #define GTPU_HAS_EXTENSION 0x04
 #define GTPU_HAS_OPTIONS 0x07
+#define GTPU_ECHO_REQUEST 1
+#define GTPU_ECHO_RESPONSE 2
 #define GTPU_G_PDU 255
 #define GTPU_MAX_EXTENSIONS 8
 

@@ -15,8 +15,19 @@
 #define UPF_MAX_CHAIN 16
 /* Keys that differ only in these low bits have neighbouring buckets, and so share cache lines. */
 #define UPF_RUN_BITS 6
-/* The first buckets are for guarded addresses alone, so that a miss stays in the nearest cache. */
+/* The first buckets are for guarded addresses alone. */
 #define UPF_GUARD_BITS 10
+/*
+ * A Bloom filter of the /24s and /64s that hold anything which subscribers may not reach. Each IP
+ * version has 2^UPF_SUSPECT_BITS bits, so that the usual packet's one load stays in the nearest cache.
+ */
+#define UPF_SUSPECT_BITS 15
+
+/* The values of the trie of limits. */
+enum upf_limit {
+	UPF_CLOSED = 1 << 0, /* a network of base stations or SMFs */
+	UPF_REACHABLE = 1 << 1, /* the operator's exception */
+};
 
 /* What a key is. The last two have the network's number, times two, added. */
 enum upf_space {
@@ -57,6 +68,9 @@ struct upf_settings {
 	u8 is_slow_path; /* this instance is the slow path's own, and obeys upf_errand */
 	u8 has_networks; /* more than one */
 	u8 has_gateways;
+	u8 steps_aside; /* the host's rules must see the packets, so the slow path gets them from Linux */
+	u8 skips_short_cut; /* either that, or `is_slow_path` */
+	u8 unused[6];
 	struct upf_addresses n3;
 	struct upf_addresses n4;
 	u64 has_tx_queues;
@@ -95,6 +109,7 @@ enum upf_rule_flag {
 	UPF_DETOUR = 1 << 12, /* leaves by the slow path if there is one */
 	UPF_ONE_PROTOCOL = 1 << 13, /* every filter asks for `protocol` */
 	UPF_USUAL = 1 << 14, /* upf_usual.h can do all that it asks */
+	UPF_FROM_SMF = 1 << 15, /* its tunnel begins at the SMF */
 };
 
 /*

@@ -2,7 +2,7 @@
 /* Chooses a packet's PDR (TS 29.244 5.2.1A), and judges where a subscriber may send. */
 #pragma once
 
-#include "upf_state.h"
+#include "upf_gtpu.h"
 
 #define UPF_ESP 50
 #define UPF_GTPC_PORT 2123
@@ -190,31 +190,81 @@ tp_inline bool upf_is_routable(const struct tp_flow *flow)
 	return tp_is_routable(&flow->dst, flow->family) && tp_is_routable(&flow->src, flow->family);
 }
 
+/* False only if no guard, peer or closed network has the destination. suspects.rs has its twin. */
+tp_inline bool upf_is_suspect(struct tp_ctx *ctx, const struct tp_flow *flow)
+{
+	u64 network = flow->family == 4 ? flow->dst.word[0] & 0xffffff : flow->dst.word[0];
+	/* Of 4 and 6, only 6 has this bit. */
+	u32 bit = (network * tp_settings(ctx)->seed[0] >> (64 - UPF_SUSPECT_BITS)) |
+		  (flow->family & 2) << (UPF_SUSPECT_BITS - 1);
+	const u64 *word = upf_suspects_at(ctx, bit / 64);
+
+	return !word || tp_load(word) >> bit % 64 & 1;
+}
+
+tp_inline int upf_limit_body(struct tp_ctx *ctx, u64 unused)
+{
+	return tp_trie_lookup(ctx, upf_limits_at, &tp_flow(ctx)->dst, tp_flow(ctx)->family);
+}
+TP_COLD(upf_limit, upf_limit_body);
+
 /* Of a packet that is to be unwrapped. The egress stage knows the rest of the host's addresses. */
 tp_inline int upf_judge_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct tp_flow *flow = tp_flow(ctx);
 	u64 key = upf_address_key(ctx, &flow->dst, flow->family);
-	const struct upf_rule *guard = upf_look_up(ctx, UPF_GUARD, key);
-	u16 port_be = flow->protocol == TP_UDP ? flow->dport_be : 0;
-	bool tunnel = port_be == tp_be16(UPF_GTPU_PORT);
+	const struct upf_rule *guard;
+	u16 port_be;
+	bool signals;
+	u32 limit;
 
 	if (!upf_is_routable(flow))
 		return UPF_OFF_LIMITS;
-	if (!guard)
-		return tunnel && upf_look_up(ctx, UPF_PEER, key) ? UPF_OFF_LIMITS : UPF_ELSEWHERE;
-	if (guard->action != UPF_ALLOW || tunnel || port_be == tp_be16(UPF_GTPC_PORT) ||
-	    port_be == tp_settings(ctx)->n4_port_be)
+	if (!upf_is_suspect(ctx, flow))
+		return UPF_ELSEWHERE;
+	limit = upf_limit(ctx, 0);
+	guard = upf_look_up(ctx, UPF_GUARD, key);
+	if (!guard && !(limit & UPF_CLOSED) && !upf_look_up(ctx, UPF_PEER, key))
+		return UPF_ELSEWHERE;
+	port_be = flow->protocol == TP_UDP ? flow->dport_be : 0;
+	signals = port_be == tp_be16(UPF_GTPU_PORT) || port_be == tp_be16(UPF_GTPC_PORT) ||
+		  port_be == tp_settings(ctx)->n4_port_be;
+	if (signals)
 		return UPF_OFF_LIMITS;
-	return UPF_ON_OFFER;
+	if (guard && guard->action == UPF_ALLOW)
+		return UPF_ON_OFFER;
+	return limit & UPF_REACHABLE ? UPF_ELSEWHERE : UPF_OFF_LIMITS;
 }
 TP_COLD(upf_judge, upf_judge_body);
 
 /* True only if upf_judge() would give UPF_ELSEWHERE. */
 tp_inline bool upf_is_harmless(struct tp_ctx *ctx, const struct tp_flow *flow)
 {
-	u64 key = upf_address_key(ctx, &flow->dst, flow->family);
-
-	return upf_is_routable(flow) && flow->dport_be != tp_be16(UPF_GTPU_PORT) &&
-	       !upf_head(ctx, upf_guard_bucket_of(ctx, key));
+	return upf_is_routable(flow) && !upf_is_suspect(ctx, flow);
 }
+
+/*
+ * Gives 1 for the GTP-U that an SMF may send by a port that is not for N3: echoes, and its own
+ * tunnel to a subscriber, which has the router advertisements.
+ */
+tp_inline int upf_is_from_smf_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct tp_headers *headers = tp_headers(ctx);
+	const struct gtpu_datagram *datagram = tp_data(ctx, headers->l4, sizeof(*datagram));
+	u64 key = upf_address_key(ctx, &headers->flow.src, headers->flow.family);
+	const struct upf_rule *rule;
+
+	if (!datagram || headers->flags & (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT))
+		return false;
+	if (datagram->gtpu.type != GTPU_ECHO_REQUEST && datagram->gtpu.type != GTPU_ECHO_RESPONSE) {
+		if (datagram->gtpu.type != GTPU_G_PDU)
+			return false;
+		rule = upf_look_up(ctx, UPF_TEID, tp_be32(datagram->gtpu.teid_be));
+		if (!rule || !(rule->flags & UPF_FROM_SMF))
+			return false;
+	}
+	tp_barrier();
+	/* It may have another address for GTP-U than for PFCP. */
+	return upf_look_up(ctx, UPF_GUARD, key) || upf_look_up(ctx, UPF_PEER, key);
+}
+TP_COLD(upf_is_from_smf, upf_is_from_smf_body);

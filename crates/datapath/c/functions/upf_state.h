@@ -79,6 +79,9 @@ TP_ARRAY(upf_usage_rests, struct upf_usage_rest);
 TP_ARRAY(upf_networks, struct upf_network);
 /* From a subscriber's address to its network's number, plus one. */
 TP_ARRAY(upf_pools, struct tp_trie_slot);
+/* From a destination to its enum upf_limit. */
+TP_ARRAY(upf_limits, struct tp_trie_slot);
+TP_ARRAY(upf_suspects, u64);
 /* Each lane's next IPv4 identification. */
 TP_ARRAY(upf_ids, struct upf_word);
 /* When the slow path may next be told of a packet that it should answer. */

@@ -201,7 +201,7 @@ tp_inline int upf_usual(struct tp_ctx *ctx)
 {
 	const struct upf_rule *rule = upf_usual_first_rule(ctx);
 
-	if (tp_unlikely(!rule || tp_settings(ctx)->is_slow_path))
+	if (tp_unlikely(!rule || tp_settings(ctx)->skips_short_cut))
 		return UPF_UNUSUAL;
 	return upf_is_tunnelled(ctx) ? upf_usual_uplink(ctx, rule) : upf_usual_downlink(ctx, rule);
 }

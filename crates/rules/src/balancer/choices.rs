@@ -41,7 +41,8 @@ pub(super) fn keepers(service: &Service, standings: &[Standing]) -> Vec<bool> {
 pub(super) fn takers(service: &Service, standings: &[Standing]) -> Vec<bool> {
     let willing = service.backends.iter().zip(standings).map(is_willing);
     let both = willing.zip(keepers(service, standings));
-    both.map(|(willing, keeps)| willing && keeps).collect()
+    both.map(|(willing, keeps)| willing && keeps && !service.lacks_source())
+        .collect()
 }
 
 /// A backend that takes no flows lends its slots to the others, who keep all of their own.

@@ -92,6 +92,15 @@ impl Balancer {
         opened
     }
 
+    /// Ends the sessions whose source is translated to one of `gone`, and gives their number.
+    pub fn end_sources(&self, gone: &[IpAddr], now: u32) -> usize {
+        let stale = self.sessions.entries(now).filter(|entry| {
+            let session = Session::of(entry);
+            session.mode == Mode::Snat && gone.contains(&session.source)
+        });
+        stale.filter(|entry| self.sessions.remove(entry)).count()
+    }
+
     /// Has the flows that should not stay with a removed or failed backend choose again at their
     /// next packet: UDP flows, and TCP connections that it never answered. The others drain. What
     /// the backend still sends is translated. Call it once no engine runs an earlier instance.

@@ -6,12 +6,13 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, bail};
 use tracing::warn;
+use twinpath_rules::diagnostic::quote;
 use twinpath_rules::service::Mode;
 
 use crate::config::{self, Config};
 use crate::functions::Functions;
 use crate::host::Links;
-use crate::nat::{bound, ephemeral, ranges};
+use crate::nat::{addresses, bound, ephemeral, ranges};
 
 const LOWEST: u16 = 1024;
 /// Fewer ports than this above the host's own are not worth having if there are more below.
@@ -40,21 +41,26 @@ fn unbound(ports: RangeInclusive<u16>, bound: &BTreeSet<u16>) -> Option<RangeInc
 }
 
 /// Chooses the ports of each balancer that translates sources, or checks the file's choice.
-/// Shared services are told the host's addresses.
+/// First, all that follows the host's addresses is told them.
 pub(crate) fn settle_ports(config: &mut Config, links: &Links) -> Result<()> {
+    addresses::resolve(&mut config.functions, links);
     for (name, function) in &mut config.functions {
         let config::Function::Balancer(balancer) = function else {
             continue;
         };
-        for shared in balancer.services.iter_mut().flat_map(|it| &mut it.shared) {
-            let own = links.iter().flat_map(|link| &link.addresses);
-            shared.host = own.map(|own| own.net.addr()).collect();
-        }
         let services = balancer.services.iter().filter(|it| it.mode == Mode::Snat);
-        let sources: Vec<_> = services.flat_map(|it| &it.sources).collect();
-        if sources.is_empty() {
+        if services.clone().next().is_none() {
             continue;
         }
+        // An interface's address is the host's, whatever it will be.
+        let named = services.clone().flat_map(|it| &it.source_interfaces);
+        let own = services
+            .flat_map(|it| &it.sources)
+            .filter(|&&it| is_own(links, it));
+        let own = own
+            .map(ToString::to_string)
+            .chain(named.map(|it| quote(it)))
+            .next();
         let host = ephemeral()?
             .pop()
             .context("the host has no ephemeral ports")?;
@@ -62,7 +68,7 @@ pub(crate) fn settle_ports(config: &mut Config, links: &Links) -> Result<()> {
         let ports = (balancer.source_ports.clone()).or_else(|| unbound(beside(&host)?, &bound));
         let ports = ports.unwrap_or(LOWEST..=u16::MAX);
         let overlaps = ports.start() <= host.end() && host.start() <= ports.end();
-        if let Some(own) = sources.iter().find(|it| overlaps && is_own(links, ***it)) {
+        if let Some(own) = own.as_ref().filter(|_| overlaps) {
             let [ours, its] = [ports, host].map(|it| format!("{}-{}", it.start(), it.end()));
             bail!(
                 "`{name}` would translate to the ports {ours} of {own}, and this host uses {its} \
@@ -71,8 +77,7 @@ pub(crate) fn settle_ports(config: &mut Config, links: &Links) -> Result<()> {
                  use a source that is only routed to this host"
             );
         }
-        let shares_address = sources.iter().any(|&&source| is_own(links, source));
-        if let Some(port) = bound.range(ports.clone()).next().filter(|_| shares_address) {
+        if let Some(port) = bound.range(ports.clone()).next().filter(|_| own.is_some()) {
             warn!(
                 "this host listens on port {port}, which is among the `source_ports` of `{name}`"
             );

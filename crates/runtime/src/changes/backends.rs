@@ -111,7 +111,8 @@ fn fault(service: &Service, address: SocketAddr) -> Option<&'static str> {
     let (ip, direct) = (address.ip(), service.mode == Mode::Dsr);
     let broadcast = matches!(ip, IpAddr::V4(ip) if ip.is_broadcast());
     let like_ipv4 = matches!(ip, IpAddr::V6(ip) if ip.to_bits() << 32 == 0);
-    let has_source = (service.sources.iter()).any(|it| it.is_ipv4() == ip.is_ipv4());
+    let has_source = !service.source_interfaces.is_empty()
+        || (service.sources.iter()).any(|it| it.is_ipv4() == ip.is_ipv4());
     Some(if address.port() == 0 {
         "its port is 0"
     } else if ip.is_unspecified() || ip.is_multicast() || broadcast || ip != ip.to_canonical() {

@@ -108,7 +108,8 @@ fn service(
         health: health.map(Arc::new),
         ..Service::new(address, protocol, backends)
     };
-    service.sources = modes::sources(walker, &table, &service, earlier);
+    (service.sources, service.source_interfaces) =
+        modes::sources(walker, &table, &service, earlier);
     service.shared = shared::read(walker, (&table, address_item), &service, earlier);
     Some(service)
 }

@@ -8,6 +8,7 @@ use twinpath_rules::service::{Mode, Service};
 
 use super::balancer::address;
 use super::choice::Choices;
+use super::upf::address::interfaces;
 use super::walk::{Item, Table, Walker};
 
 const MAX_SOURCES: usize = 64;
@@ -84,12 +85,13 @@ fn example(address: IpAddr) -> &'static str {
     }
 }
 
+/// The addresses, and the interfaces that stand for theirs.
 pub(super) fn sources(
     walker: &mut Walker,
     table: &Table,
     service: &Service,
     earlier: &[Service],
-) -> Vec<IpAddr> {
+) -> (Vec<IpAddr>, Vec<String>) {
     let (given, mut sources) = (table.get("source"), Vec::new());
     if service.mode == Mode::Dnat {
         if let Some(item) = given {
@@ -100,9 +102,13 @@ pub(super) fn sources(
                 help,
             );
         }
-        return sources;
+        return Default::default();
     }
     let items = walker.one_or_list(given);
+    let (names, items) = match service.mode {
+        Mode::Snat => interfaces(walker, items),
+        _ => (Vec::new(), items),
+    };
     for (count, &item) in (1..).zip(&items) {
         if !walker.within(item, count, MAX_SOURCES, "sources of a service") {
             break;
@@ -117,7 +123,7 @@ pub(super) fn sources(
     }
     let mut reached = service.backends.iter().map(|backend| backend.address.ip());
     let unreached = reached.find(|&ip| sources.iter().all(|&it| version(it) != version(ip)));
-    if let Some(ip) = unreached.filter(|_| sources.len() == items.len()) {
+    if let Some(ip) = unreached.filter(|_| sources.len() == items.len() && names.is_empty()) {
         let at = given.or(table.get("mode")).expect("it is not the default");
         walker.error(
             at.span(),
@@ -131,7 +137,7 @@ pub(super) fn sources(
             ),
         );
     }
-    sources
+    (sources, names)
 }
 
 fn host(walker: &mut Walker, item: Item) -> Option<IpAddr> {

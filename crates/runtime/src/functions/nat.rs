@@ -26,6 +26,18 @@ pub(super) fn compile(
     })
 }
 
+/// For `check`.
+pub(super) fn describe(nat: &Settings) -> String {
+    let fixed = (!nat.addresses.is_empty()).then(|| format!("a pool of {}", nat.addresses.len()));
+    let named = nat.interfaces.iter();
+    let named = named.map(|it| format!("the address of {}", it.escape_debug()));
+    let pool = Vec::from_iter(fixed.into_iter().chain(named)).join(" and ");
+    match nat.forwards.len() + nat.interface_forwards.len() {
+        1 => format!("{pool}, 1 forward"),
+        forwards => format!("{pool}, {forwards} forwards"),
+    }
+}
+
 impl Functions {
     pub fn nats(&self) -> impl Iterator<Item = &Nat> {
         self.0.values().filter_map(|function| match &function.kind {

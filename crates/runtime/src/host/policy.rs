@@ -6,6 +6,7 @@ use netlink_packet_core::{NlasIterator, Parseable};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleHeader};
 
 use super::netlink::{Attrs, Netlink, encode, ip_family};
+use super::own_routes::is_own_rule;
 use super::{Family, LinkKind, Links};
 
 const DEFAULT_RULES: [(Family, &str); 5] = [
@@ -23,7 +24,7 @@ pub(super) fn dump(netlink: &Netlink, links: &Links) -> io::Result<Vec<String>> 
         libc::RTM_GETRULE,
         &encode(&RuleHeader::default()),
         |payload| {
-            rules.extend(describe(payload));
+            rules.extend(describe(payload).filter(|_| !is_own_rule(payload)));
         },
     )?;
     let rules: Vec<_> = rules

@@ -8,13 +8,18 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::{Context, Result, anyhow};
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::link::LinkHeader;
 use netlink_packet_route::route::{RouteHeader, RouteProtocol, RouteScope, RouteType};
 
+use super::links::name_of;
 use super::lookup::destination;
 use super::netlink::{Netlink, attribute, encode};
+use super::own_routes::add;
 use super::tap::{bring_up, create};
 
 const MTU: u32 = 1500;
+/// In packets. Linux's 500 last a busy link less than a time slice.
+const QUEUE_LENGTH: u32 = 8192;
 /// That of the route that comes with an IPv6 address. For IPv4 it is 0.
 const IPV6_METRIC: u32 = 256;
 
@@ -23,6 +28,7 @@ const IPV6_METRIC: u32 = 256;
 #[derive(Debug)]
 pub struct Tun {
     file: File,
+    stem: &'static str,
     ifindex: u32,
     routes: Vec<IpNet>,
     /// The prefixes that have a second route, with its preferred source.
@@ -31,15 +37,66 @@ pub struct Tun {
 
 impl Tun {
     /// Makes the device, named `stem` and the first free number, and brings it up.
-    pub fn new(stem: &str) -> Result<Self> {
+    pub fn new(stem: &'static str) -> Result<Self> {
         let (file, name, ifindex) = create(stem, libc::IFF_TUN)?;
-        bring_up(ifindex, MTU).with_context(|| format!("cannot bring {name} up"))?;
-        Ok(Self {
+        let tun = Self {
             file,
+            stem,
             ifindex,
             routes: Vec::new(),
             sourced: Vec::new(),
-        })
+        };
+        tun.bring_up()
+            .with_context(|| format!("cannot bring {name} up"))?;
+        Ok(tun)
+    }
+
+    /// Linux removes the routes of a device that goes down: see [`Self::mend_routes`].
+    pub fn bring_up(&self) -> io::Result<()> {
+        let header = LinkHeader {
+            index: self.ifindex,
+            ..LinkHeader::default()
+        };
+        let length = attribute(libc::IFLA_TXQLEN, &QUEUE_LENGTH.to_ne_bytes());
+        // That is refused in a user namespace, and the device works without.
+        let _ = Netlink::open()?.request(libc::RTM_SETLINK, 0, &[encode(&header), length].concat());
+        bring_up(self.ifindex, MTU)
+    }
+
+    /// Its present name; `None` if it has been deleted, or moved to another namespace.
+    pub fn name(&self) -> io::Result<Option<String>> {
+        name_of(self.ifindex)
+    }
+
+    /// Makes another device in the place of one that has gone, with another descriptor and index.
+    pub fn renew(&mut self) -> Result<()> {
+        let mut new = Self::new(self.stem)?;
+        new.routes = std::mem::take(&mut self.routes);
+        *self = new;
+        Ok(())
+    }
+
+    /// Puts back those routes of [`Self::set_routes`] that are missing, without their sources.
+    /// True if there were any.
+    pub fn mend_routes(&self) -> Result<bool> {
+        let mut mended = false;
+        for &prefix in &self.routes {
+            mended |= self.add_route(prefix)?;
+        }
+        Ok(mended)
+    }
+
+    /// Has one more prefix lead to it, unless the host has a route for that. True if it is new.
+    pub fn add_route(&self, prefix: IpNet) -> Result<bool> {
+        let added = add(libc::RTM_NEWROUTE, &self.route(prefix, None));
+        added.map_err(|error| explain(prefix, &error))
+    }
+
+    /// Undoes [`Self::add_route`].
+    pub fn remove_route(&self, prefix: IpNet) -> io::Result<()> {
+        // It fails only if somebody else has removed the route.
+        let _ = Netlink::open()?.request(libc::RTM_DELROUTE, 0, &self.route(prefix, None));
+        Ok(())
     }
 
     /// The device's.

@@ -137,7 +137,7 @@ pub fn run(
             instance.store.retry();
             instance.bequeath();
             instance.notes.tend();
-            instance.upf.as_mut().map(Upf::tick).transpose()?;
+            routes_stale |= instance.upf.as_mut().map_or(Ok(false), Upf::tick)?;
             routes_stale |= instance.routing.tick(&instance.ports);
             routes_stale |= instance.devices_need_a_look();
         }

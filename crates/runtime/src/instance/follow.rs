@@ -55,7 +55,7 @@ impl Instance {
             self.look_for_device(at);
         }
         self.follow_trunks()?;
-        self.fit_tunnels()?;
+        self.following.due.chains |= self.fit_upf()?;
         if self.following.due.close_sockets {
             self.close_sockets()?;
             self.following.due.close_sockets = false;
@@ -70,6 +70,7 @@ impl Instance {
         if std::mem::take(&mut self.following.due.open_sockets) {
             self.reopen_sockets()?;
         }
+        self.follow_addresses();
         Ok(())
     }
 
@@ -195,19 +196,6 @@ impl Instance {
             self.following.due.close_sockets = true;
             self.following.due.chains = true;
         }
-    }
-
-    fn fit_tunnels(&mut self) -> Result<()> {
-        let Some(upf) = &self.upf else {
-            return Ok(());
-        };
-        let mtu = |port: &Port| self.routing.links().get(port.ifindex)?.mtu.try_into().ok();
-        let mtus: Vec<_> = self.ports.iter().map(mtu).collect();
-        if let Some(instance) = upf.follow_mtus(&self.dataplane, &mtus)? {
-            self.functions.set_upf(instance);
-            self.following.due.chains = true;
-        }
-        Ok(())
     }
 
     /// The host settings of new devices. Warnings about other things have been given before.

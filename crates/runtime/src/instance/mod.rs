@@ -22,6 +22,7 @@ mod sockets;
 mod steering;
 mod survey;
 mod trunks;
+mod upf;
 mod waiting;
 
 use std::path::PathBuf;
@@ -124,7 +125,9 @@ impl Instance {
         let dataplane = dataplane
             .with_headroom_on(&ports::needing_headroom(&devices.concat()))?
             .with_trunks(footings.contains(&Footing::Beneath))?;
-        let upf = Upf::start(&dataplane, &store, &config, mirror.links(), upf_lane)?;
+        let host_filters = HostFilters::start(&config.dataplane.pin_dir)?;
+        let host = crate::upf::Host::at_start(&mirror, &host_filters);
+        let upf = Upf::start(&dataplane, &store, &config, &host, upf_lane)?;
         let in_chains = upf.as_ref().map(Upf::instance);
         let functions =
             Functions::compile(&dataplane, &mut config, in_chains, &Functions::default())?;
@@ -134,7 +137,6 @@ impl Instance {
             upf.follow(&dataplane, &config, &functions)?;
         }
         let ifindexes = links.iter().map(|link| link.ifindex).collect();
-        let host_filters = HostFilters::start(&config.dataplane.pin_dir)?;
         let routing = Routing::new(&dataplane, mirror, ifindexes, config.dataplane.policy_rules)?;
         let mut sharing = Sharing::inherited();
         sharing.start(&functions, routing.links(), routing.routes())?;

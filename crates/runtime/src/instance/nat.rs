@@ -1,14 +1,15 @@
-//! What a running instance does for its NATs.
+//! What a running instance does for its NATs, and for all that translates to the host's addresses.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use tracing::{error, info, warn};
 use twinpath_datapath::{now_ns, seconds};
 
 use super::Instance;
-use crate::config::UPF;
+use crate::config::{Function, UPF};
 use crate::functions::Kind;
-use crate::nat::EarlyFragments;
+use crate::nat::{EarlyFragments, addresses};
 
 impl Instance {
     /// For once a second.
@@ -61,7 +62,81 @@ impl Instance {
         wrong.collect()
     }
 
+    /// The running sections with the host's present addresses, if any follows those, and warnings.
+    fn resolved(&self) -> (BTreeMap<String, Function>, Vec<String>) {
+        let recipe = &self.changes.recipe.0;
+        if !recipe.values().any(addresses::follows_host) {
+            return Default::default();
+        }
+        let mut sections = recipe.clone();
+        let warnings = addresses::resolve(&mut sections, self.routing.links());
+        (sections, warnings)
+    }
+
+    fn runs_as(&self, name: &str, section: &Function) -> bool {
+        match (section, &self.functions.get(name).kind) {
+            (Function::Nat(settings), Kind::Nat(nat)) => settings == nat.settings(),
+            (Function::Balancer(settings), Kind::Balancer(balancer)) => {
+                let mut both = settings.services.iter().zip(balancer.services());
+                both.all(|(a, b)| a.sources == b.sources && a.shared == b.shared)
+            }
+            _ => true,
+        }
+    }
+
+    /// What the pools and the services' sources have.
+    fn translations(&self) -> BTreeSet<IpAddr> {
+        let pools = self
+            .functions
+            .nats()
+            .flat_map(|it| &it.settings().addresses);
+        let services = self.functions.balancers().flat_map(|it| it.services());
+        let sources = services.flat_map(|it| &it.sources).copied();
+        pools.map(|&it| it.into()).chain(sources).collect()
+    }
+
+    /// For when the host has changed.
+    pub(super) fn follow_addresses(&mut self) {
+        self.share_ports();
+        let (sections, warnings) = self.resolved();
+        if sections.iter().all(|(name, it)| self.runs_as(name, it)) {
+            return;
+        }
+        let (before, running) = (self.translations(), self.running());
+        let applied = self.apply_again(running, "the host's addresses have changed");
+        self.changes.arm(false);
+        if let Err(cause) = applied {
+            error!("cannot follow the host's addresses: {cause:#}");
+        }
+        let after = self.translations();
+        (after.difference(&before)).for_each(|it| info!("translating to {it} now"));
+        let gone: Vec<_> = before.difference(&after).copied().collect();
+        if !gone.is_empty() {
+            let (now, balancers) = (seconds(now_ns()), self.functions.balancers());
+            balancers.for_each(|it| _ = it.end_sources(&gone, now));
+        }
+        gone.iter()
+            .for_each(|it| info!("{it} has gone, and its flows have ended"));
+        warnings.iter().for_each(|warning| warn!("{warning}"));
+    }
+
+    /// The functions that drop new flows until an interface has an address.
+    pub(super) fn address_faults(&self) -> impl Iterator<Item = String> {
+        let lacking = self.functions.iter().filter(|(_, it)| match &it.kind {
+            Kind::Nat(nat) => nat.settings().addresses.is_empty(),
+            Kind::Balancer(balancer) => balancer.services().iter().any(|it| it.lacks_source()),
+            _ => false,
+        });
+        lacking.map(|(name, _)| format!("`{name}` has no address to translate to"))
+    }
+
     pub(super) fn nat_warnings(&self) -> Vec<String> {
-        [self.sharing.warnings(), &self.untranslated_subscribers()].concat()
+        let (_, unresolved) = self.resolved();
+        [
+            self.sharing.warnings(),
+            &self.untranslated_subscribers(),
+            &unresolved,
+        ]
+        .concat()
     }
 }

@@ -71,7 +71,7 @@ impl Instance {
         super::steering::check_queues(&self.ports, &config.interfaces)?;
 
         let upf = match &self.upf {
-            Some(upf) => upf.prepare(&self.dataplane, &config, self.routing.links())?,
+            Some(upf) => upf.prepare(&self.dataplane, &config, &self.host_for_upf())?,
             None => None,
         };
         let in_chains = upf.as_ref().map(upf::Reload::instance);

@@ -61,6 +61,8 @@ impl Instance {
     /// Why the instance should get no traffic.
     pub(super) fn faults(&self) -> Vec<String> {
         let fault = |port: &Port| Some(format!("{} {}", port.name, self.trouble(port)?));
-        self.ports.iter().filter_map(fault).collect()
+        let upf = self.upf.iter().flat_map(|it| it.faults());
+        let ports = self.ports.iter().filter_map(fault);
+        ports.chain(upf).chain(self.address_faults()).collect()
     }
 }

@@ -1,5 +1,6 @@
 //! NAT in a running instance: how it shares addresses with the host, and its status.
 
+pub(crate) mod addresses;
 mod early;
 mod ports;
 mod sharing;

@@ -35,6 +35,8 @@ pub(crate) enum Change {
     Nic(u32, steering::Change),
     /// The first and the last of each range that was added.
     ReservedPorts(Vec<(u16, u16)>),
+    /// The routes and rules that have this mark.
+    Routes(host::Mark),
 }
 
 impl Change {
@@ -44,7 +46,7 @@ impl Change {
             Self::Setting(change) => change.lasts(),
             // Turning it off and on again would reset some NICs.
             Self::Nic(_, change) => *change == steering::Change::NtupleOn,
-            Self::ReservedPorts(_) => true,
+            Self::ReservedPorts(_) | Self::Routes(_) => true,
         }
     }
 
@@ -53,6 +55,7 @@ impl Change {
             Self::Setting(change) => change.undo(),
             Self::Nic(ifindex, change) => change.undo(*ifindex),
             Self::ReservedPorts(ranges) => nat::give_back(ranges),
+            Self::Routes(mark) => mark.retain(|_| false),
         }
     }
 }
@@ -247,6 +250,16 @@ impl Note {
             lasts: change.lasts(),
             number: book().as_mut().map(|book| book.add(change)),
         }
+    }
+
+    /// Takes over an earlier process's note of this change, if there is one.
+    pub fn inherited(change: &Change) -> Option<Self> {
+        let ours = book().as_ref()?.ours();
+        let (number, _) = ours.into_iter().find(|(_, it)| it == change)?;
+        Some(Self {
+            number: Some(number),
+            lasts: change.lasts(),
+        })
     }
 
     /// Takes over the reserved ports that earlier processes have left.

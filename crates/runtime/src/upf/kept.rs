@@ -15,8 +15,7 @@ use twinpath_datapath::{Array, Dataplane, Estate, now_ns};
 use twinpath_upf::n4::{self, Snapshot};
 use twinpath_upf::plane::{KEPT_ARRAYS, Kept, Plane};
 
-use super::settings::{self, Sides};
-use super::{Node, statics};
+use super::{Node, Sides, settings, statics};
 use crate::config;
 use crate::store::{Format, Journal, Records, Store};
 

@@ -3,20 +3,25 @@
 //! The PFCP node and the slow path have no I/O and no locks of their own. One thread feeds both,
 //! and the control thread takes a turn between two of its rounds.
 
+mod aside;
 mod kept;
 mod listing;
 mod offline;
 mod report;
+mod routes;
 mod settings;
+mod sides;
 mod sockets;
 mod statics;
 mod thread;
 
+use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use anyhow::Result;
-use tracing::debug;
+use tracing::{debug, info, warn};
 use twinpath_datapath::{Dataplane, Estate, Instance};
 use twinpath_upf::plane::{self, Plane};
 
@@ -24,15 +29,38 @@ pub(crate) use self::kept::forget;
 pub use self::listing::{FarRule, Page, PdrRule, Pick, QerRule, Session, Traffic, UrrRule};
 pub(crate) use self::offline::Offline;
 pub use self::report::{Smf, UpfStatus};
-use self::settings::Sides;
+use self::routes::Strays;
+use self::sides::Sides;
 use self::sockets::Sockets;
 use self::thread::{Shared, State, Thread};
 use crate::config::{self, Config, UPF};
 use crate::functions::Functions;
-use crate::host::{Links, Lookup, Way};
+use crate::host::{Links, Lookup, Mirror, Route, Way};
+use crate::host_filters::HostFilters;
 use crate::store::Store;
 
 type Node = twinpath_upf::n4::Node<Plane>;
+
+/// What the UPF must know of the host.
+pub(crate) struct Host<'a> {
+    pub links: &'a Links,
+    pub routes: &'a [Route],
+    pub filters: &'a HostFilters,
+    /// The devices that the interfaces have, whatever those are called by now.
+    pub ports: BTreeMap<&'a str, u32>,
+}
+
+impl<'a> Host<'a> {
+    /// Before any interface has a device.
+    pub fn at_start(mirror: &'a Mirror, filters: &'a HostFilters) -> Self {
+        Self {
+            links: mirror.links(),
+            routes: mirror.routes(),
+            filters,
+            ports: BTreeMap::new(),
+        }
+    }
+}
 
 /// Makes the tables and the node, with the static sessions in them.
 fn node(
@@ -59,6 +87,46 @@ fn guard_smfs(node: &mut Node) {
     node.plane_mut().set_smfs(smfs);
 }
 
+/// Puts new sides to work. True if the chains need the new instance.
+fn refit(dataplane: &Dataplane, node: &mut Node, upf: &config::Upf, sides: &Sides) -> Result<bool> {
+    if node.settings().host != sides.addresses {
+        node.reconfigure(settings::for_node(upf, sides))?;
+    }
+    let (plane, wanted) = (node.plane_mut(), settings::for_plane(upf, sides));
+    let differs = *plane.settings() != wanted;
+    if differs {
+        plane.commit(plane.prepare(dataplane, &wanted)?);
+    }
+    Ok(differs)
+}
+
+fn report_aside(old: &Sides, new: &Sides) {
+    match (&new.aside, old.aside != new.aside) {
+        (Some(aside::Reason::Ipsec(policy)), true) => warn!(
+            "the IPsec policy `{policy}` may cover the UPF's packets, so all of them go through \
+             Linux and one thread, which is much slower; for the fast path, narrow the policy so \
+             that it covers neither `n3` nor `ue_pools`"
+        ),
+        (Some(aside::Reason::Filters), true) => {
+            info!("the UPF's packets go through Linux and one thread, for the host's filters")
+        }
+        (None, true) => info!("the UPF's packets take the fast path again"),
+        (_, false) => {}
+    }
+}
+
+fn lacking(&(key, address): &(&str, IpAddr)) -> String {
+    format!("`{key}`: {address} is not an address of this host")
+}
+
+fn waiting(missing: &(&str, IpAddr)) -> String {
+    format!(
+        "{}, and the UPF takes nothing there until it is; if it is mistyped, name one that \
+         `ip address` shows, and behind a NAT put the outer N3 address in `n3_advertise`",
+        lacking(missing)
+    )
+}
+
 /// A running UPF. Dropping it ends its thread, and takes its device and routes away.
 pub(crate) struct Upf {
     thread: Thread,
@@ -72,16 +140,18 @@ impl Upf {
         dataplane: &Dataplane,
         store: &Store,
         config: &Config,
-        links: &Links,
+        host: &Host,
         lane: usize,
     ) -> Result<Option<Self>> {
         let Some(settings) = config.upf.clone() else {
-            return Ok(None);
+            return routes::clear_inherited(&config.name).map(|()| None);
         };
-        let mut sockets = Sockets::open(&settings)?;
-        sockets.outlet.serve(&settings)?;
-        let sides = Sides::find(&settings, &config.interfaces, links);
-        let (node, keeper) = if dataplane.pins().is_some() && !settings.n4.is_empty() {
+        let mut sockets = Sockets::open(&config.name, &settings)?;
+        let mut sides = Sides::find(&settings, config, host, &Strays::new());
+        // This finds a pool that is taken, before any session is restored.
+        let pools = Vec::from_iter(settings.pools());
+        sockets.outlet.routes.tun.set_routes(&pools, &[])?;
+        let (mut node, keeper) = if dataplane.pins().is_some() && !settings.n4.is_empty() {
             let start = kept::Start {
                 dataplane,
                 store,
@@ -94,12 +164,20 @@ impl Upf {
             let now = Instant::now();
             (node(dataplane, &settings, &sides, Some(lane), now)?, None)
         };
+        sides = Sides::find(&settings, config, host, node.plane().strays());
+        refit(dataplane, &mut node, &settings, &sides)?;
+        (sockets.outlet).serve(&settings, &sides.needs, node.plane().strays())?;
+        node.plane_mut().take_changed_strays();
+        report_aside(&Sides::default(), &sides);
         Ok(Some(Self {
             thread: Thread::new(State {
                 node,
                 sockets,
                 settings,
+                sides,
                 keeper,
+                refused: Default::default(),
+                strays_changed: false,
             })?,
             lookup: Lookup::new()?,
         }))
@@ -131,7 +209,7 @@ impl Upf {
     /// The TUN device that the pools are routed to.
     #[allow(dead_code)]
     pub fn tun_ifindex(&self) -> Option<u32> {
-        Some(self.thread.turn().sockets.outlet.tun.ifindex())
+        Some(self.thread.turn().sockets.outlet.routes.tun.ifindex())
     }
 
     /// Follows a start or a reload. Tells the slow path what comes after `upf` in each chain.
@@ -142,24 +220,78 @@ impl Upf {
         Ok(node.plane_mut().set_followers(dataplane, &followers)?)
     }
 
-    /// `mtus` is by port. Gives a new instance for the chains if tunnels have another MTU now.
-    pub fn follow_mtus(
+    /// Follows the host's changes. Gives a new instance if the chains need one.
+    pub fn follow_host(
         &self,
         dataplane: &Dataplane,
-        mtus: &[Option<u16>],
+        config: &Config,
+        host: &Host,
     ) -> Result<Option<Instance>> {
-        let node = &mut self.thread.turn().node;
-        let changed = node.plane_mut().follow_mtus(dataplane, mtus)?;
-        Ok(changed.then(|| node.plane().instance().clone()))
+        let has_policies = !host.filters.policies().is_empty();
+        self.mend(Some((host.links, host.routes)))?;
+        // The thread need not wait for a walk of the routes.
+        let (settings, strays) = {
+            let state = self.thread.turn();
+            let strays = has_policies.then(|| state.node.plane().strays().clone());
+            (state.settings.clone(), strays.unwrap_or_default())
+        };
+        let sides = Sides::find(&settings, config, host, &strays);
+        let state = &mut *self.thread.turn();
+        let (node, outlet) = (&mut state.node, &mut state.sockets.outlet);
+        outlet.known.clear();
+        let renewed = refit(dataplane, node, &settings, &sides)?;
+        if outlet.routes.needs != sides.needs {
+            // The UPF must step aside even so. Mending tries again.
+            if let Err(cause) = outlet.serve(&settings, &sides.needs, node.plane().strays()) {
+                warn!("{cause:#}");
+                outlet.routes.failure = Some(format!("{cause:#}"));
+            }
+        }
+        report_aside(&state.sides, &sides);
+        let (was, is) = (&state.sides.missing, &sides.missing);
+        (is.iter().filter(|it| !was.contains(it))).for_each(|it| warn!("{}", waiting(it)));
+        for (key, address) in was.iter().filter(|it| !is.contains(it)) {
+            info!("`{key}`: the host has {address} now");
+        }
+        state.sides = sides;
+        Ok(renewed.then(|| node.plane().instance().clone()))
     }
 
-    /// For once a second. An error means that the instance cannot go on.
-    pub fn tick(&mut self) -> Result<()> {
+    fn mend(&self, host: Option<(&Links, &[Route])>) -> Result<()> {
+        let mut state = self.thread.turn();
+        let routes = &mut state.sockets.outlet.routes;
+        let ifindex = routes.tun.ifindex();
+        routes.mend(host);
+        if routes.tun.ifindex() != ifindex {
+            self.thread.shared().watch_tun(&state)?;
+        }
+        Ok(())
+    }
+
+    /// For once a second. True if [`Self::follow_host`] has work that netlink does not announce.
+    /// An error means that the instance cannot go on.
+    pub fn tick(&mut self) -> Result<bool> {
         self.thread.check()?;
         // A journal that could not be written is tried again.
         self.thread.shared().wake();
         self.resolve_gateways();
-        Ok(())
+        self.mend(None)?;
+        let mut state = self.thread.turn();
+        Ok(std::mem::take(&mut state.strays_changed) && state.sides.has_policies)
+    }
+
+    /// Why it is not ready.
+    pub fn faults(&self) -> Vec<String> {
+        let state = self.thread.turn();
+        let failure = state.sockets.outlet.routes.failure.iter();
+        let failure = failure.map(|it| it.lines().next().unwrap_or_default().to_owned());
+        state
+            .sides
+            .missing
+            .iter()
+            .map(lacking)
+            .chain(failure)
+            .collect()
     }
 
     /// A packet for a gateway cannot be left to Linux, which would route it elsewhere. So nothing
@@ -175,8 +307,18 @@ impl Upf {
 
     /// What is amiss between the settings and the host, but may yet be put right.
     pub fn warnings(&self, links: &Links) -> Vec<String> {
-        let settings = &self.thread.turn().settings;
-        let mut warnings = Vec::new();
+        let State {
+            settings, sides, ..
+        } = &*self.thread.turn();
+        let mut warnings: Vec<_> = sides.missing.iter().map(waiting).collect();
+        if let Some(address) = settings.n4.iter().find(|it| !it.is_loopback()) {
+            if settings.pfcp_peers.is_empty() && sides.missing.is_empty() && !sides.has_doors() {
+                warnings.push(format!(
+                    "{address} is reached only from data networks, so PFCP is taken from this host \
+                     alone; list any other SMF in `pfcp_peers`"
+                ));
+            }
+        }
         let way = |address| self.lookup.way_to(address).unwrap_or(Way::None);
         for network in &settings.networks {
             let wanted = network.interface.as_deref();
@@ -213,12 +355,13 @@ impl Upf {
         &self,
         dataplane: &Dataplane,
         config: &Config,
-        links: &Links,
+        host: &Host,
     ) -> Result<Option<Reload>> {
         let Some(settings) = config.upf.clone() else {
             return Ok(None);
         };
-        let sides = Sides::find(&settings, &config.interfaces, links);
+        let strays = self.thread.turn().node.plane().strays().clone();
+        let sides = Sides::find(&settings, config, host, &strays);
         let for_plane = settings::for_plane(&settings, &sides);
         Ok(Some(Reload {
             plane: (self.thread.turn().node.plane()).prepare(dataplane, &for_plane)?,
@@ -231,6 +374,7 @@ impl Upf {
     pub fn status(&self) -> UpfStatus {
         let state = self.thread.turn();
         let mut status = UpfStatus::of(&state.node);
+        status.count("pfcp.wrong_interface", state.refused.datagrams);
         status.count("not_sent", state.sockets.outlet.failures);
         status
     }
@@ -262,20 +406,25 @@ impl Reload {
             node,
             sockets,
             settings,
+            sides,
             keeper,
+            ..
         } = &mut *self.shared.turn();
         let statics_changed = settings.sessions != self.settings.sessions;
         if statics_changed {
             statics::check(node, settings.static_sessions(), &self.settings)?;
         }
-        sockets.outlet.serve(&self.settings)?;
-        if let Err(error) = swap() {
-            sockets.outlet.serve(settings)?;
+        let (outlet, strays) = (&mut sockets.outlet, node.plane().strays());
+        let served = outlet.serve(&self.settings, &self.sides.needs, strays);
+        if let Err(error) = served.and_then(|()| swap()) {
+            outlet.serve(settings, &sides.needs, strays)?;
             return Err(error);
         }
         let old = std::mem::replace(settings, self.settings);
         node.plane_mut().commit(self.plane);
-        node.reconfigure(settings::for_node(settings, &self.sides))?;
+        report_aside(sides, &self.sides);
+        *sides = self.sides;
+        node.reconfigure(settings::for_node(settings, sides))?;
         self.shared.wake();
         if !statics_changed {
             return Ok(None);

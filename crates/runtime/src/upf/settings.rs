@@ -6,64 +6,12 @@ use std::time::Duration;
 use ipnet::IpNet;
 use twinpath_upf::{n4, plane};
 
-use crate::config::{self, Interface};
-use crate::host::{Link, Links};
+use super::sides::Sides;
+use crate::config;
 
 /// Open5GS notices a restart at its next heartbeat, within 11 s, and then restores its sessions.
 /// An error indication before that would have the base station drop the bearer.
 const QUIET_START: Duration = Duration::from_secs(15);
-
-/// What each port faces. The default makes every port everything.
-#[derive(Default)]
-pub(super) struct Sides {
-    ports: Vec<plane::Port>,
-    n3_mtu: Option<u16>,
-    /// Of all interfaces.
-    addresses: Vec<IpAddr>,
-}
-
-impl Sides {
-    pub fn find(upf: &config::Upf, interfaces: &[Interface], links: &Links) -> Self {
-        // An interface that has gone gets an index that no link has.
-        let ifindex = |it: &Interface| links.named(&it.name).map_or(0, |link| link.ifindex);
-        let ifindexes: Vec<_> = interfaces.iter().map(ifindex).collect();
-        let [n3, n4] = [&upf.n3, &upf.n4].map(|addresses| facing(addresses, &ifindexes, links));
-        let ports = interfaces.iter().enumerate().map(|(at, interface)| {
-            let mut networks = (0..).zip(&upf.networks);
-            let own = networks.find(|(_, it)| it.interface.as_ref() == Some(&interface.name));
-            plane::Port {
-                n3: n3[at],
-                n4: n4[at],
-                network: own.map(|(index, _)| index),
-            }
-        });
-        let n3_links = ifindexes.iter().zip(&n3).filter(|(_, n3)| **n3);
-        let mtus = n3_links.filter_map(|(&ifindex, _)| links.get(ifindex)?.mtu.try_into().ok());
-        Self {
-            n3_mtu: mtus.min(),
-            addresses: links
-                .iter()
-                .flat_map(|link| &link.addresses)
-                .map(|it| it.net.addr())
-                .collect(),
-            ports: ports.collect(),
-        }
-    }
-}
-
-/// By port: whether packets for `addresses` are expected there. They are where one of them is,
-/// and everywhere if one is on no port, as on a loopback device.
-fn facing(addresses: &[IpAddr], ifindexes: &[u32], links: &Links) -> Vec<bool> {
-    let holds = |ifindex: u32, address: &IpAddr| {
-        let on_port = |link: &&Link| link.ifindex == ifindex || link.lower == Some(ifindex);
-        let mut all = links.iter().filter(on_port).flat_map(|it| &it.addresses);
-        all.any(|it| it.net.addr() == *address)
-    };
-    let on_no_port = |address| ifindexes.iter().all(|&ifindex| !holds(ifindex, address));
-    let everywhere = addresses.iter().any(on_no_port);
-    let faces = |&ifindex: &u32| everywhere || addresses.iter().any(|it| holds(ifindex, it));
-    ifindexes.iter().map(faces).collect()
-}
 
 pub(super) fn for_plane(upf: &config::Upf, sides: &Sides) -> plane::Settings {
     let networks = upf.networks.iter().map(|network| plane::Network {
@@ -79,6 +27,9 @@ pub(super) fn for_plane(upf: &config::Upf, sides: &Sides) -> plane::Settings {
         n4: upf.n4.clone(),
         guarded: smfs.collect(),
         local: upf.local.clone(),
+        closed: sides.closed.clone(),
+        reachable: upf.reachable.clone(),
+        steps_aside: sides.aside.is_some(),
         networks: networks.collect(),
         ports: sides.ports.clone(),
         max_sessions: upf.max_sessions,

@@ -1,20 +1,28 @@
 //! The UPF's ways in and out through Linux.
 
-use std::io;
+use std::collections::HashMap;
+use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result, anyhow};
-use nix::sys::socket::{setsockopt, sockopt};
+use nix::sys::socket::{
+    ControlMessageOwned, MsgFlags, MultiHeaders, SockaddrStorage, recvmmsg, setsockopt, sockopt,
+};
 use socket2::{Domain, Protocol, Socket, Type};
 use tracing::debug;
 use twinpath_upf::n4::Datagram;
 use twinpath_upf::plane::Wire;
 use twinpath_upf::rules::NetworkIndex;
 
+use super::routes::{Needs, Routes, Strays};
 use crate::config;
-use crate::host::{Lookup, Tun, Way};
+use crate::host::{Lookup, Way};
 
+/// The room for each datagram of a batch.
+pub(super) const MAX_DATAGRAM_BYTES: usize = 1 << 16;
+/// Of the addresses that Linux has been asked about.
+const MAX_REMEMBERED: usize = 1 << 16;
 pub(super) const PFCP_PORT: u16 = 8805;
 const GTPU_PORT: u16 = 2152;
 /// Linux doubles it. That holds over a second of requests, at 10,000 a second.
@@ -30,6 +38,14 @@ pub(super) struct Bound {
     tos: u8,
 }
 
+/// A datagram that has been received.
+pub(super) struct Arrival {
+    pub from: SocketAddr,
+    /// The interface that it came by.
+    pub ifindex: u32,
+    length: usize,
+}
+
 pub(super) struct Sockets {
     pub n4: Vec<Bound>,
     pub outlet: Outlet,
@@ -38,16 +54,18 @@ pub(super) struct Sockets {
 /// What the slow path sends through.
 pub(super) struct Outlet {
     pub n3: Vec<Bound>,
-    pub tun: Tun,
+    pub routes: Routes,
     /// Raw sockets, for the IP versions that have a gateway.
     to_gateways: Vec<(Domain, Socket)>,
     lookup: Lookup,
+    /// Whether each is the host's. Clear it when the host changes.
+    pub known: HashMap<IpAddr, bool>,
     /// Packets and datagrams that Linux did not take.
     pub failures: u64,
 }
 
 impl Sockets {
-    pub fn open(settings: &config::Upf) -> Result<Self> {
+    pub fn open(instance: &str, settings: &config::Upf) -> Result<Self> {
         let bind_all = |key, addresses: &[IpAddr], port| {
             let bound = addresses.iter().map(|&address| {
                 Bound::new(address, port).map_err(|error| explain(key, address, port, &error))
@@ -58,7 +76,8 @@ impl Sockets {
             n4: bind_all("n4", &settings.n4, PFCP_PORT)?,
             outlet: Outlet {
                 n3: bind_all("n3", &settings.n3, GTPU_PORT)?,
-                tun: Tun::new("twinupf")?,
+                routes: Routes::new(instance)?,
+                known: HashMap::new(),
                 to_gateways: Vec::new(),
                 lookup: Lookup::new()?,
                 failures: 0,
@@ -75,11 +94,6 @@ impl Sockets {
 
 fn explain(key: &str, address: IpAddr, port: u16, error: &io::Error) -> anyhow::Error {
     match error.kind() {
-        io::ErrorKind::AddrNotAvailable => anyhow!(
-            "`{key}`: {address} is not an address of this host\n\
-             help: name one that `ip address` shows, and that is not tentative; \
-             behind a NAT, the outer N3 address goes in `n3_advertise`"
-        ),
         io::ErrorKind::AddrInUse => anyhow!(
             "`{key}`: another program has UDP port {port} on {address}, or on all addresses\n\
              help: `ss -ulpn sport = {port}` names it; stop it if it is a UPF, \
@@ -107,8 +121,15 @@ fn set_option(socket: &UdpSocket, level: i32, name: i32, value: libc::c_int) -> 
 
 impl Bound {
     fn new(address: IpAddr, port: u16) -> io::Result<Self> {
-        let socket = UdpSocket::bind((address, port))?;
-        socket.set_nonblocking(true)?;
+        let socket = Socket::new(domain(address), Type::DGRAM.nonblocking(), None)?;
+        // At boot, the host gets its addresses later.
+        setsockopt(&socket, sockopt::IpFreebind, &true)?;
+        match address {
+            IpAddr::V4(_) => setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?,
+            IpAddr::V6(_) => setsockopt(&socket, sockopt::Ipv6RecvPacketInfo, &true)?,
+        }
+        socket.bind(&SocketAddr::new(address, port).into())?;
+        let socket = UdpSocket::from(socket);
         // Going past the host's limits takes CAP_NET_ADMIN outside any user namespace.
         setsockopt(&socket, sockopt::RcvBufForce, &BUFFER_BYTES)
             .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &BUFFER_BYTES))?;
@@ -128,6 +149,39 @@ impl Bound {
         })
     }
 
+    /// Takes as many datagrams as are waiting and fit, with one call.
+    pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> Vec<(Arrival, &'a [u8])> {
+        let parts = buffer.chunks_exact_mut(MAX_DATAGRAM_BYTES);
+        let mut parts: Vec<_> = parts.map(|it| [IoSliceMut::new(it)]).collect();
+        let control = nix::cmsg_space!(libc::in6_pktinfo);
+        let mut headers = MultiHeaders::<SockaddrStorage>::preallocate(parts.len(), Some(control));
+        let (fd, flags) = (self.socket.as_raw_fd(), MsgFlags::MSG_DONTWAIT);
+        let received = recvmmsg(fd, &mut headers, &mut parts, flags, None);
+        let arrivals = received.into_iter().flatten().map(|message| {
+            let from = message.address?;
+            let ifindex = message.cmsgs().ok()?.find_map(|it| match it {
+                ControlMessageOwned::Ipv4PacketInfo(info) => Some(info.ipi_ifindex as u32),
+                ControlMessageOwned::Ipv6PacketInfo(info) => Some(info.ipi6_ifindex),
+                _ => None,
+            });
+            let v4 = from.as_sockaddr_in().map(|&it| it.into());
+            Some(Arrival {
+                from: v4.or_else(|| from.as_sockaddr_in6().map(|&it| it.into()))?,
+                ifindex: ifindex?,
+                length: message.bytes,
+            })
+        });
+        let arrivals: Vec<_> = arrivals.collect();
+        let both = arrivals
+            .into_iter()
+            .zip(buffer.chunks_exact(MAX_DATAGRAM_BYTES));
+        both.filter_map(|(arrival, part)| {
+            let payload = &part[..arrival.as_ref()?.length];
+            Some((arrival?, payload))
+        })
+        .collect()
+    }
+
     fn send(&mut self, peer: SocketAddr, tos: u8, payload: &[u8]) -> io::Result<usize> {
         if tos != self.tos {
             let (level, name) = match self.address {
@@ -142,9 +196,8 @@ impl Bound {
 }
 
 impl Outlet {
-    /// Routes the pools to the TUN, and opens what their gateways need. After an
-    /// error the routes are as they were.
-    pub fn serve(&mut self, settings: &config::Upf) -> Result<()> {
+    /// Routes the pools to the TUN, and opens what their gateways need.
+    pub fn serve(&mut self, settings: &config::Upf, needs: &Needs, strays: &Strays) -> Result<()> {
         let networks = &settings.networks;
         for domain in networks
             .iter()
@@ -159,10 +212,20 @@ impl Outlet {
                 self.to_gateways.push((domain, socket));
             }
         }
-        let pools = networks.iter().flat_map(|network| &network.ue_pools);
-        // Subscribers can answer only these addresses.
-        self.tun
-            .set_routes(&pools.copied().collect::<Vec<_>>(), &settings.local)
+        self.routes.set(networks, needs.clone(), strays)
+    }
+
+    /// Whether `address` is the host's own; `None` if Linux does not tell.
+    pub fn is_own(&mut self, address: IpAddr) -> Option<bool> {
+        if let Some(&known) = self.known.get(&address) {
+            return Some(known);
+        }
+        let is_own = self.lookup.way_to(address).ok()? == Way::Local;
+        if self.known.len() >= MAX_REMEMBERED {
+            self.known.clear();
+        }
+        self.known.insert(address, is_own);
+        Some(is_own)
     }
 
     /// A raw socket routes by the address that it is given, whatever the packet's header says.
@@ -188,14 +251,19 @@ impl Wire for Outlet {
     }
 
     fn send_plain(&mut self, _: NetworkIndex, gateway: Option<IpAddr>, packet: &[u8]) {
+        let routes = &self.routes;
         match gateway {
-            Some(gateway) => self.note(self.send_through(gateway, packet)),
-            None => self.note(self.tun.write(packet)),
+            Some(gateway) if !routes.needs.steps_aside => {
+                self.note(self.send_through(gateway, packet))
+            }
+            // Without its rule, Linux would send it into another network.
+            Some(_) if routes.failure.is_some() => self.failures += 1,
+            _ => self.note(routes.tun.write(packet)),
         }
     }
 
-    fn is_local(&self, address: IpAddr) -> bool {
+    fn is_local(&mut self, address: IpAddr) -> bool {
         // In doubt, the subscriber is kept out.
-        !matches!(self.lookup.way_to(address), Ok(way) if way != Way::Local)
+        self.is_own(address) != Some(false)
     }
 }

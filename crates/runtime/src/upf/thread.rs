@@ -1,6 +1,5 @@
 //! The UPF's thread. It sleeps until a datagram, a punted packet or a timer is due.
 
-use std::iter;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,26 +9,44 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use etherparse::{IpNumber, IpSlice, icmpv4, icmpv6};
+use ipnet::IpNet;
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use tracing::warn;
 use twinpath_datapath::now_ns;
+use twinpath_upf::rules::NetworkIndex;
 
 use super::Node;
 use super::kept::Keeper;
-use super::sockets::Sockets;
+use super::sides::Sides;
+use super::sockets::{MAX_DATAGRAM_BYTES, Sockets};
 use crate::config;
 
 /// Taken from one source before the others have their turn.
 const BATCH: usize = 64;
-const MAX_DATAGRAM_BYTES: usize = 1 << 16;
+/// The TUN device's token. The others' are their places among the sources.
+const TUN: u64 = u64::MAX;
+/// Between two warnings of PFCP from a data network.
+const WARNING_PAUSE: Duration = Duration::from_secs(60);
 
 pub(super) struct State {
     pub node: Node,
     pub sockets: Sockets,
     pub settings: config::Upf,
+    pub sides: Sides,
     /// There if a successor could restore the node.
     pub keeper: Option<Keeper>,
+    pub refused: Refused,
+    /// A subscriber outside the pools has come or gone.
+    pub strays_changed: bool,
+}
+
+/// PFCP from where no SMF is expected.
+#[derive(Default)]
+pub(super) struct Refused {
+    pub datagrams: u64,
+    warned: Option<Instant>,
 }
 
 pub(super) struct Shared {
@@ -38,6 +55,7 @@ pub(super) struct Shared {
     /// it again before a waiter has woken.
     next_in_line: Mutex<()>,
     bell: EventFd,
+    epoll: Epoll,
     stopping: AtomicBool,
 }
 
@@ -45,6 +63,12 @@ impl Shared {
     pub fn turn(&self) -> MutexGuard<'_, State> {
         let _place = self.next_in_line.lock();
         self.state.lock().expect("the UPF's thread has panicked")
+    }
+
+    /// Has the thread read the TUN device of `state`, which is new.
+    pub fn watch_tun(&self, state: &State) -> Result<()> {
+        let event = EpollEvent::new(EpollFlags::EPOLLIN, TUN);
+        Ok(self.epoll.add(&state.sockets.outlet.routes.tun, event)?)
     }
 
     /// Has the thread do a round, and look at its timers again.
@@ -63,7 +87,6 @@ pub(super) struct Thread {
 enum Source {
     N4(usize),
     N3(usize),
-    Tun,
     /// Every round ends with the punted packets.
     Punts,
     Bell,
@@ -76,18 +99,19 @@ impl Thread {
             state: Mutex::new(state),
             next_in_line: Mutex::new(()),
             bell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
+            epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
             stopping: AtomicBool::new(false),
         });
+        shared.watch_tun(&shared.turn())?;
         let handle = None;
         Ok(Self { shared, handle })
     }
 
     pub fn start(&mut self) -> Result<()> {
         let (state, bell) = (self.shared.turn(), &self.shared.bell);
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let mut sources = Vec::new();
         for (source, fd) in state.sources().chain([(Source::Bell, bell.as_fd())]) {
-            epoll.add(
+            self.shared.epoll.add(
                 fd,
                 EpollEvent::new(EpollFlags::EPOLLIN, sources.len() as u64),
             )?;
@@ -95,7 +119,7 @@ impl Thread {
         }
         let theirs = self.shared.clone();
         let thread = thread::Builder::new().name("upf".into());
-        self.handle = Some(thread.spawn(move || serve(&theirs, &epoll, &sources))?);
+        self.handle = Some(thread.spawn(move || serve(&theirs, &sources))?);
         Ok(())
     }
 
@@ -129,9 +153,10 @@ impl Drop for Thread {
     }
 }
 
-fn serve(shared: &Shared, epoll: &Epoll, sources: &[Source]) -> Result<()> {
-    let mut events = vec![EpollEvent::empty(); sources.len()];
-    let mut buffer = vec![0; MAX_DATAGRAM_BYTES];
+fn serve(shared: &Shared, sources: &[Source]) -> Result<()> {
+    let epoll = &shared.epoll;
+    let mut events = vec![EpollEvent::empty(); sources.len() + 1];
+    let mut buffer = vec![0; BATCH * MAX_DATAGRAM_BYTES];
     let mut rest = Some(Duration::ZERO);
     while !shared.stopping.load(Ordering::Acquire) {
         let ms =
@@ -142,16 +167,12 @@ fn serve(shared: &Shared, epoll: &Epoll, sources: &[Source]) -> Result<()> {
         };
         let mut state = shared.turn();
         for event in &events[..ready] {
-            match sources[event.data() as usize] {
-                Source::N4(at) => state.take_pfcp(at, &mut buffer),
-                Source::N3(at) => state.take_gtpu(at, &mut buffer),
-                // Level-triggered, a dead device would keep the thread awake for ever.
-                Source::Tun if event.events().contains(EpollFlags::EPOLLERR) => {
-                    bail!("its TUN device has been deleted")
-                }
-                Source::Tun => state.take_plain(&mut buffer),
-                Source::Punts => {}
-                Source::Bell => drop(shared.bell.read()),
+            match sources.get(event.data() as usize) {
+                Some(&Source::N4(at)) => state.take_pfcp(at, &mut buffer),
+                Some(&Source::N3(at)) => state.take_gtpu(at, &mut buffer),
+                Some(Source::Punts) => {}
+                Some(Source::Bell) => drop(shared.bell.read()),
+                None => state.take_plain(epoll, &mut buffer),
             }
         }
         rest = state.finish_round();
@@ -169,18 +190,20 @@ impl State {
             .zip(&outlet.n3)
             .map(|(at, it)| (Source::N3(at), it.socket.as_fd()));
         let punts = self.node.plane().doorbell().map(|fd| (Source::Punts, fd));
-        let tun = iter::once((Source::Tun, outlet.tun.as_fd()));
-        n4.chain(n3).chain(tun).chain(punts)
+        n4.chain(n3).chain(punts)
     }
 
     fn take_pfcp(&mut self, at: usize, buffer: &mut [u8]) {
         let (bound, now) = (&self.sockets.n4[at], Instant::now());
-        for _ in 0..BATCH {
-            let Ok((length, from)) = bound.socket.recv_from(buffer) else {
-                break;
-            };
-            self.node
-                .receive(from, bound.address, &buffer[..length], now);
+        for (arrival, payload) in bound.receive(buffer) {
+            let source = arrival.from.ip();
+            if !self.sides.admits(arrival.ifindex, source)
+                && self.sockets.outlet.is_own(source) != Some(true)
+            {
+                self.refused.note(source, now);
+                continue;
+            }
+            self.node.receive(arrival.from, bound.address, payload, now);
             (self.keeper.iter_mut()).for_each(|keeper| keeper.note(&mut self.node));
         }
         super::guard_smfs(&mut self.node);
@@ -189,25 +212,50 @@ impl State {
     fn take_gtpu(&mut self, at: usize, buffer: &mut [u8]) {
         let (plane, outlet) = (self.node.plane_mut(), &mut self.sockets.outlet);
         let local = outlet.n3[at].address;
-        for _ in 0..BATCH {
-            let Ok((length, from)) = outlet.n3[at].socket.recv_from(buffer) else {
-                break;
-            };
-            plane.receive(now_ns(), local, from, &buffer[..length], outlet);
+        for (arrival, payload) in outlet.n3[at].receive(buffer) {
+            let port = self.sides.arrivals.get(&arrival.ifindex).copied();
+            let port = port.filter(|&it| self.sides.ports[usize::from(it)].n3);
+            plane.receive(now_ns(), (local, port), arrival.from, payload, outlet);
         }
     }
 
-    fn take_plain(&mut self, buffer: &mut [u8]) {
-        let (plane, outlet) = (self.node.plane_mut(), &mut self.sockets.outlet);
+    fn take_plain(&mut self, epoll: &Epoll, buffer: &mut [u8]) {
         for _ in 0..BATCH {
-            let Ok(length) = outlet.tun.read(buffer) else {
-                break;
+            let tun = &self.sockets.outlet.routes.tun;
+            let length = match tun.read(&mut buffer[..MAX_DATAGRAM_BYTES]) {
+                Ok(length) => length,
+                // Until it is mended, a deleted device would keep the thread awake.
+                Err(error) if error.raw_os_error() == Some(libc::EBADFD) => {
+                    let _ = epoll.delete(tun);
+                    return;
+                }
+                Err(_) => return,
             };
             let packet = &buffer[..length];
-            if let Some(source) = source_unless_redirect(packet) {
+            if let Some([source, destination]) = ends_unless_redirect(packet) {
                 // One subscriber reaches another only within their network.
                 let network = self.settings.network_of_subscriber(source);
-                plane.receive_plain(now_ns(), network, packet, outlet);
+                let network = (network.or_else(|| self.network_of_stray(source)))
+                    .or_else(|| self.network_of_stray(destination));
+                let outlet = &mut self.sockets.outlet;
+                (self.node.plane_mut()).receive_plain(now_ns(), network, packet, outlet);
+            }
+        }
+    }
+
+    fn network_of_stray(&self, address: IpAddr) -> Option<NetworkIndex> {
+        let prefix = IpNet::new_assert(address, if address.is_ipv4() { 32 } else { 64 });
+        self.node.plane().strays().get(&prefix.trunc()).copied()
+    }
+
+    /// Before an SMF hears of its session.
+    fn route_strays(&mut self) {
+        let routes = &mut self.sockets.outlet.routes;
+        for prefix in self.node.plane_mut().take_changed_strays() {
+            self.strays_changed = true;
+            let network = self.node.plane().strays().get(&prefix).copied();
+            if let Err(cause) = routes.follow_stray(prefix, network) {
+                warn!("{cause:#}");
             }
         }
     }
@@ -225,6 +273,8 @@ impl State {
             rest = Some(Duration::ZERO);
         }
         self.keeper.iter_mut().for_each(|keeper| keeper.note(node));
+        self.route_strays();
+        let node = &mut self.node;
         for datagram in node.outgoing() {
             self.sockets.send_pfcp(&datagram);
         }
@@ -238,15 +288,28 @@ impl State {
     }
 }
 
+impl Refused {
+    fn note(&mut self, source: IpAddr, now: Instant) {
+        self.datagrams += 1;
+        if self.warned.is_none_or(|last| now >= last + WARNING_PAUSE) {
+            self.warned = Some(now);
+            warn!(
+                "PFCP from {source} is refused, as it may come from a data network; if that is an \
+                 SMF, list it in `pfcp_peers`, and route it by the interface that it speaks from"
+            );
+        }
+    }
+}
+
 /// Linux sends a redirect when it forwards a subscriber's packet out of the interface that the
 /// tunnel came in by. A subscriber has no other first hop to choose.
-fn source_unless_redirect(packet: &[u8]) -> Option<IpAddr> {
+fn ends_unless_redirect(packet: &[u8]) -> Option<[IpAddr; 2]> {
     let ip = IpSlice::from_slice(packet).ok()?;
     let payload = ip.payload();
     let kind = payload.payload.first().filter(|_| !payload.fragmented);
     match (payload.ip_number, kind) {
         (IpNumber::ICMP, Some(&icmpv4::TYPE_REDIRECT)) => None,
         (IpNumber::IPV6_ICMP, Some(&icmpv6::TYPE_REDIRECT_MESSAGE)) => None,
-        _ => Some(ip.source_addr()),
+        _ => Some([ip.source_addr(), ip.destination_addr()]),
     }
 }

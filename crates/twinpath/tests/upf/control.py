@@ -74,7 +74,6 @@ def a_failed_start_says_why():
     before = host_state()
     taken = udp("upf", "198.51.100.1", 8805)
     for settings, cause in (
-        ('n3 = "192.0.2.99"', "192.0.2.99 is not an address of this host"),
         (f'n3 = "{N3}"\nn4 = "198.51.100.1"', "another program has UDP port 8805"),
         (f'n3 = "{N3}"\nue_pools = ["198.51.100.0/24"]', "already has a route"),
     ):

@@ -4,7 +4,7 @@ import socket
 import subprocess
 
 from life import POOLS, UE, UE_V6
-from rig import N3, PATIENCE, Upf, family, inside, ip, same
+from rig import N3, PATIENCE, Upf, family, inside, ip, same, until
 from sizes import attach_handset, static, transfer
 from traffic import Gnb
 
@@ -56,5 +56,5 @@ def the_host_and_its_containers_reach_subscribers():
         ip("upf", f"address delete {LOCAL[0]}/32 dev lo")
         transfer(UE, server_in="ue", client_in="ims")
         ip("upf", f"address add {LOCAL[0]} dev lo")
-        upf.command("reload")
+        until(lambda: f"src {LOCAL[0]}" in ip("upf", "route show dev twinupf0"))
         transfer(UE, server_in="ue", client_in="upf")

@@ -5,8 +5,8 @@ import contextlib
 from scapy.contrib import pfcp as p
 
 from cores import Open5gs
-from life import SETTINGS, UE, UE_V6
-from rig import N3, N3_V6, Upf, same, udp, waiting
+from life import POOLS, SETTINGS, UE, UE_V6, solicit_router
+from rig import N3, N3_V6, Upf, ip, log, same, udp, until, waiting
 from sizes import static
 from smf import STAMP, Smf
 from traffic import SERVER_PORT, Bearer, Gnb, Server, datagram, wrap
@@ -74,6 +74,84 @@ def only_listed_peers_speak_pfcp():
             listed.associate()
             same(waiting(stranger.socket) + waiting(outsider.socket), [])
             same([smf["address"] for smf in upf.status()["upf"]["smfs"]], ["192.0.2.4:8805"])
+
+
+def a_data_network_has_no_smf_unless_it_is_listed():
+    n4 = "198.19.0.4"
+    ip("upf", f"address add {n4} dev lo")
+    # The third link has no chain.
+    outsiders = [Smf("198.51.100.4", n4, "dn"), Smf("203.0.113.4", n4, "ims")]
+    ip("dn", "address add 192.0.2.5/32 dev lo")
+    impostor = Smf("192.0.2.5", n4, "dn")
+    gnb, smf_tunnels = Gnb(), Gnb("198.51.100.4", "dn")
+    settings = f'n4 = "{n4}"\nn3 = "{N3}"\n{POOLS}'
+
+    def refusals():
+        status = upf.status()
+        by_socket = status["upf"]["counts"].get("pfcp.wrong_interface", 0)
+        return status["drops"].get("upf.wrong_interface", 0) + by_socket
+
+    def expect_refused(smfs):
+        before = refusals()
+        for smf in smfs:
+            smf.send(p.PFCPAssociationSetupRequest, [smf.node_id, STAMP])
+        until(lambda: refusals() == before + len(smfs))
+
+    with Upf(settings) as upf:
+        for _ in upf.placements():
+            expect_refused([*outsiders, impostor])
+        same(upf.status()["upf"]["smfs"], [])
+        assert "list it in `pfcp_peers`" in log()
+        Smf("192.0.2.4", n4, "ran").associate()
+        Smf("127.0.0.4", n4, "upf").associate()
+
+        upf.configure(f'{settings}pfcp_peers = ["198.51.100.4", "192.0.2.5"]')
+        upf.command("reload")
+        session = Open5gs(outsiders[0].associate(), UE, UE_V6)
+        session.activate(gnb, 0x10)
+        bearer = Bearer(UE, session.teid, gnb, 0x10, qfi=1)
+        for _ in upf.placements():
+            expect_refused([impostor])
+            solicit_router(session, bearer, smf_tunnels)
+            with upf.dropping(2):
+                forged = datagram(UE, "198.51.100.2", b"from outside")
+                smf_tunnels.send(wrap(session.teid, forged, qfi=1))
+                Gnb("198.51.100.5", "dn").send(wrap(session.chosen[3].TEID, forged))
+
+
+def subscribers_reach_no_base_station_and_no_smf():
+    """The SMF is on the data network. One base station is behind a router, and has no session."""
+    ip("ran", "address add 198.19.3.2/32 dev lo")
+    ip("upf", "route add 198.19.3.0/24 via 192.0.2.3")
+    gnb, internet = Gnb(), Server()
+    closed = [gnb.address, "192.0.2.5", "198.19.3.2", "2001:db8:3::2"]
+    closed = [Server(address, "ran") for address in closed] + [Server("198.51.100.4")]
+    settings = f'n4 = "198.19.0.4"\nn3 = "{N3}"\npfcp_peers = "198.51.100.4"\n{POOLS}'
+    ip("upf", "address add 198.19.0.4 dev lo")
+    with Upf(settings) as upf:
+        session = Open5gs(Smf("198.51.100.4", "198.19.0.4", "dn").associate(), UE, UE_V6)
+        session.activate(gnb, 0x10)
+
+        def bearer(server):
+            return Bearer(UE_V6 if ":" in server.address else UE, session.teid, gnb, 0x10, qfi=1)
+
+        def probe(closed, reachable):
+            for _ in upf.placements():
+                # A packet of the second size comes in fragments, and so by the slow path.
+                for payload in (b"get", b"x" * 1452):
+                    with upf.dropping(len(closed) + 1):
+                        for server in closed:
+                            bearer(server).send(server, payload)
+                        gnb.send(wrap(session.teid, datagram(UE, "198.51.100.4", payload, 8805), 1))
+                    for server in reachable:
+                        bearer(server).exchange(server, payload)
+            for server in closed:
+                server.expect_nothing()
+
+        probe(closed, [internet])
+        upf.configure(f'{settings}reachable = ["198.51.100.4", "192.0.2.4/30"]')
+        upf.command("reload")
+        probe([closed[0], *closed[2:4]], [internet, closed[1], closed[4]])
 
 
 def no_session_takes_an_address_of_the_host():

@@ -54,6 +54,7 @@ fn scenario(module: &str, function: &str) -> Result<()> {
     require_program!("ip");
     require_program!("ethtool");
     require_program!("ping");
+    require_program!("nft");
     if !have_scapy() {
         return Ok(());
     }
@@ -121,7 +122,20 @@ scenarios! {
         forged_sources_are_dropped,
         subscribers_reach_only_what_is_local,
         only_listed_peers_speak_pfcp,
+        a_data_network_has_no_smf_unless_it_is_listed,
+        subscribers_reach_no_base_station_and_no_smf,
         no_session_takes_an_address_of_the_host,
+    }
+    filters {
+        nftables_sees_subscribers_unwrapped,
+        tcp_passes_the_hosts_rules,
+        a_gateway_gets_what_the_rules_allow,
+        nothing_that_ipsec_covers_passes_in_the_clear,
+        no_downlink_takes_the_default_route_while_no_process_runs,
+    }
+    mending {
+        the_device_and_its_routes_come_back,
+        addresses_may_come_after_the_start,
     }
     edge {
         subscribers_reach_the_host_and_its_containers,

@@ -10,7 +10,8 @@ from traffic import Bearer, Gnb, Server, datagram, wrap
 def n3_and_n6_share_an_interface():
     """And the gNBs are told another address, as behind a NAT."""
     gnb, servers = Gnb(), [Server("192.0.2.5", "ran"), Server("2001:db8:3::5", "ran")]
-    with Upf(f'{SETTINGS}n3_advertise = "203.0.113.77"', interfaces=["n3"]) as upf:
+    settings = f'{SETTINGS}n3_advertise = "203.0.113.77"\nreachable = "192.0.2.5"'
+    with Upf(settings, interfaces=["n3"]) as upf:
         session = Open5gs(Smf("192.0.2.4", N3, "ran").associate(), UE, UE_V6)
         same(session.chosen[2].ipv4, "203.0.113.77")
         session.activate(gnb, 0x10)

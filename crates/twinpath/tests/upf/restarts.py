@@ -62,7 +62,6 @@ def expect_restart(upf, smf, stamp, session):
 
 def sessions_and_usage_outlive_the_process():
     gnb, server, voice = Gnb(), Server(), Server(port=41005)
-    ip("upf", "route add blackhole 198.18.0.0/16 metric 1000")
     with Pinned(SETTINGS) as upf:
         smf = Smf("192.0.2.4", N3, "ran").associate()
         stamp = smf.heartbeat()

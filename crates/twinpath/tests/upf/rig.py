@@ -13,6 +13,7 @@ import time
 
 # How long anything may take that is expected to happen. Nothing waits this long when all is well.
 PATIENCE = float(os.environ["PATIENCE"])
+TWINPATH = os.environ["TWINPATH"]
 N3, N3_V6 = "192.0.2.1", "2001:db8:3::1"
 CONFIG = pathlib.Path("upf.toml")
 
@@ -25,6 +26,10 @@ LIBC = ctypes.CDLL(None, use_errno=True)
 
 def same(found, expected):
     assert found == expected, f"found {found!r}, expected {expected!r}"
+
+
+def log():
+    return pathlib.Path("log").read_text()
 
 
 def until(condition):
@@ -117,10 +122,10 @@ class Upf:
         CONFIG.write_text(f'{head}{"".join(chains)}[upf]\n{settings}')
 
     def spawn(self):
-        with open("log", "w") as log:
+        with open("log", "w") as file:
             return subprocess.Popen(
-                [os.environ["TWINPATH"], "run", "-c", CONFIG],
-                stderr=log,
+                [TWINPATH, "run", "-c", CONFIG],
+                stderr=file,
                 preexec_fn=lambda: LIBC.prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
             )
 
@@ -144,7 +149,7 @@ class Upf:
             self.dissect()
 
     def attempt(self, words):
-        command = [os.environ["TWINPATH"], *words.split(), "--name", self.name]
+        command = [TWINPATH, *words.split(), "--name", self.name]
         return subprocess.run(command, capture_output=True, text=True)
 
     def command(self, words):

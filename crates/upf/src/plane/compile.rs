@@ -169,6 +169,7 @@ impl Compiler<'_> {
         let Rule { raw, rest } = &mut rule;
         (raw.session, rest.pdr) = (self.session, pdr.id.into());
         raw.flags = flag(direction == 1, layout::UPF_DOWNLINK)
+            | flag(pdr.source == Interface::ControlPlane, layout::UPF_FROM_SMF)
             | flag(self.queued[direction], layout::UPF_QUEUED);
         self.conditions(pdr, raw);
         self.forwarding(pdr, raw, rest);

@@ -6,6 +6,7 @@ use std::mem::offset_of;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use ipnet::IpNet;
 use twinpath_datapath::layout::{self, upf_heads, upf_rule};
 use twinpath_datapath::{Array, Result, raw_addr};
 
@@ -42,6 +43,16 @@ impl Key {
             space: space as u16 + 2 * network,
             value,
         }
+    }
+
+    /// What [`Self::subscriber`] was given, with the length that counts.
+    pub fn as_subscriber(self) -> Option<(NetworkIndex, IpNet)> {
+        let space = self.space.checked_sub(layout::UPF_IPV4 as u16)?;
+        let prefix = match space % 2 {
+            0 => IpAddr::V4((self.value as u32).into()).into(),
+            _ => IpNet::new_assert(IpAddr::V6((u128::from(self.value) << 64).into()), 64),
+        };
+        Some((space / 2, prefix))
     }
 }
 

@@ -13,6 +13,7 @@ mod paths;
 mod runner;
 mod settings;
 mod slow;
+mod suspects;
 mod tables;
 mod words;
 
@@ -21,6 +22,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use bytemuck::Zeroable;
+use ipnet::IpNet;
 use serde::Serialize;
 use twinpath_datapath::layout::{tp_punt_ring, tp_punt_slot, upf_errand, upf_word};
 use twinpath_datapath::user::Lane;
@@ -48,7 +50,7 @@ pub trait Wire {
     fn send_plain(&mut self, network: NetworkIndex, gateway: Option<IpAddr>, packet: &[u8]);
 
     /// Whether Linux would deliver a packet for this address to the host itself.
-    fn is_local(&self, address: IpAddr) -> bool;
+    fn is_local(&mut self, address: IpAddr) -> bool;
 }
 
 /// What the plane holds, and what its slow path has done. The C has counters of its own.
@@ -120,6 +122,8 @@ impl Prepared {
                 dataplane.array_of(&settings.raw_networks())?,
             ),
             ("upf_pools", dataplane.array_of(&settings.pools())?),
+            ("upf_limits", dataplane.array_of(&settings.limits())?),
+            ("upf_suspects", parts.tables.suspects.words.clone()),
         ];
         let arrays = own.into_iter().chain(parts.tables.arrays());
         let arrays = arrays.chain(parts.lasting.iter().cloned());
@@ -129,6 +133,10 @@ impl Prepared {
             let mut raw = settings.raw(&parts.tables.index, ports);
             (raw.has_slow_path, raw.is_slow_path) =
                 (followers.is_some().into(), is_slow_path.into());
+            raw.steps_aside = (settings.steps_aside && !is_slow_path).into();
+            raw.skips_short_cut = raw.steps_aside | raw.is_slow_path;
+            // The slow path finds the gateway itself.
+            raw.has_gateways &= u8::from(!is_slow_path);
             parts
                 .punts
                 .ring()
@@ -258,22 +266,9 @@ impl Plane {
         Prepared::new(dataplane, settings, &parts, Some(&self.instance), followers)
     }
 
-    /// Takes on the least MTU of the ports for N3. `mtus` is by port. True if that is another, and
-    /// so is the instance.
-    pub fn follow_mtus(&mut self, dataplane: &Dataplane, mtus: &[Option<u16>]) -> Result<bool> {
-        let ports = self.settings.ports.iter().zip(mtus);
-        let least = ports
-            .filter_map(|(port, mtu)| mtu.filter(|_| port.n3))
-            .min();
-        let Some(n3_mtu) = least.filter(|&mtu| mtu != self.settings.n3_mtu) else {
-            return Ok(false);
-        };
-        let settings = Settings {
-            n3_mtu,
-            ..self.settings.clone()
-        };
-        self.commit(self.prepare(dataplane, &settings)?);
-        Ok(true)
+    /// Those in force.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
     }
 
     /// Takes the new settings on.
@@ -286,7 +281,7 @@ impl Plane {
     }
 
     /// Names, by port, the functions that follow `upf` in its chain, for the slow path to run too.
-    /// A G-PDU from a socket is run as on the first port for N3, and the host's packets with none.
+    /// What Linux has routed to a subscriber is run with none.
     pub fn set_followers(
         &mut self,
         dataplane: &Dataplane,
@@ -322,7 +317,17 @@ impl Plane {
             .chain(&self.smfs);
         let mut guards: BTreeMap<_, _> = closed.map(|&address| (address, false)).collect();
         guards.extend(local.iter().map(|&address| (address, true)));
-        self.tables.set_guards(&guards);
+        self.tables.set_guards(&guards, &self.settings.closed);
+    }
+
+    /// The subscribers whose addresses are in no pool, with their networks.
+    pub fn strays(&self) -> &BTreeMap<IpNet, NetworkIndex> {
+        &self.tables.strays
+    }
+
+    /// Those that have come or gone since the last call.
+    pub fn take_changed_strays(&mut self) -> BTreeSet<IpNet> {
+        std::mem::take(&mut self.tables.changed_strays)
     }
 
     /// Readable when [`Self::poll`] has work. `None` without a slow path.

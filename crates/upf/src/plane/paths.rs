@@ -52,11 +52,12 @@ fn is_answerable(address: IpAddr) -> bool {
 }
 
 impl Plane {
-    /// Takes a datagram from the UDP socket on `local`, port 2152.
+    /// Takes a datagram from the UDP socket on `local`, port 2152, which came by `port` or by an
+    /// interface that is none.
     pub fn receive(
         &mut self,
         now_ns: u64,
-        local: IpAddr,
+        (local, port): (IpAddr, Option<u16>),
         peer: SocketAddr,
         payload: &[u8],
         wire: &mut impl Wire,
@@ -64,7 +65,7 @@ impl Plane {
         match gtpu::parse(payload) {
             None => self.stats.malformed += 1,
             Some(Message::Pdu) => match gtpu::packet(local, peer, payload) {
-                Some(packet) => self.receive_pdu(now_ns, packet, wire),
+                Some(packet) => self.receive_pdu(now_ns, port, packet, wire),
                 None => self.stats.malformed += 1,
             },
             Some(Message::EchoRequest { sequence }) => {

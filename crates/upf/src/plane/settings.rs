@@ -36,6 +36,14 @@ pub struct Settings {
     pub guarded: Vec<IpAddr>,
     /// Addresses of this host that subscribers may reach, except on the ports of GTP and PFCP.
     pub local: Vec<IpAddr>,
+    /// Networks that no subscriber may reach, apart from the pools in them.
+    pub closed: Vec<IpNet>,
+    /// Exceptions from those, from `guarded`, and from the SMFs and the tunnels' peers. The ports
+    /// of GTP and PFCP stay closed.
+    pub reachable: Vec<IpNet>,
+    /// The fast path leaves all to Linux, which must bring it to the slow path. Linux must also
+    /// route the uplink to the networks' gateways.
+    pub steps_aside: bool,
     /// By [`NetworkIndex`]; at least one.
     pub networks: Vec<Network>,
     /// By the port's index. A port that is missing has the default.
@@ -73,6 +81,9 @@ impl Default for Settings {
             n4_port: 8805,
             guarded: Vec::new(),
             local: Vec::new(),
+            closed: Vec::new(),
+            reachable: Vec::new(),
+            steps_aside: false,
             networks: vec![Network::default()],
             ports: Vec::new(),
             max_sessions: 65_536,
@@ -197,6 +208,31 @@ impl Settings {
         let pools = networks.flat_map(|(n, network)| network.pools.iter().map(move |&p| (p, n)));
         let ours = self.n3.iter().chain(&self.n4).chain(&self.local);
         trie::longest_prefix(pools.chain(ours.map(|&address| (address.into(), 0))))
+    }
+
+    pub(super) fn pools_hold(&self, prefix: IpNet) -> bool {
+        let mut pools = self.networks.iter().flat_map(|network| &network.pools);
+        pools.any(|pool| pool.contains(&prefix))
+    }
+
+    pub(super) fn limits(&self) -> Vec<tp_trie_slot> {
+        let pools = self.networks.iter().flat_map(|network| &network.pools);
+        let longest = |all: &mut dyn Iterator<Item = &IpNet>, prefix: &IpNet| {
+            let around = all.filter(|it| it.contains(prefix));
+            around.map(IpNet::prefix_len).max()
+        };
+        let limit = |prefix: &IpNet| {
+            let closed =
+                longest(&mut self.closed.iter(), prefix) > longest(&mut pools.clone(), prefix);
+            let reachable = longest(&mut self.reachable.iter(), prefix).is_some();
+            u32::from(closed) * layout::UPF_CLOSED + u32::from(reachable) * layout::UPF_REACHABLE
+        };
+        let all = self
+            .closed
+            .iter()
+            .chain(&self.reachable)
+            .chain(pools.clone());
+        trie::longest_prefix(all.map(|prefix| (*prefix, limit(prefix))))
     }
 
     /// Which of `n3` sends to `peer`. `None` if none is of its family.

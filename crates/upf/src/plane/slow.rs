@@ -141,7 +141,7 @@ impl Plane {
         self.run(Waiting { errand, since_ns }, now_ns, wire);
     }
 
-    /// Takes an IP packet that the host sends to a subscriber. Without a network, the pools tell.
+    /// Takes an IP packet that Linux has routed to a subscriber. Without a network, the pools tell.
     pub fn receive_plain(
         &mut self,
         now_ns: u64,
@@ -159,15 +159,31 @@ impl Plane {
     }
 
     /// Takes a G-PDU that came by way of Linux, in its IP packet.
-    pub(super) fn receive_pdu(&mut self, now_ns: u64, packet: Vec<u8>, wire: &mut impl Wire) {
-        let port = self.settings.ports.iter().position(|port| port.n3);
+    pub(super) fn receive_pdu(
+        &mut self,
+        now_ns: u64,
+        port: Option<u16>,
+        packet: Vec<u8>,
+        wire: &mut impl Wire,
+    ) {
         let errand = Errand {
             packet,
-            port: Some(port.unwrap_or(0) as u16),
+            port: port.or_else(|| self.strictest_port()),
             network: ANY_NETWORK,
             policed: false,
         };
         self.run_fresh(errand, now_ns, wire);
+    }
+
+    /// Of the ports for N3, or of all if there is none, the first with the most functions after
+    /// `upf`. A tunnel that came by no port, as from an SGW-U on this host, must not escape them.
+    fn strictest_port(&self) -> Option<u16> {
+        let followers = self.runner.as_ref()?.chains.followers.iter().enumerate();
+        let is_n3 = |at: usize| self.settings.ports.get(at).is_none_or(|port| port.n3);
+        let strictest = followers
+            .rev()
+            .max_by_key(|(at, it)| (is_n3(*at), it.len()));
+        strictest.map(|(at, _)| at as u16)
     }
 
     /// Sends, buffers or drops a packet. True if it was sent.

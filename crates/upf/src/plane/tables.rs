@@ -3,10 +3,11 @@
 mod adopt;
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use bytemuck::Zeroable;
+use ipnet::IpNet;
 use twinpath_datapath::layout::{self, upf_filter, upf_session};
 use twinpath_datapath::{Array, raw_addr};
 
@@ -15,9 +16,13 @@ use super::compile::{self, Compiler, Rule};
 use super::index::{Index, Key};
 use super::kept::Source;
 use super::settings::{MAX_SESSIONS, Settings};
+use super::suspects::Suspects;
 use super::words::{self, Counters, Queue};
 use crate::n4::{NoResources, Seid, Usage, Watch};
-use crate::rules::{Pdr, Rules, Tunnel};
+use crate::rules::{NetworkIndex, Pdr, Rules, Tunnel};
+
+/// Peers that have gone stay suspects, until there are this many of them.
+const MAX_STALE_SUSPECTS: u32 = 256;
 
 pub(super) struct Session {
     pub seid: Seid,
@@ -49,6 +54,14 @@ pub(super) struct Tables {
     pub peers: HashMap<IpAddr, Peer>,
     /// Whether each is on offer.
     guards: BTreeMap<IpAddr, bool>,
+    /// The networks that subscribers may not reach.
+    closed: Vec<IpNet>,
+    pub suspects: Suspects,
+    stale_suspects: u32,
+    /// The subscribers that are in no pool.
+    pub strays: BTreeMap<IpNet, NetworkIndex>,
+    /// Those that have come or gone.
+    pub changed_strays: BTreeSet<IpNet>,
     /// The last readings of the URRs that the latest change took away.
     gone: Vec<(Seid, u32, Usage)>,
     watches: u64,
@@ -65,8 +78,14 @@ impl Tables {
     pub fn new(source: Source, max_sessions: u32) -> twinpath_datapath::Result<Self> {
         assert!(max_sessions <= MAX_SESSIONS);
         let arenas = Arenas::new(source, max_sessions as usize)?;
+        let index = Index::new(source, max_sessions, arenas.array(Kind::Rule).clone())?;
         Ok(Self {
-            index: Index::new(source, max_sessions, arenas.array(Kind::Rule).clone())?,
+            suspects: Suspects::new(source.dataplane, index.seed[0])?,
+            stale_suspects: 0,
+            closed: Vec::new(),
+            strays: BTreeMap::new(),
+            changed_strays: BTreeSet::new(),
+            index,
             arenas,
             sessions: Vec::new(),
             max_sessions: max_sessions as usize,
@@ -168,6 +187,12 @@ impl Tables {
                 self.write(compiler.rule(key, pdr), pdr, next)
             });
             self.replace(key, first);
+            let stray = key.as_subscriber().filter(|it| !settings.pools_hold(it.1));
+            if let Some((network, prefix)) = stray {
+                if self.strays.insert(prefix, network) != Some(network) {
+                    self.changed_strays.insert(prefix);
+                }
+            }
         }
         for &key in old.keys.iter().filter(|key| !new.keys.contains(key)) {
             self.replace(key, 0);
@@ -249,6 +274,7 @@ impl Tables {
             let peer = self.peers.entry(address).or_insert(new);
             peer.rules += 1;
             if peer.rules == 1 {
+                self.suspects.add(address);
                 self.set_address(layout::UPF_PEER, address, Some(layout::UPF_DROP));
             }
         }
@@ -258,6 +284,12 @@ impl Tables {
 
     /// Leads a key to other rules, or with 0 to none, and retires those that it had.
     fn replace(&mut self, key: Key, first: u32) {
+        if let Some((network, prefix)) = key.as_subscriber().filter(|_| first == 0) {
+            if self.strays.get(&prefix) == Some(&network) {
+                self.strays.remove(&prefix);
+                self.changed_strays.insert(prefix);
+            }
+        }
         let mut cell = self.index.set(key, first);
         while cell != 0 {
             let rule = self.arenas.rule(cell);
@@ -280,6 +312,7 @@ impl Tables {
             peer.get_mut().rules -= 1;
             if peer.get().rules == 0 {
                 peer.remove();
+                self.stale_suspects += 1;
                 self.set_address(layout::UPF_PEER, address, None);
             }
         }
@@ -296,8 +329,8 @@ impl Tables {
         self.replace(key, first);
     }
 
-    /// Replaces the addresses that subscribers may not reach, or with `true` may.
-    pub fn set_guards(&mut self, wanted: &BTreeMap<IpAddr, bool>) {
+    /// Replaces the addresses that subscribers may not reach, or with `true` may, and the networks.
+    pub fn set_guards(&mut self, wanted: &BTreeMap<IpAddr, bool>, closed: &[IpNet]) {
         let old = std::mem::take(&mut self.guards);
         for (&address, &on_offer) in wanted {
             if old.get(&address) != Some(&on_offer) {
@@ -314,6 +347,15 @@ impl Tables {
         for &address in old.keys().filter(|address| !wanted.contains_key(address)) {
             self.set_address(layout::UPF_GUARD, address, None);
         }
+        self.closed = closed.into();
+        self.renew_suspects();
+    }
+
+    fn renew_suspects(&mut self) {
+        let hosts = self.guards.keys().chain(self.peers.keys());
+        let hosts = hosts.map(|&address| IpNet::from(address));
+        self.suspects.set(hosts.chain(self.closed.iter().copied()));
+        self.stale_suspects = 0;
     }
 
     pub fn remove(&mut self, seid: Seid) {
@@ -361,6 +403,9 @@ impl Tables {
     pub fn settle(&mut self) {
         self.gone.clear();
         self.arenas.tidy();
+        if self.stale_suspects >= MAX_STALE_SUSPECTS {
+            self.renew_suspects();
+        }
     }
 
     /// The tunnels that the traffic of a local one is relayed into, apart from the SMF's.

@@ -161,6 +161,78 @@ fn a_tunnel_in_a_tunnel_reaches_no_peer_and_is_never_opened() {
 }
 
 #[test]
+fn closed_networks_and_peers_are_out_of_reach_but_for_the_exceptions() {
+    let nets = |all: &[&str]| all.iter().map(|it| it.parse().unwrap()).collect();
+    let settings = Settings {
+        closed: nets(&[
+            "198.0.0.0/8",
+            "10.1.0.0/22",
+            "2001:db8:77::/48",
+            "2001:db8:78::/64",
+        ]),
+        reachable: nets(&["10.1.2.0/25", "10.9.0.0/16"]),
+        ..settings()
+    };
+    with(&settings, |rig| {
+        rig.install(&session());
+        rig.plane.set_smfs([ip("10.9.0.4")]);
+        let from_ue =
+            |to: IpAddr, port| udp((if to.is_ipv4() { UE } else { UE_V6 }, 1), (to, port), b"x");
+        let closed = [
+            "198.7.0.1",
+            "10.1.0.0",
+            "10.1.3.255",
+            "10.1.2.128",
+            "2001:db8:77:9::1",
+            "2001:db8:78::1",
+        ];
+        let signalling = [(ip("10.1.2.1"), 2152), (ip("10.9.0.4"), 8805)];
+        let closed = closed.map(ip).into_iter().chain([GNB]).map(|it| (it, 161));
+        for (address, port) in closed.chain(signalling) {
+            let packet = from_ue(address, port);
+            assert_eq!(
+                rig.up(&packet),
+                Dropped("forbidden_destination"),
+                "{address}"
+            );
+            assert_eq!(rig.receive((GNB, 2152), &uplink(&packet)[42..]), []);
+        }
+        // The pool lies in a closed network.
+        let open = [
+            "198.18.0.9",
+            "10.1.4.0",
+            "10.1.2.127",
+            "10.9.0.4",
+            "2001:db8:78:1::1",
+        ];
+        let open = open.map(|it| (ip(it), 161));
+        for (address, port) in open.into_iter().chain([(ip("10.9.0.5"), 8805)]) {
+            let packet = from_ue(address, port);
+            assert_eq!(rig.up(&packet), Plain(packet), "{address}");
+        }
+    });
+}
+
+#[test]
+fn a_peer_stays_out_of_reach_while_hundreds_come_and_go() {
+    both(|rig| {
+        rig.install(&session());
+        let mut roamer = session_of(&[ip("198.18.0.77")], TEID + 1);
+        for step in 0..600u16 {
+            let [high, low] = step.to_be_bytes();
+            let peer = v4(10, high, low, 1);
+            roamer.fars[DOWNLINK].tunnel = Some(tunnel(peer, 1));
+            rig.install_as(Seid(2), &roamer);
+            for address in [GNB, peer] {
+                assert_eq!(rig.up(&data(UE, address)), Dropped("forbidden_destination"));
+            }
+        }
+        let former = data(UE, v4(10, 0, 0, 1));
+        assert_eq!(rig.up(&former), Plain(former));
+    });
+}
+
+#[test]
 fn the_host_gets_only_what_is_on_offer() {
     with(
         &Settings {

@@ -101,7 +101,7 @@ impl Wire for Sent {
         });
     }
 
-    fn is_local(&self, address: IpAddr) -> bool {
+    fn is_local(&mut self, address: IpAddr) -> bool {
         self.host_addresses.contains(&address)
     }
 }
@@ -250,8 +250,13 @@ impl Rig {
 
     /// A datagram at the socket on our IPv4 address.
     pub fn receive(&mut self, peer: (IpAddr, u16), payload: &[u8]) -> Vec<Fate> {
-        self.plane
-            .receive(self.now_ns, N3, peer.into(), payload, &mut self.wire);
+        self.plane.receive(
+            self.now_ns,
+            (N3, None),
+            peer.into(),
+            payload,
+            &mut self.wire,
+        );
         self.poll()
     }
 

@@ -32,7 +32,13 @@ impl Nat<'_> {
                 .sources
                 .iter()
                 .filter(|_| service.mode == Mode::Snat);
-            if let Some(source) = sources.find(|&&source| in_pool(settings, source)) {
+            let source = sources.find(|&&source| in_pool(settings, source));
+            let mut named = service
+                .source_interfaces
+                .iter()
+                .filter(|_| address.is_ipv4());
+            let name = named.find(|it| settings.interfaces.contains(it));
+            if let Some(source) = source.map(ToString::to_string).or(name.map(|it| quote(it))) {
                 let message = format!("{source} is the source of the service {address} too");
                 let help = "the two would give out the same ports; give each its own addresses";
                 walker.error(self.span("addresses"), message, help);

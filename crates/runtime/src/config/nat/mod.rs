@@ -16,7 +16,7 @@ use twinpath_rules::rule::{TCP, UDP};
 pub(super) use self::neighbours::check;
 use super::MAX_INTERFACES;
 use super::choice::Choices;
-use super::upf::address::prefixes;
+use super::upf::address::{interfaces, is_interface, prefixes, prefixes_among};
 use super::walk::{Item, Table, Walker};
 
 const MAX_PREFIXES: usize = 1024;
@@ -57,11 +57,16 @@ const PROTOCOLS: Choices<u8> = Choices {
 pub(super) fn read(walker: &mut Walker, table: &Table) -> Settings {
     walker.check_keys(table, KEYS);
     let inside = required_list(walker, table, "inside", "198.18.0.0/16");
-    let inside = nets(walker, inside, MAX_PREFIXES);
+    let inside = prefixes(walker, inside, MAX_PREFIXES);
+    let inside = nets(walker, inside);
     let mut settings = Settings::new(inside.iter().map(|(_, net)| *net).collect(), Vec::new());
     let pool = required_list(walker, table, "addresses", "198.51.100.1");
+    let pool = walker.one_or_list(pool);
+    let (names, pool) = interfaces(walker, pool);
+    settings.interfaces = names;
     settings.addresses = addresses(walker, pool, &settings.inside);
-    let except = nets(walker, table.get("except"), MAX_PREFIXES);
+    let except = prefixes(walker, table.get("except"), MAX_PREFIXES);
+    let except = nets(walker, except);
     settings.except = except.into_iter().map(|(_, net)| net).collect();
     let is_all = |net: &Ipv4Net| net.prefix_len() == 0;
     if let Some(item) = table.get("except") {
@@ -83,7 +88,12 @@ pub(super) fn read(walker: &mut Walker, table: &Table) -> Settings {
     settings.outside_interfaces = outside
         .filter_map(|item| Some(walker.string(item)?.to_owned()))
         .collect();
-    settings.forwards = forwards(walker, table.get("forward"), &settings);
+    for (interface, forward) in forwards(walker, table.get("forward"), &settings) {
+        match interface {
+            Some(interface) => settings.interface_forwards.push((interface, forward)),
+            None => settings.forwards.push(forward),
+        }
+    }
     settings
 }
 
@@ -96,9 +106,9 @@ fn required_list<'a>(w: &mut Walker, table: &Table<'a>, key: &str, like: &str) -
     Some(item)
 }
 
-fn nets<'a>(walker: &mut Walker, list: Option<Item<'a>>, most: usize) -> Vec<(Item<'a>, Ipv4Net)> {
+fn nets<'a>(walker: &mut Walker, prefixes: Vec<(Item<'a>, IpNet)>) -> Vec<(Item<'a>, Ipv4Net)> {
     let mut nets = Vec::new();
-    for (item, net) in prefixes(walker, list, most) {
+    for (item, net) in prefixes {
         match net {
             IpNet::V4(net) => nets.push((item, net)),
             IpNet::V6(net) => walker.error(
@@ -116,8 +126,9 @@ fn overlap(a: &Ipv4Net, b: &Ipv4Net) -> bool {
 }
 
 /// A prefix stands for all of its addresses.
-fn addresses(walker: &mut Walker, list: Option<Item>, inside: &[Ipv4Net]) -> Vec<Ipv4Addr> {
-    let nets = nets(walker, list, MAX_ADDRESSES);
+fn addresses(walker: &mut Walker, items: Vec<Item>, inside: &[Ipv4Net]) -> Vec<Ipv4Addr> {
+    let prefixes = prefixes_among(walker, items, MAX_ADDRESSES);
+    let nets = nets(walker, prefixes);
     let mut addresses = Vec::new();
     for (at, (item, net)) in nets.iter().enumerate() {
         let (first, last) = (net.network().to_bits(), net.broadcast().to_bits());
@@ -191,7 +202,12 @@ fn timeouts(walker: &mut Walker, table: &Table) -> Timeouts {
     }
 }
 
-fn forwards(walker: &mut Walker, list: Option<Item>, settings: &Settings) -> Vec<Forward> {
+/// Each with the interface that stands for its outside address, if one does.
+fn forwards(
+    walker: &mut Walker,
+    list: Option<Item>,
+    settings: &Settings,
+) -> Vec<(Option<String>, Forward)> {
     let (mut forwards, mut ends) = (Vec::new(), HashSet::new());
     for (count, item) in (1..).zip(walker.list(list)) {
         if !walker.within(item, count, MAX_FORWARDS, "forwards") {
@@ -207,8 +223,8 @@ fn forward(
     walker: &mut Walker,
     item: Item,
     settings: &Settings,
-    ends: &mut HashSet<(u8, SocketAddrV4)>,
-) -> Option<Forward> {
+    ends: &mut HashSet<(u8, String)>,
+) -> Option<(Option<String>, Forward)> {
     let table = walker.table(item, &["address", "protocol", "to"])?;
     let protocol = match table.get("protocol") {
         None => Some(TCP),
@@ -216,11 +232,26 @@ fn forward(
     };
     let from = walker.required(&table, "address", "198.51.100.1:80");
     let (from, to) = (from?, walker.required(&table, "to", "198.18.0.5:8080")?);
-    let outside = endpoint(walker, from, None)?;
+    let named = walker.string(from)?.trim().split_once(':');
+    let named = named.filter(|(name, _)| is_interface(name));
+    let named =
+        named.and_then(|(name, port)| Some((name, port.parse().ok().filter(|&it| it != 0)?)));
+    let (host, outside) = match named {
+        Some((name, port)) => (
+            name.to_owned(),
+            SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port),
+        ),
+        None => endpoint(walker, from, None).map(|it| (it.ip().to_string(), it))?,
+    };
+    let shown = format!("{}:{}", host.escape_debug(), outside.port());
     let (inside, protocol) = (endpoint(walker, to, Some(outside.port()))?, protocol?);
 
-    if !settings.addresses.contains(outside.ip()) && !settings.addresses.is_empty() {
-        let message = format!("{} is not in the pool", outside.ip());
+    let has_pool = !settings.addresses.is_empty() || !settings.interfaces.is_empty();
+    if has_pool
+        && !settings.addresses.contains(outside.ip())
+        && !settings.interfaces.contains(&host)
+    {
+        let message = format!("{} is not in the pool", host.escape_debug());
         walker.error(from.span(), message, "use one of `addresses`, or add it");
     } else if !settings.is_inside(*inside.ip()) && !settings.inside.is_empty() {
         let message = format!(
@@ -228,19 +259,20 @@ fn forward(
             inside.ip()
         );
         walker.error(to.span(), message, "add it to `inside`");
-    } else if !ends.insert((protocol, outside)) {
+    } else if !ends.insert((protocol, shown.clone())) {
         let help = "remove one; a `[[balancer.service]]` spreads a port over several hosts";
-        walker.error(from.span(), format!("{outside} is forwarded twice"), help);
-    } else if !ends.insert((protocol, inside)) {
+        walker.error(from.span(), format!("{shown} is forwarded twice"), help);
+    } else if !ends.insert((protocol, inside.to_string())) {
         let message =
             format!("two forwards lead to {inside}, whose replies can have only one source");
         walker.error(to.span(), message, "have it listen on a port for each");
     }
-    Some(Forward {
+    let forward = Forward {
         protocol,
         outside,
         inside,
-    })
+    };
+    Some((named.map(|_| host), forward))
 }
 
 fn endpoint(walker: &mut Walker, item: Item, default_port: Option<u16>) -> Option<SocketAddrV4> {

@@ -1,9 +1,11 @@
 //! How a NAT fits the rest of the file: its chains, the UPF and other NATs.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 
 use ipnet::IpNet;
+use nix::net::if_::if_nametoindex;
 use twinpath_datapath::layout::UPF_GTPU_PORT;
 use twinpath_rules::diagnostic::{quote, suggest};
 use twinpath_rules::nat::Settings;
@@ -39,6 +41,26 @@ pub(super) fn comes_before(interface: &Interface, first: &str, second: &str) -> 
     rest.any(|name| name == second)
 }
 
+/// Warns of names that stand for addresses, and that neither the file nor this host has.
+fn doubt_interfaces(
+    walker: &mut Walker,
+    span: Range<usize>,
+    named: BTreeSet<&String>,
+    config: &Config,
+) {
+    let known: Vec<_> = config.interfaces.iter().map(|it| &*it.name).collect();
+    for name in named {
+        if !known.contains(&&**name) && if_nametoindex(&**name).is_err() {
+            let message = format!(
+                "{} is no address, no `[[interface]]` and no interface of this host now; \
+                 flows that need its address are dropped until it has one",
+                quote(name)
+            );
+            walker.warn(span.clone(), message, suggest(name, &known));
+        }
+    }
+}
+
 /// Also gives a NAT that names no outside interfaces those at which it comes before the UPF.
 pub(in crate::config) fn check(walker: &mut Walker, root: &Table, config: &mut Config) {
     let with = |name: &String| {
@@ -58,8 +80,19 @@ pub(in crate::config) fn check(walker: &mut Walker, root: &Table, config: &mut C
             _ => {}
         }
     }
+    for &(name, balancer) in &balancers {
+        let named = balancer
+            .services
+            .iter()
+            .flat_map(|it| &it.source_interfaces);
+        if let Some(section) = section(root, name) {
+            doubt_interfaces(walker, section.key_span(), named.collect(), config);
+        }
+    }
     let mut outsides = Vec::new();
     for (at, nat) in nats.iter().enumerate() {
+        let named = nat.settings.interfaces.iter().collect();
+        doubt_interfaces(walker, nat.span("addresses"), named, config);
         let upf = config.upf.as_ref();
         let mut outside = nat.settings.outside_interfaces.clone();
         let has_both_sides = nat.has_both_sides(walker, config);
@@ -77,7 +110,13 @@ pub(in crate::config) fn check(walker: &mut Walker, root: &Table, config: &mut C
         outsides.push((nat.name.to_owned(), outside));
         for other in &nats[..at] {
             let mut pool = nat.settings.addresses.iter();
-            if let Some(address) = pool.find(|&&it| in_pool(other.settings, it.into())) {
+            let address = pool.find(|&&it| in_pool(other.settings, it.into()));
+            let mut named = nat.settings.interfaces.iter();
+            let name = named.find(|it| other.settings.interfaces.contains(it));
+            if let Some(address) = address
+                .map(ToString::to_string)
+                .or(name.map(|it| quote(it)))
+            {
                 let message = format!("{address} is in the pool of {} too", quote(other.name));
                 let help = "the two would give out the same ports; give each its own addresses";
                 walker.error(nat.span("addresses"), message, help);

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use twinpath_rules::diagnostic::quote;
 
+use crate::config::MAX_INTERFACES;
 use crate::config::walk::{Item, Walker};
 
 /// What is wrong with a text, and what would work.
@@ -20,11 +21,52 @@ pub fn host(walker: &mut Walker, item: Item) -> Option<IpAddr> {
 }
 
 pub fn hosts<'a>(w: &mut Walker, list: Option<Item<'a>>, most: usize) -> Vec<(Item<'a>, IpAddr)> {
-    distinct(w, list, most, parse_host)
+    let items = w.one_or_list(list);
+    distinct(w, items, most, parse_host)
 }
 
 pub fn prefixes<'a>(w: &mut Walker, list: Option<Item<'a>>, most: usize) -> Vec<(Item<'a>, IpNet)> {
-    distinct(w, list, most, parse_prefix)
+    let items = w.one_or_list(list);
+    prefixes_among(w, items, most)
+}
+
+/// As [`prefixes`], of the items of a list that the caller has picked.
+pub fn prefixes_among<'a>(
+    w: &mut Walker,
+    items: Vec<Item<'a>>,
+    most: usize,
+) -> Vec<(Item<'a>, IpNet)> {
+    distinct(w, items, most, parse_prefix)
+}
+
+/// Whether a text is meant as an interface's name, rather than as an address or a host's name.
+pub fn is_interface(text: &str) -> bool {
+    let forbidden = |c: char| matches!(c, '/' | ':') || c.is_whitespace() || c.is_control();
+    let (stem, vlan) = text.split_once('.').unwrap_or((text, ""));
+    text.len() < libc::IFNAMSIZ
+        && !text.contains(forbidden)
+        && stem.contains(char::is_alphabetic)
+        && !vlan.contains(char::is_alphabetic)
+}
+
+/// Takes the names of interfaces out of a list that may have addresses too.
+pub fn interfaces<'a>(walker: &mut Walker, items: Vec<Item<'a>>) -> (Vec<String>, Vec<Item<'a>>) {
+    let (mut names, mut others) = (Vec::new(), Vec::new());
+    for item in items {
+        if !walker.within(item, names.len(), MAX_INTERFACES, "interfaces") {
+            break;
+        }
+        match walker.string(item).map(str::trim) {
+            Some(name) if names.iter().any(|it| it == name) => {
+                let message = format!("{} is listed twice", quote(name));
+                walker.error(item.span(), message, "remove one");
+            }
+            Some(name) if is_interface(name) => names.push(name.to_owned()),
+            Some(_) => others.push(item),
+            None => {}
+        }
+    }
+    (names, others)
 }
 
 /// At most an IPv4 and an IPv6 address.
@@ -51,12 +93,12 @@ fn parsed<T>(walker: &mut Walker, item: Item, parse: fn(&str) -> Result<T, Fault
 
 fn distinct<'a, T: PartialEq + Display>(
     walker: &mut Walker,
-    list: Option<Item<'a>>,
+    items: Vec<Item<'a>>,
     most: usize,
     parse: fn(&str) -> Result<T, Fault>,
 ) -> Vec<(Item<'a>, T)> {
     let mut found: Vec<(Item, T)> = Vec::new();
-    for (count, item) in (1..).zip(walker.one_or_list(list)) {
+    for (count, item) in (1..).zip(items) {
         if !walker.within(item, count, most, &format!("in {}", quote(item.key))) {
             break;
         }

@@ -22,6 +22,7 @@ const MAX_SESSIONS: u32 = 4_000_000;
 /// Of N3, and of N4.
 const MAX_ADDRESSES: usize = 8;
 const MAX_LOCAL: usize = 256;
+const MAX_REACHABLE: usize = 256;
 const MAX_PEERS: usize = 256;
 const MAX_APPLICATIONS: usize = 1024;
 
@@ -32,6 +33,7 @@ const KEYS: &[&str] = &[
     "pfcp_peers",
     "ue_pools",
     "local",
+    "reachable",
     "max_sessions",
     "clamp_mss_to_mtu",
     "burst_ms",
@@ -53,10 +55,12 @@ pub struct Upf {
     pub n3: Vec<IpAddr>,
     /// What SMFs are told in place of `n3`, at most one of each IP version.
     pub n3_advertise: Vec<IpAddr>,
-    /// Who may speak PFCP. Empty means anybody.
+    /// Who may speak PFCP. Empty means anybody who is in no data network.
     pub pfcp_peers: Vec<IpNet>,
     /// The host's addresses that subscribers may reach.
     pub local: Vec<IpAddr>,
+    /// The base stations, SMFs and parts of their networks that subscribers may reach.
+    pub reachable: Vec<IpNet>,
     /// Static ones included.
     pub max_sessions: u32,
     /// The size that subscribers' TCP packets are to stay within.
@@ -101,6 +105,11 @@ pub(super) fn read(walker: &mut Walker, table: &Table, interfaces: &[Interface])
         n3_advertise: address::one_per_version(walker, table.get("n3_advertise")),
         pfcp_peers: pfcp_peers(walker, table.get("pfcp_peers")),
         local: address::values(address::hosts(walker, table.get("local"), MAX_LOCAL)),
+        reachable: address::values(address::prefixes(
+            walker,
+            table.get("reachable"),
+            MAX_REACHABLE,
+        )),
         applications: applications(walker, table.get("application")),
         tx_queue_by_qfi: tx_queues(walker, table.get("tx_queue_by_qfi")),
         sessions: Vec::new(),
@@ -211,6 +220,12 @@ impl Upf {
         (!self.local.contains(&address)).then_some(network)
     }
 
+    /// The pools of all networks.
+    pub fn pools(&self) -> impl Iterator<Item = IpNet> + Clone {
+        let all = self.networks.iter().flat_map(|network| &network.ue_pools);
+        all.copied()
+    }
+
     /// The gateways of all networks, each once.
     pub fn gateways(&self) -> BTreeSet<IpAddr> {
         let all = self.networks.iter().flat_map(|network| &network.gateways);
@@ -219,8 +234,10 @@ impl Upf {
 
     /// Whether any tunnel or subscriber uses IPv4, or with `false`, IPv6.
     pub fn speaks(&self, ipv4: bool) -> bool {
-        let pools = self.networks.iter().flat_map(|network| &network.ue_pools);
-        let mut addresses = pools.map(IpNet::addr).chain(self.n3.iter().copied());
+        let mut addresses = self
+            .pools()
+            .map(|it| it.addr())
+            .chain(self.n3.iter().copied());
         addresses.any(|address| address.is_ipv4() == ipv4)
     }
 
