@@ -21,7 +21,7 @@ const STAGES: &[(&str, &str, bool)] = &[
 ];
 
 /// The stages that have an `outbound` step, and so a program for TC.
-const OUTBOUND: [&str; 2] = ["balancer", "firewall"];
+const OUTBOUND: [&str; 3] = ["balancer", "firewall", "nat"];
 
 fn main() {
     println!("cargo::rerun-if-changed=c");
@@ -31,6 +31,7 @@ fn main() {
 
     let mut jobs = vec![
         bpf(&out, "reinject", "engines/reinject.c"),
+        bpf(&out, "postrouting", "engines/postrouting.c"),
         bpf(&out, "headroom", "engines/headroom.c"),
         bpf(&out, "sampler", "engines/sampler.c"),
         bpf(&out, "tap", "engines/tap.c"),
@@ -42,6 +43,9 @@ fn main() {
     let mut handover = bpf(&out, "handover", "engines/xdp.c");
     handover.arg("-DTP_SOURCE=\"../core/handover.c\"");
     jobs.push(handover);
+    let mut ipsec = bpf(&out, "ipsec_out", "engines/tc.c");
+    ipsec.arg("-DTP_SOURCE=\"../core/ipsec_out.c\"");
+    jobs.push(ipsec);
     let mut outside = bpf(&out, "outside", "engines/xdp.c");
     outside.arg("-DTP_SOURCE=\"../outside/host.c\"");
     jobs.push(outside);

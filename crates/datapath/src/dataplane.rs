@@ -16,6 +16,11 @@ use crate::{Array, ArrayMut, Error, Estate, Memory, Result, Table, entry};
 
 /// Fragmented packets whose ports are remembered at once. Beyond that the oldest give way.
 const FRAGMENTED_PACKETS: u32 = 65_536;
+/// Flows on the slow path whose translation is remembered at once, likewise. A record is needed
+/// only while Linux has its packet.
+const DEFERRED_FLOWS: u32 = 131_072;
+/// For chains that have no Linux behind them.
+const DEFERRED_FLOWS_OFFLINE: u32 = 256;
 
 /// Where a chain runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,6 +87,7 @@ pub struct Dataplane {
     reinject_mark: u64,
     pub(crate) lanes: Array,
     pub(crate) fragments: Table,
+    pub(crate) deferred: Table,
     pub(crate) headroom: Option<Headroom>,
     pins: Option<Arc<Pins>>,
     inherited: Estate,
@@ -96,6 +102,11 @@ pub(crate) struct Allocator {
 }
 
 impl Allocator {
+    fn repeatable(memory: Memory) -> Self {
+        let repeatable = Some(Mutex::new(fastrand::Rng::with_seed(1)));
+        Self { memory, repeatable }
+    }
+
     pub(crate) fn seed(&self) -> tp_seed {
         let mut seed = tp_seed { key: [0; 10] };
         let bytes = bytemuck::bytes_of_mut(&mut seed);
@@ -127,8 +138,7 @@ impl Dataplane {
 
     /// With the same seeds every time, so that even a full table evicts the same entries.
     pub fn repeatable(memory: Memory, ports: usize, workers: usize) -> Result<Self> {
-        let repeatable = Some(Mutex::new(fastrand::Rng::with_seed(1)));
-        Self::with(Allocator { memory, repeatable }, ports, workers)
+        Self::with(Allocator::repeatable(memory), ports, workers)
     }
 
     /// A repeatable one with what [`Offline`](crate::Offline) needs for `engine`, and no more.
@@ -151,7 +161,16 @@ impl Dataplane {
         for (number, lane) in (0..).zip(lanes.iter_mut()) {
             lane.number = number;
         }
+        let deferred = match allocator.repeatable {
+            None => Table::allocate(&allocator, DEFERRED_FLOWS, false)?,
+            // With seeds of its own, so that replays do not depend on it.
+            Some(_) => {
+                let apart = Allocator::repeatable(allocator.memory);
+                Table::allocate(&apart, DEFERRED_FLOWS_OFFLINE, false)?
+            }
+        };
         Ok(Self {
+            deferred,
             fragments: Table::allocate(&allocator, FRAGMENTED_PACKETS, false)?,
             reinject_mark: allocator.seed().key[0],
             lanes: lanes.share(),

@@ -1,4 +1,7 @@
-//! The tables of the egress stage: routes, ports and neighbours.
+//! The tables of the egress stage: routes, ports, neighbours, and what the host has in the way.
+
+mod host;
+mod ipsec;
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -6,10 +9,13 @@ use std::net::IpAddr;
 use bytemuck::Zeroable;
 use ipnet::IpNet;
 
+pub use self::host::{Arrival, Device, Host, RpFilter, Upper};
+pub use self::ipsec::{Direction, IpsecPolicy};
 use crate::flow::family;
 use crate::function::EGRESS;
 use crate::layout::{
-    self, egress_hop, egress_limit, egress_port, egress_settings, tp_addr, tp_exit, tp_flow,
+    self, egress_hop, egress_limit, egress_port, egress_settings, tp_addr, tp_address_filter,
+    tp_exit, tp_flow,
 };
 use crate::lease::Lease;
 use crate::{Dataplane, Inserted, Instance, Result, Table, raw_addr, trie};
@@ -17,13 +23,15 @@ use crate::{Dataplane, Inserted, Instance, Result, Table, raw_addr, trie};
 /// Neighbours beyond these are reached through Linux.
 const MAX_NEIGHBOURS: u32 = 65_536;
 /// The finest share of a multipath route's flows that a hop can get is one in this many.
-const MAX_ROW: u64 = 256;
+const MAX_ROW: u64 = layout::EGRESS_MAX_ROW as u64;
 
 /// An interface that chains run on.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Port {
-    /// Its Ethernet address.
-    pub mac: [u8; 6],
+    /// What frames for its own address arrive at: itself, or its bridge.
+    pub device: Device,
+    /// Its own index.
+    pub ifindex: u32,
     /// The source of the ICMP errors that leave by it, IPv4 and IPv6.
     pub icmp_sources: [Option<IpAddr>; 2],
     /// It runs generic XDP.
@@ -41,7 +49,7 @@ pub struct Port {
 pub struct Hop {
     /// The interface.
     pub ifindex: u32,
-    /// Its number, if it is a port.
+    /// The number of the port that it is, or as a macvlan sends by.
     pub port: Option<u16>,
     /// `None` if the destination is on the link.
     pub gateway: Option<IpAddr>,
@@ -128,6 +136,7 @@ pub fn instance(
     dataplane: &Dataplane,
     neighbours: &Neighbours,
     ports: &[Port],
+    host: &Host,
     routes: impl IntoIterator<Item = (IpNet, Target)>,
 ) -> Result<Instance> {
     let mut hops = Vec::new();
@@ -137,7 +146,7 @@ pub fn instance(
         Target::Linux => layout::EGRESS_LINUX,
         Target::Via(ways) => *rows.entry(ways).or_insert_with_key(|ways: &Vec<Hop>| {
             let first = hops.len() as u32;
-            hops.extend(row(ways));
+            hops.extend(row(ways, ports, host));
             layout::EGRESS_FIRST_HOP + first
         }),
     };
@@ -145,33 +154,79 @@ pub fn instance(
         .into_iter()
         .map(|(net, target)| (net, value(target)))
         .collect();
-    if prefixes.len() > trie::MAX_PREFIXES || hops.len() >= trie::MAX_VALUE as usize {
+    let fits = prefixes.len() <= trie::MAX_PREFIXES && hops.len() < trie::MAX_VALUE as usize;
+    if !fits {
         // What is for this host stays known, as guarded packets must not get there.
         prefixes.retain(|&(_, value)| value == layout::EGRESS_LOCAL);
     }
-    assemble(dataplane, false, neighbours, ports, &hops, prefixes)
+    let sources = || prefixes.iter().filter(|(net, _)| has_ipv4_hosts(net));
+    let own = sources().filter(|(_, value)| *value == layout::EGRESS_LOCAL);
+    let settings = egress_settings {
+        own: tp_address_filter::of(own.map(|&(net, _)| net)),
+        tun_ifindex: host.tun.unwrap_or(0),
+        has_all_routes: (fits && !host.lacks_routes).into(),
+        has_hooks: (!host.is_starting).into(),
+        ..Zeroable::zeroed()
+    };
+    let has_all_sources = sources().any(|(net, _)| net.prefix_len() == 0)
+        && sources().all(|(_, value)| *value != layout::EGRESS_LINUX);
+    let routes = Routes {
+        hops,
+        prefixes,
+        has_all_sources,
+    };
+    assemble(dataplane, settings, neighbours, ports, host, routes)
+}
+
+/// Whether some address of a prefix could be the source of a forwarded IPv4 packet.
+fn has_ipv4_hosts(net: &IpNet) -> bool {
+    let IpNet::V4(net) = net else { return false };
+    let [first, last] = [net.network(), net.broadcast()].map(|it| it.octets()[0]);
+    (first..=last).any(|byte| !matches!(byte, 0 | 127 | 224..))
 }
 
 /// An egress stage without routes, for a chain that has no interfaces.
 pub fn offline(dataplane: &Dataplane) -> Result<Instance> {
-    assemble(
-        dataplane,
-        true,
-        &Neighbours::with_room(dataplane, 1)?,
-        &[],
-        &[],
-        Vec::new(),
-    )
+    without_routes(dataplane, false)
+}
+
+/// Likewise, for a chain whose caller gives Linux what it sends. A packet gets back the source that
+/// it had, which is translated again as it leaves.
+pub fn for_linux(dataplane: &Dataplane) -> Result<Instance> {
+    without_routes(dataplane, true)
+}
+
+fn without_routes(dataplane: &Dataplane, feeds_linux: bool) -> Result<Instance> {
+    let settings = egress_settings {
+        offline: 1,
+        feeds_linux: feeds_linux.into(),
+        ..Zeroable::zeroed()
+    };
+    let (neighbours, host) = (Neighbours::with_room(dataplane, 1)?, Host::default());
+    let routes = Routes::default();
+    assemble(dataplane, settings, &neighbours, &[], &host, routes)
+}
+
+/// Whether an egress stage has IPsec policies to go by.
+pub(crate) fn has_ipsec(instance: &Instance) -> bool {
+    let settings: &egress_settings = bytemuck::from_bytes(bytemuck::cast_slice(&instance.settings));
+    settings.has_ipsec != 0
 }
 
 /// Each of `ways`, as often as its weight says.
-fn row(ways: &[Hop]) -> Vec<egress_hop> {
+fn row(ways: &[Hop], ports: &[Port], host: &Host) -> Vec<egress_hop> {
     let total: u64 = ways.iter().map(|way| u64::from(way.weight)).sum();
     let copies = |way: &Hop| match ways.len() {
         1 => 1,
         _ => (u64::from(way.weight) * total.min(MAX_ROW) / total).max(1) as usize,
     };
     let length = ways.iter().map(copies).sum::<usize>() as u32;
+    let mac = |way: &Hop| {
+        let port = ports.get(usize::from(way.port?))?;
+        let mut uppers = host.uppers.iter().map(|upper| &upper.device);
+        let upper = uppers.find(|it| it.ifindex == way.ifindex && port.ifindex != way.ifindex);
+        Some(upper.unwrap_or(&port.device).mac)
+    };
     let raw = |way: &Hop| egress_hop {
         gateway: way.gateway.map_or(tp_addr::zeroed(), raw_addr),
         gateway_family: way.gateway.map_or(0, |gateway| family(gateway).into()),
@@ -179,57 +234,71 @@ fn row(ways: &[Hop]) -> Vec<egress_hop> {
         mtu: way.mtu,
         row: length,
         port: way.port.unwrap_or(layout::EGRESS_NO_PORT as u16),
+        mac: bytemuck::cast(mac(way).unwrap_or_default()),
+        lacks_hook: host.unhooked.contains(&way.ifindex).into(),
     };
     ways.iter()
         .flat_map(|way| std::iter::repeat_n(raw(way), copies(way)))
         .collect()
 }
 
+#[derive(Default)]
+struct Routes {
+    hops: Vec<egress_hop>,
+    prefixes: Vec<(IpNet, u32)>,
+    /// Every IPv4 host has a route.
+    has_all_sources: bool,
+}
+
 fn assemble(
     dataplane: &Dataplane,
-    offline: bool,
+    mut settings: egress_settings,
     neighbours: &Neighbours,
     ports: &[Port],
-    hops: &[egress_hop],
-    prefixes: Vec<(IpNet, u32)>,
+    host: &Host,
+    routes: Routes,
 ) -> Result<Instance> {
-    let ports = ports.iter().map(|port| egress_port {
-        address: port
-            .icmp_sources
-            .map(|source| source.map_or(tp_addr::zeroed(), raw_addr)),
-        mac: bytemuck::cast(port.mac),
-        generic: port.generic.into(),
-        takes_xdp_frames: port.takes_xdp_frames.into(),
-        has_vlans: port.has_vlans.into(),
-        mtu: port.mtu,
-    });
-    let mut arrays: Vec<_> = neighbours.0.arrays("neighbours").collect();
-    arrays.push(("mirror_lease".into(), neighbours.lease().0.clone()));
-    arrays.push((
-        "routes".into(),
-        dataplane.array_of(&trie::longest_prefix(prefixes))?,
-    ));
-    arrays.push(("hops".into(), dataplane.array_of(hops)?));
-    arrays.push((
-        "ports".into(),
-        dataplane.array_of(&ports.collect::<Vec<_>>())?,
-    ));
-    arrays.push((
-        "icmp_limit".into(),
-        dataplane.array::<egress_limit>(1)?.share(),
-    ));
+    let mut uppers = Vec::new();
+    let raw = |(number, port): (u16, &Port)| {
+        let first = uppers.len();
+        let above = host.uppers.iter().filter(|upper| upper.port == number);
+        let above = above.take(layout::EGRESS_MAX_UPPERS as usize);
+        uppers.extend(above.map(|it| it.device.raw(it.is_direct, routes.has_all_sources)));
+        egress_port {
+            own: port.device.raw(true, routes.has_all_sources),
+            ifindex: port.ifindex,
+            mtu: port.mtu,
+            first_upper: first as u16,
+            uppers: (uppers.len() - first) as u16,
+            generic: port.generic.into(),
+            takes_xdp_frames: port.takes_xdp_frames.into(),
+            has_vlans: port.has_vlans.into(),
+            address: (port.icmp_sources).map(|source| source.map_or(tp_addr::zeroed(), raw_addr)),
+        }
+    };
+    let ports: Vec<_> = (0..).zip(ports).map(raw).collect();
+    let devices = ports.iter().map(|port| &port.own).chain(&uppers);
+    settings.flags = devices.fold(0, |all, device| all | u32::from(device.flags));
+    settings.stacked = dataplane.trunks().is_some().into();
+    settings.has_ipsec = host.policies.iter().any(|policy| policy.protects).into();
+
     let exits = match dataplane.trunks() {
         Some(trunks) => trunks.exits.clone(),
         None => dataplane.array::<tp_exit>(1)?.share(),
     };
-    arrays.push(("exits".into(), exits));
-    Instance::new(
-        dataplane,
-        &EGRESS,
-        &egress_settings {
-            offline: offline.into(),
-            stacked: dataplane.trunks().is_some().into(),
-        },
-        arrays,
-    )
+    let trie = trie::longest_prefix(routes.prefixes);
+    let own = [
+        ("mirror_lease", neighbours.lease().0.clone()),
+        ("routes", dataplane.array_of(&trie)?),
+        ("hops", dataplane.array_of(&routes.hops)?),
+        ("ports", dataplane.array_of(&ports)?),
+        ("uppers", dataplane.array_of(&uppers)?),
+        ("icmp_limit", dataplane.array::<egress_limit>(1)?.share()),
+        ("exits", exits),
+    ];
+    let arrays = (own.into_iter().map(|(name, array)| (name.into(), array)))
+        .chain(neighbours.0.arrays("neighbours"))
+        .chain(dataplane.deferred.arrays("deferred"))
+        .chain(ipsec::arrays(dataplane, host.policies)?);
+    Instance::new(dataplane, &EGRESS, &settings, arrays)
 }

@@ -55,7 +55,7 @@ pub static BALANCER: Function = function!("balancer", tp_function_balancer, outb
 /// The firewall.
 pub static FIREWALL: Function = function!("firewall", tp_function_firewall, outbound);
 /// Source NAT.
-pub static NAT: Function = function!("nat", tp_function_nat);
+pub static NAT: Function = function!("nat", tp_function_nat, outbound);
 /// The user plane function.
 pub static UPF: Function = function!("upf", tp_function_upf);
 static MACSWAP: Function = function!("macswap", tp_function_macswap);
@@ -76,6 +76,11 @@ fn static_str(name: *const c_char) -> Option<&'static str> {
 }
 
 impl Function {
+    /// How many rows of counters it has for each lane and port.
+    fn counter_rows(&self) -> usize {
+        (self.native)().counter_rows as usize
+    }
+
     /// The name and element size of each array that it declares, in the order of their slots.
     fn arrays(&self) -> impl Iterator<Item = (&'static str, usize)> {
         (self.native)().arrays.iter().map_while(|info| {
@@ -159,7 +164,7 @@ impl Instance {
         );
         let ports = dataplane.port_count();
         let counters = dataplane
-            .array::<tp_counters>(dataplane.lane_count() * ports)?
+            .array::<tp_counters>(dataplane.lane_count() * ports * function.counter_rows())?
             .share();
         let given: Vec<_> = arrays.into_iter().collect();
         let bind = |(name, element_size)| {
@@ -261,11 +266,16 @@ impl Instance {
     /// Its counters, for the packets of one port.
     pub fn counters(&self, port: u16) -> Vec<Counter> {
         let (_, array) = &self.arrays[0];
-        let rows = (usize::from(port)..array.count()).step_by(self.ports);
-        let rows: Vec<tp_counters> = rows.map(|row| array.read(row)).collect();
-        let named = (0..layout::TP_MAX_COUNTERS as usize).filter_map(|at| {
+        let (per_row, per_port) = (
+            layout::TP_MAX_COUNTERS as usize,
+            self.function.counter_rows(),
+        );
+        let named = (0..per_port * per_row).filter_map(|at| {
             let (name, drops) = self.counter_info(at)?;
-            let value = rows.iter().map(|row| row.value[at]).sum();
+            let first = usize::from(port) * per_port + at / per_row;
+            let rows = (first..array.count()).step_by(self.ports * per_port);
+            let value = rows.map(|row| array.read::<u64>(row * per_row + at % per_row));
+            let value = value.sum();
             Some(Counter { name, drops, value })
         });
         named.collect()
@@ -276,7 +286,7 @@ impl Instance {
         if let Some(made) = &self.made {
             return *made.counters.get(at)?;
         }
-        assert!(at < layout::TP_MAX_COUNTERS as usize);
+        assert!(at < self.function.counter_rows() * layout::TP_MAX_COUNTERS as usize);
         // SAFETY: `counters` points to a constant array of that length.
         let info = unsafe { &*(self.function.native)().counters.add(at) };
         Some((static_str(info.name)?, info.drops))

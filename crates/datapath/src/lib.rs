@@ -6,6 +6,7 @@
 //!
 //! This crate is a part of the `twinpath` program, and no interface for others.
 
+mod address_filter;
 mod array;
 pub mod bench;
 mod dataplane;

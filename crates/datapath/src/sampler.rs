@@ -7,13 +7,13 @@ use bytemuck::Zeroable;
 use libbpf_rs::libbpf_sys as bpf;
 
 use crate::kernel::syscall::own;
-use crate::kernel::{Program, TcEgress, TcOrder};
+use crate::kernel::{Program, TcHook, TcPlace};
 use crate::layout::{TP_FLOW_SAMPLES, tp_flow_sample};
 use crate::{Flow, Result};
 
 /// Samples the TCP and UDP data that Linux sends out of an interface, until it is dropped.
 pub struct FlowSampler {
-    _hook: TcEgress,
+    _hook: TcHook,
     samples: OwnedFd,
 }
 
@@ -29,7 +29,7 @@ impl FlowSampler {
         let maps = [("tp_samples", samples.as_fd())];
         let program = Program::load("sampler", object, "tp_sample", &[], &maps)?;
         Ok(Self {
-            _hook: TcEgress::attach(&program, ifindex, TcOrder::Later)?,
+            _hook: TcHook::attach(&program, ifindex, TcPlace::AfterEgress)?,
             samples,
         })
     }

@@ -5,6 +5,7 @@ mod flows;
 mod kept;
 mod shared;
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -13,7 +14,7 @@ use std::sync::{Mutex, MutexGuard};
 use bytemuck::Zeroable;
 use twinpath_datapath::layout::{
     self, balancer_backend, balancer_choices, balancer_ids, balancer_service, balancer_settings,
-    balancer_source, session_timeouts, tp_flow, tp_seed,
+    balancer_source, session_timeouts, tp_address_filter, tp_flow, tp_seed,
 };
 use twinpath_datapath::{
     Array, BALANCER, Dataplane, Error, Flow, Instance, Result, Table, raw_addr,
@@ -152,6 +153,10 @@ impl Balancer {
                 }
             }
         }
+        let addresses = BTreeSet::from_iter(services.iter().map(|service| service.address.ip()));
+        settings.addresses = tp_address_filter::of(addresses.iter().map(|&it| it.into()));
+        let any = layout::BALANCER_ANY_PROTOCOL as u8;
+        entries.extend(addresses.iter().map(|&it| shared::entry(any, it, 0, 0)));
         if services.iter().any(|service| service.shared.is_some()) {
             settings.flags |= layout::BALANCER_SHARED;
             entries.extend(shared::entries(services, &mut backends));

@@ -1,28 +1,45 @@
 //! Keeps the egress stage's tables equal to Linux's routes and neighbours.
 
+mod devices;
 mod gateways;
 mod heartbeat;
 
+use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::Result;
 use tracing::{debug, info, warn};
-use twinpath_datapath::egress::{self, Hop, Neighbours};
+use twinpath_datapath::egress::{self, Hop, Host, Neighbours};
 use twinpath_datapath::lease::Scope;
 use twinpath_datapath::{Dataplane, Instance, kernel};
 
+use self::devices::Devices;
 use self::gateways::Gateways;
 use self::heartbeat::Heartbeat;
-use crate::config::PolicyRules;
-use crate::host::{Family, Links, Mac, Mirror, NeighbourKey, NextHop, Route, Target};
+use crate::config::{HostFilterMode, PolicyRules};
+use crate::host::{Links, Mac, Mirror, NeighbourKey, NextHop, Route, Target};
+use crate::host_filters::HostFilters;
 use crate::ports::Port;
+
+/// What the egress stage goes by, beside the mirror.
+pub(crate) struct Surroundings<'a> {
+    pub ports: &'a [Port],
+    /// Those that functions send to whatever the routes say.
+    pub gateways: &'a [IpAddr],
+    pub filters: &'a HostFilters,
+    pub mode: HostFilterMode,
+    /// The UPF's.
+    pub tun: Option<u32>,
+    /// The interfaces that would not take the program at TC egress.
+    pub unhooked: Vec<u32>,
+}
 
 pub(crate) struct Routing {
     mirror: Mirror,
     neighbours: Neighbours,
-    /// Of the ports.
-    ifindexes: Vec<u32>,
+    /// Of the devices that the fast path sends by.
+    ifindexes: BTreeSet<u32>,
     pub policy_rules: PolicyRules,
     /// What has been logged of the host's policy rules, and under which setting.
     reported: (Vec<String>, PolicyRules),
@@ -41,11 +58,15 @@ impl Routing {
     pub fn new(
         dataplane: &Dataplane,
         mirror: Mirror,
-        ifindexes: Vec<u32>,
+        ifindexes: BTreeSet<u32>,
         policy_rules: PolicyRules,
     ) -> Result<Self> {
         let neighbours = Neighbours::new(dataplane)?;
-        let instance = egress::instance(dataplane, &neighbours, &[], [])?;
+        let host = Host {
+            is_starting: true,
+            ..Host::default()
+        };
+        let instance = egress::instance(dataplane, &neighbours, &[], &host, [])?;
         let routing = Self {
             kernel: kernel::Egress::new(dataplane, &instance)?,
             reported: (Vec::new(), policy_rules),
@@ -71,6 +92,11 @@ impl Routing {
 
     pub fn routes(&self) -> &[Route] {
         self.mirror.routes()
+    }
+
+    /// The host's policy rules and VRFs, a sentence for each.
+    pub fn policy(&self) -> &[String] {
+        self.mirror.policy()
     }
 
     /// Readable when [`Self::follow`] has work.
@@ -116,29 +142,45 @@ impl Routing {
         known.any(|(port, &did)| port.options.veth && port.takes_xdp_frames() == Some(!did))
     }
 
-    /// Makes a new `instance`, and puts it to work in the kernel engine. `gateways` are those
-    /// that functions send to whatever the routes say.
-    pub fn rebuild(
-        &mut self,
-        dataplane: &Dataplane,
-        ports: &[Port],
-        gateways: &[IpAddr],
-    ) -> Result<()> {
+    /// Makes a new `instance`, and puts it to work in the kernel engine.
+    pub fn rebuild(&mut self, dataplane: &Dataplane, around: Surroundings) -> Result<()> {
+        let Surroundings {
+            ports, gateways, ..
+        } = around;
         self.report_policy();
-        self.follow_ports(ports);
         self.gateways.follow_routes(&self.mirror);
-        let described: Vec<_> = ports.iter().map(|port| self.describe(port)).collect();
+        let devices = Devices {
+            links: self.mirror.links(),
+            ports,
+            filters: around.filters,
+            mode: around.mode,
+        };
+        let described: Vec<_> = ports.iter().map(|port| devices.port(port)).collect();
+        let uppers = devices.uppers();
+        let ways_out =
+            (devices.links.iter()).filter_map(|it| Some((it.ifindex, devices.way_out(it)?)));
+        let ways_out: HashMap<_, _> = ways_out.collect();
+        self.follow_devices(ways_out.keys().copied().collect());
         let by_linux = self.policy_rules == PolicyRules::Linux && !self.mirror.policy().is_empty();
         let scope = match self.mirror.policy() {
             [] => Scope::AllTables,
             _ if by_linux => Scope::Mirrored,
             _ => Scope::MainTable,
         };
-        self.neighbours.lease().describe(scope, &self.ifindexes);
+        let ifindexes: Vec<_> = ports.iter().map(|port| port.ifindex).collect();
+        self.neighbours.lease().describe(scope, &ifindexes);
         let essential = by_linux.then(|| essential(self.mirror.routes(), gateways));
         let routes = essential.as_deref().unwrap_or(self.mirror.routes()).iter();
-        let routes = routes.map(|route| (route.prefix, self.target(ports, &route.target)));
-        let instance = egress::instance(dataplane, &self.neighbours, &described, routes)?;
+        let routes = routes.map(|route| (route.prefix, self.target(&ways_out, &route.target)));
+        let host = Host {
+            uppers,
+            policies: around.filters.policies(),
+            tun: around.tun,
+            unhooked: around.unhooked,
+            is_starting: false,
+            lacks_routes: by_linux,
+        };
+        let instance = egress::instance(dataplane, &self.neighbours, &described, &host, routes)?;
         let instance = instance.succeeding(&self.instance);
         self.kernel.replace(dataplane, &instance)?;
         self.instance = instance;
@@ -154,9 +196,8 @@ impl Routing {
         Ok(())
     }
 
-    /// Brings in the neighbours of devices that have become ports, and forgets those of the others.
-    fn follow_ports(&mut self, ports: &[Port]) {
-        let now = ports.iter().map(|port| port.ifindex).collect();
+    /// Brings in the neighbours of the devices that it sends by `now`, and forgets all others.
+    fn follow_devices(&mut self, now: BTreeSet<u32>) {
         let before = std::mem::replace(&mut self.ifindexes, now);
         if before == self.ifindexes {
             return;
@@ -170,27 +211,13 @@ impl Routing {
         }
     }
 
-    fn describe(&self, port: &Port) -> egress::Port {
-        let links = self.links();
-        egress::Port {
-            mac: links.get(port.ifindex).map_or([0; 6], |link| link.mac),
-            icmp_sources: [Family::V4, Family::V6].map(|f| links.icmp_source(port.ifindex, f)),
-            generic: port.options.generic,
-            takes_xdp_frames: port.takes_xdp_frames().unwrap_or(true),
-            has_vlans: links.has_vlans(port.ifindex),
-            mtu: links.get(port.ifindex).map_or(0, |link| link.mtu),
-        }
-    }
-
-    fn target(&self, ports: &[Port], target: &Target) -> egress::Target {
+    /// `ways_out` has the port of each device that the fast path sends by.
+    fn target(&self, ways_out: &HashMap<u32, u16>, target: &Target) -> egress::Target {
         let hop = |hop: &NextHop| {
             let link = self.links().get(hop.ifindex)?;
-            let port = ports
-                .iter()
-                .position(|port| port.ifindex == hop.ifindex && !port.is_gone());
             Some(Hop {
                 ifindex: hop.ifindex,
-                port: port.map(|port| port as u16),
+                port: ways_out.get(&hop.ifindex).copied(),
                 gateway: hop.gateway,
                 mtu: hop.mtu.map_or(link.mtu, |mtu| mtu.min(link.mtu)),
                 weight: hop.weight,

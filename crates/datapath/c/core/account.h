@@ -14,7 +14,8 @@ tp_inline bool tp_needs_egress(struct tp_packet *packet, enum tp_verdict verdict
 		packet->headers.flags |= TP_BOUNCED;
 		return packet->headers.flags & TP_PARTIAL_CHECKSUM;
 	}
-	return packet->headers.flags & (TP_REWRITTEN | TP_ROUTE | TP_PARTIAL_CHECKSUM);
+	return packet->headers.flags &
+	       (TP_REWRITTEN | TP_ROUTE | TP_UNSERVED | TP_PARTIAL_CHECKSUM);
 }
 
 tp_inline struct tp_totals *tp_totals(struct tp_lane *lane, const struct tp_packet *packet)

@@ -1,56 +1,14 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
 /* What happens to a packet after the last function: it leaves by Linux's routes, or goes to Linux. */
-#include <twinpath/ip_in_ip.h>
-#include <twinpath/table.h>
-#include <twinpath/trie.h>
+#include "egress_state.h"
 
-#include "fib.h"
+#include "host_checks.h"
 #include "icmp.h"
+#include "slow_path.h"
 #include "trunk.h"
 
 #define TP_IS_EGRESS
 
-enum {
-	TTL_EXPIRED,
-	TOO_BIG,
-	ERRORS_SENT,
-	SLOW_NO_ROUTE,
-	SLOW_NO_PORT,
-	SLOW_NO_NEIGHBOUR,
-	SLOW_FRAGMENT,
-	SLOW_ERROR,
-	FOR_HOST,
-	NO_GATEWAY,
-	SLOW_MERGED,
-	SLOW_STANDBY,
-	LOOKUPS,
-	SLOW_CONFIRM,
-};
-
-TP_COUNTERS(
-	[TTL_EXPIRED] = TP_DROPS("ttl_expired"), [TOO_BIG] = TP_DROPS("too_big"),
-	[ERRORS_SENT] = TP_COUNTS("icmp_errors_sent"), [SLOW_NO_ROUTE] = TP_COUNTS("slow_no_route"),
-	[SLOW_NO_PORT] = TP_COUNTS("slow_no_port"),
-	[SLOW_NO_NEIGHBOUR] = TP_COUNTS("slow_no_neighbour"),
-	[SLOW_FRAGMENT] = TP_COUNTS("slow_to_fragment"),
-	[SLOW_ERROR] = TP_COUNTS("slow_icmp_error"), [FOR_HOST] = TP_DROPS("subscriber_to_host"),
-	[NO_GATEWAY] = TP_DROPS("not_sent_to_gateway"), [SLOW_MERGED] = TP_COUNTS("slow_merged"),
-	[SLOW_STANDBY] = TP_COUNTS("slow_inactive_member"), [LOOKUPS] = TP_COUNTS("fib_lookups"),
-	[SLOW_CONFIRM] = TP_COUNTS("slow_to_confirm"));
-
-struct scratch {
-	struct tp_flow key;
-	struct tp_place place;
-	struct tp_hit neighbour;
-	struct fib_query query;
-	struct egress_hop asked;
-};
-
-TP_SCRATCH(struct scratch);
-TP_SETTINGS(struct egress_settings);
-TP_ARRAY(routes, struct tp_trie_slot);
-TP_ARRAY(hops, struct egress_hop);
-TP_ARRAY(ports, struct egress_port);
 TP_ARRAY(exits, struct tp_exit);
 /* From an address as the destination, and an ifindex in place of the ports, to a MAC address. */
 TP_TABLE(neighbours, 1, tp_plain_key);
@@ -92,54 +50,47 @@ tp_inline struct tp_mac *neighbours_mac(struct tp_ctx *ctx)
 	return (struct tp_mac *)&tp_scratch(ctx)->neighbour.record.word[TP_PLAIN_VALUE];
 }
 
-/* Leaves an Ethernet header without tags. */
-tp_inline struct tp_eth *strip_vlans(struct tp_ctx *ctx)
-{
-	struct tp_headers *headers = tp_headers(ctx);
-	struct tp_eth *eth = tp_data(ctx, 0, sizeof(*eth)), old;
-	u32 tags = headers->l3 - sizeof(*eth);
+/* What has been found out about a packet's way. */
+struct trip {
+	const struct egress_port *in;
+	const struct egress_device *device; /* that it is addressed to */
+	const struct egress_hop *hop; /* NULL until it is known */
+	bool stale; /* the mirror is */
+};
 
-	if (!eth || tp_likely(!tags))
-		return eth;
-	old = *eth;
-	old.type_be = tp_be16(headers->flow.family == 4 ? TP_ETH_IPV4 : TP_ETH_IPV6);
-	if (!tp_move_head(ctx, tags))
-		return NULL;
-	headers->l3 -= tags;
-	headers->l4 -= tags;
-	headers->end -= tags;
-	eth = tp_data(ctx, 0, sizeof(*eth));
-	if (eth)
-		*eth = old;
-	return eth;
+/* `why` is a counter, with flags of enum way. */
+tp_inline enum tp_verdict to_linux(struct tp_ctx *ctx, const struct trip *trip, u32 why)
+{
+	u64 way = way_by(trip->hop) | why | (trip->stale ? WAY_STALE : 0) |
+		  (is_ignored(ctx, trip->device) ? WAY_IGNORED : 0);
+
+	/* Linux would route it by its destination, and so into another network. */
+	if (tp_headers(ctx)->flags & TP_VIA && why != SLOW_ERROR) {
+		tp_count(ctx, (u8)why);
+		return tp_drop(ctx, NO_GATEWAY);
+	}
+	return hand_over(ctx, way) == TP_NEXT ? TP_NEXT : TP_DROP;
 }
 
-tp_inline int to_linux_body(struct tp_ctx *ctx, u64 reason)
+tp_inline enum tp_verdict to_host(struct tp_ctx *ctx)
 {
-	const struct egress_port *in = ports_at(ctx, ctx->packet->port);
-
-	/* A tag is of use to Linux only if it has devices for VLANs, and fatal otherwise. */
-	if (in && !in->has_vlans)
-		strip_vlans(ctx);
-	if (reason < TP_MAX_COUNTERS)
-		tp_count(ctx, reason);
-	return 0;
-}
-TP_COLD(hand_over, to_linux_body);
-
-tp_inline enum tp_verdict to_linux(struct tp_ctx *ctx, u32 reason)
-{
-	hand_over(ctx, reason);
+	if (tp_headers(ctx)->flags & TP_GUARDED)
+		return tp_drop(ctx, FOR_HOST);
+	hand_over(ctx, WAY_TO_HOST);
 	return TP_NEXT;
 }
 
-tp_inline int refuse_body(struct tp_ctx *ctx, u64 mtu)
+tp_inline int answer_body(struct tp_ctx *ctx, u64 mtu)
 {
 	const struct egress_port *in = ports_at(ctx, ctx->packet->port);
+	u32 flags = tp_headers(ctx)->flags;
 
 	tp_count(ctx, mtu ? TOO_BIG : TTL_EXPIRED);
-	if (tp_headers(ctx)->flags & TP_IP_IN_IP) {
-		u32 overhead = tp_unwrap(ctx);
+	if (flags & TP_WRAPPED) {
+		/* An error about any other would not reach the sender of the packet inside. */
+		u32 overhead = (flags & (TP_IP_IN_IP | TP_INNER_REWRITTEN)) == TP_IP_IN_IP
+				       ? tp_unwrap(ctx)
+				       : 0;
 
 		if (!overhead)
 			return false;
@@ -152,40 +103,46 @@ tp_inline int refuse_body(struct tp_ctx *ctx, u64 mtu)
 	tp_count(ctx, ERRORS_SENT);
 	return true;
 }
-TP_COLD(answer, refuse_body);
+TP_COLD(answer, answer_body);
 
-tp_inline enum tp_verdict refuse(struct tp_ctx *ctx, u32 mtu)
+tp_inline enum tp_verdict refuse(struct tp_ctx *ctx, const struct trip *trip, u32 mtu)
 {
-	if ((tp_headers(ctx)->flags & (TP_TUNNELLED | TP_IP_IN_IP)) == TP_TUNNELLED)
-		return to_linux(ctx, SLOW_ERROR);
-	return answer(ctx, mtu) == true ? TP_BOUNCE : TP_DROP;
+	if ((tp_headers(ctx)->flags & (TP_TUNNELLED | TP_WRAPPED)) != TP_TUNNELLED)
+		return answer(ctx, mtu) == true ? TP_BOUNCE : TP_DROP;
+	/* Linux's own route for it may well be wide enough. */
+	if (tp_headers(ctx)->flags & TP_VIA)
+		return tp_drop(ctx, NO_GATEWAY);
+	return to_linux(ctx, trip, SLOW_ERROR);
 }
 
-/* The part of either IP header that forwarding reads and writes. */
-union ip {
-	struct tp_ipv4 v4;
-	u8 v6[offsetof(struct tp_ipv6, hop_limit) + 1];
-};
+tp_inline bool is_on_last_hop(struct tp_ctx *ctx)
+{
+	const union tp_forwarded *ip = tp_data(ctx, tp_headers(ctx)->l3, sizeof(*ip));
+
+	return !ip || (tp_flow(ctx)->family == 4 ? ip->v4.ttl : ip->v6[TP_HOP_LIMIT]) <= 1;
+}
+
+tp_inline bool may_fragment(struct tp_ctx *ctx)
+{
+	const struct tp_ipv4 *ip = tp_data(ctx, tp_headers(ctx)->l3, sizeof(*ip));
+
+	return ip && tp_flow(ctx)->family == 4 &&
+	       !(ip->fragment_be & tp_be16(TP_IPV4_DONT_FRAGMENT));
+}
 
 tp_inline enum tp_verdict send(struct tp_ctx *ctx, const struct egress_hop *hop,
 			       const struct egress_port *out)
 {
-	const struct tp_headers *headers = tp_headers(ctx);
 	struct tp_eth *eth = strip_vlans(ctx);
-	union ip *ip = tp_data(ctx, sizeof(*eth), sizeof(*ip));
+	union tp_forwarded *ip = tp_data(ctx, sizeof(*eth), sizeof(*ip));
 
 	if (!eth || !ip)
-		return TP_NEXT;
+		return tp_drop(ctx, NO_SLOW_PATH);
 	eth->dst = *neighbours_mac(ctx);
-	eth->src = *(const struct tp_mac *)out->mac;
-	if (headers->flow.family == 4) {
-		ip->v4.ttl--;
-		ip->v4.checksum = tp_checksum_adjust(ip->v4.checksum, (u16)~tp_be16(0x100));
-	} else {
-		ip->v6[offsetof(struct tp_ipv6, hop_limit)]--;
-	}
+	eth->src = *(const struct tp_mac *)hop->mac;
+	tp_add_hops_at(ip, tp_flow(ctx)->family, -1);
 	ctx->packet->out_port = hop->port;
-	ctx->packet->out_ifindex = hop->ifindex;
+	ctx->packet->out_ifindex = out->ifindex;
 	return hop->port == ctx->packet->port ? TP_BOUNCE : TP_REDIRECT;
 }
 
@@ -228,12 +185,11 @@ tp_inline enum tp_verdict send_beneath(struct tp_ctx *ctx, u32 tag, struct tp_me
 	return TP_REDIRECT;
 }
 
-tp_inline bool is_addressed_to(struct tp_ctx *ctx, const struct egress_port *port)
+tp_inline bool is_addressed_to(struct tp_ctx *ctx, const struct egress_device *device)
 {
 	const struct tp_mac *dst = tp_data(ctx, 0, sizeof(*dst));
 
-	return dst && !((dst->word[0] ^ port->mac[0]) | (dst->word[1] ^ port->mac[1]) |
-			(dst->word[2] ^ port->mac[2]));
+	return dst && tp_mac_equal(dst, (const struct tp_mac *)device->mac);
 }
 
 /* Linux's answer, in the mirror's terms: a hop that it gives is in the scratch. */
@@ -255,99 +211,173 @@ tp_inline enum fib_answer ask_linux(struct tp_ctx *ctx, const struct tp_addr *to
 	return said;
 }
 
-tp_inline enum tp_verdict route(struct tp_ctx *ctx, const struct tp_addr *towards, bool stale)
+/* `objection` is a counter, if it is known already that Linux must have the packet. */
+tp_inline enum tp_verdict route(struct tp_ctx *ctx, struct trip *trip,
+				const struct tp_addr *towards, u32 objection)
 {
-	const struct egress_port *in = ports_at(ctx, ctx->packet->port), *out;
 	const struct tp_headers *headers = tp_headers(ctx);
-	const struct egress_hop *hop;
+	const struct egress_port *in = trip->in, *out;
+	const struct egress_hop *hop = NULL;
 	const struct tp_exit *exit;
 	struct tp_member member = {};
 	enum tp_verdict verdict;
 	enum fib_answer said = FIB_SILENT;
-	const union ip *ip;
-	bool ipv4;
-	u32 found;
+	u32 found = tp_trie_lookup(ctx, routes_at, towards, headers->flow.family);
 
-	/* A frame for a bridge, a macvlan or another host is not this port's to forward. */
-	if (!in || !is_addressed_to(ctx, in))
-		return headers->flags & TP_GUARDED ? tp_drop(ctx, FOR_HOST) : TP_NEXT;
-	found = tp_trie_lookup(ctx, routes_at, towards, headers->flow.family);
-	if (stale && found != EGRESS_LOCAL)
+	if (trip->stale && found != EGRESS_LOCAL)
 		said = ask_linux(ctx, towards, &found);
-	if (found < EGRESS_FIRST_HOP) {
-		if (found == EGRESS_LOCAL && headers->flags & TP_GUARDED)
-			return tp_drop(ctx, FOR_HOST);
-		return to_linux(ctx, found == EGRESS_LOCAL ? TP_MAX_COUNTERS : SLOW_NO_ROUTE);
+	if (found == EGRESS_LOCAL)
+		return to_host(ctx);
+	if (found >= EGRESS_FIRST_HOP)
+		hop = said ? &tp_scratch(ctx)->asked
+			   : choose_hop(ctx, &headers->flow, found - EGRESS_FIRST_HOP);
+	trip->hop = hop;
+	tp_barrier();
+	if (is_filtered(ctx, trip->device)) {
+		objection = objection ?: SLOW_FILTER;
+	} else if (tp_unlikely(source_is_forged(ctx, trip->device))) {
+		/* Linux has the last word, unless a tunnel has hidden the source from it. */
+		if (headers->flags & TP_TUNNELLED)
+			return tp_drop(ctx, RP_FILTER);
+		objection = SLOW_RP_FILTER;
 	}
+	/* Linux does not know of the tunnel's header, so such a packet is measured here first. */
+	if (tp_unlikely(!hop || (objection && !(headers->flags & TP_IP_IN_IP))))
+		return to_linux(ctx, trip, objection ?: SLOW_NO_ROUTE);
 	/* The bond will drop it, unless it has just failed over to that member. */
 	if (exit_of(ctx, ctx->packet->port) && ctx->packet->out_port & TP_WAY_STANDBY)
-		return to_linux(ctx, SLOW_STANDBY);
-	hop = said ? &tp_scratch(ctx)->asked
-		   : choose_hop(ctx, &headers->flow, found - EGRESS_FIRST_HOP);
+		return to_linux(ctx, trip, objection ?: SLOW_STANDBY);
 	tp_barrier();
-	ip = tp_data(ctx, headers->l3, sizeof(*ip));
-	if (!hop || !ip)
-		return TP_NEXT;
-	ipv4 = headers->flow.family == 4;
-	if (tp_unlikely((ipv4 ? ip->v4.ttl : ip->v6[offsetof(struct tp_ipv6, hop_limit)]) <= 1))
-		return refuse(ctx, 0);
+	if (tp_unlikely(is_on_last_hop(ctx)))
+		return refuse(ctx, trip, 0);
 	if (tp_unlikely(headers->end - headers->l3 > hop->mtu)) {
-		if (ipv4 && !(ip->v4.fragment_be & tp_be16(TP_IPV4_DONT_FRAGMENT)))
-			return to_linux(ctx, SLOW_FRAGMENT);
+		if (may_fragment(ctx))
+			return to_linux(ctx, trip, objection ?: SLOW_FRAGMENT);
 		/* No sender made this: GRO did, beneath the port. Only Linux can take it apart. */
 		if (in->generic && headers->end - headers->l3 > in->mtu &&
 		    !(headers->flags & TP_TUNNELLED))
-			return to_linux(ctx, SLOW_MERGED);
-		return refuse(ctx, hop->mtu);
+			return to_linux(ctx, trip, SLOW_MERGED);
+		return refuse(ctx, trip, hop->mtu);
 	}
 	out = ports_at(ctx, hop->port);
-	if (!out || !tp_can_send(ctx, in->generic, out->takes_xdp_frames))
-		return to_linux(ctx, SLOW_NO_PORT);
+	if (objection || !out || !tp_can_send(ctx, in->generic, out->takes_xdp_frames))
+		return to_linux(ctx, trip, objection ?: SLOW_NO_PORT);
+	if (device_has(ctx, &out->own, EGRESS_SHAPED, headers->flow.family))
+		return to_linux(ctx, trip, SLOW_FILTER | WAY_LEAVING);
 	exit = exit_of(ctx, hop->port);
 	if (exit) {
 		/* Only Linux knows the bond's members by now. */
-		if (stale && exit->bonded && !(headers->flags & TP_VIA) && fib_is_abandoned(ctx))
-			return to_linux(ctx, SLOW_NO_PORT);
+		if (trip->stale && exit->bonded && !(headers->flags & TP_VIA) &&
+		    fib_is_abandoned(ctx))
+			return to_linux(ctx, trip, SLOW_NO_PORT);
 		member = *choose_member(exit, &headers->flow);
 		if (!member.ifindex || !tp_can_send(ctx, in->generic, member.takes_xdp_frames))
-			return to_linux(ctx, SLOW_NO_PORT);
+			return to_linux(ctx, trip, SLOW_NO_PORT);
 	}
 	/* A packet for a gateway cannot go to Linux, so it makes do with the last address known. */
 	if (said == FIB_RESOLVED) {
 		if (!(headers->flags & TP_VIA) && fib_is_linuxs_turn(ctx, &tp_scratch(ctx)->query))
-			return to_linux(ctx, SLOW_CONFIRM);
+			return to_linux(ctx, trip, SLOW_CONFIRM);
 	} else if ((said && !(headers->flags & TP_VIA)) || !find_neighbour(ctx, hop, towards)) {
-		return to_linux(ctx, SLOW_NO_NEIGHBOUR);
+		return to_linux(ctx, trip, SLOW_NO_NEIGHBOUR);
 	}
 	tp_barrier();
 	verdict = send(ctx, hop, out);
-	return exit && verdict != TP_NEXT ? send_beneath(ctx, exit->tag, member) : verdict;
+	return exit && verdict != TP_DROP ? send_beneath(ctx, exit->tag, member) : verdict;
 }
 
-/* For a packet that has a gateway of its own, and for any while the mirror is stale. */
+/* The place in `uppers` of the device above the port that the frame is for, or -1. */
+tp_inline int find_upper_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct egress_port *in = ports_at(ctx, ctx->packet->port);
+
+#pragma nounroll
+	for (u32 i = 0; in && i < EGRESS_MAX_UPPERS && i < tp_load(&in->uppers); i++) {
+		const struct egress_device *upper = uppers_at(ctx, in->first_upper + i);
+
+		if (upper && is_addressed_to(ctx, upper))
+			return in->first_upper + i;
+	}
+	return -1;
+}
+TP_COLD(find_upper, find_upper_body);
+
+/* Where Linux would send it back to a router, the two would pass it to and fro until its TTL ends. */
+tp_inline int would_loop_body(struct tp_ctx *ctx, u64 ifindex)
+{
+	const struct egress_port *in = ports_at(ctx, ctx->packet->port);
+	u32 found = tp_trie_lookup(ctx, routes_at, &tp_flow(ctx)->dst, tp_flow(ctx)->family);
+
+	/* What comes in by a macvlan mostly goes back by the port beneath. */
+	return in && found >= EGRESS_FIRST_HOP &&
+	       (route_leaves_by(ctx, found, ifindex, true) ||
+		(ifindex != in->ifindex && route_leaves_by(ctx, found, in->ifindex, true)));
+}
+TP_COLD(would_loop, would_loop_body);
+
+/* A frame that is for none of the host's devices is bridged, or dropped: Linux knows which. */
+tp_inline enum tp_verdict pass_by(struct tp_ctx *ctx, const struct trip *trip)
+{
+	u32 flags = tp_headers(ctx)->flags;
+
+	if (flags & TP_GUARDED)
+		return tp_drop(ctx, FOR_HOST);
+	if (flags & TP_WRAPPED)
+		return tp_drop(ctx, NO_SLOW_PATH);
+	return flags & TP_REWRITTEN ? to_linux(ctx, trip, SLOW_NO_PORT) : TP_NEXT;
+}
+
+/* For all but a plain frame to the port's own address, while the mirror holds and IPsec is off. */
 tp_inline int route_rarely_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct tp_headers *headers = tp_headers(ctx);
 	const struct tp_flow *flow = &headers->flow;
 	const struct tp_addr *towards = &flow->dst;
-	const union ip *ip;
-	enum tp_verdict verdict;
+	struct trip trip = { .in = ports_at(ctx, ctx->packet->port),
+			     .stale = mirror_is_stale(ctx) };
+	int objection = NO_OBJECTION;
 
+	if (!trip.in)
+		return tp_drop(ctx, NO_SLOW_PATH);
+	if (tp_settings(ctx)->has_ipsec && headers->flags & (TP_REWRITTEN | TP_ROUTE)) {
+		objection = judge_by_ipsec(ctx, 0);
+		if (objection != NO_OBJECTION && objection != SLOW_IPSEC)
+			return tp_drop(ctx, IPSEC_REQUIRED);
+	}
+	trip.device = &trip.in->own;
+	if (!is_addressed_to(ctx, trip.device)) {
+		const struct egress_device *upper = uppers_at(ctx, find_upper(ctx, 0));
+
+		if (!upper)
+			return pass_by(ctx, &trip);
+		trip.device = upper;
+	}
+	tp_barrier();
+	if ((headers->flags & (TP_UNSERVED | TP_REWRITTEN)) == TP_UNSERVED) {
+		if (would_loop(ctx, trip.device->ifindex) == true)
+			return tp_drop(ctx, NO_SERVICE);
+		if (!(headers->flags & (TP_ROUTE | TP_FOR_LINUX)))
+			return TP_NEXT;
+	}
+	if (headers->flags & TP_FOR_LINUX) {
+		/* The UPF's device has gone with the process, and its routes have too. */
+		if (trip.stale)
+			return tp_drop(ctx, NO_SLOW_PATH);
+		return to_linux(ctx, &trip, SLOW_FILTER);
+	}
 	if (headers->flags & TP_VIA) {
 		if (tp_trie_lookup(ctx, routes_at, &flow->dst, flow->family) == EGRESS_LOCAL)
 			return tp_drop(ctx, FOR_HOST);
 		tp_barrier();
 		/* This one Linux will only answer. */
-		ip = tp_data(ctx, headers->l3, sizeof(*ip));
-		if (ip && (flow->family == 4 ? ip->v4.ttl
-					     : ip->v6[offsetof(struct tp_ipv6, hop_limit)]) <= 1)
-			return to_linux(ctx, SLOW_ERROR);
+		if (is_on_last_hop(ctx))
+			return to_linux(ctx, &trip, SLOW_ERROR);
 		towards = &ctx->packet->via;
 	}
-	verdict = route(ctx, towards, mirror_is_stale(ctx));
-	tp_barrier();
-	/* Linux would route it by its destination, and so into another network. */
-	return verdict == TP_NEXT && headers->flags & TP_VIA ? tp_drop(ctx, NO_GATEWAY) : verdict;
+	if (!objection && trip.device->flags & EGRESS_INDIRECT)
+		objection = is_filtered(ctx, trip.device) ? SLOW_FILTER : SLOW_NO_PORT;
+	tp_opaque(objection);
+	return route(ctx, &trip, towards, objection);
 }
 TP_COLD(route_rarely, route_rarely_body);
 
@@ -356,22 +386,47 @@ tp_inline bool keeps_offload(struct tp_ctx *ctx, enum tp_verdict verdict)
 {
 	const struct egress_port *in = ports_at(ctx, ctx->packet->port);
 
-	return TP_PASS_KEEPS_OFFLOAD && (verdict == TP_NEXT || (in && in->generic));
+	/* What is marked as tunnelled gets a new buffer: see tp_finish(). */
+	return TP_PASS_KEEPS_OFFLOAD &&
+	       ((verdict == TP_NEXT && !(tp_headers(ctx)->flags & TP_TUNNELLED)) ||
+		(in && in->generic));
+}
+
+tp_inline enum tp_verdict egress_route(struct tp_ctx *ctx)
+{
+	struct trip trip = { .in = ports_at(ctx, ctx->packet->port) };
+
+	if (tp_unlikely(tp_headers(ctx)->flags & (TP_VIA | TP_UNSERVED | TP_FOR_LINUX) ||
+			tp_settings(ctx)->has_ipsec || !trip.in ||
+			!is_addressed_to(ctx, &trip.in->own) || mirror_is_stale(ctx)))
+		return route_rarely(ctx, 0);
+	trip.device = &trip.in->own;
+	return route(ctx, &trip, &tp_flow(ctx)->dst, NO_OBJECTION);
+}
+
+tp_inline enum tp_verdict pretend_to_route(struct tp_ctx *ctx)
+{
+	u32 flags = tp_headers(ctx)->flags;
+
+	if (tp_settings(ctx)->feeds_linux &&
+	    (flags & (TP_REWRITTEN | TP_WRAPPED | TP_VIA)) == TP_REWRITTEN &&
+	    defer_source(ctx, true) != true)
+		return tp_drop(ctx, NO_SLOW_PATH);
+	return flags & TP_FOR_LINUX ? TP_NEXT : TP_BOUNCE;
 }
 
 tp_inline enum tp_verdict egress_act(struct tp_ctx *ctx)
 {
 	const struct tp_headers *headers = tp_headers(ctx);
+	const u32 routed = TP_VIA | TP_REWRITTEN | TP_ROUTE;
 	enum tp_verdict verdict = TP_NEXT;
 
-	if (headers->flags & (TP_BOUNCED | TP_VIA | TP_REWRITTEN | TP_ROUTE)) {
-		if (headers->flags & TP_BOUNCED || tp_settings(ctx)->offline)
-			verdict = TP_BOUNCE;
-		else if (tp_unlikely(headers->flags & TP_VIA || mirror_is_stale(ctx)))
-			verdict = route_rarely(ctx, 0);
-		else
-			verdict = route(ctx, &headers->flow.dst, false);
-	}
+	if (headers->flags & TP_BOUNCED)
+		verdict = TP_BOUNCE;
+	else if (tp_settings(ctx)->offline)
+		verdict = headers->flags & routed ? pretend_to_route(ctx) : TP_NEXT;
+	else if (headers->flags & (routed | TP_UNSERVED | TP_FOR_LINUX))
+		verdict = egress_route(ctx);
 	tp_barrier();
 	if (tp_unlikely(headers->flags & TP_PARTIAL_CHECKSUM) && verdict != TP_DROP &&
 	    !keeps_offload(ctx, verdict))

@@ -90,6 +90,7 @@ tp_inline enum fib_answer fib_ask(struct tp_ctx *ctx, struct fib_query *query,
 	if (result != BPF_FIB_LKUP_RET_SUCCESS && result != BPF_FIB_LKUP_RET_NO_NEIGH)
 		return FIB_SPECIAL;
 	hop->port = fib_port_of(ctx, lease, raw->ifindex);
+	__builtin_memcpy(hop->mac, raw->smac, sizeof(hop->mac));
 	*mac = *(const struct tp_mac *)raw->dmac;
 	return result == BPF_FIB_LKUP_RET_SUCCESS ? FIB_RESOLVED : FIB_UNRESOLVED;
 }

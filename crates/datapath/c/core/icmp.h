@@ -108,17 +108,8 @@ tp_inline bool icmp_replace(struct tp_ctx *ctx, const struct egress_port *port, 
 	if (!icmp_may_answer(headers) || !icmp_within_rate(ctx))
 		return false;
 	/* The sender knows the packet only as it sent it. */
-	if (headers->flags & TP_REWRITTEN) {
-		const struct tp_flow *arrived = &ctx->packet->arrived;
-
-		if (flow->protocol == TP_TCP || flow->protocol == TP_UDP)
-			tp_rewrite(ctx, arrived);
-		else if (flow->protocol == tp_icmp_protocol(flow->family) &&
-			 tp_is_icmp_query(flow->family, flow->icmp_type))
-			tp_rewrite_query(ctx, arrived);
-		else
-			tp_readdress(ctx, arrived);
-	}
+	if (headers->flags & TP_REWRITTEN)
+		tp_rewrite_any(ctx, &ctx->packet->arrived);
 	tp_barrier();
 	src = own->word[0] ? *own : flow->dst;
 	flow->dst = flow->src;

@@ -154,6 +154,26 @@ tp_inline int follow_body(struct tp_ctx *ctx, u64 unused)
 }
 TP_COLD(follow, follow_body);
 
+tp_inline bool may_be_for_service(struct tp_ctx *ctx)
+{
+	return tp_filter_may_hold(&tp_settings(ctx)->addresses,
+				  tp_fold_address(&tp_flow(ctx)->dst));
+}
+
+/* Tells the egress stage of a packet for a service's address that no service takes. */
+tp_inline int mark_unserved_body(struct tp_ctx *ctx, u64 unused)
+{
+	struct tp_headers *headers = tp_headers(ctx);
+	struct tp_flow key = { .dst = headers->flow.dst,
+			       .word = tp_flow_word(0, BALANCER_ANY_PROTOCOL, headers->flow.family,
+						    0, true) };
+
+	if (!(headers->flags & TP_REWRITTEN) && find_entry(ctx, &key))
+		headers->flags |= TP_UNSERVED;
+	return 0;
+}
+TP_COLD(mark_unserved, mark_unserved_body);
+
 tp_inline void balancer_find(struct tp_ctx *ctx)
 {
 	if (session_has_ports(tp_flow(ctx)))
@@ -178,6 +198,8 @@ tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 		} else if (flow->protocol == TP_TCP || flow->protocol == TP_UDP) {
 			tp_count(ctx, STRAY_FRAGMENTS);
 		}
+		if (flow->family && may_be_for_service(ctx))
+			mark_unserved(ctx, 0);
 		return TP_NEXT;
 	}
 	bucket = session_bucket(ctx, &sessions);
@@ -193,20 +215,24 @@ tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 	}
 	/* Traffic that is none of the balancer's is spared the call. */
 	tp_barrier();
-	if (!find_service(ctx, flow)) {
-		if (uses(ctx, BALANCER_SHARED))
-			translate_stray_reply(ctx, 0);
-		return TP_NEXT;
+	if (may_be_for_service(ctx)) {
+		if (find_service(ctx, flow))
+			return first_packet(ctx, 0) == TP_NEXT ? TP_NEXT : TP_DROP;
+		mark_unserved(ctx, 0);
 	}
-	return first_packet(ctx, 0) == TP_NEXT ? TP_NEXT : TP_DROP;
+	if (uses(ctx, BALANCER_SHARED))
+		translate_stray_reply(ctx, 0);
+	return TP_NEXT;
 }
 
-/* Replies that no chain has met. What a chain has translated already is the key of no session. */
+/* Replies that no chain has met. */
 tp_inline enum tp_verdict balancer_outbound(struct tp_ctx *ctx)
 {
 	const struct tp_hit *hit = &tp_scratch(ctx)->session.hit;
 	const struct tp_flow *flow = tp_flow(ctx);
 
+	if (tp_headers(ctx)->flags & TP_REWRITTEN)
+		return TP_NEXT;
 	if (session_has_ports(flow)) {
 		session_prepare(ctx, &sessions, flow);
 		if (session_follow(ctx, &sessions, flow, &tp_settings(ctx)->timeouts, NULL)) {

@@ -215,7 +215,7 @@ tp_inline int relay_too_big_body(struct tp_ctx *ctx, u64 unused)
 		return false;
 	headers->flow.src = inner->flow.dst;
 	headers->flow.dst = inner->flow.src;
-	headers->flags = TP_REWRITTEN | TP_TUNNELLED | (headers->flags & TP_GUARDED);
+	headers->flags = TP_REWRITTEN | TP_TUNNELLED | TP_WRAPPED | (headers->flags & TP_GUARDED);
 	if (!tp_write_outer(ctx, &outer) || !tp_trim(ctx, headers->end))
 		return false;
 	tp_barrier();

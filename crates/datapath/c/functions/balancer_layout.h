@@ -2,6 +2,8 @@
 /* What the control code gives balancer.c. */
 #pragma once
 
+#include <twinpath/address_filter_layout.h>
+
 #include "session_layout.h"
 
 #define BALANCER_MAGLEV_SIZE 65537
@@ -10,6 +12,8 @@
 /* The choice in every slot of a service whose backends take no new flows. */
 #define BALANCER_NOBODY 0xffff
 #define BALANCER_ID_BLOCK 64
+/* The protocol of an entry that says only that some service has its address. */
+#define BALANCER_ANY_PROTOCOL 255
 
 enum balancer_flag {
 	BALANCER_AFFINITY = 1 << 0,
@@ -27,6 +31,7 @@ struct balancer_settings {
 	u32 first_port; /* of those for source translation */
 	u32 ports;
 	struct tp_addr tunnel_sources[2]; /* IPv4, IPv6 */
+	struct tp_address_filter addresses; /* the services' */
 };
 
 struct balancer_service {

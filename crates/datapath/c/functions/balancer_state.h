@@ -2,6 +2,8 @@
 /* The balancer's counters and tables, and how it finds a service and a backend in them. */
 #pragma once
 
+#include <twinpath/address_filter.h>
+
 #include "balancer_layout.h"
 #include "session_steady.h"
 

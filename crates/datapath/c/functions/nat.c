@@ -42,7 +42,9 @@ tp_inline bool nat_came_from_outside(struct tp_ctx *ctx)
 {
 	u32 port = tp_stage(ctx)->port % TP_MAX_PORTS;
 
-	return tp_settings(ctx)->outside_ports[port / 64] >> port % 64 & 1;
+	/* At TC the port is the one that the packet leaves by. */
+	return tp_settings(ctx)->outside_ports[port / 64] >> port % 64 & 1 &&
+	       !(tp_headers(ctx)->flags & TP_FORWARDED);
 }
 
 /* Translates `key` by the session in `hit`, whose mapping then learns of any change. */
@@ -353,6 +355,8 @@ tp_inline int nat_without_key_body(struct tp_ctx *ctx, u64 unused)
 	if (!is_stray)
 		return nat_drop(ctx, UNTRANSLATABLE);
 	s->key.src.word[0] = nat_paired_address(ctx, s->sender_be);
+	if (!s->key.src.word[0])
+		return nat_drop(ctx, NO_FREE_PORT);
 	s->went_out = true;
 	tp_readdress(ctx, &s->key);
 	return NAT_DONE;
@@ -442,4 +446,26 @@ tp_inline enum tp_verdict nat_act(struct tp_ctx *ctx)
 	return outcome == NAT_DROPPED ? TP_DROP : TP_NEXT;
 }
 
-TP_FUNCTION(.find = nat_find, .ahead = nat_ahead, .rounds = 1, .act = nat_act);
+/*
+ * What Linux routes out from inside, and no chain has met: from the UPF's slow path, a container's
+ * bridge or a VPN. A packet that Linux has encrypted or masqueraded has the host's own source.
+ */
+tp_inline enum tp_verdict nat_outbound(struct tp_ctx *ctx)
+{
+	const struct tp_headers *headers = tp_headers(ctx);
+	const struct tp_flow *flow = &headers->flow;
+	bool is_usual = nat_is_usual(flow);
+
+	if ((headers->flags & (TP_ROUTE | TP_REWRITTEN)) != TP_ROUTE || flow->family != 4)
+		return TP_NEXT;
+	tp_scratch(ctx)->key = *flow;
+	if (nat_way(ctx, 0) != NAT_WAY_OUT || nat_host_has(ctx, flow->src.word[0]))
+		return TP_NEXT;
+	tp_scratch(ctx)->before = 0;
+	nat_find(ctx);
+	return nat_any(ctx, is_usual && nat_follow_ports(ctx, 0) == true) == NAT_DROPPED ? TP_DROP
+											 : TP_NEXT;
+}
+
+TP_FUNCTION(.find = nat_find, .ahead = nat_ahead, .rounds = 1, .act = nat_act,
+	    .outbound = nat_outbound);

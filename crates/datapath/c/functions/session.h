@@ -15,7 +15,7 @@
  */
 #pragma once
 
-#include <twinpath/parse.h>
+#include <twinpath/quote.h>
 #include <twinpath/rewrite.h>
 
 #include "session_record.h"
@@ -303,18 +303,9 @@ tp_inline struct tp_flow session_translation(struct tp_ctx *ctx,
  */
 tp_inline bool session_parse_quote(struct tp_ctx *ctx, struct session_work *work)
 {
-	const struct tp_headers *headers = tp_headers(ctx);
-	struct tp_headers *quoted = &work->quoted;
 	struct tp_flow key;
 
-	if (headers->flags & TP_LATER_FRAGMENT ||
-	    tp_parse_ip(ctx, quoted, headers->flow.family, headers->l4 + sizeof(struct tp_icmp),
-			TP_NO_LIMIT))
-		return false;
-	tp_barrier();
-	if (!session_key_of(&quoted->flow, &key) ||
-	    quoted->l4 + sizeof(struct tp_udp) > headers->end ||
-	    !tp_addr_equal(&quoted->flow.src, &headers->flow.dst))
+	if (!tp_parse_quote(ctx, &work->quoted) || !session_key_of(&work->quoted.flow, &key))
 		return false;
 	work->other = tp_flow_reverse(&key);
 	tp_barrier();

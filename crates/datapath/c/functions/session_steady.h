@@ -117,7 +117,7 @@ tp_inline bool session_translate_steady(struct tp_ctx *ctx, const struct session
 	headers->flow.src.word[0] = to.src.word[0];
 	headers->flow.dst.word[0] = to.dst.word[0];
 	headers->flow.word = to.word;
-	headers->flags = TP_REWRITTEN;
+	headers->flags = TP_REWRITTEN | (state & SESSION_REPLIED ? TP_TRACKED : 0);
 	plain.flow.protocol = protocol;
 	tp_rewrite_ports(ctx, &plain, to.word, tp_rewrite_addresses(ctx, &plain, &to), ~0u);
 	return true;

@@ -7,6 +7,7 @@ use crate::kernel::pins::Pins;
 use crate::{Estate, Result, Table};
 
 const FRAGMENTS: &str = "fragments";
+const DEFERRED: &str = "deferred";
 
 impl Dataplane {
     /// Pins in `pins` what is made from now on, and inherits what a predecessor has left there.
@@ -16,6 +17,9 @@ impl Dataplane {
         self.pins = Some(pins);
         if let Some(fragments) = self.inherited.table(FRAGMENTS) {
             self.fragments = fragments.clone();
+        }
+        if let Some(deferred) = self.inherited.table(DEFERRED) {
+            self.deferred = deferred.clone();
         }
         let tables = self.inherited.tables();
         Ok(tables.map(|(_, table)| table.repair_all()).sum())
@@ -56,5 +60,6 @@ impl Dataplane {
     /// Adds its own part to what a successor is to find.
     pub fn bequeath(&self, estate: &mut Estate) {
         estate.put_table(FRAGMENTS, &self.fragments);
+        estate.put_table(DEFERRED, &self.deferred);
     }
 }

@@ -1,4 +1,4 @@
-//! Twinpath's egress filters on a kernel without TCX.
+//! Twinpath's filters on a kernel without TCX.
 //!
 //! A filter outlives its process, so its handle says all that the next one must know: that it is
 //! twinpath's, which of them it is, and whether twinpath made the qdisc.
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use libbpf_rs::{TC_H_CLSACT, TC_H_MIN_EGRESS, TC_H_MIN_INGRESS, libbpf_sys as bpf};
 
 use super::pins::Pins;
-use super::{Program, TcOrder};
+use super::{Program, TcPlace};
 use crate::error::check;
 use crate::{Error, Result};
 
@@ -19,8 +19,27 @@ use crate::{Error, Result};
 const OURS: u32 = 0x7477_7000;
 const LATER: u32 = 1;
 const MADE_QDISC: u32 = 2;
+const INGRESS: u32 = 4;
+/// A handle with these has a hash of its instance's name in the two bytes between.
+const SHARED: u32 = 0x7400_0008;
+const NAME_BITS: u32 = 0x00ff_ff00;
 /// Filters of another kind cannot share a priority, so each of ours has several to try.
 const PRIORITIES: u32 = 8;
+
+/// Whether a `bpf` filter with this handle is some instance's.
+pub fn is_own_filter(handle: u32) -> bool {
+    handle >> 8 == OURS >> 8 || handle & !(NAME_BITS | MADE_QDISC) == SHARED
+}
+
+/// The handle of the filter in a place, but for [`MADE_QDISC`].
+fn handle_of(place: TcPlace) -> u32 {
+    match place {
+        TcPlace::Egress => OURS,
+        TcPlace::AfterEgress => OURS | LATER,
+        TcPlace::Ingress => OURS | INGRESS,
+        TcPlace::Shared(name) => SHARED | crc32fast::hash(name.as_bytes()) & NAME_BITS,
+    }
+}
 
 /// Names one filter of a hook.
 #[derive(Clone, Copy)]
@@ -30,8 +49,15 @@ struct Id {
 }
 
 impl Id {
-    fn is_ours(&self) -> bool {
-        self.handle & !(LATER | MADE_QDISC) == OURS
+    fn is_at(&self, place: TcPlace) -> bool {
+        self.handle & !MADE_QDISC == handle_of(place)
+    }
+
+    fn side(self) -> bpf::bpf_tc_attach_point {
+        match self.handle & INGRESS {
+            0 => bpf::BPF_TC_EGRESS,
+            _ => bpf::BPF_TC_INGRESS,
+        }
     }
 
     fn options(self) -> bpf::bpf_tc_opts {
@@ -93,6 +119,15 @@ fn list(ifindex: u32, side: u32) -> Result<Vec<Id>> {
     })
 }
 
+/// Those on both sides.
+fn list_all(ifindex: u32) -> Result<Vec<Id>> {
+    let sides = [
+        list(ifindex, TC_H_MIN_EGRESS)?,
+        list(ifindex, TC_H_MIN_INGRESS)?,
+    ];
+    Ok(sides.concat())
+}
+
 /// Removed when it is dropped, unless its pins are left.
 pub(super) struct Filter {
     ifindex: u32,
@@ -106,11 +141,11 @@ impl Filter {
         Self { ifindex, id, pins }
     }
 
-    pub fn attach(program: &Program, ifindex: u32, order: TcOrder) -> Result<Self> {
-        let later = u32::from(order == TcOrder::Later);
-        let mut ours = list(ifindex, TC_H_MIN_EGRESS)?;
-        ours.retain(Id::is_ours);
-        if let Some(&id) = ours.iter().find(|id| id.handle & LATER == later) {
+    pub fn attach(program: &Program, ifindex: u32, place: TcPlace) -> Result<Self> {
+        let later = u32::from(place == TcPlace::AfterEgress);
+        let mut ours = list_all(ifindex)?;
+        ours.retain(|id| is_own_filter(id.handle));
+        if let Some(&id) = ours.iter().find(|id| id.is_at(place)) {
             put(program, ifindex, id)?;
             return Ok(Self::new(ifindex, id));
         }
@@ -127,7 +162,7 @@ impl Filter {
             ifindex,
             Id {
                 priority: 1 + later * PRIORITIES,
-                handle: OURS | later | if made { MADE_QDISC } else { 0 },
+                handle: handle_of(place) | if made { MADE_QDISC } else { 0 },
             },
         );
         while let Err(error) = put(program, ifindex, filter.id) {
@@ -137,7 +172,8 @@ impl Filter {
             filter.id.priority += 1;
         }
         // An `ingress` qdisc takes a filter for either side, and runs it on what arrives.
-        if list(ifindex, TC_H_MIN_INGRESS)?.iter().any(Id::is_ours) {
+        let arriving = list(ifindex, TC_H_MIN_INGRESS)?;
+        if place != TcPlace::Ingress && arriving.iter().any(|id| id.is_at(place)) {
             return Err(Error::System {
                 what: "attach a filter at TC egress".into(),
                 cause: io::Error::other(
@@ -153,14 +189,9 @@ impl Filter {
         put(program, self.ifindex, self.id)
     }
 
-    pub fn remove_others(&self) -> Result<()> {
-        Self::remove_stale(self.ifindex, Some(self.id.handle))
-    }
-
-    /// All of twinpath's, but for one with the handle `spared`.
-    pub fn remove_stale(ifindex: u32, spared: Option<u32>) -> Result<()> {
-        for id in list(ifindex, TC_H_MIN_EGRESS)? {
-            if id.is_ours() && Some(id.handle) != spared {
+    pub fn remove_stale(ifindex: u32, place: TcPlace) -> Result<()> {
+        for id in list_all(ifindex)? {
+            if id.is_at(place) {
                 drop(Self::new(ifindex, id));
             }
         }
@@ -175,8 +206,8 @@ fn put(program: &Program, ifindex: u32, id: Id) -> Result<()> {
         ..id.options()
     };
     // SAFETY: the hook and the options are valid for the call.
-    let result = unsafe { bpf::bpf_tc_attach(&hook(ifindex, bpf::BPF_TC_EGRESS), &mut options) };
-    let what = "attach a filter at TC egress (it needs the module cls_bpf)";
+    let result = unsafe { bpf::bpf_tc_attach(&hook(ifindex, id.side()), &mut options) };
+    let what = "attach a filter at TC (it needs the module cls_bpf)";
     check(result, || what.into()).map(drop)
 }
 
@@ -187,9 +218,9 @@ impl Drop for Filter {
             return;
         }
         // SAFETY: the hook and the options are valid for the call.
-        unsafe { bpf::bpf_tc_detach(&hook(self.ifindex, bpf::BPF_TC_EGRESS), &self.id.options()) };
-        let unused = |side| list(self.ifindex, side).is_ok_and(|filters| filters.is_empty());
-        if self.id.handle & MADE_QDISC != 0 && unused(TC_H_MIN_EGRESS) && unused(TC_H_MIN_INGRESS) {
+        unsafe { bpf::bpf_tc_detach(&hook(self.ifindex, self.id.side()), &self.id.options()) };
+        let unused = || list_all(self.ifindex).is_ok_and(|filters| filters.is_empty());
+        if self.id.handle & MADE_QDISC != 0 && unused() {
             let mut qdisc = hook(self.ifindex, bpf::BPF_TC_INGRESS | bpf::BPF_TC_EGRESS);
             // SAFETY: the hook is valid for the call.
             unsafe { bpf::bpf_tc_hook_destroy(&mut qdisc) };

@@ -14,19 +14,20 @@ mod splice;
 pub(crate) mod syscall;
 mod tc;
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use libbpf_rs::libbpf_sys as bpf;
 
 pub use attach::{Reinjector, XdpFeatures, XdpLink, XdpMode, is_chain};
+pub use clsact::is_own_filter;
 pub use load::Program;
 pub(crate) use load::with_messages;
 pub use outbound::Outbound;
 pub use port::{Dispatch, MAX_QUEUES, Port, Progress, QUEUE_FRAMES, Selector, Takeovers};
 pub use syscall::{has_metadata, wait_for_programs};
-pub use tc::{TcEgress, TcOrder};
+pub use tc::{TcHook, TcPlace};
 
 use crate::function::NOTHING;
 use crate::tap::Tap;
@@ -74,11 +75,21 @@ impl Jump {
     pub fn point_to(&self, program: &Program) -> Result<()> {
         set_fd(self.as_fd(), 0, program.as_fd(), "join two BPF programs")
     }
+
+    /// From now on the tail call does nothing.
+    pub fn clear(&self) {
+        // SAFETY: the key has the size of this map's. It fails only if there is no program.
+        unsafe { bpf::bpf_map_delete_elem(self.map.as_raw_fd(), std::ptr::from_ref(&0u32).cast()) };
+    }
 }
 
 /// The egress stage, which all ports' chains end in.
 pub struct Egress {
     jump: Jump,
+    /// To the last step at TC egress.
+    ipsec: Jump,
+    /// The first instance. The programs at TC need only those arrays that its successors share.
+    tables: Box<Instance>,
     options: PortOptions,
     /// A CPU map, whose one entry is a kernel thread, and so is made only for a veth.
     afresh: OwnedFd,
@@ -105,6 +116,8 @@ impl Egress {
             afresh: create_map(c"tp_afresh", &shape, || "create a CPU map".into())?,
             afresh_started: AtomicBool::new(false),
             jump: Jump::new()?.lasting(dataplane)?,
+            ipsec: Jump::new()?.lasting(dataplane)?,
+            tables: instance.clone().into(),
             options,
         };
         egress.replace(dataplane, instance)?;
@@ -116,6 +129,7 @@ impl Egress {
         let stage = dataplane.stage(self.options, true);
         let maps = [("tp_afresh", self.afresh.as_fd())];
         let program = load::stage(dataplane, instance, "tp_link", &stage, &maps)?;
+        self.follow_ipsec(dataplane, instance)?;
         self.jump.point_to(&program)?;
         Ok(program)
     }

@@ -1,11 +1,16 @@
-//! The `outbound` steps of a chain, for what Linux sends out of its port.
+//! The programs at TC: what follows Linux's forwarding, and the detour past it.
 
 use std::os::fd::AsFd;
 
-use super::{Jump, Program, load};
+use super::{Egress, Jump, Program, load};
+use crate::layout::TP_STAGE_NO_LINK_HEADER;
 use crate::{Dataplane, Instance, PortOptions, Result};
 
-/// One port's outbound programs. Dropping it cuts them apart, as it does a [`Chain`](super::Chain).
+const POSTROUTING: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/postrouting.bpf.o"));
+const IPSEC: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/ipsec_out.bpf.o"));
+
+/// The programs for what Linux sends out of an interface. Dropping it cuts them apart, as it does a
+/// [`Chain`](super::Chain).
 pub struct Outbound {
     /// From the last to the head.
     programs: Vec<Program>,
@@ -13,25 +18,31 @@ pub struct Outbound {
 }
 
 impl Outbound {
-    /// Loads those of `functions` that have the step, to run from the chain's last to its first.
-    /// `None` if none has.
+    /// Loads the head, which makes the translations that `egress` has deferred, and after it the
+    /// `outbound` steps of `functions`, from the last to the first. `ethernet` is false for an
+    /// interface whose packets have no link header.
     pub fn load(
         dataplane: &Dataplane,
+        egress: &Egress,
         options: PortOptions,
+        ethernet: bool,
         functions: &[Instance],
-    ) -> Result<Option<Self>> {
-        let steps: Vec<_> = (functions.iter())
-            .filter_map(|instance| Some((instance, instance.function.outbound?)))
-            .collect();
+    ) -> Result<Self> {
+        let steps = (functions.iter())
+            .filter_map(|instance| Some((instance, instance.function.outbound?, "tp_out_link")));
         let (mut programs, mut jumps) = (Vec::new(), Vec::new());
-        for (count, &(instance, object)) in (1..).zip(&steps) {
+        for (instance, object, entry) in
+            steps.chain([(&*egress.tables, POSTROUTING, "tp_postrouting")])
+        {
             let next = Jump::new()?.lasting(dataplane)?;
-            let stage = dataplane.stage(options, programs.is_empty());
-            let entry = match count == steps.len() {
-                true => "tp_out_head",
-                false => "tp_out_link",
-            };
-            let maps = [("tp_next", next.as_fd())];
+            let mut stage = dataplane.stage(options, programs.is_empty());
+            if !ethernet {
+                stage.flags |= TP_STAGE_NO_LINK_HEADER;
+            }
+            let maps = [
+                ("tp_next", next.as_fd()),
+                ("tp_ipsec", egress.ipsec.as_fd()),
+            ];
             let program = load::stage_of(dataplane, instance, object, entry, &stage, &maps)?;
             if let Some(following) = programs.last() {
                 next.point_to(following)?;
@@ -39,14 +50,41 @@ impl Outbound {
             programs.push(program);
             jumps.push(next);
         }
-        Ok((!programs.is_empty()).then_some(Self {
+        Ok(Self {
             programs,
             _jumps: jumps,
-        }))
+        })
     }
 
     /// The program to attach.
     pub fn head(&self) -> &Program {
         self.programs.last().expect("there is one at least")
+    }
+
+    /// All of its programs.
+    pub fn programs(&self) -> &[Program] {
+        &self.programs
+    }
+}
+
+impl Egress {
+    /// The program for a port's TC ingress hook, which carries out this stage's detours.
+    pub fn detour(&self, dataplane: &Dataplane) -> Result<Program> {
+        let stage = dataplane.stage(self.options, true);
+        let (tables, entry) = (&self.tables, "tp_detour");
+        load::stage_of(dataplane, tables, POSTROUTING, entry, &stage, &[])
+    }
+
+    /// Has what is translated at TC egress meet the IPsec policies of `instance`, if it has any.
+    pub(super) fn follow_ipsec(&self, dataplane: &Dataplane, instance: &Instance) -> Result<()> {
+        if !crate::egress::has_ipsec(instance) {
+            self.ipsec.clear();
+            return Ok(());
+        }
+        let stage = dataplane.stage(self.options, true);
+        let itself = self.ipsec.as_fd();
+        let maps = [("tp_next", itself), ("tp_ipsec", itself)];
+        let program = load::stage_of(dataplane, instance, IPSEC, "tp_out_link", &stage, &maps)?;
+        self.ipsec.point_to(&program)
     }
 }

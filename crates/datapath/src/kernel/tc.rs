@@ -1,4 +1,4 @@
-//! Attaches programs to what Linux sends out of an interface: by TCX, or by clsact before 6.6.
+//! Attaches programs to an interface's TC hooks: by TCX, or by clsact before Linux 6.6.
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
@@ -11,37 +11,57 @@ use super::pins::{Link, Pins};
 use super::syscall::own;
 use crate::{Dataplane, Result};
 
-/// Where a program stands among those of one interface, which has one of each at most.
+/// Where a program stands on an interface, which has one in each place at most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TcOrder {
-    /// Before all others, twinpath's or not.
-    First,
+pub enum TcPlace<'a> {
+    /// At a port's egress, before all others, twinpath's or not.
+    Egress,
     /// After that one, and so it sees packets as they leave.
-    Later,
+    AfterEgress,
+    /// At a port's ingress, before all others.
+    Ingress,
+    /// First at the egress of an interface that is no port of the instance of this name, and so may
+    /// have other instances' programs too.
+    Shared(&'a str),
 }
 
-/// A program at an interface's TC egress hook, until this is dropped.
+impl TcPlace<'_> {
+    fn attach_type(self) -> bpf::bpf_attach_type {
+        match self {
+            Self::Ingress => bpf::BPF_TCX_INGRESS,
+            _ => bpf::BPF_TCX_EGRESS,
+        }
+    }
+}
+
+/// A program at a TC hook, until this is dropped.
 ///
 /// The program must return `TC_ACT_UNSPEC` for a packet that it keeps, or no other program or
 /// filter on the hook would see it.
-pub struct TcEgress(Hook);
+pub struct TcHook(Hook);
 
 enum Hook {
     Tcx(Link),
     Clsact(Filter),
 }
 
-impl TcEgress {
+impl TcHook {
     /// Attaches `program`, in the place of any that a killed instance left.
-    pub fn attach(program: &Program, ifindex: u32, order: TcOrder) -> Result<Self> {
-        Self::with(program, ifindex, order, None)
+    pub fn attach(program: &Program, ifindex: u32, place: TcPlace) -> Result<Self> {
+        Self::with(program, ifindex, place, None)
     }
 
-    /// Likewise as the first, which outlives the process if `dataplane` is pinned.
-    pub fn lasting(dataplane: &Dataplane, program: &Program, ifindex: u32) -> Result<Self> {
+    /// Likewise, to outlive the process if `dataplane` is pinned.
+    pub fn lasting(
+        dataplane: &Dataplane,
+        program: &Program,
+        ifindex: u32,
+        place: TcPlace,
+    ) -> Result<Self> {
         let pins = dataplane.pins();
-        let Some(link) = pins.and_then(|pins| Link::inherit_tcx(pins, ifindex)) else {
-            return Self::with(program, ifindex, TcOrder::First, pins);
+        let inherit = |pins| Link::inherit_tcx(pins, ifindex, place.attach_type());
+        let Some(link) = pins.and_then(inherit) else {
+            return Self::with(program, ifindex, place, pins);
         };
         let hook = Self(Hook::Tcx(link));
         hook.replace(program).map(|()| hook)
@@ -50,24 +70,24 @@ impl TcEgress {
     fn with(
         program: &Program,
         ifindex: u32,
-        order: TcOrder,
+        place: TcPlace,
         pins: Option<&Arc<Pins>>,
     ) -> Result<Self> {
         let options = bpf::bpf_link_create_opts {
             sz: size_of::<bpf::bpf_link_create_opts>() as _,
-            flags: match order {
-                TcOrder::First => bpf::BPF_F_BEFORE,
-                TcOrder::Later => bpf::BPF_F_AFTER,
+            flags: match place {
+                TcPlace::AfterEgress => bpf::BPF_F_AFTER,
+                _ => bpf::BPF_F_BEFORE,
             },
             ..Default::default()
         };
-        let (fd, hook) = (program.as_fd().as_raw_fd(), bpf::BPF_TCX_EGRESS);
+        let (fd, hook) = (program.as_fd().as_raw_fd(), place.attach_type());
         // SAFETY: the options are valid for the call.
         let result = unsafe { bpf::bpf_link_create(fd, ifindex as i32, hook, &options) };
-        match own(result, || "attach a program at TC egress".into()) {
+        match own(result, || "attach a program at TC".into()) {
             Ok(link) => Ok(Self(Hook::Tcx(Link::new(link, pins)?))),
             Err(error) if error.errno() == Some(libc::EINVAL) => {
-                let mut filter = Filter::attach(program, ifindex, order)?;
+                let mut filter = Filter::attach(program, ifindex, place)?;
                 filter.pins = pins.cloned();
                 Ok(Self(Hook::Clsact(filter)))
             }
@@ -78,21 +98,17 @@ impl TcEgress {
     /// Swaps the program between two packets.
     pub fn replace(&self, program: &Program) -> Result<()> {
         match &self.0 {
-            Hook::Tcx(link) => link.replace(program, "replace the program at TC egress"),
+            Hook::Tcx(link) => link.replace(program, "replace the program at TC"),
             Hook::Clsact(filter) => filter.replace(program),
         }
     }
 
-    /// Removes the filters that a killed instance left on an interface that is now the caller's.
-    pub fn remove_stale(ifindex: u32) -> Result<()> {
-        Filter::remove_stale(ifindex, None)
-    }
+    /// The places that a port's programs can have.
+    pub const OF_A_PORT: [TcPlace<'static>; 3] =
+        [TcPlace::Egress, TcPlace::AfterEgress, TcPlace::Ingress];
 
-    /// Likewise on its own interface, where it stays.
-    pub fn remove_others(&self) -> Result<()> {
-        match &self.0 {
-            Hook::Tcx(_) => Ok(()),
-            Hook::Clsact(filter) => filter.remove_others(),
-        }
+    /// Removes the filters that a killed instance left in these places of an interface.
+    pub fn remove_stale(ifindex: u32, places: &[TcPlace]) -> Result<()> {
+        (places.iter()).try_for_each(|&place| Filter::remove_stale(ifindex, place))
     }
 }

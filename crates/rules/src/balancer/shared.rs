@@ -9,7 +9,13 @@ use twinpath_datapath::{Flow, raw_addr};
 
 use crate::service::Service;
 
-fn entry(protocol: u8, address: IpAddr, source_port: u16, row: usize) -> balancer_service {
+/// An entry of the services' table that is no service.
+pub(super) fn entry(
+    protocol: u8,
+    address: IpAddr,
+    source_port: u16,
+    row: usize,
+) -> balancer_service {
     let nobody: IpAddr = match address {
         IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
         IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),

@@ -339,7 +339,7 @@ fn an_error_a_later_fragment_or_a_source_that_is_no_host_gets_no_error() {
         .start();
     for v in VERSIONS {
         let far = of_length(toward(v, FAR, 1), 300);
-        let group = if v == V4 { "224.0.0.5" } else { "ff02::1" };
+        let from_group = data(V6.request(UDP, 1000)).with(|ip| ip.src = "ff02::1".parse().unwrap());
         for ip in [
             error(
                 Problem::Unreachable,
@@ -348,7 +348,7 @@ fn an_error_a_later_fragment_or_a_source_that_is_no_host_gets_no_error() {
                 999,
             ),
             far.fragments(7, 96).remove(1),
-            data(v.request(UDP, 1000)).with(|ip| ip.src = group.parse().unwrap()),
+            from_group,
         ] {
             twin.drops(&ip.with(|ip| ip.ttl = 1), "ttl_expired");
         }

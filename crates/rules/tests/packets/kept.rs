@@ -19,6 +19,8 @@ use crate::network::*;
 use crate::twin::{Plan, TIMEOUTS};
 
 const CAPACITY: u32 = 16;
+/// A table that a predecessor need not have left, and so has a sample of its own.
+const DEFERRED: &str = "deferred";
 
 /// Sends `packets` through a function, and lists every word of its tables that is not zero.
 fn sample(
@@ -26,7 +28,13 @@ fn sample(
     function: impl Fn(&Dataplane, &mut Estate) -> Instance,
     packets: impl IntoIterator<Item = Ip>,
 ) -> String {
-    let (mut twin, mut estate) = (Plan::of([]).start(), Estate::default());
+    let (plan, mut estate) = (Plan::of([]), Estate::default());
+    let mut twin = if title == DEFERRED {
+        plan.routed()
+    } else {
+        plan
+    }
+    .start();
     let mut seed = tp_seed { key: [0; 10] };
     for (word, n) in seed.key.iter_mut().zip(1..) {
         *word = u64::wrapping_mul(n, 0x9e37_79b9_7f4a_7c15);
@@ -43,7 +51,9 @@ fn sample(
         twin.send_frame(packet.frame());
     }
     let mut text = format!("# {title}\n");
-    for (name, array) in estate.tables().flat_map(|(name, table)| table.arrays(name)) {
+    let tables = estate.tables();
+    let tables = tables.filter(|(name, _)| (*name == DEFERRED) == (title == DEFERRED));
+    for (name, array) in tables.flat_map(|(name, table)| table.arrays(name)) {
         write!(text, "{name} {}", array.bytes()).unwrap();
         let words = array.words().iter().map(|it| it.load(Relaxed)).enumerate();
         for (at, word) in words.filter(|(at, word)| *word != *seed.key.get(*at).unwrap_or(&0)) {
@@ -67,8 +77,8 @@ fn requests() -> Vec<Ip> {
     whole.chain(fragments.into_iter().flatten()).collect()
 }
 
-fn balancer(mode: Mode) -> String {
-    let mut services = services(&[1]);
+fn balancer(title: &str, mode: Mode, backend: u8) -> String {
+    let mut services = services(&[backend]);
     for service in services.iter_mut().filter(|_| mode != Mode::Dnat) {
         let version = VERSIONS[usize::from(service.address.is_ipv6())];
         (service.mode, service.sources) = (mode, vec![version.host(CLIENTS, OWN)]);
@@ -82,7 +92,7 @@ fn balancer(mode: Mode) -> String {
             .instance()
             .clone()
     };
-    sample(&format!("balancer, {mode:?}"), function, requests())
+    sample(title, function, requests())
 }
 
 fn nat() -> String {
@@ -125,10 +135,15 @@ fn firewall() -> String {
 /// The sample of a format that has been released never changes.
 #[test]
 fn the_tables_hold_the_bytes_that_their_format_promises() {
-    let balancers = [Mode::Dnat, Mode::Snat, Mode::Dsr].map(balancer);
-    let found = [balancers.concat(), nat(), firewall()].concat();
+    let balancers = [Mode::Dnat, Mode::Snat, Mode::Dsr];
+    let balancers = balancers.map(|mode| balancer(&format!("balancer, {mode:?}"), mode, 1));
+    assert_sample("", &[balancers.concat(), nat(), firewall()].concat());
+    assert_sample("-deferred", &balancer(DEFERRED, Mode::Snat, NEIGHBOURS + 1));
+}
+
+fn assert_sample(part: &str, found: &str) {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/packets/kept");
-    let path = format!("{folder}/format-{FORMAT}.txt");
+    let path = format!("{folder}/format-{FORMAT}{part}.txt");
     let promised = std::fs::read_to_string(&path).unwrap_or_default();
     assert!(
         found == promised,

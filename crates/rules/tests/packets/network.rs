@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
-use twinpath_datapath::egress::{self, Hop, Neighbours, Port, Target};
+use twinpath_datapath::egress::{self, Device, Hop, Host, Neighbours, Port, Target};
 use twinpath_datapath::{Dataplane, Flow, Instance};
 use twinpath_rules::service::{Backend, Protocol, Service};
 
@@ -174,7 +174,12 @@ pub fn routed(dataplane: &Dataplane, adjust: fn(&mut Port)) -> (Instance, Neighb
         }
     }
     let port = |port| Port {
-        mac: port_mac(port),
+        device: Device {
+            mac: port_mac(port),
+            ifindex: ifindex(port),
+            ..Device::default()
+        },
+        ifindex: ifindex(port),
         takes_xdp_frames: port != 2,
         ..Port::default()
     };
@@ -183,7 +188,7 @@ pub fn routed(dataplane: &Dataplane, adjust: fn(&mut Port)) -> (Instance, Neighb
     adjust(&mut ports[0]);
     let routes = VERSIONS.into_iter().flat_map(routes);
     (
-        egress::instance(dataplane, &neighbours, &ports, routes).unwrap(),
+        egress::instance(dataplane, &neighbours, &ports, &Host::default(), routes).unwrap(),
         neighbours,
     )
 }

@@ -17,6 +17,10 @@ use super::{Family, Mac, Stacking, ethtool};
 const IFLA_XDP_PROG_ID: u16 = 4;
 const IFLA_XDP_DRV_PROG_ID: u16 = 5;
 const IFLA_XDP_SKB_PROG_ID: u16 = 6;
+const IFLA_MACVLAN_MODE: u16 = 1;
+const MACVLAN_MODE_PRIVATE: u32 = 1;
+const MACVLAN_MODE_VEPA: u32 = 2;
+const MACVLAN_MODE_BRIDGE: u32 = 4;
 const RTEXT_FILTER_SKIP_STATS: u32 = 1 << 3;
 
 /// A container host can have thousands, which would bury an error message.
@@ -38,6 +42,15 @@ pub enum LinkKind {
     /// Anything else, NICs included.
     #[default]
     Other,
+}
+
+/// Where a macvlan's frames for another on the same port go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Macvlan {
+    /// Straight there: the mode `bridge`.
+    Bridged,
+    /// Like any other: the modes `private` and `vepa`.
+    ToTheWire,
 }
 
 /// A network interface.
@@ -63,6 +76,8 @@ pub struct Link {
     pub noarp: bool,
     /// What sort of device it is.
     pub kind: LinkKind,
+    /// Of a macvlan that takes all frames for its address.
+    pub macvlan: Option<Macvlan>,
     /// The bridge, bond or VRF that it belongs to.
     pub master: Option<u32>,
     /// The device that it is stacked on, if that is in this namespace.
@@ -100,6 +115,13 @@ pub struct Address {
     pub net: IpNet,
     scope: u8,
     flags: AddressHeaderFlags,
+}
+
+impl Address {
+    /// Whether it holds beyond its link.
+    pub fn is_global(&self) -> bool {
+        self.scope == libc::RT_SCOPE_UNIVERSE
+    }
 }
 
 /// Every link of the namespace.
@@ -284,6 +306,15 @@ fn parse_link(payload: &[u8]) -> Option<Link> {
         Some(b"vrf\0") => LinkKind::Vrf,
         _ => LinkKind::Other,
     };
+    let info = attrs.nested(libc::IFLA_LINKINFO);
+    let mode = info.nested(libc::IFLA_INFO_DATA).u32(IFLA_MACVLAN_MODE);
+    let macvlan = match (info.get(libc::IFLA_INFO_KIND), mode) {
+        (Some(b"macvlan\0"), Some(MACVLAN_MODE_BRIDGE)) => Some(Macvlan::Bridged),
+        (Some(b"macvlan\0"), Some(MACVLAN_MODE_PRIVATE | MACVLAN_MODE_VEPA)) => {
+            Some(Macvlan::ToTheWire)
+        }
+        _ => None,
+    };
     // For a veth, IFLA_LINK is the peer.
     let stacked_here = kind != LinkKind::Veth && attrs.get(libc::IFLA_LINK_NETNSID).is_none();
     let properties = attrs.nested(libc::IFLA_PROP_LIST).iter();
@@ -304,6 +335,7 @@ fn parse_link(payload: &[u8]) -> Option<Link> {
         ethernet: header.link_layer_type == LinkLayerType::Ether,
         noarp: header.flags.contains(LinkFlags::Noarp),
         kind,
+        macvlan,
         stacking: Stacking::parse(kind, attrs),
         master: attrs.u32(libc::IFLA_MASTER),
         lower: attrs

@@ -28,7 +28,7 @@ mod tun;
 
 use std::net::IpAddr;
 
-pub use links::{Link, LinkKind, Links, veth_peer};
+pub use links::{Link, LinkKind, Links, Macvlan, veth_peer};
 pub use lookup::{Lookup, Way};
 pub use mirror::Mirror;
 pub use neighbours::{Neighbour, NeighbourKey};

@@ -116,6 +116,11 @@ impl Change {
         !matches!(self.setting, Setting::Attribute(_) | Setting::Affinity(_))
     }
 
+    /// Whether it has Linux take sources that it would refuse. Only stored notes have such changes.
+    pub fn loosens(&self) -> bool {
+        matches!(&self.setting, Setting::Sysctl(_, name) if name == "accept_local" || name == "rp_filter")
+    }
+
     /// Leaves the setting alone if something else has changed it.
     pub fn undo(&self) -> Result<()> {
         let Self {

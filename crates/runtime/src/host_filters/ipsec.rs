@@ -1,11 +1,12 @@
 //! The security policy database, which Linux calls xfrm.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use bytemuck::{Pod, Zeroable};
 use ipnet::IpNet;
 use netlink_sys::protocols::NETLINK_XFRM;
+pub use twinpath_datapath::egress::{Direction, IpsecPolicy};
 
 use crate::host::netlink::{Attrs, Netlink};
 
@@ -25,81 +26,6 @@ const XFRM_USERPOLICY_BLOCK: u8 = 1;
 /// The size of `struct xfrm_user_tmpl`, and where its `optional` is.
 const TEMPLATE_BYTES: usize = 64;
 const TEMPLATE_OPTIONAL: usize = 50;
-
-/// The packets that a policy is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    /// Those for the host itself.
-    In,
-    /// Those that arrive to be forwarded.
-    Forward,
-    /// Those that leave, whether forwarded or the host's own.
-    Out,
-}
-
-impl Direction {
-    /// In the order of `struct xfrm_userpolicy_default`.
-    const ALL: [Self; 3] = [Self::In, Self::Forward, Self::Out];
-
-    fn word(self) -> &'static str {
-        match self {
-            Self::In => "in",
-            Self::Forward => "fwd",
-            Self::Out => "out",
-        }
-    }
-}
-
-/// A policy that can apply to a forwarded packet.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct IpsecPolicy {
-    /// The packets that it is for.
-    pub direction: Direction,
-    /// The sources that it selects.
-    pub source: IpNet,
-    /// The destinations that it selects.
-    pub destination: IpNet,
-    /// 0 for any.
-    pub protocol: u8,
-    /// A value and a mask, in the host's byte order. For ICMP it is the type.
-    pub source_port: (u16, u16),
-    /// A value and a mask, in the host's byte order. For ICMP it is the code.
-    pub destination_port: (u16, u16),
-    /// False if it lets a packet through in the clear.
-    pub protects: bool,
-    /// Its selector and direction, as `ip xfrm policy` writes them.
-    pub name: String,
-}
-
-impl IpsecPolicy {
-    /// Whether its selector takes such a packet. Of ICMP it takes every type and code.
-    pub(crate) fn selects(&self, protocol: u8, from: SocketAddr, to: SocketAddr) -> bool {
-        let icmp = matches!(
-            i32::from(protocol),
-            libc::IPPROTO_ICMP | libc::IPPROTO_ICMPV6
-        );
-        let has = |net: IpNet, (port, mask): (u16, u16), end: SocketAddr| {
-            net.contains(&end.ip()) && (icmp || end.port() & mask == port)
-        };
-        [0, protocol].contains(&self.protocol)
-            && has(self.source, self.source_port, from)
-            && has(self.destination, self.destination_port, to)
-    }
-
-    /// A policy for each family that selects everything.
-    fn catch_all(direction: Direction, name: &str) -> [Self; 2] {
-        [IpNet::V4(Default::default()), IpNet::V6(Default::default())].map(|all| Self {
-            direction,
-            source: all,
-            destination: all,
-            protocol: 0,
-            source_port: (0, 0),
-            destination_port: (0, 0),
-            protects: true,
-            name: name.to_owned(),
-        })
-    }
-}
 
 /// `struct xfrm_userpolicy_info`.
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -4,16 +4,7 @@ use anyhow::Result;
 
 use crate::host::{Family, Link, sysctl};
 
-/// The reverse-path filter of RFC 3704.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RpFilter {
-    /// Any source will do.
-    Off,
-    /// The route to the source must leave by the interface that the packet came in by.
-    Strict,
-    /// There must be a route to the source.
-    Loose,
-}
+pub use twinpath_datapath::egress::RpFilter;
 
 /// Those of one interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

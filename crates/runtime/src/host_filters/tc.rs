@@ -3,14 +3,13 @@
 use std::io;
 
 use netlink_packet_route::tc::{TcHandle, TcHeader};
+use twinpath_datapath::kernel::is_own_filter;
 
 use super::Kind;
 use super::facts::{Filter, Side};
 use crate::host::Links;
 use crate::host::netlink::{Attrs, Netlink, encode, text};
 
-/// The upper three bytes of the handles of twinpath's own filters.
-const OURS: u32 = 0x74_7770;
 const CLSACT_INGRESS: u32 = 0xffff_fff2;
 const CLSACT_EGRESS: u32 = 0xffff_fff3;
 const TCA_FQ_FLOW_MAX_RATE: u16 = 7;
@@ -80,7 +79,7 @@ fn foreign_filter(index: i32, parent: TcHandle) -> io::Result<Option<String>> {
         let (header, kind, _) = parse(payload)?;
         // Each priority is announced by an entry without a handle.
         let handle = u32::from(header.handle);
-        (handle != 0 && (kind != "bpf" || handle >> 8 != OURS)).then_some(kind)
+        (handle != 0 && (kind != "bpf" || !is_own_filter(handle))).then_some(kind)
     })
 }
 

@@ -10,52 +10,9 @@ use twinpath_rules::service::Mode;
 use super::Instance;
 use crate::backends::sources;
 use crate::config::{Config, Upf};
-use crate::functions::{Functions, Kind};
+use crate::functions::Kind;
 use crate::host::{Family, Link, Links, Route, Settings, Target, sysctl};
 use crate::ports::Port;
-
-const STRICT_RP_FILTER: i32 = 1;
-const LOOSE_RP_FILTER: i32 = 2;
-
-/// Whether a chain sends packets of `family` on by the routes, and whether it translates them.
-fn needs(functions: &Functions, chain: &[String], link: &Link, family: Family) -> (bool, bool) {
-    let mut kinds = chain.iter().map(|name| &functions.get(name).kind);
-    let translates = kinds.clone().any(|kind| match kind {
-        Kind::Balancer(balancer) => balancer
-            .services()
-            .iter()
-            .flat_map(|service| {
-                service
-                    .sources
-                    .iter()
-                    .copied()
-                    .chain([service.address.ip()])
-            })
-            .any(|address| Family::of(address) == family),
-        Kind::Nat(_) => family == Family::V4,
-        _ => false,
-    });
-    let mut addresses = link.addresses.iter().map(|address| address.net.addr());
-    let speaks = addresses.any(|address| {
-        let link_local = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
-        Family::of(address) == family && !link_local
-    });
-    (
-        translates || (speaks && kinds.any(|kind| matches!(kind, Kind::Router))),
-        translates,
-    )
-}
-
-/// A reply that the fast path cannot send reaches Linux with the service's address as its source,
-/// on the backends' side. Linux must not take that for a forgery. Nor must it a tunnel from the
-/// UPF's address, a subscriber's packet on the tunnel's interface, or one that NAT has translated.
-fn admit_translated(settings: &mut Settings, link: &Link) -> Result<()> {
-    settings.sysctl(link, Family::V4, "accept_local", 1)?;
-    if sysctl::rp_filter(link)? == STRICT_RP_FILTER {
-        settings.sysctl(link, Family::V4, "rp_filter", LOOSE_RP_FILTER)?;
-    }
-    Ok(())
-}
 
 /// The addresses of the backends of those services that have this `mode`.
 pub(super) fn backends(balancer: &Balancer, mode: Mode) -> BTreeSet<IpAddr> {
@@ -203,29 +160,6 @@ impl Instance {
             // A tag that the NIC strips reaches neither XDP nor a socket, and so would be lost.
             if links.has_vlans(link.ifindex) && !port.options.stacked {
                 changes.push(self.settings.rx_vlan_offload(link, false));
-            }
-            for (family, switch) in [
-                (Family::V4, "net.ipv4.ip_forward"),
-                (Family::V6, "net.ipv6.conf.all.forwarding"),
-            ] {
-                let (forwards, translates) = needs(&self.functions, &interface.chain, link, family);
-                let tunnels = interface.has_upf()
-                    && (self.config.upf.iter()).any(|upf| upf.speaks(family == Family::V4));
-                let (forwards, translates) = (forwards || tunnels, translates || tunnels);
-                if forwards && sysctl::forwarding(link, family).is_ok_and(|on| !on) {
-                    warnings.push(format!(
-                        "{name}: IP forwarding is off, so Linux drops what the fast path leaves to \
-                         it, such as packets for a neighbour that is not resolved yet; \
-                         run `sysctl -w {switch}=1`"
-                    ));
-                }
-                if translates && family == Family::V4 {
-                    let vlans = links
-                        .iter()
-                        .filter(|upper| upper.lower == Some(link.ifindex));
-                    let arrivals = [link].into_iter().chain(vlans);
-                    changes.extend(arrivals.map(|link| admit_translated(&mut self.settings, link)));
-                }
             }
             if let Some(upf) = self.config.upf.as_ref().filter(|_| interface.has_upf()) {
                 let uppers = links

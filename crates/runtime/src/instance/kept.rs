@@ -91,7 +91,7 @@ impl Instance {
                 .inherit(&self.functions, self.dataplane.inherited());
             let hooks = self.plan_outbound(None)?;
             let mut estate = self.estate(None);
-            let outbound: Vec<_> = hooks.iter().flat_map(|plan| plan.names()).collect();
+            let outbound: Vec<_> = hooks.names().collect();
             estate.put_note(OUTBOUND, &outbound);
             self.catch_up(&estate);
             pins.take_over(|| {
@@ -117,6 +117,8 @@ impl Instance {
             info!("adopted: this process's programs have the packets now");
         }
         self.life.stays = true;
+        self.clear_stale_postrouting()?;
+        self.notes.end_loosening();
         if self.dataplane.pins().is_some() {
             crate::kept::mark_state_dir(&self.config).unwrap_or_else(|cause| warn!("{cause:#}"));
         }

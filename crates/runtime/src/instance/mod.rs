@@ -14,6 +14,7 @@ mod lockout;
 mod nat;
 mod outbound;
 mod placement;
+mod postrouting;
 mod probes;
 mod reload;
 mod report;
@@ -48,7 +49,7 @@ use crate::host_filters::HostFilters;
 use crate::nat::{EarlyFragments, Sharing};
 use crate::notes::Notes;
 use crate::ports::{self, Port};
-use crate::routing::Routing;
+use crate::routing::{Routing, Surroundings};
 use crate::stacks::{self, Footing};
 use crate::status::Counts;
 use crate::store::Store;
@@ -64,6 +65,7 @@ struct Instance {
     workers: Option<Workers>,
     /// One for each port.
     hooks: Vec<outbound::Hook>,
+    postrouting: postrouting::Postrouting,
     trunks: Trunks,
     /// One for each interface.
     ports: Vec<Port>,
@@ -166,6 +168,7 @@ impl Instance {
             workers: None,
             rates: Rates::new(ports.len()),
             hooks: outbound::Hook::cleared(&dataplane, &ports)?,
+            postrouting: Default::default(),
             trunks: Trunks::new(&links, &footings),
             ports,
             capture: None,
@@ -244,14 +247,24 @@ impl Instance {
             .iter()
             .flat_map(|upf| upf.gateways())
             .collect();
+        // What the new routes defer must find its hook.
+        let hooked = self.follow_outbound();
+        let around = Surroundings {
+            ports: &self.ports,
+            gateways: &gateways,
+            filters: &self.host_filters,
+            mode: self.config.dataplane.host_filters,
+            tun: self.upf.as_ref().and_then(Upf::tun_ifindex),
+            unhooked: self.postrouting.refused(),
+        };
         self.routing
-            .rebuild(&self.dataplane, &self.ports, &gateways)
+            .rebuild(&self.dataplane, around)
             .context("cannot follow the routes")?;
         self.classify();
         if let Some(workers) = &self.workers {
             workers.set_chains(self.user_chains(&self.config, &self.functions)?);
         }
-        self.follow_outbound()
+        hooked
     }
 }
 

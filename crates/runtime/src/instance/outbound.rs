@@ -1,27 +1,31 @@
-//! The `outbound` steps at the ports' TC egress hooks. They cost every packet that the host sends,
-//! so a port has only those that have work to do.
+//! The programs at the ports' TC hooks. They cost every packet that the host sends or receives, so
+//! a port has only those that may have work to do.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tracing::info;
 use twinpath_datapath::Dataplane;
-use twinpath_datapath::kernel::{self, Outbound, TcEgress};
+use twinpath_datapath::kernel::{self, Outbound, TcHook, TcPlace};
 use twinpath_rules::balancer::Balancer;
 use twinpath_rules::service::Mode;
 
 use super::Instance;
 use super::host_setup::{backends, targets};
-use crate::config::Config;
+use crate::config::{Config, HostFilterMode};
 use crate::functions::{Functions, Kind};
-use crate::host::Target;
+use crate::host::{Family, Target};
 use crate::ports::Port;
 
-/// What runs at one port's hook.
+/// What runs at one port's hooks. A program stays once it is there, as sessions may outlast the
+/// configuration that needed it.
 #[derive(Default)]
 pub(super) struct Hook {
+    /// The functions whose `outbound` steps run.
     names: Vec<String>,
-    attached: Option<(TcEgress, Outbound)>,
+    egress: Option<(TcHook, Arc<Outbound>)>,
+    detour: Option<TcHook>,
 }
 
 impl Hook {
@@ -38,11 +42,13 @@ impl Hook {
     }
 
     fn clear_stale(&self, port: &Port) -> Result<()> {
-        let cleared = match &self.attached {
-            Some((link, _)) => link.remove_others(),
-            None => TcEgress::remove_stale(port.ifindex),
-        };
-        cleared.with_context(|| format!("on {}", port.name))
+        let mut unused = TcHook::OF_A_PORT.to_vec();
+        unused.retain(|place| match place {
+            TcPlace::Egress => self.egress.is_none(),
+            TcPlace::Ingress => self.detour.is_none(),
+            _ => true,
+        });
+        TcHook::remove_stale(port.ifindex, &unused).with_context(|| format!("on {}", port.name))
     }
 
     pub fn names(&self) -> &[String] {
@@ -50,16 +56,52 @@ impl Hook {
     }
 }
 
-/// The functions for a port's hook, and their programs if those are new.
-pub(super) struct Plan {
+/// What one port's hooks are to have.
+struct Plan {
     port: usize,
     names: Vec<String>,
-    programs: Option<Outbound>,
+    /// If they are new.
+    programs: Option<Arc<Outbound>>,
+    detour: bool,
 }
 
-impl Plan {
-    pub fn names(&self) -> &[String] {
-        &self.names
+/// What all hooks are to have.
+pub(super) struct Plans {
+    ports: Vec<Plan>,
+    /// A source may be translated on its way out of any interface.
+    defers: bool,
+}
+
+impl Plans {
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.ports.iter().flat_map(|plan| &plan.names)
+    }
+}
+
+fn may_translate(kind: &Kind) -> bool {
+    use Kind::*;
+    matches!(kind, Balancer(_) | Nat(_) | Rust(_) | Outside(_))
+}
+
+fn makes_tunnels(kind: &Kind) -> bool {
+    match kind {
+        Kind::Balancer(it) => it.services().iter().any(|it| it.mode == Mode::Dsr),
+        other => matches!(other, Kind::Upf),
+    }
+}
+
+/// Steps run from the end of the chain. NAT would take a backend's reply for a new flow, so the
+/// balancers get the later of the places that the two kinds have.
+fn put_balancers_before_nat(names: &mut [String], functions: &Functions) {
+    let rank = |name: &String| match functions.get(name).kind {
+        Kind::Nat(_) => Some(0),
+        Kind::Balancer(_) => Some(1),
+        _ => None,
+    };
+    let mut sorted = Vec::from_iter(names.iter().filter(|it| rank(it).is_some()).cloned());
+    sorted.sort_by_key(rank);
+    for (place, name) in names.iter_mut().filter(|it| rank(it).is_some()).zip(sorted) {
+        *place = name;
     }
 }
 
@@ -82,66 +124,111 @@ impl Instance {
             })
     }
 
+    /// Whether the host's rules have Linux forward what arrives at some port.
+    fn is_filtered(&self, config: &Config) -> bool {
+        let arriving = |port: &Port, family| self.host_filters.arriving(port.ifindex, family);
+        config.dataplane.host_filters == HostFilterMode::Linux
+            && (self.ports.iter().filter(|port| !port.is_gone()))
+                .any(|port| arriving(port, Family::V4) || arriving(port, Family::V6))
+    }
+
     /// Loads the hooks' programs: all of them for `new` functions, else those of the hooks that
-    /// the host's routes now give more to do.
-    pub(super) fn plan_outbound(&self, new: Option<(&Config, &Functions)>) -> Result<Vec<Plan>> {
+    /// the host now gives more to do.
+    pub(super) fn plan_outbound(&self, new: Option<(&Config, &Functions)>) -> Result<Plans> {
         let (config, functions) = new.unwrap_or((&self.config, &self.functions));
         let running = |name| {
             self.inherits_outbound(name) || self.hooks.iter().any(|hook| hook.names.contains(name))
         };
         let needed: BTreeSet<_> = (functions.iter())
             .filter(|(name, function)| match &function.kind {
-                // A backend that has been removed may still have sessions.
-                Kind::Balancer(it) => running(*name) || self.replies_pass_linux(config, name, it),
+                // A backend that has been removed may still have sessions. Where Linux forwards
+                // everything, a flood may push a reply's record out of the table of deferred ones.
+                Kind::Balancer(it) => {
+                    running(*name)
+                        || self.is_filtered(config)
+                        || self.replies_pass_linux(config, name, it)
+                }
                 Kind::Firewall { rules, .. } => rules.allows_established(),
                 _ => function.instance.has_outbound(),
             })
             .map(|(name, _)| name)
             .collect();
-        let mut plans = Vec::new();
+        let defers = functions.iter().any(|(_, it)| may_translate(&it.kind));
+        let ignores = config.dataplane.host_filters == HostFilterMode::Ignore;
+        let mut ports = Vec::new();
         for (at, (port, interface)) in self.ports.iter().zip(&config.interfaces).enumerate() {
-            let mut names = interface.chain.clone();
-            names.retain(|name| needed.contains(name) && !port.is_gone());
-            if new.is_some() || names != self.hooks[at].names {
-                let chain = functions.chain(&names);
-                plans.push(Plan {
-                    port: at,
-                    names,
-                    programs: Outbound::load(&self.dataplane, port.options, &chain)?,
-                });
+            if port.is_gone() {
+                continue;
             }
+            let hook = &self.hooks[at];
+            let mut names = interface.chain.clone();
+            names.retain(|name| needed.contains(name));
+            put_balancers_before_nat(&mut names, functions);
+            let mut kinds = interface.chain.iter().map(|name| &functions.get(name).kind);
+            let forwards = |kind| may_translate(kind) || matches!(kind, Kind::Router);
+            let detour = kinds.any(|kind| makes_tunnels(kind) || (ignores && forwards(kind)));
+            // A detour's fragments go by the port's egress.
+            let is_due = match hook.egress {
+                None => defers || detour || !names.is_empty(),
+                Some(_) => names != hook.names || (new.is_some() && !names.is_empty()),
+            };
+            let programs = match (is_due, &names[..]) {
+                (false, _) => None,
+                (true, []) => Some(self.plain_outbound(true)?),
+                (true, names) => {
+                    let (egress, steps) = (&self.routing.kernel, functions.chain(names));
+                    let programs =
+                        Outbound::load(&self.dataplane, egress, port.options, true, &steps)?;
+                    Some(Arc::new(programs))
+                }
+            };
+            ports.push(Plan {
+                port: at,
+                names,
+                programs,
+                detour,
+            });
         }
-        Ok(plans)
+        Ok(Plans { ports, defers })
     }
 
     /// Puts `plans` to work, each between two packets.
-    pub(super) fn attach_outbound(&mut self, plans: Vec<Plan>) -> Result<()> {
-        let mut retired = Vec::new();
-        let result = plans.into_iter().try_for_each(|plan| {
+    pub(super) fn attach_outbound(&mut self, plans: Plans) -> Result<()> {
+        let (mut retired, mut detour) = (Vec::new(), None);
+        let result = plans.ports.into_iter().try_for_each(|plan| {
             let (port, hook) = (&self.ports[plan.port], &mut self.hooks[plan.port]);
             let on = || format!("on {}", port.name);
-            match (&mut hook.attached, plan.programs) {
+            let attach = |program: &_, place| {
+                TcHook::lasting(&self.dataplane, program, port.ifindex, place).with_context(on)
+            };
+            match (&mut hook.egress, plan.programs) {
                 (Some((link, old)), Some(new)) => {
                     link.replace(new.head()).with_context(on)?;
                     retired.push(std::mem::replace(old, new));
                 }
-                (attached @ None, Some(new)) => {
-                    let link = TcEgress::lasting(&self.dataplane, new.head(), port.ifindex);
-                    *attached = Some((link.with_context(on)?, new));
+                (egress @ None, Some(new)) => {
+                    *egress = Some((attach(new.head(), TcPlace::Egress)?, new));
                 }
-                (attached, None) => retired.extend(attached.take().map(|(_, old)| old)),
+                (_, None) => {}
+            }
+            if plan.detour && hook.detour.is_none() {
+                let program = match &mut detour {
+                    Some(program) => program,
+                    none => none.insert(self.routing.kernel.detour(&self.dataplane)?),
+                };
+                hook.detour = Some(attach(program, TcPlace::Ingress)?);
             }
             if hook.names != plan.names {
                 let names = plan.names.join(", ");
                 info!("{}: [{names}] on what Linux sends", port.name);
                 hook.names = plan.names;
             }
-            Ok(())
+            anyhow::Ok(())
         });
         if !retired.is_empty() {
             kernel::wait_for_programs()?;
         }
-        result
+        result.and(self.follow_postrouting(plans.defers))
     }
 
     /// Undoes the plans of a reload that has failed.

@@ -3,11 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use twinpath_datapath::kernel::{self, pins};
+use twinpath_datapath::kernel::{self, TcHook, TcPlace, pins};
 
 use super::folder::{Folder, Mark};
 use crate::config::{self, Config};
 use crate::control::{Claim, Client};
+use crate::host::Links;
+use crate::host::netlink::Netlink;
 use crate::notes::Notes;
 use crate::store::Store;
 
@@ -69,6 +71,7 @@ pub fn detach(name: &str, config: Option<&Config>) -> Result<Detached> {
         })?;
         let interfaces = links.iter().filter(|link| link.forwards()).count();
         pins::remove_links(links)?;
+        remove_shared_filters(name, &Links::dump(&Netlink::open()?)?, |_| false)?;
         kernel::wait_for_programs()?;
         anyhow::Ok(interfaces)
     };
@@ -94,6 +97,17 @@ pub fn detach(name: &str, config: Option<&Config>) -> Result<Detached> {
     pins::remove_folder(folder.path())?;
     detached.folder = Some(folder.path().into());
     Ok(detached)
+}
+
+/// Removes the instance's clsact filters from the interfaces that are not its ports, unless they are
+/// `in_use`. Unlike a link, such a filter has no pin to be found by.
+pub(crate) fn remove_shared_filters(
+    name: &str,
+    links: &Links,
+    in_use: impl Fn(u32) -> bool,
+) -> Result<()> {
+    let mut others = links.iter().filter(|link| !in_use(link.ifindex));
+    Ok(others.try_for_each(|link| TcHook::remove_stale(link.ifindex, &[TcPlace::Shared(name)]))?)
 }
 
 /// Undoes the changes to this namespace that the instance has noted.

@@ -17,6 +17,7 @@ use twinpath_datapath::Dataplane;
 use twinpath_datapath::kernel::pins::{FORMAT, Found, Pins};
 
 pub(crate) use self::bpffs::{CURE, Outlook, outlook};
+pub(crate) use self::detach::remove_shared_filters;
 pub use self::detach::{Detached, detach};
 use self::folder::{Folder, Mark};
 use self::namespace::Namespace;

@@ -208,6 +208,13 @@ impl Notes {
         book().iter_mut().for_each(|book| book.keeping = keeping);
     }
 
+    /// Restores the source checks that the notes say were loosened. For when no program that needs
+    /// that is left.
+    pub fn end_loosening(&self) {
+        let loosens = |change: &Change| matches!(change, Change::Setting(it) if it.loosens());
+        book().iter_mut().for_each(|book| book.undo(loosens));
+    }
+
     /// For once a second.
     pub fn tend(&self) {
         if let Some(book) = book().as_mut().filter(|it| it.journal.wants_rewrite()) {

@@ -31,7 +31,10 @@ fn add_routes(rig: &mut Rig) -> Neighbours {
         neighbours.set(ifindex, address, Some(mac_of(address)));
     }
     let port = egress::Port {
-        mac: OUR_MAC,
+        device: egress::Device {
+            mac: OUR_MAC,
+            ..Default::default()
+        },
         takes_xdp_frames: true,
         ..Default::default()
     };
@@ -52,7 +55,14 @@ fn add_routes(rig: &mut Rig) -> Neighbours {
         (HOST.into(), Target::Local),
         (EDGE.into(), Target::Local),
     ];
-    rig.egress = egress::instance(&rig.dataplane, &neighbours, &[port; 3], routes).unwrap();
+    rig.egress = egress::instance(
+        &rig.dataplane,
+        &neighbours,
+        &[port; 3],
+        &Default::default(),
+        routes,
+    )
+    .unwrap();
     neighbours
 }
 

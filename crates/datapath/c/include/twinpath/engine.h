@@ -42,6 +42,7 @@ enum tp_stage_flag {
 	TP_STAGE_METADATA = 1 << 5, /* XDP may leave its parse before a frame, or have left it */
 	TP_STAGE_STACKED = 1 << 6, /* frames come from engines/trunk.c */
 	TP_STAGE_VETH_LOSES_TX = 1 << 7, /* on this kernel, unless its peer runs XDP too */
+	TP_STAGE_NO_LINK_HEADER = 1 << 12, /* at TC, on a device that is not Ethernet */
 };
 
 /* Where a function stands. In the kernel engine these are constants to the verifier. */

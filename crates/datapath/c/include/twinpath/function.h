@@ -84,13 +84,19 @@ struct tp_steps {
 	}                                              \
 	_Static_assert(sizeof(type) <= TP_SCRATCH_BYTES, "the scratch is too large")
 
+/* A built-in function that needs more counters defines this first. */
+#ifndef TP_COUNTER_ROWS
+#define TP_COUNTER_ROWS 1
+#endif
+#define TP_COUNTER_COUNT (TP_COUNTER_ROWS * TP_MAX_COUNTERS)
+
 /* Names counters for `status`: TP_COUNTERS([0] = TP_DROPS("too_fast"), [1] = TP_COUNTS("seen")). */
 #ifdef __bpf__
 #define TP_COUNTERS(...) _Static_assert(1, "")
 #else
-__attribute__((unused)) static const struct tp_counter_info tp_counter_info[TP_MAX_COUNTERS];
+__attribute__((unused)) static const struct tp_counter_info tp_counter_info[TP_COUNTER_COUNT];
 #define TP_COUNTERS(...) \
-	static const struct tp_counter_info tp_counter_info[TP_MAX_COUNTERS] = { __VA_ARGS__ }
+	static const struct tp_counter_info tp_counter_info[TP_COUNTER_COUNT] = { __VA_ARGS__ }
 /* clang-format off */
 #define TP_DROPS(name) { name, true }
 #define TP_COUNTS(name) { name, false }
@@ -118,7 +124,8 @@ tp_inline u32 tp_lane(struct tp_ctx *ctx)
 tp_inline void tp_count(struct tp_ctx *ctx, u32 counter)
 {
 	u32 row = tp_lane(ctx) * tp_stage(ctx)->ports + ctx->packet->port;
-	struct tp_counters *counters = tp_counters_at(ctx, row);
+	struct tp_counters *counters = tp_counters_at(
+		ctx, row * TP_COUNTER_ROWS + counter / TP_MAX_COUNTERS % TP_COUNTER_ROWS);
 
 	if (counters)
 		counters->value[counter % TP_MAX_COUNTERS]++;

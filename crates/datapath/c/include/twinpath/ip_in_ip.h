@@ -100,42 +100,78 @@ tp_inline bool tp_write_outer(struct tp_ctx *ctx, const struct tp_outer *outer)
 	return true;
 }
 
+#define TP_HOP_LIMIT offsetof(struct tp_ipv6, hop_limit)
+
+/* The part of either IP header that forwarding reads and writes. */
+union tp_forwarded {
+	struct tp_ipv4 v4;
+	u8 v6[TP_HOP_LIMIT + 1];
+};
+
+/* `hops` is 1 or -1. */
+tp_inline void tp_add_hops_at(union tp_forwarded *ip, u8 family, int hops)
+{
+	if (family == 4) {
+		ip->v4.ttl += hops;
+		ip->v4.checksum = tp_checksum_adjust(
+			ip->v4.checksum, hops > 0 ? tp_be16(0x100) : (u16)~tp_be16(0x100));
+	} else {
+		ip->v6[TP_HOP_LIMIT] += hops;
+	}
+}
+
+/* Changes the packet's TTL. False if it has none to lose. */
+tp_inline bool tp_add_hops(struct tp_ctx *ctx, int hops)
+{
+	union tp_forwarded *ip = tp_data(ctx, tp_headers(ctx)->l3, sizeof(*ip));
+	u8 family = tp_flow(ctx)->family;
+
+	if (!ip || (hops < 0 && (family == 4 ? ip->v4.ttl : ip->v6[TP_HOP_LIMIT]) <= 1))
+		return false;
+	tp_add_hops_at(ip, family, hops);
+	return true;
+}
+
+/* Gives `outer` the packet's DSCP, ECN (RFC 6040 4.1) and DF. */
+tp_inline bool tp_inherit_fields(struct tp_ctx *ctx, struct tp_outer *outer)
+{
+	const struct tp_ipv4 *ip = tp_data(ctx, tp_headers(ctx)->l3, sizeof(*ip));
+
+	if (!ip)
+		return false;
+	if (tp_flow(ctx)->family == 4) {
+		outer->traffic_class = ip->tos;
+		outer->may_fragment = !(ip->fragment_be & tp_be16(TP_IPV4_DONT_FRAGMENT));
+	} else {
+		outer->traffic_class = tp_be32(((const struct tp_u32 *)ip)->value) >> 20;
+		outer->may_fragment = false;
+	}
+	return true;
+}
+
 /*
- * Takes a hop off the packet's TTL, and gives `outer` its DSCP, ECN (RFC 6040 4.1) and DF. A packet
- * that has no hop left gets a header without one, for the egress stage to refuse.
+ * That, and takes a hop off the packet's TTL. A packet that has no hop left gets a header without
+ * one, for the egress stage to refuse.
  */
 tp_inline bool tp_enter_tunnel(struct tp_ctx *ctx, struct tp_outer *outer)
 {
-	const struct tp_headers *headers = tp_headers(ctx);
-	bool lives;
-
 	/* No NIC will find it inside a tunnel. */
-	if (tp_unlikely(headers->flags & TP_PARTIAL_CHECKSUM))
+	if (tp_unlikely(tp_headers(ctx)->flags & TP_PARTIAL_CHECKSUM))
 		tp_complete_checksum(ctx, 0);
-	if (headers->flow.family == 4) {
-		struct tp_ipv4 *ip = tp_data(ctx, headers->l3, sizeof(*ip));
+	outer->ttl = tp_add_hops(ctx, -1) ? TP_TUNNEL_TTL : 1;
+	return tp_inherit_fields(ctx, outer);
+}
 
-		if (!ip)
-			return false;
-		outer->traffic_class = ip->tos;
-		outer->may_fragment = !(ip->fragment_be & tp_be16(TP_IPV4_DONT_FRAGMENT));
-		lives = ip->ttl > 1;
-		if (tp_likely(lives)) {
-			ip->ttl--;
-			ip->checksum = tp_checksum_adjust(ip->checksum, (u16)~tp_be16(0x100));
-		}
-	} else {
-		struct tp_ipv6 *ip = tp_data(ctx, headers->l3, sizeof(*ip));
+/* For rp_filter, before a packet is wrapped or unwrapped. Gives the flag that it must leave with. */
+tp_inline u32 tp_keep_sender(struct tp_ctx *ctx)
+{
+	const struct tp_headers *headers = tp_headers(ctx);
 
-		if (!ip)
-			return false;
-		outer->traffic_class = tp_be32(ip->version_label_be) >> 20;
-		outer->may_fragment = false;
-		lives = ip->hop_limit > 1;
-		ip->hop_limit -= lives;
-	}
-	outer->ttl = lives ? TP_TUNNEL_TTL : 1;
-	return true;
+	if (tp_unlikely(headers->flags & TP_TUNNELLED))
+		return headers->flags & TP_HAS_SENDER;
+	ctx->packet->sender_be = headers->flags & TP_REWRITTEN ? ctx->packet->arrived.src.word[0]
+							       : headers->flow.src.word[0];
+	return headers->flow.family == 4 ? TP_HAS_SENDER : 0;
 }
 
 /* After tp_enter_tunnel(), and with the family and the label in `outer`. False without room. */
@@ -143,24 +179,25 @@ tp_inline bool tp_wrap(struct tp_ctx *ctx, struct tp_outer *outer, const struct 
 		       const struct tp_addr *dst)
 {
 	struct tp_headers *headers = tp_headers(ctx);
-	u32 size = tp_ip_size(outer->family);
+	u32 size = tp_ip_size(outer->family), flags = headers->flags, sender;
 
 	outer->payload = headers->end - headers->l3;
 	outer->protocol = tp_ip_protocol(headers->flow.family);
 	if (outer->payload + size > 0xffff || !tp_move_link(ctx, -size, outer->family))
 		return false;
+	sender = tp_keep_sender(ctx);
 	ctx->packet->arrived = headers->flow;
-	/* No error may answer these, or none would reach their sender as it is. */
-	if (tp_unlikely(headers->flags & (TP_LATER_FRAGMENT | TP_REWRITTEN)))
-		ctx->packet->arrived.src = (struct tp_addr){};
-	headers->flags = (headers->flags & TP_GUARDED) | TP_REWRITTEN | TP_TUNNELLED | TP_IP_IN_IP;
+	headers->flags = (flags & TP_GUARDED) | sender |
+			 (flags & TP_LATER_FRAGMENT ? TP_INNER_FRAGMENT : 0) |
+			 (flags & TP_REWRITTEN ? TP_INNER_REWRITTEN : 0) | TP_REWRITTEN |
+			 TP_TUNNELLED | TP_WRAPPED | TP_IP_IN_IP;
 	headers->l4 += size;
 	headers->flow.src = *src;
 	headers->flow.dst = *dst;
 	return tp_write_outer(ctx, outer);
 }
 
-/* Undoes tp_wrap(), so that the sender can be answered. Gives the bytes that went, or zero. */
+/* Undoes tp_wrap(), but for the hop. Gives the bytes that went, or zero. */
 tp_inline u32 tp_unwrap(struct tp_ctx *ctx)
 {
 	struct tp_headers *headers = tp_headers(ctx);
@@ -169,7 +206,7 @@ tp_inline u32 tp_unwrap(struct tp_ctx *ctx)
 	if (!tp_move_link(ctx, size, ctx->packet->arrived.family))
 		return 0;
 	headers->flow = ctx->packet->arrived;
-	headers->flags = 0;
+	headers->flags = headers->flags & TP_INNER_FRAGMENT ? TP_LATER_FRAGMENT : 0;
 	headers->l4 -= size;
 	headers->end -= size;
 	return size;

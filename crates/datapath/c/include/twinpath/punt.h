@@ -18,7 +18,12 @@ TP_ARRAY(tp_punt_slots, struct tp_punt_slot);
 
 #ifdef __bpf__
 TP_HELPER(ringbuf_output, long, void *map, void *data, u64 size, u64 flags);
-TP_HELPER(xdp_load_bytes, long, struct xdp_md *md, u32 offset, void *to, u32 length);
+#ifdef TP_AT_TC
+#define BPF_FUNC_load_bytes BPF_FUNC_skb_load_bytes
+#else
+#define BPF_FUNC_load_bytes BPF_FUNC_xdp_load_bytes
+#endif
+TP_HELPER(load_bytes, long, TP_CONTEXT *md, u32 offset, void *to, u32 length);
 TP_MAP(tp_bell, BPF_MAP_TYPE_RINGBUF, 4);
 
 tp_inline void tp_ring_bell(const struct tp_punt_ring *ring)
@@ -34,7 +39,7 @@ tp_inline void tp_copy_out(struct tp_ctx *ctx, u32 offset, u8 *to, u64 length)
 	length--;
 	tp_opaque(length);
 	if (length < TP_PUNT_BYTES)
-		bpf_xdp_load_bytes(ctx->md, offset, to, length + 1);
+		bpf_load_bytes(ctx->md, offset, to, length + 1);
 }
 #else
 int eventfd_write(int fd, u64 value);

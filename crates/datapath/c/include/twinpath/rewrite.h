@@ -128,6 +128,20 @@ tp_inline void tp_rewrite_query(struct tp_ctx *ctx, const struct tp_flow *to)
 		tp_rewrite_identifier(ctx, headers, flow.word, change);
 }
 
+/* Whichever of these three suits the packet. */
+tp_inline void tp_rewrite_any(struct tp_ctx *ctx, const struct tp_flow *to)
+{
+	const struct tp_flow *flow = tp_flow(ctx);
+
+	if (flow->protocol == TP_TCP || flow->protocol == TP_UDP)
+		tp_rewrite(ctx, to);
+	else if (flow->protocol == tp_icmp_protocol(flow->family) &&
+		 tp_is_icmp_query(flow->family, flow->icmp_type))
+		tp_rewrite_query(ctx, to);
+	else
+		tp_readdress(ctx, to);
+}
+
 /*
  * Makes an ICMP error that quotes TCP, UDP or an ICMP query one about the flow `to`, sent to that
  * flow's source: RFC 5508 4.2. A sender on the side that the translation hides is hidden too.
@@ -135,7 +149,7 @@ tp_inline void tp_rewrite_query(struct tp_ctx *ctx, const struct tp_flow *to)
 tp_inline void tp_rewrite_icmp_error(struct tp_ctx *ctx, const struct tp_headers *quoted,
 				     const struct tp_flow *to)
 {
-	const struct tp_headers *headers = tp_headers(ctx);
+	struct tp_headers *headers = tp_headers(ctx);
 	const struct tp_addr *sender =
 		tp_addr_equal(&quoted->flow.dst, &to->dst) ? &headers->flow.src : &to->dst;
 	struct tp_flow outer = { .src = *sender, .dst = to->src, .word = headers->flow.word };
@@ -151,4 +165,7 @@ tp_inline void tp_rewrite_icmp_error(struct tp_ctx *ctx, const struct tp_headers
 		change += quoted_change + outer_change;
 	if (icmp)
 		icmp->checksum = tp_checksum_adjust(icmp->checksum, change);
+	if (!(headers->flags & (TP_QUOTE_REWRITTEN | TP_VIA)))
+		ctx->packet->arrived = tp_flow_reverse(&quoted->flow);
+	headers->flags |= TP_QUOTE_REWRITTEN;
 }

@@ -72,9 +72,19 @@ enum tp_header_flag {
 	TP_VIA = 1 << 10, /* leaves by the route to tp_packet.via, or not at all */
 	/* tp_wrap() has wrapped the flow `arrived`, whose transport header is at `l4`. */
 	TP_IP_IN_IP = 1 << 11,
-	TP_WRAPPED = 1 << 12, /* the UPF has wrapped or relayed it: a tunnel from this host */
+	TP_WRAPPED = 1 << 12, /* its outer header was written here, and has this host's source */
 	TP_HAS_SENDER = 1 << 13, /* tp_packet.sender_be is valid */
 	TP_FOR_LINUX = 1 << 14, /* the host's rules must see it, so only Linux may forward it */
+	TP_TRACKED =
+		1 << 15, /* of a session that has been answered, whose source was checked then */
+	/* An ICMP error. `arrived` is the reverse of the flow that it quoted. */
+	TP_QUOTE_REWRITTEN = 1 << 16,
+	TP_UNSERVED = 1 << 17, /* for a service's address, and no service has taken it */
+	/* With TP_IP_IN_IP: the packet inside had TP_LATER_FRAGMENT, or TP_REWRITTEN. */
+	TP_INNER_FRAGMENT = 1 << 18,
+	TP_INNER_REWRITTEN = 1 << 19,
+	/* At TC egress: it is not the host's own. If Linux has routed it, it has TP_ROUTE too. */
+	TP_FORWARDED = 1 << 30,
 };
 
 /* A parsed IP packet. Offsets count from the start of the frame. */
@@ -103,7 +113,7 @@ struct tp_packet {
 		struct tp_addr via; /* of the packet's own family */
 	};
 	u64 now_ns; /* read it with tp_now_ns() */
-	u32 sender_be; /* the IPv4 source that the frame had before the UPF wrapped or unwrapped it */
+	u32 sender_be; /* the IPv4 source that the frame had before it was wrapped or unwrapped */
 	u32 unused;
 };
 

@@ -26,6 +26,11 @@ struct tp_mac {
 	u16 word[3];
 } TP_WIRE;
 
+tp_inline bool tp_mac_equal(const struct tp_mac *a, const struct tp_mac *b)
+{
+	return !((a->word[0] ^ b->word[0]) | (a->word[1] ^ b->word[1]) | (a->word[2] ^ b->word[2]));
+}
+
 struct tp_eth {
 	struct tp_mac dst;
 	struct tp_mac src;

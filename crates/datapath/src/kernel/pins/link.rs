@@ -133,11 +133,11 @@ impl Link {
         })
     }
 
-    /// Its TCX link there.
-    pub fn inherit_tcx(pins: &Arc<Pins>, ifindex: u32) -> Option<Self> {
+    /// Its TCX link there, on that side.
+    pub fn inherit_tcx(pins: &Arc<Pins>, ifindex: u32, side: bpf::bpf_attach_type) -> Option<Self> {
         let mut all = locked(&pins.inherited);
-        let at =
-            (all.iter()).position(|it| !it.is_xdp && it.ifindex == ifindex && runs_here(it))?;
+        let is_it = |it: &Found| !it.is_xdp && it.ifindex == ifindex && runs_here(it, side);
+        let at = all.iter().position(is_it)?;
         Some(Self::inherit(pins, all.swap_remove(at)))
     }
 
@@ -154,7 +154,7 @@ impl Link {
 }
 
 /// Whether a TCX link is on the interface that has its index in this namespace.
-fn runs_here(link: &Found) -> bool {
+fn runs_here(link: &Found, side: bpf::bpf_attach_type) -> bool {
     /// `BPF_MPROG_MAX` in the kernel.
     const MOST: usize = 64;
     let mut programs = [0; MOST];
@@ -165,7 +165,7 @@ fn runs_here(link: &Found) -> bool {
     };
     options.__bindgen_anon_1.count = MOST as u32;
     // SAFETY: the options are valid for the call, and have room for as many ids as they say.
-    unsafe { bpf::bpf_prog_query_opts(link.ifindex as i32, bpf::BPF_TCX_EGRESS, &mut options) };
+    unsafe { bpf::bpf_prog_query_opts(link.ifindex as i32, side, &mut options) };
     describe(link.fd.as_fd()).is_ok_and(|info| programs.contains(&info.prog_id))
 }
 

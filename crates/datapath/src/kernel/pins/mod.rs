@@ -29,7 +29,7 @@ use libbpf_rs::libbpf_sys as bpf;
 pub(super) use self::link::Link;
 pub use self::link::{Found, find_links};
 use super::syscall::own;
-use super::{TcEgress, wait_for_programs};
+use super::{TcHook, wait_for_programs};
 use crate::error::check;
 use crate::{Error, Result};
 
@@ -207,7 +207,7 @@ impl Drop for Pin {
 pub fn remove_links(links: Vec<Found>) -> Result<()> {
     for link in links {
         if link.mode.is_some() {
-            TcEgress::remove_stale(link.ifindex)?;
+            TcHook::remove_stale(link.ifindex, &TcHook::OF_A_PORT)?;
         }
         link.remove()?;
     }

@@ -53,5 +53,6 @@ struct tp_function {
 	void (*run)(const struct tp_instance *instance, struct tp_batch *batch);
 	const u32 *settings_size;
 	const struct tp_array_info *arrays[TP_MAX_ARRAYS]; /* without a name where unused */
-	const struct tp_counter_info *counters; /* TP_MAX_COUNTERS of them, likewise */
+	const struct tp_counter_info *counters; /* likewise */
+	u32 counter_rows; /* each has TP_MAX_COUNTERS of them */
 };

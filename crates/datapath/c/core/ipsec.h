@@ -1,0 +1,80 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/* Whether one of the host's IPsec policies protects a flow: RFC 4301 4.4.1. */
+#pragma once
+
+#include <twinpath/trie.h>
+
+#include "ipsec_layout.h"
+
+TP_ARRAY(ipsec_sources, struct tp_trie_slot);
+TP_ARRAY(ipsec_destinations, struct tp_trie_slot);
+TP_ARRAY(ipsec_candidates, struct ipsec_candidate);
+TP_ARRAY(ipsec_policies, struct ipsec_policy);
+
+/* The flow to ask about, at the start of the scratch. */
+tp_inline struct tp_flow *ipsec_flow(struct tp_ctx *ctx)
+{
+	return (struct tp_flow *)ctx->packet->scratch;
+}
+
+/* Where a selector has ports and the packet shows none, the answer is the one that leaks nothing. */
+tp_inline bool ipsec_selects(const struct ipsec_policy *policy, const struct tp_flow *flow,
+			     const struct tp_addr *near)
+{
+	if (((near->word[0] ^ policy->near.word[0]) & policy->near_mask.word[0]) |
+		    ((near->word[1] ^ policy->near.word[1]) & policy->near_mask.word[1]) ||
+	    (policy->protocol && policy->protocol != flow->protocol))
+		return false;
+	if (!flow->known || flow->protocol == tp_icmp_protocol(flow->family))
+		return !policy->ports_mask || policy->protects;
+	return !(((u32)flow->word ^ policy->ports_be) & policy->ports_mask);
+}
+
+enum ipsec_step {
+	IPSEC_CLEAR,
+	IPSEC_PROTECTED,
+	IPSEC_TRY_NEXT,
+};
+
+/* `which` is a candidate's place, below the direction. */
+tp_inline int ipsec_try_body(struct tp_ctx *ctx, u64 which)
+{
+	const struct ipsec_candidate *candidate = ipsec_candidates_at(ctx, which);
+	const struct ipsec_policy *policy =
+		candidate ? ipsec_policies_at(ctx, candidate->policy) : NULL;
+	const struct tp_flow *flow = ipsec_flow(ctx);
+	u32 direction = which >> 32;
+
+	if (!policy)
+		return IPSEC_PROTECTED;
+	if (policy->direction & direction &&
+	    ipsec_selects(policy, flow, direction == IPSEC_OUT ? &flow->src : &flow->dst))
+		return policy->protects ? IPSEC_PROTECTED : IPSEC_CLEAR;
+	return candidate->is_last ? IPSEC_CLEAR : IPSEC_TRY_NEXT;
+}
+TP_COLD(ipsec_try, ipsec_try_body);
+
+tp_inline int ipsec_search_body(struct tp_ctx *ctx, u64 direction)
+{
+	const struct tp_flow *flow = ipsec_flow(ctx);
+	u32 first = direction == IPSEC_OUT
+			    ? tp_trie_lookup(ctx, ipsec_destinations_at, &flow->dst, flow->family)
+			    : tp_trie_lookup(ctx, ipsec_sources_at, &flow->src, flow->family);
+
+	if (!first)
+		return IPSEC_CLEAR;
+#pragma nounroll
+	for (u32 i = 0; i < IPSEC_MAX_CANDIDATES; i++) {
+		int step = ipsec_try(ctx, direction << 32 | (first - 1 + i));
+
+		if (step != IPSEC_TRY_NEXT)
+			return step;
+	}
+	return IPSEC_PROTECTED;
+}
+TP_COLD(ipsec_search, ipsec_search_body);
+
+tp_inline bool ipsec_protects(struct tp_ctx *ctx, enum ipsec_direction direction)
+{
+	return ipsec_search(ctx, direction) != IPSEC_CLEAR;
+}

@@ -1,0 +1,98 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/* Makes the translations of deferred.h, on what Linux sends. */
+#pragma once
+
+#include <twinpath/ip_in_ip.h>
+
+#include "detour_tc.h"
+
+TP_HELPER(get_hash_recalc, u32, struct __sk_buff *skb);
+TP_HELPER(get_prandom_u32, u32, void);
+
+/* Looks `seen` up. */
+tp_inline bool postrouting_find(struct tp_ctx *ctx)
+{
+	deferred_draft(ctx, &deferred_work(ctx)->seen,
+		       tp_headers(ctx)->flags & TP_FORWARDED ? 0 : DEFERRED_OWN);
+	return deferred_find(ctx, 0) == true;
+}
+
+tp_inline const struct tp_addr *postrouting_value(struct tp_ctx *ctx)
+{
+	return (const struct tp_addr *)&deferred_work(ctx)
+		->insert.other.record.word[DEFERRED_VALUE];
+}
+
+/* Wraps a packet for the backend in `seen`, now that Linux has let it through. Gives a verdict. */
+tp_inline int postrouting_wrap_body(struct tp_ctx *ctx, u64 mtu)
+{
+	struct deferred_work *work = deferred_work(ctx);
+	struct tp_headers *headers = tp_headers(ctx);
+	struct tp_outer outer = { .family = headers->flow.family, .ttl = TP_TUNNEL_TTL };
+	bool ipv4 = outer.family == 4;
+
+	work->seen = deferred_tunnel(&work->seen);
+	if (!postrouting_find(ctx) || !tp_inherit_fields(ctx, &outer))
+		return tp_drop(ctx, NO_SLOW_PATH);
+	outer.payload = headers->end - headers->l3;
+	outer.protocol = tp_ip_protocol(outer.family);
+	outer.label = ipv4 ? bpf_get_prandom_u32() : bpf_get_hash_recalc(ctx->md);
+	if (bpf_skb_adjust_room(ctx->md, tp_ip_size(outer.family), BPF_ADJ_ROOM_MAC,
+				BPF_F_ADJ_ROOM_FIXED_GSO | (ipv4 ? BPF_F_ADJ_ROOM_ENCAP_L3_IPV4
+								 : BPF_F_ADJ_ROOM_ENCAP_L3_IPV6)))
+		return tp_drop(ctx, NO_SLOW_PATH);
+	headers->flow.src = *postrouting_value(ctx);
+	headers->flow.dst = work->seen.dst;
+	headers->flags = TP_REWRITTEN | TP_TUNNELLED | TP_WRAPPED;
+	if (!tp_write_outer(ctx, &outer))
+		return tp_drop(ctx, NO_SLOW_PATH);
+	if (ctx->md->gso_size || headers->end - headers->l3 <= mtu)
+		return TP_NEXT;
+	if (headers->l3 != sizeof(struct tp_eth) || !detour_ask(ctx, ctx->md->ifindex, mtu))
+		return tp_drop(ctx, TOO_BIG);
+	return TP_REDIRECT;
+}
+TP_COLD(postrouting_wrap, postrouting_wrap_body);
+
+/* Gives a verdict. After TP_REDIRECT the frame has a request for detour(). */
+tp_inline int postrouting_translate_body(struct tp_ctx *ctx, u64 unused)
+{
+	struct deferred_work *work = deferred_work(ctx);
+	const struct tp_record *record = &work->insert.other.record;
+	bool is_error = deferred_read_quote(ctx, 0) == true && postrouting_find(ctx);
+	u32 value;
+
+	if (!is_error) {
+		work->seen = *tp_flow(ctx);
+		if (!postrouting_find(ctx))
+			return TP_NEXT;
+	}
+	work->sent = work->seen;
+	value = record->word[DEFERRED_PORTS] >> 32;
+	if (tp_control_state(record->control) & DEFERRED_WRAP) {
+		if (is_error)
+			return TP_NEXT;
+		work->sent.dst = *postrouting_value(ctx);
+		deferred_rewrite(ctx, false);
+		return postrouting_wrap(ctx, value);
+	}
+	work->sent.src = *postrouting_value(ctx);
+	work->sent.word = work->seen.word >> 32 << 32 | value;
+	deferred_rewrite(ctx, is_error);
+	return TP_NEXT;
+}
+TP_COLD(postrouting_translate, postrouting_translate_body);
+
+/* Of the host's own packets, only an error or a reset can answer one that was translated. */
+tp_inline bool postrouting_may_be_due(struct tp_ctx *ctx)
+{
+	const struct tp_headers *headers = tp_headers(ctx);
+	const struct tp_tcp *tcp;
+
+	if (headers->flags & TP_FORWARDED)
+		return headers->flow.family;
+	if (headers->flow.protocol != TP_TCP)
+		return tp_is_icmp_error(&headers->flow);
+	tcp = tp_data(ctx, headers->l4, sizeof(*tcp));
+	return tcp && tcp->flags & TP_TCP_RST;
+}

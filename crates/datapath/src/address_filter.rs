@@ -1,0 +1,32 @@
+//! Builds the filter that `c/include/twinpath/address_filter.h` reads.
+
+use bytemuck::Zeroable;
+use ipnet::IpNet;
+
+use crate::layout::{TP_ADDRESS_FILTER_MIXER, TP_ADDRESS_FILTER_ORDER, tp_address_filter};
+use crate::raw_addr;
+
+/// So many addresses of one prefix set nearly every bit.
+const SATURATED: usize = 1 << TP_ADDRESS_FILTER_ORDER;
+
+impl tp_address_filter {
+    /// A filter that may hold every address of `prefixes`.
+    pub fn of(prefixes: impl IntoIterator<Item = IpNet>) -> Self {
+        let mut filter = Self::zeroed();
+        for prefix in prefixes {
+            let ends = [prefix.network(), prefix.broadcast()];
+            for (count, address) in ends.into_iter().chain(prefix.hosts()).enumerate() {
+                if count > SATURATED {
+                    filter.word.fill(u64::MAX);
+                    return filter;
+                }
+                let words: [u32; 4] = bytemuck::cast(raw_addr(address));
+                let folded = words.into_iter().fold(0, |all, word| all ^ word);
+                let bit =
+                    folded.wrapping_mul(TP_ADDRESS_FILTER_MIXER) >> (32 - TP_ADDRESS_FILTER_ORDER);
+                filter.word[bit as usize / 64] |= 1 << (bit % 64);
+            }
+        }
+        filter
+    }
+}
