@@ -319,17 +319,6 @@ impl Dataplane {
     }
 }
 
-/// The clock that both engines read: monotonic, as of the last timer tick.
-pub fn now_ns() -> u64 {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: `time` is valid to write, and this clock always exists.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) };
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-}
-
 /// A time as the tables count it.
 pub fn seconds(ns: u64) -> u32 {
     // SAFETY: it is arithmetic on its argument.

@@ -9,6 +9,7 @@
 mod address_filter;
 mod array;
 pub mod bench;
+mod clock;
 mod dataplane;
 pub mod egress;
 mod error;
@@ -34,7 +35,8 @@ pub mod user;
 mod working_set;
 
 pub use array::{Array, ArrayMut, Memory};
-pub use dataplane::{Dataplane, Engine, PortOptions, Totals, now_ns, seconds};
+pub use clock::{monotonic_ns, now_ns};
+pub use dataplane::{Dataplane, Engine, PortOptions, Totals, seconds};
 pub use error::{Error, Result};
 pub use estate::Estate;
 pub use flow::{Flow, raw_addr};

@@ -6,6 +6,7 @@ use std::sync::{Arc, mpsc};
 
 use libbpf_rs::{MapHandle, MapType, RingBuffer, RingBufferBuilder, libbpf_sys as bpf};
 
+use crate::clock::monotonic_ns;
 use crate::entry::{self, tp_frame};
 use crate::kernel::{Jump, Program};
 use crate::layout::{self, tp_tap_head, tp_tap_lane};
@@ -70,17 +71,6 @@ pub struct Reader {
     from_ring: mpsc::Receiver<Tapped>,
     queue: mpsc::Receiver<Tapped>,
     tap: Tap,
-}
-
-/// The monotonic clock, to the nanosecond.
-pub fn monotonic_ns() -> u64 {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: `time` is valid to write, and this clock always exists.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
 impl Tap {

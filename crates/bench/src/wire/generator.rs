@@ -15,6 +15,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 use nix::time::ClockId;
 use twinpath_datapath::bench::wire::{Attached, Sink};
 use twinpath_datapath::layout::SINK_DELAYS;
+use twinpath_datapath::monotonic_ns;
 use twinpath_lab::{Link, Mac};
 use twinpath_xsk::{Frame, Interface, Mode, Receiver, Sender, SocketOptions, Umem, UmemOptions};
 
@@ -294,13 +295,13 @@ impl Transmitter {
         let packets = offer.rate.unwrap_or(4e6) * offer.time.as_secs_f64();
         let mut sampler = Sampler::new(packets);
         let cpu_start = clock_ns(ClockId::CLOCK_THREAD_CPUTIME_ID);
-        let start = clock_ns(ClockId::CLOCK_MONOTONIC);
+        let start = monotonic_ns();
         let end = start + offer.time.as_nanos() as u64;
         let (mut now, mut blocked_ns, mut blocked) = (start, 0, false);
         let (mut backlog, mut refused, mut missed) = (0.0, 0.0, 0.0);
         while !stop.load(Relaxed) && (now < end || backlog >= 1.0 && now < end + GRACE_NS) {
             let last = now;
-            now = clock_ns(ClockId::CLOCK_MONOTONIC);
+            now = monotonic_ns();
             let step = now.min(end) - last.min(end);
             blocked_ns += if blocked { step.min(STALL_NS) } else { 0 };
             let mut count = BATCH;
@@ -329,8 +330,7 @@ impl Transmitter {
             }
         }
         let cpu_ns = clock_ns(ClockId::CLOCK_THREAD_CPUTIME_ID) - cpu_start;
-        while self.lanes.iter().any(|lane| lane.tx.queued() > 0)
-            && clock_ns(ClockId::CLOCK_MONOTONIC) < now + GRACE_NS
+        while self.lanes.iter().any(|lane| lane.tx.queued() > 0) && monotonic_ns() < now + GRACE_NS
         {
             self.burst(0, trial, &mut tally, |_| None)?;
         }

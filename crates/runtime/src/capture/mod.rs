@@ -13,7 +13,8 @@ use std::time::SystemTime;
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags, poll};
 use serde::{Deserialize, Serialize};
-use twinpath_datapath::tap::{Reader, monotonic_ns};
+use twinpath_datapath::monotonic_ns;
+use twinpath_datapath::tap::Reader;
 
 pub use self::blocks::{Block, Blocks};
 use self::filter::Filter;
