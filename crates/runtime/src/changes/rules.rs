@@ -12,7 +12,7 @@ use twinpath_rules::firewall::added::{Added, NEVER};
 use twinpath_rules::rule::{Action, Rule};
 
 use crate::functions::Functions;
-use crate::store::{Format, Journal, Store};
+use crate::store::{Format, Journal, Records, Store};
 
 /// Ten years.
 pub const MAX_LIFETIME_SECONDS: u64 = 3650 * 86_400;
@@ -84,6 +84,16 @@ impl Record {
     fn bytes(&self) -> Vec<u8> {
         serde_json::to_vec(self).expect("strings and numbers")
     }
+
+    /// The next that can be understood. Any other counts as damage.
+    fn next(records: &mut Records) -> Option<Self> {
+        loop {
+            match serde_json::from_slice(&records.next()?) {
+                Ok(record) => return Some(record),
+                Err(_) => records.reject(),
+            }
+        }
+    }
 }
 
 /// One moment, on the packets' clock and on the one that outlasts a reboot.
@@ -140,10 +150,10 @@ pub(crate) fn parse(lines: &[String]) -> Result<Vec<Rule>> {
 }
 
 /// What `records` come to at `now`: for each firewall its rules, in their order, with their expiry.
-fn replay(records: impl Iterator<Item = Vec<u8>>, now: Now) -> BTreeMap<String, Vec<(Rule, u64)>> {
+fn replay(records: impl Iterator<Item = Record>, now: Now) -> BTreeMap<String, Vec<(Rule, u64)>> {
     let mut all: BTreeMap<_, HashMap<Rule, (u64, Option<u64>)>> = BTreeMap::new();
     let mut serial = 0;
-    for record in records.filter_map(|bytes| serde_json::from_slice(&bytes).ok()) {
+    for record in records {
         let (Record::Add {
             function, rules, ..
         }
@@ -181,9 +191,14 @@ impl Rules {
     pub fn load(store: &Store) -> Self {
         let records = store.records(JOURNAL);
         let records = records.inspect_err(|it| warn!("{it:#}; no added rule is restored"));
+        if matches!(records, Ok(None)) && store.has(JOURNAL) {
+            let path = store.path(JOURNAL);
+            warn!("{} is empty; no added rule is restored", path.display());
+        }
         let mut records = records.ok().flatten();
+        let read = std::iter::from_fn(|| Record::next(records.as_mut()?));
         let mut firewalls = BTreeMap::new();
-        for (name, rules) in replay(records.iter_mut().flatten(), Now::read()) {
+        for (name, rules) in replay(read, Now::read()) {
             let hold = || {
                 let added = Added::new(&Dataplane::offline(Engine::User)?)?;
                 added.add(&rules, || ())?;
@@ -435,7 +450,10 @@ mod tests {
             ns: 7,
             wall_ms: 5000,
         };
-        let replayed = replay(records.iter().map(|it| it.as_bytes().to_vec()), now);
+        let replayed = replay(
+            records.iter().map(|it| serde_json::from_str(it).unwrap()),
+            now,
+        );
         let due = [
             ("drop from 192.0.2.2", 4_000_000_007),
             ("allow tcp", NEVER),

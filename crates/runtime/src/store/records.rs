@@ -10,7 +10,7 @@ use tracing::warn;
 use super::journal::{FRAME, HEADER, MAGIC, PIECE, checksum};
 use super::{Format, Store, if_found};
 
-/// How far beyond a bad record the next good one is looked for.
+/// How far beyond a bad record the next good one is looked for. No record is longer.
 const REACH: u64 = 16 << 20;
 /// How many bytes all such searches in a file may read and sum, as each could take quadratic time.
 const EFFORT: usize = 256 << 20;
@@ -75,6 +75,11 @@ impl Records {
         self.damaged
     }
 
+    /// For an owner who does not understand the last record.
+    pub fn reject(&mut self) {
+        self.report_damage();
+    }
+
     fn read(&mut self) -> io::Result<Option<Vec<u8>>> {
         while let Some(room) = (self.len - self.at).checked_sub(FRAME) {
             let (len, sum) = (number(&mut self.reader)?, number(&mut self.reader)?);
@@ -91,12 +96,20 @@ impl Records {
             (self.reader.get_ref()).read_exact_at(&mut rest, self.at + FRAME)?;
             let next = self.search(&rest);
             // Else it is torn: the file ends within it, and not because its length is wrong.
-            if fits || next.is_some() || checksum(&rest) == sum {
+            if fits || u64::from(len) > REACH || next.is_some() || checksum(&rest) == sum {
                 self.report_damage();
             }
             let Some(next) = next else { break };
             self.at += FRAME + next as u64;
             self.reader.seek(SeekFrom::Start(self.at))?;
+        }
+        // Garbage can look the same, and so even this is not passed over in silence.
+        if self.at < self.len && !self.damaged {
+            warn!(
+                "{} ends within a record, and its last {} bytes are ignored",
+                self.store.path(self.format).display(),
+                self.len - self.at
+            );
         }
         Ok(None)
     }
@@ -126,7 +139,7 @@ impl Records {
             Err(cause) => format!("no copy of it can be kept: {cause}"),
         };
         warn!(
-            "{} is damaged, and the record at byte {} is lost; {copy}",
+            "{} is damaged near byte {}, and what was there is lost; {copy}",
             self.store.path(self.format).display(),
             self.at
         );

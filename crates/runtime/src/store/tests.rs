@@ -104,6 +104,17 @@ fn a_damaged_byte_costs_one_record_and_the_file_is_kept() -> Result<()> {
 }
 
 #[test]
+fn garbage_to_the_end_is_no_torn_record() -> Result<()> {
+    for kept in [16, 16 + 11] {
+        let garbled = [&JOURNAL_V1[..kept], &[0xa5; 100]].concat();
+        let (_folder, store) = with_file(&garbled)?;
+        assert!(!read(&store)?.1);
+        assert_eq!(fs::read(store.folder.join("notes.damaged-1"))?, garbled);
+    }
+    Ok(())
+}
+
+#[test]
 fn what_is_appended_during_a_rewrite_is_in_both_files() -> Result<()> {
     let (_folder, store) = with_file(JOURNAL_V1)?;
     let mut journal = store.journal(NOTES, store.records(NOTES)?);

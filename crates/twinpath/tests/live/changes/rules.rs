@@ -205,3 +205,49 @@ fn a_damaged_byte_loses_one_ban_and_is_reported() -> Result<()> {
     assert!(!twinpath.log().contains("damaged"));
     Ok(())
 }
+
+#[test]
+fn no_ban_is_lost_in_silence() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let mut twinpath = Instance::start(&net.host, &Config::chain("kernel", &["firewall"]))?;
+    let folder = twinpath.file.beside("state").join(&twinpath.file.name);
+    let header = b"twinpath\x01\0\0\0\0\0\0\0";
+    for (content, warning) in [
+        ([&header[..], &[0xa5; 99]].concat(), "rules.damaged-1"),
+        ([&header[..], &[0, 1, 0, 0], &[7; 95]].concat(), "99 bytes"),
+        (Vec::new(), "rules is empty"),
+    ] {
+        order(&twinpath, "rule add 198.18.0.1")?;
+        twinpath.stop(Signal::SIGKILL)?;
+        fs::write(folder.join("rules"), content)?;
+        twinpath.restart(&net.host)?;
+        assert!(twinpath.log().contains(warning), "{warning}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_ban_holds_and_ends_in_a_time_namespace() -> Result<()> {
+    require_root!();
+    twinpath_lab::require_program!("unshare");
+    for offset in ["-5", "100000"] {
+        let net = Network::new()?;
+        let mut program = net.host.command("unshare");
+        program.args(["--time", "--monotonic", offset, PROGRAM]);
+        let file = ConfigFile::new(&Config::chain("kernel", &["firewall"]))?;
+        let mut twinpath = Instance::start_with(program, file)?;
+        net.warm()?;
+        let flow = net.udp(BACKENDS[0][0])?;
+        let seconds = twinpath_lab::scaled(std::time::Duration::from_secs(2)).as_secs();
+        order(&twinpath, &format!("rule add {BAN} --for {seconds}"))?;
+        is_dropped(&twinpath, &flow)?;
+        // The process would take the rule out by its own clock.
+        twinpath.process.signal(Signal::SIGSTOP)?;
+        let ended = eventually("the ban ends", || flow.answers());
+        twinpath.process.signal(Signal::SIGCONT)?;
+        ended?;
+        twinpath.stop(Signal::SIGTERM)?;
+    }
+    Ok(())
+}
