@@ -78,6 +78,15 @@ pub struct Rule {
     pub established: bool,
 }
 
+impl Rule {
+    /// Whether it names nothing but its action.
+    pub fn matches_all(&self) -> bool {
+        self.protocol == Protocol::Any
+            && [self.from, self.to] == [Endpoint::default(); 2]
+            && !self.established
+    }
+}
+
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {

@@ -17,9 +17,10 @@ TP_TABLE(tp_fragments, 1, tp_plain_key);
 
 /*
  * Remembers the ports of a first fragment, and lends them to later ones, so that to a function
- * all fragments of a packet are of one flow.
+ * all fragments of a packet are of one flow. What a function has `changed` is remembered apart, so
+ * that those before it go on seeing the ports that arrived.
  */
-tp_inline int tp_follow_fragment_body(struct tp_ctx *ctx, u64 unused)
+tp_inline int tp_follow_fragment_body(struct tp_ctx *ctx, u64 changed)
 {
 	struct tp_insert *work = (struct tp_insert *)ctx->packet->scratch;
 	struct tp_headers *headers = tp_headers(ctx);
@@ -30,7 +31,7 @@ tp_inline int tp_follow_fragment_body(struct tp_ctx *ctx, u64 unused)
 	/* IPv6 fragments of one packet need not name the same protocol: RFC 8200 4.5. */
 	*key = *flow;
 	key->word = tp_flow_word(headers->fragment_id, flow->family == 4 ? flow->protocol : 0,
-				 flow->family, 0, false);
+				 flow->family, changed, false);
 	work->now = tp_now_seconds(ctx);
 	tp_table_place(ctx, &tp_fragments, key, &work->place[0]);
 	seen = tp_table_get(ctx, &tp_fragments, key, &work->place[0], work->now, hit);
@@ -86,15 +87,16 @@ tp_inline bool tp_is_vlan(u16 type_be)
 	return type_be == tp_be16(TP_ETH_VLAN) || type_be == tp_be16(TP_ETH_QINQ);
 }
 
-/* Any frame at all. */
-tp_inline int tp_parse_frame_body(struct tp_ctx *ctx, u64 length)
+/* These go above the length that tp_parse_frame() is given. */
+#define TP_PARSE_FAMILY_SHIFT 32 /* unless zero, a packet of this family is at `l3` */
+#define TP_PARSE_NO_FRAGMENTS (1ull << 40) /* leave the table of fragments alone */
+
+/* Sets `l3`, and gives the type of what is there. That is a tag if there are too many. */
+tp_inline u16 tp_parse_link(struct tp_ctx *ctx)
 {
 	const struct tp_eth *eth = tp_data(ctx, 0, sizeof(*eth));
-	struct tp_headers *headers = tp_headers(ctx);
 	u16 type_be = eth ? eth->type_be : 0;
 	u32 l3 = sizeof(*eth);
-	enum tp_fault fault;
-	u8 family;
 
 #pragma unroll
 	for (u32 i = 0; i < TP_MAX_VLANS && tp_is_vlan(type_be); i++) {
@@ -103,16 +105,36 @@ tp_inline int tp_parse_frame_body(struct tp_ctx *ctx, u64 length)
 		type_be = vlan ? vlan->type_be : 0;
 		l3 += sizeof(*vlan);
 	}
-	/* Linux would look through a third tag of VLAN 0, past a firewall that did not. */
-	if (tp_is_vlan(type_be))
-		return TP_BAD_VLANS;
-	family = type_be == tp_be16(TP_ETH_IPV4) ? 4 : type_be == tp_be16(TP_ETH_IPV6) ? 6 : 0;
-	headers->l3 = l3;
+	tp_headers(ctx)->l3 = l3;
+	return type_be;
+}
+
+/* Any frame at all. If it is not IP, `end` is its length. */
+tp_inline int tp_parse_frame_body(struct tp_ctx *ctx, u64 request)
+{
+	struct tp_headers *headers = tp_headers(ctx);
+	u8 family = request >> TP_PARSE_FAMILY_SHIFT;
+	enum tp_fault fault;
+
+	if (!family) {
+		u16 type_be = tp_parse_link(ctx);
+
+		/* Linux would look through a third tag of VLAN 0, past a firewall that did not. */
+		if (tp_is_vlan(type_be))
+			return TP_BAD_VLANS;
+		if (type_be == tp_be16(TP_ETH_IPV4))
+			family = 4;
+		else if (type_be == tp_be16(TP_ETH_IPV6))
+			family = 6;
+	}
+	headers->flow.family = family;
+	headers->end = request;
 	tp_barrier();
-	fault = tp_parse_ip(ctx, headers, family, headers->l3, length);
+	fault = tp_parse_ip(ctx, headers, headers->flow.family, headers->l3, headers->end);
 	tp_barrier();
-	if (!fault && headers->flags & (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT))
-		tp_follow_fragment(ctx, 0);
+	if (!fault && headers->flags & (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT) &&
+	    !(request & TP_PARSE_NO_FRAGMENTS))
+		tp_follow_fragment(ctx, false);
 	headers->flags |= TP_UNUSUAL;
 	return fault;
 }

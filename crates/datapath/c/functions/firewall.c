@@ -8,7 +8,7 @@
 #include "firewall_layout.h"
 #include "session.h"
 
-/* It changes no packet, so at the head of a chain it can stay in XDP while the rest moves. */
+/* It changes no flow, so at the head of a chain it can stay in XDP while the rest moves. */
 #define TP_HOISTS
 
 TP_SETTINGS(struct fw_settings);
@@ -21,21 +21,19 @@ enum {
 	FW_BY_DEFAULT,
 	FW_TRACKED,
 	FW_NOT_TRACKED,
+	FW_NOT_READ,
 };
 
 TP_COUNTERS([FW_BY_RULE] = TP_DROPS("rule"), [FW_BY_DEFAULT] = TP_DROPS("default"),
 	    [FW_TRACKED] = TP_COUNTS("connections_tracked"),
-	    [FW_NOT_TRACKED] = TP_COUNTS("connections_not_tracked"));
+	    [FW_NOT_TRACKED] = TP_COUNTS("connections_not_tracked"),
+	    [FW_NOT_READ] = TP_DROPS("unreadable"));
 
 TP_ARRAY(fw_sources, struct tp_trie_slot);
 TP_ARRAY(fw_destinations, struct tp_trie_slot);
 TP_ARRAY(fw_hits, u64);
 TP_ARRAY(fw_exact_hits, u64);
 TP_ARRAY(fw_noticed, u64);
-
-/* Neighbour discovery, from router solicitation to redirect: RFC 4861 4. */
-#define FW_ND_FIRST 133
-#define FW_ND_LAST 137
 
 /* Most walks in a large trie are a wide branch, then a narrow one or a guard, then a guard. */
 #define FW_ROUNDS 3
@@ -57,6 +55,7 @@ TP_SCRATCH(struct fw_scratch);
 #include "firewall_state.h"
 
 #include "firewall_added.h"
+#include "firewall_spared.h"
 
 tp_inline u64 *fw_counter(struct tp_ctx *ctx, u32 verdict)
 {
@@ -210,13 +209,9 @@ tp_inline bool fw_needs_round(struct tp_ctx *ctx, u32 round)
 	       settings->best_source != FW_NO_MATCH || settings->best_destination != FW_NO_MATCH;
 }
 
-tp_inline enum tp_verdict fw_default(struct tp_ctx *ctx)
+tp_inline enum tp_verdict fw_default(struct tp_ctx *ctx, enum fw_content content)
 {
-	const struct tp_flow *flow = tp_flow(ctx);
-
-	if (!tp_settings(ctx)->default_drops)
-		return TP_NEXT;
-	if (flow->family == 6 && flow->icmp_type >= FW_ND_FIRST && flow->icmp_type <= FW_ND_LAST)
+	if (!tp_settings(ctx)->default_drops || fw_is_spared(ctx, content))
 		return TP_NEXT;
 	return tp_drop(ctx, FW_BY_DEFAULT);
 }
@@ -289,13 +284,13 @@ tp_inline enum tp_verdict fw_obey_exact(struct tp_ctx *ctx, struct fw_tally *exa
 
 /* `best` is what fw_search_ranked() gave. */
 tp_inline enum tp_verdict fw_decide(struct tp_ctx *ctx, struct fw_tally *exact, u32 to_beat,
-				    u32 best)
+				    u32 best, enum fw_content content)
 {
 	if (best < to_beat) {
 		fw_count_ranked(ctx, best);
 		return fw_obey(ctx, best);
 	}
-	return exact ? fw_obey_exact(ctx, exact) : fw_default(ctx);
+	return exact ? fw_obey_exact(ctx, exact) : fw_default(ctx, content);
 }
 
 /* Twice in line, it would take half of the verifier's budget on Linux 6.1. */
@@ -307,7 +302,8 @@ tp_inline u32 fw_search_before(struct tp_ctx *ctx, u32 best)
 }
 
 /* A packet that an earlier rule drops is spared the lookup, and one that hits the later rules. */
-tp_inline enum tp_verdict fw_act_with_state(struct tp_ctx *ctx, struct fw_tally *exact, u32 to_beat)
+tp_inline enum tp_verdict fw_act_with_state(struct tp_ctx *ctx, struct fw_tally *exact, u32 to_beat,
+					    enum fw_content content)
 {
 	u32 established = tp_settings(ctx)->established;
 	u32 best = fw_search_before(ctx, established < to_beat ? established : to_beat);
@@ -320,11 +316,53 @@ tp_inline enum tp_verdict fw_act_with_state(struct tp_ctx *ctx, struct fw_tally 
 		}
 		best = fw_search_before(ctx, to_beat);
 	}
-	verdict = fw_decide(ctx, exact, to_beat, best);
+	/* What is merely spared begins no connection. */
+	if (tp_settings(ctx)->default_drops && best == FW_NO_MATCH)
+		return fw_default(ctx, content);
+	verdict = fw_decide(ctx, exact, to_beat, best, content);
 	if (verdict == TP_NEXT && tp_settings(ctx)->tracking == FW_OPENS)
 		fw_track(ctx);
 	return verdict;
 }
+
+/* The IP packet that fw_unwrap() has found. Nothing has been done ahead for it. */
+tp_inline enum tp_verdict fw_judge_inner(struct tp_ctx *ctx, enum fw_content content)
+{
+	enum tp_verdict added;
+	struct fw_tally *exact;
+	u32 to_beat;
+
+	if (TP_PREFETCHES) {
+		fw_find(ctx);
+		fw_ahead(ctx, 0);
+	}
+	if (fw_added_decide(ctx, &added))
+		return added;
+	exact = tp_flow(ctx)->family == 4 ? fw_search_exact(ctx, false)
+					  : fw_search_exact(ctx, true);
+	to_beat = exact ? exact->verdict : FW_NO_MATCH;
+	if (tp_settings(ctx)->tracking)
+		return fw_act_with_state(ctx, exact, to_beat, content);
+	return fw_decide(ctx, exact, to_beat, fw_search_before(ctx, to_beat), content);
+}
+
+tp_inline int fw_act_inside_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct fw_settings *settings = tp_settings(ctx);
+	struct fw_outer outer = fw_outer_of(tp_headers(ctx));
+	enum fw_content content = fw_unwrap(ctx);
+	enum tp_verdict verdict = TP_NEXT;
+
+	tp_barrier();
+	if (content < FW_NO_TRAFFIC)
+		verdict = fw_judge_inner(ctx, content);
+	else if ((content == FW_UNREADABLE && settings->drops_unreadable) ||
+		 (content == FW_HIDES_PORTS && (settings->drops_any || fw_has_added(ctx))))
+		verdict = tp_drop(ctx, FW_NOT_READ);
+	fw_rewrap(tp_headers(ctx), outer);
+	return verdict;
+}
+TP_COLD(fw_act_inside, fw_act_inside_body);
 
 tp_inline enum tp_verdict fw_act(struct tp_ctx *ctx)
 {
@@ -340,21 +378,36 @@ tp_inline enum tp_verdict fw_act(struct tp_ctx *ctx)
 	else if (flow->word)
 		exact = fw_search_exact(ctx, true);
 	else
-		return TP_NEXT;
+		return fw_act_inside(ctx, 0) == TP_NEXT ? TP_NEXT : TP_DROP;
 
 	to_beat = exact ? exact->verdict : FW_NO_MATCH;
 	if (tp_unlikely(tp_settings(ctx)->tracking))
-		return fw_act_with_state(ctx, exact, to_beat);
+		return fw_act_with_state(ctx, exact, to_beat, FW_BARE_IP);
 	if (tp_settings(ctx)->best_ranked == FW_NO_MATCH)
-		return fw_decide(ctx, exact, to_beat, to_beat);
-	return fw_decide(ctx, exact, to_beat, fw_search_ranked(ctx, to_beat));
+		return fw_decide(ctx, exact, to_beat, to_beat, FW_BARE_IP);
+	return fw_decide(ctx, exact, to_beat, fw_search_ranked(ctx, to_beat), FW_BARE_IP);
 }
+
+tp_inline int fw_track_inside_body(struct tp_ctx *ctx, u64 unused)
+{
+	struct fw_outer outer = fw_outer_of(tp_headers(ctx));
+
+	if (fw_unwrap(ctx) < FW_NO_TRAFFIC)
+		fw_track(ctx);
+	fw_rewrap(tp_headers(ctx), outer);
+	return 0;
+}
+TP_COLD(fw_track_inside, fw_track_inside_body);
 
 /* The rules are for what arrives. All that Linux sends may be answered. */
 tp_inline enum tp_verdict fw_outbound(struct tp_ctx *ctx)
 {
-	if (tp_settings(ctx)->tracking)
+	if (!tp_settings(ctx)->tracking)
+		return TP_NEXT;
+	if (tp_likely(tp_flow(ctx)->family))
 		fw_track(ctx);
+	else
+		fw_track_inside(ctx, 0);
 	return TP_NEXT;
 }
 

@@ -114,12 +114,17 @@ tp_inline int fw_added_search_body(struct tp_ctx *ctx, u64 unused)
 }
 TP_COLD(fw_added_search, fw_added_search_body);
 
-/* True if they decide the packet, and `verdict` is then set. */
-tp_inline bool fw_added_decide(struct tp_ctx *ctx, enum tp_verdict *verdict)
+tp_inline bool fw_has_added(struct tp_ctx *ctx)
 {
 	const struct fw_added_head *head = fw_added_head_at(ctx, 0);
 
-	if (tp_likely(!head || !tp_load(&head->in_use)))
+	return head && tp_load(&head->in_use);
+}
+
+/* True if they decide the packet, and `verdict` is then set. */
+tp_inline bool fw_added_decide(struct tp_ctx *ctx, enum tp_verdict *verdict)
+{
+	if (tp_likely(!fw_has_added(ctx)))
 		return false;
 	switch (fw_added_search(ctx, 0)) {
 	case FW_ADDED_DROPS:

@@ -124,6 +124,8 @@ struct fw_settings {
 	u32 best_tree;
 	u32 hits_per_lane; /* 0 if the lanes share their counters */
 	u32 default_drops;
+	u32 drops_unreadable; /* by its default, or by a rule that matches every packet */
+	u32 drops_any; /* by its default, or by some rule */
 	u32 tracking; /* enum fw_tracking */
 	u32 established; /* the verdict of `allow established`, or FW_NO_MATCH */
 	u32 exact_hits_per_lane; /* 0 if exact rules count in their entries */

@@ -116,7 +116,7 @@ pub struct Firewall {
     len: usize,
     established: bool,
     added: Added,
-    /// What its instance has of the table of connections, and of the added rules.
+    /// What its instance has of the tables of connections and fragments, and of the added rules.
     shared_bytes: usize,
     tracking: Option<Tracking>,
 }
@@ -258,7 +258,9 @@ fn build(
         dataplane,
         settings: bytemuck::Zeroable::zeroed(),
         arrays: Vec::new(),
-        shared: added.arrays().into(),
+        shared: (added.arrays().into_iter())
+            .chain(dataplane.fragment_arrays())
+            .collect(),
     };
 
     // The trees come first, as only they can still refuse.
@@ -289,6 +291,10 @@ fn build(
         .min(settings.best_destination)
         .min(settings.best_tree);
     settings.default_drops = (default == Action::Drop).into();
+    let otherwise = rules.iter().find(|it| it.matches_all());
+    settings.drops_unreadable = (otherwise.map_or(default, |it| it.action) == Action::Drop).into();
+    let drops_any = default == Action::Drop || rules.iter().any(|it| it.action == Action::Drop);
+    settings.drops_any = drops_any.into();
     settings.is_sieve = is_sieve.into();
 
     let counts = Counts {

@@ -154,6 +154,8 @@ fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
         hits_per_lane: 1024,
         exact_hits_per_lane: 1024,
         default_drops: 1,
+        drops_unreadable: 1,
+        drops_any: 1,
         tracking: layout::FW_OPENS,
         established: 402,
         is_sieve: 0,
@@ -182,6 +184,7 @@ fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
     let own = arrays.into_iter().map(|(name, array)| (name.into(), array));
     let added = twinpath_rules::firewall::added::Added::new(&dataplane).unwrap();
     let arrays = (own.chain(connections.arrays("fw_connections"))).chain(added.arrays());
+    let arrays = arrays.chain(dataplane.fragment_arrays());
     let instance = Instance::new(&dataplane, &FIREWALL, &settings, arrays).unwrap();
     let chain = [instance.clone(), instance];
     let offline =

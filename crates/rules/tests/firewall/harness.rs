@@ -54,7 +54,7 @@ pub fn check(name: &str, default: Action, rules: &[Rule], cases: &[Case]) -> Fir
     assert_eq!(firewall.len(), rules.len());
 
     let mut hits = BTreeMap::new();
-    let mut drops = BTreeMap::from([("default", 0), ("rule", 0)]);
+    let mut drops = BTreeMap::from([("default", 0), ("rule", 0), ("unreadable", 0)]);
     for &engine in engines {
         let chain = [firewall.instance().clone()];
         let mut offline =
@@ -68,7 +68,7 @@ pub fn check(name: &str, default: Action, rules: &[Rule], cases: &[Case]) -> Fir
                     hits.entry(index).or_insert((rules[index], 0)).1 += 1;
                     (rules[index].action, "rule")
                 }
-                (None, Some(packet)) => (model::by_default(default, packet), "default"),
+                (None, Some(_)) => (default, "default"),
                 (None, None) => (Action::Allow, "default"),
             };
             *drops.get_mut(reason).unwrap() += u64::from(action == Action::Drop);

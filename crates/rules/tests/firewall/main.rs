@@ -50,7 +50,7 @@ fn first_matches(cases: &[Case]) -> Vec<Option<usize>> {
 }
 
 #[test]
-fn the_default_spares_neighbour_discovery_and_what_is_not_ip() {
+fn the_default_spares_arp_but_no_neighbour_discovery_from_afar() {
     let types = (132..=138).flat_map(|icmp_type| {
         [(false, ICMPV4), (true, ICMPV6)]
             .map(|(v6, icmp)| packet(v6, icmp, Header::Icmp(icmp_type)))
@@ -65,8 +65,8 @@ fn the_default_spares_neighbour_discovery_and_what_is_not_ip() {
     };
 
     for (rules, by_default, by_rule) in [
-        (&[][..], 10, 0),
-        (&[solicitations], 9, 2),
+        (&[][..], 15, 0),
+        (&[solicitations], 13, 2),
         (&[DROP_ALL], 0, 15),
     ] {
         let mut cases = cases(rules, &packets);
@@ -85,7 +85,14 @@ fn the_default_spares_neighbour_discovery_and_what_is_not_ip() {
             .filter(|c| c.drops)
             .map(|c| (c.name, c.value / engines))
             .collect();
-        assert_eq!(counters, [("rule", by_rule), ("default", by_default)]);
+        assert_eq!(
+            counters,
+            [
+                ("rule", by_rule),
+                ("default", by_default),
+                ("unreadable", 0)
+            ]
+        );
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use twinpath_rules::rule::{Action, Endpoint, Protocol, Rule};
+use twinpath_rules::rule::{Endpoint, Protocol, Rule};
 
 pub const ICMPV4: u8 = 1;
 pub const TCP: u8 = 6;
@@ -33,13 +33,6 @@ pub fn icmp_for(address: IpAddr) -> u8 {
 
 pub fn first_match(rules: &[Rule], packet: &Packet) -> Option<usize> {
     rules.iter().position(|rule| matches(rule, packet))
-}
-
-pub fn by_default(default: Action, packet: &Packet) -> Action {
-    match packet.header {
-        Header::Icmp(133..=137) if packet.source.is_ipv6() => Action::Allow,
-        _ => default,
-    }
 }
 
 fn matches(rule: &Rule, packet: &Packet) -> bool {

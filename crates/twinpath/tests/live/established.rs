@@ -39,7 +39,6 @@ fn replies_come_in_and_nothing_else() -> Result<()> {
         for inside in ["192.0.2.2:53", "[2001:db8:1::2]:53", "198.51.100.1:53"] {
             Udp::connect(&net.servers, inside)?.send(b"unasked")?;
         }
-        // The servers' side also reports its multicast groups.
         eventually("they are dropped", || {
             Ok(twinpath.count("wan.default")? >= dropped + 3)
         })?;
@@ -111,5 +110,38 @@ fn nothing_is_tracked_without_the_rule() -> Result<()> {
     assert!(twinpath.status()?.details.connections.is_none());
     assert_eq!(twinpath.count("firewall.connections_tracked")?, 0);
     assert!(!twinpath.log().contains("on what Linux sends"));
+    Ok(())
+}
+
+/// Frames that the host writes to its port meet the TC hook as a PPP device's do.
+#[test]
+fn the_hosts_own_connections_are_tracked_inside_pppoe() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let twinpath = Instance::start(&net.host, &config(&[]))?;
+    let (own, far) = (net.out0.port()?, net.server_link.port()?);
+    let frame = |to: [u8; 6], addresses: [u8; 2], [from_port, to_port]: [u16; 2]| {
+        let mut frame = [
+            &to[..],
+            &[2; 6],
+            &[0x88, 0x64, 0x11, 0, 0, 1, 0, 34, 0, 0x21],
+        ]
+        .concat();
+        let [source, destination] = addresses.map(|host| [203, 0, 113, host]);
+        let udp = etherparse::PacketBuilder::ipv4(source, destination, 64).udp(from_port, to_port);
+        udp.write(&mut frame, b"data").map(|()| frame)
+    };
+    for (port, placement) in (1000..).zip(PLACEMENTS) {
+        twinpath.place(placement)?;
+        let reply = frame(net.out0.mac(), [2, 1], [53, port])?;
+        let before = twinpath.count("wan.default")?;
+        far.send(&reply)?;
+        twinpath.wait_for_count("wan.default", before + 1)?;
+        own.send(&frame(net.server_link.mac(), [1, 2], [port, 53])?)?;
+        far.send(&reply)?;
+        let arrived = own.recv_matching(PATIENCE, |it| it.starts_with(&reply))?;
+        assert!(arrived.is_some(), "{placement}");
+        assert_eq!(twinpath.count("wan.default")?, before + 1);
+    }
     Ok(())
 }

@@ -8,10 +8,14 @@
 #define TP_ETH_IPV6 0x86dd
 #define TP_ETH_VLAN 0x8100
 #define TP_ETH_QINQ 0x88a8
+#define TP_ETH_MPLS 0x8847
+#define TP_ETH_MPLS_MULTICAST 0x8848
+#define TP_ETH_PPPOE_SESSION 0x8864
 
 enum tp_protocol {
 	TP_HOP_BY_HOP = 0,
 	TP_ICMPV4 = 1,
+	TP_IGMP = 2,
 	TP_TCP = 6,
 	TP_UDP = 17,
 	TP_ROUTING = 43,
