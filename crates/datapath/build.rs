@@ -7,6 +7,7 @@ use std::{env, fs, thread};
 /// Every stage of a chain: its name, its source, and whether it is a BPF program of its own.
 const STAGES: &[(&str, &str, bool)] = &[
     ("ingress", "core/ingress.c", false),
+    ("reparse", "core/reparse.c", false),
     ("egress", "core/egress.c", true),
     ("nothing", "core/nothing.c", true),
     ("balancer", "functions/balancer.c", true),

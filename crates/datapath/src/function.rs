@@ -65,6 +65,7 @@ pub(crate) static LIMITER: Function = function!("limiter", tp_function_limiter);
 pub(crate) static EGRESS: Function = function!("egress", tp_function_egress);
 pub(crate) static NOTHING: Function = function!("nothing", tp_function_nothing);
 pub(crate) static INGRESS: Function = function!("ingress", tp_function_ingress, &[]);
+pub(crate) static REPARSE: Function = function!("reparse", tp_function_reparse, &[]);
 
 /// The array that `function.h` declares for every function.
 const COUNTERS: &str = "tp_counters";

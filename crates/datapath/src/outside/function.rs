@@ -11,7 +11,7 @@ use super::compile::unlinkable;
 use super::crash::LastWords;
 use super::library::{Native, memory_file};
 use super::{FunctionFile, Mistake, Store};
-use crate::function::LIMITER;
+use crate::function::{LIMITER, REPARSE};
 use crate::made::{Made, Run};
 use crate::{Array, Dataplane, Engine, Instance, Result, kernel};
 
@@ -119,8 +119,14 @@ impl Outside {
         Self::with(dataplane, setup, old, |settings, arrays| {
             let native = Native::load(&setup.file.native, settings, arrays)?;
             let last_words = LastWords::of(&setup.file.manifest.name);
+            let parser = Instance::new(dataplane, &REPARSE, &(), dataplane.fragment_arrays())?;
             Ok(Box::new(move |instance, batch| {
+                let given = (batch.active, batch.active_count);
                 last_words.around(|| native.run(instance, batch));
+                (batch.active, batch.active_count) = given;
+                let parser = parser.native();
+                // SAFETY: the batch is as the chain gave it, and each frame has a verdict now.
+                unsafe { (*parser.function).run.expect("every stage runs")(&parser, batch) };
             }))
         })
     }

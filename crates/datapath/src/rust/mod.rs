@@ -15,7 +15,7 @@ pub use self::panics::catch;
 pub(crate) use self::resume::Resumes;
 pub use self::resume::{expect_notes, handover_room};
 use crate::entry::{tp_batch, tp_instance};
-use crate::function::INGRESS;
+use crate::function::REPARSE;
 use crate::layout;
 use crate::made::Made;
 use crate::{Dataplane, Instance, Result};
@@ -76,7 +76,7 @@ pub struct Stage {
     panicked: Tally,
     reports: panics::Reports,
     /// Parses a frame that the function has changed. It has a table of fragments of its own, so
-    /// that the functions before this one do not see the change in a later fragment.
+    /// that no other function sees the change in a later fragment before its turn.
     parser: Instance,
 }
 
@@ -109,7 +109,7 @@ impl Stage {
             tallies: tallies.collect(),
             panicked: tally("panicked", true),
             reports: panics::Reports::default(),
-            parser: Instance::new(dataplane, &INGRESS, &(), fragments.arrays("tp_fragments"))?,
+            parser: Instance::new(dataplane, &REPARSE, &(), fragments.arrays("tp_fragments"))?,
         }))
     }
 

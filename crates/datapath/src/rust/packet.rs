@@ -18,11 +18,6 @@ const UDP_HEADER: usize = 8;
 const TCP_HEADER: usize = 20;
 
 const FRAGMENT: u32 = layout::TP_FIRST_FRAGMENT | layout::TP_LATER_FRAGMENT;
-/// The flags that describe the bytes and the offsets, and so do not outlive a new parse.
-const PARSED: u32 =
-    FRAGMENT | layout::TP_OPTIONS | layout::TP_PARTIAL_CHECKSUM | layout::TP_IP_IN_IP;
-/// Those that have egress look for a route.
-const ROUTED: u32 = layout::TP_REWRITTEN | layout::TP_ROUTE | layout::TP_VIA;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Fate {
@@ -326,6 +321,10 @@ impl Packet<'_> {
     pub fn edit_payload<T>(&mut self, edit: impl FnOnce(&mut [u8]) -> T) -> T {
         self.complete_checksum();
         let range = self.payload_range();
+        // Under any other protocol the payload begins with the header, and its ports or type.
+        if self.transport().is_some_and(|it| !matches!(it, TCP | UDP)) {
+            return self.edit_bytes(|frame| edit(&mut frame[range]));
+        }
         let checksum = self.transport().and_then(|it| self.checksum(it));
         let payload = &mut self.bytes_mut()[range];
         // UDP may do without one.
@@ -364,38 +363,27 @@ impl Packet<'_> {
         // SAFETY: the batch is ours, and `Frames` has a copy of its list. The parser touches only
         // the frames on that list, of which `self` has the one to itself.
         unsafe {
+            (*self.slot.frame).verdict = layout::TP_NEXT;
             ((*raw).active[0], (*raw).active_count) = (self.slot.frame, 1);
             (*parser.function).run.expect("every stage runs")(&parser, raw);
             (*raw).active_count == 1
         }
     }
 
-    /// Keeps what earlier functions decided, and has a packet of another flow leave by the routes.
+    /// Has a packet of another flow leave by the routes.
     fn follow_change(&mut self, before: &tp_headers) {
         let packet = &mut self.frame_mut().packet;
-        let tp_headers { flow, flags, .. } = &mut packet.headers;
-        let [.., family, _, known] = flow.word();
-        // A later fragment keeps its ports, unless its first has been changed too.
-        if *flags & before.flags & layout::TP_LATER_FRAGMENT != 0
-            && (known, family) == (0, kind(&before.flow).1)
-        {
-            *flow = tp_flow::new(flow.src, flow.dst, before.flow.word());
+        let tp_headers { flow, flags, .. } = packet.headers;
+        if kind(&flow).1 == 0 || bytemuck::bytes_of(&flow) == bytemuck::bytes_of(&before.flow) {
+            return;
         }
-        let flow = *flow;
-        let mut flags = before.flags & !PARSED;
-        if kind(&flow).1 != kind(&before.flow).1 {
-            // Its gateway would be of the other IP version.
-            flags &= !ROUTED;
+        packet.headers.flags |= layout::TP_REWRITTEN;
+        if kind(&flow) != kind(&before.flow) {
+            packet.headers.flags |= layout::TP_TUNNELLED;
+            self.complete_checksum();
+        } else if flags & (layout::TP_REWRITTEN | layout::TP_VIA) == 0 {
+            *arrived(packet) = before.flow;
         }
-        if kind(&flow).1 != 0 && bytemuck::bytes_of(&flow) != bytemuck::bytes_of(&before.flow) {
-            if kind(&flow) != kind(&before.flow) {
-                flags |= layout::TP_TUNNELLED;
-            } else if flags & (layout::TP_REWRITTEN | layout::TP_VIA) == 0 {
-                *arrived(packet) = before.flow;
-            }
-            flags |= layout::TP_REWRITTEN;
-        }
-        packet.headers.flags |= flags;
     }
 
     /// As `tp_set_tx_queue`.

@@ -17,6 +17,12 @@ use crate::{built, folder_with, live_config, start, table};
 
 pub static TODAY: LazyLock<Vec<u8>> = LazyLock::new(|| built(include_str!("v1/probe.c")));
 static FIRST: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let description = include_str!("v1/probe.json").replace("x86_64", ARCH);
+    built_by_version_1("probe.c", description.as_bytes())
+});
+
+/// `source` is relative to `v1/`.
+pub fn built_by_version_1(source: &str, description: &[u8]) -> Vec<u8> {
     let clang = |flags: &str| {
         let output = tempfile::NamedTempFile::new().unwrap().into_temp_path();
         let mut clang = Command::new("clang");
@@ -25,7 +31,7 @@ static FIRST: LazyLock<Vec<u8>> = LazyLock::new(|| {
             "-std=gnu11 -O2 -w -fno-strict-aliasing -fno-stack-protector -nostdlibinc -I."
                 .split(' '),
         );
-        clang.args(["-DTP_OUTSIDE", "-DTP_AUTHOR=\"probe.c\""]);
+        clang.args(["-DTP_OUTSIDE", &format!("-DTP_AUTHOR={source:?}")]);
         clang.args((ARCH == "x86_64").then_some("-DTP_HOST_X86"));
         succeed(clang.args(flags.split(' ')).arg("-o").arg(&output)).unwrap();
         std::fs::read(output).unwrap()
@@ -33,16 +39,14 @@ static FIRST: LazyLock<Vec<u8>> = LazyLock::new(|| {
     pack(
         1,
         [
-            include_str!("v1/probe.json")
-                .replace("x86_64", ARCH)
-                .as_bytes(),
+            description,
             &clang("-target bpfel -mcpu=v3 -g -c guest.c"),
             &clang(
                 "-fPIC -shared -nostdlib -DTP_SYMBOL=tp_outside -DTP_SOURCE=\"checked.h\" native.c",
             ),
         ],
     )
-});
+}
 
 /// A file as version 1 lays it out.
 pub fn pack(interface: u32, parts: [&[u8]; 3]) -> Vec<u8> {

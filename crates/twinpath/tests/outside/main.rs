@@ -13,6 +13,7 @@ mod interface;
 mod language;
 mod limiter;
 mod mistakes;
+mod reparse;
 mod restarts;
 mod tutorial;
 

@@ -108,6 +108,19 @@ fn later_functions_see_what_it_made() -> Result<()> {
 }
 
 #[test]
+fn a_header_that_is_in_the_payload_is_parsed_again() -> Result<()> {
+    let tables = "[function.it]\ntype = 'probe'\n[firewall]\nrules = ['drop icmpv4 type 13']";
+    let file = file(&["it", "firewall"], tables)?;
+    let ip = PacketBuilder::ethernet2([2; 6], [4; 6]).ipv4([192, 0, 2, 2], [192, 0, 2, 1], 64);
+    let mut ping = Vec::new();
+    ip.icmpv4_echo_request(1, 1).write(&mut ping, b"time")?;
+    let report = succeed(&mut replay(probe::program(None), &file, &[ping])?)?;
+    let report: Value = serde_json::from_str(&report)?;
+    assert_eq!(report["drops"], json!({"firewall.rule": 1}));
+    Ok(())
+}
+
+#[test]
 fn a_panic_drops_its_whole_batch() -> Result<()> {
     let file = file(&["it"], "[function.it]\ntype = 'probe'")?;
     let frame = |payload: &str| datagram([[2; 6], [4; 6]], 1, payload.as_bytes());

@@ -118,6 +118,10 @@ impl Function for Probe {
                     let counts = [self.own, self.shared.fetch_add(1, Ordering::Relaxed) + 1];
                     packet.edit_payload(|payload| payload[5..].copy_from_slice(&counts));
                 }
+                // An echo request becomes a timestamp request.
+                [8, 0, _, _, _, _, _, _, b't', b'i', b'm', b'e'] => {
+                    packet.edit_payload(|icmp| icmp[0] = 13);
+                }
                 // These two are for untagged UDP over IPv4.
                 [b'b', b'r', b'e', b'a', b'k'] => packet.edit_bytes(|frame| frame[22] ^= 1),
                 [b'p', b'o', b'r', b't', b'!'] => packet.edit_bytes(|frame| {
