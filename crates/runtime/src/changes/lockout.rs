@@ -20,7 +20,12 @@ const MAX_TRIED: usize = 256;
 const MAX_TRACED: usize = 16;
 const MAX_WARNINGS: usize = 8;
 /// Without them a connection is judged as a new one, as the next login would be.
-const CONNECTIONS: &[&str] = &["fw_connections_index", "fw_connections_records"];
+const MEMORIES: &[&str] = &[
+    "fw_connections_index",
+    "fw_connections_records",
+    "tp_fragments_index",
+    "tp_fragments_records",
+];
 /// RFC 4861 4.4.
 const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
 
@@ -29,6 +34,11 @@ pub(crate) enum Who {
     Caller,
     Gateway,
     Backend,
+    Vrrp,
+    /// With whether the host began the session, and so would begin the next.
+    Bgp {
+        calls: bool,
+    },
 }
 
 /// A packet that had better arrive.
@@ -77,9 +87,36 @@ impl Vital {
     /// not know means no harm to a gateway, and `check` judges what it does to backends.
     fn minds(&self, rule: &Rule, after_established: bool) -> bool {
         match self.who {
-            Who::Caller => true,
+            Who::Caller | Who::Vrrp => true,
+            Who::Bgp { calls } => !(calls && after_established),
             Who::Gateway => rule.from.net.is_some() || self.packet.source.is_ipv6(),
             Who::Backend => rule.from.net.is_some() && !after_established,
+        }
+    }
+
+    /// Likewise, that the default of `firewall` does.
+    fn minds_default(&self, firewall: &Firewall) -> bool {
+        match self.who {
+            Who::Caller | Who::Vrrp => true,
+            Who::Bgp { calls } => !(calls && firewall.allows_established()),
+            Who::Gateway | Who::Backend => false,
+        }
+    }
+
+    /// What follows the cause in a warning.
+    fn cure(&self) -> String {
+        let peer = self.packet.source.ip();
+        match self.who {
+            Who::Vrrp => {
+                "; two routers would take the address, unless `allow 112` comes first".into()
+            }
+            Who::Bgp { calls } => {
+                let end = if calls { "" } else { " to any" };
+                format!(
+                    "; the session ends, unless `allow tcp from {peer}{end} port 179` comes first"
+                )
+            }
+            _ => String::new(),
         }
     }
 
@@ -89,6 +126,8 @@ impl Vital {
             Who::Caller => format!("ssh from {} to {to}, by which you are logged in", from.ip()),
             Who::Gateway => format!("what the gateway {} sends", from.ip()),
             Who::Backend => format!("the replies of the backend {from}"),
+            Who::Vrrp => format!("VRRP to {}, which this host listens to", to.ip()),
+            Who::Bgp { .. } => format!("BGP from the peer {}", from.ip()),
         }
     }
 }
@@ -104,7 +143,7 @@ pub(crate) fn warnings(
     if vitals.peek().is_none() {
         return Ok(Vec::new());
     }
-    let stages = [Copies::without(CONNECTIONS).of(firewall.instance())?];
+    let stages = [Copies::without(MEMORIES).of(firewall.instance())?];
     let (copy, egress) = (&stages[0], egress::offline(dataplane)?);
     let drops = |vital: &Vital| {
         let steps = trial::run(
@@ -124,14 +163,17 @@ pub(crate) fn warnings(
             continue;
         }
         let by = if by_default(copy) > before {
-            (vital.who == Who::Caller).then(|| "its default".to_owned())
+            vital
+                .minds_default(firewall)
+                .then(|| "its default".to_owned())
         } else {
             traced += 1;
             Firewall::clear_hits_in(copy);
             drops(vital)?;
             culprit(firewall, origins, copy, vital)
         };
-        warnings.extend(by.map(|by| format!("`{name}` drops {}: {by}", vital.what())));
+        warnings
+            .extend(by.map(|by| format!("`{name}` drops {}: {by}{}", vital.what(), vital.cure())));
         if traced == MAX_TRACED || warnings.len() == MAX_WARNINGS {
             break;
         }

@@ -8,6 +8,7 @@ mod caller;
 mod input;
 pub(crate) mod lockout;
 pub(crate) mod probation;
+pub(crate) mod routers;
 pub(crate) mod rules;
 
 use std::collections::BTreeMap;

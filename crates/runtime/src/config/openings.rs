@@ -79,10 +79,7 @@ pub(crate) struct Openings(Option<Vec<Rule>>);
 
 impl Openings {
     pub fn of(firewall: &Firewall) -> Self {
-        let drops_all = |rule: &Rule| {
-            (rule.action, rule.protocol) == (Action::Drop, Protocol::Any)
-                && [rule.from, rule.to] == [Endpoint::default(); 2]
-        };
+        let drops_all = |rule: &Rule| rule.action == Action::Drop && rule.matches_all();
         let rules = &firewall.rules.rules;
         let end = rules.iter().position(drops_all);
         let end = end.or((firewall.default == Action::Drop).then_some(rules.len()));
@@ -114,6 +111,16 @@ impl Openings {
     /// The first address of each source that a rule names.
     pub fn sources(&self) -> impl Iterator<Item = IpAddr> {
         (self.0.iter().flatten()).filter_map(|rule| Some(rule.from.net?.addr()))
+    }
+
+    /// Likewise, of the rules that may let some of `packets` in.
+    pub fn senders(&self, packets: Packets) -> impl Iterator<Item = IpAddr> {
+        let rules = self
+            .0
+            .iter()
+            .flatten()
+            .filter(move |it| packets.may_match(it));
+        rules.filter_map(|rule| Some(rule.from.net?.addr()))
     }
 }
 

@@ -13,9 +13,11 @@ use super::Instance;
 use super::host_setup::targets;
 use crate::changes::Ssh;
 use crate::changes::lockout::{self, Vital, Who};
+use crate::changes::routers::{self, BGP_PORT, VRRP};
+use crate::config::Packets;
 use crate::explain::Tuple;
 use crate::functions::Kind;
-use crate::host::{Family, Target};
+use crate::host::{Family, Link, Target};
 
 /// The first of the dynamic ports.
 const CLIENT_PORT: u16 = 49152;
@@ -49,11 +51,15 @@ impl Instance {
         firewalls.cloned().collect()
     }
 
-    fn caller(&self, Ssh { client, server }: Ssh) -> Option<Vital> {
+    fn link_with(&self, address: IpAddr) -> Option<&Link> {
         let mut links = self.routing.links().iter();
+        links.find(|link| link.addresses.iter().any(|it| it.net.addr() == address))
+    }
+
+    /// What `client` sends on a TCP connection to the host.
+    fn connection(&self, who: Who, client: SocketAddr, server: SocketAddr) -> Option<Vital> {
         // The instance may be in another namespace than the login.
-        let own =
-            links.find(|link| link.addresses.iter().any(|it| it.net.addr() == server.ip()))?;
+        let own = self.link_with(server.ip())?;
         let routed = targets(self.routing.routes(), &BTreeSet::from([client.ip()]));
         let arrivals = match routed.get(&client.ip()) {
             Some(Target::Local) => return None,
@@ -61,7 +67,7 @@ impl Instance {
             _ => vec![own.ifindex],
         };
         Some(Vital {
-            who: Who::Caller,
+            who,
             packet: Tuple {
                 protocol: TCP,
                 source: client,
@@ -69,6 +75,60 @@ impl Instance {
             },
             firewalls: self.firewalls_at(&arrivals, true),
         })
+    }
+
+    /// An advertisement from another router of `link`. No socket names that one, so it is a
+    /// neighbour that a rule lets in, or else any.
+    fn advertisement(&self, link: &Link, to: IpAddr) -> Option<Vital> {
+        let (firewalls, destination) = (self.firewalls_at(&[link.ifindex], true), (to, 0).into());
+        let lower = link.lower.and_then(|it| self.routing.links().get(it));
+        let addresses = link
+            .addresses
+            .iter()
+            .chain(lower.iter().flat_map(|it| &it.addresses));
+        let nets = Vec::from_iter(addresses.map(|it| it.net).filter(|net| match net.addr() {
+            IpAddr::V4(_) => to.is_ipv4(),
+            IpAddr::V6(own) => to.is_ipv6() && (own.is_unicast_link_local() || !to.is_multicast()),
+        }));
+        let invited = firewalls
+            .iter()
+            .filter_map(|name| match &self.functions.get(name).kind {
+                Kind::Firewall { openings, .. } => {
+                    Some(openings.senders(Packets::to(VRRP, destination)))
+                }
+                _ => None,
+            });
+        let any = nets.iter().filter_map(|net| net.hosts().next_back());
+        let peer =
+            (invited.flatten().chain(any)).find(|it| nets.iter().any(|net| net.contains(it)))?;
+        Some(Vital {
+            who: Who::Vrrp,
+            packet: Tuple {
+                protocol: VRRP,
+                source: (peer, 0).into(),
+                destination,
+            },
+            firewalls,
+        })
+    }
+
+    /// What the host's routing daemons must hear.
+    fn routers(&self) -> Vec<Vital> {
+        if self.functions.iter().all(|(_, it)| it.firewall().is_none()) {
+            return Vec::new();
+        }
+        let groups = routers::vrrp_groups();
+        let is_unicast = |own: &IpAddr| groups.iter().all(|it| it.1.is_ipv4() != own.is_ipv4());
+        let unicast = routers::vrrp_addresses().filter(is_unicast);
+        let unicast = unicast.filter_map(|own| Some((self.link_with(own)?.ifindex, own)));
+        let vrrp = BTreeSet::from_iter(unicast.chain(groups.iter().copied())).into_iter();
+        let vrrp =
+            vrrp.filter_map(|(at, to)| self.advertisement(self.routing.links().get(at)?, to));
+        let bgp = routers::bgp_sessions().filter_map(|(local, remote)| {
+            let calls = remote.port() == BGP_PORT;
+            self.connection(Who::Bgp { calls }, remote, local)
+        });
+        vrrp.chain(bgp).collect()
     }
 
     fn gateways_and_backends(&self) -> Vec<Vital> {
@@ -122,13 +182,16 @@ impl Instance {
         let ssh = ssh.filter(|it| may_concern(it.client.ip()));
         let others = self.changes.vitals.iter().flatten();
         let others = others.filter(|it| may_concern(it.packet.source.ip()));
-        let caller = ssh.and_then(|it| self.caller(it));
+        let caller = ssh.and_then(|it| self.connection(Who::Caller, it.client, it.server));
         caller.into_iter().chain(others.cloned()).collect()
     }
 
     /// Warnings about all rules.
     pub(super) fn locked_out(&mut self, ssh: Option<Ssh>) -> Vec<String> {
-        let vitals = self.vitals(ssh, |_| true);
+        let mut vitals = self.vitals(ssh, |_| true);
+        vitals.extend(self.routers());
+        // Only so many are tried.
+        vitals.sort_by_key(|it| matches!(it.who, Who::Gateway | Who::Backend));
         let each = self.functions.iter().map(|(name, it)| match &it.kind {
             Kind::Firewall { rules, origins, .. } => {
                 lockout::warnings(&self.dataplane, (name, rules, origins), &vitals)

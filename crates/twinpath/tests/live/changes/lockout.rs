@@ -105,3 +105,50 @@ fn who_cuts_their_own_ssh_off_is_told_and_gets_back_in() -> Result<()> {
     assert!(said.contains(&format!("{warning}: its default")), "{said}");
     Ok(())
 }
+
+#[test]
+fn shutting_out_vrrp_or_bgp_draws_a_warning() -> Result<()> {
+    use socket2::{Domain, Socket, Type};
+    use std::net::{TcpListener, TcpStream};
+
+    require_root!();
+    let net = Network::new()?;
+    let raw = |domain| {
+        net.host
+            .run(|| Socket::new(domain, Type::RAW, Some(112.into())))
+    };
+    let vrrp = [raw(Domain::IPV4)?, raw(Domain::IPV6)?];
+    vrrp[0].join_multicast_v4(&"224.0.0.18".parse()?, &HOST[0].parse()?)?;
+    vrrp[1].join_multicast_v6(&"ff02::12".parse()?, net.in0.index())?;
+    let _listeners = [&net.host, &net.servers].map(|it| it.run(|| TcpListener::bind("[::]:179")));
+    let _called = net.client.run(|| TcpStream::connect((HOST[0], 179)))?;
+    let _calling = net.host.run(|| TcpStream::connect("[2001:db8:2::2]:179"))?;
+    let config = |rules: &[&str]| Config {
+        tables: format!("[firewall]\ndefault = 'drop'\nrules = {rules:?}"),
+        ..Config::chain("kernel", &["firewall"])
+    };
+    let warned = |said: String| {
+        let who = ["VRRP to 224", "VRRP to ff02", "peer 192.0.2.2", "peer 2001"];
+        who.map(|it| said.contains(it))
+    };
+    let twinpath = Instance::start(&net.host, &config(&[]))?;
+    assert_eq!(warned(twinpath.log()), [true; 4]);
+    let rules = ["allow established", "allow 112 from 192.0.2.7"];
+    assert_eq!(
+        warned(twinpath.reload(&config(&rules))?),
+        [false, true, true, false]
+    );
+    let advised = [
+        "allow 112",
+        "allow tcp from 192.0.2.2 to any port 179",
+        "allow tcp from 2001:db8:2::2 port 179",
+    ];
+    assert_eq!(warned(twinpath.reload(&config(&advised))?), [false; 4]);
+
+    let [multicast, _] = vrrp;
+    drop(multicast);
+    let unicast = raw(Domain::IPV4)?;
+    unicast.bind(&std::net::SocketAddr::new(HOST[0].parse()?, 0).into())?;
+    assert!(twinpath.reload(&config(&[]))?.contains("VRRP to 192.0.2.1"));
+    Ok(())
+}
