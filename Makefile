@@ -16,6 +16,7 @@
 #                     and on emulated NICs with zero-copy
 #   make test-guest   ...only those for the oldest kernel
 #   make test-node    install the Helm chart into a real Kubernetes node in QEMU, under traffic
+#   make test-install run the README's `cargo install`, and its example with what that installs
 #   make soak         run traffic, churn, reloads and moves under a SYN flood, for SOAK_SECONDS
 #   make bench-sockets
 #                     measure what opening and closing a socket costs a queue's traffic
@@ -117,6 +118,10 @@ endif
 test-node: deps-test
 	scripts/kube-fetch node
 	$(call test_under,scripts/as-root) --test live -- --ignored --nocapture chart::node
+
+.PHONY: test-install
+test-install: deps-test
+	$(call test_under,scripts/as-root) --test readme -- --ignored
 
 soak: deps-test
 	TWINPATH_SOAK_SECONDS=$(SOAK_SECONDS) $(call test_under,scripts/as-root) --test live -- \
