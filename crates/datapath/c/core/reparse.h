@@ -10,7 +10,11 @@
 
 #define TP_FRAGMENT_FLAGS (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT)
 /* The flags that describe the bytes and the offsets, and so do not outlive a change. */
-#define TP_PARSED_FLAGS (TP_FRAGMENT_FLAGS | TP_OPTIONS | TP_PARTIAL_CHECKSUM | TP_IP_IN_IP)
+#define TP_PARSED_FLAGS                                                                           \
+	(TP_FRAGMENT_FLAGS | TP_OPTIONS | TP_PARTIAL_CHECKSUM | TP_IP_IN_IP | TP_INNER_FRAGMENT | \
+	 TP_INNER_REWRITTEN)
+/* Those that say something of its addresses. */
+#define TP_ADDRESS_FLAGS (TP_WRAPPED | TP_TRACKED | TP_UNSERVED)
 
 /* The function is done with the scratch. */
 struct tp_reparse_scratch {
@@ -75,7 +79,9 @@ tp_inline u32 tp_lasting_flags(const struct tp_headers *now, const struct tp_hea
 	u32 flags = before->flags & ~TP_PARSED_FLAGS;
 
 	if (!flow->family)
-		return flags & ~(TP_REWRITTEN | TP_ROUTE | TP_VIA);
+		return flags & ~(TP_REWRITTEN | TP_ROUTE | TP_VIA | TP_ADDRESS_FLAGS);
+	if (!tp_same_addresses(flow, &before->flow))
+		flags &= ~TP_ADDRESS_FLAGS;
 	/* Its gateway would be of the other IP version. */
 	if (flow->family != before->flow.family)
 		flags &= ~TP_VIA;
@@ -87,7 +93,7 @@ tp_inline u32 tp_lasting_flags(const struct tp_headers *now, const struct tp_hea
 	    (flow->family != before->flow.family || flow->protocol != before->flow.protocol ||
 	     (now->end - now->l3 != before->end - before->l3 &&
 	      !tp_same_addresses(flow, &before->flow))))
-		flags |= TP_TUNNELLED;
+		flags = (flags | TP_TUNNELLED) & ~TP_QUOTE_REWRITTEN;
 	return flags;
 }
 
