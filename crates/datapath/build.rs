@@ -33,6 +33,7 @@ fn main() {
     let mut jobs = vec![
         bpf(&out, "reinject", "engines/reinject.c"),
         bpf(&out, "postrouting", "engines/postrouting.c"),
+        bpf(&out, "fallback", "engines/fallback.c"),
         bpf(&out, "headroom", "engines/headroom.c"),
         bpf(&out, "sampler", "engines/sampler.c"),
         bpf(&out, "tap", "engines/tap.c"),

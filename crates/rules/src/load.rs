@@ -27,6 +27,9 @@ const MAX_TEXT_BYTES: usize = 2 << 30;
 pub trait Files {
     /// Opens `path`, which is joined to the directory of the including file already.
     fn open(&self, path: &Path) -> io::Result<Opened>;
+
+    /// Hears how many rules came from `path` and from all that it includes.
+    fn counted(&self, _path: &Path, _rules: usize) {}
 }
 
 /// An included file.
@@ -150,7 +153,10 @@ impl<'a> Loader<'a> {
         }
         let path = site.path.parent().unwrap_or(Path::new("")).join(name);
         let before = self.statements;
-        if let Err(error) = self.file(&path) {
+        let first = self.set.rules.len();
+        let read = self.file(&path);
+        self.files.counted(&path, self.set.rules.len() - first);
+        if let Err(error) = read {
             self.reject(site, span, error);
         } else if self.statements == before {
             let warning = Diagnostic::warning(

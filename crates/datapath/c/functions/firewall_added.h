@@ -81,14 +81,10 @@ tp_inline int fw_added_search_body(struct tp_ctx *ctx, u64 unused)
 	struct fw_added_head *head = fw_added_head_at(ctx, 0);
 	const struct tp_flow *flow = tp_flow(ctx);
 	struct fw_added_rule *rule;
-	u64 opens_ns;
 	u32 best = 0;
 
 	if (!head || !flow->family)
 		return FW_ADDED_SILENT;
-	opens_ns = tp_load(&head->opens_ns);
-	if (tp_unlikely(opens_ns) && tp_now_ns(ctx) >= opens_ns)
-		return FW_ADDED_ALLOWS;
 #pragma nounroll
 	for (u32 i = 0; i < FW_ADDED_SHAPES && i < tp_load(&head->shape_count); i++) {
 		const struct fw_added_shape *shape = &head->shapes[i];
@@ -118,7 +114,7 @@ tp_inline bool fw_has_added(struct tp_ctx *ctx)
 {
 	const struct fw_added_head *head = fw_added_head_at(ctx, 0);
 
-	return head && tp_load(&head->in_use);
+	return head && tp_load(&head->shape_count);
 }
 
 /* True if they decide the packet, and `verdict` is then set. */

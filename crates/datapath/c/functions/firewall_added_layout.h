@@ -18,9 +18,7 @@ struct fw_added_shape {
 };
 
 struct fw_added_head {
-	u64 in_use; /* zero if both of the next two are */
 	u64 shape_count;
-	u64 opens_ns; /* unless zero, every packet is allowed from then on */
 	u64 witness;
 	struct tp_seed seed;
 	struct fw_added_shape shapes[FW_ADDED_SHAPES];

@@ -108,7 +108,12 @@ pub fn is_chain(id: u32) -> Option<bool> {
     // SAFETY: `info` has that size, and asks for none of the arrays.
     let result = unsafe { bpf::bpf_prog_get_info_by_fd(program.as_raw_fd(), &mut info, &mut size) };
     let name = info.name.map(|c| c.to_ne_bytes()[0]);
-    let heads = [&b"tp_head\0"[..], b"tp_tap\0", b"tp_trunk\0"];
+    let heads = [
+        &b"tp_head\0"[..],
+        b"tp_tap\0",
+        b"tp_fallback\0",
+        b"tp_trunk\0",
+    ];
     (result == 0).then(|| heads.iter().any(|head| name.starts_with(head)))
 }
 

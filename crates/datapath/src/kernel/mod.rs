@@ -3,6 +3,7 @@
 mod attach;
 mod back_edges;
 mod clsact;
+mod fallback;
 pub(crate) mod headroom;
 mod load;
 mod outbound;
@@ -22,6 +23,7 @@ use libbpf_rs::libbpf_sys as bpf;
 
 pub use attach::{Reinjector, XdpFeatures, XdpLink, XdpMode, is_chain};
 pub use clsact::is_own_filter;
+pub use fallback::Deadline;
 pub use load::Program;
 pub(crate) use load::with_messages;
 pub use outbound::Outbound;

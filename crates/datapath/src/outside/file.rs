@@ -155,8 +155,8 @@ impl FunctionFile {
         Ok(function)
     }
 
-    /// An error's message lacks its subject.
-    fn parse(bytes: &[u8]) -> Result<Self, Mistake> {
+    /// From the bytes of a file that is trusted. An error's message lacks its subject.
+    pub fn parse(bytes: &[u8]) -> Result<Self, Mistake> {
         if !bytes.starts_with(MAGIC) {
             let help = "`twinpath build NAME.c` makes one, NAME.tpf";
             return Err(mistake("is not a built function", help));

@@ -132,9 +132,6 @@ fn lifetimes_and_the_opening_need_no_process() {
     rig.added.sweep(150);
     assert_eq!(rig.added.count(), 1);
     rig.added.sweep(200);
-    rig.added.open_at(Some(300));
-    assert_eq!([299, 300].map(&mut dropped), [true, false]);
-    rig.added.open_at(None);
     assert!(dropped(300));
 }
 

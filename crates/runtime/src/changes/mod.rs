@@ -75,7 +75,7 @@ impl Changes {
         let changes = Self {
             rules: Rules::load(store),
             backends: Edits::load(store),
-            probation: Probation::load(store, confirm),
+            probation: Probation::load(store, config, confirm),
             recipe: Recipe::of(config),
             generation: 0,
             reloads_failed: 0,
@@ -99,10 +99,9 @@ impl Changes {
         self.generation += 1;
     }
 
-    /// Tells the firewalls when to open, should the process die before a configuration is
-    /// confirmed. If it is `busy`, it may be long in looking at the clock again.
+    /// As [`Probation::arm`].
     pub fn arm(&self, busy: bool) {
-        self.rules.open_at(self.probation.opening_ns(busy));
+        self.probation.arm(busy);
     }
 
     /// For the end of the start, of a reload and of a probation. Gives warnings.

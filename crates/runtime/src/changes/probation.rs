@@ -1,26 +1,35 @@
 //! The time in which a configuration must be confirmed, and what takes its place if it is not.
 
-use anyhow::{Result, ensure};
+use std::cell::OnceCell;
+
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
-use twinpath_datapath::now_ns;
+use twinpath_datapath::kernel::Deadline;
+use twinpath_datapath::{Dataplane, now_ns};
 
-use crate::config::{Config, Placement};
+use crate::config::{Config, Placement, Sources};
 use crate::functions::Functions;
-use crate::store::{Format, Store};
+use crate::store::{Format, Journal, Store};
 
 /// A day.
 pub const MAX_CONFIRM_SECONDS: u32 = 86_400;
 const SECOND_NS: u64 = 1_000_000_000;
-/// For how long past the deadline the firewalls leave it to the process to act.
+/// For how long past the deadline XDP leaves it to the process to act.
 const GRACE_SECONDS: u64 = 5;
 /// Likewise while it compiles, which for the most rules takes far less than this.
 const BUSY_GRACE_SECONDS: u64 = 120;
 /// The time to confirm, if the mark does not tell it.
 const UNKNOWN_SECONDS: u32 = 300;
-/// There while a configuration waits, so that the next process waits too.
+/// There while a configuration waits, so that the next process knows.
 const MARK: Format = Format {
     file: "unconfirmed.json",
+    version: 1,
+};
+
+/// Beside the mark of a reload: the files of the configuration that ran before it.
+const PREVIOUS: Format = Format {
+    file: "previous-config",
     version: 1,
 };
 
@@ -74,17 +83,53 @@ pub(crate) struct Pending {
 pub(crate) struct Probation {
     store: Store,
     pending: Option<Pending>,
+    /// The mark or the previous configuration may be stored.
+    stored: bool,
+    previous: Journal,
+    /// Why it lacks the previous configuration.
+    failure: Option<String>,
+    deadline: OnceCell<Deadline>,
+    /// The chains that are loaded meanwhile need nothing to fall back to.
+    pub rolling_back: bool,
+}
+
+/// The configuration to start with: `config`, unless the last process has ended while a reload
+/// waited. Then it is the one from before that reload.
+pub(crate) fn to_start_with(config: Config, confirm: Option<u32>) -> Config {
+    let store = Store::new(&config.dataplane.state_dir, &config.name);
+    if confirm.is_some() || !store.has(MARK) || !store.has(PREVIOUS) {
+        return config;
+    }
+    let restore = || Sources::restore(store.records(PREVIOUS)?.context("it is empty")?);
+    let path = store.path(PREVIOUS);
+    match restore() {
+        Ok(previous) => {
+            warn!(
+                "the last reload was not confirmed, so the configuration from before it starts, \
+                 from {}; `twinpath reload` reads the files, and `twinpath detach` has the next \
+                 start do so",
+                path.display()
+            );
+            previous
+        }
+        Err(cause) => {
+            warn!("cannot roll back to {}: {cause:#}", path.display());
+            config
+        }
+    }
 }
 
 impl Probation {
     /// That of a start. Its time runs from [`Self::wind`] on.
-    pub fn load(store: &Store, confirm: Option<u32>) -> Self {
+    pub fn load(store: &Store, config: &Config, confirm: Option<u32>) -> Self {
         let mark = store.load::<Mark>(MARK).inspect_err(|it| warn!("{it:#}"));
         let left = match mark {
             Ok(mark) => mark.map(|it| it.seconds),
             // A folder that cannot be entered says nothing of a wait.
             Err(_) => store.has(MARK).then_some(UNKNOWN_SECONDS),
         };
+        let stored = left.is_some() || store.has(PREVIOUS);
+        let left = left.filter(|_| !config.sources.restored);
         if left.is_some() && confirm.is_none() {
             warn!("the last process ended before its configuration was confirmed");
         }
@@ -95,8 +140,15 @@ impl Probation {
             inherited: confirm.is_none(),
             retry_ns: None,
         });
-        let store = store.clone();
-        Self { store, pending }
+        Self {
+            store: store.clone(),
+            pending,
+            stored,
+            previous: store.journal(PREVIOUS, None),
+            failure: None,
+            deadline: OnceCell::new(),
+            rolling_back: false,
+        }
     }
 
     pub fn pending(&self) -> Option<&Pending> {
@@ -105,14 +157,39 @@ impl Probation {
 
     /// Gives the one before.
     pub fn replace(&mut self, pending: Option<Pending>) -> Option<Pending> {
+        let had = self
+            .pending
+            .as_ref()
+            .is_some_and(|it| it.fallback.is_some());
+        let fallback = pending.as_ref().and_then(|it| it.fallback.as_ref());
+        if let Some(fallback) = fallback.filter(|_| !had || self.failure.is_some()) {
+            self.store_previous(&fallback.config.sources);
+        }
         if let Some(Pending { seconds, .. }) = pending {
             if !self.store.save(MARK, &Mark { seconds }) {
                 self.store.touch(MARK);
             }
-        } else if self.pending.is_some() {
+        } else if self.stored {
             self.store.remove(MARK);
         }
+        if fallback.is_none() && self.stored {
+            self.previous.clear();
+            self.failure = None;
+        }
+        self.stored = pending.is_some();
         std::mem::replace(&mut self.pending, pending)
+    }
+
+    fn store_previous(&mut self, sources: &Sources) {
+        let mut failure = None;
+        let records = sources.records();
+        let records = records.map_while(|it| it.map_err(|it| failure = Some(it.to_string())).ok());
+        if !self.previous.rewrite(records) {
+            failure = Some("`twinpath status` says why".into());
+        } else if failure.is_some() {
+            self.previous.clear();
+        }
+        self.failure = failure;
     }
 
     /// A placement that is set by command outlasts a rollback.
@@ -124,7 +201,7 @@ impl Probation {
 
     /// Ends it for this process, and leaves it for the next.
     pub fn pass_on(&mut self) {
-        self.pending = None;
+        (self.pending, self.stored) = (None, false);
     }
 
     /// Begins one for a reload. If one is under way, its fallback stays. Gives that one.
@@ -157,15 +234,32 @@ impl Probation {
         self.pending.as_ref().is_some_and(due)
     }
 
-    /// For a rollback that has failed. The firewalls open, until one succeeds.
+    /// For a rollback that has failed. XDP falls back by itself, until one succeeds.
     pub fn retry_later(&mut self) {
         if let Some(pending) = &mut self.pending {
             pending.retry_ns = Some(now_ns() + GRACE_SECONDS * SECOND_NS);
         }
     }
 
-    /// When the firewalls are to let everything by.
-    pub fn opening_ns(&self, busy: bool) -> Option<u64> {
+    /// For the chains that are loaded while it lasts.
+    pub fn deadline(&self, dataplane: &Dataplane) -> Result<&Deadline> {
+        if let Some(deadline) = self.deadline.get() {
+            return Ok(deadline);
+        }
+        let deadline = Deadline::new(dataplane)?;
+        deadline.set(self.fallback_ns(true));
+        Ok(self.deadline.get_or_init(|| deadline))
+    }
+
+    /// Tells XDP when to fall back, should the process die. If that is `busy`, it may be long in
+    /// looking at the clock again.
+    pub fn arm(&self, busy: bool) {
+        self.deadline
+            .get()
+            .inspect(|it| it.set(self.fallback_ns(busy)));
+    }
+
+    fn fallback_ns(&self, busy: bool) -> Option<u64> {
         let pending = self.pending.as_ref()?;
         let grace = match (pending.retry_ns, busy) {
             (Some(_), _) => 0,
@@ -185,7 +279,10 @@ impl Probation {
             format!("{harm}; `twinpath status` says why")
         });
         let waits = self.status().map(|it| it.to_string());
-        waits.into_iter().chain(unsaved).collect()
+        let uncopied = self.failure.as_ref().map(|cause| {
+            format!("the configuration from before cannot be stored, so the next `run` could not roll back to it: {cause}")
+        });
+        waits.into_iter().chain(unsaved).chain(uncopied).collect()
     }
 
     pub fn status(&self) -> Option<Unconfirmed> {
@@ -213,4 +310,5 @@ impl std::fmt::Display for Unconfirmed {
 /// For once an instance has detached.
 pub(crate) fn forget(store: &Store) {
     store.remove(MARK);
+    store.journal(PREVIOUS, None).clear();
 }

@@ -252,10 +252,6 @@ impl Rules {
         }
     }
 
-    pub fn open_at(&self, ns: Option<u64>) {
-        self.firewalls.values().for_each(|it| it.open_at(ns));
-    }
-
     /// About the rules that have no firewall.
     pub fn warnings(&self, functions: &Functions) -> Vec<String> {
         let running = firewall_names(functions);

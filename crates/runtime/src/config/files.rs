@@ -3,22 +3,58 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use toml::de::DeTable;
+use twinpath_datapath::outside::{FunctionFile, Mistake};
 use twinpath_rules::diagnostic::{Diagnostic, Document};
 use twinpath_rules::load::{Files, Opened};
 use twinpath_rules::text;
 
-use super::inputs;
+use super::{inputs, sources};
 
 const MAX_CONFIG_BYTES: u64 = 64 << 20;
 
+/// Opens a file or its stored copy. `from_disk` gives the file's canonical path too.
+fn open(
+    path: &Path,
+    from_disk: impl FnOnce() -> io::Result<(PathBuf, File)>,
+) -> io::Result<Opened> {
+    let opened = sources::stored(path).unwrap_or_else(|| {
+        inputs::note(path);
+        from_disk().map(|(canonical_path, file)| Opened {
+            canonical_path,
+            content: Box::new(file),
+        })
+    });
+    Ok(sources::copying(path, opened?))
+}
+
+/// Reads a built function, or its stored copy.
+pub(super) fn read_function(path: &Path) -> Result<FunctionFile, Mistake> {
+    let function = match sources::stored(path) {
+        Some(copy) => {
+            let mut bytes = Vec::new();
+            // What is missing, the parser finds.
+            let _ = copy.and_then(|mut it| it.content.read_to_end(&mut bytes));
+            FunctionFile::parse(&bytes)
+        }
+        None => {
+            inputs::note(path);
+            FunctionFile::read(path)
+        }
+    };
+    function.inspect(|it| sources::keep(path, &it.to_bytes()))
+}
+
 pub(super) fn read_document(path: &Path) -> Result<Document, Diagnostic> {
-    inputs::note(path);
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_CONFIG_BYTES + 1).read_to_end(&mut bytes))
+    open(path, || Ok((path.into(), File::open(path)?)))
+        .and_then(|file| {
+            file.content
+                .take(MAX_CONFIG_BYTES + 1)
+                .read_to_end(&mut bytes)
+        })
         .map_err(|error| unreadable(path, &error))?;
     let name = path.display();
     if bytes.len() as u64 > MAX_CONFIG_BYTES {
@@ -59,16 +95,18 @@ pub(super) struct Disk;
 
 impl Files for Disk {
     fn open(&self, path: &Path) -> io::Result<Opened> {
-        inputs::note(path);
-        // Neither a pipe without a writer nor a terminal may hang a reload.
-        let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-        let file = File::options().read(true).custom_flags(flags).open(path)?;
-        if file.metadata()?.file_type().is_fifo() {
-            return Err(io::Error::other("a reload could not read this pipe again"));
-        }
-        Ok(Opened {
-            canonical_path: fs::canonicalize(path)?,
-            content: Box::new(file),
+        open(path, || {
+            // Neither a pipe without a writer nor a terminal may hang a reload.
+            let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+            let file = File::options().read(true).custom_flags(flags).open(path)?;
+            if file.metadata()?.file_type().is_fifo() {
+                return Err(io::Error::other("a reload could not read this pipe again"));
+            }
+            Ok((fs::canonicalize(path)?, file))
         })
+    }
+
+    fn counted(&self, path: &Path, rules: usize) {
+        sources::counted(path, rules);
     }
 }

@@ -19,6 +19,8 @@ mod outside;
 mod restart;
 pub mod rust;
 mod settings;
+mod shrunk;
+mod sources;
 mod upf;
 mod walk;
 mod watcher;
@@ -40,6 +42,7 @@ pub use self::functions::is_built_in;
 pub use self::metrics::Metrics;
 pub(crate) use self::openings::{Openings, Packets};
 pub use self::settings::check_name;
+pub(crate) use self::sources::Sources;
 pub use self::upf::{Network, SessionRange, Upf};
 use self::walk::Walker;
 pub use self::watcher::Watcher;
@@ -61,14 +64,16 @@ pub const MAX_BACKENDS: usize = 65_535;
 ///
 /// It needs no privileges, and does not look at the host's interfaces or CPUs.
 pub fn load(path: impl AsRef<Path>) -> Result<Loaded, Errors> {
+    sources::begin(path.as_ref());
     let document = files::read_document(path.as_ref())?;
     let root = walk::parse(&document)?;
     let mut report = Report::default();
     let mut walker = Walker::new(&document, &mut report);
-    let config = settings::config(&mut walker, &root);
+    let mut config = settings::config(&mut walker, &root);
     established::check(&mut walker, &config);
     inputs::check_unchanged()?;
     let warnings = report.finish()?;
+    config.sources = sources::finish()?;
     Ok(Loaded { config, warnings })
 }
 
@@ -96,6 +101,7 @@ pub struct Config {
     pub upf: Option<Upf>,
     /// There if `[metrics]` has `listen`.
     pub metrics: Option<Metrics>,
+    pub(crate) sources: Sources,
 }
 
 /// Settings of the whole instance.

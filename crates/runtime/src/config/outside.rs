@@ -2,17 +2,16 @@
 
 use std::path::Path;
 
-use twinpath_datapath::outside::{Field, FunctionFile, MAX_ENTRIES, Mistake, Setup};
+use twinpath_datapath::outside::{Field, MAX_ENTRIES, Mistake, Setup};
 use twinpath_rules::diagnostic::quote;
 
-use super::inputs;
+use super::files;
 use super::walk::{Item, Table, Walker};
 
 pub(super) fn read(walker: &mut Walker, path: Item, table: &Table) -> Option<Setup> {
     let folder = walker.document.path().parent().unwrap_or(Path::new(""));
     let built = folder.join(walker.string(path)?);
-    inputs::note(&built);
-    let file = FunctionFile::read(&built);
+    let file = files::read_function(&built);
     let refuse = |Mistake { message, help }| walker.error(path.span(), message, help);
     let mut setup = Setup::new(file.map_err(refuse).ok()?);
     let file = setup.file.clone();

@@ -69,6 +69,7 @@ pub(super) fn config(walker: &mut Walker, root: &Spanned<DeValue>) -> Config {
         dataplane,
         interfaces,
         functions: functions.into_used(walker),
+        sources: Default::default(),
     };
     nat::check(walker, &root, &mut config);
     config

@@ -2,11 +2,14 @@
 
 use anyhow::{Result, bail, ensure};
 use tracing::{error, info, warn};
+use twinpath_datapath::PortOptions;
+use twinpath_datapath::kernel::Chain;
 
 use super::Instance;
 use super::changes::labelled;
 use crate::changes::Ssh;
 use crate::changes::probation::{self, Fallback};
+use crate::config::Placement;
 
 impl Instance {
     /// What it takes to put the present configuration to work again, without its files.
@@ -20,8 +23,41 @@ impl Instance {
         }
     }
 
+    /// While a configuration waits, has the `chain` of the port `at` give way to the one that the
+    /// interface `name` had before, should the process not be there to roll back.
+    pub(super) fn add_fallback(
+        &self,
+        chain: &mut Chain,
+        (at, name): (usize, &str),
+        options: PortOptions,
+    ) -> Result<()> {
+        let (probation, dataplane) = (&self.changes.probation, &self.dataplane);
+        let Some(pending) = probation.pending().filter(|_| !probation.rolling_back) else {
+            return Ok(());
+        };
+        let functions = (pending.fallback.as_ref())
+            .and_then(|it| Some(it.functions.chain(&it.config.interface(name)?.chain)));
+        let (maps, egress) = (&self.ports[at].maps, &self.routing.kernel);
+        let previous = functions.map(|it| Chain::load(dataplane, maps, options, &it, egress));
+        Ok(chain.fall_back(
+            dataplane,
+            probation.deadline(dataplane)?,
+            previous.transpose()?,
+        )?)
+    }
+
+    /// For when a wait has begun or ended without a reload.
+    fn renew_fallbacks(&mut self) {
+        if let Err(cause) = self.renew_chains() {
+            error!("cannot tell XDP whether a configuration waits: {cause:#}");
+        }
+    }
+
     /// For when the start is complete.
     pub(super) fn settle_start(&mut self) {
+        if self.changes.probation.pending().is_some() {
+            self.renew_fallbacks();
+        }
         self.changes.probation.wind();
         let mut warnings = self.changes.settle(&self.functions);
         warnings.extend(self.locked_out(Ssh::of_caller()));
@@ -59,6 +95,13 @@ impl Instance {
         Ok(all)
     }
 
+    /// A reload that nobody has asked for, and that a failed download may have caused.
+    pub(super) fn reload_watched(&mut self) {
+        let running = self.config.sources.clone();
+        // It has logged its failure.
+        let _ = running.guarding(|| self.reload_for(None, None));
+    }
+
     pub(super) fn confirm(&mut self) -> Result<Vec<String>> {
         ensure!(
             self.changes.probation.replace(None).is_some(),
@@ -67,6 +110,7 @@ impl Instance {
         );
         info!("the configuration is confirmed");
         let mut warnings = self.changes.settle(&self.functions);
+        self.renew_fallbacks();
         warnings.extend(self.changes.probation.warnings());
         Ok(labelled(warnings))
     }
@@ -87,12 +131,17 @@ impl Instance {
         warn!("the reload was not confirmed; the files stay as they are, for the next one to read");
         self.changes.arm(true);
         let generation = self.changes.generation;
+        self.changes.probation.rolling_back = true;
         if let Err(cause) = self.apply_again(fallback, "rolled back") {
             error!("the rollback has failed: {cause:#}");
         }
+        self.changes.probation.rolling_back = false;
         if self.changes.generation == generation {
-            error!("the firewalls let everything by, until a rollback succeeds");
+            error!("the chains from before run in XDP, until a rollback succeeds");
             self.changes.probation.retry_later();
+            if let Err(cause) = self.place(&vec![Placement::Kernel; self.ports.len()]) {
+                error!("the workers still have the chains that were not confirmed: {cause:#}");
+            }
         } else if stopping {
             // The next process may well read the same files.
             self.changes.probation.pass_on();

@@ -50,6 +50,7 @@ pub fn run(
 
     watcher.iter_mut().for_each(Watcher::start);
     let claim = Claim::take(&config.name)?;
+    let config = crate::changes::probation::to_start_with(config, confirm);
     let monitor = config.metrics.map(|it| Monitor::start(&config.name, it));
     let monitor = monitor.transpose()?;
     let (name, pin_dir) = (config.name.clone(), config.dataplane.pin_dir.clone());
@@ -102,7 +103,7 @@ pub fn run(
             None => {}
         }
         if let Some(watcher) = &mut watcher {
-            watcher.tend(|| drop(instance.answer(Request::Reload { ssh: None })));
+            watcher.tend(|| instance.reload_watched());
         }
         instance.backends.follow(&instance.functions);
         if host_changed {

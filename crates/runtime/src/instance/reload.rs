@@ -186,6 +186,7 @@ impl Instance {
         let chain = functions.chain(&config.interfaces[at].chain);
         let maps = &self.ports[at].maps;
         let mut chain = kernel::Chain::load(dataplane, maps, options, &chain, egress)?;
+        self.add_fallback(&mut chain, (at, &config.interfaces[at].name), options)?;
         if let Some(tap) = self.tap_of(at) {
             chain.tap(dataplane, options, &tap)?;
         }

@@ -73,7 +73,7 @@ fn a_config_map_is_followed_and_a_bad_one_is_logged_once() -> Result<()> {
     publish("..3", &good, "dorp udp\n")?;
     twinpath.wait_for_log("dorp")?;
     sleep(A_WHILE);
-    publish("..4", &good.replace("10_000", "20_000"), "")?;
+    publish("..4", &good.replace("10_000", "20_000"), &blocking(0))?;
     twinpath.wait_for_log("needs a restart: dataplane.max_sessions")?;
     wait_for_open(&net, [true, false])?;
 
@@ -121,6 +121,11 @@ fn an_editors_rename_a_late_include_and_a_slow_writer() -> Result<()> {
         Ok(twinpath.log().matches("is being written").count() == 2)
     })?;
     wait_for_open(&net, [false, false])?;
+
+    // It never comes, and so the list stays until somebody says otherwise.
     drop(download);
+    twinpath.wait_for_log("has none of its 2 rules left")?;
+    wait_for_open(&net, [false, false])?;
+    succeed(&mut twinpath.command("reload"))?;
     wait_for_open(&net, [true, true])
 }

@@ -210,11 +210,6 @@ impl Added {
         }
     }
 
-    /// Has the firewall allow every packet from then on, whatever its rules; or with `None`, never.
-    pub fn open_at(&self, ns: Option<u64>) {
-        self.book().table.set_opening(ns.unwrap_or(0));
-    }
-
     /// How many there are, with those that have ended since the last [`Self::sweep`].
     pub fn count(&self) -> usize {
         self.book().entries.len()

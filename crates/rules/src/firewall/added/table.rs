@@ -218,18 +218,6 @@ impl Table {
         }
         let count = self.in_head(offset_of!(fw_added_head, shape_count));
         count.store(self.shapes.len() as u64, Release);
-        self.mark_use();
-    }
-
-    fn mark_use(&self) {
-        let opens = self.in_head(offset_of!(fw_added_head, opens_ns));
-        let in_use = !self.shapes.is_empty() || opens.load(Relaxed) != 0;
-        (self.in_head(offset_of!(fw_added_head, in_use))).store(in_use.into(), Release);
-    }
-
-    pub fn set_opening(&self, ns: u64) {
-        (self.in_head(offset_of!(fw_added_head, opens_ns))).store(ns, Relaxed);
-        self.mark_use();
     }
 
     pub fn set_expiry(&self, place: usize, ns: u64) {

@@ -124,37 +124,78 @@ fn a_stop_rolls_back_and_lifetimes_end_without_a_process() -> Result<()> {
     assert!(!lasting.answers()?);
 
     twinpath.restart(&net.host)?;
-    assert_eq!(waits_to(&twinpath)?, Some(Then::Detach));
+    assert_eq!(waits_to(&twinpath)?, None);
     assert_eq!(ask(&twinpath, "rule list")?["total"], 1);
-    order(&twinpath, "confirm")?;
+    brief.echo(16)?;
+
+    // As after any rollback, the next start reads the files.
     twinpath.stop(Signal::SIGTERM)?;
     twinpath.restart(&net.host)?;
-    assert_eq!(waits_to(&twinpath)?, None);
-    Ok(())
+    is_dropped(&twinpath, &brief)
 }
 
-#[test]
-fn after_a_kill_the_firewall_opens_and_the_next_run_waits_too() -> Result<()> {
-    require_root!();
+fn after_a_kill_what_ran_before_comes_back(placement: &'static str) -> Result<()> {
     let (net, bpffs) = (Network::new()?, Bpffs::new()?);
-    let config = bpffs.pinning(Config::chain("kernel", &["firewall"]), "keep");
-    let mut twinpath = Instance::start(&net.host, &config)?;
-    net.warm()?;
-    let flow = net.udp(BACKENDS[0][0])?;
-    twinpath.file.write(&closed(config))?;
+    let mut before = bpffs.pinning(Config::balancer(placement).backends(&[0]), "keep");
+    before.rules = vec!["include list".into()];
+    let file = ConfigFile::new(&before)?;
+    fs::write(file.beside("list"), "drop udp to port 8081")?;
+    let mut twinpath = Instance::start_with(net.host.command(PROGRAM), file)?;
+    let (service, closed) = (net.udp(SERVICES[0])?, net.udp(BACKENDS[0][1])?);
+    service.echo(16)?;
+
+    // The new configuration opens that port, and has no balancer.
+    let after = bpffs.pinning(Config::chain(placement, &["firewall"]), "keep");
+    twinpath.file.write(&after)?;
+    fs::remove_file(twinpath.file.beside("list"))?;
+    order(&twinpath, "reload --confirm 3600")?;
+    closed.echo(16)?;
     order(&twinpath, &format!("reload --confirm {}", a_while()))?;
     twinpath.stop(Signal::SIGKILL)?;
-    assert!(!flow.answers()? && !twinpath.log().contains("INFO rolled back"));
-    eventually("the firewall opens", || flow.answers())?;
+    assert!(!twinpath.log().contains("INFO rolled back"));
+    eventually("the port is closed", || Ok(!closed.answers()?))?;
+    let service = net.udp(SERVICES[0])?;
+    eventually("the balancer is back", || Ok(service.echo(16).is_ok()))?;
+    assert!(!closed.answers()?);
 
     // The mark is of version 1, and must be understood for ever.
-    let mark = twinpath.file.beside("state").join(&twinpath.file.name);
-    let mark = mark.join("unconfirmed.json");
+    let folder = twinpath.file.beside("state").join(&twinpath.file.name);
+    let mark = folder.join("unconfirmed.json");
     let sample = json!({"version": 1, "content": {"seconds": a_while()}});
     assert_eq!(serde_json::from_slice::<Value>(&fs::read(&mark)?)?, sample);
     twinpath.restart(&net.host)?;
+    assert!(twinpath.log().contains("the configuration from before"));
+    assert_eq!(waits_to(&twinpath)?, None);
+    assert!(!mark.exists() && !folder.join("previous-config").exists());
+    service.echo(16)?;
+    is_dropped(&twinpath, &closed)?;
+
+    order(&twinpath, "reload --confirm 3600")?;
+    order(&twinpath, "confirm")?;
+    assert!(!folder.join("previous-config").exists());
+    twinpath.stop(Signal::SIGKILL)?;
+    twinpath.restart(&net.host)?;
+    closed.echo(16).map(drop)
+}
+
+in_both_placements!(after_a_kill_what_ran_before_comes_back);
+
+#[test]
+fn a_killed_run_leaves_the_packets_to_linux_and_the_next_waits_too() -> Result<()> {
+    require_root!();
+    let (net, bpffs) = (Network::new()?, Bpffs::new()?);
+    let config = closed(Config::chain("kernel", &["firewall"]));
+    let mut program = net.host.command("sh");
+    let line = format!(r#"exec "$0" "$@" --confirm {}"#, a_while());
+    program.args(["-c", &line, PROGRAM]);
+    let file = ConfigFile::new(&bpffs.pinning(config, "keep"))?;
+    let mut twinpath = Instance::start_with(program, file)?;
+    twinpath.stop(Signal::SIGKILL)?;
+    let flow = net.udp(BACKENDS[0][0])?;
+    assert!(!flow.answers()?);
+    eventually("Linux has the packets", || flow.answers())?;
+    twinpath.restart(&net.host)?;
     assert_eq!(has_detached(&mut twinpath, &bpffs, &net)?, Some(0));
-    assert!(twinpath.log().contains("adopted") && !mark.exists());
     Ok(())
 }
 
@@ -168,6 +209,7 @@ fn on_a_full_disk_the_caller_is_warned_and_the_next_run_waits() -> Result<()> {
     disk.fill()?;
     let warning = order(&twinpath, "reload --confirm 3600")?;
     assert!(warning.contains("the wait cannot be stored"), "{warning}");
+    assert!(warning.contains("could not roll back"), "{warning}");
     twinpath.stop(Signal::SIGKILL)?;
     twinpath.restart(&net.host)?;
     assert_eq!(waits_to(&twinpath)?, Some(Then::Detach));
