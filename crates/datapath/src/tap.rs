@@ -26,8 +26,10 @@ pub enum Fate {
     Dropped,
     /// To Linux, untouched.
     Passed,
-    /// Rewritten or routed.
+    /// Sent out by the fast path.
     Forwarded,
+    /// Rewritten, and left to Linux.
+    Delivered,
 }
 
 impl Fate {
@@ -35,6 +37,7 @@ impl Fate {
         match raw {
             layout::TP_FATE_PASSED => Self::Passed,
             layout::TP_FATE_FORWARDED => Self::Forwarded,
+            layout::TP_FATE_DELIVERED => Self::Delivered,
             _ => Self::Dropped,
         }
     }

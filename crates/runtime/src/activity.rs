@@ -69,7 +69,7 @@ pub struct VerdictRates {
     pub passed_per_second: f64,
     /// Sent out by the fast path.
     pub forwarded_per_second: f64,
-    /// Rewritten or routed, and left to Linux.
+    /// Rewritten, and left to Linux.
     #[serde(default)]
     pub via_linux_per_second: f64,
 }

@@ -161,7 +161,7 @@ pub struct Verdicts {
     pub passed: u64,
     /// Sent out by the fast path.
     pub forwarded: u64,
-    /// Rewritten or routed, and left to Linux to forward or to deliver.
+    /// Rewritten, and left to Linux to forward or to deliver.
     #[serde(default)]
     pub via_linux: u64,
 }

@@ -12,6 +12,7 @@ enum tp_fate {
 	TP_FATE_DROPPED,
 	TP_FATE_PASSED,
 	TP_FATE_FORWARDED,
+	TP_FATE_DELIVERED,
 };
 
 /* The frame's bytes follow it. */

@@ -76,5 +76,7 @@ u32 tp_fate_of(const struct tp_frame *frame)
 	tp_account(&totals, &frame->packet, frame->verdict);
 	if (totals.dropped)
 		return TP_FATE_DROPPED;
+	if (totals.delivered)
+		return TP_FATE_DELIVERED;
 	return totals.passed ? TP_FATE_PASSED : TP_FATE_FORWARDED;
 }

@@ -27,7 +27,7 @@ __attribute__((noinline, weak)) int tp_call_chain(struct xdp_md *md)
 
 TP_SECTION("xdp") int tp_tap(struct xdp_md *md)
 {
-	u64 port = tp_stage_data.port, kept, dropped, passed, forwarded;
+	u64 port = tp_stage_data.port, kept, dropped, passed, forwarded, delivered;
 	const volatile struct tp_totals *totals;
 	struct tp_tap_lane *lane;
 	struct tp_ctx ctx;
@@ -51,11 +51,14 @@ TP_SECTION("xdp") int tp_tap(struct xdp_md *md)
 	dropped = totals->dropped;
 	passed = totals->passed;
 	forwarded = totals->forwarded;
+	delivered = totals->delivered;
 	action = tp_call_chain(md);
 	if (totals->dropped != dropped)
 		lane->head.fate = TP_FATE_DROPPED;
 	else if (totals->passed != passed)
 		lane->head.fate = TP_FATE_PASSED;
+	else if (totals->delivered != delivered)
+		lane->head.fate = TP_FATE_DELIVERED;
 	else if (totals->forwarded != forwarded)
 		lane->head.fate = TP_FATE_FORWARDED;
 	else

@@ -62,6 +62,7 @@ pub(super) fn packet(out: &mut Vec<u8>, packet: &Tapped, time_ns: u64) {
         Fate::Dropped => "dropped",
         Fate::Passed => "passed",
         Fate::Forwarded => "forwarded",
+        Fate::Delivered => "via_linux",
     };
     let engine = match packet.engine {
         Engine::Kernel => "kernel",
