@@ -15,7 +15,6 @@ mod door;
 pub mod explain;
 mod functions;
 mod host;
-#[allow(dead_code)]
 pub mod host_filters;
 mod instance;
 pub mod kept;

@@ -9,7 +9,7 @@ use crate::host_filters::{Crossing, FAMILIES, HostFilters, Kind, Listing, Summar
 pub(super) fn of_interface(host: &HostFilters, link: &Link, privileged: bool) -> Seen {
     let mut listing = Listing::default();
     let crossing = Crossing {
-        ifindex: link.ifindex,
+        devices: vec![link],
         name: &link.name,
         arriving: FAMILIES.into(),
         leaving: FAMILIES.into(),

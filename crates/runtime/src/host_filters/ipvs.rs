@@ -24,3 +24,20 @@ fn masquerades(list: impl BufRead) -> io::Result<bool> {
     }
     Ok(false)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_nat_counts() {
+        let list = |method| {
+            let head = "  -> RemoteAddress:Port Forward Weight ActiveConn InActConn";
+            format!(
+                "{head}\nTCP  CB00710A:0050 rr\n  -> C6336402:1F90      {method}    1      0   0\n"
+            )
+        };
+        assert!(masquerades(list("Masq").as_bytes()).unwrap());
+        assert!(!masquerades(list("Route").as_bytes()).unwrap());
+    }
+}

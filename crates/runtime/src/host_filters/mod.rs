@@ -14,6 +14,8 @@ mod reader;
 mod report;
 mod tc;
 mod tcx;
+#[cfg(test)]
+mod tests;
 
 use std::cell::Cell;
 use std::os::fd::{AsFd, BorrowedFd};

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::facts::{FAMILIES, Side};
 use super::{HostFilters, IpsecPolicy};
-use crate::host::Family;
+use crate::host::{Family, Link};
 
 /// Of one kind. A VPN gateway has thousands of policies.
 const MAX_LISTED: usize = 32;
@@ -144,8 +144,9 @@ impl fmt::Display for Summary<'_> {
 
 /// An interface, with the families of the forwarded packets that cross it.
 pub(crate) struct Crossing<'a> {
-    pub ifindex: u32,
     pub name: &'a str,
+    /// Its own, and any above it.
+    pub devices: Vec<&'a Link>,
     pub arriving: Vec<Family>,
     pub leaving: Vec<Family>,
 }
@@ -174,7 +175,13 @@ impl Listing {
 
     /// All that the key `host_filters` decides about, at one interface.
     pub fn add_filters(&mut self, host: &HostFilters, at: &Crossing, bypassed: bool) {
-        for filter in host.facts.met(at.ifindex) {
+        for device in &at.devices {
+            self.add_device(host, device, at, bypassed);
+        }
+    }
+
+    fn add_device(&mut self, host: &HostFilters, device: &Link, at: &Crossing, bypassed: bool) {
+        for filter in host.facts.met(device.ifindex) {
             let families = match filter.side {
                 Side::Arriving => &at.arriving,
                 Side::Leaving => &at.leaving,
@@ -183,13 +190,15 @@ impl Listing {
                 self.add(filter.kind, &filter.name, at.name, bypassed);
             }
         }
-        let Some(answers) = host.facts.answers(at.ifindex) else {
+        let Some(answers) = host.facts.answers(device.ifindex) else {
             return;
         };
         for (family, forwards) in FAMILIES.into_iter().zip(answers.settings.forwards) {
             if !forwards && at.arriving.contains(&family) {
                 let name = match family {
-                    Family::V4 => format!("net/ipv4/conf/{}/forwarding", at.name.escape_debug()),
+                    Family::V4 => {
+                        format!("net/ipv4/conf/{}/forwarding", device.name.escape_debug())
+                    }
                     Family::V6 => "net/ipv6/conf/all/forwarding".into(),
                 };
                 self.add(Kind::ForwardingOff, &name, at.name, bypassed);

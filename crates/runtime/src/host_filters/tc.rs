@@ -103,3 +103,25 @@ fn shapes(kind: &str, options: Attrs) -> bool {
         _ => true,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::netlink::attribute;
+
+    /// From messages, since many test kernels lack these qdiscs.
+    #[test]
+    fn some_qdiscs_shape_only_with_a_rate() {
+        let rate = 1_250_000u64.to_ne_bytes();
+        let mqprio = |kind| [vec![1; MQPRIO_QOPT_BYTES], attribute(kind, &rate)].concat();
+        for (kind, plain, limited) in [
+            ("fq", attribute(7, &[0xff; 4]), attribute(7, &rate[..4])),
+            ("cake", attribute(2, &[0; 8]), attribute(2, &rate)),
+            ("mqprio", mqprio(1), mqprio(4)),
+        ] {
+            let both = [plain, limited].map(|options| shapes(kind, Attrs(&options)));
+            assert_eq!(both, [false, true], "{kind}");
+        }
+        assert!(shapes("of_next_year", Attrs(&[])));
+    }
+}

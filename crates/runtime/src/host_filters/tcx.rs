@@ -89,7 +89,7 @@ impl Tcx {
             id.trim().parse::<u32>().ok()
         };
         let fdinfo = Path::new("/proc/self/fdinfo");
-        let pins = entries(&self.pins).flat_map(|instance| entries(&instance));
+        let pins = entries(&self.pins).flat_map(|instance| entries(&instance.join("links")));
         let pinned = pins.filter_map(|pin| {
             let link = Link::open(pin).ok()?;
             link_id(fdinfo.join(link.as_fd().as_raw_fd().to_string()))

@@ -1,15 +1,14 @@
 //! Which of the host's filters bear on what this instance forwards, and telling of them.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 
 use tracing::{info, warn};
 
 use super::Instance;
-use crate::config::{HostFilterMode, Interface};
+use crate::config::{HostFilterMode, Interface, PolicyRules};
 use crate::explain::{Explanation, Outcome, Tuple};
 use crate::functions::Kind as Function;
-use crate::host::{Family, Target};
+use crate::host::{Family, Link, Target};
 use crate::host_filters::{Crossing, FAMILIES, HostFilter, IpsecPolicy, Kind, Listing, Summary};
 use crate::ports::Port;
 
@@ -17,19 +16,29 @@ use crate::ports::Port;
 pub(super) type Logged = BTreeMap<Kind, String>;
 
 impl Instance {
+    /// A port's device, and those above it that get what its chain has handled.
+    fn devices_of(&self, port: &Port) -> Vec<&Link> {
+        let links = self.routing.links();
+        let own = links.get(port.ifindex);
+        let mut devices = Vec::from_iter(own);
+        devices.extend(own.and_then(|link| links.get(link.master?)));
+        let is_above = |link: &&Link| {
+            link.ethernet
+                && devices.iter().any(|it| link.lower == Some(it.ifindex))
+                && self.ports.iter().all(|it| it.ifindex != link.ifindex)
+        };
+        let above = Vec::from_iter(links.iter().filter(is_above));
+        [devices, above].concat()
+    }
+
     /// Whether the chain of `interface` sends packets of `family` on by the routes.
     fn chain_forwards(&self, port: &Port, interface: &Interface, family: Family) -> bool {
-        let links = self.routing.links();
-        let master = links.get(port.ifindex).and_then(|link| link.master);
         let speaks = || {
-            let devices = [Some(port.ifindex), master].into_iter().flatten();
-            let addresses = devices
-                .filter_map(|it| links.get(it))
+            let mut addresses = self
+                .devices_of(port)
+                .into_iter()
                 .flat_map(|it| &it.addresses);
-            addresses.map(|it| it.net.addr()).any(|address| {
-                let link_local = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
-                Family::of(address) == family && !link_local
-            })
+            addresses.any(|it| it.is_global() && Family::of(it.net.addr()) == family)
         };
         let mut kinds = (interface.chain.iter()).map(|name| &self.functions.get(name).kind);
         kinds.any(|kind| match kind {
@@ -54,7 +63,7 @@ impl Instance {
         let crossings = ports.filter(|(port, _)| !port.is_gone()).map(|(port, it)| {
             let forwards = |family: &Family| self.chain_forwards(port, it, *family);
             Crossing {
-                ifindex: port.ifindex,
+                devices: self.devices_of(port),
                 name: &it.name,
                 arriving: FAMILIES.into_iter().filter(forwards).collect(),
                 leaving: Vec::new(),
@@ -82,6 +91,10 @@ impl Instance {
             }
             let policies = self.host_filters.policies().iter();
             listing.add_policies(policies.filter(|it| selects(it, at)), at.name);
+            for rule in self.routing.policy() {
+                let bypassed = settings.policy_rules == PolicyRules::Ignore;
+                listing.add(Kind::PolicyRouting, rule, at.name, bypassed);
+            }
         }
         listing.finish()
     }
@@ -132,7 +145,9 @@ impl Instance {
         let mut crossings = self.crossings();
         for at in &mut crossings {
             let arrives = at.name == way.interface;
-            let leaves = hops.iter().any(|hop| hop.ifindex == at.ifindex);
+            let leaves = hops
+                .iter()
+                .any(|hop| at.devices.iter().any(|it| it.ifindex == hop.ifindex));
             at.arriving = Vec::from_iter(arrives.then(|| Family::of(way.packet.source.ip())));
             at.leaving = Vec::from_iter(leaves.then(|| Family::of(destination)));
         }
