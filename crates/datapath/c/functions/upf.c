@@ -207,9 +207,15 @@ tp_inline bool upf_open_tunnel(struct tp_ctx *ctx, struct upf_scratch *s)
 	return true;
 }
 
-/* Whether the packet is to leave by a socket, which can fragment over IPv6 and reach this host. */
+/* Whether the packet is to leave by Linux, which can fragment it, and reach this host. */
 tp_inline bool upf_needs_detour(struct tp_ctx *ctx, const struct upf_rule *rule)
 {
+	if (rule->action == UPF_UNWRAP && upf_may_outgrow_gateway(ctx, upf_payload_length(ctx))) {
+		const struct upf_network *network = upf_networks_at(ctx, rule->network);
+
+		if (network && network->gateway[0].word[0] | network->gateway[1].word[0])
+			return true;
+	}
 	return rule->flags & UPF_DETOUR ||
 	       (rule->flags & UPF_PEER_IPV6 && sizeof(struct tp_ipv6) + sizeof(struct tp_udp) +
 							       upf_header_size(ctx, rule) +
@@ -330,7 +336,8 @@ tp_inline enum tp_verdict upf_obey(struct tp_ctx *ctx, const struct upf_rule *ru
 		return TP_DROP;
 	}
 	tp_barrier();
-	if (rule->flags & (UPF_QUEUED | UPF_DETOUR | UPF_PEER_IPV6)) {
+	if (rule->flags & (UPF_QUEUED | UPF_DETOUR | UPF_PEER_IPV6) ||
+	    upf_may_outgrow_gateway(ctx, upf_payload_length(ctx))) {
 		int verdict = upf_divert(ctx, 0);
 
 		if (verdict != TP_NEXT)

@@ -70,7 +70,8 @@ struct upf_settings {
 	u8 has_gateways;
 	u8 steps_aside; /* the host's rules must see the packets, so the slow path gets them from Linux */
 	u8 skips_short_cut; /* either that, or `is_slow_path` */
-	u8 unused[6];
+	u16 gateway_mtu; /* the least of the links to gateways; zero for none */
+	u32 unused;
 	struct upf_addresses n3;
 	struct upf_addresses n4;
 	u64 has_tx_queues;

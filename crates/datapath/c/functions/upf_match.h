@@ -170,6 +170,12 @@ tp_inline int upf_match_body(struct tp_ctx *ctx, u64 unused)
 }
 TP_COLD(upf_match, upf_match_body);
 
+/* Only Linux can fragment or answer such an uplink packet, and egress cannot give it one for a gateway. */
+tp_inline bool upf_may_outgrow_gateway(struct tp_ctx *ctx, u32 length)
+{
+	return tp_settings(ctx)->gateway_mtu && length > tp_settings(ctx)->gateway_mtu;
+}
+
 enum upf_destination {
 	UPF_ELSEWHERE,
 	UPF_ON_OFFER,

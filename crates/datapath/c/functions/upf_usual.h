@@ -148,7 +148,7 @@ tp_inline int upf_usual_unwrap(struct tp_ctx *ctx, const struct upf_rule *rule, 
 		return UPF_UNUSUAL;
 	rule = upf_usual_rule(ctx, rule, flow, qfi);
 	if (tp_unlikely(!rule || !upf_owns(ctx, rule, family, &flow->src) ||
-			!upf_is_harmless(ctx, flow)))
+			!upf_is_harmless(ctx, flow) || upf_may_outgrow_gateway(ctx, end - l3)))
 		return UPF_UNUSUAL;
 	verdict = upf_usual_admit(ctx, rule, 0, end - l3);
 	if (tp_unlikely(verdict != TP_NEXT))

@@ -207,7 +207,6 @@ impl Upf {
     }
 
     /// The TUN device that the pools are routed to.
-    #[allow(dead_code)]
     pub fn tun_ifindex(&self) -> Option<u32> {
         Some(self.thread.turn().sockets.outlet.routes.tun.ifindex())
     }
@@ -243,8 +242,7 @@ impl Upf {
         if outlet.routes.needs != sides.needs {
             // The UPF must step aside even so. Mending tries again.
             if let Err(cause) = outlet.serve(&settings, &sides.needs, node.plane().strays()) {
-                warn!("{cause:#}");
-                outlet.routes.failure = Some(format!("{cause:#}"));
+                outlet.routes.fail(&cause);
             }
         }
         report_aside(&state.sides, &sides);

@@ -1,8 +1,8 @@
 //! The TUN device, and the routes that the UPF keeps on the host.
 //!
 //! Each pool leads to the device. Behind that route stands a blackhole, which outlives the process,
-//! so that a subscriber's packet never takes the default route. While the UPF steps aside, Linux
-//! forwards the uplink, and so a rule leads each network's to its gateway.
+//! so that a subscriber's packet never takes the default route. Linux forwards the slow path's
+//! uplink, and so a rule leads each network's to its gateway.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -22,8 +22,7 @@ pub(super) type Strays = BTreeMap<IpNet, NetworkIndex>;
 /// What the routes follow from, beside the settings.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(super) struct Needs {
-    pub steps_aside: bool,
-    /// Linux must have routes to the subscribers that are in no pool.
+    /// Linux must have routes to the subscribers that are in no pool, even without a gateway.
     pub strays: bool,
     /// Those of `local` that the host has. Subscribers can answer only these.
     pub sources: Vec<IpAddr>,
@@ -75,7 +74,7 @@ impl Routes {
         let settings = self.networks.get(usize::from(network));
         let mut gateways = settings.iter().flat_map(|it| &it.gateways);
         let mut routes = vec![OwnRoute::Blackhole(prefix, None)];
-        if let Some(&gateway) = gateways.find(|it| it.is_ipv4() == ipv4 && self.needs.steps_aside) {
+        if let Some(&gateway) = gateways.find(|it| it.is_ipv4() == ipv4) {
             routes.extend([
                 OwnRoute::Blackhole(everywhere(ipv4), Some(network)),
                 OwnRoute::Gateway(gateway, network),
@@ -83,6 +82,11 @@ impl Routes {
             ]);
         }
         routes
+    }
+
+    fn routes_strays(&self, network: NetworkIndex) -> bool {
+        let network = self.networks.get(usize::from(network));
+        self.needs.strays || network.is_some_and(|it| !it.gateways.is_empty())
     }
 
     fn pools(&self) -> impl Iterator<Item = (IpNet, NetworkIndex)> {
@@ -125,9 +129,14 @@ impl Routes {
         strays: &Strays,
     ) -> Result<()> {
         self.route_pools(networks, &needs.sources)?;
-        let strays = Some(strays).filter(|_| needs.strays).cloned();
-        let old = std::mem::replace(&mut self.strays, strays.unwrap_or_default());
         (self.networks, self.needs) = (networks.into(), needs);
+        let routed = strays
+            .iter()
+            .filter(|(_, network)| self.routes_strays(**network));
+        let routed = routed
+            .map(|(&prefix, &network)| (prefix, network))
+            .collect();
+        let old = std::mem::replace(&mut self.strays, routed);
         for &prefix in old.keys().filter(|it| !self.strays.contains_key(it)) {
             self.tun.remove_route(prefix)?;
         }
@@ -149,22 +158,29 @@ impl Routes {
             (routes.iter().filter(own)).try_for_each(|it| self.mark.remove(it))?;
             self.tun.remove_route(prefix)?;
         }
-        let Some(network) = network.filter(|_| self.needs.strays) else {
+        let Some(network) = network.filter(|&it| self.routes_strays(it)) else {
             return Ok(());
         };
         self.strays.insert(prefix, network);
         self.add_stray(prefix, network)
     }
 
+    /// Notes that the routes are not as they should be, until [`Self::mend`] succeeds.
+    pub fn fail(&mut self, cause: &anyhow::Error) {
+        let why = format!("{cause:#}");
+        if self.failure.as_ref() != Some(&why) {
+            warn!("the UPF's routes are not whole: {why}");
+        }
+        self.failure = Some(why);
+    }
+
     /// Puts back what has been taken away. `host` is the mirror's view, which may be behind.
     pub fn mend(&mut self, host: Option<(&Links, &[Route])>) {
-        let failure = self.try_mend(host).err().map(|it| format!("{it:#}"));
-        match &failure {
-            Some(why) if failure != self.failure => warn!("the UPF cannot mend its routes: {why}"),
-            None if self.failure.is_some() => info!("the UPF's routes are whole again"),
-            _ => {}
+        match self.try_mend(host) {
+            Err(cause) => self.fail(&cause),
+            Ok(()) if self.failure.take().is_some() => info!("the UPF's routes are whole again"),
+            Ok(()) => {}
         }
-        self.failure = failure;
     }
 
     fn try_mend(&mut self, host: Option<(&Links, &[Route])>) -> Result<()> {
@@ -182,7 +198,7 @@ impl Routes {
         };
         let mut missing = self.tun.mend_routes()?;
         let old = std::mem::replace(&mut self.name, name.unwrap_or_default());
-        if missing || harm.is_some() || old != self.name {
+        if missing || harm.is_some() || old != self.name || self.failure.is_some() {
             let (networks, strays) = (self.networks.clone(), self.strays.clone());
             self.set(&networks, self.needs.clone(), &strays)?;
         }

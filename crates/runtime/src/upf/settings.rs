@@ -34,6 +34,7 @@ pub(super) fn for_plane(upf: &config::Upf, sides: &Sides) -> plane::Settings {
         ports: sides.ports.clone(),
         max_sessions: upf.max_sessions,
         n3_mtu: sides.n3_mtu.unwrap_or(default.n3_mtu),
+        gateway_mtu: sides.gateway_mtu,
         clamp_mtu: upf.clamp_mss_to_mtu,
         burst: Duration::from_millis(upf.burst_ms.into()),
         tx_queues: upf.tx_queue_by_qfi.clone(),

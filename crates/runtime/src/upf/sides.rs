@@ -24,6 +24,7 @@ const DEFAULT_ROUTE_BITS: u8 = 3;
 pub(super) struct Sides {
     pub ports: Vec<plane::Port>,
     pub n3_mtu: Option<u16>,
+    pub gateway_mtu: Option<u16>,
     /// Of all interfaces.
     pub addresses: Vec<IpAddr>,
     /// Those of `n3` and `n4` that the host lacks, each with its key.
@@ -253,7 +254,6 @@ impl Sides {
         let checks_sources = |of| sysctl::get(Family::V4, of, "rp_filter").is_ok_and(|it| it != 0);
         let mut sides = Self {
             needs: Needs {
-                steps_aside: aside.is_some(),
                 strays: aside.is_some() || ["all", "default"].into_iter().any(checks_sources),
                 sources: upf
                     .local
@@ -266,6 +266,9 @@ impl Sides {
             has_policies: !host.filters.policies().is_empty(),
             ports: Vec::new(),
             n3_mtu: mtus.min(),
+            gateway_mtu: (upf.gateways().into_iter().flat_map(|it| host.exits_to(it)))
+                .filter_map(|ifindex| host.links.get(ifindex)?.mtu.try_into().ok())
+                .min(),
             addresses: (host.links.iter().flat_map(|link| &link.addresses))
                 .map(|it| it.net.addr())
                 .collect(),

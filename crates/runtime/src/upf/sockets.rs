@@ -5,11 +5,11 @@ use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::AsRawFd;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use nix::sys::socket::{
     ControlMessageOwned, MsgFlags, MultiHeaders, SockaddrStorage, recvmmsg, setsockopt, sockopt,
 };
-use socket2::{Domain, Protocol, Socket, Type};
+use socket2::{Domain, Socket, Type};
 use tracing::debug;
 use twinpath_upf::n4::Datagram;
 use twinpath_upf::plane::Wire;
@@ -55,8 +55,6 @@ pub(super) struct Sockets {
 pub(super) struct Outlet {
     pub n3: Vec<Bound>,
     pub routes: Routes,
-    /// Raw sockets, for the IP versions that have a gateway.
-    to_gateways: Vec<(Domain, Socket)>,
     lookup: Lookup,
     /// Whether each is the host's. Clear it when the host changes.
     pub known: HashMap<IpAddr, bool>,
@@ -78,7 +76,6 @@ impl Sockets {
                 n3: bind_all("n3", &settings.n3, GTPU_PORT)?,
                 routes: Routes::new(instance)?,
                 known: HashMap::new(),
-                to_gateways: Vec::new(),
                 lookup: Lookup::new()?,
                 failures: 0,
             },
@@ -196,23 +193,9 @@ impl Bound {
 }
 
 impl Outlet {
-    /// Routes the pools to the TUN, and opens what their gateways need.
+    /// Routes the pools to the TUN, and their uplink to the gateways.
     pub fn serve(&mut self, settings: &config::Upf, needs: &Needs, strays: &Strays) -> Result<()> {
-        let networks = &settings.networks;
-        for domain in networks
-            .iter()
-            .flat_map(|it| &it.gateways)
-            .copied()
-            .map(domain)
-        {
-            if self.to_gateways.iter().all(|(open, _)| *open != domain) {
-                let raw = Some(Protocol::from(libc::IPPROTO_RAW));
-                let socket = Socket::new(domain, Type::RAW.nonblocking(), raw)
-                    .context("`gateway` needs a raw socket, which takes CAP_NET_RAW")?;
-                self.to_gateways.push((domain, socket));
-            }
-        }
-        self.routes.set(networks, needs.clone(), strays)
+        self.routes.set(&settings.networks, needs.clone(), strays)
     }
 
     /// Whether `address` is the host's own; `None` if Linux does not tell.
@@ -226,14 +209,6 @@ impl Outlet {
         }
         self.known.insert(address, is_own);
         Some(is_own)
-    }
-
-    /// A raw socket routes by the address that it is given, whatever the packet's header says.
-    fn send_through(&self, gateway: IpAddr, packet: &[u8]) -> io::Result<usize> {
-        let mut open = self.to_gateways.iter();
-        let found = open.find(|(version, _)| *version == domain(gateway));
-        let (_, socket) = found.ok_or(io::ErrorKind::NetworkUnreachable)?;
-        socket.send_to(packet, &SocketAddr::new(gateway, 0).into())
     }
 
     fn note<T>(&mut self, sent: io::Result<T>) {
@@ -251,14 +226,11 @@ impl Wire for Outlet {
     }
 
     fn send_plain(&mut self, _: NetworkIndex, gateway: Option<IpAddr>, packet: &[u8]) {
-        let routes = &self.routes;
-        match gateway {
-            Some(gateway) if !routes.needs.steps_aside => {
-                self.note(self.send_through(gateway, packet))
-            }
-            // Without its rule, Linux would send it into another network.
-            Some(_) if routes.failure.is_some() => self.failures += 1,
-            _ => self.note(routes.tun.write(packet)),
+        // Without its rule, Linux would send it into another network.
+        if gateway.is_some() && self.routes.failure.is_some() {
+            self.failures += 1;
+        } else {
+            self.note(self.routes.tun.write(packet));
         }
     }
 

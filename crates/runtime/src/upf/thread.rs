@@ -255,7 +255,7 @@ impl State {
             self.strays_changed = true;
             let network = self.node.plane().strays().get(&prefix).copied();
             if let Err(cause) = routes.follow_stray(prefix, network) {
-                warn!("{cause:#}");
+                routes.fail(&cause);
             }
         }
     }

@@ -55,6 +55,47 @@ fn every_key_loads() {
 }
 
 #[test]
+fn an_interface_stands_for_its_address() {
+    let head = format!("{}[nat]\ninside = '198.18.0.0/16'\naddresses = ", both());
+    let forward = "[[nat.forward]]\nto = '198.18.0.5'\naddress = ";
+    let nat = settings(&format!(
+        "{head}['out0', '203.0.113.9']\n{forward}'out0:80'"
+    ));
+    assert_eq!(
+        (&nat.interfaces[..], nat.addresses.len()),
+        (&["out0".to_owned()][..], 1)
+    );
+    assert_eq!(
+        nat.interface_forwards[0].1.inside.to_string(),
+        "198.18.0.5:80"
+    );
+    let snat = "[[balancer.service]]\naddress = '203.0.113.10:80'\nmode = 'snat'\n\
+                source = 'out0'\nbackends = ['198.51.100.2']";
+    for (marked, cure) in [
+        ("[|'198.51.100']".into(), "is not a prefix"),
+        ("[|'gw.example.com']".into(), "is not a prefix"),
+        ("['out0', |'out0']".into(), "twice"),
+        (format!("'out0'\n{forward}|'in0:80'"), "not in the pool"),
+        (
+            format!("'out0'\n{forward}|'198.51.100.1:80'"),
+            "not in the pool",
+        ),
+        (format!("'out0'\n{forward}|'out0:0'"), "address and port"),
+    ] {
+        let marked: String = marked;
+        assert_error(&format!("{head}{marked}\n"), cure);
+    }
+    let mirrored = chains("'balancer', 'nat'", "'nat', 'balancer'");
+    let head_with_balancer = head.replace(&both(), &mirrored);
+    assert_error(
+        &format!("{head_with_balancer}|'out0'\n{snat}\n"),
+        "the same ports",
+    );
+    let warnings = load(&format!("{head}'otu0'")).unwrap().warnings;
+    assert!(warnings[0].to_string().contains("`out0`"), "{warnings:?}");
+}
+
+#[test]
 fn a_wrong_setting_gets_its_place_and_a_cure() {
     let head = format!("{}[nat]\ninside = ['198.18.0.0/16']\naddresses = ", both());
     for (marked, cure) in [

@@ -41,6 +41,7 @@ mod local;
 mod longest;
 mod manual;
 mod modes;
+mod named_addresses;
 mod nat;
 mod placement;
 mod reload;

@@ -27,3 +27,18 @@ fn a_mapping_ages_by_the_capture_and_the_outside_is_told_from_the_inside() {
     let drops = &folder.replay("--interface wan0").report["drops"];
     assert_eq!(*drops, json!({"nat.forged_source": 1}));
 }
+
+#[test]
+fn a_pool_that_names_an_interface_needs_its_address() {
+    let example = include_str!("../../../../examples/nat.toml");
+    let folder = Folder::new(
+        &example
+            .replace("198.51.100.1", "wan0")
+            .replace("wan0", "absent0"),
+    );
+    folder.capture(&[udp(0, INSIDE, PEER, 9)]);
+    let texts = ["`absent0` does not exist", "write the address"];
+    folder
+        .run("replay -c edge.toml in.pcap")
+        .failed_with(1, &texts);
+}

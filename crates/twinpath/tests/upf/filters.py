@@ -202,8 +202,9 @@ def nothing_that_ipsec_covers_passes_in_the_clear():
             [(N3, gnb.address, "in"), ("198.18.0.0/16", server.address, "fwd")], 1
         ):
             assert in_fast_path(upf, covered, server)
+            warnings = log().count("may cover the UPF's packets")
             protect(*policy)
-            settled(upf, "may cover the UPF's packets", number)
+            settled(upf, "may cover the UPF's packets", warnings + 1)
             for _ in upf.placements():
                 covered.send(server, b"in the clear")
                 server.send(UE, b"in the clear")

@@ -144,11 +144,14 @@ scenarios! {
     networks {
         n3_and_n6_share_an_interface,
         two_networks_keep_apart,
+        what_is_too_big_for_a_gateway_is_fragmented_or_answered,
     }
     private_5g {
         reaches_what_its_readme_says,
         carries_tcp_in_both_engines_and_across_moves,
         admits_only_replies_and_turns_a_hairpin,
+        is_its_own_sgw_u,
+        works_under_the_hosts_rules,
     }
     restarts {
         sessions_and_usage_outlive_the_process,

@@ -21,6 +21,7 @@ def the_device_and_its_routes_come_back():
     local = ["198.19.0.1", "2001:db8:8::1"]
     for address in local:
         ip("upf", f"address add {address} dev lo")
+    until(lambda: f"local {local[1]}" in ip("upf", "-6 route show table local"))
     gnb, applications = Gnb(), [Server(address, "upf") for address in local]
     with Upf(f'n3 = "{N3}"\n{POOLS}local = {local!r}\n{static([UE, UE_V6], 1, gnb.address)}') as upf:
 

@@ -1,8 +1,11 @@
 """Where N3 and the data networks are."""
 
+from scapy.layers.inet import ICMP
+
 from cores import Open5gs
 from life import SETTINGS, UE, UE_V6
 from rig import N3, Upf, ip, same, until
+from sizes import static
 from smf import Smf
 from traffic import Bearer, Gnb, Server, datagram, wrap
 
@@ -59,3 +62,24 @@ def two_networks_keep_apart():
         with upf.under_a_policy_rule():
             for _ in upf.placements():
                 keep_apart()
+
+
+def what_is_too_big_for_a_gateway_is_fragmented_or_answered():
+    ip("upf", "link set n6b mtu 1300")
+    gnb, server, ue = Gnb(), Server("203.0.113.3", "ims"), "198.19.0.2"
+    network = """
+        [[upf.network]]
+        name = "ims"
+        ue_pools = ["198.19.0.0/16"]
+        gateway = "203.0.113.2"
+    """
+    with Upf(f'n3 = "{N3}"\n{network}\n{static(ue, 1, gnb.address)}', ["n3", "n6b"]) as upf:
+        packet = datagram(ue, server.address, b"x" * 1300)
+        for _ in upf.placements():
+            packet.flags = 0
+            gnb.send(wrap(1, packet))
+            server.expect(ue, b"x" * 1300)
+            packet.flags = "DF"
+            gnb.send(wrap(1, packet))
+            error = gnb.receive()[ICMP]
+            same((error.type, error.code, error.nexthopmtu), (3, 4, 1300))

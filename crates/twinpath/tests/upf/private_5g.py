@@ -4,16 +4,18 @@ import contextlib
 import pathlib
 import shutil
 import socket
+import types
 
 from scapy.layers.inet import IP, TCP, UDP, fragment
 
 from cores import Open5gs
+from filters import RULES, SHUT_PORT, be_strict, nft, refused, relay
 from life import UE
 from moves import moving
-from rig import CONFIG, PATIENCE, Upf, inside, ip, same, udp, until, waiting
+from rig import CONFIG, N3, PATIENCE, Upf, inside, ip, same, udp, until, waiting
 from sizes import attach_handset
 from smf import Smf
-from traffic import Gnb
+from traffic import Gnb, datagram, wrap
 
 EXAMPLE = pathlib.Path(__file__).parents[4] / "examples/private-5g"
 PUBLIC, SERVER, APPLICATION = "198.51.100.1", "198.51.100.2", "198.19.0.1"
@@ -36,7 +38,8 @@ class Site(Upf):
     def __enter__(self):
         super().__enter__()
         gnb = Gnb()
-        session = Open5gs(Smf("127.0.0.4", "127.0.0.7", "upf").associate(), UE)
+        self.smf = Smf("127.0.0.4", "127.0.0.7", "upf").associate()
+        session = Open5gs(self.smf, UE)
         session.activate(gnb, 0x10)
         attach_handset(gnb, session.teid, qfi=1)
         return self
@@ -82,8 +85,10 @@ def reaches_what_its_readme_says():
             exchange(*connect(LAN, "dn"))
             exchange(*connect("upf", "dn"))
 
-            # A base station, mail, the application's host, and another subscriber.
-            forbidden = [("192.0.2.2", 22), (SERVER, 25), (APPLICATION, 22), ("198.18.0.3", 22)]
+            with dropping_by(site, "upf.forbidden_destination"):
+                handset.sendto(bytes(IP(src=UE, dst="192.0.2.2") / TCP(dport=22)), ("192.0.2.2", 0))
+            # Mail, the application's host, and another subscriber.
+            forbidden = [(SERVER, 25), (APPLICATION, 22), ("198.18.0.3", 22)]
             for address, port in forbidden:
                 with dropping_by(site, "subscribers.rule"):
                     handset.sendto(bytes(IP(src=UE, dst=address) / TCP(dport=port)), (address, 0))
@@ -144,3 +149,43 @@ def admits_only_replies_and_turns_a_hairpin():
             second.sendto(b"round", public)
             [(data, source)] = until(lambda: waiting(first))
             same((data, source[0]), (b"round", routed))
+
+
+def is_its_own_sgw_u():
+    """As in a 4G core on one server. Each packet passes the UPF twice, and once by the slow path."""
+    be_strict()
+    with Site(PUBLIC) as site:
+        smf, enb = site.smf, Gnb("192.0.2.3")
+        ue, server = "198.18.0.3", udp("dn", SERVER, 7)
+        relay(smf, 0x7001, (enb.address, 0x30))
+        anchor = Open5gs(smf, ue)
+        anchor.activate(types.SimpleNamespace(address=N3), 0x7001)
+        relay(smf, 0x7000, (N3, anchor.teid))
+        for _ in site.placements():
+            for payload in (b"small", b"x" * 1452):
+                enb.send(wrap(0x7000, datagram(ue, SERVER, payload, 7), qfi=1))
+                data, public = server.recvfrom(65535)
+                same((data, public[0]), (payload, PUBLIC))
+                server.sendto(payload, public)
+                enb.expect(0x30, 1, payload)
+
+
+def works_under_the_hosts_rules():
+    be_strict()
+    nft(RULES)
+    with Site(PUBLIC) as site:
+        handset, server = udp("ue", UE, 0), udp("dn", SERVER, 7)
+        for _ in site.placements():
+            exchange(*connect())
+            exchange(*connect("ue", "upf", (APPLICATION, 8080), UE))
+            handset.sendto(b"x" * 4000, (SERVER, 7))
+            data, public = server.recvfrom(65535)
+            same((data, public[0]), (b"x" * 4000, PUBLIC))
+            server.sendto(b"y" * 4000, public)
+            same(handset.recvfrom(65535), (b"y" * 4000, (SERVER, 7)))
+            before = refused()
+            handset.sendto(b"refused", (SERVER, SHUT_PORT))
+            until(lambda: refused() > before)
+            with dropping_by(site, "subscribers.rule"):
+                handset.sendto(b"the firewall's", (APPLICATION, 22))
+        assert site.status()["events"]["egress.slow_host_filter"] > 0

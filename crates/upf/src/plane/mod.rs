@@ -135,7 +135,7 @@ impl Prepared {
                 (followers.is_some().into(), is_slow_path.into());
             raw.steps_aside = (settings.steps_aside && !is_slow_path).into();
             raw.skips_short_cut = raw.steps_aside | raw.is_slow_path;
-            // The slow path finds the gateway itself.
+            // Linux finds the gateway for the slow path.
             raw.has_gateways &= u8::from(!is_slow_path);
             parts
                 .punts

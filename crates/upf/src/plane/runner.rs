@@ -29,7 +29,7 @@ pub(super) struct Chains {
 
 impl Chains {
     pub fn new(dataplane: &Dataplane, upf: Instance, followers: &[Vec<Instance>]) -> Result<Self> {
-        let egress = egress::offline(dataplane)?;
+        let egress = egress::for_linux(dataplane)?;
         let chain = |index: usize, rest: &[Instance]| {
             let port = PortOptions {
                 index: index as u16,

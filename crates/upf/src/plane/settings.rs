@@ -41,8 +41,7 @@ pub struct Settings {
     /// Exceptions from those, from `guarded`, and from the SMFs and the tunnels' peers. The ports
     /// of GTP and PFCP stay closed.
     pub reachable: Vec<IpNet>,
-    /// The fast path leaves all to Linux, which must bring it to the slow path. Linux must also
-    /// route the uplink to the networks' gateways.
+    /// The fast path leaves all to Linux, which must bring it to the slow path.
     pub steps_aside: bool,
     /// By [`NetworkIndex`]; at least one.
     pub networks: Vec<Network>,
@@ -53,6 +52,8 @@ pub struct Settings {
     pub max_sessions: u32,
     /// A longer tunnel packet over IPv6 takes the slow path, to be fragmented.
     pub n3_mtu: u16,
+    /// A longer uplink packet for a gateway takes the slow path, to be fragmented or answered.
+    pub gateway_mtu: Option<u16>,
     /// Lowers the MSS in SYNs, both ways, so that packets fit this MTU; at least 576.
     pub clamp_mtu: Option<u16>,
     /// How far ahead of its bit rate traffic may get. The clock ticks every 1 to 10 ms, and a
@@ -88,6 +89,7 @@ impl Default for Settings {
             ports: Vec::new(),
             max_sessions: 65_536,
             n3_mtu: 1500,
+            gateway_mtu: None,
             clamp_mtu: None,
             burst: Duration::from_millis(50),
             tx_queues: BTreeMap::new(),
@@ -175,6 +177,7 @@ impl Settings {
             n3_mtu: self.n3_mtu.into(),
             n4_port_be: self.n4_port.to_be(),
             clamp_mtu: self.clamp_mtu.unwrap_or(0),
+            gateway_mtu: self.gateway_mtu.unwrap_or(0),
             has_networks: (self.networks.len() > 1).into(),
             has_gateways: self.networks.iter().any(|n| !n.gateways.is_empty()).into(),
             n3: raw_addresses(&self.n3),

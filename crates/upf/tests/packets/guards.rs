@@ -332,9 +332,11 @@ fn gtpu_and_pfcp_are_not_taken_from_a_data_network() {
             assert_eq!(rig.down(&pfcp), Dropped("wrong_interface"));
             assert_eq!(rig.up(&data(UE, SERVER)), Dropped("wrong_interface"));
             assert_eq!(
-                rig.send(&Gtpu::signal(1, 1, &[]).from(GNB)),
+                rig.send(&Gtpu::signal(1, 1, &[]).from(OTHER_GNB)),
                 Dropped("wrong_interface")
             );
+            rig.plane.set_smfs([SMF]);
+            assert_eq!(rig.send(&Gtpu::signal(1, 1, &[]).from(SMF)), Untouched);
             assert_eq!(rig.down(&data(SERVER, N3)), Untouched);
         },
     );
