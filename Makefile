@@ -17,6 +17,7 @@
 #   make test-guest   ...only those for the oldest kernel
 #   make test-node    install the Helm chart into a real Kubernetes node in QEMU, under traffic
 #   make test-install run the README's `cargo install`, and its example with what that installs
+#   make test-boot    boot a guest with systemd and the package, while packets arrive
 #   make soak         run traffic, churn, reloads and moves under a SYN flood, for SOAK_SECONDS
 #   make bench-sockets
 #                     measure what opening and closing a socket costs a queue's traffic
@@ -51,7 +52,7 @@ test_under = $(CARGO) test --locked --workspace --no-fail-fast \
 
 .PHONY: build demo soak bench bench-sockets bench-restarts bench-placement
 .PHONY: lint test test-sanitize test-vm test-guest
-.PHONY: deb image test-node test-rust-example deps-build deps-deb deps-image deps-lint deps-test
+.PHONY: deb image test-boot test-node test-rust-example deps-build deps-deb deps-image deps-lint deps-test
 # apt and Cargo each hold a lock, and tests want the CPUs first.
 .NOTPARALLEL:
 
@@ -114,6 +115,9 @@ else
 	$(if $(GUEST_TESTS),$(call test_under,scripts/guest $(GUEST_KERNEL)) $(GUEST_TESTS))
 	$(if $(GUEST_LIVE_TESTS),$(call test_under,scripts/guest $(GUEST_KERNEL)) $(GUEST_LIVE_TESTS))
 endif
+
+test-boot: deps-test build
+	crates/twinpath/tests/packages/boot.py $(TWINPATH)
 
 test-node: deps-test
 	scripts/kube-fetch node

@@ -53,7 +53,8 @@ setSysctls: true
 
 metrics:
   # In `node` mode this is on the node. With 127.0.0.1, only the kubelet's probes reach it.
-  address: 0.0.0.0
+  # Empty means that in `node` mode without a ServiceMonitor, and else 0.0.0.0.
+  address: ""
   port: 9464
   serviceMonitor:
     # Needs the Prometheus operator's CRDs.

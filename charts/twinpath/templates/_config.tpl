@@ -26,7 +26,7 @@
 {{- if not (or .Values.userEngine $dataplane.placement) -}}
 {{- $_ := set $dataplane "placement" "kernel" -}}
 {{- end -}}
-{{- $address := .Values.metrics.address -}}
+{{- $address := include "twinpath.metricsAddress" . -}}
 {{- if contains ":" $address }}{{ $address = printf "[%s]" $address }}{{ end -}}
 {{- $_ := set $metrics "listen" (printf "%s:%d" $address (int .Values.metrics.port)) -}}
 {{- /* /healthz passes early in a start, which ends the startup probe, and fails after this time. */ -}}
@@ -44,16 +44,21 @@
 {{- toToml $config -}}
 {{- end -}}
 
+{{/* A node's addresses may be public, so the port is open there only for a scraper that is named. */}}
+{{- define "twinpath.metricsAddress" -}}
+{{- $private := and (eq .Values.mode "node") (not .Values.metrics.serviceMonitor.enabled) -}}
+{{- .Values.metrics.address | default (ternary "127.0.0.1" "0.0.0.0" $private) -}}
+{{- end -}}
+
 {{/* A digest of what a reload cannot change. It is in the pod's template, so it starts a rollout. */}}
 {{- define "twinpath.restartKeys" -}}
 {{- $config := include "twinpath.config" . | fromToml -}}
 {{- $keys := pick $config "name" "metrics" -}}
 {{- /* `on_stop` is here so that `helm upgrade --wait` returns only once it holds. */ -}}
-{{- $_ := set $keys "dataplane" (pick $config.dataplane "sockets" "max_sessions" "on_stop") -}}
+{{- $_ := set $keys "dataplane" (pick $config.dataplane "sockets" "max_sessions" "on_stop" "wait" "cpus") -}}
 {{- range $config.interface -}}
-{{- $own := merge (dict) (pick $config.dataplane "wait" "cpus") -}}
-{{- range $key, $value := pick . "wait" "cpus" }}{{ $_ = set $own $key $value }}{{ end -}}
-{{- $_ = set $keys (print "interface " .name) $own -}}
+{{- $own := pick . "wait" "cpus" "attach" -}}
+{{- if $own }}{{ $_ = set $keys (print "interface " .name) $own }}{{ end -}}
 {{- if has "upf" (.chain | default list) -}}
 {{- $_ = set $keys "upf" (pick ($config.upf | default dict) "n3" "n4" "max_sessions") -}}
 {{- end -}}

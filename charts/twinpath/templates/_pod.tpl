@@ -19,7 +19,7 @@ enableServiceLinks: false
 httpGet:
   path: {{ first . }}
   port: metrics
-  {{- with (last .).Values.metrics.address }}
+  {{- with include "twinpath.metricsAddress" (last .) }}
   {{- if not (has . (list "0.0.0.0" "::")) }}
   host: {{ . | quote }}
   {{- end }}

@@ -201,8 +201,18 @@ impl Dataplane {
 
     /// Makes room for bonds and VLANs, if they are `wanted`.
     pub fn with_trunks(mut self, wanted: bool) -> Result<Self> {
-        self.trunks = wanted.then(|| Trunks::new(&self)).transpose()?;
+        if wanted {
+            self.add_trunks()?;
+        }
         Ok(self)
+    }
+
+    /// Likewise, unless it has that room. Only what is made from now on knows of it.
+    pub fn add_trunks(&mut self) -> Result<()> {
+        if self.trunks.is_none() {
+            self.trunks = Some(Trunks::new(self)?);
+        }
+        Ok(())
     }
 
     /// That room.
@@ -256,7 +266,7 @@ impl Dataplane {
         self.lanes.count()
     }
 
-    /// The number of ports.
+    /// The number of ports that it has room for.
     pub fn port_count(&self) -> usize {
         self.ports
     }

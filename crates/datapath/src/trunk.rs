@@ -62,6 +62,8 @@ pub struct Trunks {
     first_port: u16,
     pub(crate) ways: Array,
     pub(crate) exits: Array,
+    /// By trunk, the frames that were dropped for a tag that XDP had not seen.
+    hidden: Array,
     pub(crate) queues: Array,
     pub(crate) sockets: OwnedFd,
     /// By interface, the head of its chain.
@@ -80,6 +82,7 @@ impl Trunks {
         Ok(Self {
             first_port: interfaces as u16,
             ways: dataplane.array::<tp_trunk>(MAX_TRUNKS)?.share(),
+            hidden: dataplane.array::<u64>(MAX_TRUNKS)?.share(),
             exits: dataplane.array::<tp_exit>(interfaces)?.share(),
             queues: dataplane.array::<tp_queue>(queues as usize)?.share(),
             sockets: create_map(c"tp_sockets", &shape, || "create a socket map".into())?,
@@ -148,8 +151,22 @@ impl Trunks {
         fitting.max_by_key(|(_, exit)| exit.tag).map(|(at, _)| at)
     }
 
+    /// How many frames of the `trunk`th trunk were dropped, as XDP had not seen their tags.
+    pub fn hidden_tags(&self, trunk: u16) -> u64 {
+        self.hidden.read(trunk.into())
+    }
+
+    /// Loads the program that drops those, for TC ingress of the port `options.index`.
+    pub fn tag_check(&self, dataplane: &Dataplane, options: PortOptions) -> Result<Program> {
+        self.load(dataplane, options, "tp_hidden_tags")
+    }
+
     /// Loads the program for the trunk that is the port `options.index`.
     pub(crate) fn program(&self, dataplane: &Dataplane, options: PortOptions) -> Result<Program> {
+        self.load(dataplane, options, "tp_trunk")
+    }
+
+    fn load(&self, dataplane: &Dataplane, options: PortOptions, entry: &str) -> Result<Program> {
         let object = include_bytes!(concat!(env!("OUT_DIR"), "/trunk.bpf.o"));
         let mut stage = dataplane.stage(
             PortOptions {
@@ -163,8 +180,9 @@ impl Trunks {
         let maps = [
             ("tp_chains", self.chains.as_fd()),
             ("tp_trunks", self.ways.fd()),
+            ("tp_hidden", self.hidden.fd()),
             ("tp_lanes", dataplane.lanes.fd()),
         ];
-        Program::load("trunk", object, "tp_trunk", &constants, &maps)
+        Program::load("trunk", object, entry, &constants, &maps)
     }
 }

@@ -184,12 +184,15 @@ impl Baseline {
         });
         backends.truncate(limit);
 
-        let interfaces = (before.interfaces.iter().zip(status.interfaces)).zip(&end.ports);
-        let interfaces = interfaces.map(|((before, after), port)| InterfaceActivity {
-            name: after.name,
-            up: port.carrier,
-            placed: after.placed,
-            engines: interval.engines(before.engines, after.engines),
+        let interfaces = status.interfaces.into_iter().zip(&end.ports);
+        let interfaces = interfaces.map(|(after, port)| {
+            let before = before.interfaces.iter().find(|it| it.name == after.name);
+            InterfaceActivity {
+                engines: interval.engines(before.unwrap_or(&after).engines, after.engines),
+                name: after.name,
+                up: port.carrier,
+                placed: after.placed,
+            }
         });
         Activity {
             name: status.name,

@@ -14,6 +14,7 @@ pub mod doctor;
 mod door;
 pub mod explain;
 mod functions;
+mod guard;
 mod host;
 pub mod host_filters;
 mod instance;

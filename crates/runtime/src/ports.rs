@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use twinpath_datapath::kernel::{self, Dispatch, XdpFeatures};
 use twinpath_datapath::{Dataplane, Instance, PortOptions};
 
-pub(crate) use self::device::{Attached, News};
+pub(crate) use self::device::{Attached, Handover, News};
 use self::device::{Hold, Seen};
 use crate::classes::Classes;
 use crate::config::{self, Placement};
@@ -17,24 +17,40 @@ use crate::host::{Link, LinkKind, Links};
 use crate::mix::Mix;
 use crate::watch::Watch;
 
-/// Finds the configured interfaces, and refuses those that cannot be ports.
-pub(crate) fn resolve(links: &Links, interfaces: &[config::Interface]) -> Result<Vec<Link>> {
-    let mut found: Vec<Link> = Vec::new();
-    for interface in interfaces {
-        let link = links.named(&interface.name)?;
-        let name = &link.name;
-        ensure!(
-            link.ethernet,
-            "{name} is not an Ethernet interface\nhelp: name the port that its packets arrive at"
-        );
-        ensure!(
-            found.iter().all(|other| other.ifindex != link.ifindex),
-            "{name} is configured twice, under two of its names\nhelp: remove one"
-        );
-        found.push(link.clone());
+/// Finds those of the interfaces that exist, and refuses any that cannot be a port.
+pub(crate) fn resolve(links: &Links, all: &[config::Interface]) -> Result<Vec<Option<Link>>> {
+    let mut found: Vec<Option<Link>> = Vec::new();
+    for interface in all {
+        let link = links.answering_to(&interface.name);
+        if let Some(link) = link {
+            check(link)?;
+            if found.iter().flatten().any(|it| it.ifindex == link.ifindex) {
+                return Err(configured_twice(&link.name));
+            }
+        }
+        found.push(link.cloned());
     }
     Ok(found)
 }
+
+/// Refuses a device that cannot be a port.
+pub(crate) fn check(link: &Link) -> Result<()> {
+    ensure!(
+        link.ethernet,
+        "{} is not an Ethernet interface\nhelp: name the port that its packets arrive at",
+        link.name
+    );
+    Ok(())
+}
+
+pub(crate) fn configured_twice(name: &str) -> anyhow::Error {
+    anyhow!("{name} is configured twice, under two of its names\nhelp: remove one")
+}
+
+/// The error for a device that has another program.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct InTheWay(String);
 
 /// The indexes of those whose driver puts a header of its own before each frame that XDP sends.
 pub(crate) fn needing_headroom(links: &[Link]) -> Vec<u32> {
@@ -100,6 +116,28 @@ impl Port {
         Ok(Self::with(maps, link, attached))
     }
 
+    /// One that has no device yet. Its chain is loaded all the same, so that a fault shows now.
+    pub fn absent(
+        dataplane: &Dataplane,
+        egress: &kernel::Egress,
+        name: &str,
+        mut options: PortOptions,
+        functions: &[Instance],
+    ) -> Result<Self> {
+        let maps = kernel::Port::new(dataplane)?;
+        (options.stacked, options.veth) = (false, false);
+        let nowhere = Attached {
+            link: Hold::Trunks,
+            chain: kernel::Chain::load(dataplane, &maps, options, functions, egress)?,
+            options,
+            zero_copy: Some(false),
+        };
+        let mut port = Self::with(maps, &Link::default(), nowhere);
+        port.release();
+        port.forget_device(name);
+        Ok(port)
+    }
+
     /// The `number`th of the devices beneath bonds and VLANs.
     pub fn trunk(
         dataplane: &Dataplane,
@@ -150,9 +188,13 @@ impl Port {
         Ok(())
     }
 
-    /// Whether sockets can be bound to its device.
-    pub fn takes_sockets(&self) -> bool {
+    /// Whether its device has its program, and so is the one for its sockets.
+    pub fn has_program(&self) -> bool {
         matches!(self.link, Some(Hold::Xdp(_)))
+    }
+
+    pub fn has(&self, link: &Link) -> bool {
+        self.ifindex == link.ifindex
     }
 
     pub fn is_gone(&self) -> bool {
@@ -201,11 +243,11 @@ fn explain(link: &Link, error: &twinpath_datapath::Error) -> anyhow::Error {
                 .xdp_program
                 .map(|id| format!(" (id {id})"))
                 .unwrap_or_default();
-            anyhow!(
+            anyhow!(InTheWay(format!(
                 "{name} already has an XDP program{program}, or a bond or bridge above it has\n\
                  help: {}",
                 cures_for_program(link).join("\nhelp: ")
-            )
+            )))
         }
         Some(libc::ERANGE) if veth => anyhow!(
             "the MTU of {name}'s peer is too large for XDP (its own is {mtu})\n\

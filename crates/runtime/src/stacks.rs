@@ -16,15 +16,16 @@ pub(crate) enum Footing {
     Beneath,
 }
 
-/// For each of `interfaces`, whose links are `found`.
-pub(crate) fn plan(links: &Links, interfaces: &[Interface], found: &[Link]) -> Vec<Footing> {
-    let named: Vec<_> = found.iter().map(|link| link.ifindex).collect();
-    let footing = |(interface, link): (&Interface, &Link)| match checked(
-        links,
-        link,
-        interface.attach,
-        &named,
-    ) {
+/// For each of `interfaces`, whose links are `found` if they exist.
+pub(crate) fn plan(
+    links: &Links,
+    interfaces: &[Interface],
+    found: &[Option<&Link>],
+) -> Vec<Footing> {
+    let named: Vec<_> = found.iter().flatten().map(|link| link.ifindex).collect();
+    let footing = |(interface, link): (&Interface, &Option<&Link>)| match link
+        .and_then(|link| checked(links, link, interface.attach, &named))
+    {
         None => Footing::Itself(None),
         _ if interface.attach == Attach::Device => Footing::Itself(Some(ASKED.into())),
         Some(Ok(_)) => Footing::Beneath,
@@ -36,9 +37,9 @@ pub(crate) fn plan(links: &Links, interfaces: &[Interface], found: &[Link]) -> V
         .iter()
         .zip(&all)
         .filter(|it| *it.1 == Footing::Beneath);
-    let bases: Vec<_> = beneath.filter_map(|(link, _)| link.lower).collect();
+    let bases: Vec<_> = beneath.filter_map(|(link, _)| (*link)?.lower).collect();
     for (footing, link) in all.iter_mut().zip(found) {
-        if *footing == Footing::Itself(None) && bases.contains(&link.ifindex) {
+        if *footing == Footing::Itself(None) && link.is_some_and(|it| bases.contains(&it.ifindex)) {
             *footing = Footing::Beneath;
         }
     }
@@ -85,6 +86,18 @@ pub(crate) fn check_device(
     stack.tag.map_or(Ok(()), |tag| shows(device, tag, attach))
 }
 
+/// Why a program on `device` does not see the 802.1Q tags that Linux gets from it.
+pub(crate) fn hides_tags(device: &Link, attach: Attach) -> Option<String> {
+    if matches!(device.kind, LinkKind::Bridge | LinkKind::Bond) {
+        let name = &device.name;
+        return Some(format!(
+            "Linux takes the tags off the frames before they reach {name}"
+        ));
+    }
+    let (id, service) = (1, false);
+    shows(device, Tag { id, service }, attach).err()
+}
+
 /// A frame whose tag XDP cannot see would pass its VLAN's chain by.
 fn shows(device: &Link, tag: Tag, attach: Attach) -> Result<(), String> {
     let name = &device.name;
@@ -114,15 +127,14 @@ fn shows(device: &Link, tag: Tag, attach: Attach) -> Result<(), String> {
     }
 }
 
-/// For each of `found`, the devices that get its program and its sockets; itself if none does yet.
-pub(crate) fn devices(links: &Links, found: &[Link], footings: &[Footing]) -> Vec<Vec<Link>> {
-    let of = |(link, footing): (&Link, &Footing)| match links.stack(link) {
+/// The devices that get the program and the sockets for `link`; itself if none does yet.
+pub(crate) fn devices(links: &Links, link: &Link, footing: &Footing) -> Vec<Link> {
+    match links.stack(link) {
         Ok(stack) if *footing == Footing::Beneath && !stack.devices.is_empty() => {
             stack.devices.into_iter().cloned().collect()
         }
         _ => vec![link.clone()],
-    };
-    found.iter().zip(footings).map(of).collect()
+    }
 }
 
 /// Whether a chain on these `devices` must expect a veth's frames. An empty bond may yet get any.

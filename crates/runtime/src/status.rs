@@ -49,6 +49,9 @@ pub struct Status {
     /// Since the start.
     #[serde(default)]
     pub reloads_failed: u64,
+    /// Why an interface that lacks its chain would not be held shut, in a sentence.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unguarded: Option<String>,
     /// There while its configuration waits for `twinpath confirm`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unconfirmed: Option<Unconfirmed>,
@@ -114,6 +117,9 @@ pub struct InterfaceStatus {
     /// Why it is attached to such a device itself instead.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub not_beneath: Option<String>,
+    /// Why no chain runs there, in a sentence: it is missing, has gone, or takes no program.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub no_chain: Option<String>,
     /// Its packets.
     pub engines: Engines,
 }

@@ -36,6 +36,8 @@ pub(crate) struct Survey {
 
 /// What a status does not say of a port.
 pub(crate) struct PortSurvey {
+    /// Its number in the counters.
+    pub index: u16,
     /// What Linux calls it now.
     pub name: String,
     pub carrier: bool,

@@ -445,11 +445,7 @@ fn only_fixed_keys_need_a_restart() {
         ("[2, 3]", "[2]", &["dataplane.cpus"]),
         ("spin", "poll", &["wait of interface out0"]),
         ("cpus = [5]", "", &["cpus of interface out0"]),
-        (
-            "in0",
-            "e0",
-            &["interface in0 (removed)", "interface e0 (added)"],
-        ),
+        ("in0", "e0", &[]),
     ] {
         let new = valid(&FULL.replace(from, to));
         assert_eq!(old.needs_restart(&new), keys, "{from} to {to}");

@@ -38,6 +38,10 @@ pub fn status(out: &mut impl Write, status: &Status) -> io::Result<()> {
     if let Some(unconfirmed) = status.unconfirmed {
         writeln!(out, "warning: {unconfirmed}")?;
     }
+    let unchained = status.interfaces.iter().map(|it| &it.no_chain);
+    for warning in unchained.chain([&status.unguarded]).flatten() {
+        writeln!(out, "warning: {warning}")?;
+    }
     for (file, cause) in &status.unsaved {
         writeln!(out, "warning: cannot write {file}: {cause}")?;
     }

@@ -1,9 +1,10 @@
 //! Attaches programs to interfaces. Each attachment ends with its handle, and unless it is pinned,
 //! with the process.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use libbpf_rs::{TC_INGRESS, TcHookBuilder, libbpf_sys as bpf};
+use libbpf_rs::{TC_INGRESS, TcHook, TcHookBuilder, libbpf_sys as bpf};
 
 use super::pins::Link;
 use super::release::tells_features;
@@ -119,8 +120,9 @@ pub fn is_chain(id: u32) -> Option<bool> {
 
 /// Makes the frames that are written to a TAP device arrive at another interface.
 pub struct Reinjector {
-    /// A clsact filter has no handle, and goes with the device.
-    _link: Option<OwnedFd>,
+    /// Without one it is a clsact filter, which goes with the device.
+    link: Option<OwnedFd>,
+    tap: u32,
 }
 
 impl Reinjector {
@@ -131,17 +133,29 @@ impl Reinjector {
         let program = Program::load("reinject", object, "tp_reinject", &constants, &[])?;
         let what = "attach the program that hands packets to Linux";
         if let Ok(link) = link(&program, tap, bpf::BPF_TCX_INGRESS, 0, what) {
-            return Ok(Self { _link: Some(link) });
+            return Ok(Self {
+                link: Some(link),
+                tap,
+            });
         }
-        let mut hook = TcHookBuilder::new(program.as_fd())
-            .ifindex(tap as i32)
-            .hook(TC_INGRESS);
-        hook.create()
+        (Self::filter(program.as_fd(), tap).create())
             .and_then(|mut hook| hook.attach())
             .map_err(|error| Error::System {
                 what: format!("{what} (it needs the modules sch_ingress and cls_bpf)"),
-                cause: std::io::Error::other(error),
+                cause: io::Error::other(error),
             })?;
-        Ok(Self { _link: None })
+        Ok(Self { link: None, tap })
+    }
+
+    /// False if somebody has removed its filter. A link is beyond the reach of `tc`.
+    pub fn is_attached(&self) -> bool {
+        // A query ignores the descriptor.
+        self.link.is_some() || Self::filter(io::stdin().as_fd(), self.tap).query().is_ok()
+    }
+
+    fn filter(program: BorrowedFd<'_>, tap: u32) -> TcHook {
+        let mut builder = TcHookBuilder::new(program);
+        builder.ifindex(tap as i32).handle(1).priority(1);
+        builder.hook(TC_INGRESS)
     }
 }

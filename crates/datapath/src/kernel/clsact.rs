@@ -37,6 +37,7 @@ fn handle_of(place: TcPlace) -> u32 {
         TcPlace::Egress => OURS,
         TcPlace::AfterEgress => OURS | LATER,
         TcPlace::Ingress => OURS | INGRESS,
+        TcPlace::Trunk => OURS | INGRESS | LATER,
         TcPlace::Shared(name) => SHARED | crc32fast::hash(name.as_bytes()) & NAME_BITS,
     }
 }
@@ -173,7 +174,7 @@ impl Filter {
         }
         // An `ingress` qdisc takes a filter for either side, and runs it on what arrives.
         let arriving = list(ifindex, TC_H_MIN_INGRESS)?;
-        if place != TcPlace::Ingress && arriving.iter().any(|id| id.is_at(place)) {
+        if handle_of(place) & INGRESS == 0 && arriving.iter().any(|id| id.is_at(place)) {
             return Err(Error::System {
                 what: "attach a filter at TC egress".into(),
                 cause: io::Error::other(

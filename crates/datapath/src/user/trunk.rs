@@ -43,7 +43,7 @@ impl Lane {
     /// Those frames point into memory that is the caller's alone.
     pub(super) unsafe fn run_trunk(&mut self, chains: &[Chain], port: u16, count: u32) {
         let ways = self.ways.as_ref().expect("a trunk has its table").span();
-        let number = u32::from(port) - chains.len() as u32;
+        let number = u32::from(port) - chains[0].stage.ports;
         assert!(number < ways.count);
         let trunk = ways.base.cast::<tp_trunk>().wrapping_add(number as usize);
         let mut arrivals = [tp_arrival { tag: 0, way: 0 }; BATCH];

@@ -195,7 +195,11 @@ impl Probation {
     /// A placement that is set by command outlasts a rollback.
     pub fn keep_placement(&mut self, port: usize, placement: Placement) {
         if let Some(fallback) = self.pending.as_mut().and_then(|it| it.fallback.as_mut()) {
-            fallback.placements[port] = placement;
+            // It lacks the interfaces that have been added since.
+            let had = fallback.config.interfaces.get(port);
+            if had.is_some_and(|it| !it.is_vacant()) {
+                fallback.placements[port] = placement;
+            }
         }
     }
 

@@ -2,7 +2,27 @@
 
 use twinpath_rules::diagnostic::quote;
 
-use super::{Config, Interface};
+use super::{Attach, Config, Interface, Placement, Steering, Wait};
+
+impl Interface {
+    /// What a running instance has in the place of an interface that a reload has removed.
+    pub(crate) fn vacant() -> Self {
+        Self {
+            name: String::new(),
+            chain: Vec::new(),
+            placement: Placement::Kernel,
+            wait: Wait::Auto,
+            cpus: Vec::new(),
+            steering: Steering::Off,
+            pass_through_queue: None,
+            attach: Attach::Auto,
+        }
+    }
+
+    pub(crate) fn is_vacant(&self) -> bool {
+        self.name.is_empty()
+    }
+}
 
 impl Config {
     /// The keys that differ in `new` and cannot be reloaded. Empty if a reload will do.
@@ -33,7 +53,6 @@ impl Config {
         for before in &self.interfaces {
             let name = &before.name;
             let Some(after) = new.interface(name) else {
-                keys.push(format!("interface {name} (removed)"));
                 continue;
             };
             let mut note = |key, inherited| {
@@ -55,9 +74,6 @@ impl Config {
                 note("cpus", before.cpus == was.cpus && after.cpus == is.cpus);
             }
         }
-        let names = new.interfaces.iter().map(|interface| &interface.name);
-        let added = names.filter(|name| self.interface(name).is_none());
-        keys.extend(added.map(|name| format!("interface {name} (added)")));
         keys
     }
 
@@ -68,9 +84,10 @@ impl Config {
 
     /// Its place among the interfaces. The error lists them.
     pub(crate) fn port_of(&self, name: &str) -> anyhow::Result<usize> {
-        let mut names = self.interfaces.iter().map(|it| it.name.as_str());
-        let known: Vec<_> = names.clone().map(quote).collect();
-        names.position(|known| known == name).ok_or_else(|| {
+        let is_it = |it: &Interface| !it.is_vacant() && it.name == name;
+        self.interfaces.iter().position(is_it).ok_or_else(|| {
+            let known = self.interfaces.iter().filter(|it| !it.is_vacant());
+            let known: Vec<_> = known.map(|it| quote(&it.name)).collect();
             anyhow::anyhow!(
                 "the configuration has no interface {}\nhelp: it has {}",
                 quote(name),

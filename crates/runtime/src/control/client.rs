@@ -32,6 +32,11 @@ impl Client {
         Self { name: name.into() }
     }
 
+    /// One for each running instance that this user can reach.
+    pub fn all() -> Vec<Self> {
+        paths::running().iter().map(|it| Self::new(it)).collect()
+    }
+
     /// Its status, with up to `rules` rules of each firewall.
     pub fn status(&self, rules: usize) -> Result<Status> {
         self.ask_status(&Request::Status { rules })

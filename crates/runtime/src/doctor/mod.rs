@@ -3,6 +3,7 @@
 //! The field names are those of the JSON, and are kept.
 
 mod filters;
+mod instances;
 mod interface;
 mod machine;
 
@@ -114,6 +115,7 @@ pub fn examine(only: Option<&str>, pin_dir: &Path) -> Result<Report> {
         "ipsec",
         filters::ipsec(&host_filters, privileged),
     )]));
+    host.extend(instances::examine());
     Ok(Report {
         host,
         interfaces: chosen.into_iter().map(examine).collect::<Result<_>>()?,

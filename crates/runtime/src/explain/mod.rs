@@ -113,7 +113,8 @@ pub(crate) struct Scene<'a> {
 }
 
 fn port_of(config: &Config, probe: &Probe) -> Result<usize> {
-    (probe.interface.as_ref()).map_or(Ok(0), |name| config.port_of(name))
+    let first = config.interfaces.iter().position(|it| !it.is_vacant());
+    (probe.interface.as_ref()).map_or(Ok(first.unwrap_or(0)), |name| config.port_of(name))
 }
 
 /// As an instance would answer that had just started, and had no routes. It needs no privilege.

@@ -71,7 +71,8 @@ pub fn feature(socket: impl AsFd, interface: &str, wanted: &str) -> io::Result<F
     })
 }
 
-pub(super) fn rx_vlan_offload(socket: impl AsFd, name: &str) -> io::Result<bool> {
+/// Whether the NIC takes 802.1Q tags out of the frames that it receives.
+pub fn rx_vlan_offload(socket: impl AsFd, name: &str) -> io::Result<bool> {
     flag(socket, name, ETH_FLAG_RXVLAN)
 }
 

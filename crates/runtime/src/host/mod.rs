@@ -40,7 +40,7 @@ pub use routes::{Route, Target};
 pub use settings::{Change, Settings};
 pub use stacking::{Stack, Stacking};
 pub use sysfs::queue_interrupts;
-pub use tap::Tap;
+pub use tap::{Tap, TapFault};
 pub use tun::Tun;
 
 /// An Ethernet address.

@@ -94,6 +94,35 @@ impl Netlink {
         Ok(reply)
     }
 
+    /// Sends messages, each a type, flags and a body, as one datagram, and gives the first error.
+    pub fn send_batch(&self, batch: impl Iterator<Item = (u16, u16, Vec<u8>)>) -> io::Result<()> {
+        let batch = batch.flat_map(|(kind, flags, body)| self.message(kind, flags, &body));
+        self.socket.send(&Vec::from_iter(batch), 0)?;
+        // The kernel has handled them by now, and answers only those that failed.
+        let (mut datagram, mut first) = (Vec::with_capacity(MAX_DATAGRAM_BYTES), None);
+        loop {
+            match receive(&self.socket, &mut datagram, libc::MSG_DONTWAIT) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                received => received?,
+            }
+            let errors = messages(&datagram).filter(|it| it.message_type() == NLMSG_ERROR);
+            let mut codes = errors.filter_map(|it| parse_i32(it.payload().get(..4)?).ok());
+            first = first.or(codes.find(|&code| code < 0));
+        }
+        first.map_or(Ok(()), |code| Err(io::Error::from_raw_os_error(-code)))
+    }
+
+    /// A request with the next sequence number.
+    fn message(&self, kind: u16, flags: u16, body: &[u8]) -> Vec<u8> {
+        self.sequence.set(self.sequence.get().wrapping_add(1));
+        let mut header = NetlinkHeader::default();
+        header.length = (header.buffer_len() + body.len()) as u32;
+        header.message_type = kind;
+        header.flags = flags | NLM_F_REQUEST;
+        header.sequence_number = self.sequence.get();
+        [&encode(&header), body].concat()
+    }
+
     fn exchange(
         &self,
         kind: u16,
@@ -101,14 +130,8 @@ impl Netlink {
         body: &[u8],
         mut each: impl FnMut(&[u8]) -> ControlFlow<()>,
     ) -> io::Result<()> {
-        let sequence = self.sequence.get().wrapping_add(1);
-        self.sequence.set(sequence);
-        let mut header = NetlinkHeader::default();
-        header.length = (header.buffer_len() + body.len()) as u32;
-        header.message_type = kind;
-        header.flags = flags | NLM_F_REQUEST;
-        header.sequence_number = sequence;
-        self.socket.send(&[&encode(&header), body].concat(), 0)?;
+        self.socket.send(&self.message(kind, flags, body), 0)?;
+        let sequence = self.sequence.get();
 
         let mut datagram = Vec::with_capacity(MAX_DATAGRAM_BYTES);
         let mut interrupted = false;

@@ -72,6 +72,14 @@ impl Settings {
         self.set(link, Setting::Affinity(irq), cpu.to_string())
     }
 
+    /// Undoes now the changes to one interface.
+    pub fn restore(&mut self, ifindex: u32) {
+        let all = std::mem::take(&mut self.changes).into_iter();
+        let (changes, others) = all.partition(|(change, _)| change.ifindex == ifindex);
+        self.changes = others;
+        drop(Self { changes });
+    }
+
     fn set(&mut self, link: &Link, setting: Setting, new: String) -> Result<()> {
         let Link {
             ifindex, ref name, ..

@@ -1,5 +1,7 @@
 //! What Linux says of VLAN devices, bonds and the members of bonds.
 
+use std::iter::successors;
+
 use twinpath_datapath::trunk::Tag;
 
 use super::netlink::Attrs;
@@ -7,6 +9,7 @@ use super::{Link, LinkKind, Links};
 
 const IFLA_VLAN_ID: u16 = 1;
 const IFLA_VLAN_PROTOCOL: u16 = 5;
+const IFLA_BR_VLAN_FILTERING: u16 = 7;
 const IFLA_BOND_MODE: u16 = 1;
 const IFLA_BOND_SLAVE_STATE: u16 = 1;
 const IFLA_BOND_SLAVE_MII_STATUS: u16 = 2;
@@ -30,6 +33,8 @@ pub struct Stacking {
     /// Of a VLAN device.
     pub tag: Option<Tag>,
     bond_mode: u8,
+    /// It is a VLAN-aware bridge.
+    filters_vlans: bool,
     /// Its bond takes no frames from it: it is a backup, or outside the active aggregator.
     pub standby: bool,
     /// Its bond's monitor has found it dead.
@@ -56,6 +61,8 @@ impl Stacking {
                 service: data.get(IFLA_VLAN_PROTOCOL) == Some(&[0x88, 0xa8]),
             }),
             bond_mode: (byte(data, IFLA_BOND_MODE).filter(|_| kind == LinkKind::Bond)).unwrap_or(0),
+            filters_vlans: kind == LinkKind::Bridge
+                && byte(data, IFLA_BR_VLAN_FILTERING) == Some(1),
             standby: in_bond && as_member(IFLA_BOND_SLAVE_STATE) != Some(BOND_STATE_ACTIVE),
             failed: in_bond && as_member(IFLA_BOND_SLAVE_MII_STATUS) != Some(BOND_LINK_UP),
             peer: peer.map(|peer| (peer, attrs.u32(libc::IFLA_LINK_NETNSID))),
@@ -74,6 +81,11 @@ pub struct Stack<'a> {
 }
 
 impl Link {
+    /// Whether that is its name, or an alternative one.
+    pub fn answers_to(&self, name: &str) -> bool {
+        self.name == name || self.alt_names.iter().any(|it| it == name)
+    }
+
     /// Whether its bond, if it has one, would send by it.
     pub fn sends(&self) -> bool {
         self.up && self.carrier && !self.stacking.standby && !self.stacking.failed
@@ -81,6 +93,32 @@ impl Link {
 }
 
 impl Links {
+    /// The link that [answers to](Link::answers_to) `name`.
+    pub fn answering_to(&self, name: &str) -> Option<&Link> {
+        self.iter().find(|link| link.answers_to(name))
+    }
+
+    /// `link`, its bond or bridge, and so on upwards.
+    fn with_masters<'a>(&'a self, link: &'a Link) -> impl Iterator<Item = &'a Link> {
+        // Linux allows no cycle, but a dump is not a snapshot.
+        successors(Some(link), |link| self.get(link.master?)).take(self.iter().count())
+    }
+
+    /// Whether a VLAN device or a VLAN-aware bridge gets the frames of `link`.
+    pub fn has_vlans_above(&self, link: &Link) -> bool {
+        self.has_vlans(link.ifindex) || self.with_masters(link).any(|it| it.stacking.filters_vlans)
+    }
+
+    /// Whether its frames go on with whatever tags they have: to a bridge, Open vSwitch, a macvlan
+    /// or the like.
+    pub fn passes_frames_on(&self, link: &Link) -> bool {
+        self.with_masters(link).any(|it| {
+            let is_switch = !matches!(it.kind, LinkKind::Bond | LinkKind::Vrf);
+            (is_switch && it.ifindex != link.ifindex)
+                || self.iter().any(|upper| upper.lower == Some(it.ifindex))
+        })
+    }
+
     /// What is beneath `link`. The error says why the fast path cannot stand in for Linux there.
     pub fn stack<'a>(&'a self, link: &'a Link) -> Result<Stack<'a>, String> {
         let tag = link.stacking.tag;

@@ -9,13 +9,23 @@ use anyhow::{Context, Result, anyhow};
 use netlink_packet_route::link::{LinkFlags, LinkHeader};
 use nix::net::if_::if_nametoindex;
 
-use super::netlink::{Netlink, attribute, encode};
+use super::netlink::{Attrs, Netlink, attribute, encode};
 use super::{Family, ethtool, sysctl};
 
 /// The most that the driver allows: 65535 less an Ethernet header.
 const MTU: u32 = 65521;
 const IFLA_INET6_ADDR_GEN_MODE: u16 = 8;
 const IN6_ADDR_GEN_MODE_NONE: u8 = 1;
+const IFLA_XDP_PROG_ID: u16 = 4;
+
+/// What somebody has done to a device, in words that follow its name.
+#[derive(Clone, Copy, Debug)]
+pub enum TapFault {
+    /// [`Tap::reset`] undoes it.
+    Changed(&'static str),
+    /// It takes a new device.
+    Lost(&'static str),
+}
 
 /// A device on which Linux receives what is written here. It has no address,
 /// sends nothing, and goes with this value or with the process.
@@ -41,14 +51,57 @@ impl Tap {
         })
     }
 
-    /// The device's name.
+    /// The name of the device that it was made with.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The device's index.
+    /// That device's index.
     pub fn ifindex(&self) -> u32 {
         self.ifindex
+    }
+
+    /// Asks Linux what is wrong with the device that had this index, if anything is.
+    pub fn fault(ifindex: u32) -> Option<TapFault> {
+        let request = encode(&LinkHeader {
+            index: ifindex,
+            ..LinkHeader::default()
+        });
+        let reply = match Netlink::open()
+            .ok()?
+            .request(libc::RTM_GETLINK, 0, &request)
+        {
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {
+                return Some(TapFault::Lost("has gone"));
+            }
+            reply => reply.ok()?,
+        };
+        let header = LinkHeader::parse(&reply).ok()?;
+        let attrs = Attrs::after(&header, &reply);
+        if attrs.nested(libc::IFLA_XDP).get(IFLA_XDP_PROG_ID).is_some() {
+            Some(TapFault::Lost("has got an XDP program"))
+        } else if attrs.get(libc::IFLA_MASTER).is_some() {
+            Some(TapFault::Lost("has been given a master"))
+        } else if !header.flags.contains(LinkFlags::Up) {
+            Some(TapFault::Changed("is down"))
+        } else if attrs.u32(libc::IFLA_MTU) != Some(MTU) {
+            Some(TapFault::Changed("has another MTU"))
+        } else {
+            None
+        }
+    }
+
+    /// Gives the device with this index its first settings again.
+    pub fn reset(ifindex: u32) -> Result<()> {
+        bring_up(ifindex, MTU).context("cannot bring the TAP device up")
+    }
+
+    /// Has all later writes go to the device of `other`, and removes the one that they went to.
+    pub fn redirect_to(&self, other: Self) -> io::Result<()> {
+        let (from, to) = (other.file.as_raw_fd(), self.file.as_raw_fd());
+        // SAFETY: both are open, and `to` stays so, with one owner, through the atomic swap.
+        nix::Error::result(unsafe { libc::dup3(from, to, libc::O_CLOEXEC) })?;
+        Ok(())
     }
 
     /// Has Linux receive `frame` and `trailer` as one Ethernet frame, whole or

@@ -181,7 +181,8 @@ fn parse(payload: &[u8], tables: &HashMap<(u8, Vec<u8>), u32>) -> Option<Chain> 
     let hook = Attrs(attrs.get(NFTA_CHAIN_HOOK)?);
     let id = Id::parse(payload, NFTA_CHAIN_NAME)?;
     let flags = *tables.get(&(id.family, id.table.clone())).unwrap_or(&0);
-    if flags & NFT_TABLE_F_DORMANT != 0 {
+    if flags & NFT_TABLE_F_DORMANT != 0 || crate::guard::is_ours(&text(&id.table), &text(&id.chain))
+    {
         return None;
     }
     let (word, family) = match i32::from(id.family) {

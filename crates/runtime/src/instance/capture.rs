@@ -14,6 +14,8 @@ pub(super) struct Capture {
     tap: Tap,
     /// All by default.
     port: Option<usize>,
+    /// By port, the interfaces that its file describes. A reload may bring others.
+    names: Vec<String>,
     feed: Weak<()>,
 }
 
@@ -29,11 +31,13 @@ impl Instance {
         let port = wanted.map(|name| self.config.port_of(name)).transpose()?;
         let (tap, reader) = Tap::new(&self.dataplane)?;
         let names = self.config.interfaces.iter().map(|it| it.name.clone());
-        let feed = Feed::new(reader, names.collect(), wish)?;
+        let names: Vec<_> = names.collect();
+        let feed = Feed::new(reader, names.clone(), wish)?;
         // From here, a failure drops the feed, and so has the rest undone.
         self.capture = Some(Capture {
             tap,
             port,
+            names,
             feed: feed.life(),
         });
         info!("a capture has begun");
@@ -43,7 +47,8 @@ impl Instance {
 
     pub(super) fn tap_of(&self, port: usize) -> Option<Tap> {
         let capture = self.capture.as_ref()?;
-        (capture.port.is_none_or(|only| only == port)).then(|| capture.tap.clone())
+        let is_known = *capture.names.get(port)? == self.config.interfaces[port].name;
+        (is_known && capture.port.is_none_or(|only| only == port)).then(|| capture.tap.clone())
     }
 
     /// Takes the tap out if its client has gone.

@@ -23,12 +23,12 @@ impl Instance {
         }
     }
 
-    /// While a configuration waits, has the `chain` of the port `at` give way to the one that the
-    /// interface `name` had before, should the process not be there to roll back.
+    /// While a configuration waits, has the `chain` of the port `at` give way to the one that
+    /// it had before, should the process not be there to roll back.
     pub(super) fn add_fallback(
         &self,
         chain: &mut Chain,
-        (at, name): (usize, &str),
+        at: usize,
         options: PortOptions,
     ) -> Result<()> {
         let (probation, dataplane) = (&self.changes.probation, &self.dataplane);
@@ -36,7 +36,7 @@ impl Instance {
             return Ok(());
         };
         let functions = (pending.fallback.as_ref())
-            .and_then(|it| Some(it.functions.chain(&it.config.interface(name)?.chain)));
+            .and_then(|it| Some(it.functions.chain(&self.interface_before(at)?.chain)));
         let (maps, egress) = (&self.ports[at].maps, &self.routing.kernel);
         let previous = functions.map(|it| Chain::load(dataplane, maps, options, &it, egress));
         Ok(chain.fall_back(
@@ -111,6 +111,7 @@ impl Instance {
         info!("the configuration is confirmed");
         let mut warnings = self.changes.settle(&self.functions);
         self.renew_fallbacks();
+        self.release_removed();
         warnings.extend(self.changes.probation.warnings());
         Ok(labelled(warnings))
     }

@@ -14,7 +14,7 @@ use tracing::{error, info};
 use twinpath_rules::diagnostic::quote;
 
 use super::Instance;
-use crate::config::{Config, Placement, Watcher};
+use crate::config::{Config, Interface, Placement, Watcher};
 use crate::control::{Claim, Reply, Request, Server};
 use crate::metrics::Monitor;
 use crate::systemd;
@@ -61,7 +61,8 @@ pub fn run(
         monitor.connect(server.inbox());
         monitor.beat(instance.faults());
     }
-    for interface in instance.status().interfaces {
+    let interfaces = instance.status().interfaces.into_iter();
+    for interface in interfaces.filter(|it| it.no_chain.is_none()) {
         let (name, placed) = (interface.name, interface.placed);
         info!(
             "{name}: [{}] in the {} placement, {} XDP",
@@ -85,7 +86,8 @@ pub fn run(
             instance.backends.fd(),
             instance.host_filters.fd(),
         ];
-        let mut fds = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let fds = fds.into_iter().chain(instance.guard.fd());
+        let mut fds = Vec::from_iter(fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
         let rest = next_pulse.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
         match poll(&mut fds, PollTimeout::try_from(rest)?) {
             Ok(_) | Err(Errno::EINTR) => {}
@@ -97,6 +99,7 @@ pub fn run(
             routes_stale |= instance.host_filters.follow();
         }
 
+        instance.guard.tend();
         match signals.read_signal()?.map(|signal| signal.ssi_signo as i32) {
             Some(libc::SIGHUP) => drop(instance.answer(Request::Reload { ssh: None })),
             Some(signal) => break Some(signal),
@@ -107,6 +110,7 @@ pub fn run(
         }
         instance.backends.follow(&instance.functions);
         if host_changed {
+            instance.mend_tags();
             routes_stale |= instance.routing.follow().unwrap_or_else(|cause| {
                 error!("cannot follow the host's changes: {cause:#}");
                 // The descriptor may well stay readable.
@@ -133,6 +137,8 @@ pub fn run(
             }
             instance.backends.tick(&instance.functions);
             instance.tend_nics();
+            instance.mend_taps();
+            instance.report_hidden_tags();
             instance.share_ports();
             instance.changes.tick();
             instance.store.retry();
@@ -267,11 +273,7 @@ impl Instance {
     }
 
     fn set_placement(&mut self, placement: Placement, only: Option<&str>) -> Result<()> {
-        let names = self
-            .config
-            .interfaces
-            .iter()
-            .map(|interface| interface.name.as_str());
+        let names = self.interfaces().map(|(_, it)| it.name.as_str());
         if let Some(only) = only.filter(|only| names.clone().all(|name| name != *only)) {
             let known: Vec<_> = names.map(quote).collect();
             bail!(
@@ -280,7 +282,9 @@ impl Instance {
                 known.join(", ")
             );
         }
-        let named = Vec::from_iter(names.map(|name| only.is_none_or(|only| only == name)));
+        drop(names);
+        let is_named = |it: &Interface| !it.is_vacant() && only.is_none_or(|only| only == it.name);
+        let named = Vec::from_iter(self.config.interfaces.iter().map(is_named));
         let placements: Vec<_> = (named.iter().zip(&self.ports))
             .map(|(&named, port)| if named { placement } else { port.placement })
             .collect();

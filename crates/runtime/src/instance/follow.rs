@@ -1,46 +1,40 @@
 //! Follows the ports' devices as they go, come back and change.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 use tracing::{info, warn};
 use twinpath_datapath::kernel::Dispatch;
 use twinpath_xsk::Interface;
 
+use super::arrivals::Refusal;
 use super::{Instance, steering};
 use crate::host::Link;
 use crate::ports::{self, Attached, News, Port};
-
-/// What keeps a program off a device, such as another program, can end unannounced.
-const RETRY: Duration = Duration::from_secs(5);
-
-/// A device that would not take its chain.
-struct Refusal {
-    link: Link,
-    why: String,
-    retry_at: Instant,
-}
+use crate::stacks::{self, Footing};
 
 #[derive(Default)]
 pub(super) struct Following {
+    /// The start is complete.
+    pub started: bool,
     /// By port.
-    refusals: BTreeMap<usize, Refusal>,
+    pub refusals: BTreeMap<usize, Refusal>,
     /// Why the sockets did not open again.
     no_sockets: Option<String>,
-    /// The TAP devices that the log says are down.
-    taps_down: Vec<u32>,
-    due: Due,
+    /// The last attempt to follow the host has failed.
+    failed: bool,
+    pub due: Due,
 }
 
 /// What changes of the devices have left to be done.
 #[derive(Default)]
-struct Due {
+pub(super) struct Due {
     /// Every chain is to be loaded again.
     chains: bool,
     /// The open sockets do not suit the devices.
-    close_sockets: bool,
-    open_sockets: bool,
+    pub close_sockets: bool,
+    pub open_sockets: bool,
     /// The ports that have a new device.
     set_up: Vec<usize>,
 }
@@ -48,13 +42,29 @@ struct Due {
 impl Instance {
     /// Puts what the mirror now has to work: the devices, and then the routes.
     pub(super) fn follow_host(&mut self) -> Result<()> {
+        self.follow_devices()?;
+        self.follow_addresses();
+        Ok(())
+    }
+
+    /// Likewise, but it applies no configuration, and so may be a part of a reload.
+    pub(super) fn follow_devices(&mut self) -> Result<()> {
+        let followed = self.try_follow_devices();
+        self.following.failed = followed.is_err();
+        self.follow_guard();
+        followed
+    }
+
+    fn try_follow_devices(&mut self) -> Result<()> {
         for at in 0..self.ports.len() {
             self.follow_device(at);
         }
-        for at in 0..self.ports.len() {
-            self.look_for_device(at);
-        }
+        // Loading a chain takes a while.
+        self.follow_guard();
+        self.look_for_devices();
         self.follow_trunks()?;
+        self.follow_tags();
+        self.follow_sockets();
         self.following.due.chains |= self.fit_upf()?;
         if self.following.due.close_sockets {
             self.close_sockets()?;
@@ -66,11 +76,11 @@ impl Instance {
         }
         self.set_up_devices();
         self.rebuild_routes()?;
-        self.watch_taps();
+        self.follow_guard();
+        self.mend_taps();
         if std::mem::take(&mut self.following.due.open_sockets) {
             self.reopen_sockets()?;
         }
-        self.follow_addresses();
         Ok(())
     }
 
@@ -78,12 +88,21 @@ impl Instance {
     pub(super) fn devices_need_a_look(&self) -> bool {
         let mut refusals = self.following.refusals.values();
         refusals.any(|it| it.retry_at <= Instant::now())
+            || self.following.failed
             || self.ports.iter().any(Port::has_other_queues)
             || self.trunks.need_a_look()
     }
 
     fn follow_device(&mut self, at: usize) {
+        let served = self.ports[at].has_served();
         let news = self.ports[at].follow(self.routing.links());
+        if news.name && self.is_misnamed(at, served) {
+            let name = self.config.interfaces[at].name.clone();
+            info!("{} gives up the chain of {name}", self.ports[at].name);
+            self.following.due.close_sockets = true;
+            self.release_device(at);
+            return self.ports[at].forget_device(&name);
+        }
         if news.gone {
             self.release_device(at);
         }
@@ -98,28 +117,54 @@ impl Instance {
                 warn!("{error:#}");
             }
         }
+        self.following.due.open_sockets |= news.state && self.ports[at].zero_copy.is_none();
         // Whatever kept the sockets from opening may be over.
         self.following.due.open_sockets |=
             news != News::default() && self.following.no_sockets.is_some();
     }
 
+    /// Whether a port's device has been renamed because it was never the one that was meant, as
+    /// udev does at boot. One that was in service keeps its chain, unless it is to have another.
+    fn is_misnamed(&self, at: usize, served: bool) -> bool {
+        let Some(link) = self.routing.links().get(self.ports[at].ifindex) else {
+            return false;
+        };
+        let mut all = self.config.interfaces.iter();
+        !link.answers_to(&self.config.interfaces[at].name)
+            && (!served || all.any(|other| link.answers_to(&other.name)))
+    }
+
     /// Takes all that is twinpath's off a port's device. The port keeps its counters and placement.
     pub(super) fn release_device(&mut self, at: usize) {
+        let program = self.ports[at].release();
+        self.follow_guard();
+        drop(program);
         self.steer[at] = Default::default();
         self.waiting[at] = Default::default();
         self.hooks[at] = Default::default();
-        self.ports[at].release();
+        self.trunks.reasons[at] = None;
     }
 
-    /// Puts a port's chain on `link`. The port must have no device. Its routes, hook, host settings
-    /// and sockets come with the rest of [`Self::follow_host`].
-    pub(super) fn give_device(&mut self, at: usize, link: &Link) -> Result<()> {
+    /// Puts a port's chain on `link`. The port must have no device. Its trunks, routes, hook, host
+    /// settings and sockets come with the rest of [`Self::follow_host`].
+    pub(super) fn give_device(&mut self, at: usize, link: &Link, footing: Footing) -> Result<()> {
+        let mut options = self.ports[at].options;
+        (options.stacked, options.generic) = (footing == Footing::Beneath, false);
+        let devices = stacks::devices(self.routing.links(), link, &footing);
+        options.veth = stacks::may_have_veths(&devices);
+        if options.stacked {
+            self.dataplane.add_trunks()?;
+        } else if let Some(trunks) = self.dataplane.trunks() {
+            trunks.clear_exit(at as u16);
+        }
         // The sockets that it may have are bound to the last device.
         self.ports[at].dispatch = Dispatch::Kernel;
         self.ports[at].maps.dispatch(Dispatch::Kernel);
         let load = |options| self.kernel_chain(at, options, &self.config, &self.functions);
-        let attached = Attached::new(link, self.ports[at].options, load)?;
+        let attached = Attached::new(link, options, load)?;
         self.ports[at].take(link, attached);
+        self.following.refusals.remove(&at);
+        self.trunks.reasons[at] = super::trunks::reason(link, &footing);
         self.fit_frames(at);
         self.following.due.close_sockets = true;
         self.following.due.set_up.push(at);
@@ -139,38 +184,11 @@ impl Instance {
         Ok(())
     }
 
-    /// The device that a port without one should take.
-    fn device_for(&self, at: usize) -> Option<&Link> {
-        let port = Some(&self.ports[at]).filter(|port| port.is_gone())?;
-        let names = [&self.config.interfaces[at].name, &port.name].into_iter();
-        let mut links = names.filter_map(|name| self.routing.links().named(name).ok());
-        links.find(|link| link.ethernet && self.ports.iter().all(|it| it.ifindex != link.ifindex))
-    }
-
-    fn look_for_device(&mut self, at: usize) {
-        let last = self.following.refusals.remove(&at);
-        let Some(link) = self.device_for(at).cloned() else {
-            return;
-        };
-        let refusal = match last {
-            Some(last) if last.link == link && Instant::now() < last.retry_at => last,
-            last => {
-                let Err(error) = self.give_device(at, &link) else {
-                    return info!("{} is back, and has its chain", link.name);
-                };
-                let why = format!("{error:#}");
-                if last.is_none_or(|last| last.why != why) {
-                    warn!("{} is back, but runs no chain: {why}", link.name);
-                }
-                let retry_at = Instant::now() + RETRY;
-                Refusal {
-                    link,
-                    why,
-                    retry_at,
-                }
-            }
-        };
-        self.following.refusals.insert(at, refusal);
+    /// A device that was down when the sockets opened has none.
+    fn follow_sockets(&mut self) {
+        let Some(workers) = &self.workers else { return };
+        let lacks = |port: &&Port| port.takes_sockets() && !workers.has_sockets(port.options.index);
+        self.following.due.close_sockets |= self.all_ports().iter().any(lacks);
     }
 
     /// Has the frames grow to a port's MTU, if they can.
@@ -244,29 +262,10 @@ impl Instance {
         failure.filter(|_| self.workers.is_none())?.lines().next()
     }
 
-    /// Whether the port's device is there, and would not take its chain.
-    pub(super) fn is_refused(&self, port: &Port) -> bool {
-        (self.following.refusals).contains_key(&port.options.index.into())
-    }
-
-    fn watch_taps(&mut self) {
-        let taps = self.workers.iter().flat_map(|workers| workers.taps());
-        let mut down = Vec::new();
-        for (port, ifindex) in self.all_ports().into_iter().zip(taps) {
-            let Some(Link { name, up, .. }) = self.routing.links().get(ifindex) else {
-                continue;
-            };
-            match (up, self.following.taps_down.contains(&ifindex)) {
-                (false, false) => warn!(
-                    "{name} is down, so what the workers of {} have for Linux is lost; \
-                     bring it up with `ip link set dev {name} up`",
-                    port.name
-                ),
-                (true, true) => info!("{name} is up"),
-                _ => {}
-            }
-            down.extend((!up).then_some(ifindex));
+    /// For a change of the host, and once a second.
+    pub(super) fn mend_taps(&self) {
+        if let Some(workers) = &self.workers {
+            workers.mend_taps(&self.all_ports());
         }
-        self.following.taps_down = down;
     }
 }

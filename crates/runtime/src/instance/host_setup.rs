@@ -144,10 +144,6 @@ impl Instance {
         warnings.extend(sources::warnings(&self.functions, links));
         for (port, interface) in self.ports.iter().zip(&self.config.interfaces) {
             let Some(link) = links.get(port.ifindex) else {
-                let name = &interface.name;
-                warnings.push(format!(
-                    "{name} has gone, and no chain runs there until it is back"
-                ));
                 continue;
             };
             let name = &link.name;
@@ -156,10 +152,6 @@ impl Instance {
                 warnings.push(format!(
                     "{name} is down; bring it up with `ip link set dev {name} up`"
                 ));
-            }
-            // A tag that the NIC strips reaches neither XDP nor a socket, and so would be lost.
-            if links.has_vlans(link.ifindex) && !port.options.stacked {
-                changes.push(self.settings.rx_vlan_offload(link, false));
             }
             if let Some(upf) = self.config.upf.as_ref().filter(|_| interface.has_upf()) {
                 let uppers = links

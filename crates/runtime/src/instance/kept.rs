@@ -47,6 +47,7 @@ impl Instance {
         self.upf.iter().for_each(|upf| upf.bequeath(&mut estate));
         let outbound: Vec<_> = self.hooks.iter().flat_map(|hook| hook.names()).collect();
         estate.put_note(OUTBOUND, &outbound);
+        self.bequeath_interfaces(&mut estate);
         estate
     }
 
@@ -184,6 +185,7 @@ impl Drop for Instance {
         };
         if self.life.stays {
             pins.leave();
+            self.guard.stays = true;
         }
         self.notes.keep(self.life.stays || pins.is_adopting());
     }

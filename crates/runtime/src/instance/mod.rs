@@ -1,5 +1,6 @@
 //! A running instance: its start, its changes and its end.
 
+mod arrivals;
 mod auto;
 mod capture;
 mod changes;
@@ -7,8 +8,10 @@ mod confirm;
 mod event_loop;
 mod explain;
 mod follow;
+mod guard;
 mod host_filters;
 mod host_setup;
+mod interfaces;
 mod kept;
 mod lockout;
 mod nat;
@@ -22,6 +25,7 @@ mod sieves;
 mod sockets;
 mod steering;
 mod survey;
+mod tags;
 mod trunks;
 mod upf;
 mod waiting;
@@ -31,6 +35,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use twinpath_datapath::trunk::MAX_TRUNKS;
 use twinpath_datapath::{Dataplane, PortOptions, user};
 
 pub use self::event_loop::run;
@@ -44,6 +49,7 @@ use crate::backends::{Backends, sources};
 use crate::changes::Changes;
 use crate::config::Config;
 use crate::functions::Functions;
+use crate::guard::Guard;
 use crate::host::{self, Capability, Mirror, Settings};
 use crate::host_filters::HostFilters;
 use crate::nat::{EarlyFragments, Sharing};
@@ -67,8 +73,10 @@ struct Instance {
     hooks: Vec<outbound::Hook>,
     postrouting: postrouting::Postrouting,
     trunks: Trunks,
-    /// One for each interface.
+    tags: tags::Tags,
+    /// One for each interface, and for each place that one has left vacant.
     ports: Vec<Port>,
+    guard: Guard,
     capture: Option<capture::Capture>,
     sieves: Sieves,
     auto: Auto,
@@ -115,14 +123,19 @@ impl Instance {
         ])?;
         let mut changes = Changes::load(&store, &mut config, confirm);
         sources::settle_ports(&mut config, mirror.links())?;
-        let footings = stacks::plan(mirror.links(), &config.interfaces, &links);
-        let devices = stacks::devices(mirror.links(), &links, &footings);
-        let firsts: Vec<_> = devices.iter().map(|all| all[0].clone()).collect();
+        let found: Vec<_> = links.iter().map(Option::as_ref).collect();
+        let footings = stacks::plan(mirror.links(), &config.interfaces, &found);
+        let beneath = |(link, footing): (&Option<_>, _)| match link {
+            Some(link) => stacks::devices(mirror.links(), link, footing),
+            None => Vec::new(),
+        };
+        let devices: Vec<_> = links.iter().zip(&footings).map(beneath).collect();
+        let firsts: Vec<_> = devices.iter().map(|all| all.first()).collect();
         let layout = Layout::new(&config.interfaces, &firsts)?;
         // The lane after the workers' is for the UPF's thread, and the last for NAT's.
-        let upf_lane = layout.cpus.len();
+        let upf_lane = layout.lanes;
         let lanes = upf_lane + usize::from(config.upf.is_some()) + 1;
-        let mut dataplane = Dataplane::new(links.len(), lanes)?;
+        let mut dataplane = Dataplane::new(interfaces::room(links.len()), lanes)?;
         crate::kept::pin(&mut dataplane, &config)?;
         let dataplane = dataplane
             .with_headroom_on(&ports::needing_headroom(&devices.concat()))?
@@ -138,12 +151,12 @@ impl Instance {
         if let Some(upf) = &upf {
             upf.follow(&dataplane, &config, &functions)?;
         }
-        let ifindexes = links.iter().map(|link| link.ifindex).collect();
+        let ifindexes = found.iter().flatten().map(|link| link.ifindex).collect();
         let routing = Routing::new(&dataplane, mirror, ifindexes, config.dataplane.policy_rules)?;
         let mut sharing = Sharing::inherited();
         sharing.start(&functions, routing.links(), routing.routes())?;
 
-        let mut ports = Vec::new();
+        let (mut ports, mut refusals) = (Vec::new(), Vec::new());
         for (index, (link, interface)) in (0..).zip(links.iter().zip(&config.interfaces)) {
             let options = PortOptions {
                 index,
@@ -153,24 +166,28 @@ impl Instance {
                 ..Default::default()
             };
             let chain = functions.chain(&interface.chain);
-            ports.push(Port::attach(
-                &dataplane,
-                &routing.kernel,
-                link,
-                options,
-                &chain,
-            )?);
+            let (name, egress) = (&interface.name, &routing.kernel);
+            let attached = link.as_ref().and_then(|link| {
+                let attached = Port::attach(&dataplane, egress, link, options, &chain);
+                let refused = |error| refusals.push((usize::from(index), link, error));
+                attached.map_err(refused).ok()
+            });
+            let absent = || Port::absent(&dataplane, egress, name, options, &chain);
+            ports.push(attached.map_or_else(absent, Ok)?);
         }
+        let numbers = dataplane.port_count() + MAX_TRUNKS;
         let placements: Vec<_> = config.interfaces.iter().map(|i| i.placement).collect();
         let mut instance = Self {
             steer: ports.iter().map(|_| Steer::default()).collect(),
-            waiting: ports.iter().map(|_| Waiting::default()).collect(),
+            waiting: (0..numbers).map(|_| Waiting::default()).collect(),
             workers: None,
-            rates: Rates::new(ports.len()),
+            rates: Rates::new(dataplane.port_count()),
             hooks: outbound::Hook::cleared(&dataplane, &ports)?,
             postrouting: Default::default(),
             trunks: Trunks::new(&links, &footings),
+            tags: Default::default(),
             ports,
+            guard: Guard::new(&config.name),
             capture: None,
             sieves: Sieves::default(),
             auto: Auto::new(&functions),
@@ -197,9 +214,14 @@ impl Instance {
             life: kept::Life::default(),
             following: Default::default(),
         };
+        for (at, link, error) in refusals {
+            instance.refuse(at, link, error);
+        }
         instance.follow_trunks()?;
+        instance.check_start()?;
+        instance.follow_tags();
         // The rest of the start does all that new devices call for.
-        instance.following = Default::default();
+        instance.following.due = Default::default();
         steering::check_queues(&instance.ports, &instance.config.interfaces)?;
         instance.rebuild_routes()?;
         instance.hold_early_fragments();
@@ -210,6 +232,12 @@ impl Instance {
         instance.probe_steering();
         instance.prepare_placements(&placements)?;
         instance.take_over()?;
+        instance.check_tags();
+        instance.following.started = true;
+        instance.follow_guard();
+        for warning in instance.missing_chains() {
+            tracing::warn!("{warning}");
+        }
         instance.upf.as_mut().map(Upf::serve).transpose()?;
         instance.place(&placements)?;
         instance.backends.commit(&instance.functions);

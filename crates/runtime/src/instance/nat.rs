@@ -23,7 +23,7 @@ impl Instance {
     /// For the start, and after a reload.
     pub(super) fn hold_early_fragments(&mut self) {
         self.early_fragments = None;
-        let lane = self.layout.cpus.len() + usize::from(self.upf.is_some());
+        let lane = self.layout.lanes + usize::from(self.upf.is_some());
         let interfaces = &self.config.interfaces;
         match EarlyFragments::start(&self.dataplane, &self.functions, interfaces, lane) {
             Ok(thread) => self.early_fragments = thread,

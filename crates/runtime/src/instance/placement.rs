@@ -20,6 +20,7 @@ impl Instance {
     /// The placement that is meant for now, which is never `auto`.
     pub(super) fn resolve(&self, port: &Port, placement: Placement) -> Placement {
         match placement {
+            _ if self.hidden_tags(port).is_some() => Placement::Kernel,
             Placement::Auto if self.has_a_choice(port) => self.auto.state.choice.placement(),
             Placement::Auto => Placement::Kernel,
             fixed => fixed,
@@ -101,7 +102,8 @@ impl Instance {
         self.reflect_trunks();
         self.follow_waiting();
         for (at, active) in actives.into_iter().enumerate() {
-            if std::mem::replace(&mut self.ports[at].active, active) != active {
+            let moved = std::mem::replace(&mut self.ports[at].active, active) != active;
+            if moved && !self.config.interfaces[at].is_vacant() {
                 self.sockets_idle = None;
                 self.ports[at].moves += 1;
                 let port = &self.ports[at];
@@ -211,7 +213,14 @@ impl Instance {
     }
 
     pub(super) fn placed(&self, port: &Port) -> Placed {
+        let hidden = self.hidden_tags(port);
         let reason = match port.placement {
+            _ if hidden.is_some() => {
+                format!(
+                    "sockets would lose VLAN tags: {}",
+                    hidden.unwrap_or_default()
+                )
+            }
             _ if port.active != self.resolve(port, port.placement) => match self.socket_failure() {
                 Some(why) => format!("sockets do not open: {why}"),
                 None => "a worker does not answer, and the move waits for it".into(),

@@ -17,7 +17,10 @@ impl Instance {
     /// Returns once no packet meets the old configuration, with the warnings for the caller.
     pub(super) fn reload(&mut self) -> Result<Vec<String>> {
         let _reloading = crate::systemd::Reloading::announce();
-        let Loaded { config, warnings } = config::load(&self.path)?;
+        let Loaded {
+            mut config,
+            warnings,
+        } = config::load(&self.path)?;
         let changed = self.config.needs_restart(&config);
         if !changed.is_empty() {
             bail!(
@@ -26,12 +29,16 @@ impl Instance {
                 changed.join(", ")
             );
         }
+        self.number_interfaces(&mut config)?;
         let more = self.apply(config, &Functions::default(), None, "reloaded")?;
         Ok((warnings.iter().map(ToString::to_string).chain(more)).collect())
     }
 
     /// Likewise, for a configuration that has run. `done` is for the log.
-    pub(super) fn apply_again(&mut self, ran: Fallback, done: &str) -> Result<Vec<String>> {
+    pub(super) fn apply_again(&mut self, mut ran: Fallback, done: &str) -> Result<Vec<String>> {
+        let ports = self.ports.len();
+        (ran.config.interfaces).resize(ports, config::Interface::vacant());
+        ran.placements.resize(ports, Placement::Kernel);
         self.apply(ran.config, &ran.functions, Some(ran.placements), done)
     }
 
@@ -43,7 +50,13 @@ impl Instance {
         placements: Option<Vec<Placement>>,
         done: &str,
     ) -> Result<Vec<String>> {
+        let (generation, before) = (self.changes.generation, self.config.interfaces.clone());
         let result = self.try_apply(config, kept, placements, done);
+        match self.changes.generation == generation {
+            true => self.withdraw(before),
+            false => self.commit_interfaces(&before),
+        }
+        let result = result.map(|warnings| [warnings, labelled(self.missing_chains())].concat());
         self.bequeath();
         if result.is_err() {
             // The host's ports may have been divided for the new NATs already.
@@ -64,10 +77,7 @@ impl Instance {
         let recipe = Recipe::of(&config);
         let warnings = self.changes.backends.apply(&mut config);
         sources::settle_ports(&mut config, self.routing.links())?;
-        let order = &self.config.interfaces;
-        config
-            .interfaces
-            .sort_by_key(|new| order.iter().position(|old| old.name == new.name));
+        self.stage_interfaces(&config, placements.is_some())?;
         super::steering::check_queues(&self.ports, &config.interfaces)?;
 
         let upf = match &self.upf {
@@ -121,6 +131,7 @@ impl Instance {
         self.auto.follow(&self.functions);
         self.classify();
         self.probe_steering();
+        self.review_tags();
         self.place(&placements)?;
         if let Some(upf) = &self.upf {
             upf.follow(&self.dataplane, &self.config, &self.functions)?;
@@ -186,7 +197,7 @@ impl Instance {
         let chain = functions.chain(&config.interfaces[at].chain);
         let maps = &self.ports[at].maps;
         let mut chain = kernel::Chain::load(dataplane, maps, options, &chain, egress)?;
-        self.add_fallback(&mut chain, (at, &config.interfaces[at].name), options)?;
+        self.add_fallback(&mut chain, at, options)?;
         if let Some(tap) = self.tap_of(at) {
             chain.tap(dataplane, options, &tap)?;
         }

@@ -15,6 +15,7 @@ use crate::status::{
 };
 use crate::upf::Upf;
 use crate::watch;
+use crate::workers::Workers;
 
 const ENGINES: [Engine; 2] = [Engine::Kernel, Engine::User];
 /// Multiplies the load that waiting and steering follow. It is for tests on emulated NICs.
@@ -63,13 +64,8 @@ fn common(interfaces: &[InterfaceStatus], field: impl Fn(&Placed) -> &String) ->
 impl Instance {
     /// Without the tables, which a [`Survey`](crate::survey::Survey) adds.
     pub(super) fn status(&self) -> Status {
-        let chains = self
-            .config
-            .interfaces
-            .iter()
-            .map(|interface| (&interface.name, &interface.chain));
-        let interfaces: Vec<_> = (self.ports.iter().zip(chains))
-            .map(|(port, (name, chain))| self.interface_status(port, name, chain))
+        let interfaces: Vec<_> = (self.interfaces())
+            .map(|(port, it)| self.interface_status(port, &it.name, &it.chain))
             .collect();
         let mut engines = Engines::default();
         for interface in &interfaces {
@@ -101,6 +97,9 @@ impl Instance {
             let preparsed = (self.dataplane.totals(port.options.index, Engine::User)).preparsed;
             tally(&mut details.events, &port.name, "preparsed", preparsed);
         }
+        for (trunk, count) in self.hidden_tag_drops() {
+            tally(&mut details.drops, &trunk.name, "hidden_tag", count);
+        }
         details.lost = self.lost.clone();
         details.frames = self.workers.as_ref().map(|workers| workers.frames());
         if let Some(workers) = &self.workers {
@@ -117,6 +116,7 @@ impl Instance {
             host_filters: self.list_host_filters(),
             pinned: self.pinned(),
             unsaved: self.store.faults(),
+            unguarded: self.guard.failure().map(str::to_owned),
             reloads_failed: self.changes.reloads_failed,
             unconfirmed: self.changes.probation.status(),
             details,
@@ -138,6 +138,10 @@ impl Instance {
             verdicts: Verdicts::of(&self.dataplane, index, ENGINES[at]),
             packets_per_second: self.rates.ports[usize::from(index)][at].1,
         });
+        let has_sockets = |workers: &&Workers| {
+            let mut devices = [port].into_iter().chain(self.trunks.beneath(port));
+            !port.is_gone() && devices.any(|it| workers.has_sockets(it.options.index))
+        };
         InterfaceStatus {
             name: name.into(),
             chain: chain.to_vec(),
@@ -148,14 +152,16 @@ impl Instance {
                 false => "native",
             }
             .into(),
-            sockets: self.workers.as_ref().filter(|_| !port.is_gone()).map_or(
-                "closed".into(),
-                |w| match port.zero_copy {
+            sockets: self
+                .workers
+                .as_ref()
+                .filter(has_sockets)
+                .map_or("closed".into(), |w| match port.zero_copy {
                     Some(true) if port.options.stacked => Mode::ZeroCopy.to_string(),
                     _ => w.mode(index).to_string(),
-                },
-            ),
+                }),
             ports: self.ports_beneath(port),
+            no_chain: self.no_chain(port),
             not_beneath: self.trunks.reasons[usize::from(index)].clone(),
             wait: self.wait_of(port).map(|wait| wait.to_string()),
             busy_poll_inert: self.is_inert(port),

@@ -12,6 +12,7 @@ use super::Instance;
 use crate::auto::Choice;
 use crate::config::{Placement, Sockets};
 use crate::functions::Functions;
+use crate::ports::Port;
 use crate::workers::Workers;
 
 /// Opening or closing a zero-copy socket resets its queue, and an idle one slows XDP down. So
@@ -51,7 +52,11 @@ impl Instance {
             || wanted()
                 .any(|(port, &placement)| self.resolve(port, placement) != Placement::Kernel);
         // Only a bound socket tells for certain.
-        let in_doubt = wanted().any(|(port, &p)| p == Placement::Auto && port.zero_copy.is_none());
+        let in_doubt = |port: &Port| {
+            let mut devices = [port].into_iter().chain(self.trunks.beneath(port));
+            devices.any(|it| it.takes_sockets() && it.zero_copy.is_none())
+        };
+        let in_doubt = wanted().any(|(port, &p)| p == Placement::Auto && in_doubt(port));
         if !(needed || in_doubt) {
             return Ok(());
         }
@@ -70,7 +75,8 @@ impl Instance {
         }
         let chains = self.user_chains(&self.config, &self.functions)?;
         let workers = Workers::start(&self.dataplane, &self.layout, &self.all_ports(), chains)?;
-        for port in self.ports.iter_mut().chain(&mut self.trunks.ports) {
+        let ports = self.ports.iter_mut().chain(&mut self.trunks.ports);
+        for port in ports.filter(|port| port.takes_sockets()) {
             port.zero_copy = Some(workers.mode(port.options.index) == Mode::ZeroCopy);
         }
         self.workers = Some(workers);

@@ -84,7 +84,8 @@ impl Steer {
 
 /// Refuses a `pass_through_queue` that its port lacks.
 pub(super) fn check_queues(ports: &[Port], interfaces: &[config::Interface]) -> Result<()> {
-    for (Port { name, queues, .. }, interface) in ports.iter().zip(interfaces) {
+    let all = ports.iter().zip(interfaces);
+    for (Port { name, queues, .. }, interface) in all.filter(|(port, _)| !port.is_gone()) {
         let first = interface.pass_through_queue.map_or(0, u32::from);
         ensure!(
             first < *queues,
@@ -106,6 +107,7 @@ impl Instance {
     pub(super) fn probe_steering(&mut self) {
         for (port, steer) in self.ports.iter().zip(&mut self.steer) {
             let found = match port.options.stacked {
+                _ if port.is_gone() => Err(anyhow!("it is not there")),
                 true => Err(anyhow!("its ports carry a bond or VLANs")),
                 false => steering::probe(port.ifindex),
             };

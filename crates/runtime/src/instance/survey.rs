@@ -18,7 +18,7 @@ impl Instance {
             functions: self.functions.clone(),
             egress: self.routing.instance.clone(),
             standings: self.backends.standings(),
-            ports: self.ports.iter().map(|it| self.survey_port(it)).collect(),
+            ports: (self.interfaces().map(|(it, _)| self.survey_port(it))).collect(),
             trunks: trunks.map(|it| self.survey_port(it)).collect(),
             workers: self.workers.iter().flat_map(Workers::cpu_seconds).collect(),
         }
@@ -38,6 +38,7 @@ impl Instance {
         let queue = |queue| (port.maps.offered(queue), port.maps.takeovers(queue));
         let sockets = self.workers.iter().flat_map(|it| it.statistics(index));
         PortSurvey {
+            index,
             name: port.name.clone(),
             carrier: self.trouble(port).is_none(),
             moves: port.moves,
@@ -47,14 +48,13 @@ impl Instance {
         }
     }
 
-    fn trouble(&self, port: &Port) -> Option<&'static str> {
+    fn trouble(&self, port: &Port) -> Option<String> {
         match self.routing.links().get(port.ifindex) {
-            None if self.is_refused(port) => Some("is back, but runs no chain"),
-            None => Some("has gone"),
+            None => self.absence(port).or(Some("has gone".into())),
             Some(_) if self.functions.any_in_rust() && self.socket_failure().is_some() => {
-                Some("has no sockets for its functions in Rust")
+                Some("has no sockets for its functions in Rust".into())
             }
-            Some(link) => link.trouble(),
+            Some(link) => link.trouble().map(str::to_owned),
         }
     }
 
@@ -62,7 +62,7 @@ impl Instance {
     pub(super) fn faults(&self) -> Vec<String> {
         let fault = |port: &Port| Some(format!("{} {}", port.name, self.trouble(port)?));
         let upf = self.upf.iter().flat_map(|it| it.faults());
-        let ports = self.ports.iter().filter_map(fault);
+        let ports = self.interfaces().filter_map(|(it, _)| fault(it));
         ports.chain(upf).chain(self.address_faults()).collect()
     }
 }

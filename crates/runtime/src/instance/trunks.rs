@@ -4,17 +4,18 @@
 //! on its device. Each device beneath is a port of its own, a trunk, which has just those two.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use tracing::{info, warn};
 use twinpath_datapath::PortOptions;
-use twinpath_datapath::kernel::Dispatch;
+use twinpath_datapath::kernel::{Dispatch, TcHook, TcPlace};
 use twinpath_datapath::trunk::{Arrival, MAX_TRUNKS, Member};
 use twinpath_xsk::Interface;
 
 use super::Instance;
 use crate::host::{Link, LinkKind};
-use crate::ports::{Attached, Port};
+use crate::ports::{Attached, Handover, Port};
 use crate::routing::report_veth;
 use crate::stacks::{self, Footing};
 use crate::status::PortStatus;
@@ -29,6 +30,10 @@ pub(super) struct Trunks {
     pub reasons: Vec<Option<String>>,
     /// By bond: the members that the log says it sends by.
     senders: BTreeMap<u32, Vec<String>>,
+    /// By trunk: how many frames with hidden tags the log knows of, and when it last told of any.
+    hidden: BTreeMap<usize, (u64, Instant)>,
+    /// By device: the links of the ports that are becoming their own trunks.
+    handovers: BTreeMap<u32, Handover>,
 }
 
 #[derive(Default)]
@@ -36,6 +41,8 @@ struct Load {
     arrivals: Vec<Arrival>,
     takes_xdp_frames: bool,
     veth_warned: bool,
+    /// Drops the frames whose tags XDP has not seen, once a VLAN is configured there.
+    tag_check: Option<Result<TcHook, ()>>,
 }
 
 /// The devices that should be trunks, and what arrives at each.
@@ -44,26 +51,29 @@ type Wanted = BTreeMap<u32, Vec<Arrival>>;
 /// Interfaces that cannot stay on their trunks, and why.
 type Refusal = (Vec<usize>, String);
 
-fn say_why(name: &str, why: &str) {
-    match why {
+/// Why a bond or a VLAN device has its chain on itself, which this logs.
+pub(super) fn reason(link: &Link, footing: &Footing) -> Option<String> {
+    let (Footing::Itself(Some(why)), name) = (footing, &link.name) else {
+        return None;
+    };
+    match &**why {
         stacks::ASKED => info!("{name}: its chain runs on the device itself, as {why}"),
         _ => warn!("{name}: its chain runs on the device itself, and not beneath it, as {why}"),
     }
+    Some(why.clone())
 }
 
 impl Trunks {
-    pub fn new(links: &[Link], footings: &[Footing]) -> Self {
-        let reason = |(link, footing): (&Link, &Footing)| match footing {
-            Footing::Itself(why) => why.clone().inspect(|why| say_why(&link.name, why)),
-            Footing::Beneath => None,
-        };
+    pub fn new(links: &[Option<Link>], footings: &[Footing]) -> Self {
+        let all = links.iter().zip(footings);
+        let reasons = all.map(|(link, footing)| reason(link.as_ref()?, footing));
         Self {
-            reasons: links.iter().zip(footings).map(reason).collect(),
+            reasons: reasons.collect(),
             ..Self::default()
         }
     }
 
-    fn find(&self, ifindex: u32) -> Option<usize> {
+    pub fn find(&self, ifindex: u32) -> Option<usize> {
         self.ports.iter().position(|port| port.ifindex == ifindex)
     }
 
@@ -93,7 +103,7 @@ impl Trunks {
 }
 
 impl Instance {
-    /// The interfaces and then the trunks, as the workers number them.
+    /// The interfaces and then the trunks, in the order of their numbers.
     pub(super) fn all_ports(&self) -> Vec<&Port> {
         self.ports.iter().chain(&self.trunks.ports).collect()
     }
@@ -105,27 +115,55 @@ impl Instance {
             return Ok(());
         }
         self.follow_trunk_devices()?;
+        self.hand_over_ports()?;
         let mut lifted = Vec::new();
         while let Some((interfaces, why)) = self.fit_trunks()? {
             for at in interfaces {
                 let link = self.routing.links().get(self.ports[at].ifindex).cloned();
                 self.release_device(at);
                 self.ports[at].options.stacked = false;
-                let trunks = self.dataplane.trunks();
-                trunks.inspect(|trunks| trunks.clear_exit(at as u16));
                 let Some(link) = link else { continue };
-                if matches!(link.kind, LinkKind::Bond | LinkKind::Vlan) {
-                    say_why(&link.name, &why);
-                    self.trunks.reasons[at] = Some(why.clone());
-                }
-                lifted.push((at, link));
+                let is_stack = matches!(link.kind, LinkKind::Bond | LinkKind::Vlan);
+                lifted.push((at, link, Footing::Itself(is_stack.then(|| why.clone()))));
             }
         }
+        self.trunks.handovers.clear();
+        self.check_tags();
         self.set_exits();
         self.reflect_trunks();
         // Linux refuses a program beneath a device that has one.
-        lifted.sort_by_key(|(_, link)| link.kind == LinkKind::Vlan);
-        (lifted.iter()).try_for_each(|(at, link)| self.give_device(*at, link))
+        lifted.sort_by_key(|(_, link, _)| link.kind == LinkKind::Vlan);
+        for (at, link, footing) in lifted {
+            if let Err(error) = self.give_device(at, &link, footing) {
+                self.refuse(at, &link, error);
+            }
+        }
+        Ok(())
+    }
+
+    /// A device has one program, so a port that has come to carry a VLAN becomes its own trunk.
+    fn hand_over_ports(&mut self) -> Result<()> {
+        for at in 0..self.ports.len() {
+            let (port, links) = (&self.ports[at], self.routing.links());
+            let stacked = self.ports.iter().filter(|it| it.options.stacked);
+            let mut bases = stacked.filter_map(|it| links.get(it.ifindex)?.lower);
+            let is_native = port.has_program() && !port.options.generic;
+            if !is_native || self.trunks.reasons[at].is_some() || bases.all(|it| it != port.ifindex)
+            {
+                continue;
+            }
+            let (ifindex, stacked) = (port.ifindex, true);
+            let options = PortOptions {
+                stacked,
+                ..port.options
+            };
+            self.close_sockets()?;
+            self.steer[at] = Default::default();
+            let chain = self.kernel_chain(at, options, &self.config, &self.functions)?;
+            let handover = self.ports[at].hand_over(chain)?;
+            (self.trunks.handovers).extend(handover.map(|it| (ifindex, it)));
+        }
+        Ok(())
     }
 
     fn follow_trunk_devices(&mut self) -> Result<()> {
@@ -138,6 +176,7 @@ impl Instance {
                 }
                 false => port.follow(links),
             };
+            self.following.due.open_sockets |= news.state && port.zero_copy.is_none();
             if news.gone {
                 self.release_trunk(at);
             } else if news.queues {
@@ -189,7 +228,9 @@ impl Instance {
             let port = &self.trunks.ports[at];
             if !port.is_gone() && !wanted.contains_key(&port.ifindex) {
                 info!("{} is no longer beneath any interface", port.name);
+                let ifindex = port.ifindex;
                 self.release_trunk(at);
+                self.settings.restore(ifindex);
                 // Its sockets would keep its queues from others.
                 self.close_sockets()?;
             }
@@ -214,8 +255,10 @@ impl Instance {
 
     fn fit_trunk(&mut self, link: &Link, arrivals: &[Arrival]) -> Result<()> {
         let known = self.trunks.find(link.ifindex);
-        if self.routing.links().has_vlans(link.ifindex) {
-            match self.settings.rx_vlan_offload(link, false) {
+        let links = self.routing.links();
+        if links.has_vlans_above(link) || links.passes_frames_on(link) {
+            self.mend_tags();
+            match self.show_tags(link) {
                 Err(error) if arrivals.iter().any(|it| it.tag.is_some()) => return Err(error),
                 Err(error) if known.is_none() => warn!("{error:#}"),
                 _ => {}
@@ -245,14 +288,16 @@ impl Instance {
             index,
             ..PortOptions::default()
         };
-        let attached = Attached::trunk(&self.dataplane, link, options)?;
+        let attached = match self.trunks.handovers.remove(&link.ifindex) {
+            Some(handover) => handover.complete(&self.dataplane, index)?,
+            None => Attached::trunk(&self.dataplane, link, options)?,
+        };
         match self.trunks.ports.get_mut(at) {
             Some(port) => port.take(link, attached),
             None => {
                 let port = Port::trunk(&self.dataplane, at as u16, link, attached)?;
                 self.trunks.ports.push(port);
                 self.trunks.loads.push(Load::default());
-                self.waiting.push(Default::default());
             }
         }
         self.layout.share(interface, index);
@@ -260,6 +305,51 @@ impl Instance {
             self.fit_frames_to(&device);
         }
         Ok(())
+    }
+
+    /// Gives each trunk that has VLANs the program that finds hidden tags.
+    pub(super) fn check_tags(&mut self) {
+        // A predecessor's links are left alone until the start cannot fail any more.
+        let dataplane = &self.dataplane;
+        let Some(trunks) = dataplane.trunks().filter(|_| !dataplane.is_adopting()) else {
+            return;
+        };
+        for (port, load) in self.trunks.ports.iter().zip(&mut self.trunks.loads) {
+            if load.tag_check.is_none() && load.arrivals.iter().any(|it| it.tag.is_some()) {
+                let attached = trunks
+                    .tag_check(dataplane, port.options)
+                    .and_then(|program| {
+                        TcHook::lasting(dataplane, &program, port.ifindex, TcPlace::Trunk)
+                    });
+                let name = &port.name;
+                let failed = |error| warn!("{name}: a hidden tag would pass its chain by: {error}");
+                load.tag_check = Some(attached.map_err(failed));
+            }
+        }
+    }
+
+    /// The trunks, each with the frames that were dropped there as XDP had not seen their tags.
+    pub(super) fn hidden_tag_drops(&self) -> Vec<(&Port, u64)> {
+        let count = |at| self.dataplane.trunks().map_or(0, |it| it.hidden_tags(at));
+        self.trunks.ports.iter().zip((0..).map(count)).collect()
+    }
+
+    /// For once a second.
+    pub(super) fn report_hidden_tags(&mut self) {
+        const REST: Duration = Duration::from_secs(60);
+        let counts = self.hidden_tag_drops().into_iter().map(|(_, count)| count);
+        for (at, count) in Vec::from_iter(counts).into_iter().enumerate() {
+            let last = self.trunks.hidden.get(&at);
+            let new = count - last.map_or(0, |(known, _)| *known);
+            if new > 0 && last.is_none_or(|(_, when)| when.elapsed() > REST) {
+                warn!(
+                    "{}: dropped {new} frames whose VLAN tags were hidden from XDP; the tag \
+                     offloads of a NIC, or of a veth's peer, must stay off",
+                    self.trunks.ports[at].name
+                );
+                self.trunks.hidden.insert(at, (count, Instant::now()));
+            }
+        }
     }
 
     /// Tells egress by which trunks each interface sends.

@@ -102,7 +102,9 @@ impl Instance {
     }
 
     fn busy_from(&self, port: &Port, heat: u32) -> Option<u32> {
-        self.wait_of(port).filter(|_| port.takes_sockets())?;
+        let mut workers = self.workers.iter();
+        let has_sockets = workers.any(|it| it.has_sockets(port.options.index));
+        self.wait_of(port).filter(|_| has_sockets)?;
         match (self.wait_asked(port), port.dispatch) {
             (Wait::BusyPoll, _) => Some(0),
             (Wait::Auto, _) if heat == 0 => None,
@@ -129,7 +131,8 @@ impl Instance {
 
     /// Follows the sockets and the dispatch. What cannot be set costs only time, and is logged.
     pub(super) fn follow_waiting(&mut self) {
-        for (at, port) in self.ports.iter().chain(&self.trunks.ports).enumerate() {
+        for port in self.ports.iter().chain(&self.trunks.ports) {
+            let at = usize::from(port.options.index);
             let busy_from = self.busy_from(port, self.waiting[at].heat);
             let cpus = self.interrupt_cpus(port, busy_from);
             let (asked, name) = (self.wait_asked(port), &port.name);
@@ -169,12 +172,13 @@ impl Instance {
 
     /// For once a second. Some kernels give a socket its NAPI id with the first packet.
     pub(super) fn tend_waiting(&mut self) {
-        for (at, port) in self.ports.iter().chain(&self.trunks.ports).enumerate() {
+        for port in self.ports.iter().chain(&self.trunks.ports) {
+            let at = usize::from(port.options.index);
             let heat = heat_after(self.waiting[at].heat, self.user_pps(port));
             let pays = heat > 0 && port.zero_copy == Some(true) && self.has_napi_id(port);
             self.waiting[at].heat = if pays { heat } else { 0 };
 
-            let (name, inert) = (&port.name, port.takes_sockets() && self.is_inert(port));
+            let (name, inert) = (&port.name, port.has_program() && self.is_inert(port));
             let waiting = &mut self.waiting[at];
             match (std::mem::replace(&mut waiting.inert, inert), inert) {
                 (false, true) => warn!(

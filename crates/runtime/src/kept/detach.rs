@@ -113,6 +113,7 @@ pub(crate) fn remove_shared_filters(
 /// Undoes the changes to this namespace that the instance has noted.
 fn restore(name: &str, state_dir: &Path) {
     let store = Store::new(state_dir, name);
+    crate::guard::remove(name);
     crate::upf::forget(&store);
     crate::changes::probation::forget(&store);
     Notes::open(&store).keep(false);

@@ -25,11 +25,11 @@ const PORT_EVENTS: [&str; 2] = ["no_such_tx_queue", "preparsed"];
 
 pub(super) fn add(page: &mut Page, survey: &Survey) {
     let details = &survey.status.details;
-    for (index, (it, port)) in (0..).zip(survey.status.interfaces.iter().zip(&survey.ports)) {
+    for (it, port) in survey.status.interfaces.iter().zip(&survey.ports) {
         interface(page, it, port, details);
         queues(page, &it.name, port);
-        counters(page, survey, index, it);
         host_filters(page, &it.name, &survey.status.host_filters);
+        counters(page, survey, port.index, it);
         for beneath in &it.ports {
             page.add(&PORT_ACTIVE, [&it.name, &beneath.name], beneath.active);
         }

@@ -5,12 +5,15 @@ mod http;
 mod names;
 mod page;
 
-use std::net::TcpListener;
+use std::io;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, anyhow};
-use tracing::info;
+use nix::sys::socket::{setsockopt, sockopt};
+use socket2::{Domain, Socket, Type};
+use tracing::{info, warn};
 
 use self::http::Response;
 use self::page::Page;
@@ -45,10 +48,26 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// At boot the address comes after the instance.
+fn listen_at(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    if let Err(error) = socket.bind(&address.into()) {
+        if error.kind() != io::ErrorKind::AddrNotAvailable {
+            return Err(error);
+        }
+        setsockopt(&socket, sockopt::IpFreebind, &true)?;
+        socket.bind(&address.into())?;
+        warn!("metrics are served at {address} once this host has that address");
+    }
+    socket.listen(libc::SOMAXCONN)?;
+    Ok(socket.into())
+}
+
 impl Monitor {
     /// The instance `name` counts as starting until the first [`Self::beat`].
     pub fn start(name: &str, Metrics { listen, max_stall }: Metrics) -> Result<Arc<Self>> {
-        let listener = TcpListener::bind(listen).map_err(|error| {
+        let listener = listen_at(listen).map_err(|error| {
             anyhow!(
                 "cannot listen for metrics at {listen}: {error}\n\
                  help: set `listen` of `[metrics]` to an address of this host, with a free port"

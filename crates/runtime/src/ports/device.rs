@@ -10,7 +10,7 @@ use super::{Port, explain};
 use crate::host::{Link, LinkKind, Links, mac_text};
 
 /// How packets come to a port's chain.
-pub(super) enum Hold {
+pub(crate) enum Hold {
     Xdp(XdpLink),
     /// From the devices beneath a bond or a VLAN.
     Trunks,
@@ -95,12 +95,38 @@ impl Attached {
     }
 }
 
+/// The link of a port that is becoming its own trunk, and the chain that runs there meanwhile.
+pub(crate) struct Handover(Hold, kernel::Chain, PortOptions, Option<bool>);
+
+impl Handover {
+    /// Puts a trunk's program into the link, between two packets.
+    pub fn complete(self, dataplane: &Dataplane, index: u16) -> Result<Attached> {
+        let Self(link, _last, was, zero_copy) = self;
+        let options = PortOptions {
+            index,
+            veth: was.veth,
+            ..PortOptions::default()
+        };
+        let chain = kernel::Chain::of_trunk(dataplane, options)?;
+        link.replace(&chain)?;
+        kernel::wait_for_programs()?;
+        Ok(Attached {
+            link,
+            chain,
+            options,
+            zero_copy,
+        })
+    }
+}
+
 /// A device, as the log last told of it.
 #[derive(Default)]
 pub(super) struct Seen {
     link: Link,
     /// Rx and Tx.
     queues: Option<(u32, u32)>,
+    /// It has been up at some time.
+    served: bool,
 }
 
 impl Seen {
@@ -108,6 +134,7 @@ impl Seen {
         Self {
             link: link.clone(),
             queues: queues_of(link),
+            served: link.up,
         }
     }
 }
@@ -125,6 +152,7 @@ pub(crate) struct News {
     pub state: bool,
     pub mtu: bool,
     pub queues: bool,
+    pub name: bool,
 }
 
 impl Port {
@@ -138,10 +166,50 @@ impl Port {
         self.maps.set_mtu(link.mtu);
     }
 
-    /// Takes the program off the device, which it would else follow into another namespace.
-    pub fn release(&mut self) {
+    /// Has a port that is attached natively run `chain` from the trunks instead, once its own
+    /// device is one.
+    pub fn hand_over(&mut self, chain: kernel::Chain) -> Result<Option<Handover>> {
+        chain.enter()?;
+        let (was, last) = (self.options, std::mem::replace(&mut self.chain, chain));
+        self.options.stacked = true;
+        let link = self.link.replace(Hold::Trunks);
+        Ok(link.map(|link| Handover(link, last, was, self.zero_copy)))
+    }
+
+    /// Gives up the device. Dropping the result takes the program off it, which would else follow
+    /// it into another namespace.
+    pub fn release(&mut self) -> Option<Hold> {
         // No link has this index, while the old one may pass to a stranger.
-        (self.link, self.ifindex) = (None, 0);
+        self.ifindex = 0;
+        self.link.take()
+    }
+
+    /// Has a port without a device wait for its first, by this name.
+    pub fn forget_device(&mut self, name: &str) {
+        (self.name, self.seen, self.queues) = (name.into(), Seen::default(), 1);
+    }
+
+    pub fn has_had_a_device(&self) -> bool {
+        self.seen.link.ifindex != 0
+    }
+
+    /// What to say of its next device, in words that follow the name.
+    pub fn arrival(&self) -> &'static str {
+        match self.has_had_a_device() {
+            true => "is back",
+            false => "is there",
+        }
+    }
+
+    /// Whether its device has been up while it was the port's.
+    pub fn has_served(&self) -> bool {
+        self.seen.served
+    }
+
+    /// Whether sockets should be bound to its device now. While that is down, a driver may refuse
+    /// them, or refuse zero-copy.
+    pub fn takes_sockets(&self) -> bool {
+        self.has_program() && self.seen.link.up
     }
 
     /// Whether `ethtool -L` has been at work, which Linux does not announce.
@@ -173,8 +241,9 @@ impl Port {
             state: link.trouble() != was.trouble(),
             mtu: link.mtu != was.mtu,
             queues: queues != self.seen.queues,
+            name: *name != self.name,
         };
-        if *name != self.name {
+        if news.name {
             info!("{} is now called {name}", self.name);
             self.name.clone_from(name);
         }
@@ -197,6 +266,7 @@ impl Port {
         self.seen = Seen {
             link: link.clone(),
             queues,
+            served: self.seen.served || link.up,
         };
         news
     }

@@ -1,6 +1,8 @@
 //! Which CPU serves which queue, and how large the frames are.
 
-use anyhow::{Context, Result};
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
 use twinpath_datapath::rust::handover_room;
 use twinpath_xsk::{Interface, UmemOptions};
 
@@ -10,12 +12,17 @@ use crate::host::{Link, cpus};
 /// An Ethernet header and two VLAN tags.
 const LINK_HEADER: u32 = 22;
 const LARGEST_FRAME: u32 = 4096;
+/// For interfaces that a reload adds, and that want other CPUs. Each takes room in every table
+/// that counts by lane.
+const SPARE_WORKERS: usize = 8;
 
-/// The CPUs are fixed for the life of an instance, and the frames can grow.
+/// A worker keeps its CPU for the life of an instance, and the frames can grow.
 pub(crate) struct Layout {
     /// The CPU of each worker. One that gets no queue is never started.
     pub cpus: Vec<usize>,
-    pub(super) ports: Vec<PortLayout>,
+    /// How many workers there can ever be.
+    pub lanes: usize,
+    pub(super) ports: BTreeMap<u16, PortLayout>,
     pub(super) umem: UmemOptions,
 }
 
@@ -33,28 +40,55 @@ impl PortLayout {
 }
 
 impl Layout {
-    pub fn new(interfaces: &[config::Interface], links: &[Link]) -> Result<Self> {
+    /// `devices` is by interface: the first that is to have its sockets, if that exists.
+    pub fn new(interfaces: &[config::Interface], devices: &[Option<&Link>]) -> Result<Self> {
         let mut layout = Self {
             cpus: Vec::new(),
-            ports: Vec::new(),
+            lanes: usize::MAX,
+            ports: BTreeMap::new(),
             umem: UmemOptions::new(),
         };
-        for (settings, link) in interfaces.iter().zip(links) {
-            let interface = Interface::by_name(&link.name)?;
-            layout.suit(&interface);
-            let cpus = match settings.cpus.as_slice() {
-                [] => near(&interface)?,
-                chosen => usable(chosen).with_context(|| format!("in `cpus` of {}", link.name))?,
-            };
-            let workers = cpus.into_iter().map(|cpu| layout.worker_on(cpu)).collect();
-            let wait = match settings.wait {
-                Wait::Auto | Wait::Poll => twinpath_xsk::Wait::Poll,
-                Wait::Spin => twinpath_xsk::Wait::Spin,
-                Wait::BusyPoll => twinpath_xsk::Wait::BusyPoll,
-            };
-            layout.ports.push(PortLayout { workers, wait });
+        for (port, (settings, &device)) in (0..).zip(interfaces.iter().zip(devices)) {
+            layout.plan(port, settings, device)?;
+            if let Some(Ok(interface)) = device.map(|it| Interface::by_name(&it.name)) {
+                layout.suit(&interface);
+            }
         }
+        let (taken, all) = (layout.cpus.len(), libbpf_rs::num_possible_cpus()?);
+        layout.lanes = (taken + SPARE_WORKERS).min(all).max(taken);
         Ok(layout)
+    }
+
+    /// Gives a port its workers, for the next time that sockets open.
+    pub fn plan(
+        &mut self,
+        port: u16,
+        settings: &config::Interface,
+        device: Option<&Link>,
+    ) -> Result<()> {
+        let name = &settings.name;
+        let cpus = match settings.cpus.as_slice() {
+            [] => near(device)?,
+            chosen => usable(chosen).with_context(|| format!("in `cpus` of {name}"))?,
+        };
+        let new = cpus.iter().filter(|cpu| !self.cpus.contains(cpu)).count();
+        let spare = self.lanes - self.cpus.len();
+        ensure!(
+            settings.cpus.is_empty() || new <= spare,
+            "the `cpus` of {name} need {new} more workers, and the instance has room for {spare}\n\
+             help: restart it"
+        );
+        let mut workers: Vec<_> = cpus.iter().filter_map(|&it| self.worker_on(it)).collect();
+        if workers.is_empty() {
+            workers.extend(0..self.cpus.len());
+        }
+        let wait = match settings.wait {
+            Wait::Auto | Wait::Poll => twinpath_xsk::Wait::Poll,
+            Wait::Spin => twinpath_xsk::Wait::Spin,
+            Wait::BusyPoll => twinpath_xsk::Wait::BusyPoll,
+        };
+        self.ports.insert(port, PortLayout { workers, wait });
+        Ok(())
     }
 
     fn suit(&mut self, interface: &Interface) {
@@ -75,33 +109,25 @@ impl Layout {
 
     /// Gives a trunk the workers of an interface above it.
     pub fn share(&mut self, interface: u16, trunk: u16) {
-        let (plan, at) = (
-            self.ports[usize::from(interface)].clone(),
-            usize::from(trunk),
-        );
-        self.ports
-            .resize(self.ports.len().max(at + 1), plan.clone());
-        self.ports[at] = plan;
+        self.ports.insert(trunk, self.ports[&interface].clone());
     }
 
-    fn worker_on(&mut self, cpu: usize) -> usize {
-        self.cpus
-            .iter()
-            .position(|&known| known == cpu)
-            .unwrap_or_else(|| {
-                self.cpus.push(cpu);
-                self.cpus.len() - 1
-            })
+    /// `None` if there is none, and no room for one.
+    fn worker_on(&mut self, cpu: usize) -> Option<usize> {
+        if !self.cpus.contains(&cpu) && self.cpus.len() < self.lanes {
+            self.cpus.push(cpu);
+        }
+        self.cpus.iter().position(|&known| known == cpu)
     }
 
     /// The CPU of a queue's worker.
     pub fn cpu_of(&self, port: u16, queue: u32) -> usize {
-        self.cpus[self.ports[usize::from(port)].worker_of(queue)]
+        self.cpus[self.ports[&port].worker_of(queue)]
     }
 
     /// How many CPUs the port's workers may have.
     pub fn cores(&self, port: u16) -> u32 {
-        self.ports[usize::from(port)].workers.len() as u32
+        self.ports[&port].workers.len() as u32
     }
 
     /// The longest frame that a socket takes.
@@ -111,10 +137,10 @@ impl Layout {
 }
 
 /// The CPUs of the NIC's node that this process may use, the host's busiest, CPU 0, last.
-fn near(interface: &Interface) -> Result<Vec<usize>> {
+fn near(device: Option<&Link>) -> Result<Vec<usize>> {
     let allowed = cpus::allowed()?;
-    let mut near = interface
-        .numa_node()
+    let mut near = device
+        .and_then(|link| Interface::by_name(&link.name).ok()?.numa_node())
         .and_then(|node| cpus::of_node(node).ok())
         .unwrap_or_default();
     near.retain(|cpu| allowed.contains(cpu));

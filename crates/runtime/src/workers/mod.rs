@@ -3,6 +3,7 @@
 mod layout;
 mod pool;
 mod rest;
+mod to_linux;
 mod worker;
 
 use std::os::fd::AsFd;
@@ -12,19 +13,20 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::time::ClockId;
 use tracing::{info, warn};
 use twinpath_datapath::Dataplane;
-use twinpath_datapath::kernel::{MAX_QUEUES, QUEUE_FRAMES, Reinjector};
+use twinpath_datapath::kernel::{MAX_QUEUES, QUEUE_FRAMES};
 use twinpath_datapath::user::{Chain, Lane};
 use twinpath_xsk::{Interface, Mode, Sender, SocketOptions, Statistics, Umem, Wait};
 
 pub(crate) use self::layout::Layout;
 use self::pool::Pool;
+use self::to_linux::ToLinux;
 use self::worker::{Queue, Worker};
-use crate::host::{self, Capability, Tap};
+use crate::host::{self, Capability};
 use crate::ports::Port;
 use crate::status::{Counts, Frames, tally};
 
@@ -40,17 +42,18 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// The ways out of the user engine at one port.
+#[derive(Default)]
 struct Outlet {
     /// One a queue. A worker with no queue here borrows another's, so each has a lock, which is
-    /// taken once a batch. There are none if the interface had gone when the sockets opened.
+    /// taken once a batch. There are none if the device had gone or was down when the sockets opened.
     senders: Vec<Mutex<Sender>>,
     /// How many of them can send: a device may have fewer Tx queues than Rx queues.
     tx_queues: usize,
     /// To Linux. A port without sockets has none.
-    tap: Option<(Tap, Reinjector)>,
+    tap: Option<ToLinux>,
     /// Ends each re-injected frame; empty unless XDP would see the frame again.
     trailer: Vec<u8>,
-    mode: Mode,
+    zero_copy: bool,
     tx_ring_full: AtomicU64,
     reinject_failed: AtomicU64,
     /// The port's own, which outlives the sockets.
@@ -61,6 +64,7 @@ struct Shared {
     umem: Umem,
     frames: usize,
     pool: Pool,
+    /// By port. The numbers between the interfaces and the trunks have empty ones.
     outlets: Vec<Outlet>,
     /// By port.
     chains: Mutex<Arc<[Chain]>>,
@@ -100,14 +104,15 @@ impl Workers {
         let interfaces = interfaces.collect::<Result<Vec<_>, _>>()?;
         let queues = |interface: &Interface| interface.rx_queues().min(MAX_QUEUES);
         let sockets: u32 = interfaces.iter().flatten().map(queues).sum();
-        ensure!(sockets > 0, "every interface of this instance has gone");
-        let frames = sockets * (RX_RING + TX_RING)
+        // With no device there are no sockets and no threads, and XDP keeps every packet.
+        let frames = sockets.max(1) * (RX_RING + TX_RING)
             + sockets.min(layout.cpus.len() as u32) * pool::MOST_KEPT as u32;
         let (umem, mut free) = layout.umem.create(frames)?;
 
         let mut outlets = Vec::new();
         let mut work: Vec<Vec<Queue>> = layout.cpus.iter().map(|_| Vec::new()).collect();
-        for ((port, interface), plan) in ports.iter().zip(&interfaces).zip(&layout.ports) {
+        for (port, interface) in ports.iter().zip(&interfaces) {
+            let plan = &layout.ports[&port.options.index];
             let options = SocketOptions::new()
                 .mode(port.options.generic.then_some(Mode::Copy))
                 .wait(plan.wait)
@@ -126,6 +131,7 @@ impl Workers {
                     senders.push(sender);
                 }
             }
+            outlets.resize_with(port.options.index.into(), Outlet::default);
             outlets.push(Outlet::new(dataplane, port, senders)?);
         }
 
@@ -147,9 +153,9 @@ impl Workers {
                 workers.spawn(Lane::new(dataplane, number), number, cpu, queues)?;
             }
         }
-        let outlets = ports.iter().zip(&workers.shared.outlets);
-        for (port, outlet) in outlets.filter(|(port, _)| port.takes_sockets()) {
-            info!("{}: sockets open in {} mode", port.name, outlet.mode);
+        for port in ports.iter().filter(|port| port.takes_sockets()) {
+            let mode = workers.mode(port.options.index);
+            info!("{}: sockets open in {mode} mode", port.name);
         }
         workers.settle();
         Ok(workers)
@@ -229,10 +235,27 @@ impl Workers {
         each.collect()
     }
 
-    /// By port, the index of the device through which packets go to Linux.
-    pub fn taps(&self) -> impl Iterator<Item = u32> {
-        let outlets = self.shared.outlets.iter();
-        outlets.map(|it| it.tap.as_ref().map_or(0, |(tap, _)| tap.ifindex()))
+    /// Mends the devices through which packets go to Linux.
+    pub fn mend_taps(&self, ports: &[&Port]) {
+        for port in ports.iter().filter(|port| port.has_program()) {
+            let outlet = self.outlet(port.options.index);
+            if let Some(tap) = outlet.and_then(|it| it.tap.as_ref()) {
+                tap.mend(port);
+            }
+        }
+    }
+
+    /// `None` for a port that is newer than the sockets.
+    fn outlet(&self, port: u16) -> Option<&Outlet> {
+        self.shared.outlets.get(usize::from(port))
+    }
+
+    fn senders(&self, port: u16) -> &[Mutex<Sender>] {
+        self.outlet(port).map_or(&[], |it| &it.senders)
+    }
+
+    pub fn has_sockets(&self, port: u16) -> bool {
+        !self.senders(port).is_empty()
     }
 
     pub fn frames(&self) -> Frames {
@@ -252,18 +275,21 @@ impl Workers {
     }
 
     pub fn mode(&self, port: u16) -> Mode {
-        self.shared.outlets[usize::from(port)].mode
+        match self.outlet(port).is_some_and(|it| it.zero_copy) {
+            true => Mode::ZeroCopy,
+            false => Mode::Copy,
+        }
     }
 
     /// Whether busy polling would drive some queue of the port.
     pub fn has_napi_id(&self, port: u16) -> bool {
-        let mut senders = self.shared.outlets[usize::from(port)].senders.iter();
+        let mut senders = self.senders(port).iter();
         senders.any(|sender| lock(sender).socket().napi_id().is_some())
     }
 
     /// Changes how each queue of the port is waited for.
     pub fn set_wait(&self, port: u16, wait: impl Fn(u32) -> Wait) -> Result<()> {
-        for (queue, sender) in (0..).zip(&self.shared.outlets[usize::from(port)].senders) {
+        for (queue, sender) in (0..).zip(self.senders(port)) {
             lock(sender).socket().set_wait(wait(queue))?;
         }
         Ok(())
@@ -271,13 +297,16 @@ impl Workers {
 
     /// Of the port's sockets, each with its queue.
     pub fn statistics(&self, port: u16) -> impl Iterator<Item = (u32, Statistics)> {
-        let senders = (0..).zip(&self.shared.outlets[usize::from(port)].senders);
+        let senders = (0..).zip(self.senders(port));
         senders.filter_map(|(queue, it)| Some((queue, lock(it).socket().statistics().ok()?)))
     }
 
     /// Adds the packets that were lost on their way to a worker or from one.
     pub fn count_losses(&self, ports: &[&Port], lost: &mut Counts) {
-        for (Port { name, .. }, outlet) in ports.iter().zip(&self.shared.outlets) {
+        for Port { name, options, .. } in ports {
+            let Some(outlet) = self.outlet(options.index) else {
+                continue;
+            };
             tally(
                 lost,
                 name,
@@ -320,19 +349,12 @@ impl Drop for Workers {
 
 impl Outlet {
     fn new(dataplane: &Dataplane, port: &Port, senders: Vec<Sender>) -> Result<Self> {
-        let to_linux = || -> Result<_> {
-            let tap = Tap::new()?;
-            let (name, through) = (&port.name, tap.name());
-            info!("{name}: packets for Linux leave the user engine through {through}");
-            let reinjector = Reinjector::attach(tap.ifindex(), port.ifindex)?;
-            Ok((tap, reinjector))
-        };
         let copies = senders.is_empty()
             || senders
                 .iter()
                 .any(|sender| sender.socket().mode() == Mode::Copy);
         Ok(Self {
-            tap: port.takes_sockets().then(to_linux).transpose()?,
+            tap: (port.takes_sockets().then(|| ToLinux::new(port))).transpose()?,
             trailer: match port.options.generic {
                 // When generic XDP cuts the mark off, Linux 6.1 sets the buffer's tail a link header
                 // too far. That breaks neighbour discovery, and corrupts what TCP appends there. A
@@ -340,7 +362,7 @@ impl Outlet {
                 true => [&[0], &dataplane.reinject_mark()[..]].concat(),
                 false => Vec::new(),
             },
-            mode: if copies { Mode::Copy } else { Mode::ZeroCopy },
+            zero_copy: !copies,
             tx_queues: (senders.first()).map_or(0, |it| {
                 senders
                     .len()

@@ -72,7 +72,7 @@ impl<'a> Worker<'a> {
             exits.extend((0..outlet.tx_queues).map(|sender| Exit::new(port, sender)));
             choices.push(first..exits.len());
         }
-        let ports = shared.outlets.len();
+        let ports = shared.outlets.iter().filter(|it| it.tx_queues > 0).count();
         Self {
             unsent: Vec::with_capacity(exits.len()),
             exits,
@@ -166,9 +166,9 @@ impl<'a> Worker<'a> {
                 Verdict::Redirect => outcome.out_port,
                 Verdict::Linux => {
                     let outlet = &self.shared.outlets[usize::from(*port)];
-                    if (outlet.tap.as_ref()).is_none_or(|(tap, _)| {
-                        tap.write(umem.packet(&frame), &outlet.trailer).is_err()
-                    }) {
+                    if (outlet.tap.as_ref())
+                        .is_none_or(|tap| tap.write(umem.packet(&frame), &outlet.trailer).is_err())
+                    {
                         outlet.reinject_failed.fetch_add(1, Ordering::Relaxed);
                     }
                     self.free.push(frame);

@@ -1,5 +1,7 @@
 //! The network changes under a running instance.
 
+mod interfaces;
+
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -392,17 +394,32 @@ fn netlink_overflows(placement: &'static str) -> Result<()> {
 }
 
 #[test]
-fn a_tap_that_is_down_is_logged() -> Result<()> {
+fn a_tap_is_mended_whatever_is_done_to_it() -> Result<()> {
     require_root!();
+    require_program!("ip");
     let net = Network::new()?;
-    let twinpath = Instance::start(&net.host, &Config::balancer("user"))?;
-    let tap = net.host.link("twinpath0")?;
-    tap.set_down()?;
-    let down = "twinpath0 is down, so what the workers of in0 have for Linux is lost";
-    twinpath.wait_for_log(down)?;
-    tap.set_up()?;
-    twinpath.wait_for_log("twinpath0 is up")?;
-    net.use_services()?;
-    assert_logged(&twinpath, &[(down, 1), ("twinpath0 is up", 1)]);
+    let mut config = Config::balancer("user");
+    config.interfaces.truncate(1);
+    let twinpath = Instance::start(&net.host, &config)?;
+    run(&net.host, "ip link add br0 type bridge")?;
+    for (command, said) in [
+        ("set twinpath0 down", "twinpath0 is down"),
+        ("set twinpath0 mtu 100", "twinpath0 has another MTU"),
+        ("delete twinpath0", "twinpath0 has gone"),
+        (
+            "set twinpath0 master br0",
+            "twinpath0 has been given a master",
+        ),
+    ] {
+        run(&net.host, &format!("ip link {command}"))?;
+        twinpath.wait_for_log(said)?;
+        let passed = || anyhow::Ok(twinpath.status()?.engines.user.verdicts.passed);
+        let before = passed()?;
+        ping(&net.client, HOST[0])?;
+        assert!(passed()? > before);
+        assert_logged(&twinpath, &[(said, 1), ("sockets open", 1)]);
+    }
+    let links = run(&net.host, "ip -oneline link")?;
+    assert_eq!(links.matches("twinpath").count(), 1, "{links}");
     Ok(())
 }

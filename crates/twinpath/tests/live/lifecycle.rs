@@ -150,8 +150,6 @@ fn each_obstacle_is_named_with_its_cure() -> Result<()> {
     let good = Config::balancer("user");
 
     let mut config = good.clone();
-    config.interfaces[1].0 = "out9";
-    assert_refused(&net, &config, &["out9", "help:", "out0"])?;
     config.interfaces[1].0 = "lo";
     assert_refused(&net, &config, &["lo is not an Ethernet interface", "help:"])?;
 
@@ -159,17 +157,20 @@ fn each_obstacle_is_named_with_its_cure() -> Result<()> {
     config.dataplane = "cpus = [1023]".into();
     assert_refused(&net, &config, &["CPU 1023", "help: choose from"])?;
 
+    // With no interface that takes its program, there is nothing to run.
+    let mut alone = good.clone();
+    alone.interfaces.remove(0);
     for link in [&net.out0, &net.server_link] {
         link.set_mtu(60_000)?;
     }
-    assert_refused(&net, &good, &["MTU", "help:", "ip link set dev out0 mtu"])?;
+    assert_refused(&net, &alone, &["MTU", "help:", "ip link set dev out0 mtu"])?;
     for link in [&net.out0, &net.server_link] {
         link.set_mtu(1500)?;
     }
 
     net.out0.accept_xdp_tx()?;
     let cure = "ip link set dev out0 xdp off";
-    assert_refused(&net, &good, &["already has an XDP program", cure])?;
+    assert_refused(&net, &alone, &["already has an XDP program", cure])?;
     run(&net.host, cure)?;
 
     let twinpath = Instance::start(&net.host, &good)?;

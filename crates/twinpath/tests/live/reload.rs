@@ -114,8 +114,8 @@ fn a_refused_reload_changes_nothing(placement: &'static str) -> Result<()> {
             &["needs a restart", "wait"],
         ),
         (
-            |c| c.interfaces.truncate(1),
-            &["needs a restart", "interface"],
+            |c| c.interfaces.push(("lo", String::new())),
+            &["lo is not an Ethernet interface"],
         ),
     ];
     for (mistake, said) in mistakes {

@@ -253,7 +253,12 @@ fn vlan_devices_above_the_ports(placement: &'static str) -> Result<()> {
         return Ok(());
     };
     net.in0.add_address("203.0.113.10/32")?;
-    let twinpath = Instance::start(&net.host, &Config::balancer(placement))?;
+    let mut config = Config::balancer(placement);
+    for (_, table) in &mut config.interfaces {
+        *table += "attach = 'ports'";
+    }
+    let twinpath = Instance::start(&net.host, &config)?;
+    assert_eq!(twinpath.status()?.placed.active, placement);
     assert!(!twinpath.log().contains("is behind"));
     net.use_services()?;
     net.warm()?;

@@ -8,7 +8,6 @@ use std::sync::OnceLock;
 use anyhow::{Context, ensure};
 use twinpath_lab::{Namespace, require_program, require_root};
 
-use crate::blocked::Blocked;
 use crate::fixture::*;
 use crate::machine::{Machine, USUAL_FOLDERS, checkout};
 

@@ -5,7 +5,6 @@ use std::fs;
 use twinpath_lab::{require_program, require_root};
 use twinpath_runtime::status::Status;
 
-use crate::blocked::Blocked;
 use crate::fixture::*;
 use crate::machine::{Machine, USUAL_FOLDERS, checkout};
 

@@ -4,7 +4,6 @@
 #[path = "../live/fixture/mod.rs"]
 mod fixture;
 
-mod blocked;
 mod deb;
 mod image;
 mod machine;

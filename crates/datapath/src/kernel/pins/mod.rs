@@ -208,6 +208,7 @@ pub fn remove_links(links: Vec<Found>) -> Result<()> {
     for link in links {
         if link.mode.is_some() {
             TcHook::remove_stale(link.ifindex, &TcHook::OF_A_PORT)?;
+            TcHook::remove_stale(link.ifindex, &[super::TcPlace::Trunk])?;
         }
         link.remove()?;
     }

@@ -2,8 +2,10 @@
 
 mod edge;
 mod fallback;
+mod late;
 mod members;
 mod restarts;
+mod tags;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};

@@ -105,7 +105,7 @@ fn a_configuration_keeps_its_meaning_and_only_restart_keys_roll_the_pods() -> Re
         assert_eq!(new_digest != digest, restarts, "{new}");
         rolled += usize::from(restarts);
     }
-    assert_eq!(rolled, 10);
+    assert_eq!(rolled, 9);
     Ok(())
 }
 
