@@ -126,7 +126,7 @@ fn a_stop_rolls_back_and_lifetimes_end_without_a_process() -> Result<()> {
     twinpath.restart(&net.host)?;
     assert_eq!(waits_to(&twinpath)?, None);
     assert_eq!(ask(&twinpath, "rule list")?["total"], 1);
-    brief.echo(16)?;
+    net.udp(BACKENDS[0][0])?.echo(16)?;
 
     // As after any rollback, the next start reads the files.
     twinpath.stop(Signal::SIGTERM)?;
@@ -153,9 +153,7 @@ fn after_a_kill_what_ran_before_comes_back(placement: &'static str) -> Result<()
     order(&twinpath, &format!("reload --confirm {}", a_while()))?;
     twinpath.stop(Signal::SIGKILL)?;
     assert!(!twinpath.log().contains("INFO rolled back"));
-    eventually("the port is closed", || Ok(!closed.answers()?))?;
-    let service = net.udp(SERVICES[0])?;
-    eventually("the balancer is back", || Ok(service.echo(16).is_ok()))?;
+    eventually("the balancer is back", || service.answers())?;
     assert!(!closed.answers()?);
 
     // The mark is of version 1, and must be understood for ever.
@@ -167,7 +165,7 @@ fn after_a_kill_what_ran_before_comes_back(placement: &'static str) -> Result<()
     assert!(twinpath.log().contains("the configuration from before"));
     assert_eq!(waits_to(&twinpath)?, None);
     assert!(!mark.exists() && !folder.join("previous-config").exists());
-    service.echo(16)?;
+    net.udp(SERVICES[0])?.echo(16)?;
     is_dropped(&twinpath, &closed)?;
 
     order(&twinpath, "reload --confirm 3600")?;
@@ -175,7 +173,7 @@ fn after_a_kill_what_ran_before_comes_back(placement: &'static str) -> Result<()
     assert!(!folder.join("previous-config").exists());
     twinpath.stop(Signal::SIGKILL)?;
     twinpath.restart(&net.host)?;
-    closed.echo(16).map(drop)
+    net.udp(BACKENDS[0][1])?.echo(16).map(drop)
 }
 
 in_both_placements!(after_a_kill_what_ran_before_comes_back);
