@@ -14,8 +14,8 @@ pub use self::ipsec::{Direction, IpsecPolicy};
 use crate::flow::family;
 use crate::function::EGRESS;
 use crate::layout::{
-    self, egress_hop, egress_limit, egress_port, egress_settings, tp_addr, tp_address_filter,
-    tp_exit, tp_flow,
+    self, egress_device, egress_hop, egress_limit, egress_port, egress_settings, tp_addr,
+    tp_address_filter, tp_exit, tp_flow,
 };
 use crate::lease::Lease;
 use crate::{Dataplane, Inserted, Instance, Result, Table, raw_addr, trie};
@@ -163,7 +163,7 @@ pub fn instance(
     let own = sources().filter(|(_, value)| *value == layout::EGRESS_LOCAL);
     let settings = egress_settings {
         own: tp_address_filter::of(own.map(|&(net, _)| net)),
-        tun_ifindex: host.tun.unwrap_or(0),
+        tun_ifindex: host.tun.unwrap_or(0).into(),
         has_all_routes: (fits && !host.lacks_routes).into(),
         has_hooks: (!host.is_starting).into(),
         ..Zeroable::zeroed()
@@ -205,6 +205,21 @@ fn without_routes(dataplane: &Dataplane, feeds_linux: bool) -> Result<Instance> 
     let (neighbours, host) = (Neighbours::with_room(dataplane, 1)?, Host::default());
     let routes = Routes::default();
     assemble(dataplane, settings, &neighbours, &[], &host, routes)
+}
+
+/// Has a running egress stage heed at once whatever `devices` have in the way that it does not know
+/// of. A new stage would take time to build and to verify, and packets would pass meanwhile.
+pub fn tighten(instance: &Instance, devices: &[Device]) {
+    for array in ["ports", "uppers"].map(|name| instance.array(name)) {
+        // A port begins with its device.
+        let stride = array.element_size() / size_of::<egress_device>();
+        for at in (0..array.count()).map(|element| element * stride) {
+            let mut known: egress_device = array.read(at);
+            let same = devices.iter().filter(|it| it.ifindex == known.ifindex);
+            known.flags |= same.fold(0, |all, it| all | it.raw(true, false).flags);
+            array.write(at, &known);
+        }
+    }
 }
 
 /// Whether an egress stage has IPsec policies to go by.
@@ -277,8 +292,6 @@ fn assemble(
         }
     };
     let ports: Vec<_> = (0..).zip(ports).map(raw).collect();
-    let devices = ports.iter().map(|port| &port.own).chain(&uppers);
-    settings.flags = devices.fold(0, |all, device| all | u32::from(device.flags));
     settings.stacked = dataplane.trunks().is_some().into();
     settings.has_ipsec = host.policies.iter().any(|policy| policy.protects).into();
 

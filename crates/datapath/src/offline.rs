@@ -34,7 +34,7 @@ enum Runner {
     Kernel {
         chain: kernel::Chain,
         port: kernel::Port,
-        _egress: kernel::Egress,
+        _egress: Box<kernel::Egress>,
         /// If `chain` is a trunk's: those of the interfaces.
         _stacked: Vec<kernel::Chain>,
     },
@@ -82,7 +82,7 @@ impl Offline {
                 Runner::Kernel {
                     chain,
                     port,
-                    _egress: egress,
+                    _egress: egress.into(),
                     _stacked: Vec::new(),
                 }
             }
@@ -129,7 +129,7 @@ impl Offline {
         Ok(Self(Runner::Kernel {
             chain: kernel::Chain::of_trunk(dataplane, options(trunks.port(0)))?,
             port,
-            _egress: egress,
+            _egress: egress.into(),
             _stacked: stacked,
         }))
     }

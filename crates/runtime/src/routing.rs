@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::Result;
 use tracing::{debug, info, warn};
-use twinpath_datapath::egress::{self, Hop, Host, Neighbours};
+use twinpath_datapath::egress::{self, Arrival, Hop, Host, IpsecPolicy, Neighbours};
 use twinpath_datapath::lease::Scope;
 use twinpath_datapath::{Dataplane, Instance, kernel};
 
@@ -45,6 +45,8 @@ pub(crate) struct Routing {
     reported: (Vec<String>, PolicyRules),
     /// What `instance` was told of each port.
     takes_xdp_frames: Vec<bool>,
+    /// And of IPsec.
+    policies: Vec<IpsecPolicy>,
     /// By port: the log has said that XDP may be unable to send through it.
     veth_warned: Vec<bool>,
     gateways: Gateways,
@@ -71,6 +73,7 @@ impl Routing {
             kernel: kernel::Egress::new(dataplane, &instance)?,
             reported: (Vec::new(), policy_rules),
             takes_xdp_frames: Vec::new(),
+            policies: Vec::new(),
             veth_warned: Vec::new(),
             gateways: Gateways::default(),
             _heartbeat: Heartbeat::start(neighbours.lease().clone())?,
@@ -92,11 +95,6 @@ impl Routing {
 
     pub fn routes(&self) -> &[Route] {
         self.mirror.routes()
-    }
-
-    /// The host's policy rules and VRFs, a sentence for each.
-    pub fn policy(&self) -> &[String] {
-        self.mirror.policy()
     }
 
     /// Readable when [`Self::follow`] has work.
@@ -142,6 +140,25 @@ impl Routing {
         known.any(|(port, &did)| port.options.veth && port.takes_xdp_frames() == Some(!did))
     }
 
+    /// For when the host's filters have changed, to close the gap until [`Self::rebuild`] is done.
+    pub fn tighten(&self, ports: &[Port], filters: &HostFilters, mode: HostFilterMode) {
+        let devices = Devices {
+            links: self.mirror.links(),
+            ports,
+            filters,
+            mode,
+        };
+        let uppers = devices.uppers().into_iter().map(|upper| upper.device);
+        let own = ports.iter().map(|port| devices.port(port).device);
+        let mut all: Vec<_> = own.chain(uppers).collect();
+        // Linux knows the new policies, so it forwards meanwhile.
+        if filters.policies() != self.policies {
+            let open = all.iter_mut().flat_map(|device| &mut device.arrival);
+            (open.filter(|it| **it == Arrival::Open)).for_each(|it| *it = Arrival::Closed);
+        }
+        egress::tighten(&self.instance, &all);
+    }
+
     /// Makes a new `instance`, and puts it to work in the kernel engine.
     pub fn rebuild(&mut self, dataplane: &Dataplane, around: Surroundings) -> Result<()> {
         let Surroundings {
@@ -184,6 +201,7 @@ impl Routing {
         let instance = instance.succeeding(&self.instance);
         self.kernel.replace(dataplane, &instance)?;
         self.instance = instance;
+        self.policies = around.filters.policies().into();
 
         self.veth_warned.resize(ports.len(), false);
         for (port, warned) in ports.iter().zip(&mut self.veth_warned) {

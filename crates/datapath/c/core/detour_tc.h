@@ -138,8 +138,9 @@ tp_inline int detour_body(struct tp_ctx *ctx, u64 unused)
 	}
 	/* What GRO has merged is cut up again on its way out. */
 	if (!ctx->md->gso_size) {
-		if (ctx->md->len > sizeof(struct tp_eth) + length)
-			bpf_skb_change_tail(ctx->md, sizeof(struct tp_eth) + length, 0);
+		if (ctx->md->len > sizeof(struct tp_eth) + length &&
+		    bpf_skb_change_tail(ctx->md, sizeof(struct tp_eth) + length, 0))
+			return detour_drop(ctx, NO_SLOW_PATH);
 #pragma nounroll
 		for (u32 i = 0; length > mtu; i++) {
 			int rest = ipv4 && i < DETOUR_MAX_PIECES ? detour_fragment(ctx, mtu) : -1;

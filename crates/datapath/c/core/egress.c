@@ -58,26 +58,24 @@ struct trip {
 	bool stale; /* the mirror is */
 };
 
-/* `why` is a counter, with flags of enum way. */
-tp_inline enum tp_verdict to_linux(struct tp_ctx *ctx, const struct trip *trip, u32 why)
-{
-	u64 way = way_by(trip->hop) | why | (trip->stale ? WAY_STALE : 0) |
-		  (is_ignored(ctx, trip->device) ? WAY_IGNORED : 0);
+/*
+ * The steps of routing give a verdict, or this. `why` is a counter, with flags of enum way. Linux
+ * gets the packet only when they have returned, as a chain of calls has 512 bytes of stack in all.
+ */
+#define TO_LINUX(why) (ROUTED_TO_LINUX | (why))
+#define ROUTED_TO_LINUX (1 << WAY_MTU_SHIFT)
+/* Or this, if the next step is to decide. */
+#define TO_ROUTE (ROUTED_TO_LINUX << 1)
 
-	/* Linux would route it by its destination, and so into another network. */
-	if (tp_headers(ctx)->flags & TP_VIA && why != SLOW_ERROR) {
-		tp_count(ctx, (u8)why);
-		return tp_drop(ctx, NO_GATEWAY);
-	}
-	return hand_over(ctx, way) == TP_NEXT ? TP_NEXT : TP_DROP;
-}
-
-tp_inline enum tp_verdict to_host(struct tp_ctx *ctx)
+/* Leaves the way for hand_over() in the scratch, if that is where the packet is to go. */
+tp_inline int end_trip(struct tp_ctx *ctx, const struct trip *trip, u64 outcome)
 {
-	if (tp_headers(ctx)->flags & TP_GUARDED)
-		return tp_drop(ctx, FOR_HOST);
-	hand_over(ctx, WAY_TO_HOST);
-	return TP_NEXT;
+	tp_opaque(outcome);
+	if (tp_likely(!(outcome & ROUTED_TO_LINUX)))
+		return outcome;
+	tp_scratch(ctx)->way = way_by(trip->hop) | (u16)outcome | (trip->stale ? WAY_STALE : 0) |
+			       (is_ignored(ctx, trip->device) ? WAY_IGNORED : 0);
+	return ROUTED_TO_LINUX;
 }
 
 tp_inline int answer_body(struct tp_ctx *ctx, u64 mtu)
@@ -105,14 +103,14 @@ tp_inline int answer_body(struct tp_ctx *ctx, u64 mtu)
 }
 TP_COLD(answer, answer_body);
 
-tp_inline enum tp_verdict refuse(struct tp_ctx *ctx, const struct trip *trip, u32 mtu)
+tp_inline int refuse(struct tp_ctx *ctx, u32 mtu)
 {
 	if ((tp_headers(ctx)->flags & (TP_TUNNELLED | TP_WRAPPED)) != TP_TUNNELLED)
 		return answer(ctx, mtu) == true ? TP_BOUNCE : TP_DROP;
 	/* Linux's own route for it may well be wide enough. */
 	if (tp_headers(ctx)->flags & TP_VIA)
 		return tp_drop(ctx, NO_GATEWAY);
-	return to_linux(ctx, trip, SLOW_ERROR);
+	return TO_LINUX(SLOW_ERROR);
 }
 
 tp_inline bool is_on_last_hop(struct tp_ctx *ctx)
@@ -212,8 +210,8 @@ tp_inline enum fib_answer ask_linux(struct tp_ctx *ctx, const struct tp_addr *to
 }
 
 /* `objection` is a counter, if it is known already that Linux must have the packet. */
-tp_inline enum tp_verdict route(struct tp_ctx *ctx, struct trip *trip,
-				const struct tp_addr *towards, u32 objection)
+tp_inline int route(struct tp_ctx *ctx, struct trip *trip, const struct tp_addr *towards,
+		    u32 objection)
 {
 	const struct tp_headers *headers = tp_headers(ctx);
 	const struct egress_port *in = trip->in, *out;
@@ -227,7 +225,7 @@ tp_inline enum tp_verdict route(struct tp_ctx *ctx, struct trip *trip,
 	if (trip->stale && found != EGRESS_LOCAL)
 		said = ask_linux(ctx, towards, &found);
 	if (found == EGRESS_LOCAL)
-		return to_host(ctx);
+		return headers->flags & TP_GUARDED ? tp_drop(ctx, FOR_HOST) : TO_LINUX(WAY_TO_HOST);
 	if (found >= EGRESS_FIRST_HOP)
 		hop = said ? &tp_scratch(ctx)->asked
 			   : choose_hop(ctx, &headers->flow, found - EGRESS_FIRST_HOP);
@@ -243,43 +241,44 @@ tp_inline enum tp_verdict route(struct tp_ctx *ctx, struct trip *trip,
 	}
 	/* Linux does not know of the tunnel's header, so such a packet is measured here first. */
 	if (tp_unlikely(!hop || (objection && !(headers->flags & TP_IP_IN_IP))))
-		return to_linux(ctx, trip, objection ?: SLOW_NO_ROUTE);
+		return TO_LINUX(objection ?: SLOW_NO_ROUTE);
 	/* The bond will drop it, unless it has just failed over to that member. */
 	if (exit_of(ctx, ctx->packet->port) && ctx->packet->out_port & TP_WAY_STANDBY)
-		return to_linux(ctx, trip, objection ?: SLOW_STANDBY);
+		return TO_LINUX(objection ?: SLOW_STANDBY);
 	tp_barrier();
 	if (tp_unlikely(is_on_last_hop(ctx)))
-		return refuse(ctx, trip, 0);
+		return refuse(ctx, 0);
 	if (tp_unlikely(headers->end - headers->l3 > hop->mtu)) {
 		if (may_fragment(ctx))
-			return to_linux(ctx, trip, objection ?: SLOW_FRAGMENT);
+			return TO_LINUX(objection ?: SLOW_FRAGMENT);
 		/* No sender made this: GRO did, beneath the port. Only Linux can take it apart. */
 		if (in->generic && headers->end - headers->l3 > in->mtu &&
 		    !(headers->flags & TP_TUNNELLED))
-			return to_linux(ctx, trip, SLOW_MERGED);
-		return refuse(ctx, trip, hop->mtu);
+			return TO_LINUX(SLOW_MERGED);
+		return refuse(ctx, hop->mtu);
 	}
 	out = ports_at(ctx, hop->port);
 	if (objection || !out || !tp_can_send(ctx, in->generic, out->takes_xdp_frames))
-		return to_linux(ctx, trip, objection ?: SLOW_NO_PORT);
-	if (device_has(ctx, &out->own, EGRESS_SHAPED, headers->flow.family))
-		return to_linux(ctx, trip, SLOW_FILTER | WAY_LEAVING);
+		return TO_LINUX(objection ?: SLOW_NO_PORT);
+	if (tp_unlikely(out->own.flags & EGRESS_EITHER(EGRESS_SHAPED)) &&
+	    device_has(&out->own, EGRESS_SHAPED, headers->flow.family))
+		return TO_LINUX(SLOW_FILTER | WAY_LEAVING);
 	exit = exit_of(ctx, hop->port);
 	if (exit) {
 		/* Only Linux knows the bond's members by now. */
 		if (trip->stale && exit->bonded && !(headers->flags & TP_VIA) &&
 		    fib_is_abandoned(ctx))
-			return to_linux(ctx, trip, SLOW_NO_PORT);
+			return TO_LINUX(SLOW_NO_PORT);
 		member = *choose_member(exit, &headers->flow);
 		if (!member.ifindex || !tp_can_send(ctx, in->generic, member.takes_xdp_frames))
-			return to_linux(ctx, trip, SLOW_NO_PORT);
+			return TO_LINUX(SLOW_NO_PORT);
 	}
 	/* A packet for a gateway cannot go to Linux, so it makes do with the last address known. */
 	if (said == FIB_RESOLVED) {
 		if (!(headers->flags & TP_VIA) && fib_is_linuxs_turn(ctx, &tp_scratch(ctx)->query))
-			return to_linux(ctx, trip, SLOW_CONFIRM);
+			return TO_LINUX(SLOW_CONFIRM);
 	} else if ((said && !(headers->flags & TP_VIA)) || !find_neighbour(ctx, hop, towards)) {
-		return to_linux(ctx, trip, SLOW_NO_NEIGHBOUR);
+		return TO_LINUX(SLOW_NO_NEIGHBOUR);
 	}
 	tp_barrier();
 	verdict = send(ctx, hop, out);
@@ -316,7 +315,7 @@ tp_inline int would_loop_body(struct tp_ctx *ctx, u64 ifindex)
 TP_COLD(would_loop, would_loop_body);
 
 /* A frame that is for none of the host's devices is bridged, or dropped: Linux knows which. */
-tp_inline enum tp_verdict pass_by(struct tp_ctx *ctx, const struct trip *trip)
+tp_inline int pass_by(struct tp_ctx *ctx)
 {
 	u32 flags = tp_headers(ctx)->flags;
 
@@ -324,60 +323,79 @@ tp_inline enum tp_verdict pass_by(struct tp_ctx *ctx, const struct trip *trip)
 		return tp_drop(ctx, FOR_HOST);
 	if (flags & TP_WRAPPED)
 		return tp_drop(ctx, NO_SLOW_PATH);
-	return flags & TP_REWRITTEN ? to_linux(ctx, trip, SLOW_NO_PORT) : TP_NEXT;
+	return flags & TP_REWRITTEN ? TO_LINUX(SLOW_NO_PORT) : TP_NEXT;
 }
 
-/* For all but a plain frame to the port's own address, while the mirror holds and IPsec is off. */
-tp_inline int route_rarely_body(struct tp_ctx *ctx, u64 unused)
+/* Leaves the device and any objection in the scratch, and gives TO_ROUTE; or settles the packet. */
+tp_inline int examine(struct tp_ctx *ctx, const struct egress_port *in)
 {
 	const struct tp_headers *headers = tp_headers(ctx);
 	const struct tp_flow *flow = &headers->flow;
-	const struct tp_addr *towards = &flow->dst;
-	struct trip trip = { .in = ports_at(ctx, ctx->packet->port),
-			     .stale = mirror_is_stale(ctx) };
+	struct scratch *s = tp_scratch(ctx);
 	int objection = NO_OBJECTION;
 
-	if (!trip.in)
-		return tp_drop(ctx, NO_SLOW_PATH);
 	if (tp_settings(ctx)->has_ipsec && headers->flags & (TP_REWRITTEN | TP_ROUTE)) {
 		objection = judge_by_ipsec(ctx, 0);
 		if (objection != NO_OBJECTION && objection != SLOW_IPSEC)
 			return tp_drop(ctx, IPSEC_REQUIRED);
 	}
-	trip.device = &trip.in->own;
-	if (!is_addressed_to(ctx, trip.device)) {
+	s->objection = objection;
+	s->device = in->own;
+	if (!is_addressed_to(ctx, &in->own)) {
 		const struct egress_device *upper = uppers_at(ctx, find_upper(ctx, 0));
 
 		if (!upper)
-			return pass_by(ctx, &trip);
-		trip.device = upper;
+			return pass_by(ctx);
+		s->device = *upper;
 	}
 	tp_barrier();
 	if ((headers->flags & (TP_UNSERVED | TP_REWRITTEN)) == TP_UNSERVED) {
-		if (would_loop(ctx, trip.device->ifindex) == true)
+		if (would_loop(ctx, s->device.ifindex) == true)
 			return tp_drop(ctx, NO_SERVICE);
 		if (!(headers->flags & (TP_ROUTE | TP_FOR_LINUX)))
 			return TP_NEXT;
 	}
-	if (headers->flags & TP_FOR_LINUX) {
-		/* The UPF's device has gone with the process, and its routes have too. */
-		if (trip.stale)
-			return tp_drop(ctx, NO_SLOW_PATH);
-		return to_linux(ctx, &trip, SLOW_FILTER);
-	}
+	/* The UPF's device goes with the process, and its routes do too. */
+	if (headers->flags & TP_FOR_LINUX)
+		return mirror_is_stale(ctx) ? tp_drop(ctx, NO_SLOW_PATH) : TO_LINUX(SLOW_FILTER);
+	if (!s->objection && s->device.flags & EGRESS_INDIRECT)
+		s->objection = is_filtered(ctx, &s->device) ? SLOW_FILTER : SLOW_NO_PORT;
+	s->towards = flow->dst;
 	if (headers->flags & TP_VIA) {
 		if (tp_trie_lookup(ctx, routes_at, &flow->dst, flow->family) == EGRESS_LOCAL)
 			return tp_drop(ctx, FOR_HOST);
 		tp_barrier();
 		/* This one Linux will only answer. */
 		if (is_on_last_hop(ctx))
-			return to_linux(ctx, &trip, SLOW_ERROR);
-		towards = &ctx->packet->via;
+			return TO_LINUX(SLOW_ERROR);
+		s->towards = ctx->packet->via;
 	}
-	if (!objection && trip.device->flags & EGRESS_INDIRECT)
-		objection = is_filtered(ctx, trip.device) ? SLOW_FILTER : SLOW_NO_PORT;
-	tp_opaque(objection);
-	return route(ctx, &trip, towards, objection);
+	return TO_ROUTE;
+}
+
+/*
+ * These two are for all but a plain frame to the port's own address, while the mirror holds and
+ * IPsec is off. In one function, the verifier would try each way through the first on the second.
+ */
+tp_inline int examine_rarely_body(struct tp_ctx *ctx, u64 unused)
+{
+	struct trip trip = { .in = ports_at(ctx, ctx->packet->port),
+			     .device = &tp_scratch(ctx)->device };
+	int outcome = trip.in ? examine(ctx, trip.in) : tp_drop(ctx, NO_SLOW_PATH);
+
+	trip.stale = mirror_is_stale(ctx);
+	return end_trip(ctx, &trip, outcome);
+}
+TP_COLD(examine_rarely, examine_rarely_body);
+
+tp_inline int route_rarely_body(struct tp_ctx *ctx, u64 is_stale)
+{
+	const struct scratch *s = tp_scratch(ctx);
+	struct trip trip = { ports_at(ctx, ctx->packet->port), &s->device, .stale = is_stale };
+
+	if (!trip.in)
+		return TP_DROP;
+	return end_trip(ctx, &trip, route(ctx, &trip, &s->towards, s->objection));
 }
 TP_COLD(route_rarely, route_rarely_body);
 
@@ -395,13 +413,21 @@ tp_inline bool keeps_offload(struct tp_ctx *ctx, enum tp_verdict verdict)
 tp_inline enum tp_verdict egress_route(struct tp_ctx *ctx)
 {
 	struct trip trip = { .in = ports_at(ctx, ctx->packet->port) };
+	int outcome;
 
 	if (tp_unlikely(tp_headers(ctx)->flags & (TP_VIA | TP_UNSERVED | TP_FOR_LINUX) ||
 			tp_settings(ctx)->has_ipsec || !trip.in ||
-			!is_addressed_to(ctx, &trip.in->own) || mirror_is_stale(ctx)))
-		return route_rarely(ctx, 0);
-	trip.device = &trip.in->own;
-	return route(ctx, &trip, &tp_flow(ctx)->dst, NO_OBJECTION);
+			!is_addressed_to(ctx, &trip.in->own) || mirror_is_stale(ctx))) {
+		outcome = examine_rarely(ctx, 0);
+		if (outcome == TO_ROUTE)
+			outcome = route_rarely(ctx, mirror_is_stale(ctx));
+	} else {
+		trip.device = &trip.in->own;
+		outcome = end_trip(ctx, &trip, route(ctx, &trip, &tp_flow(ctx)->dst, NO_OBJECTION));
+	}
+	if (tp_likely(outcome != ROUTED_TO_LINUX))
+		return outcome;
+	return hand_over(ctx, tp_scratch(ctx)->way) == TP_NEXT ? TP_NEXT : TP_DROP;
 }
 
 tp_inline enum tp_verdict pretend_to_route(struct tp_ctx *ctx)

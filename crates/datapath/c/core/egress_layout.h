@@ -13,7 +13,7 @@
 /* The most hops in the row of a multipath route that are searched for an interface. */
 #define EGRESS_MAX_ROW 256
 /* The most devices above one port whose frames it knows. */
-#define EGRESS_MAX_UPPERS 256
+#define EGRESS_MAX_UPPERS 64
 
 /* In a neighbour's state: a packet went to it since the control code last looked. */
 #define EGRESS_NEIGHBOUR_USED 2
@@ -29,12 +29,13 @@ enum egress_flag {
 	EGRESS_INDIRECT = 1 << 10, /* a bridge or a VLAN, whose frames only Linux can judge */
 };
 
+#define EGRESS_EITHER(flags) ((flags) | (flags) << 1)
+
 struct egress_settings {
 	u64 offline; /* there are no interfaces: a packet for the routes counts as sent */
 	u64 stacked; /* some interface is a bond or a VLAN */
 	struct tp_address_filter own; /* the host's IPv4 addresses */
-	u32 flags; /* all that some device has */
-	u32 tun_ifindex; /* where subscribers' packets are routed to, or zero */
+	u64 tun_ifindex; /* where subscribers' packets are routed to, or zero */
 	u16 has_ipsec;
 	u16 has_all_routes; /* else Linux routes, and the trie has little but the host's addresses */
 	u16 has_hooks; /* postrouting.c sees what Linux sends */
@@ -56,7 +57,7 @@ struct egress_hop {
 /* What Linux takes a frame with this destination to have arrived at. */
 struct egress_device {
 	u16 mac[3];
-	u16 flags; /* enum egress_flag */
+	u16 flags; /* enum egress_flag; the control code may add some under traffic */
 	u32 ifindex;
 	u32 unused;
 };

@@ -18,6 +18,10 @@ struct scratch {
 	struct tp_hit neighbour;
 	struct fib_query query;
 	struct egress_hop asked;
+	struct egress_device device; /* that the frame is addressed to */
+	struct tp_addr towards;
+	u64 objection;
+	u64 way; /* for hand_over() */
 };
 
 TP_SCRATCH(struct scratch);

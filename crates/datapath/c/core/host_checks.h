@@ -10,29 +10,38 @@
 /* In the place of a counter. */
 #define NO_OBJECTION 0
 
-/* Whether a device has one of the flags that differ by family. Unless some device has, it is free. */
-tp_inline bool device_has(struct tp_ctx *ctx, const struct egress_device *device, u32 flags,
-			  u8 family)
+/* Whether a device has one of the flags that differ by family. */
+tp_inline bool device_has(const struct egress_device *device, u32 flag, u8 family)
 {
-	return tp_unlikely(tp_settings(ctx)->flags & (flags | flags << 1)) &&
-	       device->flags >> (family >> 1 & 1) & flags;
+	return device->flags >> (family >> 1 & 1) & flag;
 }
 
-/* Whether one of a route's hops is on an interface, and with `by_gateway` is a router. */
-tp_inline bool route_leaves_by(struct tp_ctx *ctx, u32 found, u32 ifindex, bool by_gateway)
+#define BY_GATEWAY (1u << 31)
+
+/* `which` has an interface above a route's first hop, and maybe BY_GATEWAY. */
+tp_inline int has_hop_body(struct tp_ctx *ctx, u64 which)
 {
 #pragma nounroll
 	for (u32 i = 0; i < EGRESS_MAX_ROW; i++) {
-		const struct egress_hop *hop = hops_at(ctx, found - EGRESS_FIRST_HOP + i);
+		const struct egress_hop *hop = hops_at(ctx, (which & (BY_GATEWAY - 1)) + i);
 
 		if (!hop)
 			break;
-		if (hop->ifindex == ifindex && (!by_gateway || hop->gateway_family))
-			return true;
+		if (hop->ifindex == which >> 32)
+			if (!(which & BY_GATEWAY) || hop->gateway_family)
+				return true;
 		if (i + 1 >= tp_load(&hop->row))
 			break;
 	}
 	return false;
+}
+TP_COLD(has_hop, has_hop_body);
+
+/* Whether one of a route's hops is on an interface, and with `by_gateway` is a router. */
+tp_inline bool route_leaves_by(struct tp_ctx *ctx, u32 found, u32 ifindex, bool by_gateway)
+{
+	return has_hop(ctx, (u64)ifindex << 32 | (by_gateway ? BY_GATEWAY : 0) |
+				    (found - EGRESS_FIRST_HOP)) == true;
 }
 
 /* The IPv4 source that the frame had on the wire, if it had one. */
@@ -78,7 +87,7 @@ tp_inline bool source_is_forged(struct tp_ctx *ctx, const struct egress_device *
 
 	if (tp_headers(ctx)->flags & TP_TRACKED || !sender_of(ctx, &sender_be))
 		return false;
-	if (tp_likely(!(settings->flags & rp_filter && device->flags & rp_filter) &&
+	if (tp_likely(!(device->flags & rp_filter) &&
 		      !tp_filter_may_hold(&settings->own, sender_be) &&
 		      tp_is_routable(&(struct tp_addr){ { sender_be } }, 4)))
 		return false;
@@ -95,17 +104,18 @@ tp_inline u8 judged_family(struct tp_ctx *ctx)
 /* A tunnel is this host's own, so it needs no leave to forward. */
 tp_inline bool is_filtered(struct tp_ctx *ctx, const struct egress_device *device)
 {
-	return device_has(ctx, device, EGRESS_FILTERED, judged_family(ctx)) ||
-	       (device_has(ctx, device, EGRESS_CLOSED, judged_family(ctx)) &&
+	if (tp_likely(!(device->flags & EGRESS_EITHER(EGRESS_FILTERED | EGRESS_CLOSED))))
+		return false;
+	return device_has(device, EGRESS_FILTERED, judged_family(ctx)) ||
+	       (device_has(device, EGRESS_CLOSED, judged_family(ctx)) &&
 		!(tp_headers(ctx)->flags & TP_TUNNELLED));
 }
 
 /* Whether Linux's forwarding would stop a packet that the fast path may send. */
 tp_inline bool is_ignored(struct tp_ctx *ctx, const struct egress_device *device)
 {
-	return device_has(ctx, device, EGRESS_IGNORED, judged_family(ctx)) ||
-	       (device_has(ctx, device, EGRESS_CLOSED, judged_family(ctx)) &&
-		!is_filtered(ctx, device));
+	return device_has(device, EGRESS_IGNORED, judged_family(ctx)) ||
+	       (device_has(device, EGRESS_CLOSED, judged_family(ctx)) && !is_filtered(ctx, device));
 }
 
 /*

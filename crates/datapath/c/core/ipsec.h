@@ -54,6 +54,20 @@ tp_inline int ipsec_try_body(struct tp_ctx *ctx, u64 which)
 }
 TP_COLD(ipsec_try, ipsec_try_body);
 
+/* `which` names a peer's first candidate. */
+tp_inline int ipsec_try_all_body(struct tp_ctx *ctx, u64 which)
+{
+#pragma nounroll
+	for (u64 i = 0; i < IPSEC_MAX_CANDIDATES; i++) {
+		int step = ipsec_try(ctx, which + i);
+
+		if (step != IPSEC_TRY_NEXT)
+			return step;
+	}
+	return IPSEC_PROTECTED;
+}
+TP_COLD(ipsec_try_all, ipsec_try_all_body);
+
 tp_inline int ipsec_search_body(struct tp_ctx *ctx, u64 direction)
 {
 	const struct tp_flow *flow = ipsec_flow(ctx);
@@ -61,16 +75,7 @@ tp_inline int ipsec_search_body(struct tp_ctx *ctx, u64 direction)
 			    ? tp_trie_lookup(ctx, ipsec_destinations_at, &flow->dst, flow->family)
 			    : tp_trie_lookup(ctx, ipsec_sources_at, &flow->src, flow->family);
 
-	if (!first)
-		return IPSEC_CLEAR;
-#pragma nounroll
-	for (u32 i = 0; i < IPSEC_MAX_CANDIDATES; i++) {
-		int step = ipsec_try(ctx, direction << 32 | (first - 1 + i));
-
-		if (step != IPSEC_TRY_NEXT)
-			return step;
-	}
-	return IPSEC_PROTECTED;
+	return first ? ipsec_try_all(ctx, direction << 32 | (first - 1)) : IPSEC_CLEAR;
 }
 TP_COLD(ipsec_search, ipsec_search_body);
 

@@ -29,7 +29,8 @@ tp_inline int postrouting_wrap_body(struct tp_ctx *ctx, u64 mtu)
 	struct deferred_work *work = deferred_work(ctx);
 	struct tp_headers *headers = tp_headers(ctx);
 	struct tp_outer outer = { .family = headers->flow.family, .ttl = TP_TUNNEL_TTL };
-	bool ipv4 = outer.family == 4;
+	u64 flags = BPF_F_ADJ_ROOM_FIXED_GSO;
+	bool ipv4 = outer.family == 4, fits;
 
 	work->seen = deferred_tunnel(&work->seen);
 	if (!postrouting_find(ctx) || !tp_inherit_fields(ctx, &outer))
@@ -37,16 +38,18 @@ tp_inline int postrouting_wrap_body(struct tp_ctx *ctx, u64 mtu)
 	outer.payload = headers->end - headers->l3;
 	outer.protocol = tp_ip_protocol(outer.family);
 	outer.label = ipv4 ? bpf_get_prandom_u32() : bpf_get_hash_recalc(ctx->md);
-	if (bpf_skb_adjust_room(ctx->md, tp_ip_size(outer.family), BPF_ADJ_ROOM_MAC,
-				BPF_F_ADJ_ROOM_FIXED_GSO | (ipv4 ? BPF_F_ADJ_ROOM_ENCAP_L3_IPV4
-								 : BPF_F_ADJ_ROOM_ENCAP_L3_IPV6)))
+	fits = ctx->md->gso_size || outer.payload + tp_ip_size(outer.family) <= mtu;
+	/* Offloads need the mark of a tunnel, and a buffer that has it cannot be cut into fragments. */
+	if (fits)
+		flags |= ipv4 ? BPF_F_ADJ_ROOM_ENCAP_L3_IPV4 : BPF_F_ADJ_ROOM_ENCAP_L3_IPV6;
+	if (bpf_skb_adjust_room(ctx->md, tp_ip_size(outer.family), BPF_ADJ_ROOM_MAC, flags))
 		return tp_drop(ctx, NO_SLOW_PATH);
 	headers->flow.src = *postrouting_value(ctx);
 	headers->flow.dst = work->seen.dst;
 	headers->flags = TP_REWRITTEN | TP_TUNNELLED | TP_WRAPPED;
 	if (!tp_write_outer(ctx, &outer))
 		return tp_drop(ctx, NO_SLOW_PATH);
-	if (ctx->md->gso_size || headers->end - headers->l3 <= mtu)
+	if (fits)
 		return TP_NEXT;
 	if (headers->l3 != sizeof(struct tp_eth) || !detour_ask(ctx, ctx->md->ifindex, mtu))
 		return tp_drop(ctx, TOO_BIG);

@@ -33,15 +33,17 @@ tp_inline u64 way_by(const struct egress_hop *hop)
 	       (hop->port != EGRESS_NO_PORT ? WAY_IS_PORT : 0);
 }
 
-/* Puts the draft into the table with this state, or renews its like. Gives 1 if it is there. */
-tp_inline int defer_draft_body(struct tp_ctx *ctx, u64 state)
+/*
+ * After deferred_find(): puts the draft into the table, or renews its like. `how` has a state, and
+ * in bit 0 whether a record was found. Gives 1 if it is there.
+ */
+tp_inline int defer_draft_body(struct tp_ctx *ctx, u64 how)
 {
 	struct tp_insert *work = &deferred_work(ctx)->insert;
 	const u64 *old = work->other.record.word, *new = work->draft.word;
-	bool found = deferred_find(ctx, 0) == true;
-	u32 expiry = work->now + DEFERRED_SECONDS;
+	u32 expiry = work->now + DEFERRED_SECONDS, state = how & DEFERRED_WRAP;
 
-	if (found) {
+	if (how & 1) {
 		if (!((old[DEFERRED_VALUE] ^ new[DEFERRED_VALUE]) |
 		      (old[DEFERRED_VALUE + 1] ^ new[DEFERRED_VALUE + 1]) |
 		      (old[DEFERRED_PORTS] ^ new[DEFERRED_PORTS]) |
@@ -67,7 +69,7 @@ tp_inline bool defer(struct tp_ctx *ctx, const struct tp_flow *key, u32 own, u32
 	draft->word[DEFERRED_PORTS] |= (u64)ports_be << 32;
 #pragma nounroll
 	for (u32 i = 0; i < DEFER_TRIES; i++)
-		if (defer_draft(ctx, state) == true)
+		if (defer_draft(ctx, state | (deferred_find(ctx, 0) & 1)) == true)
 			return true;
 	return false;
 }
@@ -236,6 +238,11 @@ tp_inline int hand_over_body(struct tp_ctx *ctx, u64 way)
 		strip_vlans(ctx);
 	if (reason == WAY_TO_HOST)
 		return TP_NEXT;
+	/* Linux would route it by its destination, and so into another network. */
+	if (tp_headers(ctx)->flags & TP_VIA && reason != SLOW_ERROR) {
+		tp_count(ctx, reason);
+		return tp_drop(ctx, NO_GATEWAY);
+	}
 	tp_barrier();
 	passage = choose_passage(ctx, way);
 	tp_opaque(passage);

@@ -28,6 +28,8 @@ pub const NO_XDP_FRAMES: u8 = 7;
 /// With a route that only Linux can follow.
 pub const LINUX_ONLY: u8 = 8;
 pub const NO_ROUTE: u8 = 9;
+/// Behind host 1 of [`CLIENTS`].
+pub const UPSTREAM: u8 = 10;
 
 pub const PORTS: u16 = 3;
 /// On each link, the hosts from 1 to this are known neighbours.
@@ -150,6 +152,13 @@ fn routes(v: Version) -> impl Iterator<Item = (IpNet, Target)> {
         ),
         (NO_XDP_FRAMES, Target::Via(vec![link(2)])),
         (LINUX_ONLY, Target::Linux),
+        (
+            UPSTREAM,
+            Target::Via(vec![Hop {
+                gateway: Some(v.host(CLIENTS, 1)),
+                ..link(0)
+            }]),
+        ),
     ];
     let own = (v.host(CLIENTS, OWN).into(), Target::Local);
     targets
@@ -158,8 +167,12 @@ fn routes(v: Version) -> impl Iterator<Item = (IpNet, Target)> {
         .chain([own])
 }
 
-/// The egress stage of this host. `adjust` changes port 0.
-pub fn routed(dataplane: &Dataplane, adjust: fn(&mut Port)) -> (Instance, Neighbours) {
+/// The egress stage of this host. `adjust` changes port 0, and `adjust_host` the rest.
+pub fn routed(
+    dataplane: &Dataplane,
+    adjust: fn(&mut Port),
+    adjust_host: fn(&mut Host),
+) -> (Instance, Neighbours) {
     let neighbours = Neighbours::new(dataplane).unwrap();
     for (port, network) in [(0, CLIENTS), (1, BACKENDS), (2, NO_XDP_FRAMES)] {
         for (v, host) in VERSIONS
@@ -186,9 +199,11 @@ pub fn routed(dataplane: &Dataplane, adjust: fn(&mut Port)) -> (Instance, Neighb
     let mut ports: Vec<_> = (0..PORTS).map(port).collect();
     ports[0].icmp_sources = VERSIONS.map(|v| Some(v.host(CLIENTS, OWN)));
     adjust(&mut ports[0]);
+    let mut host = Host::default();
+    adjust_host(&mut host);
     let routes = VERSIONS.into_iter().flat_map(routes);
     (
-        egress::instance(dataplane, &neighbours, &ports, &Host::default(), routes).unwrap(),
+        egress::instance(dataplane, &neighbours, &ports, &host, routes).unwrap(),
         neighbours,
     )
 }

@@ -57,7 +57,7 @@ impl Rig {
             vec![Instance::macswap(&dataplane, MacswapAction::Tx).unwrap()],
             vec![dropping("drop")],
         ];
-        let (egress, _) = routed(&dataplane, |port| port.has_vlans = true);
+        let (egress, _) = routed(&dataplane, |port| port.has_vlans = true, |_| ());
         let rig = Self {
             offline: Offline::on_trunk(&dataplane, engine, &chains, &egress).unwrap(),
             engine,

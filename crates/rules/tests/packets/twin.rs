@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::ops::RangeInclusive;
 
-use twinpath_datapath::egress::{self, Neighbours, Port};
+use twinpath_datapath::egress::{self, Host, Neighbours, Port};
 use twinpath_datapath::{
     Dataplane, Demand, Engine, Flow, Instance, MacswapAction, Memory, Offline, Packet, PortOptions,
     Table, Verdict, seconds,
@@ -39,6 +39,8 @@ pub struct Plan {
     pub source_ports: RangeInclusive<u16>,
     /// Gives the chain the routes of [`network`], after this change to the port that it runs on.
     pub routes: Option<fn(&mut Port)>,
+    /// And this change to its host.
+    pub host: fn(&mut Host),
     pub veth: bool,
 }
 
@@ -50,6 +52,7 @@ impl Plan {
             max_sessions: 4096,
             source_ports: SOURCE_PORTS,
             routes: None,
+            host: |_| (),
             veth: false,
         }
     }
@@ -98,7 +101,7 @@ pub struct Side {
     pub neighbours: Option<Neighbours>,
     pub offline: Offline,
     pub egress: Instance,
-    functions: Vec<Instance>,
+    pub functions: Vec<Instance>,
     balancers: Vec<Balancer>,
 }
 
@@ -164,7 +167,7 @@ impl Side {
         let sessions = dataplane.session_table(plan.max_sessions).unwrap();
         let (egress, neighbours) = plan
             .routes
-            .map(|adjust| network::routed(&dataplane, adjust))
+            .map(|adjust| network::routed(&dataplane, adjust, plan.host))
             .unzip();
         let egress = egress.unwrap_or_else(|| egress::offline(&dataplane).unwrap());
         let (functions, balancers) = compile(&dataplane, plan, &sessions, &[]);

@@ -95,8 +95,10 @@ pub fn run(
         }
         let host_changed = fds[2].any() == Some(true);
         let filters_changed = fds[4].any() == Some(true);
-        if filters_changed {
-            routes_stale |= instance.host_filters.follow();
+        if filters_changed && instance.host_filters.follow() {
+            let mode = instance.config.dataplane.host_filters;
+            (instance.routing).tighten(&instance.ports, &instance.host_filters, mode);
+            routes_stale = true;
         }
 
         instance.guard.tend();

@@ -12,7 +12,7 @@ use twinpath_datapath::PortOptions;
 use twinpath_datapath::kernel::{Outbound, TcHook, TcPlace};
 
 use super::Instance;
-use crate::host::{Link, LinkKind, Target};
+use crate::host::{Link, LinkKind};
 
 const LOOPBACK: u32 = 1;
 
@@ -46,26 +46,17 @@ impl Instance {
         Ok(programs.get_or_init(|| Arc::new(loaded)).clone())
     }
 
-    /// Those that are no ports. One with an address counts too, so as to be ready for its routes.
+    /// Those that are no ports. One without a route counts, as Linux would use that before it is known.
     fn other_ways_out(&self) -> Vec<Link> {
         let links = self.routing.links();
-        let hops = (self.routing.routes().iter()).flat_map(|route| match &route.target {
-            Target::Via(hops) => &hops[..],
-            _ => &[],
-        });
-        let routed: BTreeSet<_> = hops.map(|hop| hop.ifindex).collect();
+        let taps = self.workers.iter().flat_map(|workers| workers.taps());
+        let ports = self.ports.iter().map(|port| port.ifindex);
+        let ours: BTreeSet<_> = ports.chain(taps).chain([LOOPBACK]).collect();
         let is_way_out = |link: &&Link| {
             let master = link.master.and_then(|master| links.get(master));
-            let is_member = master.is_some_and(|it| it.kind != LinkKind::Vrf);
-            routed.contains(&link.ifindex)
-                || link.addresses.iter().any(|it| it.is_global())
-                || (!is_member && !self.routing.policy().is_empty())
+            !ours.contains(&link.ifindex) && master.is_none_or(|it| it.kind == LinkKind::Vrf)
         };
-        let is_other = |link: &&Link| {
-            link.ifindex != LOOPBACK && self.ports.iter().all(|it| it.ifindex != link.ifindex)
-        };
-        let others = links.iter().filter(is_other).filter(is_way_out);
-        others.cloned().collect()
+        links.iter().filter(is_way_out).cloned().collect()
     }
 
     /// Follows the host's interfaces, from when it is first `wanted`.

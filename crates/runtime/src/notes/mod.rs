@@ -50,6 +50,10 @@ impl Change {
         }
     }
 
+    fn loosens(&self) -> bool {
+        matches!(self, Self::Setting(change) if change.loosens())
+    }
+
     fn undo(&self) -> Result<()> {
         match self {
             Self::Setting(change) => change.undo(),
@@ -211,8 +215,9 @@ impl Notes {
     /// Restores the source checks that the notes say were loosened. For when no program that needs
     /// that is left.
     pub fn end_loosening(&self) {
-        let loosens = |change: &Change| matches!(change, Change::Setting(it) if it.loosens());
-        book().iter_mut().for_each(|book| book.undo(loosens));
+        book()
+            .iter_mut()
+            .for_each(|book| book.undo(Change::loosens));
     }
 
     /// For once a second.

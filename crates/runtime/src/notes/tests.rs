@@ -26,6 +26,15 @@ fn changes_of_version_1_are_read_and_only_the_kernel_engine_s_last() -> Result<(
 }
 
 #[test]
+fn only_a_stored_change_of_a_source_check_loosens() -> Result<()> {
+    let rp_filter = VERSION_1[0].replace("accept_local", "rp_filter");
+    for (at, text) in [&rp_filter[..]].into_iter().chain(VERSION_1).enumerate() {
+        assert_eq!(serde_json::from_str::<Change>(text)?.loosens(), at < 2);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_note_is_applied_only_in_its_own_boot_and_namespace() -> Result<()> {
     require_root!();
     const SETTING: &str = "/proc/sys/net/ipv4/conf/lo/accept_local";

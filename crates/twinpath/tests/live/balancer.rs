@@ -91,8 +91,6 @@ fn the_service_may_be_an_address_of_the_host(placement: &'static str) -> Result<
 fn first_datagrams_wait_for_neighbours(placement: &'static str) -> Result<()> {
     let net = Network::new()?;
     net.host.set_sysctl("net.ipv4.conf.all.rp_filter", "1")?;
-    // Any reverse path filter wants some route to a routed service's address.
-    net.host.add_route("0.0.0.0/0", "192.0.2.2")?;
     // The others never ask, so the host learns their addresses only by asking itself.
     for (link, port, subnet) in [
         (&net.client_link, &net.in0, FRONT),

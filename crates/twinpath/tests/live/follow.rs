@@ -83,7 +83,6 @@ impl Stakes {
         assert_served(net, twinpath, placement)?;
         assert_eq!(self.connection.exchange(20_000, 20_000)?, 0);
         assert_eq!(net.tcp(LOCAL_SERVICE)?.backend()?, 7);
-        assert_eq!(net.host.sysctl("net.ipv4.conf.in0.accept_local")?, "1");
         let dropped = twinpath.count("firewall.rule")?;
         net.send_blocked(3)?;
         twinpath.wait_for_count("firewall.rule", dropped + 3)?;
@@ -147,7 +146,6 @@ fn an_interface_is_made_again(placement: &'static str) -> Result<()> {
     );
 
     assert!(twinpath.stop(Signal::SIGTERM)?.success());
-    assert_eq!(net.host.sysctl("net.ipv4.conf.in0.accept_local")?, "0");
     Ok(())
 }
 

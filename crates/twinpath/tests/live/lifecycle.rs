@@ -14,7 +14,7 @@ in_both_placements!(
     interfaces_may_go_down_and_away,
 );
 
-/// The host's interfaces with their programs, and the settings that an instance changes.
+/// The host's interfaces with their programs, and the settings that an instance might change.
 fn host_state(net: &Network) -> Result<String> {
     let mut state = run(&net.host, "ip -oneline link show")?;
     for link in ["all", "in0", "out0"] {
@@ -23,7 +23,7 @@ fn host_state(net: &Network) -> Result<String> {
             state += &format!("{key} = {}\n", net.host.sysctl(&key)?);
         }
     }
-    Ok(state)
+    Ok(state + &net.host.sysctl(RESERVED_PORTS)?)
 }
 
 fn files_of(name: &str) -> Result<usize> {
@@ -39,18 +39,19 @@ fn a_signal_leaves_the_host_as_it_was(placement: &'static str) -> Result<()> {
     net.host.set_sysctl("net.ipv4.conf.out0.rp_filter", "1")?;
     let before = host_state(&net)?;
     for signal in [Signal::SIGTERM, Signal::SIGINT] {
-        let mut twinpath = Instance::start(&net.host, &Config::balancer(placement))?;
+        let config = Config::balancer(placement).changing_the_host();
+        let mut twinpath = Instance::start(&net.host, &config)?;
         let during = host_state(&net)?;
         assert!(
-            during.contains("xdp") && during.contains("out0.rp_filter = 2"),
+            during.contains("xdp") && during.ends_with(NAT_PORTS),
+            "{during}"
+        );
+        assert!(
+            during.contains("out0.rp_filter = 1") && !during.contains("accept_local = 1"),
             "{during}"
         );
         assert_eq!(during.contains("twinpath0"), placement == "user");
-        assert!(
-            twinpath
-                .log()
-                .contains("changed net/ipv4/conf/out0/rp_filter")
-        );
+        assert!(twinpath.log().contains("ip_local_reserved_ports"));
         assert!(files_of(&twinpath.file.name)? > 0);
 
         assert!(twinpath.stop(signal)?.success());

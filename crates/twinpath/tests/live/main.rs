@@ -49,6 +49,7 @@ mod restarts;
 mod router;
 mod rust;
 mod scaling;
+mod slow_path;
 mod soak;
 mod stale;
 mod state;

@@ -8,10 +8,6 @@ use twinpath_lab::{Process, Signal, SmallDisk, require_program, require_root};
 
 use crate::fixture::*;
 
-const ACCEPT_LOCAL: &str = "net.ipv4.conf.out0.accept_local";
-const RP_FILTER: &str = "net.ipv4.conf.out0.rp_filter";
-const RESERVED: &str = "net.ipv4.ip_local_reserved_ports";
-
 fn nat(ports: &str) -> Config {
     Config {
         tables: format!(
@@ -22,18 +18,16 @@ fn nat(ports: &str) -> Config {
 }
 
 fn settings(net: &Network) -> Result<String> {
-    let values = [ACCEPT_LOCAL, RP_FILTER, RESERVED].map(|key| net.host.sysctl(key));
-    Ok(values.into_iter().collect::<Result<Vec<_>>>()?.join(" "))
+    net.host.sysctl(RESERVED_PORTS)
 }
 
 #[test]
 fn the_originals_are_restored_after_any_number_of_kills() -> Result<()> {
     require_root!();
     let net = Network::new()?;
-    net.host.set_sysctl(RP_FILTER, "1")?;
-    net.host.set_sysctl(RESERVED, "40000")?;
+    net.host.set_sysctl(RESERVED_PORTS, "40000")?;
     let mut twinpath = Instance::start(&net.host, &nat("40000-40009"))?;
-    assert_eq!(settings(&net)?, "1 2 40000-40009");
+    assert_eq!(settings(&net)?, "40000-40009");
     twinpath.stop(Signal::SIGKILL)?;
 
     // A start that fails leaves them as the kernel engine needs them.
@@ -42,15 +36,15 @@ fn the_originals_are_restored_after_any_number_of_kills() -> Result<()> {
     twinpath.file.write(&broken)?;
     let refusal = twinpath.file.refused_by(net.host.command(PROGRAM))?;
     assert_fails(&refusal, &["missing0"]);
-    assert_eq!(settings(&net)?, "1 2 40000-40009");
+    assert_eq!(settings(&net)?, "40000-40009");
 
     twinpath.file.write(&nat("40005-40019"))?;
     for signal in [Signal::SIGKILL, Signal::SIGTERM] {
         twinpath.restart(&net.host)?;
-        assert_eq!(settings(&net)?, "1 2 40000,40005-40019");
+        assert_eq!(settings(&net)?, "40000,40005-40019");
         twinpath.stop(signal)?;
     }
-    assert_eq!(settings(&net)?, "0 1 40000");
+    assert_eq!(settings(&net)?, "40000");
     assert_eq!(fs::read_dir(twinpath.file.beside("state"))?.count(), 0);
     Ok(())
 }
@@ -60,7 +54,7 @@ fn a_full_disk_shows_in_status_and_is_made_up_for() -> Result<()> {
     require_root!();
     let (disk, net) = (SmallDisk::new()?, Network::new()?);
     disk.fill()?;
-    let mut config = Config::balancer("kernel");
+    let mut config = Config::balancer("kernel").changing_the_host();
     config.dataplane = format!("state_dir = {:?}", disk.path());
     config.tables += "[metrics]\nlisten = '127.0.0.1:9464'\n";
     let mut twinpath = Instance::start(&net.host, &config)?;
@@ -83,9 +77,9 @@ fn a_full_disk_shows_in_status_and_is_made_up_for() -> Result<()> {
     assert_eq!(twinpath.log().matches("No space left").count(), 1);
     twinpath.stop(Signal::SIGKILL)?;
     twinpath.restart(&net.host)?;
-    assert_eq!(net.host.sysctl(ACCEPT_LOCAL)?, "1");
+    assert_eq!(net.host.sysctl(RESERVED_PORTS)?, NAT_PORTS);
     twinpath.stop(Signal::SIGTERM)?;
-    assert_eq!(net.host.sysctl(ACCEPT_LOCAL)?, "0");
+    assert_eq!(net.host.sysctl(RESERVED_PORTS)?, "");
     Ok(())
 }
 
@@ -94,11 +88,11 @@ fn a_stop_that_keeps_on_a_full_disk_says_that_the_settings_stay() -> Result<()> 
     require_root!();
     let (disk, bpffs, net) = (SmallDisk::new()?, Bpffs::new()?, Network::new()?);
     disk.fill()?;
-    let mut config = Config::balancer("kernel");
+    let mut config = Config::balancer("kernel").changing_the_host();
     config.dataplane = format!("state_dir = {:?}", disk.path());
     let mut twinpath = Instance::start(&net.host, &bpffs.pinning(config, "keep"))?;
     assert!(twinpath.stop(Signal::SIGTERM)?.success());
-    assert_eq!(net.host.sysctl(ACCEPT_LOCAL)?, "1");
+    assert_eq!(net.host.sysctl(RESERVED_PORTS)?, NAT_PORTS);
     assert!(
         twinpath
             .log()

@@ -123,8 +123,8 @@ fn never_leaves_the_host_unfiltered_until_it_is_told_to() -> Result<()> {
     let Some(machine) = installed(&network.host)? else {
         return Ok(());
     };
-    let accept_local = || network.host.sysctl("net.ipv4.conf.out0.accept_local");
-    let config = Config::balancer("kernel");
+    let reserved = || network.host.sysctl(RESERVED_PORTS);
+    let config = Config::balancer("kernel").changing_the_host();
     configure(&machine, config.clone())?;
 
     // Once this returns, packets are handled.
@@ -135,7 +135,7 @@ fn never_leaves_the_host_unfiltered_until_it_is_told_to() -> Result<()> {
         "stat -c %U /proc/{pid}; grep CapBnd /proc/{pid}/status"
     ))?;
     assert_eq!(process, "twinpath\nCapBnd:\t000000c000007000");
-    assert_eq!(accept_local()?, "1");
+    assert_eq!(reserved()?, NAT_PORTS);
 
     let steady = Steady::start(&network.client, &SERVICES)?;
     let survives = |event: &str| {
@@ -186,7 +186,7 @@ fn never_leaves_the_host_unfiltered_until_it_is_told_to() -> Result<()> {
 
     machine.run("systemctl stop twinpath")?;
     blocked.wait_until_it_passes()?;
-    assert_eq!(accept_local()?, "0");
+    assert_eq!(reserved()?, "");
     Ok(())
 }
 
@@ -197,7 +197,7 @@ fn a_purge_leaves_nothing_of_what_was_kept() -> Result<()> {
     let Some(machine) = installed(&network.host)? else {
         return Ok(());
     };
-    let mut config = Config::balancer("kernel");
+    let mut config = Config::balancer("kernel").changing_the_host();
     config.dataplane += "on_stop = 'keep'\n";
     configure(&machine, config)?;
     // Root's own use of the folders must not stand in the service's way.
@@ -210,7 +210,7 @@ fn a_purge_leaves_nothing_of_what_was_kept() -> Result<()> {
 
     machine.run("dpkg --remove twinpath")?;
     blocked.wait_until_it_passes()?;
-    assert_eq!(network.host.sysctl("net.ipv4.conf.out0.accept_local")?, "0");
+    assert_eq!(network.host.sysctl(RESERVED_PORTS)?, "");
     assert!(machine.path(FILE).exists());
 
     machine.run("dpkg --purge twinpath")?;

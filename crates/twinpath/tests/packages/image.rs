@@ -69,7 +69,7 @@ fn forwards_unprivileged_on_interfaces_that_were_moved_in() -> Result<()> {
         .run("mkdir -p /etc/edge /var/lib/containers; mount -t tmpfs tmpfs /var/lib/containers")?;
     let conf = machine.path("/etc/containers/containers.conf");
     fs::write(conf, CONTAINERS_CONF)?;
-    let mut config = Config::balancer("kernel");
+    let mut config = Config::balancer("kernel").changing_the_host();
     config.dataplane += USUAL_FOLDERS;
     let config = config.to_string();
     fs::write(machine.path("/etc/edge/twinpath.toml"), config)?;
@@ -90,8 +90,8 @@ fn forwards_unprivileged_on_interfaces_that_were_moved_in() -> Result<()> {
     })?;
     let engines = status(&machine)?.engines;
     assert!(engines.kernel.verdicts.forwarded > 0 && engines.user.verdicts.forwarded > 0);
-    let setting = "ip netns exec edge cat /proc/sys/net/ipv4/conf/out0/accept_local";
-    assert_eq!(machine.run(setting)?, "1");
+    let setting = "ip netns exec edge cat /proc/sys/net/ipv4/ip_local_reserved_ports";
+    assert_eq!(machine.run(setting)?, NAT_PORTS);
 
     let blocked = Blocked::start(&network)?;
     for signal in ["KILL", "USR2"] {

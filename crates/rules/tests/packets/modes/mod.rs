@@ -3,6 +3,7 @@
 mod choice;
 mod dsr;
 mod flood;
+mod host;
 mod shared;
 mod snat;
 mod steady;

@@ -112,11 +112,14 @@ fn beyond(cluster: &ControlPlane, tap: &str, subnet: Subnet) -> Result<Namespace
 fn values(placement: &str, list: &str) -> Value {
     let interface =
         |name| format!("[[interface]]\nname = '{name}'\nchain = ['firewall', 'balancer']\n");
+    // No traffic meets the NAT, for which the pod must change a sysctl.
     let config = format!(
         "dataplane = {{ placement = '{placement}', max_sessions = 10_000 }}\n\
-         firewall.rules = ['include list']\n{}{}{}",
-        interface("in0"),
-        interface("out0"),
+         firewall.rules = ['include list']\n\
+         nat = {{ inside = '100.64.0.0/24', addresses = '198.51.100.1', ports = '{NAT_PORTS}', \
+         outside_interfaces = ['out0'] }}\n{}{}{}",
+        interface("in0").replace("r']", "r', 'nat']"),
+        interface("out0").replace("['f", "['nat', 'f"),
         service(SERVICE, &BACKENDS[0])
     );
     json!({
@@ -162,7 +165,7 @@ fn exercise(cluster: &ControlPlane) -> Result<()> {
     upgrade(values("kernel", "192.0.2.99"))?;
     let first = ready_pod(cluster)?;
     println!("{}", log()?);
-    ensure!(log()?.contains("changed net/ipv4/conf/out0/accept_local"));
+    ensure!(log()?.contains(NAT_PORTS));
     slowly("the service answers", || answers(SERVICE))?;
     ensure!(answers(BACKENDS[0][0])? && answers(BACKENDS[0][1])?);
     let steady = Steady::start(&client, &[SERVICE])?;
@@ -221,7 +224,7 @@ fn exercise(cluster: &ControlPlane) -> Result<()> {
     ready_pod(cluster)?;
     let log = cluster.run("kubectl logs deployment/twinpath-edge")?;
     println!("{log}");
-    ensure!(log.contains("changed net/ipv4/conf/out0/accept_local"));
+    ensure!(log.contains(NAT_PORTS));
     Tcp::connect(&client, SERVICE)?.exchange(50_000, 50_000)?;
     ensure!(answers(BACKENDS[0][0])? && !answers(BACKENDS[0][1])?);
     Ok(())

@@ -99,7 +99,6 @@ fn a_local_backend_is_served_until_detach() -> Result<()> {
     succeed(&mut twinpath.command("detach"))?;
     assert!(bpffs.is_empty()? && attached(&net)?.is_empty());
     assert!(!run(&net.host, "tc qdisc show dev in0")?.contains("clsact"));
-    assert_eq!(net.host.sysctl("net.ipv4.conf.in0.accept_local")?, "0");
     Ok(())
 }
 
@@ -170,7 +169,7 @@ fn a_start_that_fails_leaves_the_old_forwarding() -> Result<()> {
     require_root!();
     twinpath_lab::require_program!("setpriv");
     let (bpffs, net) = (Bpffs::new()?, Network::new()?);
-    let config = |backend| bpffs.pinning(favouring("user", backend), "detach");
+    let config = |backend| bpffs.pinning(favouring("user", backend).changing_the_host(), "detach");
     let mut twinpath = Instance::start(&net.host, &config(0))?;
     net.warm()?;
     let mut tcp = net.tcp(SERVICES[0])?;
@@ -199,7 +198,7 @@ fn a_start_that_fails_leaves_the_old_forwarding() -> Result<()> {
         assert_fails(&twinpath.file.refused_by(program)?, said);
         tcp.exchange(5000, 5000)?;
         assert_eq!(net.tcp(SERVICES[0])?.backend()?, 0);
-        assert_eq!(net.host.sysctl("net.ipv4.conf.out0.accept_local")?, "1");
+        assert_eq!(net.host.sysctl(RESERVED_PORTS)?, NAT_PORTS);
         let runs = bpffs.folder(&twinpath.file.name).join("runs");
         assert_eq!(fs::read_dir(runs)?.count(), 1);
     }

@@ -7,8 +7,6 @@ use twinpath_lab::{Signal, require_root};
 
 use super::*;
 
-const SETTING: &str = "net.ipv4.conf.out0.accept_local";
-
 fn detach(net: &Network, twinpath: &Instance) -> Result<String> {
     let mut command = net.host.command(PROGRAM);
     succeed(command.args(["detach", "--name", &twinpath.file.name]))
@@ -19,7 +17,7 @@ fn status_tells_what_is_left_and_detach_removes_it() -> Result<()> {
     require_root!();
     let (bpffs, net) = (Bpffs::new()?, Network::new()?);
     // A bpffs takes no name with a dot, and a `pin_dir` may be a folder in one.
-    let mut config = Config::balancer("kernel");
+    let mut config = Config::balancer("kernel").changing_the_host();
     config.dataplane = format!("pin_dir = {:?}", bpffs.path().join("edge"));
     let mut file = ConfigFile::new(&config)?;
     file.name += ".1";
@@ -42,11 +40,11 @@ fn status_tells_what_is_left_and_detach_removes_it() -> Result<()> {
     ];
     assert_fails(&twinpath.command("status").output()?, &said);
     net.use_services()?;
-    assert_eq!(net.host.sysctl(SETTING)?, "1");
+    assert_eq!(net.host.sysctl(RESERVED_PORTS)?, NAT_PORTS);
 
     assert!(detach(&net, &twinpath)?.contains("from 2 interfaces"));
     assert!(attached(&net)?.is_empty() && !fs::exists(&folder)?);
-    assert_eq!(net.host.sysctl(SETTING)?, "0");
+    assert_eq!(net.host.sysctl(RESERVED_PORTS)?, "");
     assert!(detach(&net, &twinpath)?.contains("has nothing pinned"));
     twinpath.restart(&net.host)?;
     assert!(!adopted(&twinpath)?);
@@ -57,7 +55,7 @@ fn status_tells_what_is_left_and_detach_removes_it() -> Result<()> {
 fn another_format_is_left_running_until_detach() -> Result<()> {
     require_root!();
     let (bpffs, net) = (Bpffs::new()?, Network::new()?);
-    let config = bpffs.pinning(Config::balancer("kernel"), "keep");
+    let config = bpffs.pinning(Config::balancer("kernel").changing_the_host(), "keep");
     let mut twinpath = Instance::start(&net.host, &config)?;
     assert!(twinpath.stop(Signal::SIGTERM)?.success());
     let folder = bpffs.folder(&twinpath.file.name);
@@ -79,7 +77,7 @@ fn another_format_is_left_running_until_detach() -> Result<()> {
             .arg(twinpath.file.beside("twinpath.toml")),
     )?;
     assert!(bpffs.is_empty()? && attached(&net)?.is_empty());
-    assert_eq!(net.host.sysctl(SETTING)?, "0");
+    assert_eq!(net.host.sysctl(RESERVED_PORTS)?, "");
     Ok(())
 }
 

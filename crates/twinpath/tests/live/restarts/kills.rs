@@ -118,7 +118,9 @@ fn fifty_kills_break_no_connection() -> Result<()> {
 
 fn an_upgrade_loses_no_packet(placement: &'static str) -> Result<()> {
     let (bpffs, net) = (Bpffs::new()?, Network::new()?);
-    let config = |backend, on_stop| bpffs.pinning(favouring(placement, backend), on_stop);
+    let config = |backend, on_stop| {
+        bpffs.pinning(favouring(placement, backend).changing_the_host(), on_stop)
+    };
     let mut twinpath = Instance::start(&net.host, &config(0, "detach"))?;
     assert!(!adopted(&twinpath)?);
     net.warm()?;
@@ -131,7 +133,7 @@ fn an_upgrade_loses_no_packet(placement: &'static str) -> Result<()> {
         steady.advance()?;
         assert!(twinpath.stop(signal)?.success());
         steady.advance()?;
-        assert_eq!(net.host.sysctl("net.ipv4.conf.out0.accept_local")?, "1");
+        assert_eq!(net.host.sysctl(RESERVED_PORTS)?, NAT_PORTS);
         twinpath.file.write(&config(1, "detach"))?;
         twinpath.restart(&net.host)?;
         assert!(adopted(&twinpath)?);

@@ -1,0 +1,384 @@
+//! Translated packets that Linux forwards, and tunnels that it sends, with its source checks on.
+
+use std::io::{ErrorKind, Read};
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{AsFd, AsRawFd};
+
+use etherparse::{NetSlice, SlicedPacket, TransportSlice};
+use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use socket2::{Domain, Protocol, Socket, Type};
+use twinpath_lab::{Namespace, Offload, Veth, require_program, scaled};
+
+use crate::backends::with_keys;
+use crate::fixture::*;
+
+in_both_placements!(
+    the_rules_see_inside_addresses_and_every_translation_works,
+    what_linux_answers_is_translated,
+    direct_return_meets_the_rules_unwrapped,
+    ignored_rules_stop_nothing_that_the_fast_path_cannot_send,
+    a_source_is_translated_on_any_way_out,
+    nat_takes_what_linux_routes_from_other_devices,
+    nat_works_beneath_a_bridge_that_comes_later,
+    a_macvlan_has_the_fast_path,
+);
+
+/// The host's own, so that Linux would refuse them as sources.
+const FRONTS: [&str; 2] = ["192.0.2.1:80", "[2001:db8:1::1]:80"];
+const SNAT_FRONTS: [&str; 2] = ["192.0.2.1:81", "[2001:db8:1::1]:81"];
+const SOURCES: [&str; 2] = ["198.51.100.1", "2001:db8:2::1"];
+const SERVER: &str = BACKENDS[0][0];
+const NAT: &str = "[nat]\ninside = ['192.0.2.0/24', '198.19.0.0/24']\naddresses = '198.51.100.1'\n";
+
+fn network() -> Result<Network> {
+    let net = Network::new()?;
+    net.host.set_sysctl("net.ipv4.conf.all.rp_filter", "1")?;
+    Ok(net)
+}
+
+fn forward_chain(host: &Namespace, policy: &str, rules: &str) -> Result<()> {
+    let chain = format!("type filter hook forward priority 0; policy {policy};\n{rules}\n");
+    let table = format!("table inet host {{\nchain forwarded {{\n{chain}}}\n}}");
+    succeed(host.command("nft").arg(table)).map(drop)
+}
+
+/// `dnat` at [`FRONTS`] and `snat` at [`SNAT_FRONTS`].
+fn balancing(placement: &'static str, backends: [&str; 2]) -> Config {
+    let mut config = Config::chain(placement, &["balancer"]);
+    for at in 0..2 {
+        let keys = format!("mode = 'snat'\nsource = {:?}\nbackends =", SOURCES[at]);
+        config.tables += &service(FRONTS[at], &[backends[at]]);
+        config.tables += &service(SNAT_FRONTS[at], &[backends[at]]).replace("backends =", &keys);
+    }
+    config
+}
+
+fn first_backends() -> [&'static str; 2] {
+    BACKENDS.map(|family| family[0])
+}
+
+fn translating(placement: &'static str) -> Config {
+    Config {
+        tables: NAT.into(),
+        ..Config::chain(placement, &["nat"])
+    }
+}
+
+/// Nothing comes back to a packet that NAT has not translated.
+fn hide_the_inside(net: &Network) -> Result<()> {
+    run(&net.servers, "ip route del default").map(drop)
+}
+
+fn converse(from: &Namespace, address: &str) -> Result<()> {
+    Udp::connect(from, address)?.echo(100)?;
+    Udp::connect(from, address)?.echo(5000)?;
+    let mut connection = Tcp::connect(from, address)?;
+    connection.exchange(large() / 8, large() / 8).map(drop)
+}
+
+fn the_rules_see_inside_addresses_and_every_translation_works(
+    placement: &'static str,
+) -> Result<()> {
+    require_program!("nft");
+    require_program!("ping");
+    let net = network()?;
+    let own = "{ 192.0.2.1, 198.51.100.1 }";
+    let own6 = "{ 2001:db8:1::1, 2001:db8:2::1 }";
+    let rules = format!(
+        "ip saddr {own} drop\nip daddr {own} drop\nip6 saddr {own6} drop\nip6 daddr {own6} drop\n\
+         ct state established,related accept\nct state new iifname in0 accept\n\
+         ct state new ip daddr 192.0.2.2 th dport 8080 accept"
+    );
+    forward_chain(&net.host, "drop", &rules)?;
+    let twinpath = Instance::start(&net.host, &balancing(placement, first_backends()))?;
+    for offload in [false, true] {
+        net.client_link.set_offload(Offload::TxChecksum, offload)?;
+        net.server_link.set_offload(Offload::TxChecksum, offload)?;
+        for address in [FRONTS, SNAT_FRONTS].concat() {
+            converse(&net.client, address)?;
+        }
+    }
+
+    hide_the_inside(&net)?;
+    let _inside = Servers::on(&net.client, [(7, "192.0.2.2:8080")])?;
+    let mut config = translating(placement);
+    for protocol in ["tcp", "udp"] {
+        config.tables += &format!(
+            "[[nat.forward]]\naddress = '198.51.100.1:80'\nto = '192.0.2.2:8080'\n\
+             protocol = '{protocol}'\n"
+        );
+    }
+    twinpath.reload(&config)?;
+    converse(&net.client, SERVER)?;
+    converse(&net.servers, "198.51.100.1:80")?;
+    converse(&net.client, "198.51.100.1:80")?;
+    ping(&net.client, "-s 3000 198.51.100.2")?;
+    let refusal = net.udp("198.51.100.2:1")?.error()?;
+    assert_eq!(refusal, ErrorKind::ConnectionRefused);
+    assert_eq!(twinpath.slow()?, twinpath.count("egress.slow_host_filter")?);
+    assert_eq!(twinpath.status()?.details.drops.len(), 0);
+    Ok(())
+}
+
+fn refusal(net: &Network, address: &str) -> Result<ErrorKind> {
+    let address: SocketAddr = address.parse()?;
+    let connect = || TcpStream::connect_timeout(&address, scaled(PATIENCE));
+    Ok(net.client.run(connect).map(drop).unwrap_err().kind())
+}
+
+fn what_linux_answers_is_translated(placement: &'static str) -> Result<()> {
+    require_program!("nft");
+    let net = network()?;
+    for key in ["ipv4.neigh.out0", "ipv6.neigh.out0"] {
+        (net.host).set_sysctl(&format!("net.{key}.retrans_time_ms"), "30")?;
+    }
+    for key in ["net.ipv4.icmp_ratelimit", "net.ipv6.icmp.ratelimit"] {
+        net.host.set_sysctl(key, "0")?;
+    }
+    let dead = ["198.51.100.77:80", "[2001:db8:2::77]:80"];
+    let twinpath = Instance::start(&net.host, &balancing(placement, dead))?;
+    let fronts = [FRONTS, SNAT_FRONTS].concat();
+    for address in &fronts {
+        assert_eq!(refusal(&net, address)?, ErrorKind::HostUnreachable);
+    }
+
+    twinpath.reload(&translating(placement))?;
+    assert_eq!(refusal(&net, dead[0])?, ErrorKind::HostUnreachable);
+    let unrouted = refusal(&net, "203.0.113.5:80")?;
+    assert_eq!(unrouted, ErrorKind::NetworkUnreachable);
+
+    let rules = "meta l4proto tcp reject with tcp reset\nreject";
+    forward_chain(&net.host, "accept", rules)?;
+    twinpath.wait_for_log("netfilter")?;
+    twinpath.reload(&balancing(placement, first_backends()))?;
+    for address in fronts {
+        assert_eq!(refusal(&net, address)?, ErrorKind::ConnectionRefused);
+        assert_eq!(net.udp(address)?.error()?, ErrorKind::ConnectionRefused);
+    }
+    Ok(())
+}
+
+/// A backend of direct return, which only looks at what is in the tunnels of one IP version.
+struct TunnelEnd(Socket, bool);
+
+impl TunnelEnd {
+    fn open(net: &Network, ipv4: bool) -> Result<Self> {
+        let (domain, protocol) = match ipv4 {
+            true => (Domain::IPV4, libc::IPPROTO_IPIP),
+            false => (Domain::IPV6, libc::IPPROTO_IPV6),
+        };
+        let open = || Socket::new(domain, Type::RAW, Some(Protocol::from(protocol)));
+        let socket = net.servers.run(open)?;
+        socket.set_read_timeout(Some(scaled(PATIENCE)))?;
+        Ok(Self(socket, ipv4))
+    }
+
+    /// Checks that the next packet is a datagram for `service`, one hop on. Gives its payload.
+    fn next(&self, service: &str) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; 2000];
+        let length = (&self.0).read(&mut bytes)?;
+        let packet = SlicedPacket::from_ip(&bytes[20 * usize::from(self.1)..length])?;
+        let (Some(ip), Some(TransportSlice::Udp(udp))) = (&packet.net, &packet.transport) else {
+            panic!("{packet:?}");
+        };
+        let (header, payload) = (udp.to_header(), udp.payload());
+        let (to, ttl, checksum) = match ip {
+            NetSlice::Ipv4(ip) => {
+                let ip = ip.header().to_header();
+                let checksum = header.calc_checksum_ipv4(&ip, payload)?;
+                assert_eq!(ip.header_checksum, ip.calc_header_checksum());
+                (ip.destination.into(), ip.time_to_live, checksum)
+            }
+            NetSlice::Ipv6(ip) => {
+                let ip = ip.header().to_header();
+                let checksum = header.calc_checksum_ipv6(&ip, payload)?;
+                (ip.destination.into(), ip.hop_limit, checksum)
+            }
+            other => panic!("{other:?}"),
+        };
+        let to = SocketAddr::new(to, header.destination_port);
+        assert_eq!((to, ttl, checksum), (service.parse()?, 63, header.checksum));
+        Ok(payload.to_vec())
+    }
+}
+
+fn wrapping(placement: &'static str) -> Config {
+    let mut config = Config::chain(placement, &["balancer"]);
+    config.interfaces.pop();
+    for (at, backend) in ["198.51.100.2", "2001:db8:2::2"].into_iter().enumerate() {
+        for address in [FRONTS[at], SNAT_FRONTS[at]] {
+            config.tables += &service(address, &[backend]);
+        }
+    }
+    with_keys(config, &format!("mode = 'dsr'\nsource = {SOURCES:?}"))
+}
+
+/// Sends datagrams through the tunnels, one of which fits only in fragments.
+fn tunnel(net: &Network, ends: &[TunnelEnd; 2]) -> Result<()> {
+    net.client.set_sysctl("net.ipv4.ip_no_pmtu_disc", "1")?;
+    for (at, length) in [(0, 100), (1, 100), (0, 1472)] {
+        let payload = Vec::from_iter((0..length).map(|it| it as u8));
+        net.udp(FRONTS[at])?.send(&payload)?;
+        assert_eq!(ends[at].next(FRONTS[at])?, payload);
+    }
+    Ok(())
+}
+
+fn direct_return_meets_the_rules_unwrapped(placement: &'static str) -> Result<()> {
+    require_program!("nft");
+    require_program!("ip");
+    let net = network()?;
+    let ends = [TunnelEnd::open(&net, true)?, TunnelEnd::open(&net, false)?];
+    net.client_link.set_offload(Offload::TxChecksum, true)?;
+    // The backends are behind an interface that is no port, so XDP never sends.
+    let twinpath = Instance::start(&net.host, &wrapping(placement))?;
+    tunnel(&net, &ends)?;
+    assert_eq!(twinpath.count("egress.slow_no_port")?, 2);
+
+    run(&net.host, "ip rule add from 198.19.0.0/24 table 7")?;
+    twinpath.wait_for_log("policy routing")?;
+    twinpath.catch_up()?;
+    tunnel(&net, &ends)?;
+    assert_eq!(twinpath.count("egress.slow_no_route")?, 3);
+    run(&net.host, "ip rule del from 198.19.0.0/24 table 7")?;
+    twinpath.wait_for_log("no policy rules")?;
+
+    forward_chain(&net.host, "drop", "udp dport 80 accept")?;
+    twinpath.wait_for_log("netfilter")?;
+    twinpath.catch_up()?;
+    for address in SNAT_FRONTS {
+        net.udp(address)?.send(b"forbidden")?;
+    }
+    tunnel(&net, &ends)?;
+    assert_eq!(twinpath.count("egress.slow_host_filter")?, 5);
+    Ok(())
+}
+
+fn ignored_rules_stop_nothing_that_the_fast_path_cannot_send(
+    placement: &'static str,
+) -> Result<()> {
+    require_program!("nft");
+    let net = network()?;
+    forward_chain(&net.host, "drop", "")?;
+    for link in [&net.out0, &net.server_link] {
+        link.set_mtu(1280)?;
+    }
+    net.client.set_sysctl("net.ipv4.ip_no_pmtu_disc", "1")?;
+    net.client_link.set_offload(Offload::TxChecksum, true)?;
+    let mut config = balancing(placement, first_backends());
+    config.dataplane += "host_filters = 'ignore'\n";
+    let twinpath = Instance::start(&net.host, &config)?;
+    for address in [FRONTS, SNAT_FRONTS].concat() {
+        net.in0.flush_neighbours()?;
+        net.out0.flush_neighbours()?;
+        twinpath.catch_up()?;
+        net.udp(address)?.echo(100)?;
+        twinpath.carries(placement, || net.udp(address)?.echo(100).map(drop))?;
+    }
+    assert!(twinpath.count("egress.resolved_past_filters")? >= 4);
+    for (address, length) in [(FRONTS[0], 1400), (SNAT_FRONTS[0], 5000)] {
+        net.udp(address)?.echo(length)?;
+    }
+    assert_eq!(twinpath.count("egress.slow_to_fragment")?, 4);
+    Ok(())
+}
+
+/// Gives a TUN device of the host's, whose packets have no Ethernet header.
+fn tun(net: &Network) -> Result<std::fs::File> {
+    let open = || std::fs::File::options().read(true).open("/dev/net/tun");
+    let file = net.host.run(open)?;
+    let mut request = [0; size_of::<libc::ifreq>()];
+    request[..4].copy_from_slice(b"vpn0");
+    request[libc::IFNAMSIZ..][..4]
+        .copy_from_slice(&(libc::IFF_TUN | libc::IFF_NO_PI).to_ne_bytes());
+    // SAFETY: the request has the size of the struct that the call takes.
+    nix::Error::result(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &mut request) })?;
+    net.host
+        .set_sysctl("net.ipv6.conf.vpn0.disable_ipv6", "1")?;
+    run(&net.host, "ip link set vpn0 up")?;
+    Ok(file)
+}
+
+fn a_source_is_translated_on_any_way_out(placement: &'static str) -> Result<()> {
+    require_program!("ip");
+    let net = network()?;
+    let twinpath = Instance::start(&net.host, &translating(placement))?;
+    let mut tun = tun(&net)?;
+    twinpath.catch_up()?;
+    run(&net.host, "ip route add 203.0.113.0/24 dev vpn0")?;
+    net.udp("203.0.113.5:53")?.send(b"through a tunnel")?;
+    let (mut readable, mut packet) = ([PollFd::new(tun.as_fd(), PollFlags::POLLIN)], [0; 1500]);
+    assert_eq!(poll(&mut readable, PollTimeout::try_from(PATIENCE)?)?, 1);
+    let length = tun.read(&mut packet)?;
+    assert!(packet[..length].ends_with(b"through a tunnel"));
+    assert_eq!(packet[12..16], [198, 51, 100, 1]);
+    assert_eq!(twinpath.status()?.details.drops.len(), 0);
+    Ok(())
+}
+
+fn nat_takes_what_linux_routes_from_other_devices(placement: &'static str) -> Result<()> {
+    require_program!("ip");
+    require_program!("ping");
+    let (net, container) = (network()?, Namespace::new()?);
+    hide_the_inside(&net)?;
+    let (near, far) = Veth::new().connect(&net.host, "docker0", &container, "eth0")?;
+    add_addresses(&near, SIDE, 1)?;
+    add_addresses(&far, SIDE, 2)?;
+    add_routes(&container, EVERYWHERE, SIDE, 1)?;
+    far.set_offload(Offload::TxChecksum, true)?;
+    let twinpath = Instance::start(&net.host, &translating(placement))?;
+    converse(&container, SERVER)?;
+    ping(&container, "198.51.100.2")?;
+    let refusal = Udp::connect(&container, "198.51.100.2:1")?.error()?;
+    assert_eq!(refusal, ErrorKind::ConnectionRefused);
+    // What stays inside keeps its source.
+    let sessions = twinpath.count("nat.sessions_opened")?;
+    ping(&container, "192.0.2.2")?;
+    assert_eq!(twinpath.count("nat.sessions_opened")?, sessions);
+    Ok(())
+}
+
+fn nat_works_beneath_a_bridge_that_comes_later(placement: &'static str) -> Result<()> {
+    require_program!("ip");
+    let net = network()?;
+    hide_the_inside(&net)?;
+    let _twinpath = Instance::start(&net.host, &translating(placement))?;
+    for line in [
+        "ip link add br0 address 02:00:00:00:00:99 up type bridge",
+        "ip address flush dev in0",
+        "ip link set in0 master br0",
+        "ip address add 192.0.2.1/24 dev br0",
+    ] {
+        run(&net.host, line)?;
+    }
+    net.client_link.flush_neighbours()?;
+    eventually("the server answers", || net.udp(SERVER)?.answers())?;
+    converse(&net.client, SERVER)
+}
+
+/// As keepalived's `use_vmac` sets a gateway up.
+fn a_macvlan_has_the_fast_path(placement: &'static str) -> Result<()> {
+    const VIRTUAL_MAC: [u8; 6] = [0, 0, 0x5e, 0, 1, 51];
+    require_program!("ip");
+    let net = network()?;
+    hide_the_inside(&net)?;
+    let twinpath = Instance::start(&net.host, &translating(placement))?;
+    for line in [
+        "ip link add vrrp.51 link in0 address 00:00:5e:00:01:33 up type macvlan mode private",
+        "ip address add 198.19.0.1/24 dev vrrp.51",
+    ] {
+        run(&net.host, line)?;
+    }
+    net.client_link.delete_address("192.0.2.2/24")?;
+    net.client_link.add_address("198.19.0.2/24")?;
+    net.client_link.add_neighbour("198.19.0.1", VIRTUAL_MAC)?;
+    run(&net.client, "ip route replace default via 198.19.0.1")?;
+    twinpath.wait_for_fast("the macvlan", || net.udp(SERVER)?.answers())?;
+    let wire = net.client_link.port()?;
+    twinpath.carries(placement, || converse(&net.client, SERVER))?;
+    let is_reply = |frame: &[u8]| frame.get(26..30) == Some(&[198, 51, 100, 2]);
+    let reply = wire.recv_matching(PATIENCE, is_reply)?.unwrap();
+    assert_eq!(reply[6..12], VIRTUAL_MAC);
+    Ok(())
+}
