@@ -97,6 +97,11 @@ impl Routing {
         self.mirror.routes()
     }
 
+    /// The host's policy rules and VRFs, a sentence for each.
+    pub fn policy(&self) -> &[String] {
+        self.mirror.policy()
+    }
+
     /// Readable when [`Self::follow`] has work.
     pub fn fd(&self) -> BorrowedFd<'_> {
         self.mirror.as_fd()

@@ -117,6 +117,13 @@ pub struct Address {
     flags: AddressHeaderFlags,
 }
 
+impl Address {
+    /// Whether it holds beyond its link.
+    pub fn is_global(&self) -> bool {
+        self.scope == libc::RT_SCOPE_UNIVERSE
+    }
+}
+
 /// Every link of the namespace.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Links(BTreeMap<u32, Link>);

@@ -12,6 +12,7 @@ use nix::net::if_::if_nametoindex;
 use super::netlink::{Attrs, Netlink, attribute, encode};
 use super::{Family, ethtool, sysctl};
 
+const STEM: &str = "twinpath";
 /// The most that the driver allows: 65535 less an Ethernet header.
 const MTU: u32 = 65521;
 const IFLA_INET6_ADDR_GEN_MODE: u16 = 8;
@@ -37,9 +38,14 @@ pub struct Tap {
 }
 
 impl Tap {
+    /// Whether a link is such a device, of any instance.
+    pub fn is_one(link: &super::Link) -> bool {
+        link.ethernet && link.noarp && link.name.starts_with(STEM)
+    }
+
     /// Makes the device, named `twinpath` and the first free number, and brings it up.
     pub fn new() -> Result<Self> {
-        let (file, name, ifindex) = create("twinpath", libc::IFF_TAP)?;
+        let (file, name, ifindex) = create(STEM, libc::IFF_TAP)?;
         // Only this stops a router's MLD reports, but /proc/sys is often read-only in a
         // container. Then it is enough to have no address.
         let _ = sysctl::write(&sysctl::key(Family::V6, &name, "disable_ipv6"), 1);

@@ -75,7 +75,10 @@ impl Kind {
             Self::Qdisc => "remove the qdisc",
             Self::TcFilter => "remove the filter",
             Self::Unreadable => "let twinpath read that (see docs/coexistence.md)",
-            Self::ForwardingOff => "set the sysctl to 1",
+            Self::ForwardingOff => {
+                "turn it on, as with `sysctl -w net.ipv4.ip_forward=1` or \
+                 `sysctl -w net.ipv6.conf.all.forwarding=1`"
+            }
             Self::PolicyRouting => "remove the rules",
         };
         format!("to get the fast path back, {remedy}, or bypass that with `{key} = \"ignore\"`")

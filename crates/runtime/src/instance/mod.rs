@@ -292,6 +292,7 @@ impl Instance {
         if let Some(workers) = &self.workers {
             workers.set_chains(self.user_chains(&self.config, &self.functions)?);
         }
+        self.follow_early_fragments();
         hooked
     }
 }

@@ -7,9 +7,11 @@ use tracing::{error, info, warn};
 use twinpath_datapath::{now_ns, seconds};
 
 use super::Instance;
-use crate::config::{Function, UPF};
+use crate::config::{Function, HostFilterMode, UPF};
 use crate::functions::Kind;
-use crate::nat::{EarlyFragments, addresses};
+use crate::host::Family;
+use crate::nat::{EarlyFragments, FilteredPort, addresses};
+use crate::ports::Port;
 
 impl Instance {
     /// For once a second.
@@ -20,12 +22,36 @@ impl Instance {
         }
     }
 
+    fn filtered_ports(&self) -> Vec<Option<FilteredPort>> {
+        let holds = self.config.dataplane.host_filters == HostFilterMode::Linux;
+        let describe = |port: &Port| {
+            let link = self.routing.links().get(port.ifindex)?;
+            (holds && self.host_filters.arriving(link.ifindex, Family::V4)).then_some(
+                FilteredPort {
+                    ifindex: link.ifindex,
+                    mac: link.mac,
+                    generic: port.options.generic,
+                },
+            )
+        };
+        self.ports.iter().map(describe).collect()
+    }
+
+    /// For when the host's filters or the ports may have changed.
+    pub(super) fn follow_early_fragments(&mut self) {
+        let known = self.early_fragments.as_ref().map(|it| &it.filtered);
+        if known.is_some_and(|known| *known != self.filtered_ports()) {
+            self.hold_early_fragments();
+        }
+    }
+
     /// For the start, and after a reload.
     pub(super) fn hold_early_fragments(&mut self) {
         self.early_fragments = None;
         let lane = self.layout.lanes + usize::from(self.upf.is_some());
         let interfaces = &self.config.interfaces;
-        match EarlyFragments::start(&self.dataplane, &self.functions, interfaces, lane) {
+        let filtered = self.filtered_ports();
+        match EarlyFragments::start(&self.dataplane, &self.functions, interfaces, lane, filtered) {
             Ok(thread) => self.early_fragments = thread,
             Err(cause) => warn!("NAT will lose fragments that come before their first: {cause:#}"),
         }

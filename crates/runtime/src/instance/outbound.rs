@@ -13,6 +13,7 @@ use twinpath_rules::service::Mode;
 
 use super::Instance;
 use super::host_setup::{backends, targets};
+use super::postrouting::Plain;
 use crate::config::{Config, HostFilterMode};
 use crate::functions::{Functions, Kind};
 use crate::host::{Family, Target};
@@ -174,7 +175,7 @@ impl Instance {
             };
             let programs = match (is_due, &names[..]) {
                 (false, _) => None,
-                (true, []) => Some(self.plain_outbound(true)?),
+                (true, []) => Some(self.plain_outbound(Plain::Port)?),
                 (true, names) => {
                     let (egress, steps) = (&self.routing.kernel, functions.chain(names));
                     let programs =

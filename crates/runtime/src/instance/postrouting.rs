@@ -12,7 +12,7 @@ use twinpath_datapath::PortOptions;
 use twinpath_datapath::kernel::{Outbound, TcHook, TcPlace};
 
 use super::Instance;
-use crate::host::{Link, LinkKind};
+use crate::host::{Link, LinkKind, Tap};
 
 const LOOPBACK: u32 = 1;
 
@@ -23,8 +23,17 @@ pub(super) struct Postrouting {
     /// On interfaces that are no ports, by index. Each has the [`Link::returns`] that it had.
     hooks: BTreeMap<u32, (u32, TcHook)>,
     refused: BTreeSet<u32>,
-    /// Those that run no function's step, for devices without and with an Ethernet header.
-    programs: [OnceCell<Arc<Outbound>>; 2],
+    /// Those that run no function's step, by [`Plain`].
+    programs: [OnceCell<Arc<Outbound>>; 3],
+}
+
+/// Where no function has a step. An interface that becomes a port has the programs of both for a
+/// moment, and Linux takes one program only once.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Plain {
+    Port,
+    Ethernet,
+    NoLinkHeader,
 }
 
 impl Postrouting {
@@ -36,12 +45,13 @@ impl Postrouting {
 
 impl Instance {
     /// The programs for an interface where no function has a step.
-    pub(super) fn plain_outbound(&self, ethernet: bool) -> Result<Arc<Outbound>> {
-        let programs = &self.postrouting.programs[usize::from(ethernet)];
+    pub(super) fn plain_outbound(&self, place: Plain) -> Result<Arc<Outbound>> {
+        let programs = &self.postrouting.programs[place as usize];
         if let Some(programs) = programs.get() {
             return Ok(programs.clone());
         }
         let (egress, options) = (&self.routing.kernel, PortOptions::default());
+        let ethernet = place != Plain::NoLinkHeader;
         let loaded = Outbound::load(&self.dataplane, egress, options, ethernet, &[])?;
         Ok(programs.get_or_init(|| Arc::new(loaded)).clone())
     }
@@ -49,12 +59,13 @@ impl Instance {
     /// Those that are no ports. One without a route counts, as Linux would use that before it is known.
     fn other_ways_out(&self) -> Vec<Link> {
         let links = self.routing.links();
-        let taps = self.workers.iter().flat_map(|workers| workers.taps());
         let ports = self.ports.iter().map(|port| port.ifindex);
-        let ours: BTreeSet<_> = ports.chain(taps).chain([LOOPBACK]).collect();
+        let ours: BTreeSet<_> = ports.chain([LOOPBACK]).collect();
         let is_way_out = |link: &&Link| {
             let master = link.master.and_then(|master| links.get(master));
-            !ours.contains(&link.ifindex) && master.is_none_or(|it| it.kind == LinkKind::Vrf)
+            !ours.contains(&link.ifindex)
+                && !Tap::is_one(link)
+                && master.is_none_or(|it| it.kind == LinkKind::Vrf)
         };
         links.iter().filter(is_way_out).cloned().collect()
     }
@@ -75,7 +86,10 @@ impl Instance {
             if self.postrouting.hooks.contains_key(&link.ifindex) {
                 continue;
             }
-            let programs = self.plain_outbound(link.ethernet)?;
+            let programs = self.plain_outbound(match link.ethernet {
+                true => Plain::Ethernet,
+                false => Plain::NoLinkHeader,
+            })?;
             let place = TcPlace::Shared(&self.config.name);
             match TcHook::lasting(&self.dataplane, programs.head(), link.ifindex, place) {
                 Ok(hook) => _ = (self.postrouting.hooks).insert(link.ifindex, (link.returns, hook)),

@@ -1,10 +1,12 @@
 //! Holds the fragments that come in before their first, which has the ports: RFC 4787, REQ-14.
 //!
 //! NAT hands over a copy of each. Once the first has passed, a thread runs the copy through NAT and
-//! the functions after it, and has Linux route it. All of this is bounded and apart from the
+//! the functions after it, and has Linux route it. Where the host has rules, it arrives at its port
+//! for that, as they must see it and conntrack waits for it. All of this is bounded and apart from the
 //! engines, so a flood of fragments costs only other early ones.
 
-use std::collections::VecDeque;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::{AsFd, AsRawFd};
@@ -17,6 +19,7 @@ use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{Domain, Protocol, Socket, Type};
 use tracing::debug;
+use twinpath_datapath::kernel::Reinjector;
 use twinpath_datapath::user::{Buffer, Chain, Lane};
 use twinpath_datapath::{Dataplane, PortOptions, Punt, Punts, Table, Verdict};
 use twinpath_datapath::{egress, now_ns, seconds};
@@ -24,6 +27,7 @@ use twinpath_rules::nat::{EARLY_FRAGMENTS, first_has_passed};
 
 use crate::config::{Interface, UPF};
 use crate::functions::{Functions, Kind};
+use crate::host::{Mac, Tap};
 
 const PATIENCE: Duration = Duration::from_secs(2);
 /// Between two looks for the first fragments.
@@ -35,6 +39,17 @@ const ETHERNET: [u8; 14] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x08, 0x00];
 pub(crate) struct EarlyFragments {
     stop: UnixStream,
     thread: Option<JoinHandle<()>>,
+    /// As it was started with.
+    pub filtered: Vec<Option<FilteredPort>>,
+}
+
+/// A port whose packets Linux forwards, by the host's rules.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct FilteredPort {
+    pub ifindex: u32,
+    pub mac: Mac,
+    /// It runs generic XDP.
+    pub generic: bool,
 }
 
 /// What one NAT hands over.
@@ -49,6 +64,12 @@ struct Holder {
     firsts: Table,
     lane: Lane,
     socket: Socket,
+    /// By port.
+    filtered: Vec<Option<FilteredPort>>,
+    /// Likewise, from when a fragment has needed one.
+    taps: BTreeMap<u16, (Tap, Reinjector)>,
+    /// What a frame must end with to pass generic XDP untouched.
+    trailer: Vec<u8>,
     /// Each with its source and its deadline, from the oldest.
     held: VecDeque<(usize, Punt, Instant)>,
 }
@@ -72,6 +93,7 @@ impl EarlyFragments {
         functions: &Functions,
         interfaces: &[Interface],
         worker: usize,
+        filtered: Vec<Option<FilteredPort>>,
     ) -> Result<Option<Self>> {
         let mut sources = Vec::new();
         for (name, function) in functions.iter() {
@@ -102,12 +124,19 @@ impl EarlyFragments {
             firsts: dataplane.first_fragments().clone(),
             lane: Lane::apart(dataplane, worker)?,
             socket: raw_socket().context("cannot open a raw socket, which takes CAP_NET_RAW")?,
+            filtered: filtered.clone(),
+            taps: BTreeMap::new(),
+            trailer: [&[0], &dataplane.reinject_mark()[..]].concat(),
             held: VecDeque::new(),
         };
         let (stop, stopped) = UnixStream::pair()?;
         let thread = thread::Builder::new().name("nat-fragments".into());
         let thread = Some(thread.spawn(move || holder.run(&stopped))?);
-        Ok(Some(Self { stop, thread }))
+        Ok(Some(Self {
+            stop,
+            thread,
+            filtered,
+        }))
     }
 }
 
@@ -185,8 +214,27 @@ impl Holder {
             return;
         };
         let to = SocketAddrV4::new(Ipv4Addr::new(a, b, c, d), 0);
-        if let Err(error) = self.socket.send_to(packet, &to.into()) {
-            debug!("cannot send a fragment that NAT has held: {error}");
+        let sent = match self.filtered.get(usize::from(punt.port)) {
+            Some(&Some(port)) => self.let_arrive(punt.port, port, packet),
+            _ => (self.socket.send_to(packet, &to.into()).map(drop)).map_err(Into::into),
+        };
+        if let Err(error) = sent {
+            debug!("cannot send a fragment that NAT has held: {error:#}");
         }
+    }
+
+    fn let_arrive(&mut self, number: u16, port: FilteredPort, packet: &[u8]) -> Result<()> {
+        let (tap, _) = match self.taps.entry(number) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                let tap = Tap::new()?;
+                let reinjector = Reinjector::attach(tap.ifindex(), port.ifindex)?;
+                place.insert((tap, reinjector))
+            }
+        };
+        let frame = [&port.mac, &ETHERNET[port.mac.len()..], packet].concat();
+        let written = tap.write(&frame, if port.generic { &self.trailer } else { &[] });
+        // Somebody may have deleted the device, or set it down.
+        Ok(written.inspect_err(|_| drop(self.taps.remove(&number)))?)
     }
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use twinpath_rules::nat::Nat;
 use twinpath_rules::rule::{TCP, UDP};
 
-pub(crate) use self::early::EarlyFragments;
+pub(crate) use self::early::{EarlyFragments, FilteredPort};
 pub(crate) use self::ports::{bound, ephemeral, ranges};
 pub(crate) use self::sharing::{Sharing, give_back};
 

@@ -65,7 +65,7 @@ fn without_a_process_subscribers_are_kept_from_a_new_address() -> Result<()> {
         net.out0.add_address("198.51.100.9/24")?;
         let socket = net.host.run(|| UdpSocket::bind("198.51.100.9:7"))?;
         // Linux would not forward this, so its arrival shows that XDP has asked for the route.
-        net.host.set_sysctl("net.ipv4.conf.in0.rp_filter", "1")?;
+        net.host.set_sysctl("net.ipv4.conf.all.rp_filter", "1")?;
         net.host.add_route("198.19.0.0/16", "198.51.100.2")?;
         net.host.add_route("198.18.0.2/32", "198.51.100.2")?;
         eventually("the new route is followed", || {

@@ -188,14 +188,24 @@ fn each_obstacle_is_named_with_its_cure() -> Result<()> {
 }
 
 #[test]
-fn a_host_that_does_not_forward_draws_a_warning() -> Result<()> {
+fn a_host_that_does_not_forward_stays_closed_unless_that_is_ignored() -> Result<()> {
     require_root!();
     let net = Network::new()?;
     net.warm()?;
     net.host.set_sysctl("net.ipv4.ip_forward", "0")?;
     let twinpath = Instance::start(&net.host, &Config::balancer("kernel"))?;
     let log = twinpath.log();
-    assert!(log.contains("sysctl -w net.ipv4.ip_forward=1") && !log.contains("net.ipv6"));
+    assert!(log.contains("sysctl -w net.ipv4.ip_forward=1") && !log.contains("net/ipv6"));
+    assert!(!net.udp(SERVICES[0])?.answers()?);
+    twinpath.wait_for_count("egress.slow_host_filter", 1)?;
+    twinpath.carries("kernel", || net.udp(SERVICES[1])?.echo(16).map(drop))?;
+
+    let mut ignoring = Config::balancer("kernel");
+    ignoring.dataplane += "host_filters = 'ignore'";
+    twinpath.reload(&ignoring)?;
+    net.out0.flush_neighbours()?;
+    twinpath.catch_up()?;
+    net.use_services()?;
     assert_eq!(net.host.sysctl("net.ipv4.ip_forward")?, "0");
-    twinpath.carries("kernel", || net.use_services())
+    twinpath.wait_for_fast("the services", || net.use_services().map(|()| true))
 }

@@ -209,20 +209,30 @@ fn send_backwards(net: &Network, to: SocketAddr, data: &[u8]) -> Result<()> {
 }
 
 fn fragments_come_in_out_of_order(placement: &'static str) -> Result<()> {
+    require_program!("nft");
     let net = Network::new()?;
     let config = config(placement, SHARED, "");
     let twinpath = Instance::start(&net.host, &config)?;
     twinpath.reload(&config)?;
     let (server, data) = (bind(&net.servers, "198.51.100.2:7")?, [7; 5000]);
-    for namespace in [&net.client, &net.host] {
+    let arrives = |namespace| {
         let socket = bind(namespace, "0.0.0.0:0")?;
         send_backwards(&net, source(&socket, server.local_addr()?, &server)?, &data)?;
         let mut received = [0; 6000];
         let length = socket.recv(&mut received)?;
         assert_eq!(received[..length], data);
-    }
+        anyhow::Ok(())
+    };
+    arrives(&net.client)?;
+    arrives(&net.host)?;
     assert!(twinpath.count("nat.fragments_without_first")? > 0);
-    Ok(())
+
+    // Conntrack holds the first fragment until Linux has had the others too.
+    let chain = "chain forwarded { type filter hook forward priority 0; ct state invalid drop; }";
+    succeed((net.host.command("nft")).arg(format!("table ip host {{ {chain}; }}")))?;
+    twinpath.wait_for_log("netfilter")?;
+    twinpath.catch_up()?;
+    arrives(&net.client)
 }
 
 #[test]

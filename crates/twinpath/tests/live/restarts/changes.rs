@@ -148,7 +148,13 @@ fn interfaces_may_be_added_removed_or_replaced_meanwhile() -> Result<()> {
     across(&net, &mut twinpath, &config(1, &[]), &mut traffic)?;
     assert_eq!(attached(&net)?, ["in0", "out0"]);
     let links = bpffs.folder(&twinpath.file.name).join("links");
-    assert_eq!(fs::read_dir(links)?.count(), 2);
+    // Two XDP links, and unless they are clsact filters, one at the TC egress of each interface.
+    let interfaces = run(&net.host, "ip -oneline link show type veth")?;
+    let count = fs::read_dir(links)?.count();
+    assert!(
+        [2, 2 + interfaces.lines().count()].contains(&count),
+        "{count}"
+    );
     Ok(())
 }
 
