@@ -35,6 +35,7 @@ mod follow;
 mod follow_upf;
 mod frames;
 mod host;
+mod host_filters;
 mod hybrid;
 mod lifecycle;
 mod local;
