@@ -93,6 +93,7 @@ fn refit(dataplane: &Dataplane, node: &mut Node, upf: &config::Upf, sides: &Side
         node.reconfigure(settings::for_node(upf, sides))?;
     }
     let (plane, wanted) = (node.plane_mut(), settings::for_plane(upf, sides));
+    plane.set_host(&sides.addresses);
     let differs = *plane.settings() != wanted;
     if differs {
         plane.commit(plane.prepare(dataplane, &wanted)?);

@@ -25,6 +25,7 @@ pub(super) fn for_plane(upf: &config::Upf, sides: &Sides) -> plane::Settings {
         n3: upf.n3.clone(),
         advertised: upf.n3_advertise.clone(),
         n4: upf.n4.clone(),
+        host: sides.addresses.clone(),
         guarded: smfs.collect(),
         local: upf.local.clone(),
         closed: sides.closed.clone(),

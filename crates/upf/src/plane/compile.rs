@@ -217,9 +217,13 @@ impl Compiler<'_> {
         rule.network = far.network;
         rule.tos = far.dscp.unwrap_or(0) << 2;
         let to_smf = far.destination == Interface::ControlPlane;
+        // Linux takes a packet from its own address for a forgery, unless a socket has sent it.
+        let to_host = far
+            .tunnel
+            .is_some_and(|it| self.settings.is_host(it.address));
         rule.flags |= flag(far.notify, layout::UPF_NOTIFY)
             | flag(far.dscp.is_some(), layout::UPF_SETS_DSCP)
-            | flag(to_smf, layout::UPF_DETOUR)
+            | flag(to_smf || to_host, layout::UPF_DETOUR)
             | flag(
                 pdr.remove_container || to_smf,
                 layout::UPF_REMOVES_CONTAINER,

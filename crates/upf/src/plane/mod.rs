@@ -271,6 +271,11 @@ impl Plane {
         &self.settings
     }
 
+    /// Changes [`Settings::host`], which takes no new instance. It holds for rules to come.
+    pub fn set_host(&mut self, addresses: &[IpAddr]) {
+        self.settings.host = addresses.into();
+    }
+
     /// Takes the new settings on.
     pub fn commit(&mut self, prepared: Prepared) {
         (self.settings, self.instance) = (prepared.settings, prepared.instance);

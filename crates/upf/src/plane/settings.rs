@@ -32,6 +32,8 @@ pub struct Settings {
     pub n4: Vec<IpAddr>,
     /// Their UDP port.
     pub n4_port: u16,
+    /// The host's other addresses.
+    pub host: Vec<IpAddr>,
     /// Further addresses that no subscriber may reach.
     pub guarded: Vec<IpAddr>,
     /// Addresses of this host that subscribers may reach, except on the ports of GTP and PFCP.
@@ -80,6 +82,7 @@ impl Default for Settings {
             advertised: Vec::new(),
             n4: Vec::new(),
             n4_port: 8805,
+            host: Vec::new(),
             guarded: Vec::new(),
             local: Vec::new(),
             closed: Vec::new(),
@@ -211,6 +214,10 @@ impl Settings {
         let pools = networks.flat_map(|(n, network)| network.pools.iter().map(move |&p| (p, n)));
         let ours = self.n3.iter().chain(&self.n4).chain(&self.local);
         trie::longest_prefix(pools.chain(ours.map(|&address| (address.into(), 0))))
+    }
+
+    pub(super) fn is_host(&self, address: IpAddr) -> bool {
+        address.is_loopback() || self.n3.contains(&address) || self.host.contains(&address)
     }
 
     pub(super) fn pools_hold(&self, prefix: IpNet) -> bool {

@@ -412,7 +412,8 @@ impl Tables {
     pub fn relays(&self, teid: u32) -> Vec<Tunnel> {
         let rules = self.arenas.rules(self.index.get(Key::teid(teid)));
         let relaying = rules.filter(|rule| {
-            u32::from(rule.raw.action) == layout::UPF_WRAP && !rule.has(layout::UPF_DETOUR)
+            let to_smf = rule.has(layout::UPF_DETOUR) && rule.has(layout::UPF_REMOVES_CONTAINER);
+            u32::from(rule.raw.action) == layout::UPF_WRAP && !to_smf
         });
         let mut tunnels: Vec<_> = relaying.filter_map(|rule| rule.tunnel()).collect();
         tunnels.sort_unstable();
