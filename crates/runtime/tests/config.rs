@@ -128,7 +128,7 @@ fn assert_is_full(config: &Config) {
     let rules: Vec<_> = wan.rules.rules.iter().map(ToString::to_string).collect();
     assert_eq!(rules, ["allow udp", "allow tcp", "drop from 192.0.2.1"]);
     let lines = [0, 1, 2].map(|index| wan.rules.origins.get(index).unwrap().line);
-    assert_eq!(lines, [26, 27, 28]);
+    assert_eq!(lines, [27, 28, 29]);
     assert_eq!((web.tcp_idle_seconds, web.udp_idle_seconds), (7440, 5));
     assert_eq!(web.services[0].protocol, Protocol::Tcp);
     let backends = [("[2001:db8::2]:80", 1), ("[2001:db8::3]:8080", 2)];
@@ -344,7 +344,7 @@ fn a_backend_on_loopback_draws_a_warning() {
 #[test]
 fn several_errors_are_reported_together() {
     let text = FULL.replace("Kernel", "kern").replace("allow udp", "alow");
-    assert_has(&load(text).unwrap_err(), &["t.toml:3:13", "t.toml:26:11"]);
+    assert_has(&load(text).unwrap_err(), &["t.toml:3:13", "t.toml:27:11"]);
 }
 
 #[test]

@@ -167,6 +167,13 @@ fn the_owner_need_not_be_root(placement: &'static str) -> Result<()> {
     let net = Network::new()?;
     let file = ConfigFile::new(&Config::balancer(placement))?;
     let capabilities = "+net_admin,+net_raw,+bpf,+perfmon,+ipc_lock";
+    // As the unit does. A kernel without iptables-legacy has no such files.
+    let lists = ["ip", "ip6"].map(|it| format!("/proc/net/{it}_tables_names"));
+    let mut chgrp = net.host.command("chgrp");
+    chgrp
+        .args(["-f", &NOBODY.to_string()])
+        .args(lists)
+        .status()?;
     let program = program_as(&net.host, &file, NOBODY, capabilities)?;
     let mut twinpath = Instance::start_with(program, file)?;
     net.warm()?;
