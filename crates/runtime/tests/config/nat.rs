@@ -91,7 +91,7 @@ fn an_interface_stands_for_its_address() {
         &format!("{head_with_balancer}|'out0'\n{snat}\n"),
         "the same ports",
     );
-    let warnings = load(&format!("{head}'otu0'")).unwrap().warnings;
+    let warnings = load(format!("{head}'otu0'")).unwrap().warnings;
     assert!(warnings[0].to_string().contains("`out0`"), "{warnings:?}");
 }
 

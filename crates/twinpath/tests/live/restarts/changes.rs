@@ -149,12 +149,10 @@ fn interfaces_may_be_added_removed_or_replaced_meanwhile() -> Result<()> {
     assert_eq!(attached(&net)?, ["in0", "out0"]);
     let links = bpffs.folder(&twinpath.file.name).join("links");
     // Two XDP links, and unless they are clsact filters, one at the TC egress of each interface.
-    let interfaces = run(&net.host, "ip -oneline link show type veth")?;
-    let count = fs::read_dir(links)?.count();
-    assert!(
-        [2, 2 + interfaces.lines().count()].contains(&count),
-        "{count}"
-    );
+    let all = run(&net.host, "ip -oneline link show")?;
+    let is_hooked = |line: &&str| !line.contains("LOOPBACK") && !line.contains(": twinpath");
+    let (count, hooked) = (fs::read_dir(links)?.count(), all.lines().filter(is_hooked));
+    assert!([2, 2 + hooked.count()].contains(&count), "{count}: {all}");
     Ok(())
 }
 
