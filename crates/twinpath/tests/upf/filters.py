@@ -50,12 +50,11 @@ def settled(upf, text, times=1):
     upf.status()
 
 
-def in_fast_path(upf, bearer, server):
-    """Whether an exchange stays off the TUN device."""
-    bearer.exchange(server)
+def in_fast_path(bearer, server):
+    """Whether an exchange stays off the TUN device. It does not until the neighbours are known."""
     device = tap("upf", "twinupf0")
-    bearer.exchange(server)
-    return not waiting(device)
+    bearer.exchange(server, b"which way?")
+    return not any(b"which way?" in packet for packet, _ in waiting(device))
 
 
 def relay(smf, teid, to):
@@ -75,7 +74,7 @@ def nftables_sees_subscribers_unwrapped():
         session = Open5gs(smf, UE, UE_V6)
         session.activate(gnb, 0x10)
         bearers = [Bearer(ue, session.teid, gnb, 0x10, qfi=1) for ue in (UE, UE_V6)]
-        assert in_fast_path(upf, bearers[0], shut)
+        until(lambda: in_fast_path(bearers[0], shut))
         nft(RULES)
         settled(upf, "the UPF's packets go through Linux")
 
@@ -114,13 +113,13 @@ def nftables_sees_subscribers_unwrapped():
 
         CONFIG.write_text(CONFIG.read_text().replace("[dataplane]", IGNORING))
         upf.command("reload")
-        assert in_fast_path(upf, bearers[0], shut)
+        until(lambda: in_fast_path(bearers[0], shut))
         CONFIG.write_text(CONFIG.read_text().replace(IGNORING, "[dataplane]"))
         upf.command("reload")
-        assert not in_fast_path(upf, bearers[0], servers[0])
+        assert not in_fast_path(bearers[0], servers[0])
         nft("delete table inet host")
         settled(upf, "the UPF's packets take the fast path again", 2)
-        assert in_fast_path(upf, bearers[0], shut)
+        until(lambda: in_fast_path(bearers[0], shut))
 
 
 def tcp_passes_the_hosts_rules():
@@ -201,7 +200,7 @@ def nothing_that_ipsec_covers_passes_in_the_clear():
         for number, policy in enumerate(
             [(N3, gnb.address, "in"), ("198.18.0.0/16", server.address, "fwd")], 1
         ):
-            assert in_fast_path(upf, covered, server)
+            until(lambda: in_fast_path(covered, server))
             warnings = log().count("may cover the UPF's packets")
             protect(*policy)
             settled(upf, "may cover the UPF's packets", warnings + 1)
