@@ -216,7 +216,9 @@ impl Instance {
                 }
             }
         }
-        if let Err(cause) = self.follow_devices() {
+        // What Linux sends there still needs its source translated, sooner than routes are built.
+        let hooked = self.follow_postrouting(false);
+        if let Err(cause) = self.follow_devices().and(hooked) {
             error!("{cause:#}");
         }
     }

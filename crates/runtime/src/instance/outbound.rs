@@ -208,7 +208,13 @@ impl Instance {
                     retired.push(std::mem::replace(old, new));
                 }
                 (egress @ None, Some(new)) => {
-                    *egress = Some((attach(new.head(), TcPlace::Egress)?, new));
+                    // TCX refuses a program that the interface has already.
+                    let shared = self.postrouting.take(port.ifindex);
+                    let link = match shared.filter(|it| it.replace(new.head()).is_ok()) {
+                        Some(link) => link,
+                        None => attach(new.head(), TcPlace::Egress)?,
+                    };
+                    *egress = Some((link, new));
                 }
                 (_, None) => {}
             }

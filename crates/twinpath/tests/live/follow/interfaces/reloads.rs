@@ -127,10 +127,11 @@ fn a_rollback_and_a_successor_have_the_interfaces_that_they_should() -> Result<(
     other.interfaces[0].0 = "side0";
 
     twinpath.file.write(&other)?;
-    succeed(&mut twinpath.command("reload --confirm 2"))?;
+    succeed(&mut twinpath.command("reload --confirm 600"))?;
     twinpath.place("kernel")?;
     assert_eq!(names(&twinpath)?, "out0 side0");
     side.assert_filtered(&twinpath)?;
+    succeed(&mut twinpath.command("reload --confirm 1"))?;
     twinpath.wait_for_log("INFO rolled back")?;
     assert_eq!(names(&twinpath)?, "in0 out0");
     side.assert_untouched()?;
