@@ -208,13 +208,7 @@ impl Instance {
                     retired.push(std::mem::replace(old, new));
                 }
                 (egress @ None, Some(new)) => {
-                    // TCX refuses a program that the interface has already.
-                    let shared = self.postrouting.take(port.ifindex);
-                    let link = match shared.filter(|it| it.replace(new.head()).is_ok()) {
-                        Some(link) => link,
-                        None => attach(new.head(), TcPlace::Egress)?,
-                    };
-                    *egress = Some((link, new));
+                    *egress = Some((attach(new.head(), TcPlace::Egress)?, new));
                 }
                 (_, None) => {}
             }

@@ -37,11 +37,6 @@ pub(super) enum Plain {
 }
 
 impl Postrouting {
-    /// Gives up the hook of an interface that has become a port.
-    pub fn take(&mut self, ifindex: u32) -> Option<TcHook> {
-        self.hooks.remove(&ifindex).map(|(_, hook)| hook)
-    }
-
     /// The interfaces that would not take the program.
     pub fn refused(&self) -> Vec<u32> {
         self.refused.iter().copied().collect()

@@ -32,10 +32,10 @@ fn the_originals_are_restored_after_any_number_of_kills() -> Result<()> {
 
     // A start that fails leaves them as the kernel engine needs them.
     let mut broken = nat("40000-40009");
-    broken.interfaces[1].0 = "missing0";
+    broken.interfaces[1].0 = "lo";
     twinpath.file.write(&broken)?;
     let refusal = twinpath.file.refused_by(net.host.command(PROGRAM))?;
-    assert_fails(&refusal, &["missing0"]);
+    assert_fails(&refusal, &["lo is not an Ethernet interface"]);
     assert_eq!(settings(&net)?, "40000-40009");
 
     twinpath.file.write(&nat("40005-40019"))?;
