@@ -27,6 +27,7 @@ tp_inline int nat_way_body(struct tp_ctx *ctx, u64 unused)
 	const struct tp_flow *key = &tp_scratch(ctx)->key;
 	u32 to = tp_trie_lookup(ctx, realms_at, &key->dst, 4);
 
+	tp_scratch(ctx)->is_for_pool = to == NAT_POOL;
 	if (to == NAT_INSIDE || to == NAT_EXCEPTED || !tp_is_routable(&key->dst, 4) ||
 	    !tp_is_routable(&key->src, 4))
 		return NAT_NO_WAY;
@@ -374,7 +375,7 @@ tp_inline int nat_any_body(struct tp_ctx *ctx, u64 has_session)
 
 	s->now = tp_now_seconds(ctx);
 	s->sender_be = flow->src.word[0];
-	s->went_out = false;
+	s->went_out = s->is_for_pool = s->is_shared = false;
 	s->is_error = tp_is_icmp_error(flow);
 	has_key = s->is_error ? nat_read_error(ctx, 0) == true : session_key_of(flow, &s->key);
 	tp_barrier();
@@ -391,6 +392,8 @@ tp_inline int nat_any_body(struct tp_ctx *ctx, u64 has_session)
 		outcome = nat_without_key(ctx, 0);
 	if (outcome == NAT_DONE && s->went_out && headers->flags & NAT_ANY_FRAGMENT)
 		outcome = nat_renumber(ctx, 0);
+	if (outcome == NAT_NOT_OURS && s->is_for_pool && !s->is_shared)
+		tp_headers(ctx)->flags |= TP_UNSERVED;
 	return outcome;
 }
 TP_COLD(nat_any, nat_any_body);

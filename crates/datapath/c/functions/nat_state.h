@@ -71,6 +71,7 @@ struct scratch {
 	u32 until; /* for a lease */
 	bool is_error;
 	bool is_shared; /* the host has `outside_be` too */
+	bool is_for_pool;
 	bool went_out; /* the source has been translated */
 };
 

@@ -83,7 +83,7 @@ tp_inline bool session_translate_steady(struct tp_ctx *ctx, const struct session
 	u64 control;
 
 	/* `l3`, `l4` and `flags` in one load. With these, it is IPv4. */
-	if (*(const u64 *)&headers->l3 != *(const u64 *)&plain.l3)
+	if ((*(const u64 *)&headers->l3 & ~((u64)TP_UNSERVED << 32)) != *(const u64 *)&plain.l3)
 		return false;
 	entry = session_likeliest(bucket, &sessions->work(ctx)->place);
 	record = sessions->table.record(ctx, entry >> 1);

@@ -79,7 +79,7 @@ enum tp_header_flag {
 		1 << 15, /* of a session that has been answered, whose source was checked then */
 	/* An ICMP error. `arrived` is the reverse of the flow that it quoted. */
 	TP_QUOTE_REWRITTEN = 1 << 16,
-	TP_UNSERVED = 1 << 17, /* for a service's address, and no service has taken it */
+	TP_UNSERVED = 1 << 17, /* for a service's or a pool's address, and not taken */
 	/* With TP_IP_IN_IP: the packet inside had TP_LATER_FRAGMENT, or TP_REWRITTEN. */
 	TP_INNER_FRAGMENT = 1 << 18,
 	TP_INNER_REWRITTEN = 1 << 19,

@@ -252,3 +252,18 @@ fn with_every_option_it_takes_less_than_half_of_the_verifier_s_budget() {
     println!("verified instructions: {cost}");
     assert!((1..500_000).contains(&cost), "{cost}");
 }
+
+#[test]
+fn what_nat_does_not_take_for_a_routed_address_does_not_go_back_to_its_router() {
+    let pool = v4((V4.host(crate::network::UPSTREAM, 1), 0).into());
+    let settings = Settings::new(settings().inside, vec![*pool.ip()]);
+    let mut rig = Rig::on(Plan::of([]).routed(), settings);
+    let (client, to) = (remote(2, 1000), IpAddr::V4(*pool.ip()));
+    for ip in [
+        data(flow(TCP, client, (to, 22))),
+        ping(client.ip(), to),
+        Ip::new(client.ip(), to, 47, vec![0; 8]),
+    ] {
+        rig.drops(&ip, "no_service");
+    }
+}
