@@ -378,7 +378,7 @@ tp_inline int upf_any_body(struct tp_ctx *ctx, u64 unused)
 
 	s->outer = headers->l3;
 	s->outer_end = headers->end;
-	s->sender = upf_keep_sender(ctx);
+	s->sender = tp_keep_sender(ctx);
 	if (s->space == UPF_TEID) {
 		if (tp_settings(ctx)->steps_aside)
 			return upf_step_aside(ctx);

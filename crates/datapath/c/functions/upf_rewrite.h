@@ -2,6 +2,8 @@
 /* Wraps, unwraps and relays. What comes out has an Ethernet header without tags. */
 #pragma once
 
+#include <twinpath/ip_in_ip.h>
+
 #include "upf_gtpu.h"
 
 #define UPF_TTL 64
@@ -12,17 +14,6 @@
 /* tp_sum_bytes() takes this much at a time, and a frame is within four of them. */
 #define UPF_SUM_BYTES 4096u
 #define UPF_SUM_PARTS 4
-
-/* For rp_filter, before the headers change. Gives the flag that the packet must leave with. */
-tp_inline u32 upf_keep_sender(struct tp_ctx *ctx)
-{
-	const struct tp_headers *headers = tp_headers(ctx);
-	bool translated = (headers->flags & (TP_REWRITTEN | TP_TUNNELLED)) == TP_REWRITTEN;
-
-	ctx->packet->sender_be =
-		translated ? ctx->packet->arrived.src.word[0] : headers->flow.src.word[0];
-	return headers->flow.family == 4 ? TP_HAS_SENDER : 0;
-}
 
 /* Makes the frame an Ethernet header, `room` bytes, and what was between `from` and `end`. */
 tp_inline bool upf_reframe(struct tp_ctx *ctx, u32 from, u32 end, u32 room, u16 type)

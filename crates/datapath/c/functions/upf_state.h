@@ -59,7 +59,7 @@ struct upf_scratch {
 	u32 near_mark; /* a URR may reach a mark with this packet */
 	u32 cursor; /* a loop's, where the verifier does not tell its values apart */
 	u32 next_type;
-	u32 sender; /* what upf_keep_sender() gave */
+	u32 sender; /* what tp_keep_sender() gave */
 	union {
 		struct upf_note note;
 		u64 note_words[2];

@@ -110,7 +110,7 @@ tp_inline int upf_usual_downlink(struct tp_ctx *ctx, const struct upf_rule *rule
 		return verdict;
 	upf_pick_tx_queue(ctx, rule, UPF_NO_QFI);
 	upf_clamp_syn(ctx);
-	sender = upf_keep_sender(ctx);
+	sender = tp_keep_sender(ctx);
 	room = rule->flags & UPF_MARKS ? UPF_CONTAINED : UPF_BARE;
 	if (tp_unlikely(!upf_reframe(ctx, headers->l3, headers->end, room, TP_ETH_IPV4)))
 		return tp_drop(ctx, NO_ROOM);
@@ -155,7 +155,7 @@ tp_inline int upf_usual_unwrap(struct tp_ctx *ctx, const struct upf_rule *rule, 
 		return verdict;
 	if (tp_unlikely(!upf_reframe(ctx, l3, end, 0, family == 4 ? TP_ETH_IPV4 : TP_ETH_IPV6)))
 		return tp_drop(ctx, NO_ROOM);
-	upf_keep_sender(ctx);
+	tp_keep_sender(ctx);
 	headers->flow = *flow;
 	tp_usual_offsets(headers, UPF_ETH + ip_size, end - size);
 	headers->flags = TP_HAS_SENDER;
