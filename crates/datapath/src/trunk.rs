@@ -176,6 +176,10 @@ impl Trunks {
             false,
         );
         stage.port = options.index.into();
+        // A test run would give the note back as a part of the frame.
+        if crate::kernel::has_metadata() && !options.replay {
+            stage.flags |= layout::TP_STAGE_METADATA;
+        }
         let constants = [(".rodata.stage", bytemuck::bytes_of(&stage))];
         let maps = [
             ("tp_chains", self.chains.as_fd()),

@@ -31,12 +31,14 @@ struct tp_tag_note {
 	u32 tag; /* the four bytes after the addresses */
 };
 
-/* A driver that keeps no metadata leaves no note. */
+/* A kernel or a driver that keeps no metadata leaves no note. */
 tp_inline int tp_pass_to_linux(struct tp_ctx *ctx, const struct tp_trunk *trunk)
 {
 	const struct tp_tagged *frame;
 	struct tp_tag_note *note;
 
+	if (!(tp_stage_data.flags & TP_STAGE_METADATA))
+		return XDP_PASS;
 	if (!trunk->guard || bpf_xdp_adjust_meta(ctx->md, -(int)sizeof(*note)))
 		return XDP_PASS;
 	asm volatile("%0 = *(u32 *)(%1 + %2)"
