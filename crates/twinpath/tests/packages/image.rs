@@ -109,6 +109,6 @@ fn forwards_unprivileged_on_interfaces_that_were_moved_in() -> Result<()> {
     machine.run("podman stop edge")?;
     blocked.wait_until_it_passes()?;
     let code = machine.run("podman inspect --format {{.State.ExitCode}} edge")?;
-    assert_eq!((&*code, &*machine.run(setting)?), ("0", "0"));
+    assert_eq!((&*code, &*machine.run(setting)?), ("0", ""));
     Ok(())
 }

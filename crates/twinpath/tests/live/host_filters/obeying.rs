@@ -3,6 +3,7 @@
 use std::net::UdpSocket;
 use std::time::Duration;
 
+use socket2::{Domain, Socket, Type};
 use twinpath_lab::{Namespace, require_program, scaled};
 use twinpath_runtime::host_filters::Kind;
 
@@ -61,7 +62,12 @@ fn forwarders(placement: &'static str) -> [Forwarder; 3] {
 
 /// A socket that waits only as long as a packet can lag behind a later one.
 fn listen(namespace: &Namespace, address: &str) -> Result<UdpSocket> {
-    let socket = namespace.run(|| UdpSocket::bind(address))?;
+    let address: std::net::SocketAddr = address.parse()?;
+    let socket = namespace.run(|| Socket::new(Domain::for_address(address), Type::DGRAM, None))?;
+    // Another test's child may hold the last one, between its fork and its exec.
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    let socket = UdpSocket::from(socket);
     socket.set_read_timeout(Some(scaled(Duration::from_millis(100))))?;
     Ok(socket)
 }

@@ -181,7 +181,7 @@ fn a_start_that_fails_leaves_the_old_forwarding() -> Result<()> {
 
     let (mut invalid, mut absent) = (config(1), config(1));
     invalid.rules.push("nonsense".into());
-    absent.interfaces[1].0 = "out9";
+    absent.interfaces[0].0 = "in9";
     // This one fails last of all, with its programs loaded, when it opens its sockets.
     let mut unprivileged = net.host.command("setpriv");
     unprivileged.args(["--bounding-set=-net_raw", "--inh-caps=-net_raw", PROGRAM]);
@@ -190,7 +190,7 @@ fn a_start_that_fails_leaves_the_old_forwarding() -> Result<()> {
         (
             absent,
             net.host.command(PROGRAM),
-            &["out9", "still forward on 2"],
+            &["in9", "still forward on 2"],
         ),
         (
             config(1),

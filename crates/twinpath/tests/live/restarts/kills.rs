@@ -101,10 +101,9 @@ fn kills(rounds: usize) -> Result<()> {
     // Nothing of the killed processes is left.
     let folder = bpffs.folder(&twinpath.file.name);
     let count = |name| fs::read_dir(folder.join(name)).map(Iterator::count);
-    assert_eq!(
-        [count("runs")?, count("links")?, count("arrays")?],
-        [1, 2, 17]
-    );
+    assert_eq!([count("runs")?, count("arrays")?], [1, 20]);
+    // Those at TC are links only from Linux 6.6.
+    assert!([2, 6].contains(&count("links")?));
     assert!(twinpath.stop(Signal::SIGTERM)?.success());
     assert!(bpffs.is_empty()? && attached(&net)?.is_empty());
     Ok(())
