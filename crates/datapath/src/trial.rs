@@ -150,6 +150,8 @@ fn watched(stage: usize, instance: &Instance, steps: &mpsc::Sender<Step>) -> Arc
         let act = match verdict {
             _ if packet.headers.flags & layout::TP_REPLACED != 0 => Act::Drop,
             layout::TP_NEXT => Act::Next,
+            // It only skips the rest of the chain.
+            layout::TP_BOUNCE if packet.headers.flags & layout::TP_FOR_LINUX != 0 => Act::Next,
             layout::TP_BOUNCE => Act::Send(packet.port.into()),
             layout::TP_REDIRECT => Act::Send(packet.out_port),
             layout::TP_PUNTED => Act::Punt,

@@ -13,11 +13,11 @@ pub(super) fn of_interface(host: &HostFilters, link: &Link, privileged: bool) ->
         name: &link.name,
         arriving: FAMILIES.into(),
         leaving: FAMILIES.into(),
+        // That has checks of its own.
+        routed: Vec::new(),
     };
     listing.add_filters(host, &crossing, false);
-    let mut filters = listing.finish();
-    // That has checks of its own.
-    filters.retain(|it| it.kind != Kind::ForwardingOff);
+    let filters = listing.finish();
     let found = Vec::from_iter(Summary::all(&filters).map(|it| match it.kind() {
         Kind::Unreadable => it.names(),
         kind => format!("{} ({})", kind.subject(), it.names()),

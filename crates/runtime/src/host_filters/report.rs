@@ -68,7 +68,8 @@ impl Kind {
         let remedy = match self {
             _ if bypassed => return format!("to have Linux apply that, set `{key} = \"linux\"`"),
             Self::Ipsec => {
-                return "all other packets keep the fast path; to give it more, narrow the policies"
+                return "other packets keep the fast path, but none of a UPF whose tunnels or \
+                        subscribers are covered; to give it more, narrow the policies"
                     .into();
             }
             Self::Netfilter => "move the rules to twinpath's `firewall` and remove them",
@@ -152,6 +153,8 @@ pub(crate) struct Crossing<'a> {
     pub devices: Vec<&'a Link>,
     pub arriving: Vec<Family>,
     pub leaving: Vec<Family>,
+    /// Those of `arriving` that need IP forwarding. Direct return does not.
+    pub routed: Vec<Family>,
 }
 
 /// Gathers filters, each once.
@@ -197,7 +200,7 @@ impl Listing {
             return;
         };
         for (family, forwards) in FAMILIES.into_iter().zip(answers.settings.forwards) {
-            if !forwards && at.arriving.contains(&family) {
+            if !forwards && at.routed.contains(&family) {
                 let name = match family {
                     Family::V4 => {
                         format!("net/ipv4/conf/{}/forwarding", device.name.escape_debug())

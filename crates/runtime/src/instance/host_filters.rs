@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use tracing::{info, warn};
+use twinpath_rules::service::{Mode, Service};
 
 use super::Instance;
-use crate::config::{HostFilterMode, Interface, PolicyRules};
+use crate::config::{HostFilterMode, Interface, PolicyRules, UPF};
 use crate::explain::{Explanation, Outcome, Tuple};
 use crate::functions::Kind as Function;
 use crate::host::{Family, Link, Target};
@@ -31,8 +32,15 @@ impl Instance {
         [devices, above].concat()
     }
 
-    /// Whether the chain of `interface` sends packets of `family` on by the routes.
-    fn chain_forwards(&self, port: &Port, interface: &Interface, family: Family) -> bool {
+    /// Whether the chain of `interface` sends packets of `family` on by the routes. Of a balancer's
+    /// services, only those count that `counts` takes.
+    fn chain_forwards(
+        &self,
+        port: &Port,
+        interface: &Interface,
+        family: Family,
+        counts: fn(&Service) -> bool,
+    ) -> bool {
         let speaks = || {
             let mut addresses = self
                 .devices_of(port)
@@ -44,9 +52,8 @@ impl Instance {
         kinds.any(|kind| match kind {
             Function::Router => speaks(),
             Function::Nat(_) => family == Family::V4,
-            Function::Balancer(balancer) => {
-                (balancer.services().iter()).any(|it| Family::of(it.address.ip()) == family)
-            }
+            Function::Balancer(balancer) => (balancer.services().iter())
+                .any(|it| Family::of(it.address.ip()) == family && counts(it)),
             Function::Upf => (self.config.upf.iter()).any(|it| it.speaks(family == Family::V4)),
             // Only their packets show whether these do.
             Function::Outside(_) | Function::Rust(_) => {
@@ -61,12 +68,16 @@ impl Instance {
     fn crossings(&self) -> Vec<Crossing<'_>> {
         let ports = self.ports.iter().zip(&self.config.interfaces);
         let crossings = ports.filter(|(port, _)| !port.is_gone()).map(|(port, it)| {
-            let forwards = |family: &Family| self.chain_forwards(port, it, *family);
+            let families = |counts| {
+                let forwards = |family: &Family| self.chain_forwards(port, it, *family, counts);
+                FAMILIES.into_iter().filter(forwards).collect()
+            };
             Crossing {
                 devices: self.devices_of(port),
                 name: &it.name,
-                arriving: FAMILIES.into_iter().filter(forwards).collect(),
+                arriving: families(|_| true),
                 leaving: Vec::new(),
+                routed: families(|it| it.mode != Mode::Dsr),
             }
         });
         let mut crossings = Vec::from_iter(crossings);
@@ -149,16 +160,21 @@ impl Instance {
                 .iter()
                 .any(|hop| at.devices.iter().any(|it| it.ifindex == hop.ifindex));
             at.arriving = Vec::from_iter(arrives.then(|| Family::of(way.packet.source.ip())));
+            at.routed.retain(|it| at.arriving.contains(it));
             at.leaving = Vec::from_iter(leaves.then(|| Family::of(destination)));
         }
+        // It steps aside for a policy with all its packets, whichever that selects.
+        let upf = (self.upf.as_ref()).filter(|_| way.steps.iter().any(|it| it.function == UPF));
+        let upf_yields_to = upf.and_then(|it| it.yields_to_policy());
         let mut filters = self.filters_at(&crossings, |policy, _| {
-            (forms.iter()).any(
-                |&Tuple {
-                     protocol,
-                     source,
-                     destination,
-                 }| { policy.selects(protocol, source, destination) },
-            )
+            upf_yields_to.as_ref() == Some(&policy.name)
+                || (forms.iter()).any(
+                    |&Tuple {
+                         protocol,
+                         source,
+                         destination,
+                     }| { policy.selects(protocol, source, destination) },
+                )
         });
         let counted = |name: &str| {
             egress
@@ -169,6 +185,7 @@ impl Instance {
         };
         filters.retain(|it| match it.kind {
             _ if it.bypassed => way.outcome == Outcome::Sent,
+            Kind::Ipsec if upf_yields_to.is_some() && counted("slow_host_filter") => true,
             Kind::Ipsec => counted("slow_ipsec") || counted("ipsec_required"),
             Kind::PolicyRouting => counted("slow_no_route"),
             _ => counted("slow_host_filter"),

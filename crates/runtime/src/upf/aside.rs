@@ -60,9 +60,9 @@ pub(super) fn reason(
         .filter(|it| it.has_upf())
         .filter_map(|it| host.link_of(it));
     let arriving = ports.any(|port| {
-        families
-            .clone()
-            .any(|it| host.filters.arriving(port.ifindex, it))
+        let is_closed = |pool: IpNet| !host.filters.forwards(port.ifindex, Family::of(pool.addr()));
+        (families.clone()).any(|it| host.filters.arriving(port.ifindex, it))
+            || upf.pools().any(is_closed)
     });
     // The fast path cannot give Linux a packet for a gateway.
     let leaving = upf.gateways().into_iter().any(|gateway| {

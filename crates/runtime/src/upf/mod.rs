@@ -256,6 +256,14 @@ impl Upf {
         Ok(renewed.then(|| node.plane().instance().clone()))
     }
 
+    /// The IPsec policy that it steps aside for.
+    pub fn yields_to_policy(&self) -> Option<String> {
+        match &self.thread.turn().sides.aside {
+            Some(aside::Reason::Ipsec(policy)) => Some(policy.clone()),
+            _ => None,
+        }
+    }
+
     fn mend(&self, host: Option<(&Links, &[Route])>) -> Result<()> {
         let mut state = self.thread.turn();
         let routes = &mut state.sockets.outlet.routes;

@@ -57,6 +57,10 @@ def in_fast_path(bearer, server):
     return not any(b"which way?" in packet for packet, _ in waiting(device))
 
 
+def explained(upf, teid):
+    return json.loads(upf.command(f"explain --json --teid {teid} udp {UE} 198.51.100.2:7001"))
+
+
 def relay(smf, teid, to):
     """A session of an SGW-U, in one direction."""
     own = p.IE_FTEID(V4=1, TEID=teid, ipv4=N3)
@@ -77,6 +81,9 @@ def nftables_sees_subscribers_unwrapped():
         until(lambda: in_fast_path(bearers[0], shut))
         nft(RULES)
         settled(upf, "the UPF's packets go through Linux")
+
+        way = explained(upf, session.teid)
+        same((way["outcome"], [it["kind"] for it in way["host_filters"]]), ("linux", ["netfilter"]))
 
         # This one is in no pool.
         metered = Free5gc(smf, "198.19.7.7")
@@ -120,6 +127,27 @@ def nftables_sees_subscribers_unwrapped():
         nft("delete table inet host")
         settled(upf, "the UPF's packets take the fast path again", 2)
         until(lambda: in_fast_path(bearers[0], shut))
+
+
+def nothing_is_forwarded_while_forwarding_is_off():
+    switch = pathlib.Path("/proc/sys/net/ipv4/ip_forward")
+    gnb, server = Gnb(), Server()
+    with Upf(SETTINGS) as upf:
+        session = Open5gs(Smf("192.0.2.4", N3, "ran").associate(), UE, UE_V6)
+        session.activate(gnb, 0x10)
+        bearer = Bearer(UE, session.teid, gnb, 0x10, qfi=1)
+        until(lambda: in_fast_path(bearer, server))
+        switch.write_text("0")
+        settled(upf, "the UPF's packets go through Linux")
+        same([it["kind"] for it in explained(upf, session.teid)["host_filters"]], ["forwarding_off"])
+        for _ in upf.placements():
+            bearer.send(server, b"up")
+            server.send(UE, b"down")
+            server.expect_nothing()
+            gnb.expect_nothing()
+        switch.write_text("1")
+        settled(upf, "the UPF's packets take the fast path again")
+        until(lambda: in_fast_path(bearer, server))
 
 
 def tcp_passes_the_hosts_rules():
@@ -204,6 +232,7 @@ def nothing_that_ipsec_covers_passes_in_the_clear():
             warnings = log().count("may cover the UPF's packets")
             protect(*policy)
             settled(upf, "may cover the UPF's packets", warnings + 1)
+            same({it["kind"] for it in explained(upf, 1)["host_filters"]}, {"ipsec"})
             for _ in upf.placements():
                 covered.send(server, b"in the clear")
                 server.send(UE, b"in the clear")
