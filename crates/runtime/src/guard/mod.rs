@@ -3,13 +3,16 @@
 //! A program can be attached only to a device that exists, and nftables can drop by name. So an
 //! instance has tables of its own, `twinpath-NAME`, which like its pins need no process.
 
+mod messages;
 mod tables;
+mod untranslated;
 
 use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use ipnet::Ipv4Net;
 use tracing::{info, warn};
 
 pub(crate) use self::tables::is_ours;
@@ -29,6 +32,12 @@ pub(crate) struct Rules {
     pub shut: BTreeSet<String>,
     /// and at these once they exist, if the kernel hooks a device that is yet to come.
     pub awaited: BTreeSet<String>,
+    /// At postrouting, what is forwarded from these of NAT's sources,
+    pub inside: Vec<Ipv4Net>,
+    /// unless it goes to them or to these,
+    pub except: Vec<Ipv4Net>,
+    /// or leaves by a device with one of these indexes.
+    pub translating: BTreeSet<u32>,
 }
 
 pub(crate) struct Guard {

@@ -44,6 +44,13 @@ impl Instance {
                 None => rules.awaited.insert(name.clone()),
             };
         }
+        for nat in self.functions.nats() {
+            rules.inside.extend(&nat.settings().inside);
+            rules.except.extend(&nat.settings().except);
+        }
+        if !rules.inside.is_empty() {
+            rules.translating = self.translating_devices();
+        }
         rules
     }
 }

@@ -52,6 +52,10 @@ impl Hook {
         TcHook::remove_stale(port.ifindex, &unused).with_context(|| format!("on {}", port.name))
     }
 
+    pub fn has_egress(&self) -> bool {
+        self.egress.is_some()
+    }
+
     pub fn names(&self) -> &[String] {
         &self.names
     }

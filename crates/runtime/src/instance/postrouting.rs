@@ -70,6 +70,15 @@ impl Instance {
         links.iter().filter(is_way_out).cloned().collect()
     }
 
+    /// Those that have the program, or are this instance's own and need none.
+    pub(super) fn translating_devices(&self) -> BTreeSet<u32> {
+        let ports = self.ports.iter().zip(&self.hooks);
+        let ports = ports.filter_map(|(port, hooks)| hooks.has_egress().then_some(port.ifindex));
+        let taps = self.routing.links().iter().filter(|it| Tap::is_one(it));
+        let others = self.postrouting.hooks.keys().copied();
+        (ports.chain(others).chain(taps.map(|it| it.ifindex))).collect()
+    }
+
     /// Follows the host's interfaces, from when it is first `wanted`.
     pub(super) fn follow_postrouting(&mut self, wanted: bool) -> Result<()> {
         self.postrouting.is_wanted |= wanted;

@@ -8,7 +8,7 @@ use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{Domain, Protocol, Socket, Type};
-use twinpath_lab::{Namespace, Offload, Veth, require_program, scaled};
+use twinpath_lab::{Namespace, Offload, Signal, Veth, require_program, scaled};
 
 use crate::backends::with_keys;
 use crate::fixture::*;
@@ -301,12 +301,23 @@ fn tun(net: &Network) -> Result<std::fs::File> {
 }
 
 fn a_source_is_translated_on_any_way_out(placement: &'static str) -> Result<()> {
+    require_program!("nft");
     require_program!("ip");
     let net = network()?;
-    let twinpath = Instance::start(&net.host, &translating(placement))?;
+    let mut twinpath = Instance::start(&net.host, &translating(placement))?;
+    let guard_has = |text| Ok(run(&net.host, "nft list ruleset")?.contains(text));
+    // Until the process has heard of the device, nothing is there to translate.
+    twinpath.place("kernel")?;
+    twinpath.process.signal(Signal::SIGSTOP)?;
     let mut tun = tun(&net)?;
-    twinpath.catch_up()?;
     run(&net.host, "ip route add 203.0.113.0/24 dev vpn0")?;
+    net.udp("203.0.113.5:53")?.send(b"too early")?;
+    eventually("the guard drops it", || {
+        guard_has("@spared counter packets 1 ")
+    })?;
+    twinpath.process.signal(Signal::SIGCONT)?;
+    twinpath.place(placement)?;
+    eventually("the device has the program", || guard_has("vpn0"))?;
     net.udp("203.0.113.5:53")?.send(b"through a tunnel")?;
     let (mut readable, mut packet) = ([PollFd::new(tun.as_fd(), PollFlags::POLLIN)], [0; 1500]);
     assert_eq!(poll(&mut readable, PollTimeout::try_from(PATIENCE)?)?, 1);
