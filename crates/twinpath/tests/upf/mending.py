@@ -23,7 +23,7 @@ def the_device_and_its_routes_come_back():
         ip("upf", f"address add {address} dev lo")
     until(lambda: f"local {local[1]}" in ip("upf", "-6 route show table local"))
     gnb, applications = Gnb(), [Server(address, "upf") for address in local]
-    with Upf(f'n3 = "{N3}"\n{POOLS}local = {local!r}\n{static([UE, UE_V6], 1, gnb.address)}') as upf:
+    with Upf(f'n3 = "{N3}"\n{POOLS}local = {local!r}\n{static([UE, UE_V6], 1, gnb.address)}'):
 
         def routes():
             return sorted(ip("upf", "route show table all").splitlines())
