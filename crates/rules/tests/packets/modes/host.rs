@@ -1,5 +1,7 @@
 //! What egress does about the host's filters and devices, and what it gives Linux.
 
+use std::sync::Mutex;
+
 use ipnet::IpNet;
 use twinpath_datapath::egress::{
     Arrival, Device, Direction, Host, IpsecPolicy, Port, RpFilter, Upper,
@@ -220,7 +222,15 @@ fn policy(direction: Direction, source: IpNet, destination: IpNet) -> IpsecPolic
 }
 
 fn for_each_version(host: &mut Host, policies: impl Fn(Version) -> Vec<IpsecPolicy>) {
-    host.policies = Vec::from_iter(VERSIONS.into_iter().flat_map(policies)).leak();
+    host.policies = lasting(VERSIONS.into_iter().flat_map(policies).collect());
+}
+
+/// A `Host` borrows its policies. LeakSanitizer accepts what a static still reaches.
+fn lasting(policies: Vec<IpsecPolicy>) -> &'static [IpsecPolicy] {
+    static ALL: Mutex<Vec<&[IpsecPolicy]>> = Mutex::new(Vec::new());
+    let policies = &*policies.leak();
+    ALL.lock().unwrap().push(policies);
+    policies
 }
 
 #[test]
@@ -374,7 +384,7 @@ fn what_no_service_takes_does_not_go_back_to_its_router() {
 fn the_programs_at_tc_take_less_than_half_of_the_verifier_s_budget() {
     twinpath_lab::require_root!();
     let ipsec = |host: &mut Host| {
-        host.policies = Vec::from(IpsecPolicy::catch_all(Direction::Out, "")).leak()
+        host.policies = lasting(IpsecPolicy::catch_all(Direction::Out, "").into())
     };
     let twin = on_host(balancer(Mode::Snat, 1), filtered, ipsec);
     let Side {
