@@ -14,6 +14,8 @@
 #                     run the packet and firewall tests with ASan and UBSan in the native C
 #   make test-vm      run the tests of .ci/guest-tests in QEMU: on the oldest supported kernel,
 #                     and on emulated NICs with zero-copy
+#   make test-vm-bonds
+#                     ...those of .ci/guest-tests-bonds, which `make test` has no time for
 #   make test-guest   ...only those for the oldest kernel
 #   make test-node    install the Helm chart into a real Kubernetes node in QEMU, under traffic
 #   make test-install run the README's `cargo install`, and its example with what that installs
@@ -51,7 +53,7 @@ test_under = $(CARGO) test --locked --workspace --no-fail-fast \
 	--config 'target."cfg(unix)".runner = "$(1)"'
 
 .PHONY: build demo soak bench bench-sockets bench-restarts bench-placement
-.PHONY: lint test test-sanitize test-vm test-guest
+.PHONY: lint test test-sanitize test-vm test-vm-bonds test-guest
 .PHONY: deb image test-boot test-node test-rust-example deps-build deps-deb deps-image deps-lint deps-test
 # apt and Cargo each hold a lock, and tests want the CPUs first.
 .NOTPARALLEL:
@@ -107,6 +109,9 @@ test-sanitize: deps-test
 
 test-vm: deps-test
 	scripts/guest-tests
+
+test-vm-bonds: deps-test
+	scripts/guest-tests -f .ci/guest-tests-bonds
 
 test-guest: deps-test
 ifeq ($(GUEST_TESTS)$(GUEST_LIVE_TESTS),)
