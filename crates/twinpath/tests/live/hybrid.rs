@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
-use twinpath_lab::{require_root, scaled};
+use twinpath_lab::require_root;
 
 use crate::fixture::*;
 
@@ -19,23 +19,10 @@ fn drops(twinpath: &Instance) -> Result<[u64; 2]> {
 
 /// Sends 64 datagrams on each flow, and gives how many each engine dropped.
 fn flood(twinpath: &Instance, flows: &[&Udp]) -> Result<[u64; 2]> {
-    flood_with_gaps(twinpath, flows, Duration::ZERO)
-}
-
-/// A rule gains heat only from packets that come after the instance has noticed it, so a flood that
-/// is to make it hot must outlast a round of the instance's loop.
-fn lasting_flood(twinpath: &Instance, flows: &[&Udp]) -> Result<[u64; 2]> {
-    flood_with_gaps(twinpath, flows, scaled(Duration::from_millis(4)))
-}
-
-fn flood_with_gaps(twinpath: &Instance, flows: &[&Udp], gap: Duration) -> Result<[u64; 2]> {
     let before = drops(twinpath)?;
     let mut due = before[0] + before[1];
     for flow in flows {
-        for _ in 0..64 {
-            flow.send(b"flood")?;
-            std::thread::sleep(gap);
-        }
+        (0..64).try_for_each(|_| flow.send(b"flood"))?;
         due += 64;
         eventually("all are dropped", || {
             Ok(drops(twinpath)?.iter().sum::<u64>() == due)
@@ -83,7 +70,7 @@ fn of_a_large_firewall_the_hot_rules_move_to_xdp() -> Result<()> {
     let mut rounds = 0;
     eventually("XDP drops both floods", || {
         rounds += 1;
-        let in_xdp = lasting_flood(&twinpath, &[&exact, &ranged])? == [128, 0];
+        let in_xdp = flood(&twinpath, &[&exact, &ranged])? == [128, 0];
         let reason = twinpath.status()?.placed.reason;
         Ok(in_xdp && reason.contains("XDP has the 2 hottest drop rules"))
     })?;
@@ -103,9 +90,7 @@ fn of_a_large_firewall_the_hot_rules_move_to_xdp() -> Result<()> {
     assert_eq!([80_002, 80_003, 80_004].map(hits_of), sent.map(Some));
     assert_eq!(details.drops["firewall.rule"], sent.iter().sum::<u64>());
 
-    eventually("it is hot", || {
-        Ok(lasting_flood(&twinpath, &[&exact])? == [64, 0])
-    })?;
+    eventually("it is hot", || Ok(flood(&twinpath, &[&exact])? == [64, 0]))?;
     succeed(&mut twinpath.command("rule add allow udp from 192.0.2.2"))?;
     exact.echo(16)?;
     succeed(&mut twinpath.command("rule remove --all"))?;
