@@ -71,8 +71,9 @@ tp_inline struct tp_record *deferred_draft(struct tp_ctx *ctx, const struct tp_f
 
 	__builtin_memcpy(&draft->word[DEFERRED_SRC], flow, 2 * sizeof(flow->src));
 	draft->word[DEFERRED_PORTS] = (u32)flow->word;
-	/* Of 4 and 6, only 6 has this bit. */
-	draft->control = tp_control(flow->protocol | own | (flow->family & 2) << 8, 0, 0);
+	/* Of 4 and 6, only 6 reaches that bit. */
+	draft->control =
+		tp_control(flow->protocol | own | (flow->family << 8 & DEFERRED_IPV6), 0, 0);
 	return draft;
 }
 

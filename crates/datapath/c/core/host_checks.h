@@ -131,8 +131,6 @@ tp_inline int judge_by_ipsec_body(struct tp_ctx *ctx, u64 unused)
 				    : (headers->flags & (TP_REWRITTEN | TP_VIA)) == TP_REWRITTEN;
 	struct tp_flow *asked = ipsec_flow(ctx);
 
-	if (!tp_settings(ctx)->has_ipsec)
-		return NO_OBJECTION;
 	if (was_other) {
 		*asked = *arrived;
 		if ((is_wrapped || !tp_addr_equal(&arrived->dst, &flow->dst) ||

@@ -10,6 +10,8 @@
  */
 #include "../core/trunk.h"
 
+#include <linux/pkt_cls.h>
+
 char tp_license[] TP_SECTION("license") = "Dual MIT/GPL";
 
 TP_HELPER(tail_call, long, struct xdp_md *md, void *map, u32 index);
@@ -21,8 +23,6 @@ TP_ARRAY(tp_hidden, u64);
 
 TP_HELPER(xdp_adjust_meta, long, struct xdp_md *md, int delta);
 
-#define TP_TC_UNSPEC (-1)
-#define TP_TC_SHOT 2
 #define TP_NOTE_MARK 0x74776e74
 
 /* In a frame's metadata. */
@@ -62,21 +62,21 @@ TP_SECTION("tc") int tp_hidden_tags(struct __sk_buff *skb)
 
 	if (!skb->vlan_present || (void *)(note + 1) > (void *)(long)skb->data ||
 	    note->mark != TP_NOTE_MARK)
-		return TP_TC_UNSPEC;
+		return TC_ACT_UNSPEC;
 	tp_opaque(id);
 	id %= TP_VLAN_IDS;
 	if ((u16)note->tag == skb->vlan_proto && tp_be16(note->tag >> 16) % TP_VLAN_IDS == id)
-		return TP_TC_UNSPEC;
+		return TC_ACT_UNSPEC;
 	trunk = tp_trunks_at(NULL, number);
 	count = tp_hidden_at(NULL, number);
 	if (!trunk || !count)
-		return TP_TC_SHOT;
+		return TC_ACT_SHOT;
 	way = skb->vlan_proto == tp_be16(TP_ETH_VLAN) ? tp_load(&trunk->tagged[0][id])
 						      : tp_load(&trunk->tagged[1][id]);
 	if (!(way & TP_WAY_POP))
-		return TP_TC_UNSPEC;
+		return TC_ACT_UNSPEC;
 	tp_add(count, 1);
-	return TP_TC_SHOT;
+	return TC_ACT_SHOT;
 }
 
 __attribute__((noinline, weak)) int tp_call_chain(struct xdp_md *md, u32 interface)

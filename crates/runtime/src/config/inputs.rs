@@ -94,17 +94,23 @@ pub(super) fn check_unchanged() -> Result<(), Diagnostic> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
     use crate::config::load;
 
-    #[test]
-    fn a_file_that_changes_after_it_was_looked_at_fails_the_load() {
+    /// A folder, a configuration in it, and the path of the rules that it includes.
+    pub fn including_a_list() -> (tempfile::TempDir, PathBuf, PathBuf) {
         let folder = tempfile::tempdir().unwrap();
         let [main, list] = ["main.toml", "list"].map(|name| folder.path().join(name));
         let text = "[[interface]]\nname = 'in0'\nchain = ['firewall']\n\
                     [firewall]\nrules = ['include list']";
         fs::write(&main, text).unwrap();
+        (folder, main, list)
+    }
+
+    #[test]
+    fn a_file_that_changes_after_it_was_looked_at_fails_the_load() {
+        let (_folder, main, list) = including_a_list();
         fs::write(&list, "192.0.2.1\n192.0.2.2\n").unwrap();
         let (loaded, inputs) = Inputs::default().noting(|| load(&main));
         loaded.unwrap();

@@ -69,15 +69,12 @@ impl Measure {
 mod tests {
     use std::fs;
 
+    use crate::config::inputs::tests::including_a_list;
     use crate::config::load;
 
     #[test]
     fn a_failed_download_is_told_from_an_edit() {
-        let folder = tempfile::tempdir().unwrap();
-        let [main, list] = ["main.toml", "list"].map(|name| folder.path().join(name));
-        let text = "[[interface]]\nname = 'in0'\nchain = ['firewall']\n\
-                    [firewall]\nrules = ['include list']";
-        fs::write(&main, text).unwrap();
+        let (_folder, main, list) = including_a_list();
         let rules = |count| "192.0.2.0/24\n".repeat(count);
         let utf16 = |text: String| Vec::from_iter(text.bytes().flat_map(|byte| [byte, 0]));
         let cases: [(String, Vec<u8>, Option<&str>); 13] = [

@@ -33,7 +33,7 @@ impl Devices {
         match self {
             Self::All => true,
             Self::Index(ifindex) => link.ifindex == *ifindex,
-            Self::Named(name) => names.any(|it| it == name),
+            Self::Named(name) => link.answers_to(name),
             Self::Prefixed(prefix) => names.any(|it| it.starts_with(prefix)),
             Self::Bridges => link.kind == LinkKind::Bridge,
         }

@@ -3,11 +3,9 @@
 use twinpath_datapath::egress::{self, Arrival, Device, Upper};
 
 use crate::config::HostFilterMode;
-use crate::host::{Family, Link, LinkKind, Links, Macvlan};
-use crate::host_filters::HostFilters;
+use crate::host::{Link, LinkKind, Links, Macvlan};
+use crate::host_filters::{FAMILIES, HostFilters};
 use crate::ports::Port;
-
-const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
 
 pub(super) struct Devices<'a> {
     pub links: &'a Links,

@@ -8,7 +8,7 @@ use twinpath_rules::rule::UDP;
 use super::Host;
 use crate::config::{self, Config, HostFilterMode};
 use crate::host::Family;
-use crate::host_filters::{Direction, IpsecPolicy};
+use crate::host_filters::{Direction, FAMILIES, IpsecPolicy};
 
 /// Why it does.
 #[derive(Clone, PartialEq, Eq)]
@@ -52,7 +52,7 @@ pub(super) fn reason(
     if let Some(policy) = policy {
         return Some(Reason::Ipsec(policy.name.clone()));
     }
-    let families = [Family::V4, Family::V6].into_iter();
+    let families = FAMILIES.into_iter();
     let families = families.filter(|&it| upf.speaks(it == Family::V4) || upf.pools().count() == 0);
     let mut ports = config
         .interfaces
