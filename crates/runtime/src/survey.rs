@@ -92,7 +92,8 @@ impl Census {
     }
 }
 
-fn cpu_time() -> Duration {
+/// Of the calling thread.
+pub(crate) fn cpu_time() -> Duration {
     let now = ClockId::CLOCK_THREAD_CPUTIME_ID.now();
     now.map(Duration::from).unwrap_or_default()
 }

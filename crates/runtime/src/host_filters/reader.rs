@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE, NETLINK_XFRM};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use nix::time::ClockId;
 
 use super::facts::{Facts, Filter};
 use super::ipsec::{self, Database};
@@ -22,6 +21,7 @@ use super::tcx::Tcx;
 use super::{Kind, ipvs, tc};
 use crate::host::Links;
 use crate::host::netlink::{Netlink, Subscription};
+use crate::survey::cpu_time;
 
 /// How often a source that announces nothing is read, or one that could not be read.
 const POLL: Duration = Duration::from_millis(250);
@@ -272,11 +272,6 @@ impl Reader {
         let _ = poll(&mut fds, rest.unwrap_or(PollTimeout::MAX));
         fds[0].any() != Some(true)
     }
-}
-
-fn cpu_time() -> Duration {
-    let now = ClockId::CLOCK_THREAD_CPUTIME_ID.now();
-    now.map(Duration::from).unwrap_or_default()
 }
 
 struct Mailbox {
