@@ -363,7 +363,7 @@ fn tshark_agrees_on_real_captures() {
     let tshark = require_program!("tshark");
     let paths = fs::read_dir(captures).unwrap().map(|e| e.unwrap().path());
     let paths: Vec<_> = paths
-        .filter(|p| p.extension() != Some("md".as_ref()))
+        .filter(|p| p.is_file() && p.extension() != Some("md".as_ref()))
         .collect();
     assert!(!paths.is_empty());
     for path in paths {
