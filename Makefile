@@ -1,12 +1,14 @@
 # Each target first installs the Debian packages that it lacks. Cargo builds as you; sudo is used
 # to install packages and to run what was built.
 #
-#   make build        build target/release/twinpath
+#   make build        build twinpath and twinpath-bench, in target/release
 #   make demo         ...and run its demo
 #   make bench        ...and time the functions in both engines
 #   make deb          ...and pack it into target/twinpath_VERSION_ARCH.deb
 #   make image        ...and build the container image `twinpath` of it, with podman
 #   make lint         check the format and the warnings of the Rust, C, Python and shell
+#   make check        lint and run the quick tests, which need no guest; it names what it leaves out
+#   make golden       record the golden files again, after a change to help texts, JSON or replies
 #   make test         lint, build and run every test, then the next three
 #   make test-rust-example
 #                     build, lint and run examples/payload-matcher, outside the workspace
@@ -19,8 +21,9 @@
 #   make test-guest   ...only those for the oldest kernel
 #   make test-node    install the Helm chart into a real Kubernetes node in QEMU, under traffic
 #   make test-install run the README's `cargo install`, and its example with what that installs
+#   make test-upgrade upgrade from a build of the last release, or $TWINPATH_OLD_PROGRAM, under traffic
 #   make test-boot    boot a guest with systemd and the package, while packets arrive
-#   make soak         run traffic, churn, reloads and moves under a SYN flood, for SOAK_SECONDS
+#   make soak         run traffic, churn, reloads and moves under floods, for SOAK_SECONDS
 #   make bench-sockets
 #                     measure what opening and closing a socket costs a queue's traffic
 #   make bench-restarts
@@ -53,7 +56,7 @@ test_under = $(CARGO) test --locked --workspace --no-fail-fast \
 	--config 'target."cfg(unix)".runner = "$(1)"'
 
 .PHONY: build demo soak bench bench-sockets bench-restarts bench-placement
-.PHONY: lint test test-sanitize test-vm test-vm-bonds test-guest
+.PHONY: lint check golden test test-sanitize test-vm test-vm-bonds test-guest
 .PHONY: deb image test-boot test-node test-rust-example deps-build deps-deb deps-image deps-lint deps-test
 # apt and Cargo each hold a lock, and tests want the CPUs first.
 .NOTPARALLEL:
@@ -82,7 +85,14 @@ lint: deps-lint
 	git ls-files -z '*.py' | xargs -0 -r pyflakes3
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 
-# Tests spend much of their time waiting, and the release build has the CPUs then.
+check: deps-test lint
+	scripts/quick-tests
+
+golden: deps-test
+	UPDATE_EXPECT=1 $(call test_under,scripts/as-root) --test live -- golden
+
+# Tests spend much of their time waiting, and the release build has the CPUs then. That build
+# must not obey the variables by which tests on emulated NICs feign a load.
 test: deps-test lint
 	scripts/kube-fetch
 	$(CARGO) test --locked --workspace --no-run
@@ -90,6 +100,7 @@ test: deps-test lint
 	$(call test_under,scripts/as-root); \
 	$(MAKE) --no-print-directory test-rust-example test-vm test-sanitize; \
 	trap - EXIT; wait $$!
+	! grep -aoE 'TWINPATH_(AUTO_COSTS|LOAD_SCALE|FAIL_POINTS)' $(TWINPATH)
 
 # With the workspace's versions, profile and target folder, few other crates are built again.
 # Clippy stands in for the example's compiler, which spares a second pass over all of them.
@@ -132,9 +143,14 @@ test-node: deps-test
 test-install: deps-test
 	$(call test_under,scripts/as-root) --test readme -- --ignored
 
+.PHONY: test-upgrade
+test-upgrade: deps-test
+	old=$$(scripts/old-release); TWINPATH_OLD_PROGRAM=$$old \
+		$(call test_under,scripts/as-root) --test live -- --ignored restarts::upgrade::
+
 soak: deps-test
 	TWINPATH_SOAK_SECONDS=$(SOAK_SECONDS) $(call test_under,scripts/as-root) --test live -- \
-		--nocapture soak:: | sed -n 's/^soak: //p'
+		--nocapture --include-ignored --test-threads=1 soak:: | sed -n 's/^\(test .* \)\?soak: //p'
 
 # The guest's clock counts instructions, so the figures do not depend on this machine or its load.
 COUNTING_GUEST := scripts/guest -q -icount -q shift=0,sleep=off

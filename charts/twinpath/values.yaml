@@ -13,7 +13,7 @@ imagePullSecrets: []
 config: ""
 # What it includes: text by file name, such as `blocklist.txt: "192.0.2.7"`.
 files: {}
-# The same in base64, for functions that were built outside.
+# The same in base64, for plugins.
 binaryFiles: {}
 # Runs `twinpath check` in a pod before each install and upgrade.
 check: true

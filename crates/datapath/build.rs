@@ -17,7 +17,7 @@ const STAGES: &[(&str, &str, bool)] = &[
     ("router", "functions/router.c", true),
     ("synthetic", "functions/synthetic.c", true),
     ("upf", "functions/upf.c", true),
-    // Only for `bench functions`, which times it beside the same file built outside.
+    // Only for `bench functions`, which times it beside the same file as a plugin.
     ("limiter", "../../../examples/rate-limiter/limiter.c", true),
 ];
 
@@ -33,11 +33,12 @@ fn main() {
     let mut jobs = vec![
         bpf(&out, "reinject", "engines/reinject.c"),
         bpf(&out, "postrouting", "engines/postrouting.c"),
+        bpf(&out, "uplink", "engines/uplink.c"),
         bpf(&out, "fallback", "engines/fallback.c"),
         bpf(&out, "headroom", "engines/headroom.c"),
         bpf(&out, "sampler", "engines/sampler.c"),
         bpf(&out, "tap", "engines/tap.c"),
-        bpf(&out, "trunk", "engines/trunk.c"),
+        bpf(&out, "lower", "engines/lower.c"),
         bpf(&out, "driver", "bench/driver.c"),
         bpf(&out, "baseline", "bench/baseline.c"),
         bpf(&out, "wire", "bench/wire.c"),
@@ -48,9 +49,6 @@ fn main() {
     let mut ipsec = bpf(&out, "ipsec_out", "engines/tc.c");
     ipsec.arg("-DTP_SOURCE=\"../core/ipsec_out.c\"");
     jobs.push(ipsec);
-    let mut outside = bpf(&out, "outside", "engines/xdp.c");
-    outside.arg("-DTP_SOURCE=\"../outside/host.c\"");
-    jobs.push(outside);
     let mut objects = Vec::new();
     let mut native = |name: &str, source: &str| {
         objects.push(out.join(format!("{name}.o")));
@@ -83,7 +81,7 @@ fn main() {
     }
     generate_layout(&out);
     generate_entry(&out);
-    generate_abi(&out);
+    list_plugin_headers(&out);
 }
 
 fn var(name: &str) -> String {
@@ -172,13 +170,19 @@ fn bindings() -> bindgen::Builder {
         .generate_comments(false)
 }
 
+fn files_in(folder: &str, ending: &str) -> Vec<PathBuf> {
+    let files = fs::read_dir(folder).expect("a folder of this crate");
+    let paths = files.map(|file| file.expect("a readable folder").path());
+    paths
+        .filter(|path| path.to_string_lossy().ends_with(ending))
+        .collect()
+}
+
 /// The structs in shared memory: `engine.h` and every `*_layout.h`.
 fn generate_layout(out: &Path) {
     let mut headers = vec![PathBuf::from("c/include/twinpath/engine.h")];
     for folder in ["c/include/twinpath", "c/bench", "c/core", "c/functions"] {
-        let files = fs::read_dir(folder).expect("a folder of this crate");
-        let paths = files.map(|file| file.expect("a readable folder").path());
-        headers.extend(paths.filter(|path| path.to_string_lossy().ends_with("_layout.h")));
+        headers.extend(files_in(folder, "_layout.h"));
     }
     headers.sort();
     let includes: String = headers
@@ -224,14 +228,33 @@ fn generate_entry(out: &Path) {
         .expect("OUT_DIR is writable");
 }
 
-/// The structs that a function built outside is called with.
-fn generate_abi(out: &Path) {
-    bindings()
-        .header("c/outside/abi.h")
-        .allowlist_file(r".*abi\.h")
-        .allowlist_recursively(false)
-        .generate()
-        .expect("abi.h compiles")
-        .write_to_file(out.join("abi.rs"))
-        .expect("OUT_DIR is writable");
+/// All that a plugin is compiled with, as Rust: the path under `c/` and the text of each file.
+fn list_plugin_headers(out: &Path) {
+    let mut paths = [
+        "engines/native.c",
+        "engines/xdp.c",
+        "plugin/describe.c",
+        "plugin/plugin.c",
+    ]
+    .map(|path| Path::new("c").join(path))
+    .to_vec();
+    for folder in [
+        "core",
+        "include/twinpath",
+        "include/twinpath/platform",
+        "plugin",
+        "plugin/linux",
+    ] {
+        paths.extend(files_in(&format!("c/{folder}"), ".h"));
+    }
+    paths.sort();
+    let entries = paths.iter().map(|path| {
+        let text = fs::read_to_string(path).expect("a file of this crate");
+        format!(
+            "({:?}, {text:?}),\n",
+            path.strip_prefix("c").expect("it is in there")
+        )
+    });
+    let code = format!("&[{}]", entries.collect::<String>());
+    fs::write(out.join("plugin_headers.rs"), code).expect("OUT_DIR is writable");
 }

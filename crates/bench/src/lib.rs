@@ -1,11 +1,16 @@
-//! Twinpath's demo and benchmarks.
+//! Twinpath's demo and benchmarks: the program `twinpath-bench`.
 //!
-//! This crate is a part of the `twinpath` program, and no interface for others.
+//! `twinpath bench` and `twinpath demo` run that program, and it starts `twinpath run` wherever it
+//! needs an instance. This crate is no interface for others.
 
+#![forbid(unsafe_code)]
+
+mod commands;
 pub mod demo;
 pub mod functions;
 mod gtpu;
 pub mod results;
 mod subscribers;
-pub mod table;
 pub mod wire;
+
+pub use commands::main;

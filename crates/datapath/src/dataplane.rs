@@ -1,6 +1,6 @@
 //! What all chains of one running twinpath share.
 
-mod kept;
+mod pinned;
 
 use std::mem::offset_of;
 use std::sync::{Arc, Mutex};
@@ -11,8 +11,8 @@ use crate::kernel::headroom::Headroom;
 use crate::kernel::pins::Pins;
 use crate::kernel::release::veth_loses_tx;
 use crate::layout::{self, tp_lane, tp_seed, tp_stage, tp_totals};
-use crate::trunk::Trunks;
-use crate::{Array, ArrayMut, Error, Estate, Memory, Result, Table, entry};
+use crate::lower::LowerTables;
+use crate::{Array, ArrayMut, Error, Memory, PinnedState, Result, Table, early, entry};
 
 /// Fragmented packets whose ports are remembered at once. Beyond that the oldest give way.
 const FRAGMENTED_PACKETS: u32 = 65_536;
@@ -44,7 +44,7 @@ pub struct PortOptions {
     pub socket_frame_max: u32,
     /// Packets come from a capture, with their own time.
     pub replay: bool,
-    /// It is a bond or a VLAN, whose frames come from the trunks beneath it.
+    /// It is a bond or a VLAN, whose frames come from its lower devices.
     pub stacked: bool,
 }
 
@@ -88,10 +88,11 @@ pub struct Dataplane {
     pub(crate) lanes: Array,
     pub(crate) fragments: Table,
     pub(crate) deferred: Table,
+    pub(crate) early: Option<early::Writer>,
     pub(crate) headroom: Option<Headroom>,
     pins: Option<Arc<Pins>>,
-    inherited: Estate,
-    trunks: Option<Trunks>,
+    restored: PinnedState,
+    lowers: Option<LowerTables>,
 }
 
 /// Makes arrays, and the seeds of their hashes.
@@ -174,10 +175,11 @@ impl Dataplane {
             fragments: Table::allocate(&allocator, FRAGMENTED_PACKETS, false)?,
             reinject_mark: allocator.seed().key[0],
             lanes: lanes.share(),
+            early: None,
             headroom: None,
             pins: None,
-            inherited: Estate::default(),
-            trunks: None,
+            restored: PinnedState::default(),
+            lowers: None,
             allocator,
             ports,
             cpus,
@@ -200,24 +202,24 @@ impl Dataplane {
     }
 
     /// Makes room for bonds and VLANs, if they are `wanted`.
-    pub fn with_trunks(mut self, wanted: bool) -> Result<Self> {
+    pub fn with_lowers(mut self, wanted: bool) -> Result<Self> {
         if wanted {
-            self.add_trunks()?;
+            self.add_lowers()?;
         }
         Ok(self)
     }
 
     /// Likewise, unless it has that room. Only what is made from now on knows of it.
-    pub fn add_trunks(&mut self) -> Result<()> {
-        if self.trunks.is_none() {
-            self.trunks = Some(Trunks::new(self)?);
+    pub fn add_lowers(&mut self) -> Result<()> {
+        if self.lowers.is_none() {
+            self.lowers = Some(LowerTables::new(self)?);
         }
         Ok(())
     }
 
     /// That room.
-    pub fn trunks(&self) -> Option<&Trunks> {
-        self.trunks.as_ref()
+    pub fn lowers(&self) -> Option<&LowerTables> {
+        self.lowers.as_ref()
     }
 
     /// Allocates `len` elements of zeroes; one if `len` is 0.
@@ -247,9 +249,9 @@ impl Dataplane {
         Table::allocate(&self.allocator, capacity, false)
     }
 
-    /// The table in which the parser notes first fragments.
-    pub fn first_fragments(&self) -> &Table {
-        &self.fragments
+    /// Likewise, with values of so many `bytes`.
+    pub(crate) fn table_of_values(&self, capacity: u32, bytes: usize) -> Result<Table> {
+        Table::of_values(&self.allocator, capacity, bytes)
     }
 
     /// The table of fragments, for a function that includes the parser of whole frames.
@@ -292,6 +294,7 @@ impl Dataplane {
             (port.stacked, layout::TP_STAGE_STACKED),
             (port.veth, layout::TP_STAGE_VETH),
             (veth_loses_tx(), layout::TP_STAGE_VETH_LOSES_TX),
+            (self.early.is_some(), layout::TP_STAGE_HOLDS),
             (self.headroom.is_some(), layout::TP_STAGE_HEADROOM),
         ];
         tp_stage {
@@ -302,7 +305,7 @@ impl Dataplane {
                 .sum(),
             port: port.index.into(),
             ports: self.ports as u32,
-            // A trunk puts the tag back on.
+            // A lower device puts the tag back on.
             socket_frame_max: (port.socket_frame_max).saturating_sub(4 * u32::from(port.stacked)),
             reinject_mark: self.reinject_mark,
         }

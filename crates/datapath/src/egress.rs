@@ -10,6 +10,7 @@ use bytemuck::Zeroable;
 use ipnet::IpNet;
 
 pub use self::host::{Arrival, Device, Host, RpFilter, Upper};
+pub(crate) use self::ipsec::has_ipsec;
 pub use self::ipsec::{Direction, IpsecPolicy};
 use crate::flow::family;
 use crate::function::EGRESS;
@@ -27,7 +28,7 @@ const MAX_ROW: u64 = layout::EGRESS_MAX_ROW as u64;
 
 /// An interface that chains run on.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Port {
+pub struct EgressPort {
     /// What frames for its own address arrive at: itself, or its bridge.
     pub device: Device,
     /// Its own index.
@@ -135,7 +136,7 @@ impl Neighbours {
 pub fn instance(
     dataplane: &Dataplane,
     neighbours: &Neighbours,
-    ports: &[Port],
+    ports: &[EgressPort],
     host: &Host,
     routes: impl IntoIterator<Item = (IpNet, Target)>,
 ) -> Result<Instance> {
@@ -207,29 +208,41 @@ fn without_routes(dataplane: &Dataplane, feeds_linux: bool) -> Result<Instance> 
     assemble(dataplane, settings, &neighbours, &[], &host, routes)
 }
 
-/// Has a running egress stage heed at once whatever `devices` have in the way that it does not know
-/// of. A new stage would take time to build and to verify, and packets would pass meanwhile.
-pub fn tighten(instance: &Instance, devices: &[Device]) {
+/// What the host has put in the way since an egress stage was made.
+#[derive(Default)]
+pub struct Obstacles<'a> {
+    /// As they are now.
+    pub devices: &'a [Device],
+    /// What [`IpsecPolicy::added`] gives.
+    pub policies: &'a [IpsecPolicy],
+    /// One of those covers the tunnels that the UPF ends, which the stage does not get to see.
+    pub covers_tunnels: bool,
+}
+
+/// Has a running egress stage heed `new` at once. A new stage would take time to build and to
+/// verify, and packets would pass meanwhile.
+pub fn tighten(instance: &Instance, new: &Obstacles) {
+    ipsec::append(instance, new.policies);
+    let ipsec = ipsec_flags(!new.policies.is_empty(), new.covers_tunnels);
     for array in ["ports", "uppers"].map(|name| instance.array(name)) {
         // A port begins with its device.
         let stride = array.element_size() / size_of::<egress_device>();
         for at in (0..array.count()).map(|element| element * stride) {
             let mut known: egress_device = array.read(at);
-            let same = devices.iter().filter(|it| it.ifindex == known.ifindex);
-            known.flags |= same.fold(0, |all, it| all | it.raw(true, false).flags);
+            let same = new.devices.iter().filter(|it| it.ifindex == known.ifindex);
+            known.flags |= same.fold(ipsec, |all, it| all | it.raw(true, false).flags);
             array.write(at, &known);
         }
     }
 }
 
-/// Whether an egress stage has IPsec policies to go by.
-pub(crate) fn has_ipsec(instance: &Instance) -> bool {
-    let settings: &egress_settings = bytemuck::from_bytes(bytemuck::cast_slice(&instance.settings));
-    settings.has_ipsec != 0
+fn ipsec_flags(protects: bool, covers_tunnels: bool) -> u16 {
+    let tunnels = layout::EGRESS_NO_TUNNELS * u32::from(covers_tunnels);
+    (layout::EGRESS_IPSEC * u32::from(protects) | tunnels) as u16
 }
 
 /// Each of `ways`, as often as its weight says.
-fn row(ways: &[Hop], ports: &[Port], host: &Host) -> Vec<egress_hop> {
+fn row(ways: &[Hop], ports: &[EgressPort], host: &Host) -> Vec<egress_hop> {
     let total: u64 = ways.iter().map(|way| u64::from(way.weight)).sum();
     let copies = |way: &Hop| match ways.len() {
         1 => 1,
@@ -269,18 +282,21 @@ fn assemble(
     dataplane: &Dataplane,
     mut settings: egress_settings,
     neighbours: &Neighbours,
-    ports: &[Port],
+    ports: &[EgressPort],
     host: &Host,
     routes: Routes,
 ) -> Result<Instance> {
     let mut uppers = Vec::new();
-    let raw = |(number, port): (u16, &Port)| {
+    let has_ipsec = host.policies.iter().any(|policy| policy.protects);
+    let raw = |(number, port): (u16, &EgressPort)| {
         let first = uppers.len();
         let above = host.uppers.iter().filter(|upper| upper.port == number);
         let above = above.take(layout::EGRESS_MAX_UPPERS as usize);
         uppers.extend(above.map(|it| it.device.raw(it.is_direct, routes.has_all_sources)));
+        let mut own = port.device.raw(true, routes.has_all_sources);
+        own.flags |= ipsec_flags(has_ipsec, host.covers_tunnels);
         egress_port {
-            own: port.device.raw(true, routes.has_all_sources),
+            own,
             ifindex: port.ifindex,
             mtu: port.mtu,
             first_upper: first as u16,
@@ -292,11 +308,10 @@ fn assemble(
         }
     };
     let ports: Vec<_> = (0..).zip(ports).map(raw).collect();
-    settings.stacked = dataplane.trunks().is_some().into();
-    settings.has_ipsec = host.policies.iter().any(|policy| policy.protects).into();
+    settings.stacked = dataplane.lowers().is_some().into();
 
-    let exits = match dataplane.trunks() {
-        Some(trunks) => trunks.exits.clone(),
+    let exits = match dataplane.lowers() {
+        Some(lowers) => lowers.exits.clone(),
         None => dataplane.array::<tp_exit>(1)?.share(),
     };
     let trie = trie::longest_prefix(routes.prefixes);

@@ -23,7 +23,7 @@ pub enum Error {
         /// The end of the loader's and the verifier's messages.
         log: String,
     },
-    /// The verifier found fault with a function that was built outside.
+    /// The verifier found fault with a plugin.
     #[error("the kernel's verifier refused `{function}`\n{explanation}")]
     Unverified {
         /// The function.
@@ -33,7 +33,7 @@ pub enum Error {
     },
     /// Such a function's file cannot be used.
     #[error(transparent)]
-    Outside(#[from] crate::outside::Mistake),
+    Plugin(#[from] crate::plugin::Mistake),
 }
 
 /// The result of setting the data path up.

@@ -37,12 +37,6 @@ impl tp_flow {
         bytemuck::cast([a, b, c, d, u64::from_ne_bytes(word)])
     }
 
-    /// The key under which the parser notes the first fragment of an IPv4 packet.
-    pub fn of_fragment(src: Ipv4Addr, dst: Ipv4Addr, protocol: u8, [a, b]: [u8; 2]) -> Self {
-        let [src, dst] = [src, dst].map(|address| raw_addr(address.into()));
-        Self::new(src, dst, [a, b, 0, 0, protocol, 4, 0, 0])
-    }
-
     pub(crate) fn word(&self) -> [u8; 8] {
         bytemuck::cast::<_, [[u8; 8]; 5]>(*self)[4]
     }

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use crate::entry::{self, tp_function, tp_instance};
 use crate::layout::{self, tp_counters};
 use crate::made::{Made, intern};
-use crate::punt::Bell;
+use crate::punt::Doorbell;
 use crate::{Array, Dataplane, Result};
 
 /// One C file, in both of its builds.
@@ -76,10 +76,17 @@ fn static_str(name: *const c_char) -> Option<&'static str> {
     Some(name.to_str().expect("names are ASCII"))
 }
 
+/// With so many `rows` for each lane and port.
+fn counter_array(dataplane: &Dataplane, rows: usize) -> Result<Array> {
+    let count = dataplane.lane_count() * dataplane.port_count() * rows;
+    Ok(dataplane.array::<tp_counters>(count)?.share())
+}
+
 impl Function {
     /// How many rows of counters it has for each lane and port.
     fn counter_rows(&self) -> usize {
-        (self.native)().counter_rows as usize
+        // SAFETY: it points to a constant.
+        unsafe { *(self.native)().more_rows as usize + 1 }
     }
 
     /// The name and element size of each array that it declares, in the order of their slots.
@@ -141,7 +148,7 @@ pub struct Instance {
     /// In the order of the function's slots, which begin with the counters.
     pub(crate) arrays: Vec<(&'static str, Array)>,
     ports: usize,
-    pub(crate) bell: Option<Arc<Bell>>,
+    pub(crate) doorbell: Option<Arc<Doorbell>>,
 }
 
 impl Instance {
@@ -164,9 +171,7 @@ impl Instance {
             function.name
         );
         let ports = dataplane.port_count();
-        let counters = dataplane
-            .array::<tp_counters>(dataplane.lane_count() * ports * function.counter_rows())?
-            .share();
+        let counters = counter_array(dataplane, function.counter_rows())?;
         let given: Vec<_> = arrays.into_iter().collect();
         let bind = |(name, element_size)| {
             let found = given
@@ -188,7 +193,7 @@ impl Instance {
             settings,
             arrays,
             ports,
-            bell: None,
+            doorbell: None,
         })
     }
 
@@ -207,15 +212,18 @@ impl Instance {
         settings: &[u64],
         arrays: impl IntoIterator<Item = (String, Array)>,
     ) -> Result<Self> {
-        let mut instance = Self::without_arrays(dataplane, &NOTHING, &())?;
-        let arrays = arrays.into_iter();
-        instance
-            .arrays
-            .extend(arrays.map(|(name, array)| (intern(&name), array)));
-        assert!(instance.arrays.len() <= layout::TP_MAX_ARRAYS as usize);
-        instance.settings = settings.into();
-        instance.made = Some(made);
-        Ok(instance)
+        let counters = (COUNTERS, counter_array(dataplane, made.counter_rows)?);
+        let arrays = (arrays.into_iter()).map(|(name, array)| (intern(&name), array));
+        let arrays: Vec<_> = [counters].into_iter().chain(arrays).collect();
+        assert!(arrays.len() <= layout::TP_MAX_ARRAYS as usize);
+        Ok(Self {
+            function: &NOTHING,
+            made: Some(made),
+            settings: settings.into(),
+            arrays,
+            ports: dataplane.port_count(),
+            doorbell: None,
+        })
     }
 
     /// An instance of `router`.
@@ -258,7 +266,7 @@ impl Instance {
             (Some(new), Some(old)) => new.counters.starts_with(&old.counters),
             _ => false,
         };
-        if same && self.ports == old.ports {
+        if same && (self.ports, self.counter_rows()) == (old.ports, old.counter_rows()) {
             self.arrays[0] = old.arrays[0].clone();
         }
         self
@@ -267,10 +275,7 @@ impl Instance {
     /// Its counters, for the packets of one port.
     pub fn counters(&self, port: u16) -> Vec<Counter> {
         let (_, array) = &self.arrays[0];
-        let (per_row, per_port) = (
-            layout::TP_MAX_COUNTERS as usize,
-            self.function.counter_rows(),
-        );
+        let (per_row, per_port) = (layout::TP_ROW_COUNTERS as usize, self.counter_rows());
         let named = (0..per_port * per_row).filter_map(|at| {
             let (name, drops) = self.counter_info(at)?;
             let first = usize::from(port) * per_port + at / per_row;
@@ -282,12 +287,17 @@ impl Instance {
         named.collect()
     }
 
+    fn counter_rows(&self) -> usize {
+        let made = self.made.as_ref();
+        made.map_or(self.function.counter_rows(), |made| made.counter_rows)
+    }
+
     /// The name of a counter that is in use, and whether it is a reason for drops.
     fn counter_info(&self, at: usize) -> Option<(&'static str, bool)> {
         if let Some(made) = &self.made {
             return *made.counters.get(at)?;
         }
-        assert!(at < self.function.counter_rows() * layout::TP_MAX_COUNTERS as usize);
+        assert!(at < layout::TP_MAX_COUNTERS as usize);
         // SAFETY: `counters` points to a constant array of that length.
         let info = unsafe { &*(self.function.native)().counters.add(at) };
         Some((static_str(info.name)?, info.drops))

@@ -6,22 +6,26 @@
 //!
 //! This crate is a part of the `twinpath` program, and no interface for others.
 
+#![allow(unsafe_code)]
+
 mod address_filter;
 mod array;
 pub mod bench;
 mod clock;
 mod dataplane;
+pub mod early;
 pub mod egress;
 mod error;
-mod estate;
 mod flow;
 mod function;
 mod grace;
 pub mod kernel;
 pub mod lease;
+pub mod lower;
 mod made;
 mod offline;
-pub mod outside;
+mod pinned_state;
+pub mod plugin;
 mod punt;
 pub mod rust;
 mod sampler;
@@ -30,7 +34,6 @@ mod table;
 pub mod tap;
 pub mod trial;
 pub mod trie;
-pub mod trunk;
 pub mod user;
 mod working_set;
 
@@ -38,13 +41,13 @@ pub use array::{Array, ArrayMut, Memory};
 pub use clock::{monotonic_ns, now_ns};
 pub use dataplane::{Dataplane, Engine, PortOptions, Totals, seconds};
 pub use error::{Error, Result};
-pub use estate::Estate;
 pub use flow::{Flow, raw_addr};
 pub use function::{
     BALANCER, Counter, Demand, FIREWALL, Function, Instance, MacswapAction, NAT, UPF,
 };
 pub use grace::Grace;
 pub use offline::{Offline, Packet};
+pub use pinned_state::PinnedState;
 pub use punt::{Punt, Punts, Ring};
 pub use sampler::FlowSampler;
 pub use table::{Entry, Inserted, Table};

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use crate::entry::{tp_batch, tp_function, tp_instance};
+use crate::layout::TP_ROW_COUNTERS;
 
 /// Gives every active frame of a batch a verdict, and leaves active those with `TP_NEXT`. All
 /// workers call it at once. A panic in it ends the process.
@@ -17,6 +18,8 @@ pub(crate) struct Made {
     pub name: &'static str,
     /// By number: the name, if it is in use, and whether it is a reason for drops.
     pub counters: Vec<Option<(&'static str, bool)>>,
+    /// How many rows they take, with any unused ones that it was made with.
+    pub counter_rows: usize,
     /// Its BPF build, if it has one.
     pub object: Option<Vec<u8>>,
     run: Box<Run>,
@@ -37,13 +40,16 @@ impl Made {
         // SAFETY: all zeroes is null pointers.
         let mut native: tp_function = unsafe { std::mem::zeroed() };
         native.run = Some(enter);
-        let counters = counters.into_iter();
+        let named = |(name, drops)| (intern(name), drops);
+        let mut counters = Vec::from_iter(counters.into_iter().map(|it| it.map(named)));
+        let counter_rows = counters.len().div_ceil(TP_ROW_COUNTERS as usize).max(1);
+        let last = counters.iter().rposition(Option::is_some);
+        counters.truncate(last.map_or(0, |last| last + 1));
         Arc::new(Self {
             native,
             name: intern(name),
-            counters: counters
-                .map(|counter| counter.map(|(name, drops)| (intern(name), drops)))
-                .collect(),
+            counters,
+            counter_rows,
             object,
             run,
         })

@@ -33,14 +33,14 @@ impl From<Vec<u8>> for Packet {
 enum Runner {
     Kernel {
         chain: kernel::Chain,
-        port: kernel::Port,
+        port: kernel::PortMaps,
         _egress: Box<kernel::Egress>,
-        /// If `chain` is a trunk's: those of the interfaces.
+        /// If `chain` is a lower device's: those of the interfaces.
         _stacked: Vec<kernel::Chain>,
     },
     User {
         chains: Vec<user::Chain>,
-        /// Which of them runs, or a trunk.
+        /// Which of them runs, or a lower device.
         port: u16,
         lane: Lane,
     },
@@ -76,7 +76,7 @@ impl Offline {
         };
         Ok(Self(match engine {
             Engine::Kernel => {
-                let port = kernel::Port::new(dataplane)?;
+                let port = kernel::PortMaps::new(dataplane)?;
                 let egress = kernel::Egress::with(dataplane, egress, options)?;
                 let chain = kernel::Chain::load(dataplane, &port, options, functions, &egress)?;
                 Runner::Kernel {
@@ -94,14 +94,14 @@ impl Offline {
         }))
     }
 
-    /// On the first trunk, beneath interfaces that have these `chains`.
-    pub fn on_trunk(
+    /// On the first lower device, beneath interfaces that have these `chains`.
+    pub fn on_lower(
         dataplane: &Dataplane,
         engine: Engine,
         chains: &[Vec<Instance>],
         egress: &Instance,
     ) -> Result<Self> {
-        let trunks = dataplane.trunks().expect("a dataplane with trunks");
+        let lowers = dataplane.lowers().expect("a dataplane with trunks");
         let options = |index| PortOptions {
             index,
             replay: true,
@@ -114,11 +114,11 @@ impl Offline {
                 |(at, chain): (_, &Vec<_>)| user::Chain::new(dataplane, options(at), chain, egress);
             return Ok(Self(Runner::User {
                 chains: chains.map(build).collect::<Result<_>>()?,
-                port: trunks.port(0),
+                port: lowers.port(0),
                 lane: Lane::new(dataplane, 0),
             }));
         }
-        let port = kernel::Port::new(dataplane)?;
+        let port = kernel::PortMaps::new(dataplane)?;
         let egress = kernel::Egress::with(dataplane, egress, options(0))?;
         let mut stacked = Vec::new();
         for (at, functions) in chains {
@@ -127,7 +127,7 @@ impl Offline {
             stacked.push(chain);
         }
         Ok(Self(Runner::Kernel {
-            chain: kernel::Chain::of_trunk(dataplane, options(trunks.port(0)))?,
+            chain: kernel::Chain::of_lower(dataplane, options(lowers.port(0)))?,
             port,
             _egress: egress.into(),
             _stacked: stacked,

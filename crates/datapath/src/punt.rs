@@ -15,12 +15,12 @@ use crate::layout::{tp_punt_head, tp_punt_ring, tp_punt_slot};
 use crate::{Array, Dataplane, Error, Function, Grace, Instance, Memory, Result};
 
 /// What the engines ring: an eventfd for a worker, and a BPF ring buffer for XDP.
-pub(crate) struct Bell {
+pub(crate) struct Doorbell {
     eventfd: OwnedFd,
     ring_buffer: Option<OwnedFd>,
 }
 
-impl Bell {
+impl Doorbell {
     pub fn ring_buffer(&self) -> Option<BorrowedFd<'_>> {
         self.ring_buffer.as_ref().map(AsFd::as_fd)
     }
@@ -90,7 +90,7 @@ pub struct Punt {
 pub struct Punts {
     ring: Array,
     slots: Array,
-    bell: Arc<Bell>,
+    doorbell: Arc<Doorbell>,
     reader: Option<Reader>,
     epoll: OwnedFd,
 }
@@ -100,7 +100,8 @@ pub struct Punts {
 pub struct Ring {
     ring: Array,
     slots: Array,
-    bell: Arc<Bell>,
+    /// The C knows the eventfd by its number, so whatever may ring it must keep this.
+    pub(crate) doorbell: Arc<Doorbell>,
 }
 
 impl Ring {
@@ -112,12 +113,16 @@ impl Ring {
         settings: &S,
         mut arrays: Vec<(String, Array)>,
     ) -> Result<Instance> {
-        arrays.push(("tp_punt_ring".into(), self.ring.clone()));
-        arrays.push(("tp_punt_slots".into(), self.slots.clone()));
+        arrays.extend(self.arrays("tp_punt"));
         let mut instance = Instance::new(dataplane, function, settings, arrays)?;
-        // The C knows the eventfd by its number, which must not come to mean another file.
-        instance.bell = Some(self.bell.clone());
+        instance.doorbell = Some(self.doorbell.clone());
         Ok(instance)
+    }
+
+    /// For C that declares it as `name`.
+    pub(crate) fn arrays(&self, name: &str) -> [(String, Array); 2] {
+        [("ring", &self.ring), ("slots", &self.slots)]
+            .map(|(part, array)| (format!("{name}_{part}"), array.clone()))
     }
 }
 
@@ -132,11 +137,14 @@ impl Punts {
         let epoll = unsafe { libc::epoll_create1(libc::EPOLL_CLOEXEC) };
         let epoll = descriptor(epoll, "create an epoll instance")?;
         let shared = dataplane.memory() == Memory::Shared;
-        let bell = Bell {
+        let doorbell = Doorbell {
             eventfd,
             ring_buffer: shared.then(ring_buffer).transpose()?,
         };
-        for fd in [bell.eventfd.as_fd()].into_iter().chain(bell.ring_buffer()) {
+        for fd in [doorbell.eventfd.as_fd()]
+            .into_iter()
+            .chain(doorbell.ring_buffer())
+        {
             let (epoll, fd, events) = (epoll.as_raw_fd(), fd.as_raw_fd(), libc::EPOLLIN as u32);
             let mut event = libc::epoll_event { events, u64: 0 };
             // SAFETY: `event` is valid for the call.
@@ -146,27 +154,27 @@ impl Punts {
         }
         let ring = tp_punt_ring {
             slots,
-            eventfd: bell.eventfd.as_raw_fd() as u32,
+            eventfd: doorbell.eventfd.as_raw_fd() as u32,
             asleep: 1,
             ..Zeroable::zeroed()
         };
         Ok(Self {
             ring: dataplane.array_of(&[ring])?,
             slots: dataplane.array::<tp_punt_slot>(slots as usize)?.share(),
-            reader: bell.ring_buffer().map(Reader::new).transpose()?,
-            bell: Arc::new(bell),
+            reader: doorbell.ring_buffer().map(Reader::new).transpose()?,
+            doorbell: Arc::new(doorbell),
             epoll,
         })
     }
 
     /// Takes over the [`arrays`](Self::arrays) of a process that has ended, with what is in them.
-    /// Its programs may go on writing, but ring its bell: pop once after they have been replaced.
+    /// Its programs may go on writing, but ring its doorbell: pop once after they are replaced.
     pub fn adopt(dataplane: &Dataplane, ring: Array, slots: Array) -> Result<Self> {
         let mut punts = Self::new(dataplane, 0)?;
         (punts.ring, punts.slots) = (ring, slots);
         let found: tp_punt_ring = punts.ring.read(0);
         const { assert!(offset_of!(tp_punt_ring, eventfd) == offset_of!(tp_punt_ring, slots) + 4) };
-        let halves = [found.slots, punts.bell.eventfd.as_raw_fd() as u32];
+        let halves = [found.slots, punts.doorbell.eventfd.as_raw_fd() as u32];
         let word = punts.word(offset_of!(tp_punt_ring, slots));
         word.store(bytemuck::cast(halves), Ordering::Relaxed);
 
@@ -197,7 +205,7 @@ impl Punts {
         Ring {
             ring: self.ring.clone(),
             slots: self.slots.clone(),
-            bell: self.bell.clone(),
+            doorbell: self.doorbell.clone(),
         }
     }
 
@@ -237,12 +245,12 @@ impl Punts {
         })
     }
 
-    /// Silences the bell, and asks for it to be rung.
+    /// Silences the doorbell, and asks for it to be rung.
     fn sleep(&mut self) {
-        // A writer clears `asleep` before it rings, so the bell may sound while that is set.
+        // A writer clears `asleep` before it rings, so the doorbell may sound while that is set.
         let mut count = 0;
         // SAFETY: `count` is valid to write. It fails only if nobody has rung.
-        unsafe { libc::eventfd_read(self.bell.eventfd.as_raw_fd(), &mut count) };
+        unsafe { libc::eventfd_read(self.doorbell.eventfd.as_raw_fd(), &mut count) };
         if let Some(reader) = &mut self.reader {
             reader.discard();
         }

@@ -1,10 +1,12 @@
 //! The control code's hold on a table that packets write too. The protocol is in `table.h`.
 
-mod kept;
+mod pinned;
+mod sequences;
+mod values;
 
 use std::mem::{MaybeUninit, offset_of};
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::Zeroable;
 
@@ -16,6 +18,8 @@ use crate::{Array, ArrayMut, Result, raw_addr};
 /// With five keys to two buckets of fifteen slots, one insert in 14 million finds its bucket full,
 /// and then only in a table that is full too.
 const KEYS_PER_TWO_BUCKETS: u64 = 5;
+/// The bytes of a record, unless its value is long.
+const LINE: usize = size_of::<tp_record>();
 
 /// A hash table in shared memory. Clones are the same table.
 #[derive(Clone)]
@@ -23,6 +27,8 @@ pub struct Table {
     /// The head, the index and the records.
     arrays: [Array; 3],
     holds_sessions: bool,
+    /// TCP's sequence numbers, once a function tracks connections in it.
+    sequences: Arc<OnceLock<Array>>,
 }
 
 /// A copy of a live record.
@@ -47,6 +53,11 @@ impl Entry {
     /// Which of the table's records it is, for as long as it lives.
     pub fn place(&self) -> usize {
         self.0.hit.index as usize
+    }
+
+    /// Names this life of its record: the high half of the control word, and its place plus one.
+    pub fn life(&self) -> u64 {
+        self.0.hit.record.control >> 32 << 32 | u64::from(self.0.hit.index + 1)
     }
 
     /// The bits that the table's function keeps with it.
@@ -90,6 +101,16 @@ fn coprime(a: u32, b: u32) -> bool {
 
 impl Table {
     pub(crate) fn allocate(from: &Allocator, capacity: u32, holds_sessions: bool) -> Result<Self> {
+        Self::with_lines(from, capacity, holds_sessions, 1)
+    }
+
+    /// Each record takes so many cache `lines`.
+    fn with_lines(
+        from: &Allocator,
+        capacity: u32,
+        holds_sessions: bool,
+        lines: usize,
+    ) -> Result<Self> {
         assert!(
             (1..=1 << 24).contains(&capacity),
             "a slot has no room for more"
@@ -110,10 +131,11 @@ impl Table {
             ..Zeroable::zeroed()
         };
         let index = ArrayMut::<tp_bucket>::new(from.memory, buckets as usize)?;
-        let records = ArrayMut::<tp_record>::new(from.memory, capacity as usize)?;
+        let records = Array::zeroed(from.memory, lines * LINE, capacity as usize)?;
         Ok(Self {
-            arrays: [head.share(), index.share(), records.share()],
+            arrays: [head.share(), index.share(), records],
             holds_sessions,
+            sequences: Arc::default(),
         })
     }
 
@@ -121,6 +143,12 @@ impl Table {
     pub fn arrays(&self, name: &str) -> impl Iterator<Item = (String, Array)> + use<> {
         let names = ["head", "index", "records"].map(|part| format!("{name}_{part}"));
         names.into_iter().zip(self.arrays.clone())
+    }
+
+    /// The capacity at which one service or client can have `sessions`. The last eighth of a table
+    /// is a reserve: see `session_room.h`.
+    pub fn capacity_for(sessions: u32) -> u32 {
+        (sessions.div_ceil(7) * 8).min(1 << 24)
     }
 
     /// The most records that it holds.
@@ -158,6 +186,7 @@ impl Table {
             *span = array.span();
         }
         handle.owner = std::process::id();
+        handle.more_lines = (self.arrays[2].element_size() / LINE - 1) as u32;
         handle.holds_sessions = self.holds_sessions;
         handle
     }
@@ -200,16 +229,6 @@ impl Table {
         Inserted::of(unsafe {
             entry::tp_control_insert(&self.handle(), key, second, state, expiry, now)
         })
-    }
-
-    /// Sets a plain record's expiry, and gives its value in place. `None` if it has changed since.
-    pub(crate) fn renew(&self, entry: &Entry, expiry: u32) -> Option<&[AtomicU64]> {
-        const WORDS: usize = size_of::<tp_record>() / 8;
-        let record = &self.arrays[2].words()[entry.0.hit.index as usize * WORDS..][..WORDS];
-        let old = entry.0.hit.record.control;
-        let new = old & !u64::from(layout::TP_FOREVER) | u64::from(expiry);
-        let renewed = record[0].compare_exchange(old, new, Ordering::SeqCst, Ordering::SeqCst);
-        renewed.is_ok().then(|| &record[WORDS - 2..])
     }
 
     /// Removes a record. False if it has gone already.

@@ -1,12 +1,11 @@
 //! The user engine: a chain's native build, run over batches.
 
-mod trunk;
+mod lower;
 
 use std::alloc::{Layout, alloc_zeroed, handle_alloc_error};
 use std::ops::Range;
 
 use crate::entry::{self, tp_batch, tp_frame, tp_instance};
-use crate::function::INGRESS;
 use crate::grace::Reading;
 use crate::layout::{self, tp_lane, tp_stage};
 use crate::rust::Resumes;
@@ -48,6 +47,8 @@ pub struct Outcome {
     pub verdict: Verdict,
     /// With [`Verdict::Redirect`]: the port.
     pub out_port: u16,
+    /// And its interface.
+    pub out_ifindex: u32,
     /// The Tx queue that a function has picked for it.
     pub tx_queue: Option<u16>,
     /// Where in its memory it now is.
@@ -79,8 +80,7 @@ impl Chain {
         functions: &[Instance],
         egress: &Instance,
     ) -> Result<Self> {
-        let fragments = dataplane.fragments.arrays("tp_fragments");
-        let mut instances = vec![Instance::new(dataplane, &INGRESS, &(), fragments)?];
+        let mut instances = vec![crate::early::ingress(dataplane)?];
         instances.extend(functions.iter().chain([egress]).cloned());
         Ok(Self {
             stage: dataplane.stage(port, false),
@@ -95,6 +95,12 @@ impl Chain {
     /// For the rest of a chain whose head runs in XDP, which may have left its parse of a frame.
     pub fn after_xdp(mut self) -> Self {
         self.stage.flags |= layout::TP_STAGE_METADATA;
+        self
+    }
+
+    /// For fragments that have been held once.
+    pub fn holding_nothing(mut self) -> Self {
+        self.stage.flags &= !layout::TP_STAGE_HOLDS;
         self
     }
 
@@ -121,7 +127,7 @@ pub struct Lane {
     lanes: Array,
     /// Which of `lanes` is ours.
     place: usize,
-    /// The trunks' tables.
+    /// The lower devices' tables.
     ways: Option<Array>,
 }
 
@@ -137,7 +143,7 @@ impl Lane {
     /// The lane of the `worker`th worker. Two threads in one lane would lose counts.
     pub fn new(dataplane: &Dataplane, worker: usize) -> Self {
         Self {
-            ways: dataplane.trunks().map(|trunks| trunks.ways.clone()),
+            ways: dataplane.lowers().map(|lowers| lowers.ways.clone()),
             ..Self::at(dataplane.lanes.clone(), lane_number(dataplane, worker))
         }
     }
@@ -179,7 +185,7 @@ impl Lane {
         self.run_on(std::slice::from_ref(chain), 0, buffers)
     }
 
-    /// Likewise for frames from `port`, which is one of the interfaces of `chains` or a trunk.
+    /// Likewise for frames from `port`, which is an interface of `chains` or a lower device.
     #[inline]
     pub fn run_on<'a, I: IntoIterator<Item = Buffer<'a>>>(
         &mut self,
@@ -204,7 +210,7 @@ impl Lane {
         unsafe {
             match chains.get(usize::from(port)) {
                 Some(chain) => self.run_filled(chain, count),
-                None => self.run_trunk(chains, port, count),
+                None => self.run_lower(chains, port, count),
             }
         }
         Outcomes(self.batch.frames[..count as usize].iter())
@@ -260,6 +266,7 @@ impl Iterator for Outcomes<'_> {
         Some(Outcome {
             verdict,
             out_port: frame.packet.out_port,
+            out_ifindex: frame.packet.out_ifindex,
             tx_queue: frame.tx_queue.checked_sub(1).map(|queue| queue as u16),
             frame: range,
         })

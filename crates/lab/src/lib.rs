@@ -18,10 +18,15 @@
 //! let stream = client.run(|| TcpStream::connect("192.0.2.2:80"))?;
 //! # anyhow::Ok(())
 //! ```
+//!
+//! To put an instance in such a network, write a [`ConfigFile`] and launch it with a
+//! [`Namespace::command`].
+
+#![forbid(unsafe_code)]
 
 mod borrow;
 mod disk;
-mod ethtool;
+mod launcher;
 mod link;
 mod namespace;
 mod netlink;
@@ -35,13 +40,14 @@ mod veth;
 mod xdp;
 
 pub use disk::SmallDisk;
-pub use ethtool::Offload;
-pub use link::{Link, Mac};
+pub use launcher::ConfigFile;
+pub use link::Link;
 pub use namespace::Namespace;
 pub use nic::{Cable, Nics};
-pub use nix::sys::signal::Signal;
-pub use port::Port;
+pub use port::PacketPort;
 pub use process::Process;
 pub use skip::shared_dir;
 pub use time::{scaled, wait_until};
+pub use twinpath_linux::ethtool::Offload;
+pub use twinpath_linux::{Mac, Signal};
 pub use veth::Veth;

@@ -1,6 +1,7 @@
 //! Interfaces, their addresses and their neighbours.
 
 use std::net::IpAddr;
+use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,14 +13,12 @@ use netlink_packet_route::link::{
     InfoData, InfoKind, InfoVlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage, State,
 };
 use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourMessage, NeighbourState};
+use twinpath_linux::ethtool;
 
-use crate::{Namespace, wait_until};
+use crate::{Mac, Namespace, Offload, wait_until};
 
 /// How long the kernel's work queues may take to finish a change.
 const SETTLE: Duration = Duration::from_secs(5);
-
-/// An Ethernet address.
-pub type Mac = [u8; 6];
 
 /// An interface. It keeps its namespace alive; dropping it does not delete it.
 #[derive(Clone, Debug)]
@@ -31,7 +30,6 @@ pub struct Link {
 }
 
 impl Namespace {
-    /// Finds an interface by name.
     pub fn link(&self, name: &str) -> Result<Link> {
         let message = self.describe_link(name)?;
         let mac = message.attributes.iter().find_map(|item| match item {
@@ -58,12 +56,10 @@ impl Namespace {
 }
 
 impl Link {
-    /// The namespace that it is in.
     pub fn namespace(&self) -> &Namespace {
         &self.namespace
     }
 
-    /// Its name.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -78,7 +74,6 @@ impl Link {
         self.mac
     }
 
-    /// Its MTU.
     pub fn mtu(&self) -> Result<u32> {
         let message = self.namespace.describe_link(&self.name)?;
         let mtu = message.attributes.iter().find_map(|item| match item {
@@ -93,11 +88,21 @@ impl Link {
         self.set(LinkAttribute::Mtu(mtu))
     }
 
-    /// Changes the Ethernet address.
     pub fn set_mac(&mut self, mac: Mac) -> Result<()> {
         self.set(LinkAttribute::Address(mac.to_vec()))?;
         self.mac = mac;
         Ok(())
+    }
+
+    pub fn offload(&self, offload: Offload) -> Result<bool> {
+        let socket = self.namespace.run(UnixDatagram::unbound)?;
+        Ok(ethtool::offload(socket, &self.name, offload)?)
+    }
+
+    pub fn set_offload(&self, offload: Offload, on: bool) -> Result<()> {
+        let socket = self.namespace.run(UnixDatagram::unbound)?;
+        ethtool::request_offload(socket, &self.name, offload, on)
+            .with_context(|| format!("cannot switch {offload:?} on {}", self.name))
     }
 
     /// Brings it up. See also [`wait_for_carrier`](Self::wait_for_carrier).

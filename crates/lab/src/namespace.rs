@@ -3,16 +3,15 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
+use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
-
-use crate::process::die_with_thread;
+use twinpath_linux::process::{die_with_thread, start_in};
 
 /// A new namespace copies these from the machine. Tests must not depend on them.
 const IPV4_SETTINGS: [(&str, &str); 2] = [("forwarding", "0"), ("rp_filter", "0")];
@@ -75,13 +74,28 @@ impl Namespace {
         self.run(|| thread::spawn(work))
     }
 
+    /// Calls `work` inside the namespace, on a thread that sees /proc/sys as a container does.
+    pub fn with_read_only_sysctls<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let thread = self.spawn(|| {
+            let none = None::<&str>;
+            unshare(CloneFlags::CLONE_NEWNS)?;
+            mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none)?;
+            mount(Some("/proc/sys"), "/proc/sys", none, MsFlags::MS_BIND, none)?;
+            let flags = MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY;
+            mount(none, "/proc/sys", none, flags, none)?;
+            Ok(work())
+        });
+        (thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
     /// A command that starts inside the namespace, and is killed when the thread that started it
     /// ends. To leave it running in the background, use [`Process`](crate::Process).
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        let namespace = self.clone();
-        // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        unsafe { command.pre_exec(move || Ok(setns(&namespace, CloneFlags::CLONE_NEWNET)?)) };
+        start_in(&mut command, self.0.clone());
         die_with_thread(&mut command);
         command
     }
@@ -103,7 +117,6 @@ impl Namespace {
             .with_context(|| format!("cannot set {key} to {value}"))
     }
 
-    /// Turns on IPv4 and IPv6 forwarding.
     pub fn enable_forwarding(&self) -> Result<()> {
         self.set_on_all_links("ipv4", &[("forwarding", "1")])?;
         self.set_on_all_links("ipv6", &[("forwarding", "1")])

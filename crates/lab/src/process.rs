@@ -1,17 +1,15 @@
 //! Child processes that cannot outlive their test.
 
 use std::ops::{Deref, DerefMut};
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc;
 use std::time::Duration;
 use std::{mem, thread};
 
 use anyhow::{Context, Result, ensure};
-use nix::errno::Errno;
-use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, getpid, getppid};
+use nix::unistd::Pid;
+use twinpath_linux::process::die_with_thread;
 
 use crate::wait_until;
 
@@ -26,7 +24,6 @@ pub struct Process {
 }
 
 impl Process {
-    /// Starts `command`.
     pub fn spawn(command: &mut Command) -> Result<Self> {
         die_with_thread(command);
         // The kernel signals the child when the forking *thread* ends, and ours may end before
@@ -82,19 +79,4 @@ impl Drop for Process {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
-}
-
-/// Has the kernel kill the command's process when the thread that starts it ends.
-pub(crate) fn die_with_thread(command: &mut Command) {
-    let parent = getpid();
-    let arm = move || {
-        set_pdeathsig(Signal::SIGKILL)?;
-        // No signal comes for a parent that died before the line above.
-        if getppid() != parent {
-            return Err(Errno::ESRCH.into());
-        }
-        Ok(())
-    };
-    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
-    unsafe { command.pre_exec(arm) };
 }

@@ -20,7 +20,6 @@ impl Namespace {
         self.replace_route(prefix, gateway, RouteScope::Universe)
     }
 
-    /// Removes the route to `prefix`.
     pub fn delete_route(&self, prefix: &str) -> Result<()> {
         let mut message = route_to(parse_prefix(prefix)?);
         // When deleting, this scope matches any.
@@ -32,7 +31,9 @@ impl Namespace {
 
     /// Whether packets for `address` are delivered to this namespace's sockets.
     pub(crate) fn is_local(&self, address: IpAddr) -> bool {
-        let replies = self.request(Message::GetRoute(route_to(address.into())), 0);
+        let mut question = route_to(address.into());
+        question.header.table = RouteHeader::RT_TABLE_UNSPEC;
+        let replies = self.request(Message::GetRoute(question), 0);
         matches!(
             replies.as_deref(),
             Ok([Message::NewRoute(route)]) if route.header.kind == RouteType::Local

@@ -26,7 +26,6 @@ impl Builder {
         Self { bytes }
     }
 
-    /// Adds an IE.
     pub fn put<'a, T: Ie<'a>>(&mut self, ie: T) -> &mut Self {
         self.group(T::TYPE, |this| ie.encode(&mut this.bytes))
     }
@@ -58,7 +57,6 @@ impl Builder {
             .put_all(error.rule)
     }
 
-    /// The datagram.
     pub fn finish(mut self) -> Vec<u8> {
         self.close(0);
         self.bytes
@@ -69,4 +67,10 @@ impl Builder {
         let length = u16::try_from(self.bytes.len() - start - 4).expect("at most 65,535 octets");
         self.bytes[start + 2..start + 4].copy_from_slice(&length.to_be_bytes());
     }
+}
+
+/// Gives a message that a [`Builder`] has made another sequence number.
+pub fn renumber(message: &mut [u8], sequence: u32) {
+    let at = if message[0] & HAS_SEID == 0 { 4 } else { 12 };
+    message[at..at + 3].copy_from_slice(&sequence.to_be_bytes()[1..]);
 }

@@ -26,16 +26,13 @@ pub struct FlowDescription {
     pub subscriber: End,
 }
 
-/// One end of a flow.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct End {
-    /// Its address.
     pub address: Address,
     /// Any of these; or any port, if there are none.
     pub ports: Vec<RangeInclusive<u16>>,
 }
 
-/// The addresses that an end may have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Address {
     /// Any, of either family.

@@ -27,7 +27,7 @@ pub mod ie;
 mod message;
 mod numbers;
 
-pub use builder::Builder;
+pub use builder::{Builder, renumber};
 pub use error::Error;
 pub use group::{Group, MAX_NESTING};
 pub use message::{HeaderError, Message};

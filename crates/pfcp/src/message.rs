@@ -28,12 +28,7 @@ pub enum HeaderError {
     Truncated,
     /// The fields are read from where version 1 has them, for the answer that is due (7.6.2).
     #[error("the PFCP version is not 1")]
-    Version {
-        /// The type.
-        kind: MessageType,
-        /// The sequence number.
-        sequence: u32,
-    },
+    Version { kind: MessageType, sequence: u32 },
     /// A session message without a SEID.
     #[error("the PFCP session message has no SEID")]
     NoSeid,

@@ -80,6 +80,7 @@ numbers! {
     INVALID_F_TEID_ALLOCATION = 71, "invalid F-TEID allocation option";
     NO_ASSOCIATION = 72, "no association";
     RULE_FAILURE = 73, "rule failure";
+    CONGESTION = 74, "congestion";
     NO_RESOURCES = 75, "no resources";
     NOT_SUPPORTED = 76, "not supported";
 }
@@ -97,6 +98,7 @@ numbers! {
     UPDATE_PDR = 9, "Update PDR";
     UPDATE_FAR = 10, "Update FAR";
     UPDATE_FORWARDING_PARAMETERS = 11, "Update Forwarding Parameters";
+    UPDATE_BAR_IN_RESPONSE = 12, "Update BAR (report response)";
     UPDATE_URR = 13, "Update URR";
     UPDATE_QER = 14, "Update QER";
     REMOVE_PDR = 15, "Remove PDR";
@@ -151,6 +153,7 @@ numbers! {
     UPDATE_BAR = 86, "Update BAR";
     REMOVE_BAR = 87, "Remove BAR";
     BAR_ID = 88, "BAR ID";
+    USAGE_INFORMATION = 90, "Usage Information";
     UE_IP_ADDRESS = 93, "UE IP Address";
     OUTER_HEADER_REMOVAL = 95, "Outer Header Removal";
     RECOVERY_TIME_STAMP = 96, "Recovery Time Stamp";
@@ -170,4 +173,5 @@ numbers! {
     SUGGESTED_BUFFERING_PACKETS_COUNT = 140, "Suggested Buffering Packets Count";
     PAGING_POLICY_INDICATOR = 158, "Paging Policy Indicator";
     QUOTA_VALIDITY_TIME = 181, "Quota Validity Time";
+    ESTABLISHMENT_FLAGS = 186, "PFCPSEReq-Flags";
 }

@@ -1,8 +1,9 @@
 //! Services, compiled into the balancer's arrays.
 
+mod caps;
 mod choices;
 mod flows;
-mod kept;
+mod pinned;
 mod shared;
 
 use std::collections::BTreeSet;
@@ -20,8 +21,9 @@ use twinpath_datapath::{
     Array, BALANCER, Dataplane, Error, Flow, Instance, Result, Table, raw_addr,
 };
 
-pub use self::choices::Standing;
-pub use self::kept::Past;
+pub use self::choices::BackendState;
+pub use self::pinned::Past;
+use self::pinned::Visits;
 use crate::maglev;
 use crate::service::{Affinity, Backend, Mode, Service};
 
@@ -45,7 +47,7 @@ const MAGLEV_SEED: tp_seed = tp_seed {
 const _: () = assert!(maglev::TABLE_SIZE == layout::BALANCER_MAGLEV_SIZE as usize);
 
 /// How long a session may be silent, in seconds.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Timeouts {
     /// An established TCP connection.
     pub tcp: u32,
@@ -53,13 +55,24 @@ pub struct Timeouts {
     pub udp: u32,
 }
 
+impl Default for Timeouts {
+    /// RFC 5382, REQ-5: two hours and four minutes, so that default keep-alives arrive in time.
+    /// RFC 4787, REQ-5.
+    fn default() -> Self {
+        Self {
+            tcp: 7440,
+            udp: 120,
+        }
+    }
+}
+
 /// A backend of a service: the protocol, the service's address and the backend's.
 pub type Member = (u8, SocketAddr, SocketAddr);
 
-/// Above those that Linux gives to its own connections by default.
-pub const SOURCE_PORTS: RangeInclusive<u16> = 61_000..=u16::MAX;
+/// Above those that servers are mostly given, and below Kubernetes' node ports and those that Linux
+/// gives to its own connections by default.
+pub const SOURCE_PORTS: RangeInclusive<u16> = 16_384..=29_999;
 
-/// A balancer, ready for either engine.
 pub struct Balancer {
     instance: Instance,
     sessions: Table,
@@ -67,8 +80,10 @@ pub struct Balancer {
     source_ports: RangeInclusive<u16>,
     settings: balancer_settings,
     maglev: Array,
+    cap_slots: Array,
+    visits: Visits,
     /// Of each service's backends.
-    standings: Mutex<Vec<Vec<Standing>>>,
+    states: Mutex<Vec<Vec<BackendState>>>,
 }
 
 /// What [`Balancer::steer`] found.
@@ -114,8 +129,11 @@ impl Balancer {
         sessions: Table,
         past: Past,
     ) -> Result<Self> {
+        let visits = (past.visits.clone()).map_or_else(|| Visits::new(dataplane), Ok)?;
         let mut settings = balancer_settings {
             maglev_seed: MAGLEV_SEED,
+            pool_seed: dataplane.seed(),
+            visit_seed: visits.seed,
             timeouts: session_timeouts::new(timeouts.tcp, timeouts.udp),
             first_port: (*source_ports.start()).into(),
             ports: source_ports.len() as u32,
@@ -125,8 +143,10 @@ impl Balancer {
         };
         let mut choices: Vec<u16> = Vec::new();
         let (mut entries, mut backends, mut sources) = (Vec::new(), Vec::new(), Vec::new());
-        let standings = |service: &Service| vec![Standing::default(); service.backends.len()];
+        let states = |service: &Service| vec![BackendState::default(); service.backends.len()];
+        let mut cap_slots = 0;
         for service in services {
+            let cap = caps::slots(service, &sessions);
             settings.flags |= flags(service);
             entries.push(balancer_service {
                 key: service_key(service),
@@ -135,8 +155,11 @@ impl Balancer {
                 first_source: sources.len() as u32,
                 sources: service.sources.len() as u16,
                 flags: flags(service) as u16,
+                first_slot: cap_slots,
+                cap,
             });
-            let takers = choices::takers(service, &standings(service));
+            cap_slots += cap;
+            let takers = choices::takers(service, &states(service));
             choices.extend(choices::table(service, &takers));
             backends.extend(service.backends.iter().map(|backend| balancer_backend {
                 address: raw_addr(backend.address.ip()),
@@ -155,6 +178,15 @@ impl Balancer {
         }
         let addresses = BTreeSet::from_iter(services.iter().map(|service| service.address.ip()));
         settings.addresses = tp_address_filter::of(addresses.iter().map(|&it| it.into()));
+        [settings.dnat_backends, settings.other_backends] = [0, 1].map(|at| {
+            let own = services
+                .iter()
+                .filter(|it| usize::from(it.mode != Mode::Dnat) == at);
+            let backends = own.flat_map(|it| &it.backends);
+            let mut filter = tp_address_filter::of(backends.map(|it| it.address.ip().into()));
+            (filter.word.iter_mut().zip(past.backends[at])).for_each(|(word, old)| *word |= old);
+            filter
+        });
         let any = layout::BALANCER_ANY_PROTOCOL as u8;
         entries.extend(addresses.iter().map(|&it| shared::entry(any, it, 0, 0)));
         if services.iter().any(|service| service.shared.is_some()) {
@@ -167,16 +199,29 @@ impl Balancer {
         };
         let maglev = dataplane.array_of(choices)?;
         let ids = dataplane.array::<balancer_ids>(1 + dataplane.lane_count())?;
+        let hands = match settings.flags & layout::BALANCER_SNAT {
+            0 => 1,
+            _ => layout::BALANCER_PORT_HANDS,
+        };
+        let hands = dataplane.array::<layout::balancer_hand>(hands as usize)?;
+        settings.flags &= !layout::BALANCER_CAPPED;
+        if cap_slots > 0 {
+            settings.flags |= layout::BALANCER_CAPPED;
+        }
+        let cap_slots = dataplane.array::<u64>(cap_slots.max(1) as usize)?.share();
 
         let slots;
         (settings.service_seed, settings.service_slots, slots) =
             place_services(dataplane, &entries);
-        let mut arrays: Vec<(String, Array)> = sessions.arrays("sessions").collect();
+        let mut arrays = sessions.arrays_with_tcp(dataplane, "sessions")?;
         arrays.push(("services".into(), dataplane.array_of(&slots)?));
         arrays.push(("maglev".into(), maglev.clone()));
         arrays.push(("backends".into(), dataplane.array_of(&backends)?));
         arrays.push(("sources".into(), dataplane.array_of(&sources)?));
         arrays.push(("wrap_ids".into(), ids.share()));
+        arrays.push(("port_hands".into(), hands.share()));
+        arrays.push(("visits".into(), visits.marks.clone()));
+        arrays.push(("cap_slots".into(), cap_slots.clone()));
         Ok(Self {
             instance: Instance::new(dataplane, &BALANCER, &settings, arrays)?,
             sessions,
@@ -184,21 +229,20 @@ impl Balancer {
             source_ports,
             settings,
             maglev,
-            standings: Mutex::new(services.iter().map(standings).collect()),
+            cap_slots,
+            visits,
+            states: Mutex::new(services.iter().map(states).collect()),
         })
     }
 
-    /// For a chain.
     pub fn instance(&self) -> &Instance {
         &self.instance
     }
 
-    /// Its sessions.
     pub fn sessions(&self) -> &Table {
         &self.sessions
     }
 
-    /// What it was compiled from.
     pub fn services(&self) -> &[Service] {
         &self.services
     }
@@ -208,17 +252,17 @@ impl Balancer {
         self.source_ports.clone()
     }
 
-    fn standings(&self) -> MutexGuard<'_, Vec<Vec<Standing>>> {
-        self.standings.lock().expect("no holder panics")
+    fn states(&self) -> MutexGuard<'_, Vec<Vec<BackendState>>> {
+        self.states.lock().expect("no holder panics")
     }
 
-    /// Gives new flows to the backends whose standing allows it. It rewrites tables under traffic,
+    /// Gives new flows to the backends whose state allows it. It rewrites tables under traffic,
     /// where each slot is at all times the old choice or the new.
-    pub fn steer(&self, standing: impl Fn(&Service, &Backend) -> Standing) -> Steered<'_> {
-        let (mut steered, mut all) = (Steered::default(), self.standings());
+    pub fn steer(&self, state: impl Fn(&Service, &Backend) -> BackendState) -> Steered<'_> {
+        let (mut steered, mut all) = (Steered::default(), self.states());
         for (nth, (service, old)) in self.services.iter().zip(all.iter_mut()).enumerate() {
             let backends = service.backends.iter();
-            let new: Vec<_> = backends.map(|it| standing(service, it)).collect();
+            let new: Vec<_> = backends.map(|it| state(service, it)).collect();
             let takers = choices::takers(service, &new);
             if takers != choices::takers(service, old) {
                 let table = choices::table(service, &takers);

@@ -190,7 +190,6 @@ impl Document {
         &self.path
     }
 
-    /// The whole text.
     pub fn text(&self) -> &str {
         &self.text
     }

@@ -1,5 +1,7 @@
 //! Firewall rules and services, compiled into twinpath's tables.
 
+#![forbid(unsafe_code)]
+
 pub mod balancer;
 pub mod diagnostic;
 pub mod firewall;

@@ -10,7 +10,7 @@ use crate::diagnostic::{Diagnostic, Document, Report, quote};
 use crate::parse::{self, Statement};
 use crate::rule::Rule;
 use crate::set::RuleSet;
-use crate::text::{Lines, MAX_LINE_BYTES};
+use crate::text::{Lines, MAX_LINE_BYTES, MAX_LINES, MAX_TEXT_BYTES, SAVE_AS};
 
 /// The most rules in one firewall.
 pub const MAX_RULES: usize = 8_000_000;
@@ -18,10 +18,8 @@ pub const MAX_RULES: usize = 8_000_000;
 /// The most files that may be open through one another's `include`.
 const MAX_INCLUDE_DEPTH: usize = 16;
 
-// Files without rules can be endless too, or include each other by the billion.
+// Files without rules can include each other by the billion.
 const MAX_INCLUDES: usize = 10_000;
-const MAX_LINES: usize = 4 * MAX_RULES;
-const MAX_TEXT_BYTES: usize = 2 << 30;
 
 /// Opens the files that `include` names.
 pub trait Files {
@@ -106,7 +104,6 @@ impl<'a> Loader<'a> {
         }
     }
 
-    /// The rules, in the order in which they were added.
     pub fn finish(mut self) -> RuleSet {
         self.set.rules.shrink_to_fit();
         self.set.origins.shrink_to_fit();
@@ -194,7 +191,7 @@ impl<'a> Loader<'a> {
             if self.stopped() {
                 break;
             }
-            let Some(line) = lines.next().map_err(|e| unreadable(path, &e))? else {
+            let Some(line) = lines.next_line().map_err(|e| unreadable(path, &e))? else {
                 break;
             };
             let site = Site {
@@ -206,7 +203,7 @@ impl<'a> Loader<'a> {
             if number == 1 && line.text.contains('\0') && parse::statement(line.text).is_err() {
                 return Err(Diagnostic::error(
                     format!("{} is not a text file", path.display()),
-                    "unpack it if it is compressed, or save it as UTF-8 or UTF-16 text",
+                    format!("unpack it if it is compressed, or {SAVE_AS}"),
                 ));
             }
             if line.too_long {

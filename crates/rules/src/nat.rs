@@ -1,23 +1,20 @@
 //! NAT's settings, compiled into its arrays.
 
-mod kept;
+mod flush;
+mod pinned;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::ops::RangeInclusive;
-use std::sync::{Arc, Mutex};
 
 use ipnet::{IpNet, Ipv4Net};
-use twinpath_datapath::layout::{self, nat_address, nat_settings, session_timeouts, tp_flow};
+use twinpath_datapath::layout::{self, nat_address, nat_settings, session_timeouts};
 use twinpath_datapath::{
-    Array, Dataplane, Entry, Flow, Inserted, Instance, NAT, Punts, Result, Ring, Table, raw_addr,
-    trie,
+    Array, Dataplane, Entry, Flow, Inserted, Instance, NAT, Result, Table, raw_addr, trie,
 };
 
 /// Fragmented packets that have an id at once. Beyond that the oldest give way.
 const FRAGMENTED_PACKETS: u32 = 65_536;
-/// The most fragments that wait for their first.
-pub const EARLY_FRAGMENTS: u32 = 256;
 /// The most addresses of the host that NAT knows.
 pub const HOST_ADDRESSES: u32 = 16_384;
 const STRIDES: [u32; layout::NAT_STRIDES as usize] = [
@@ -25,7 +22,6 @@ const STRIDES: [u32; layout::NAT_STRIDES as usize] = [
 ];
 const NOBODY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0);
 
-/// What a NAT does.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     /// The sources that are translated.
@@ -42,7 +38,6 @@ pub struct Settings {
     pub max_ports_per_host: Option<u16>,
     /// Only an address and port that a mapping has sent to may send to it.
     pub filters: bool,
-    /// How long a session may be silent.
     pub timeouts: Timeouts,
     /// No endpoint of either side appears twice in one protocol.
     pub forwards: Vec<Forward>,
@@ -59,7 +54,6 @@ pub struct Timeouts {
     pub tcp: u32,
     /// TCP before and after that.
     pub tcp_transitory: u32,
-    /// UDP.
     pub udp: u32,
     /// ICMP queries.
     pub icmp: u32,
@@ -72,7 +66,6 @@ pub struct Forward {
     pub protocol: u8,
     /// In the pool.
     pub outside: SocketAddrV4,
-    /// Inside.
     pub inside: SocketAddrV4,
 }
 
@@ -89,7 +82,6 @@ impl Default for Timeouts {
 }
 
 impl Settings {
-    /// With the defaults for all else.
     pub fn new(inside: Vec<Ipv4Net>, addresses: Vec<Ipv4Addr>) -> Self {
         Self {
             inside,
@@ -134,10 +126,6 @@ pub struct Tables {
     pub sessions: Table,
     /// One for each inside address, protocol and port.
     pub mappings: Table,
-    /// Fragments for the pool that have come before their first.
-    pub early_fragments: Arc<Mutex<Punts>>,
-    /// The other end of that, whose reader keeps the lock.
-    ring: Ring,
     /// One for each mapping, once there has been a cap.
     tickets: Option<Table>,
     fragments: Table,
@@ -146,10 +134,7 @@ pub struct Tables {
 impl Tables {
     /// For up to `max_sessions` flows.
     pub fn new(dataplane: &Dataplane, max_sessions: u32) -> Result<Self> {
-        let punts = Punts::new(dataplane, EARLY_FRAGMENTS)?;
         Ok(Self {
-            ring: punts.ring(),
-            early_fragments: Arc::new(Mutex::new(punts)),
             sessions: dataplane.session_table(max_sessions)?,
             mappings: dataplane.session_table(max_sessions)?,
             tickets: None,
@@ -158,7 +143,6 @@ impl Tables {
     }
 }
 
-/// A NAT, ready for either engine.
 pub struct Nat {
     instance: Instance,
     settings: Settings,
@@ -220,7 +204,6 @@ impl Nat {
         });
 
         let named = [
-            ("sessions", &tables.sessions),
             ("mappings", &tables.mappings),
             ("fragments", &tables.fragments),
             ("tickets", &tickets),
@@ -228,6 +211,7 @@ impl Nat {
             ("host", &host),
         ];
         let mut arrays: Vec<_> = named.iter().flat_map(|(name, t)| t.arrays(name)).collect();
+        arrays.extend(tables.sessions.arrays_with_tcp(dataplane, "sessions")?);
         arrays.extend([
             ("spare_ports".into(), spare_ports.clone()),
             ("realms".into(), dataplane.array_of(&realms)?),
@@ -235,7 +219,7 @@ impl Nat {
         ]);
         let raw = raw_settings(dataplane, &settings, interfaces);
         let nat = Self {
-            instance: tables.ring.instance(dataplane, &NAT, &raw, arrays)?,
+            instance: Instance::new(dataplane, &NAT, &raw, arrays)?,
             settings,
             tables,
             host,
@@ -246,17 +230,14 @@ impl Nat {
         Ok(nat)
     }
 
-    /// For a chain.
     pub fn instance(&self) -> &Instance {
         &self.instance
     }
 
-    /// What it was compiled from.
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
 
-    /// Its sessions and mappings.
     pub fn tables(&self) -> &Tables {
         &self.tables
     }
@@ -355,15 +336,6 @@ impl Nat {
     }
 }
 
-/// Whether the first fragment has been seen of the IPv4 packet that `fragment` is a later one of.
-pub fn first_has_passed(firsts: &Table, fragment: &[u8], now: u32) -> bool {
-    fragment.first_chunk::<20>().is_some_and(|ip| {
-        let address = |at: usize| Ipv4Addr::new(ip[at], ip[at + 1], ip[at + 2], ip[at + 3]);
-        let key = tp_flow::of_fragment(address(12), address(16), ip[9], [ip[4], ip[5]]);
-        firsts.get(&key, now).is_some()
-    })
-}
-
 /// What inside hosts are paired with. For an empty pool that is an address with no free port.
 fn paired(settings: &Settings) -> &[Ipv4Addr] {
     match &settings.addresses[..] {
@@ -428,7 +400,7 @@ fn raw_settings(dataplane: &Dataplane, settings: &Settings, interfaces: &[&str])
             tcp_half_closed: tcp,
             tcp_closed: tcp_transitory,
             icmp,
-            other: 0,
+            other: udp,
         },
         outside_ports,
         strides: STRIDES,

@@ -10,6 +10,7 @@ use std::str::FromStr;
 use self::words::{Word, Words};
 use crate::diagnostic::{Diagnostic, Errors, Report, closest, quote, suggest};
 use crate::rule::{Action, Endpoint, ICMPV4, ICMPV6, Protocol, Rule, SCTP, TCP, UDP};
+use crate::text::{BAD_BYTE, SAVE_AS};
 
 const GRAMMAR: &str =
     "allow|drop [PROTOCOL] [from ADDRESS [port P[-Q]]] [to ADDRESS [port P[-Q]]] [type N]";
@@ -28,23 +29,26 @@ pub(crate) struct Fault {
 }
 
 pub(crate) fn statement(line: &str) -> Result<Statement<'_>, Fault> {
-    parse(Words::new(line)).map_err(|fault| debris(line, &fault).unwrap_or(fault))
+    let statement = parse(Words::new(line));
+    let read = match &statement {
+        Ok(Statement::Include { span, .. }) | Err(Fault { span, .. }) => &line[..span.end],
+        Ok(_) => "",
+    };
+    debris(read).map_or(statement, Err)
 }
 
-/// The real cause of `fault`, if that is something that an editor does not show.
-fn debris(line: &str, fault: &Fault) -> Option<Fault> {
-    let at = line[..fault.span.end].find(['\0', '\x1b'])?;
-    let diagnostic = match line.as_bytes()[at] {
-        0 => Diagnostic::error(
-            "this line holds a NUL byte",
-            "save the whole file in one encoding, UTF-8 or UTF-16",
-        ),
-        _ => Diagnostic::error(
+/// What an editor does not show, and is the real cause of a fault or of a file that is not found.
+fn debris(text: &str) -> Option<Fault> {
+    let (at, found) = text.match_indices(['\0', '\x1b', BAD_BYTE]).next()?;
+    let diagnostic = match found {
+        "\0" => Diagnostic::error("this line holds a NUL byte", SAVE_AS),
+        "\x1b" => Diagnostic::error(
             "this line holds a terminal's colour codes",
             "write the file again without them, as with `grep --color=never`",
         ),
+        _ => Diagnostic::error("this line is not UTF-8 text", SAVE_AS),
     };
-    let span = at..at + 1;
+    let span = at..at + found.len();
     Some(Fault { span, diagnostic })
 }
 
@@ -86,12 +90,13 @@ impl FromStr for Rule {
 }
 
 impl Rule {
-    /// Parses a list that cannot include others. `path` is what errors call it.
-    pub fn parse_lines(path: &Path, text: &str) -> Result<Vec<Self>, Errors> {
+    /// Parses a list that cannot include others. `path` is what errors call it. It stops
+    /// at one rule more than `most`.
+    pub fn parse_lines(path: &Path, text: &str, most: usize) -> Result<Vec<Self>, Errors> {
         let (mut rules, mut report) = (Vec::new(), Report::default());
         for (number, line) in (1..).zip(text.lines()) {
             match statement(line) {
-                _ if report.is_full() => break,
+                _ if report.is_full() || rules.len() > most => break,
                 Ok(Statement::Blank) => {}
                 Ok(Statement::Rule(rule)) => rules.push(rule),
                 Ok(Statement::Include { span, .. }) => {

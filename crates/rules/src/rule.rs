@@ -5,9 +5,7 @@ use std::fmt;
 use ipnet::IpNet;
 
 pub(crate) const ICMPV4: u8 = 1;
-/// The protocol number of TCP.
 pub const TCP: u8 = 6;
-/// The protocol number of UDP.
 pub const UDP: u8 = 17;
 pub(crate) const ICMPV6: u8 = 58;
 pub(crate) const SCTP: u8 = 132;
@@ -24,11 +22,11 @@ pub(crate) const PROTOCOL_NAMES: [(&str, Protocol); 7] = [
 ];
 
 /// What becomes of a packet that a rule matches.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "snake_case")]
 pub enum Action {
     /// It goes on along the chain.
     Allow,
-    /// It is dropped.
     Drop,
 }
 
@@ -46,9 +44,7 @@ pub enum Protocol {
 /// An inclusive range of ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ports {
-    /// The lowest port.
     pub first: u16,
-    /// The highest port.
     pub last: u16,
 }
 
@@ -64,13 +60,9 @@ pub struct Endpoint {
 /// One rule. Where both endpoints have an address, they are of one IP version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rule {
-    /// The verdict.
     pub action: Action,
-    /// The protocol.
     pub protocol: Protocol,
-    /// The source.
     pub from: Endpoint,
-    /// The destination.
     pub to: Endpoint,
     /// Only with an ICMP protocol, and never with ports.
     pub icmp_type: Option<u8>,
@@ -84,15 +76,6 @@ impl Rule {
         self.protocol == Protocol::Any
             && [self.from, self.to] == [Endpoint::default(); 2]
             && !self.established
-    }
-}
-
-impl fmt::Display for Action {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Allow => "allow",
-            Self::Drop => "drop",
-        })
     }
 }
 

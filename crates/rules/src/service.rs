@@ -8,17 +8,13 @@ use crate::balancer::Member;
 use crate::health::Check;
 use crate::rule::{TCP, UDP};
 
-/// The transport protocol of a service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Protocol {
-    /// TCP.
     Tcp,
-    /// UDP.
     Udp,
 }
 
 impl Protocol {
-    /// Its number in the IP header.
     pub fn number(self) -> u8 {
         match self {
             Self::Tcp => TCP,
@@ -92,7 +88,6 @@ pub struct Shared {
 pub struct Service {
     /// What clients connect to.
     pub address: SocketAddr,
-    /// TCP or UDP.
     pub protocol: Protocol,
     /// No address appears twice. May be empty.
     pub backends: Vec<Backend>,
@@ -109,10 +104,11 @@ pub struct Service {
     pub health: Option<Arc<Check>>,
     /// Only in the mode [`Mode::Dnat`].
     pub shared: Option<Shared>,
+    /// The most sessions that it may have.
+    pub max_sessions: Option<u32>,
 }
 
 impl Service {
-    /// One with every default.
     pub fn new(address: SocketAddr, protocol: Protocol, backends: Vec<Backend>) -> Self {
         Self {
             address,
@@ -124,6 +120,7 @@ impl Service {
             affinity: Affinity::None,
             health: None,
             shared: None,
+            max_sessions: None,
         }
     }
 

@@ -1,118 +1,44 @@
 //! Text files as people save them, turned into UTF-8 lines.
 //!
-//! UTF-16 is recognised by its byte order mark, or by the zero byte in its first character.
-//! Anything else is UTF-8, in which a stray byte counts as Latin-1. That is right for a
-//! non-breaking space, and harmless for a comment in any other encoding.
+//! A file is UTF-8, or UTF-16 if its byte order mark says so. A byte that does not fit becomes
+//! [`BAD_BYTE`], which is harmless in a comment. Each parser refuses it anywhere else.
 
 use std::io::{self, Read};
 
-/// The longest line of rules, in bytes of UTF-8 and without its end.
-pub const MAX_LINE_BYTES: usize = 4096;
+use encoding_rs::{Decoder, UTF_8};
 
-const CHUNK_BYTES: u64 = 64 * 1024;
+/// The longest line of a list, in bytes of UTF-8 and without its end.
+pub const MAX_LINE_BYTES: usize = 4096;
+/// The most lines of a list. One without entries can be endless too.
+pub const MAX_LINES: usize = 32_000_000;
+/// The most bytes in those lines.
+pub const MAX_TEXT_BYTES: usize = 2 << 30;
+
+/// What stands for bytes that are not of the file's encoding.
+pub const BAD_BYTE: char = char::REPLACEMENT_CHARACTER;
+/// The help for a file in another encoding.
+pub const SAVE_AS: &str = "save the whole file as UTF-8, or as UTF-16 with a byte order mark";
+
+const CHUNK_BYTES: usize = 64 * 1024;
 
 /// Decodes a whole file, and makes every line end an LF.
 pub fn decode(bytes: &[u8]) -> String {
-    let mut decoder = Decoder::new(bytes);
-    let mut utf8 = Vec::with_capacity(bytes.len());
-    while decoder.read_chunk(&mut utf8).expect("a slice reads") {}
-    let mut scratch = String::new();
-    let text = as_text(&utf8, &mut scratch);
+    let (text, ..) = UTF_8.decode(bytes);
     text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
-fn as_text<'a>(bytes: &'a [u8], scratch: &'a mut String) -> &'a str {
-    if let Ok(text) = std::str::from_utf8(bytes) {
-        return text;
-    }
-    scratch.clear();
-    for chunk in bytes.utf8_chunks() {
-        scratch.push_str(chunk.valid());
-        scratch.extend(chunk.invalid().iter().map(|&byte| char::from(byte)));
-    }
-    scratch
-}
-
-#[derive(Clone, Copy)]
-enum Encoding {
-    Bytes,
-    Utf16(fn([u8; 2]) -> u16),
-}
-
-impl Encoding {
-    /// The encoding of a file that begins with `head`, and the length of its byte order mark.
-    fn detect(head: &[u8]) -> (Self, usize) {
-        match head {
-            [0xef, 0xbb, 0xbf, ..] => (Self::Bytes, 3),
-            [0xff, 0xfe, ..] => (Self::Utf16(u16::from_le_bytes), 2),
-            [0xfe, 0xff, ..] => (Self::Utf16(u16::from_be_bytes), 2),
-            [1..=0xff, 0, ..] => (Self::Utf16(u16::from_le_bytes), 0),
-            [0, 1..=0xff, ..] => (Self::Utf16(u16::from_be_bytes), 0),
-            _ => (Self::Bytes, 0),
-        }
-    }
-}
-
-struct Decoder<R> {
-    input: R,
-    encoding: Option<Encoding>,
-    /// Read, and not yet decoded.
-    raw: Vec<u8>,
-}
-
-impl<R: Read> Decoder<R> {
-    fn new(input: R) -> Self {
-        Self {
-            input,
-            encoding: None,
-            raw: Vec::new(),
-        }
-    }
-
-    /// Appends to `out`, and returns whether more may follow.
-    fn read_chunk(&mut self, out: &mut Vec<u8>) -> io::Result<bool> {
-        let mut chunk = self.input.by_ref().take(CHUNK_BYTES);
-        let more = chunk.read_to_end(&mut self.raw)? as u64 == CHUNK_BYTES;
-        let encoding = *self.encoding.get_or_insert_with(|| {
-            let (encoding, mark_len) = Encoding::detect(&self.raw);
-            self.raw.drain(..mark_len);
-            encoding
-        });
-        let Encoding::Utf16(unit) = encoding else {
-            out.append(&mut self.raw);
-            return Ok(more);
-        };
-
-        let mut whole = self.raw.len() & !1;
-        let unit_at = |at: usize| unit([self.raw[at], self.raw[at + 1]]);
-        if more && (0xd800..0xdc00).contains(&unit_at(whole - 2)) {
-            whole -= 2; // The other half of this surrogate pair is in the next chunk.
-        }
-        for c in char::decode_utf16((0..whole).step_by(2).map(unit_at)) {
-            let c = c.unwrap_or(char::REPLACEMENT_CHARACTER);
-            out.extend_from_slice(c.encode_utf8(&mut [0; 4]).as_bytes());
-        }
-        self.raw.drain(..whole);
-        // Half a character is a newline that a byte-minded tool added, or else a cut. A cut must
-        // not pass for a shorter address.
-        if !more && !matches!(self.raw[..], [] | [b'\n' | b'\r']) {
-            out.extend_from_slice("\u{fffd}".as_bytes());
-        }
-        Ok(more)
-    }
-}
-
 /// The lines of a stream, read in bounded memory. LF, CRLF and CR each end one.
-pub(crate) struct Lines<R> {
-    decoder: Decoder<R>,
-    buffer: Vec<u8>,
+pub struct Lines<R> {
+    input: R,
+    decoder: Decoder,
+    buffer: String,
     start: usize,
     more: bool,
-    scratch: String,
 }
 
 /// One line, without its end.
-pub(crate) struct Line<'a> {
+pub struct Line<'a> {
+    /// As UTF-8.
     pub text: &'a str,
     /// It is over [`MAX_LINE_BYTES`], and `text` may be only its beginning.
     pub too_long: bool,
@@ -121,36 +47,46 @@ pub(crate) struct Line<'a> {
 impl<R: Read> Lines<R> {
     pub fn new(input: R) -> Self {
         Self {
-            decoder: Decoder::new(input),
-            buffer: Vec::new(),
+            input,
+            decoder: UTF_8.new_decoder(),
+            buffer: String::new(),
             start: 0,
             more: true,
-            scratch: String::new(),
         }
     }
 
-    pub fn next(&mut self) -> io::Result<Option<Line<'_>>> {
-        const WINDOW: usize = MAX_LINE_BYTES + "\r\n".len();
-        while self.more && self.buffer.len() - self.start < WINDOW {
-            self.buffer.drain(..self.start);
-            self.start = 0;
-            self.more = self.decoder.read_chunk(&mut self.buffer)?;
+    /// `None` at the end.
+    pub fn next_line(&mut self) -> io::Result<Option<Line<'_>>> {
+        while self.more && self.buffer.len() - self.start < MAX_LINE_BYTES + "\r\n".len() {
+            self.refill()?;
         }
         let rest = &self.buffer[self.start..];
-        let window = &rest[..rest.len().min(WINDOW)];
-        if window.is_empty() {
+        if rest.is_empty() {
             return Ok(None);
         }
-        let len = memchr::memchr2(b'\n', b'\r', window).unwrap_or(window.len());
-        self.start += match window[len..] {
+        let len = memchr::memchr2(b'\n', b'\r', rest.as_bytes()).unwrap_or(rest.len());
+        self.start += match rest.as_bytes()[len..] {
             [] => len,
             [b'\r', b'\n', ..] => len + 2,
             _ => len + 1,
         };
         Ok(Some(Line {
-            text: as_text(&window[..len], &mut self.scratch),
+            text: &rest[..len],
             too_long: len > MAX_LINE_BYTES,
         }))
+    }
+
+    fn refill(&mut self) -> io::Result<()> {
+        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+        let mut input = self.input.by_ref().take(CHUNK_BYTES as u64);
+        self.more = input.read_to_end(&mut chunk)? == CHUNK_BYTES;
+        self.buffer.drain(..self.start);
+        self.start = 0;
+        // With this much room, the decoder takes the whole chunk.
+        let room = self.decoder.max_utf8_buffer_length(chunk.len());
+        self.buffer.reserve(room.expect("a chunk is small"));
+        let _ = (self.decoder).decode_to_string(&chunk, &mut self.buffer, !self.more);
+        Ok(())
     }
 }
 
@@ -160,7 +96,7 @@ mod tests {
 
     fn lines(bytes: &[u8]) -> Vec<String> {
         let (mut lines, mut all) = (Lines::new(bytes), Vec::new());
-        while let Some(line) = lines.next().unwrap() {
+        while let Some(line) = lines.next_line().unwrap() {
             assert!(!line.too_long);
             all.push(line.text.to_owned());
         }
@@ -176,26 +112,19 @@ mod tests {
         for shift in 0..8 {
             let text = format!("#{}\n{}", " ".repeat(shift), "a😀\r\n".repeat(40_000));
             let expected: Vec<_> = text.lines().collect();
-            for mark in ["", "\u{feff}"] {
-                let marked = format!("{mark}{text}");
-                let little = utf16(&marked, u16::to_le_bytes);
-                let big = utf16(&marked, u16::to_be_bytes);
-                for bytes in [marked.as_bytes(), &little, &big] {
-                    assert!(lines(bytes) == expected);
-                    assert!(decode(bytes) == text.replace('\r', ""));
-                }
+            let marked = format!("\u{feff}{text}");
+            let little = utf16(&marked, u16::to_le_bytes);
+            let big = utf16(&marked, u16::to_be_bytes);
+            for bytes in [text.as_bytes(), marked.as_bytes(), &little, &big] {
+                assert!(lines(bytes) == expected);
+                assert!(decode(bytes) == text.replace('\r', ""));
             }
         }
     }
 
     #[test]
-    fn stray_bytes_are_latin_1() {
-        assert_eq!(lines(b"a\xa0b\rcaf\xe9"), ["a\u{a0}b", "café"]);
-    }
-
-    #[test]
     fn utf16_cut_inside_a_character_shows_the_cut() {
-        let bytes = utf16("/24", u16::to_le_bytes);
-        assert_eq!(lines(&bytes[..5]), ["/2\u{fffd}"]);
+        let bytes = utf16("\u{feff}/24", u16::to_le_bytes);
+        assert_eq!(lines(&bytes[..7]), ["/2\u{fffd}"]);
     }
 }

@@ -163,21 +163,41 @@ fn files_load_as_people_save_them() {
         text.encode_utf16().flat_map(order).collect()
     };
     let windows = format!("\u{feff}{}\r\n", text.replace('\n', "\r\n"));
-    let latin_1 = text.replace('\t', "\u{a0}");
     for bytes in [
         text.into(),
         text.replace('\n', "\r").into(),
         text.replace("ALLOW", "\u{feff}allow").into(),
         format!("{windows}\u{1a}").into(),
         utf16(&windows, u16::to_le_bytes),
-        utf16(text, u16::to_be_bytes),
-        latin_1.chars().map(|c| c as u8).collect(),
+        utf16(&windows, u16::to_be_bytes),
+        text.replace('\t', "\u{a0}").into(),
+        text.chars().map(|c| c as u8).collect(),
     ] {
         let (set, warnings) = load_with(|_| content(bytes.clone())).unwrap();
         let address = "drop from 192.0.2.1";
         assert_eq!(texts(&set), [address, "allow udp", address]);
         assert_eq!(set.origins.get(2).unwrap().to_string(), "a:5");
         assert_eq!(warnings, "");
+    }
+}
+
+#[test]
+fn another_encoding_is_named_as_the_cause() {
+    let unmarked = |order: fn(u16) -> [u8; 2]| {
+        Vec::from_iter("# a list\n192.0.2.1\n".encode_utf16().flat_map(order))
+    };
+    for (bytes, cause) in [
+        (
+            b"allow\xa0udp".into(),
+            "a:1:6: error: this line is not UTF-8",
+        ),
+        (b"192.0.2.0/24\xa0".into(), "not UTF-8"),
+        (b"include caf\xe9".into(), "not UTF-8"),
+        (unmarked(u16::to_le_bytes), "NUL byte"),
+        (unmarked(u16::to_be_bytes), "not a text file"),
+    ] {
+        let errors = load_with(|_| content(bytes.clone())).unwrap_err();
+        assert_has(&errors, &[cause, "UTF-16 with a byte order mark"]);
     }
 }
 

@@ -1,4 +1,4 @@
-//! What `top` reports: the difference of two surveys. The field names are those of its JSON, and
+//! What `top` reports: the difference of two snapshots. The field names are those of its JSON, and
 //! are kept.
 
 use std::cmp::Reverse;
@@ -14,9 +14,9 @@ use twinpath_rules::rule::Protocol;
 
 use crate::changes::ADDED;
 use crate::functions::Kind;
+pub use crate::snapshot::Fill;
+use crate::snapshot::{Snapshot, TableStats};
 use crate::status::{BackendStatus, Counts, EngineStatus, Engines, Placed};
-pub use crate::survey::Fill;
-use crate::survey::{Census, Survey};
 
 /// For how long one measurement may last.
 pub const MILLISECONDS: RangeInclusive<u64> = 100..=10_000;
@@ -70,7 +70,6 @@ pub struct VerdictRates {
     /// Sent out by the fast path.
     pub forwarded_per_second: f64,
     /// Rewritten, and left to Linux.
-    #[serde(default)]
     pub via_linux_per_second: f64,
 }
 
@@ -118,7 +117,7 @@ pub struct BackendActivity {
 /// The start of an interval.
 pub(crate) struct Baseline {
     at: Instant,
-    survey: Survey,
+    snapshot: Snapshot,
     /// By function: a firewall's hits by rule, or a balancer's roll of sessions.
     notes: HashMap<String, Vec<u64>>,
     /// By firewall: the hits of its added rules, by their serial.
@@ -126,9 +125,9 @@ pub(crate) struct Baseline {
 }
 
 impl Baseline {
-    pub fn new(survey: Survey) -> Self {
+    pub fn new(snapshot: Snapshot) -> Self {
         let at = Instant::now();
-        let notes = survey.functions.iter().filter_map(|(name, function)| {
+        let notes = snapshot.functions.iter().filter_map(|(name, function)| {
             let note = match &function.kind {
                 Kind::Firewall { rules, .. } => {
                     let mut hits = vec![0; rules.len()];
@@ -141,7 +140,7 @@ impl Baseline {
             Some((name.clone(), note))
         });
         let notes = notes.collect();
-        let added = survey.functions.iter().filter_map(|(name, function)| {
+        let added = snapshot.functions.iter().filter_map(|(name, function)| {
             let rules = function.firewall()?.added().list_from(0);
             Some((
                 name.clone(),
@@ -151,19 +150,19 @@ impl Baseline {
         let added = added.collect();
         Self {
             at,
-            survey,
+            snapshot,
             notes,
             added,
         }
     }
 
     /// What has happened up to `end`, with up to `limit` rules and as many backends.
-    pub fn until(self, mut end: Survey, census: &Census, limit: usize) -> Activity {
+    pub fn until(self, mut end: Snapshot, table_stats: &TableStats, limit: usize) -> Activity {
         let interval = Interval(self.at.elapsed().as_secs_f64());
         let rules = self.rules(&end, interval, limit);
         let opened = self.opened(&end);
-        census.complete(&mut end);
-        let (before, status) = (self.survey.status, end.status);
+        table_stats.complete(&mut end);
+        let (before, status) = (self.snapshot.status, end.status);
         let tables = Fill::all(&status.details);
 
         let mut backends = Vec::new();
@@ -210,7 +209,7 @@ impl Baseline {
     }
 
     /// Every rule is looked at: one that has just become busy has few hits in all.
-    fn rules(&self, end: &Survey, interval: Interval, limit: usize) -> Vec<RuleActivity> {
+    fn rules(&self, end: &Snapshot, interval: Interval, limit: usize) -> Vec<RuleActivity> {
         let mut busiest = Vec::new();
         for (name, function) in end.functions.iter() {
             let Kind::Firewall { rules, origins, .. } = &function.kind else {
@@ -228,7 +227,7 @@ impl Baseline {
                 })
             }));
             // Rules that a reload has changed count from zero.
-            let mut earlier = self.survey.functions.iter();
+            let mut earlier = self.snapshot.functions.iter();
             let same = earlier.any(|(it, function)| {
                 it == name && function.firewall().is_some_and(|it| Arc::ptr_eq(it, rules))
             });
@@ -260,7 +259,7 @@ impl Baseline {
     }
 
     /// The new sessions, by balancer and backend.
-    fn opened(&self, end: &Survey) -> HashMap<String, HashMap<Backend, u64>> {
+    fn opened(&self, end: &Snapshot) -> HashMap<String, HashMap<Backend, u64>> {
         let balancers = end.functions.iter().filter_map(|(name, function)| {
             let Kind::Balancer(balancer) = &function.kind else {
                 return None;

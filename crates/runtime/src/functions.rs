@@ -1,7 +1,7 @@
 //! The configured function instances, compiled.
 
-mod kept;
 mod nat;
+mod pinned;
 mod rust;
 mod tracking;
 
@@ -16,14 +16,14 @@ use twinpath_rules::firewall::added::Added;
 use twinpath_rules::firewall::{self, Firewall, Tracking};
 use twinpath_rules::set::Origins;
 
-use crate::config::{self, Config, MacswapAction, Openings};
+use crate::config::{self, AllowSet, Config, MacswapAction};
 
 /// What an instance keeps beside its place in the chains.
 pub(crate) enum Kind {
     Firewall {
         rules: Arc<Firewall>,
         origins: Origins,
-        openings: Openings,
+        allow_set: AllowSet,
         /// Of the rules, which are too many to keep for comparing.
         digest: u64,
     },
@@ -35,7 +35,7 @@ pub(crate) enum Kind {
     /// Its tables and sessions outlive a reload, and are kept elsewhere.
     Upf,
     Rust(rust::Rust),
-    Outside(datapath::outside::Outside),
+    Plugin(datapath::plugin::Plugin),
 }
 
 pub(crate) struct Function {
@@ -92,8 +92,8 @@ impl Functions {
                     instance: Instance::synthetic(dataplane, demand)?,
                     kind: Kind::Synthetic,
                 },
-                config::Function::Outside(it) => {
-                    crate::outside::instantiate(dataplane, &name, &it, old_kind)?
+                config::Function::Plugin(it) => {
+                    crate::plugin::instantiate(dataplane, &name, &it, old_kind)?
                 }
                 config::Function::Rust(it) => rust::compile(dataplane, &name, it, old_kind)?,
                 config::Function::Upf => match upf.clone() {
@@ -164,13 +164,14 @@ fn firewall(
     old: Option<&Kind>,
 ) -> Result<Function> {
     static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    let openings = Openings::of(&settings);
+    let allow_set = AllowSet::of(&settings);
     let config::Firewall {
         default,
         rules: set,
+        ..
     } = settings;
-    let opens = tracking.as_ref().map(|tracking| tracking.opens);
-    let digest = HASHER.hash_one((default, opens, &set.rules));
+    let tracks = tracking.as_ref().map(|it| (it.opens, it.timeouts));
+    let digest = HASHER.hash_one((default, tracks, &set.rules));
     let added = match old {
         Some(Kind::Firewall { rules, .. }) => rules.added().clone(),
         _ => Added::new(dataplane)?,
@@ -200,7 +201,7 @@ fn firewall(
         kind: Kind::Firewall {
             rules,
             origins: set.origins,
-            openings,
+            allow_set,
             digest,
         },
     })
@@ -215,7 +216,7 @@ fn balancer(
 ) -> Result<Function> {
     let (sessions, past) = match old {
         Some(Kind::Balancer(old)) => (old.sessions().clone(), old.past()),
-        _ => Balancer::inherited(dataplane, name, max_sessions)?,
+        _ => Balancer::restore(dataplane, name, max_sessions)?,
     };
     let timeouts = Timeouts {
         tcp: settings.tcp_idle_seconds,
@@ -245,7 +246,7 @@ fn macswap(dataplane: &Dataplane, action: MacswapAction) -> Result<Function> {
 /// Compiles the functions of `config`, to find what is beyond a limit, and describes each in a
 /// line. It needs no privilege.
 pub fn check(mut config: Config) -> Result<Vec<String>> {
-    let outside = crate::outside::describe(&mut config);
+    let plugins = crate::plugin::describe(&mut config);
     let dataplane = Dataplane::offline(Engine::User)?;
     let functions = Functions::compile(&dataplane, &mut config, None, &Functions::default())?;
     let count = |n: usize, thing: &str| format!("{n} {thing}{}", if n == 1 { "" } else { "s" });
@@ -263,7 +264,7 @@ pub fn check(mut config: Config) -> Result<Vec<String>> {
             }
             Kind::Nat(nat) => Some(format!("{name}: {}", nat::describe(nat.settings()))),
             Kind::Rust(_) => Some(format!("{name}: in Rust, and so in the user engine only")),
-            Kind::Router | Kind::Macswap | Kind::Synthetic | Kind::Upf | Kind::Outside(_) => None,
+            Kind::Router | Kind::Macswap | Kind::Synthetic | Kind::Upf | Kind::Plugin(_) => None,
         });
     let upf = config.upf.map(|upf| {
         let networks = count(upf.networks.len(), "network");
@@ -272,5 +273,5 @@ pub fn check(mut config: Config) -> Result<Vec<String>> {
             count(upf.static_sessions(), "static session")
         )
     });
-    Ok(lines.chain(outside).chain(upf).collect())
+    Ok(lines.chain(plugins).chain(upf).collect())
 }

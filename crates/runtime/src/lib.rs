@@ -2,6 +2,8 @@
 //!
 //! This crate is a part of the `twinpath` program, and no interface for others.
 
+#![forbid(unsafe_code)]
+
 pub mod activity;
 mod auto;
 pub mod backends;
@@ -11,36 +13,38 @@ mod classes;
 pub mod config;
 pub mod control;
 pub mod doctor;
-mod door;
 pub mod explain;
+mod failpoint;
+mod fragments;
 mod functions;
 mod guard;
 mod host;
 pub mod host_filters;
 mod instance;
-pub mod kept;
 mod metrics;
 mod mix;
 pub mod nat;
-mod notes;
-pub mod outside;
 pub mod pcap;
+pub mod pinned;
+pub mod plugin;
 mod ports;
+mod pressure;
 pub mod replay;
 mod routing;
 pub mod sessions;
+mod snapshot;
 mod stacks;
 pub mod status;
 mod steering;
 pub mod store;
-mod survey;
 mod systemd;
+mod undo_log;
 pub mod upf;
 mod watch;
 mod workers;
 
+pub use changes::last_good::despite_bad_lists;
 pub use functions::check;
-pub use host::Tun;
 pub use instance::run;
 
 /// An error as the user should see it. Those of a file begin with their place in it.

@@ -71,7 +71,7 @@ pub(crate) struct Port {
     link: Option<Hold>,
     chain: kernel::Chain,
     seen: Seen,
-    pub maps: kernel::Port,
+    pub maps: Arc<kernel::PortMaps>,
     pub name: String,
     /// Zero while it has no device.
     pub ifindex: u32,
@@ -105,7 +105,7 @@ impl Port {
         options: PortOptions,
         functions: &[Instance],
     ) -> Result<Self> {
-        let maps = kernel::Port::new(dataplane)?;
+        let maps = kernel::PortMaps::new(dataplane)?;
         maps.set_mtu(link.mtu);
         let load = |options| {
             Ok(kernel::Chain::load(
@@ -124,10 +124,10 @@ impl Port {
         mut options: PortOptions,
         functions: &[Instance],
     ) -> Result<Self> {
-        let maps = kernel::Port::new(dataplane)?;
+        let maps = kernel::PortMaps::new(dataplane)?;
         (options.stacked, options.veth) = (false, false);
         let nowhere = Attached {
-            link: Hold::Trunks,
+            link: Hold::LowerDevices,
             chain: kernel::Chain::load(dataplane, &maps, options, functions, egress)?,
             options,
             zero_copy: Some(false),
@@ -139,22 +139,22 @@ impl Port {
     }
 
     /// The `number`th of the devices beneath bonds and VLANs.
-    pub fn trunk(
+    pub fn lower(
         dataplane: &Dataplane,
         number: u16,
         link: &Link,
         attached: Attached,
     ) -> Result<Self> {
-        let maps = kernel::Port::of_trunk(dataplane, number)?;
+        let maps = kernel::PortMaps::of_lower(dataplane, number)?;
         Ok(Self::with(maps, link, attached))
     }
 
-    fn with(maps: kernel::Port, link: &Link, attached: Attached) -> Self {
+    fn with(maps: kernel::PortMaps, link: &Link, attached: Attached) -> Self {
         Self {
             link: Some(attached.link),
             chain: attached.chain,
             seen: Seen::of(link),
-            maps,
+            maps: maps.into(),
             name: link.name.clone(),
             ifindex: link.ifindex,
             queues: link.rx_queues,
@@ -204,7 +204,7 @@ impl Port {
     /// Whether frames that native XDP sends out of this port get anywhere, if Linux says.
     pub fn takes_xdp_frames(&self) -> Option<bool> {
         match self.options.generic {
-            // That is for each of its trunks to say.
+            // That is for each of its lower devices to say.
             _ if self.options.stacked => Some(true),
             true => Some(false),
             false => XdpFeatures::of(self.ifindex).map(|can| can.takes_xdp_frames),
@@ -217,7 +217,7 @@ fn cures_for_program(link: &Link) -> Vec<String> {
     let (name, is_ours) = (&link.name, link.xdp_program.and_then(kernel::is_chain));
     let mut cures = Vec::new();
     if is_ours != Some(false) {
-        cures = crate::kept::left_here();
+        cures = crate::pinned::left_here();
         cures.push(
             "if another twinpath instance runs there, stop it; \
              `twinpath detach --name NAME` removes what it leaves"

@@ -35,7 +35,7 @@ pub struct Options<'a> {
     pub output: Option<&'a Path>,
     /// Which build of the functions runs.
     pub engine: Engine,
-    /// A file of entries for the tables of functions that were built outside.
+    /// A file of entries for the tables of plugins.
     pub tables: Option<&'a Path>,
     /// Whose chain; the first interface's by default.
     pub interface: Option<&'a str>,
@@ -110,9 +110,12 @@ pub fn replay(mut config: Config, options: Options<'_>) -> Result<Report> {
     let in_chain = upf.as_ref().map(upf::Offline::instance);
     let functions = Functions::compile(&dataplane, &mut config, in_chain, &Functions::default())?;
     if let Some(path) = options.tables {
-        crate::outside::preload(&functions, path, twinpath_datapath::seconds(START_NS))?;
+        crate::plugin::preload(&functions, path, twinpath_datapath::seconds(START_NS))?;
     }
     let mut engine = Offline::new(&dataplane, options.engine, &functions.chain(&chain))?;
+    // In a batch, a stage sees all packets before the next sees the first, which XDP never does. A
+    // function in Rust has no such other engine, and is written for batches.
+    let batch_size = if functions.any_in_rust() { CHUNK } else { 1 };
     let mut output = options
         .output
         .map(|path| Output::create(path, options.input))
@@ -141,7 +144,10 @@ pub fn replay(mut config: Config, options: Options<'_>) -> Result<Report> {
         // PFCP ends a chunk, as it changes what becomes of the packets after it.
         let listener = (upf.as_mut()).filter(|upf| packets.last().is_some_and(|it| upf.is_for(it)));
         if packets.len() == CHUNK || end.is_some() || listener.is_some() {
-            let verdicts = engine.run(&mut packets)?;
+            let mut verdicts = Vec::with_capacity(packets.len());
+            for batch in packets.chunks_mut(batch_size) {
+                verdicts.extend(engine.run(batch)?);
+            }
             if let (Some(upf), Some(Verdict::Linux)) = (listener, verdicts.last()) {
                 upf.hear(&packets[packets.len() - 1]);
             }

@@ -3,21 +3,26 @@
 mod devices;
 mod gateways;
 mod heartbeat;
+mod tightening;
+mod uplink;
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use anyhow::Result;
 use tracing::{debug, info, warn};
-use twinpath_datapath::egress::{self, Arrival, Hop, Host, IpsecPolicy, Neighbours};
+use twinpath_datapath::egress::{self, Hop, Host, Neighbours};
 use twinpath_datapath::lease::Scope;
 use twinpath_datapath::{Dataplane, Instance, kernel};
 
 use self::devices::Devices;
 use self::gateways::Gateways;
 use self::heartbeat::Heartbeat;
-use crate::config::{HostFilterMode, PolicyRules};
+use self::tightening::{Tightener, covers_tunnels};
+use self::uplink::UplinkBypass;
+use crate::config::{Config, HostFilterMode, PolicyRules};
 use crate::host::{Links, Mac, Mirror, NeighbourKey, NextHop, Route, Target};
 use crate::host_filters::HostFilters;
 use crate::ports::Port;
@@ -28,7 +33,7 @@ pub(crate) struct Surroundings<'a> {
     /// Those that functions send to whatever the routes say.
     pub gateways: &'a [IpAddr],
     pub filters: &'a HostFilters,
-    pub mode: HostFilterMode,
+    pub config: &'a Config,
     /// The UPF's.
     pub tun: Option<u32>,
     /// The interfaces that would not take the program at TC egress.
@@ -45,14 +50,15 @@ pub(crate) struct Routing {
     reported: (Vec<String>, PolicyRules),
     /// What `instance` was told of each port.
     takes_xdp_frames: Vec<bool>,
-    /// And of IPsec.
-    policies: Vec<IpsecPolicy>,
+    /// That of `instance`, once it has ports.
+    tightener: Option<Arc<Tightener>>,
+    uplink: UplinkBypass,
     /// By port: the log has said that XDP may be unable to send through it.
     veth_warned: Vec<bool>,
     gateways: Gateways,
     _heartbeat: Heartbeat,
     pub instance: Instance,
-    pub kernel: kernel::Egress,
+    pub kernel: Arc<kernel::Egress>,
 }
 
 impl Routing {
@@ -70,10 +76,11 @@ impl Routing {
         };
         let instance = egress::instance(dataplane, &neighbours, &[], &host, [])?;
         let routing = Self {
-            kernel: kernel::Egress::new(dataplane, &instance)?,
+            kernel: kernel::Egress::new(dataplane, &instance)?.into(),
             reported: (Vec::new(), policy_rules),
             takes_xdp_frames: Vec::new(),
-            policies: Vec::new(),
+            tightener: None,
+            uplink: UplinkBypass::default(),
             veth_warned: Vec::new(),
             gateways: Gateways::default(),
             _heartbeat: Heartbeat::start(neighbours.lease().clone())?,
@@ -145,44 +152,40 @@ impl Routing {
         known.any(|(port, &did)| port.options.veth && port.takes_xdp_frames() == Some(!did))
     }
 
-    /// For when the host's filters have changed, to close the gap until [`Self::rebuild`] is done.
-    pub fn tighten(&self, ports: &[Port], filters: &HostFilters, mode: HostFilterMode) {
-        let devices = Devices {
-            links: self.mirror.links(),
-            ports,
-            filters,
-            mode,
-        };
-        let uppers = devices.uppers().into_iter().map(|upper| upper.device);
-        let own = ports.iter().map(|port| devices.port(port).device);
-        let mut all: Vec<_> = own.chain(uppers).collect();
-        // Linux knows the new policies, so it forwards meanwhile.
-        if filters.policies() != self.policies {
-            let open = all.iter_mut().flat_map(|device| &mut device.arrival);
-            (open.filter(|it| **it == Arrival::Open)).for_each(|it| *it = Arrival::Closed);
-        }
-        egress::tighten(&self.instance, &all);
+    /// Whether the host's filters call for [`Self::rebuild`].
+    pub fn is_behind(&self) -> bool {
+        self.tightener.as_ref().is_some_and(|it| it.is_behind())
     }
 
-    /// Makes a new `instance`, and puts it to work in the kernel engine.
-    pub fn rebuild(&mut self, dataplane: &Dataplane, around: Surroundings) -> Result<()> {
+    /// Makes a new `instance`, and puts it to work in the kernel engine. Keep the result for as long
+    /// as the user engine has the old one.
+    pub fn rebuild(
+        &mut self,
+        dataplane: &Dataplane,
+        around: Surroundings,
+    ) -> Result<Option<Arc<Tightener>>> {
         let Surroundings {
-            ports, gateways, ..
+            ports,
+            gateways,
+            filters,
+            config,
+            ..
         } = around;
         self.report_policy();
         self.gateways.follow_routes(&self.mirror);
         let devices = Devices {
             links: self.mirror.links(),
             ports,
-            filters: around.filters,
-            mode: around.mode,
+            filters,
+            mode: config.dataplane.host_filters,
         };
         let described: Vec<_> = ports.iter().map(|port| devices.port(port)).collect();
         let uppers = devices.uppers();
         let ways_out =
             (devices.links.iter()).filter_map(|it| Some((it.ifindex, devices.way_out(it)?)));
         let ways_out: HashMap<_, _> = ways_out.collect();
-        self.follow_devices(ways_out.keys().copied().collect());
+        let before = std::mem::replace(&mut self.ifindexes, ways_out.keys().copied().collect());
+        self.follow_devices(&before);
         let by_linux = self.policy_rules == PolicyRules::Linux && !self.mirror.policy().is_empty();
         let scope = match self.mirror.policy() {
             [] => Scope::AllTables,
@@ -194,9 +197,11 @@ impl Routing {
         let essential = by_linux.then(|| essential(self.mirror.routes(), gateways));
         let routes = essential.as_deref().unwrap_or(self.mirror.routes()).iter();
         let routes = routes.map(|route| (route.prefix, self.target(&ways_out, &route.target)));
+        let n3 = config.upf.as_ref().map_or(&[][..], |upf| &upf.n3);
         let host = Host {
             uppers,
-            policies: around.filters.policies(),
+            policies: filters.policies(),
+            covers_tunnels: covers_tunnels(filters.policies(), n3),
             tun: around.tun,
             unhooked: around.unhooked,
             is_starting: false,
@@ -204,9 +209,13 @@ impl Routing {
         };
         let instance = egress::instance(dataplane, &self.neighbours, &described, &host, routes)?;
         let instance = instance.succeeding(&self.instance);
+        let tightener = Tightener::start(&instance, &devices, n3);
         self.kernel.replace(dataplane, &instance)?;
         self.instance = instance;
-        self.policies = around.filters.policies().into();
+        let old = self.tightener.replace(tightener);
+        let ignores = config.dataplane.host_filters == HostFilterMode::Ignore;
+        let tun = around.tun.filter(|_| ignores);
+        self.uplink.follow(dataplane, &self.instance, tun);
 
         self.veth_warned.resize(ports.len(), false);
         for (port, warned) in ports.iter().zip(&mut self.veth_warned) {
@@ -216,13 +225,12 @@ impl Routing {
             }
         }
         self.takes_xdp_frames = described.iter().map(|port| port.takes_xdp_frames).collect();
-        Ok(())
+        Ok(old)
     }
 
-    /// Brings in the neighbours of the devices that it sends by `now`, and forgets all others.
-    fn follow_devices(&mut self, now: BTreeSet<u32>) {
-        let before = std::mem::replace(&mut self.ifindexes, now);
-        if before == self.ifindexes {
+    /// Brings in the neighbours of the devices that it sends by now, and forgets all others.
+    fn follow_devices(&self, before: &BTreeSet<u32>) {
+        if *before == self.ifindexes {
             return;
         }
         for (&(ifindex, address), neighbour) in self.mirror.neighbours() {

@@ -1,23 +1,28 @@
-//! Lists the connections that the balancers, NATs and firewalls track. The thread of the client
-//! that asks walks the tables. The field names are those of the JSON, and are kept.
+//! Lists and ends the connections that the balancers, NATs and firewalls track. The thread of the
+//! client that asks walks the tables.
+//! The field names are those of the JSON, and are kept.
 
 use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-use twinpath_datapath::layout::{SESSION_CLOSED, SESSION_ESTABLISHED, SESSION_FIRM};
+use twinpath_datapath::layout::{
+    SESSION_ASSURED, SESSION_CLOSED, SESSION_ESTABLISHED, SESSION_REPLIED,
+};
 use twinpath_datapath::{Entry, Flow, Table, now_ns, seconds};
 use twinpath_rules::balancer::Balancer;
 use twinpath_rules::diagnostic::quote;
+use twinpath_rules::nat::Nat;
+use twinpath_rules::rule::TCP;
 
 use crate::explain::Tuple;
 use crate::functions::{Functions, Kind};
 
 const MAX_PAGE: usize = 4096;
 
-/// Which sessions to list. What is left out may be anything.
+/// Which sessions to list or end. What is left out may be anything.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, deny_unknown_fields)]
 pub struct Filter {
     /// A balancer, a NAT or any firewall.
     pub function: Option<String>,
@@ -32,8 +37,9 @@ pub struct Filter {
 }
 
 /// How far a session has got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum State {
     /// Its handshake is not complete, or it has had no reply.
     Opening,
@@ -47,7 +53,7 @@ pub enum State {
 
 /// A tracked connection.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Session {
+pub struct Connection {
     /// Whose it is. The firewalls share theirs, under `firewall`.
     pub function: String,
     /// As the client sends it. For NAT, that is the inside host.
@@ -67,7 +73,7 @@ pub struct Session {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Page {
     /// This part of the listing.
-    pub sessions: Vec<Session>,
+    pub sessions: Vec<Connection>,
     /// Where it goes on; none after the last.
     pub next: Option<u64>,
 }
@@ -76,17 +82,19 @@ struct Source<'a> {
     name: &'a str,
     table: &'a Table,
     balances: bool,
+    nat: Option<&'a Nat>,
 }
 
 impl Source<'_> {
     /// With no name yet, as most may be filtered out.
-    fn session(&self, entry: &Entry, now: u32) -> Session {
+    fn session(&self, entry: &Entry, now: u32) -> Connection {
         let (forward, reverse) = (Flow::from(entry.key()), Flow::from(entry.reverse_key()));
         // Under direct return, no reply is ever seen.
         let (source, destination, proof) = match self.balances.then(|| Balancer::backend_of(entry))
         {
-            Some((backend, true)) => (forward.src, backend, SESSION_FIRM),
-            _ => (reverse.dst, reverse.src, SESSION_ESTABLISHED),
+            Some((backend, true)) => (forward.src, backend, SESSION_ASSURED),
+            _ if forward.protocol == TCP => (reverse.dst, reverse.src, SESSION_ESTABLISHED),
+            _ => (reverse.dst, reverse.src, SESSION_REPLIED),
         };
         let state = match entry.state() & SESSION_CLOSED {
             SESSION_CLOSED => State::Closed,
@@ -94,7 +102,7 @@ impl Source<'_> {
             0 => State::Established,
             _ => State::Closing,
         };
-        Session {
+        Connection {
             function: String::new(),
             packet: forward.into(),
             translated_source: (source != forward.src).then_some(source),
@@ -109,9 +117,9 @@ fn sources<'a>(functions: &'a Functions, only: Option<&str>) -> Result<Vec<Sourc
     let (mut sources, mut firewalls) = (Vec::new(), false);
     let named = functions.iter();
     for (name, function) in named.filter(|(name, _)| only.is_none_or(|only| only == *name)) {
-        let (table, balances) = match &function.kind {
-            Kind::Balancer(balancer) => (balancer.sessions(), true),
-            Kind::Nat(nat) => (&nat.tables().sessions, false),
+        let (table, balances, nat) = match &function.kind {
+            Kind::Balancer(balancer) => (balancer.sessions(), true, None),
+            Kind::Nat(nat) => (&nat.tables().sessions, false, Some(&**nat)),
             kind => {
                 firewalls |= matches!(kind, Kind::Firewall { .. });
                 continue;
@@ -121,6 +129,7 @@ fn sources<'a>(functions: &'a Functions, only: Option<&str>) -> Result<Vec<Sourc
             name,
             table,
             balances,
+            nat,
         });
     }
     let shared = functions.connections();
@@ -129,6 +138,7 @@ fn sources<'a>(functions: &'a Functions, only: Option<&str>) -> Result<Vec<Sourc
         name: "firewall",
         table,
         balances: false,
+        nat: None,
     }));
     ensure!(
         only.is_none() || !sources.is_empty(),
@@ -139,16 +149,10 @@ fn sources<'a>(functions: &'a Functions, only: Option<&str>) -> Result<Vec<Sourc
     Ok(sources)
 }
 
-/// Up to `limit` sessions, from 0 or from where an earlier page said.
-pub(crate) fn page(
-    functions: &Functions,
-    filter: &Filter,
-    from: u64,
-    limit: usize,
-) -> Result<Page> {
+fn matcher(filter: &Filter) -> Result<impl Fn(&Connection) -> bool> {
     let net = filter.address.as_deref().map(prefix).transpose();
     let net = net.map_err(anyhow::Error::msg)?;
-    let wanted = |it: &Session| {
+    Ok(move |it: &Connection| {
         let translated = it
             .translated_source
             .into_iter()
@@ -160,7 +164,32 @@ pub(crate) fn page(
             && filter.state.is_none_or(|state| state == it.state)
             && net.is_none_or(|net| ends.clone().any(|end| net.contains(&end.ip())))
             && (filter.port).is_none_or(|port| ends.clone().any(|end| end.port() == port))
+    })
+}
+
+/// Ends the sessions that `filter` selects, and counts them.
+pub(crate) fn flush(functions: &Functions, filter: &Filter) -> Result<usize> {
+    let (wanted, now) = (matcher(filter)?, seconds(now_ns()));
+    let flush = |source: &Source| {
+        let entries = source.table.entries(now);
+        let entries = entries.filter(|entry| wanted(&source.session(entry, now)));
+        match source.nat {
+            Some(nat) => nat.end_sessions(entries, now),
+            None => entries.filter(|entry| source.table.remove(entry)).count(),
+        }
     };
+    let sources = sources(functions, filter.function.as_deref())?;
+    Ok(sources.iter().map(flush).sum())
+}
+
+/// Up to `limit` sessions, from 0 or from where an earlier page said.
+pub(crate) fn page(
+    functions: &Functions,
+    filter: &Filter,
+    from: u64,
+    limit: usize,
+) -> Result<Page> {
+    let wanted = matcher(filter)?;
     let (sources, now) = (
         sources(functions, filter.function.as_deref())?,
         seconds(now_ns()),

@@ -2,17 +2,17 @@
 
 use std::os::unix::net::UnixDatagram;
 
-use twinpath_datapath::trunk::Tag;
+use twinpath_datapath::lower::Tag;
 
 use crate::config::{Attach, Interface};
 use crate::host::{Link, LinkKind, Links, Stack, ethtool, peer_has};
 
 /// Where an interface's chain is attached.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Footing {
+pub(crate) enum AttachPoint {
     /// On the device that it names, for a bond or a VLAN device with the reason.
     Itself(Option<String>),
-    /// On the trunks beneath it.
+    /// On its lower devices.
     Beneath,
 }
 
@@ -21,26 +21,28 @@ pub(crate) fn plan(
     links: &Links,
     interfaces: &[Interface],
     found: &[Option<&Link>],
-) -> Vec<Footing> {
+) -> Vec<AttachPoint> {
     let named: Vec<_> = found.iter().flatten().map(|link| link.ifindex).collect();
-    let footing = |(interface, link): (&Interface, &Option<&Link>)| match link
+    let attach_point = |(interface, link): (&Interface, &Option<&Link>)| match link
         .and_then(|link| checked(links, link, interface.attach, &named))
     {
-        None => Footing::Itself(None),
-        _ if interface.attach == Attach::Device => Footing::Itself(Some(ASKED.into())),
-        Some(Ok(_)) => Footing::Beneath,
-        Some(Err(why)) => Footing::Itself(Some(why)),
+        None => AttachPoint::Itself(None),
+        _ if interface.attach == Attach::Device => AttachPoint::Itself(Some(ASKED.into())),
+        Some(Ok(_)) => AttachPoint::Beneath,
+        Some(Err(why)) => AttachPoint::Itself(Some(why)),
     };
-    let mut all: Vec<_> = interfaces.iter().zip(found).map(footing).collect();
-    // A device has one program, so a port that carries such VLANs becomes its own trunk.
+    let mut all: Vec<_> = interfaces.iter().zip(found).map(attach_point).collect();
+    // A device has one program, so a port that carries such VLANs becomes its own lower device.
     let beneath = found
         .iter()
         .zip(&all)
-        .filter(|it| *it.1 == Footing::Beneath);
+        .filter(|it| *it.1 == AttachPoint::Beneath);
     let bases: Vec<_> = beneath.filter_map(|(link, _)| (*link)?.lower).collect();
-    for (footing, link) in all.iter_mut().zip(found) {
-        if *footing == Footing::Itself(None) && link.is_some_and(|it| bases.contains(&it.ifindex)) {
-            *footing = Footing::Beneath;
+    for (attach_point, link) in all.iter_mut().zip(found) {
+        if *attach_point == AttachPoint::Itself(None)
+            && link.is_some_and(|it| bases.contains(&it.ifindex))
+        {
+            *attach_point = AttachPoint::Beneath;
         }
     }
     all
@@ -72,7 +74,7 @@ fn checked<'a>(
 /// The reason of an interface that was not to go beneath.
 pub(crate) const ASKED: &str = "it has `attach = \"device\"`";
 
-/// Why a device cannot be a trunk of `stack`. `named` are the configured interfaces.
+/// Why a device cannot be a lower device of `stack`. `named` are the configured interfaces.
 pub(crate) fn check_device(
     stack: &Stack,
     device: &Link,
@@ -128,9 +130,9 @@ fn shows(device: &Link, tag: Tag, attach: Attach) -> Result<(), String> {
 }
 
 /// The devices that get the program and the sockets for `link`; itself if none does yet.
-pub(crate) fn devices(links: &Links, link: &Link, footing: &Footing) -> Vec<Link> {
+pub(crate) fn devices(links: &Links, link: &Link, attach_point: &AttachPoint) -> Vec<Link> {
     match links.stack(link) {
-        Ok(stack) if *footing == Footing::Beneath && !stack.devices.is_empty() => {
+        Ok(stack) if *attach_point == AttachPoint::Beneath && !stack.devices.is_empty() => {
             stack.devices.into_iter().cloned().collect()
         }
         _ => vec![link.clone()],

@@ -14,6 +14,7 @@ use crate::changes::{ADDED, Unconfirmed};
 use crate::functions::{Functions, Kind};
 use crate::host_filters::HostFilter;
 use crate::nat::NatStatus;
+pub use crate::pressure::{Pressure, Resource};
 use crate::upf::UpfStatus;
 
 /// Counts by name.
@@ -38,22 +39,20 @@ pub struct Status {
     /// In the order of the configuration.
     pub interfaces: Vec<InterfaceStatus>,
     /// What makes Linux forward in its place, or is bypassed.
-    #[serde(default)]
     pub host_filters: Vec<HostFilter>,
     /// There if forwarding would outlive the process.
-    #[serde(default)]
     pub pinned: Option<Pinned>,
     /// The files of its state that cannot be written, each with the cause.
-    #[serde(default)]
     pub unsaved: BTreeMap<String, String>,
+    /// The tables, pools and caps that evict or refuse flows.
+    pub pressure: Vec<Pressure>,
     /// Since the start.
-    #[serde(default)]
     pub reloads_failed: u64,
     /// Why an interface that lacks its chain would not be held shut, in a sentence.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub unguarded: Option<String>,
     /// There while its configuration waits for `twinpath confirm`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub unconfirmed: Option<Unconfirmed>,
     /// Over all interfaces.
     #[serde(flatten)]
@@ -95,30 +94,25 @@ pub struct InterfaceStatus {
     /// `zero-copy`, `copy` or `closed`.
     pub sockets: String,
     /// How its workers wait now: `poll`, `spin` or `busy-poll`. None while sockets are closed.
-    #[serde(default)]
     pub wait: Option<String>,
     /// They are to busy-poll, and only spin, as the driver gives the sockets no NAPI id.
-    #[serde(default)]
     pub busy_poll_inert: bool,
     /// Its receive queues.
     pub queues: u32,
     /// Whether `split` would tell its traffic apart by queue.
-    #[serde(default)]
     pub can_steer: bool,
     /// The first queue of pass-through traffic, while it does.
-    #[serde(default)]
     pub pass_through_queue: Option<u32>,
     /// The local flows that the NIC steers to their application's CPU.
-    #[serde(default)]
     pub steered_flows: usize,
     /// Of a bond or a VLAN device: the ports beneath it that twinpath is attached to.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ports: Vec<PortStatus>,
     /// Why it is attached to such a device itself instead.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub not_beneath: Option<String>,
     /// Why no chain runs there, in a sentence: it is missing, has gone, or takes no program.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub no_chain: Option<String>,
     /// Its packets.
     pub engines: Engines,
@@ -168,7 +162,6 @@ pub struct Verdicts {
     /// Sent out by the fast path.
     pub forwarded: u64,
     /// Rewritten, and left to Linux to forward or to deliver.
-    #[serde(default)]
     pub via_linux: u64,
 }
 
@@ -180,25 +173,24 @@ pub struct Details {
     /// Packets lost in sockets, before or after their verdict.
     pub lost: Counts,
     /// There while sockets are open.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub frames: Option<Frames>,
     /// Other events, by `source.event`.
     pub events: Counts,
     /// By instance.
     pub firewalls: BTreeMap<String, FirewallStatus>,
     /// There if a firewall has `allow established`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub connections: Option<ConnectionsStatus>,
     /// By instance.
     pub balancers: BTreeMap<String, BalancerStatus>,
     /// By instance.
-    #[serde(default)]
     pub nats: BTreeMap<String, NatStatus>,
-    /// Of the functions that were built outside, by `function.table`.
+    /// Of the plugins, by `function.table`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub tables: BTreeMap<String, crate::outside::TableStatus>,
+    pub tables: BTreeMap<String, crate::plugin::TableStatus>,
     /// There if a chain has `upf`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub upf: Option<UpfStatus>,
 }
 
@@ -221,7 +213,6 @@ pub struct FirewallStatus {
     /// How many it has.
     pub rules: usize,
     /// How many more commands have added.
-    #[serde(default)]
     pub added_rules: usize,
     /// The memory of its tables.
     pub bytes: usize,
@@ -344,7 +335,7 @@ impl Details {
 
     /// Walks every table.
     pub(crate) fn add_tables(&mut self, functions: &Functions, rules: usize, now: u32) {
-        self.tables = crate::outside::tables(functions, now);
+        self.tables = crate::plugin::tables(functions, now);
         for (name, function) in functions.iter() {
             match &function.kind {
                 Kind::Firewall {
@@ -363,7 +354,7 @@ impl Details {
                     self.nats.insert(name.clone(), NatStatus::of(nat, now));
                 }
                 Kind::Rust(_)
-                | Kind::Outside(_)
+                | Kind::Plugin(_)
                 | Kind::Router
                 | Kind::Macswap
                 | Kind::Synthetic

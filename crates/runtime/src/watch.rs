@@ -20,14 +20,14 @@ pub(crate) struct Watch {
 }
 
 /// How often the kernel engine has taken a queue over, and the packets that it has handled so.
-pub(crate) fn takeovers(maps: &kernel::Port, queues: u32) -> (u64, u64) {
+pub(crate) fn takeovers(maps: &kernel::PortMaps, queues: u32) -> (u64, u64) {
     let each = (0..queues.min(MAX_QUEUES)).map(|queue| maps.takeovers(queue));
     each.fold((0, 0), |sum, one| (sum.0 + one.count, sum.1 + one.packets))
 }
 
 impl Watch {
     /// Logs what is new. True if a queue is held.
-    pub fn look(&mut self, name: &str, maps: &kernel::Port, queues: u32) -> bool {
+    pub fn look(&mut self, name: &str, maps: &kernel::PortMaps, queues: u32) -> bool {
         let held = (0..queues.min(MAX_QUEUES)).filter(|&queue| maps.takeovers(queue).holds);
         self.held = held.collect();
         let (count, _) = takeovers(maps, queues);

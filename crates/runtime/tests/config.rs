@@ -150,12 +150,25 @@ fn every_key_loads_however_the_file_is_saved() {
         FULL.replace(" = ", "\u{a0}=\u{a0}").into(),
         windows.clone().into_bytes(),
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        FULL.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         FULL.chars().map(|c| c as u8).collect(),
     ] {
         let loaded = load(bytes).unwrap();
         assert_eq!(loaded.warnings, []);
         assert_is_full(&loaded.config);
+    }
+}
+
+#[test]
+fn another_encoding_is_named_as_the_cause() {
+    let latin_1 = [b"[dataplane]\nstate_dir = '/caf\xe9'\n", IN0.as_bytes()].concat();
+    let unmarked = FULL.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for (bytes, cause) in [
+        (latin_1, "t.toml:2:18: error: this line is not UTF-8"),
+        (unmarked, "not a text file"),
+    ] {
+        let errors = load(bytes).unwrap_err();
+        assert_has(&errors, &[cause, "UTF-16 with a byte order mark"]);
     }
 }
 

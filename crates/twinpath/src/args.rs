@@ -7,13 +7,13 @@ use std::str::FromStr;
 
 use clap::builder::{PossibleValue, RangedU64ValueParser, TypedValueParser};
 use clap::{Parser, Subcommand, ValueEnum};
-use twinpath_bench::functions::{MAX_ENTRIES, WORKLOADS};
+use twinpath_cli::{bench, identifier};
 use twinpath_runtime::changes::MAX_CONFIRM_SECONDS;
 use twinpath_runtime::config::{self, Placement};
 use twinpath_runtime::replay;
 use twinpath_runtime::upf::Pick;
 
-use crate::outside::{project, table};
+use crate::plugin::{project, table};
 
 /// Network functions that run in XDP or over AF_XDP, and move between the two under traffic.
 #[derive(Parser)]
@@ -26,15 +26,7 @@ pub struct Args {
 #[derive(Subcommand)]
 pub enum Command {
     /// Watch a firewall and a load balancer change engines under traffic; needs root
-    #[command(args_conflicts_with_subcommands = true)]
-    Demo {
-        #[command(subcommand)]
-        other: Option<OtherDemo>,
-        /// For how long traffic flows, 4 to 120
-        #[arg(long, value_name = "N", default_value_t = 18)]
-        #[arg(value_parser = clap::value_parser!(u64).range(4..=120))]
-        seconds: u64,
-    },
+    Demo(bench::Demo),
     /// Run an instance in the foreground, until SIGTERM or Ctrl-C
     Run {
         #[command(flatten)]
@@ -52,7 +44,7 @@ pub enum Command {
     Check {
         #[command(flatten)]
         file: File,
-        /// Have the kernel verify the functions that were built outside; needs privileges
+        /// Have the kernel verify the plugins; needs privileges
         #[arg(long)]
         verify: bool,
     },
@@ -108,7 +100,7 @@ pub enum Command {
     },
     /// Add firewall rules to a running instance, remove them, or list them
     Rule(crate::rule::Args),
-    /// List the connections that balancers, NATs and firewalls track
+    /// List the connections that balancers, NATs and firewalls track, or end them
     Sessions(crate::connections::Args),
     /// Show or change which engine runs the chains
     Placement {
@@ -131,7 +123,7 @@ pub enum Command {
         #[command(subcommand)]
         command: UpfCommand,
     },
-    /// Read and write the tables of functions that were built outside
+    /// Read and write the tables of plugins
     Table(table::Args),
     /// Write a project for a function of your own, in C
     New(project::New),
@@ -139,7 +131,7 @@ pub enum Command {
     Build(project::Build),
     /// Measure this machine; needs root, and touches no interface that is not named
     #[command(subcommand)]
-    Bench(BenchCommand),
+    Bench(Box<bench::Command>),
     /// Print the script with which a shell completes these commands
     Completions {
         /// The shell
@@ -150,12 +142,6 @@ pub enum Command {
         /// Where to, such as /usr/local/share/man/man8
         folder: PathBuf,
     },
-}
-
-#[derive(Subcommand)]
-pub enum OtherDemo {
-    /// Watch the UPF take a subscriber through attach, paging, handover and a usage report
-    Upf,
 }
 
 #[derive(Subcommand)]
@@ -194,8 +180,11 @@ impl TypedValueParser for Placements {
 
 #[derive(Subcommand)]
 pub enum UpfCommand {
-    /// List sessions with their rules and counters
+    /// List sessions with their rules and counters, or delete one
+    #[command(args_conflicts_with_subcommands = true)]
     Sessions {
+        #[command(subcommand)]
+        command: Option<UpfSessionsCommand>,
         #[command(flatten)]
         which: WhichSession,
         /// List up to this many
@@ -205,6 +194,13 @@ pub enum UpfCommand {
         #[arg(long)]
         json: bool,
     },
+}
+
+#[derive(Subcommand)]
+pub enum UpfSessionsCommand {
+    /// End a session that its SMF has forgotten
+    #[command(mut_group("WhichSession", |group| group.required(true)))]
+    Delete(WhichSession),
 }
 
 #[derive(clap::Args)]
@@ -226,35 +222,6 @@ impl From<WhichSession> for Pick {
         let one = (ue.map(Self::Ue).or(teid.map(Self::Teid))).or(seid.map(Self::Seid));
         one.unwrap_or(Self::All)
     }
-}
-
-#[derive(Subcommand)]
-pub enum BenchCommand {
-    #[command(flatten)]
-    Wire(Box<crate::bench::Command>),
-    /// Time the functions in both engines, beside plain XDP programs on BPF hash maps
-    Functions {
-        /// Run only the workloads whose names begin like this
-        #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = workload)]
-        only: Vec<String>,
-        /// Table sizes to try [default: 1 to 5000000; for upf 1, 8000 and 1000000]
-        #[arg(long, value_name = "COUNT", value_delimiter = ',')]
-        #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_ENTRIES as u64))]
-        entries: Vec<usize>,
-        /// Time this file of `twinpath build`, and without `--only` nothing else
-        #[arg(long, value_name = "FILE")]
-        function: Option<PathBuf>,
-        /// Measure each figure this often, on the same tables
-        #[arg(long, value_name = "COUNT", default_value_t = 1)]
-        #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=100))]
-        repeats: usize,
-        /// Use small tables and few rounds: seconds, not minutes
-        #[arg(long)]
-        quick: bool,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
 }
 
 #[derive(clap::Args)]
@@ -296,17 +263,6 @@ impl From<Engine> for replay::Engine {
     }
 }
 
-pub fn identifier<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
-    let (digits, radix) = text.strip_prefix("0x").map_or((text, 10), |hex| (hex, 16));
-    let number = u64::from_str_radix(digits, radix).ok();
-    (number.and_then(|number| number.try_into().ok())).ok_or_else(|| {
-        format!(
-            "write a number of {} bits, as 26 or 0x1a",
-            size_of::<T>() * 8
-        )
-    })
-}
-
 fn time_to_confirm() -> RangedU64ValueParser<u32> {
     RangedU64ValueParser::new().range(1..=u64::from(MAX_CONFIRM_SECONDS))
 }
@@ -315,11 +271,4 @@ pub fn instance_name(name: &str) -> Result<String, String> {
     config::check_name(name)
         .map(|()| name.to_owned())
         .map_err(|why| why.to_string())
-}
-
-fn workload(start: &str) -> Result<String, String> {
-    let known = WORKLOADS.iter().any(|name| name.starts_with(start));
-    known
-        .then(|| start.to_owned())
-        .ok_or_else(|| format!("use one of {}", WORKLOADS.join(", ")))
 }

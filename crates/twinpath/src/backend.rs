@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::Subcommand;
-use twinpath_bench::table::{Table, grouped};
+use twinpath_cli::table::{Table, grouped};
 use twinpath_runtime::backends::Which;
 use twinpath_runtime::changes::{Origin, Services};
 use twinpath_runtime::control::Client;
@@ -129,7 +129,7 @@ fn list(out: &mut impl Write, client: &Client, json: bool) -> Result<()> {
             &format!("{} {}", it.protocol, it.service),
             &it.address,
             &it.weight,
-            &format!("{:?}", it.origin).to_lowercase(),
+            &it.origin,
             &grouped(sessions),
             &status.map(|it| state(it)).unwrap_or_default(),
         ]);

@@ -2,39 +2,48 @@
 
 use std::io::{BufWriter, Write};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use twinpath_bench::table::{Table, grouped};
+use twinpath_cli::table::{Table, grouped};
 use twinpath_runtime::control::Client;
-use twinpath_runtime::sessions::{self, Filter, Session, State};
+use twinpath_runtime::sessions::{self, Connection, Filter, State};
 
 use crate::args::Instance;
+use crate::listing::json_items;
 
 #[derive(clap::Args)]
 pub struct Args {
+    #[command(subcommand)]
+    action: Option<Action>,
     /// Only those of this balancer, NAT or firewall
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, global = true, value_name = "NAME")]
     function: Option<String>,
     /// Only those of tcp, udp, sctp, icmp, icmpv6 or a protocol's number
-    #[arg(long, value_parser = crate::explain::protocol)]
+    #[arg(long, global = true, value_parser = crate::explain::protocol)]
     protocol: Option<u8>,
     /// Only those with an end at this address or in this prefix, before or after translation
-    #[arg(long, value_parser = |text: &str| sessions::prefix(text).map(|it| it.to_string()))]
+    #[arg(long, global = true, value_parser = |text: &str| sessions::prefix(text).map(|it| it.to_string()))]
     address: Option<String>,
     /// Likewise, at this port
-    #[arg(long)]
+    #[arg(long, global = true)]
     port: Option<u16>,
     /// Only those in this state
-    #[arg(long, value_enum)]
+    #[arg(long, global = true, value_enum)]
     state: Option<StateName>,
-    /// List up to this many; 0 for all
-    #[arg(long, value_name = "COUNT", default_value_t = 100)]
-    limit: usize,
+    /// List up to this many; 0 for all [default: 100]
+    #[arg(long, value_name = "COUNT")]
+    limit: Option<usize>,
     #[command(flatten)]
     instance: Instance,
     /// Print JSON
-    #[arg(long)]
+    #[arg(long, global = true)]
     json: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// End the connections that would be listed: all of them, unless flags select some
+    Flush,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -59,10 +68,21 @@ pub fn run(out: impl Write, args: Args) -> Result<()> {
             StateName::Closed => State::Closed,
         }),
     };
-    let limit = if args.limit == 0 {
-        usize::MAX
-    } else {
-        args.limit
+    if let Some(Action::Flush) = args.action {
+        ensure!(
+            args.limit.is_none(),
+            "`flush` takes no `--limit`\nhelp: select sessions with the other flags"
+        );
+        let flushed = client.flush_sessions(filter)?;
+        match args.json {
+            true => writeln!(out, "{{\"flushed\": {flushed}}}")?,
+            false => writeln!(out, "sessions flushed: {}", grouped(flushed as u64))?,
+        }
+        return Ok(out.flush()?);
+    }
+    let limit = match args.limit.unwrap_or(100) {
+        0 => usize::MAX,
+        limit => limit,
     };
     let (mut page, mut listed) = (client.sessions(filter.clone(), 0, limit)?, 0);
     if args.json {
@@ -70,10 +90,7 @@ pub fn run(out: impl Write, args: Args) -> Result<()> {
     }
     loop {
         if args.json {
-            for (nth, session) in (listed..).zip(&page.sessions) {
-                let comma = if nth == 0 { "" } else { "," };
-                write!(out, "{comma}\n{}", serde_json::to_string(session)?)?;
-            }
+            json_items(out, listed, &page.sessions)?;
         } else if !page.sessions.is_empty() {
             write!(out, "{}", table(&page.sessions))?;
         }
@@ -92,7 +109,7 @@ pub fn run(out: impl Write, args: Args) -> Result<()> {
     Ok(out.flush()?)
 }
 
-fn table(sessions: &[Session]) -> String {
+fn table(sessions: &[Connection]) -> String {
     let mut table = Table::new([
         "of",
         "protocol",
@@ -111,7 +128,7 @@ fn table(sessions: &[Session]) -> String {
             &crate::explain::protocol_name(it.packet.protocol),
             &it.packet.source,
             &it.packet.destination,
-            &format!("{:?}", it.state).to_lowercase(),
+            &it.state,
             &format!("{}s", it.expires_seconds),
             &becomes.join(" "),
         ]);

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use twinpath_runtime::config;
-use twinpath_runtime::kept::{self, Detached};
+use twinpath_runtime::pinned::{self, Detached};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,12 +26,12 @@ pub fn run(out: &mut impl Write, args: Args) -> Result<()> {
         configured.is_none_or(|it| it == name),
         "the configuration is not that of `{name}`\nhelp: leave out `--name` or `-c`"
     );
-    crate::log::start();
+    let _log = crate::log::start()?;
     let Detached {
         folder,
         interfaces,
         warnings,
-    } = kept::detach(name, config.as_ref())?;
+    } = pinned::detach(name, config.as_ref())?;
     for warning in warnings {
         crate::complain(format!("warning: {warning}"));
     }

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use twinpath_bench::table::Table;
+use twinpath_cli::table::Table;
 use twinpath_runtime::doctor::{self, Finding, Level};
 
 #[derive(clap::Args)]

@@ -6,11 +6,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::error::ErrorKind;
-use twinpath_bench::table::Table;
+use twinpath_cli::identifier;
+use twinpath_cli::table::Table;
 use twinpath_runtime::control::Client;
 use twinpath_runtime::explain::{self, Explanation, Outcome, Probe, Step, Tuple, Verdict};
 
-use crate::args::{Instance, identifier};
+use crate::args::Instance;
 
 const ICMP: u8 = 1;
 const ICMPV6: u8 = 58;

@@ -40,7 +40,9 @@
 //! ```
 //!
 //! Such a function runs in the user engine only. What comes before it in a chain can still run in
-//! XDP. `docs/rust-functions.md` is the manual.
+//! XDP. `docs/plugins.md` is the manual.
+
+#![forbid(unsafe_code)]
 
 mod args;
 mod backend;
@@ -51,9 +53,10 @@ mod detach;
 mod doctor;
 mod explain;
 mod function;
+mod listing;
 mod log;
 mod manual;
-mod outside;
+mod plugin;
 mod rule;
 mod sessions;
 mod show;
@@ -65,13 +68,12 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use serde::Serialize;
-use twinpath_bench::functions;
+use twinpath_cli::{complain, print_json};
 use twinpath_runtime::config::{self, Config};
 use twinpath_runtime::control::Client;
 use twinpath_runtime::replay;
 
-use crate::args::{Args, BenchCommand, Command, OtherDemo, PlacementCommand, UpfCommand};
+use crate::args::{Args, Command, PlacementCommand, UpfCommand};
 pub use crate::function::{Batch, Counter, Error, Flow, Function, Packet, Program, Reason, Setup};
 
 /// Runs the command that the process's arguments name, with the built-in functions.
@@ -80,24 +82,7 @@ pub fn main() -> ExitCode {
 }
 
 fn command_line() -> ExitCode {
-    match execute(Args::parse().command) {
-        Ok(()) => ExitCode::SUCCESS,
-        // As under `| head`.
-        Err(error) if error.downcast_ref().is_some_and(is_broken_pipe) => ExitCode::FAILURE,
-        Err(error) => {
-            complain(twinpath_runtime::error_text(&error));
-            ExitCode::FAILURE
-        }
-    }
-}
-
-fn is_broken_pipe(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::BrokenPipe
-}
-
-/// Writes to standard error, if there is one.
-fn complain(text: impl ToString) {
-    let _ = writeln!(io::stderr(), "{}", text.to_string().trim_end());
+    twinpath_cli::exit_code(execute(Args::parse().command))
 }
 
 fn load(path: &Path) -> Result<Config> {
@@ -106,25 +91,21 @@ fn load(path: &Path) -> Result<Config> {
     Ok(loaded.config)
 }
 
-fn print_json(out: &mut impl Write, value: &impl Serialize) -> Result<()> {
-    Ok(writeln!(out, "{}", serde_json::to_string_pretty(value)?)?)
-}
-
 fn execute(command: Command) -> Result<()> {
     let out = &mut io::stdout();
     match command {
-        Command::Demo { other, seconds } => match other {
-            None => twinpath_bench::demo::edge(seconds)?,
-            Some(OtherDemo::Upf) => twinpath_bench::demo::upf()?,
-        },
+        Command::Bench(_) | Command::Demo(_) => match bench::exec()? {},
         Command::Run {
             file,
             watch,
             confirm,
         } => {
             let (config, watcher) = config::Watcher::of(watch, || load(&file.config));
-            let config = config?;
-            log::start();
+            let _log = log::start()?;
+            let config = match config {
+                Err(fault) if watch => twinpath_runtime::despite_bad_lists(&file.config, fault)?,
+                loaded => loaded?,
+            };
             twinpath_runtime::run(config, &file.config, watcher, confirm)?;
         }
         Command::Capture(args) => capture::run(args)?,
@@ -133,14 +114,14 @@ fn execute(command: Command) -> Result<()> {
         Command::Detach(args) => detach::run(out, args)?,
         Command::Doctor(args) => doctor::run(out, &args)?,
         Command::Explain(args) => explain::run(out, args)?,
-        Command::Table(args) => outside::table::run(out, args)?,
-        Command::New(args) => outside::project::new(out, &args)?,
-        Command::Build(args) => outside::project::build(out, args)?,
+        Command::Table(args) => plugin::table::run(out, args)?,
+        Command::New(args) => plugin::project::new(out, &args)?,
+        Command::Build(args) => plugin::project::build(out, args)?,
         Command::Check { file, verify } => {
             let config = load(&file.config)?;
-            let verified = verify.then(|| twinpath_runtime::outside::verify(&config));
+            let verified = verify.then(|| twinpath_runtime::plugin::verify(&config));
 
-            config.doubts().iter().for_each(complain);
+            config.lint().iter().for_each(complain);
             let mut functions = twinpath_runtime::check(config)?;
             functions.extend(verified.transpose()?.unwrap_or_default());
             writeln!(out, "{} is valid", file.config.display())?;
@@ -183,11 +164,7 @@ fn execute(command: Command) -> Result<()> {
         }
         Command::Top(args) => top::run(out, args)?,
         Command::Reload { instance, confirm } => {
-            let client = Client::new(&instance.name);
-            let warnings = match confirm {
-                Some(seconds) => client.try_reload(seconds)?,
-                None => client.reload()?,
-            };
+            let warnings = Client::new(&instance.name).reload(confirm)?;
             warnings.iter().for_each(complain);
             writeln!(out, "reloaded")?;
         }
@@ -209,28 +186,18 @@ fn execute(command: Command) -> Result<()> {
             backend::run(out, &Client::new(&instance.name), command)?;
         }
         Command::Upf { instance, command } => {
-            let UpfCommand::Sessions { which, limit, json } = command;
-            sessions::list(out, &Client::new(&instance.name), which.into(), limit, json)?;
-        }
-        Command::Bench(BenchCommand::Wire(command)) => bench::run(out, *command)?,
-        Command::Bench(BenchCommand::Functions {
-            only,
-            entries,
-            function,
-            repeats,
-            quick,
-            json,
-        }) => {
-            let options = functions::Options {
-                only,
-                entries,
-                function,
-                quick,
-                repeats,
-            };
-            match json {
-                true => print_json(out, &functions::run(&options, &mut io::sink())?)?,
-                false => drop(functions::run(&options, out)?),
+            let UpfCommand::Sessions {
+                command,
+                which,
+                limit,
+                json,
+            } = command;
+            let client = Client::new(&instance.name);
+            match command {
+                Some(args::UpfSessionsCommand::Delete(which)) => {
+                    sessions::delete(out, &client, which.into())?;
+                }
+                None => sessions::list(out, &client, which.into(), limit, json)?,
             }
         }
     }

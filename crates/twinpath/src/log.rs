@@ -5,10 +5,15 @@ use std::os::unix::fs::MetadataExt;
 use std::{env, fs};
 
 use tracing::{Level, Metadata};
+use tracing_appender::non_blocking::{NonBlocking, WorkerGuard};
 use tracing_subscriber::fmt::MakeWriter;
+use twinpath_linux::without_signals;
 
 /// `TWINPATH_LOG` may name the least level to show: `error`, `warn`, `info` or `debug`.
-pub fn start() {
+///
+/// A pipe, a socket or a terminal may not be read, which must hold nothing up. So a thread writes
+/// to those, until the result is dropped.
+pub fn start() -> io::Result<Option<WorkerGuard>> {
     let level = env::var("TWINPATH_LOG")
         .ok()
         .and_then(|level| level.parse().ok());
@@ -18,39 +23,47 @@ pub fn start() {
         .with_ansi(io::stderr().is_terminal() && env::var_os("NO_COLOR").is_none())
         // A closed or full log must not stop the forwarding.
         .log_internal_errors(false);
-    match is_journal() {
-        true => log.without_time().with_writer(Journal::INFO).init(),
-        false => log.with_writer(io::stderr).init(),
+    let stderr = fs::metadata("/proc/self/fd/2");
+    if stderr.as_ref().is_ok_and(fs::Metadata::is_file) {
+        log.with_writer(io::stderr).init();
+        return Ok(None);
     }
+    let (queue, writing) = without_signals(|| tracing_appender::non_blocking(io::stderr()))?;
+    // The variable alone may have been inherited.
+    let is_journal =
+        |it: fs::Metadata| env::var("JOURNAL_STREAM") == Ok(format!("{}:{}", it.dev(), it.ino()));
+    match stderr.is_ok_and(is_journal) {
+        true => (log
+            .without_time()
+            .with_writer(Journal(Journal::INFO, queue)))
+        .init(),
+        false => log.with_writer(queue).init(),
+    }
+    Ok(Some(writing))
 }
 
-/// Whether standard error is systemd's journal. The variable alone may have been inherited.
-fn is_journal() -> bool {
-    let stream = fs::metadata("/proc/self/fd/2").map(|it| format!("{}:{}", it.dev(), it.ino()));
-    stream.is_ok_and(|stream| env::var("JOURNAL_STREAM") == Ok(stream))
-}
-
-/// Begins each line with a syslog priority, which the journal takes off.
-struct Journal(u8);
+/// Begins each line with a syslog priority, which systemd's journal takes off.
+struct Journal(u8, NonBlocking);
 
 impl Journal {
-    const INFO: Self = Self(6);
+    const INFO: u8 = 6;
 }
 
 impl MakeWriter<'_> for Journal {
     type Writer = Self;
 
     fn make_writer(&self) -> Self {
-        Self::INFO
+        Self(self.0, self.1.clone())
     }
 
     fn make_writer_for(&self, event: &Metadata<'_>) -> Self {
-        match *event.level() {
-            Level::ERROR => Self(3),
-            Level::WARN => Self(4),
+        let priority = match *event.level() {
+            Level::ERROR => 3,
+            Level::WARN => 4,
             Level::INFO => Self::INFO,
-            _ => Self(7),
-        }
+            _ => 7,
+        };
+        Self(priority, self.1.clone())
     }
 }
 
@@ -59,7 +72,7 @@ impl Write for Journal {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
         let text = String::from_utf8_lossy(event);
         let lines = text.lines().map(|line| format!("<{}>{line}\n", self.0));
-        io::stderr().write_all(lines.collect::<String>().as_bytes())?;
+        self.1.write_all(lines.collect::<String>().as_bytes())?;
         Ok(event.len())
     }
 

@@ -1,27 +1,21 @@
 //! `twinpath rule`: adds rules to a running firewall, removes them, and lists them.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
-use serde_json::json;
-use twinpath_bench::table::{Table, grouped};
+use twinpath_cli::table::{Table, grouped};
 use twinpath_runtime::changes::{self, Changed, MAX_LIFETIME_SECONDS};
 use twinpath_runtime::control::Client;
 
 use crate::args::Instance;
+use crate::listing::json_items;
 
 /// So many of the longest rules fit into a request.
 const BATCH: usize = 400;
 const MAX_INPUT_BYTES: u64 = 64 << 20;
-const UNITS: [(char, u64); 5] = [
-    ('w', 7 * 86_400),
-    ('d', 86_400),
-    ('h', 3600),
-    ('m', 60),
-    ('s', 1),
-];
+const UNITS: [(char, u64); 4] = [('d', 86_400), ('h', 3600), ('m', 60), ('s', 1)];
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: twinpath rule add drop from 192.0.2.7 --for 10m")]
@@ -67,16 +61,9 @@ enum Command {
 }
 
 fn duration(text: &str) -> Result<u64, &'static str> {
-    let part = |part: &str| {
-        let unit = UNITS.iter().find(|(letter, _)| part.ends_with(*letter));
-        let (digits, unit) = match unit {
-            Some((_, seconds)) => (&part[..part.len() - 1], *seconds),
-            // In `1h30` it could as well be minutes.
-            None => (Some(part).filter(|it| *it == text)?, 1),
-        };
-        Some(u64::from(digits.parse::<u32>().ok()?) * unit)
-    };
-    let seconds: Option<u64> = text.split_inclusive(char::is_alphabetic).map(part).sum();
+    let whole = humantime::parse_duration(text).ok();
+    let whole = whole.filter(|it| it.subsec_nanos() == 0);
+    let seconds = text.parse().ok().or(whole.map(|it| it.as_secs()));
     (seconds.filter(|it| (1..=MAX_LIFETIME_SECONDS).contains(it)))
         .ok_or("write it as 600, 90s, 10m, 1h30m, 7d or 2w, from 1 second to 10 years")
 }
@@ -84,7 +71,7 @@ fn duration(text: &str) -> Result<u64, &'static str> {
 /// In its two largest units.
 fn spell(seconds: u64) -> String {
     let mut left = seconds;
-    let parts = UNITS[1..].iter().map(|&(letter, unit)| {
+    let parts = UNITS.iter().map(|&(letter, unit)| {
         let count = left / unit;
         left %= unit;
         (count, letter)
@@ -161,33 +148,38 @@ fn list(
     limit: Option<usize>,
     json: bool,
 ) -> Result<()> {
-    let (limit, mut rules, mut from) = (limit.unwrap_or(usize::MAX), Vec::new(), None);
-    let total = loop {
-        let page = client.rules(function.clone(), from, limit - rules.len())?;
-        rules.extend(page.rules);
-        from = page.next.filter(|_| rules.len() < limit);
-        if from.is_none() {
-            break page.total;
-        }
-    };
+    let (out, limit) = (&mut BufWriter::new(out), limit.unwrap_or(usize::MAX));
+    let (mut page, mut listed) = (client.rules(function.clone(), None, limit)?, 0);
+    let total = page.total;
     if json {
-        return crate::print_json(out, &json!({"total": total, "rules": rules}));
+        write!(out, "{{\"total\": {total}, \"rules\": [")?;
     }
-    let mut table = Table::new([">hits", ">ends in", "of", "rule"]);
-    for it in &rules {
-        let left = it.expires_seconds.map_or("never".into(), spell);
-        table.row([&grouped(it.packets), &left, &it.function, &it.rule]);
+    loop {
+        if json {
+            json_items(out, listed, &page.rules)?;
+        } else if !page.rules.is_empty() {
+            let mut table = Table::new([">hits", ">ends in", "of", "rule"]);
+            for it in &page.rules {
+                let left = it.expires_seconds.map_or("never".into(), spell);
+                table.row([&grouped(it.packets), &left, &it.function, &it.rule]);
+            }
+            // Only the first page has the titles.
+            let lines = table.to_string();
+            let mut lines = lines.lines().skip(usize::from(listed > 0));
+            lines.try_for_each(|line| writeln!(out, "{line}"))?;
+        }
+        listed += page.rules.len();
+        match page.next.filter(|_| listed < limit) {
+            None => break,
+            next => page = client.rules(function.clone(), next, limit - listed)?,
+        }
     }
-    let table = if rules.is_empty() {
-        String::new()
-    } else {
-        table.to_string()
-    };
-    let [listed, total] = [rules.len(), total].map(|it| grouped(it as u64));
-    Ok(writeln!(
-        out,
-        "{table}added rules listed: {listed} of {total}"
-    )?)
+    let [listed, total] = [listed, total].map(|it| grouped(it as u64));
+    match json {
+        true => writeln!(out, "\n]}}")?,
+        false => writeln!(out, "added rules listed: {listed} of {total}")?,
+    }
+    Ok(out.flush()?)
 }
 
 #[cfg(test)]
@@ -196,12 +188,13 @@ mod tests {
 
     #[test]
     fn durations_are_read_and_spelled() {
-        let good = ["600", "90s", "1h30m", "2w", "1d1s"].map(|it| duration(it).map(spell));
+        let good = ["600", "90s", "1h30m", "2w", "1d1s", "1.5h", "10 min"]
+            .map(|it| duration(it).map(spell));
         assert_eq!(
             good,
-            ["10m", "1m30s", "1h30m", "14d", "1d"].map(|it| Ok(it.into()))
+            ["10m", "1m30s", "1h30m", "14d", "1d", "1h30m", "10m"].map(|it| Ok(it.into()))
         );
-        for bad in ["", "0", "h", "1h30", "10 m", "5é", "1.5h", "9999w", "-1"] {
+        for bad in ["", "0", "h", "1h30", "1500ms", "5é", "9999w", "-1"] {
             assert!(duration(bad).is_err(), "{bad}");
         }
     }

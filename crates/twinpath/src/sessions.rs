@@ -4,9 +4,11 @@ use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
 
 use anyhow::Result;
-use twinpath_bench::table::{Table, grouped};
+use twinpath_cli::table::{Table, grouped};
 use twinpath_runtime::control::Client;
-use twinpath_runtime::upf::{FarRule, PdrRule, Pick, QerRule, Session, Traffic};
+use twinpath_runtime::upf::{FarRule, ListedSession, PdrRule, Pick, QerRule, Traffic};
+
+use crate::listing::json_items;
 
 pub fn list(out: impl Write, client: &Client, pick: Pick, limit: usize, json: bool) -> Result<()> {
     let out = &mut BufWriter::new(out);
@@ -16,15 +18,11 @@ pub fn list(out: impl Write, client: &Client, pick: Pick, limit: usize, json: bo
         write!(out, "{{\"total\": {total}, \"sessions\": [")?;
     }
     loop {
-        for session in &page.sessions {
-            if json {
-                let comma = if listed == 0 { "" } else { "," };
-                write!(out, "{comma}\n{}", serde_json::to_string(session)?)?;
-            } else {
-                show(out, session)?;
-            }
-            listed += 1;
+        match json {
+            true => json_items(out, listed, &page.sessions)?,
+            false => page.sessions.iter().try_for_each(|it| show(out, it))?,
         }
+        listed += page.sessions.len();
         match page.next.filter(|_| listed < limit) {
             Some(next) => page = client.upf_sessions(pick, next, limit - listed)?,
             None => break,
@@ -44,6 +42,14 @@ pub fn list(out: impl Write, client: &Client, pick: Pick, limit: usize, json: bo
         )?;
     }
     Ok(out.flush()?)
+}
+
+pub fn delete(mut out: impl Write, client: &Client, pick: Pick) -> Result<()> {
+    for session in client.delete_upf_session(pick)?.sessions {
+        show(&mut out, &session)?;
+        writeln!(out, "session {} is deleted", session.seid)?;
+    }
+    Ok(())
 }
 
 fn joined(items: &[impl ToString], separator: &str) -> String {
@@ -67,7 +73,7 @@ fn traffic(Traffic { packets, bytes }: Traffic) -> String {
     format!("packets {}, bytes {}", grouped(packets), grouped(bytes))
 }
 
-fn show(out: &mut impl Write, session: &Session) -> io::Result<()> {
+fn show(out: &mut impl Write, session: &ListedSession) -> io::Result<()> {
     let held = session.buffered;
     let title = clauses([
         listed("UE", &session.ue),

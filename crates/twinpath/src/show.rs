@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use twinpath_bench::table::{Table, grouped};
+use twinpath_cli::table::{Table, grouped};
 use twinpath_runtime::host_filters::{HostFilter, Summary};
 use twinpath_runtime::nat::NatStatus;
 use twinpath_runtime::replay::Report;
@@ -44,6 +44,9 @@ pub fn status(out: &mut impl Write, status: &Status) -> io::Result<()> {
     }
     for (file, cause) in &status.unsaved {
         writeln!(out, "warning: cannot write {file}: {cause}")?;
+    }
+    for pressure in &status.pressure {
+        writeln!(out, "warning: {pressure}")?;
     }
     host_filters(out, &status.host_filters)?;
 
@@ -203,7 +206,7 @@ fn details(out: &mut impl Write, details: &Details) -> io::Result<()> {
         }
     }
     if !details.tables.is_empty() {
-        write!(out, "\n{}", crate::outside::table::summary(&details.tables))?;
+        write!(out, "\n{}", crate::plugin::table::summary(&details.tables))?;
     }
     details.upf.iter().try_for_each(|it| upf(out, it))
 }
@@ -256,8 +259,12 @@ fn nat(out: &mut impl Write, name: &str, nat: &NatStatus) -> io::Result<()> {
     }
     write!(out, "{table}")?;
     if let Some(host) = nat.hosts.first() {
-        let (address, mappings) = (host.address, grouped(host.mappings));
-        writeln!(out, "  {address} has the most mappings: {mappings}")?;
+        let (address, [sessions, mappings]) =
+            (host.address, [host.sessions, host.mappings].map(grouped));
+        writeln!(
+            out,
+            "  {address} has the most: sessions {sessions}, mappings {mappings}"
+        )?;
     }
     Ok(())
 }

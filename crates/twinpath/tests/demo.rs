@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{ChildStdout, Command, Stdio};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -16,7 +17,8 @@ use twinpath_lab::{Process, Signal, require_root};
 use twinpath_runtime::control::Client;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_twinpath");
-const PATIENCE: Duration = Duration::from_secs(60);
+const BENCH: &str = env!("CARGO_BIN_EXE_twinpath-bench");
+const PATIENCE: Duration = Duration::from_secs(100);
 /// Longer than [`PATIENCE`], so a demo that does not stop when told to is noticed.
 const LONG: &str = "120";
 const NOBODY: u32 = 65534;
@@ -35,6 +37,21 @@ struct Ending {
     code: Option<i32>,
     stdout: String,
     stderr: String,
+}
+
+fn read_until(
+    process: &mut Process,
+    stdout: &mut impl BufRead,
+    seen: &mut String,
+    cue: &str,
+) -> Result<()> {
+    while !seen.contains(cue) {
+        if stdout.read_line(seen)? == 0 {
+            let stderr = io::read_to_string(process.stderr.take().unwrap())?;
+            panic!("the demo ended early:\n{seen}{stderr}");
+        }
+    }
+    Ok(())
 }
 
 impl Demo {
@@ -63,12 +80,7 @@ impl Demo {
         )?;
         let mut stdout = BufReader::new(process.stdout.take().unwrap());
         let mut seen = String::new();
-        while !seen.contains(cue) {
-            if stdout.read_line(&mut seen)? == 0 {
-                let stderr = io::read_to_string(process.stderr.take().unwrap())?;
-                panic!("the demo ended early:\n{seen}{stderr}");
-            }
-        }
+        read_until(&mut process, &mut stdout, &mut seen, cue)?;
         let name = seen.lines().find_map(|line| line.split_once("--name "));
         let instance = name.context("no instance is named")?.1.to_owned();
         let instance_pid = Pid::from_raw(Client::new(&instance).status(0)?.pid as i32);
@@ -82,6 +94,16 @@ impl Demo {
         };
         assert_eq!(demo.traces()?.len(), 4, "{:?}", demo.traces()?);
         Ok(demo)
+    }
+
+    /// Once `cue` is printed, leaves the instance without a CPU for so long that XDP stands in for
+    /// its worker, as on a busy machine.
+    fn stall_at(&mut self, cue: &str) -> Result<()> {
+        let stdout = self.stdout.as_mut().context("a pipe")?;
+        read_until(&mut self.process, stdout, &mut self.seen, cue)?;
+        kill(self.instance_pid, Signal::SIGSTOP)?;
+        thread::sleep(Duration::from_millis(300));
+        Ok(kill(self.instance_pid, Signal::SIGCONT)?)
     }
 
     /// Its temporary folder, and its instance's socket, lock and process.
@@ -132,9 +154,11 @@ fn two_demos_pass_side_by_side() -> Result<()> {
 }
 
 #[test]
-fn the_upf_demo_passes() -> Result<()> {
+fn the_upf_demo_passes_though_its_worker_stalls() -> Result<()> {
     require_root!();
-    let end = Demo::start_upf()?.end()?;
+    let mut demo = Demo::start_upf()?;
+    demo.stall_at("s  move ")?;
+    let end = demo.end()?;
     let text = end.stdout + &end.stderr;
     assert_eq!(end.code, Some(0), "{text}");
     assert_eq!(text.matches("\n  ok  ").count(), 7, "{text}");
@@ -206,12 +230,15 @@ fn a_killed_instance_fails_the_demo_and_leaves_nothing() -> Result<()> {
 #[test]
 fn a_firewall_that_lets_the_flood_in_fails_the_demo() -> Result<()> {
     require_root!();
-    let demo = Demo::start("8")?;
+    let mut demo = Demo::start("4")?;
+    // It must not end before the reload, however long that takes.
+    demo.process.signal(Signal::SIGSTOP)?;
     let private = fs::read_dir(&demo.folder)?.next().unwrap()?.path();
     let file = private.join("twinpath.toml");
     let config = fs::read_to_string(&file)?.replace("drop from", "allow from");
     fs::write(&file, config)?;
-    Client::new(&demo.instance).reload()?;
+    Client::new(&demo.instance).reload(None)?;
+    demo.process.signal(Signal::SIGCONT)?;
 
     let end = demo.end()?;
     let text = end.stdout + &end.stderr;
@@ -221,18 +248,73 @@ fn a_firewall_that_lets_the_flood_in_fails_the_demo() -> Result<()> {
     Ok(())
 }
 
+/// A folder with copies of `programs`, which any user may run.
+fn installed(programs: &[&str]) -> Result<TempDir> {
+    let folder = tempfile::tempdir()?;
+    fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
+    // A child makes the copies, as another test's fork could hold our descriptor open, and a file
+    // being written cannot be run.
+    let mut install = Command::new("install");
+    assert!(
+        install
+            .args(programs)
+            .arg(folder.path())
+            .status()?
+            .success()
+    );
+    Ok(folder)
+}
+
+#[test]
+fn the_second_program_is_beside_the_first_or_on_the_path() -> Result<()> {
+    let (alone, elsewhere) = (installed(&[PROGRAM])?, installed(&[BENCH])?);
+    let run = |path: &Path, words: &str| {
+        let mut command = Command::new(alone.path().join("twinpath"));
+        command.env("PATH", path).current_dir(&elsewhere);
+        command.args(words.split(' ')).output()
+    };
+    for (path, words) in [("/usr/lib", "demo"), ("", "bench io"), (".", "demo upf")] {
+        let output = run(path.as_ref(), words)?;
+        let said = String::from_utf8(output.stderr)?;
+        assert_eq!(output.status.code(), Some(1), "{said}");
+        let beside = alone.path().join("twinpath-bench");
+        assert!(said.contains(beside.to_str().unwrap()), "{said}");
+    }
+    assert!(run("".as_ref(), "bench io --help")?.status.success());
+    let listed = run(elsewhere.path(), "bench suite --list")?;
+    assert!(String::from_utf8(listed.stdout)?.contains("macswap"));
+
+    // No `twinpath` is beside that one, so the instance is run by the program that was called.
+    require_root!();
+    let demo = run(elsewhere.path(), "demo --seconds 4")?;
+    assert!(demo.status.success(), "{demo:?}");
+    Ok(())
+}
+
+#[test]
+fn only_the_second_program_has_the_benchmarks() -> Result<()> {
+    // The symbols of three crates, and a function in each of the benchmarks' BPF objects.
+    for mark in [
+        "twinpath_bench",
+        "twinpath_lab",
+        "plotters",
+        "restoring_driver",
+        "baseline_session",
+        "bare_swap",
+    ] {
+        let has = |program| Command::new("grep").args(["-qF", mark, program]).status();
+        let found = [has(PROGRAM)?.success(), has(BENCH)?.success()];
+        assert_eq!(found, [false, true], "{mark}");
+    }
+    Ok(())
+}
+
 #[test]
 fn without_root_it_says_to_use_sudo() -> Result<()> {
-    let mut command = Command::new(PROGRAM);
-    let folder = tempfile::tempdir()?;
+    // The build may lie where other users cannot reach.
+    let folder = installed(&[PROGRAM, BENCH])?;
+    let mut command = Command::new(folder.path().join("twinpath"));
     if geteuid().is_root() {
-        // The build may lie where other users cannot reach. A child makes the copy, as another
-        // test's fork could hold our descriptor open, and a file being written cannot be run.
-        fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
-        let copy = folder.path().join("twinpath");
-        let copied = Command::new("install").arg(PROGRAM).arg(&copy).status()?;
-        assert!(copied.success());
-        command = Command::new(copy);
         command.uid(NOBODY).gid(NOBODY);
     }
     let output = command.arg("demo").output()?;

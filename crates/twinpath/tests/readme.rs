@@ -154,5 +154,7 @@ fn what_cargo_installs_runs_the_example() -> Result<()> {
     require_program!("git");
     let folder = TempDir::new()?;
     succeed(&mut installation(folder.path())?)?;
-    use_it(&folder.path().join("bin/twinpath"))
+    let program = folder.path().join("bin/twinpath");
+    succeed(Command::new(&program).args(["demo", "--seconds", "4"]))?;
+    use_it(&program)
 }

@@ -46,11 +46,8 @@ pub struct Rules {
     pub buffer_packets: Option<u16>,
     /// Sorted by precedence, then by id.
     pub pdrs: Box<[Pdr]>,
-    /// Forwarding action rules.
     pub fars: Box<[Far]>,
-    /// QoS enforcement rules.
     pub qers: Box<[Qer]>,
-    /// Usage reporting rules.
     pub urrs: Box<[Urr]>,
 }
 
@@ -68,13 +65,45 @@ impl Rules {
         &self.fars[usize::from(pdr.far)]
     }
 
-    /// The QER whose QFI, RQI and PPI go into the PDU session container, if a packet of `pdr`
-    /// is to get one.
-    pub fn marking(&self, pdr: &Pdr) -> Option<&Qer> {
+    /// Whether any PDR names the URR with this id.
+    pub fn uses_urr(&self, id: u32) -> bool {
+        let mut named = self.pdrs.iter().flat_map(|pdr| pdr.urrs.iter());
+        named.any(|&at| self.urrs[usize::from(at)].id == id)
+    }
+
+    fn qers_of<'a>(&'a self, pdr: &'a Pdr) -> impl DoubleEndedIterator<Item = &'a Qer> {
+        pdr.qers.iter().map(|&at| &self.qers[usize::from(at)])
+    }
+
+    /// Whether a PDR is for a flow that the base station has yet to accept, while a later PDR has
+    /// a tunnel for all packets. It may never accept it, so that one takes them meanwhile.
+    pub fn is_passed_over(&self, pdr: &Pdr) -> bool {
+        let far = self.far(pdr);
+        let is_downlink = |it: &Pdr| {
+            (it.source, it.teid, self.far(it).destination)
+                == (Interface::Core, None, Interface::Access)
+        };
+        let takes_all = |it: &Pdr| {
+            (it.filters.as_ref()).is_none_or(|all| all.contains(&Filter::default()))
+                && self.far(it).tunnel.is_some()
+        };
+        let mut later = self.pdrs.iter().skip_while(|it| it.id != pdr.id).skip(1);
+        // A FAR that buffers in silence, or a closed gate, is meant to hold the flow back.
+        far.tunnel.is_none()
+            && (far.notify || far.action == Action::Forward)
+            && is_downlink(pdr)
+            && self.qers_of(pdr).all(|qer| qer.downlink_open)
+            && later.any(|it| is_downlink(it) && takes_all(it))
+    }
+
+    /// What goes into the PDU session container, if a packet of `pdr` is to get one.
+    pub fn marking(&self, pdr: &Pdr) -> Option<Marking> {
         // free5GC lists the session's QER before the flow's.
         let own = |pdr: &Pdr| {
-            let qers = pdr.qers.iter().map(|&at| &self.qers[usize::from(at)]);
-            qers.rev().find(|qer| qer.qfi.is_some())
+            self.qers_of(pdr).rev().find_map(|qer| {
+                let (qfi, rqi, ppi) = (qer.qfi?, qer.rqi, qer.ppi);
+                Some(Marking { qfi, rqi, ppi })
+            })
         };
         match (pdr.source, self.far(pdr).destination) {
             // Open5GS drops a router solicitation that has a container...
@@ -82,17 +111,48 @@ impl Rules {
             // ...and names no QER for the advertisement, which a gNB drops without one.
             (Interface::ControlPlane, _) => own(pdr).or_else(|| {
                 let default_first = self.pdrs.iter().rev();
-                default_first.filter(|p| p.far == pdr.far).find_map(own)
+                let sharing = default_first.filter(|p| p.far == pdr.far).find_map(own);
+                sharing.or_else(|| self.uplink_marking(pdr))
             }),
+            (Interface::Core, Interface::Access) if pdr.teid.is_none() => {
+                own(pdr).or_else(|| self.uplink_marking(pdr))
+            }
             _ => own(pdr),
         }
     }
+
+    /// OAI's SMF may send no QER, and name a flow's QFI in its uplink PDR alone. That is the one
+    /// with the same precedence, or else the default.
+    fn uplink_marking(&self, downlink: &Pdr) -> Option<Marking> {
+        let mut uplinks = self.pdrs.iter().rev().filter(|it| {
+            (it.source, self.far(it).destination) == (Interface::Access, Interface::Core)
+                && it.qfis != 0
+        });
+        let twin = uplinks
+            .clone()
+            .find(|it| it.precedence == downlink.precedence);
+        Some(Marking {
+            qfi: twin.or_else(|| uplinks.next())?.qfis.trailing_zeros() as u8,
+            rqi: false,
+            ppi: None,
+        })
+    }
+}
+
+/// The contents of a PDU session container. The fields are as in a [`Qer`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Marking {
+    /// The QoS flow.
+    pub qfi: u8,
+    /// The reflective QoS indicator.
+    pub rqi: bool,
+    /// The paging policy indicator.
+    pub ppi: Option<u8>,
 }
 
 /// A subscriber's addresses. A session that only relays tunnels may have none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Subscriber {
-    /// The IPv4 address.
     pub ipv4: Option<Ipv4Addr>,
     /// The subscriber owns the whole /64. The low half is the interface identifier of its
     /// link-local address.
@@ -100,7 +160,6 @@ pub struct Subscriber {
 }
 
 impl Subscriber {
-    /// The addresses that there are.
     pub fn addresses(self) -> impl Iterator<Item = IpAddr> {
         let ipv4 = self.ipv4.map(IpAddr::V4);
         ipv4.into_iter().chain(self.ipv6.map(IpAddr::V6))
@@ -156,7 +215,6 @@ pub struct Pdr {
 /// The far end of a GTP-U tunnel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Tunnel {
-    /// The peer.
     pub address: IpAddr,
     /// The peer's TEID.
     pub teid: u32,
@@ -166,9 +224,7 @@ pub struct Tunnel {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Action {
-    /// Discard it.
     Drop,
-    /// Send it on.
     Forward,
     /// Keep it until the FAR changes.
     Buffer,
@@ -210,9 +266,7 @@ impl Far {
 pub struct Qer {
     /// The SMF's name for the rule.
     pub id: u32,
-    /// The uplink gate.
     pub uplink_open: bool,
-    /// The downlink gate.
     pub downlink_open: bool,
     /// The maximum bit rate in units of 1000 bit/s, below 2^40; 0 is no limit.
     pub uplink_kbps: u64,
@@ -231,7 +285,7 @@ pub struct Qer {
 pub struct Urr {
     /// The SMF's name for the rule.
     pub id: u32,
-    /// Packets that a QER then drops count too.
+    /// Packets that a QER then drops are counted too, apart from the others.
     pub before_qos: bool,
     /// Nothing counts for now. The counters keep their values.
     pub inactive: bool,

@@ -33,12 +33,11 @@ pub enum Shape {
 
 /// One subscriber's session.
 #[derive(Clone, Debug)]
-pub struct Session {
+pub struct SmfSession {
     /// The layout of its rules.
     pub shape: Shape,
     /// Not 0. It is the SMF's SEID, and the TEID where the SMF chooses that.
     pub number: u32,
-    /// Its addresses.
     pub subscriber: Subscriber,
     /// The network instance: DNS labels of up to 63 octets, with dots between.
     pub network: String,
@@ -50,13 +49,13 @@ pub struct Session {
     pub threshold_bytes: u64,
     /// The downlink tunnel: for the establishment if it is known by then, and kept up to date.
     pub remote: Option<Tunnel>,
-    /// The UPF's name for the session, once [`Session::established`].
+    /// The UPF's name for the session, once [`SmfSession::established`].
     pub upf_seid: Seid,
-    /// The uplink TEID, once [`Session::established`].
+    /// The uplink TEID, once [`SmfSession::established`].
     pub uplink_teid: u32,
 }
 
-impl Session {
+impl SmfSession {
     /// The QoS flow of every session but [`Shape::Open5gs4g`].
     pub const QFI: u8 = 1;
 
@@ -129,28 +128,25 @@ impl Smf {
         ie::NodeId::Address(self.address)
     }
 
-    fn f_seid(&self, session: &Session) -> ie::FSeid {
+    fn f_seid(&self, session: &SmfSession) -> ie::FSeid {
         ie::FSeid {
             seid: session.number.into(),
             addresses: self.address.into(),
         }
     }
 
-    /// An Association Setup Request.
     pub fn associate(&mut self) -> Vec<u8> {
         self.request(Kind::ASSOCIATION_SETUP_REQUEST, None, |smf, out| {
             out.put(smf.node_id()).put(smf.recovery);
         })
     }
 
-    /// An Association Release Request.
     pub fn release(&mut self) -> Vec<u8> {
         self.request(Kind::ASSOCIATION_RELEASE_REQUEST, None, |smf, out| {
             out.put(smf.node_id());
         })
     }
 
-    /// A Heartbeat Request.
     pub fn heartbeat(&mut self) -> Vec<u8> {
         self.request(Kind::HEARTBEAT_REQUEST, None, |smf, out| {
             out.put(smf.recovery);
@@ -174,15 +170,14 @@ impl Smf {
         })
     }
 
-    /// A Session Establishment Request.
-    pub fn establish(&mut self, session: &Session) -> Vec<u8> {
+    pub fn establish(&mut self, session: &SmfSession) -> Vec<u8> {
         self.establish_with(session, |_| {})
     }
 
     /// The same, with whatever `fill` adds.
     pub fn establish_with(
         &mut self,
-        session: &Session,
+        session: &SmfSession,
         fill: impl FnOnce(&mut Builder),
     ) -> Vec<u8> {
         self.request(Kind::SESSION_ESTABLISHMENT_REQUEST, Some(0), |smf, out| {
@@ -193,7 +188,7 @@ impl Smf {
     }
 
     /// A Session Modification Request with whatever `fill` adds.
-    pub fn modify(&mut self, session: &Session, fill: impl FnOnce(&mut Builder)) -> Vec<u8> {
+    pub fn modify(&mut self, session: &SmfSession, fill: impl FnOnce(&mut Builder)) -> Vec<u8> {
         let seid = Some(session.upf_seid.0);
         self.request(Kind::SESSION_MODIFICATION_REQUEST, seid, |smf, out| {
             if session.shape == Shape::Free5gc {
@@ -204,7 +199,7 @@ impl Smf {
     }
 
     /// Sends the downlink into a tunnel, after the establishment or an idle period.
-    pub fn activate(&mut self, session: &mut Session, remote: Tunnel) -> Vec<u8> {
+    pub fn activate(&mut self, session: &mut SmfSession, remote: Tunnel) -> Vec<u8> {
         session.remote = Some(remote);
         self.modify(session, |out| {
             session.update_downlink(out, ApplyAction::FORW, None)
@@ -212,7 +207,7 @@ impl Smf {
     }
 
     /// Moves the downlink to another tunnel, with an end marker in the old one.
-    pub fn hand_over(&mut self, session: &mut Session, remote: Tunnel) -> Vec<u8> {
+    pub fn hand_over(&mut self, session: &mut SmfSession, remote: Tunnel) -> Vec<u8> {
         session.remote = Some(remote);
         let flags = Some(ModificationFlags::SNDEM);
         self.modify(session, |out| {
@@ -221,13 +216,13 @@ impl Smf {
     }
 
     /// Has the downlink buffered, and its first packet reported.
-    pub fn idle(&mut self, session: &Session) -> Vec<u8> {
+    pub fn idle(&mut self, session: &SmfSession) -> Vec<u8> {
         let action = ApplyAction::BUFF | ApplyAction::NOCP;
         self.modify(session, |out| session.update_downlink(out, action, None))
     }
 
     /// Asks for a report from URR 1, which every shape has.
-    pub fn query_usage(&mut self, session: &Session) -> Vec<u8> {
+    pub fn query_usage(&mut self, session: &SmfSession) -> Vec<u8> {
         self.modify(session, |out| {
             out.group(IeType::QUERY_URR, |out| {
                 out.put(ie::UrrId(1));
@@ -235,8 +230,7 @@ impl Smf {
         })
     }
 
-    /// A Session Deletion Request.
-    pub fn delete(&mut self, session: &Session) -> Vec<u8> {
+    pub fn delete(&mut self, session: &SmfSession) -> Vec<u8> {
         self.request(
             Kind::SESSION_DELETION_REQUEST,
             Some(session.upf_seid.0),
@@ -245,7 +239,7 @@ impl Smf {
     }
 
     /// The response to a heartbeat, or to a report about `session`. Nothing else needs one.
-    pub fn answer(&self, request: &Incoming, session: Option<&Session>) -> Option<Vec<u8>> {
+    pub fn answer(&self, request: &Incoming, session: Option<&SmfSession>) -> Option<Vec<u8>> {
         let start = |seid| Builder::new(request.kind.response(), seid, request.sequence);
         let mut response;
         match request.kind {

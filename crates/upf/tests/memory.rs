@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use twinpath_upf::n4::*;
 use twinpath_upf::rules::{Rules, Subscriber, Tunnel};
-use twinpath_upf::smf::{Session, Shape, Smf};
+use twinpath_upf::smf::{Shape, Smf, SmfSession};
 
 struct Nowhere;
 
@@ -17,9 +17,12 @@ impl UserPlane for Nowhere {
     fn usage(&mut self, _: Seid, _: u32) -> Usage {
         Usage::default()
     }
+    fn dropped(&mut self, _: Seid, _: u32) -> Usage {
+        Usage::default()
+    }
     fn watch(&mut self, _: Seid, _: u32, _: Watch) {}
     fn settle(&mut self, _: Seid) {}
-    fn end_marker(&mut self, _: Tunnel) {}
+    fn end_marker(&mut self, _: Tunnel, _: Option<u8>) {}
 }
 
 fn resident_bytes() -> usize {
@@ -51,7 +54,7 @@ fn a_plain_session_takes_under_700_bytes() {
     let before = resident_bytes();
     for number in 1..=SESSIONS {
         let ipv4 = Some(Ipv4Addr::from_bits((10 << 24) + number));
-        let mut session = Session::new(Shape::Plain, number, Subscriber { ipv4, ipv6: None });
+        let mut session = SmfSession::new(Shape::Plain, number, Subscriber { ipv4, ipv6: None });
         session.remote = Some(Tunnel {
             address: theirs,
             teid: number,

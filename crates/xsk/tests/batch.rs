@@ -319,7 +319,7 @@ fn each_wait_ends_on_a_timeout_an_event_or_a_packet() {
             });
             let redirect = Redirect::attach(&b.interface, None).unwrap();
             redirect.insert(&receivers[1]).unwrap();
-            let (mut bell, event) = UnixStream::pair().unwrap();
+            let (mut doorbell, event) = UnixStream::pair().unwrap();
             let mut waiter = Waiter::new();
             let mut ready = |event, timeout| {
                 let ready = waiter.wait(&receivers, event, Some(timeout)).unwrap();
@@ -330,7 +330,7 @@ fn each_wait_ends_on_a_timeout_an_event_or_a_packet() {
             let start = Instant::now();
             assert_eq!(ready(event, brief), (false, false), "{wait}");
             assert!(start.elapsed() >= brief);
-            bell.write_all(&[1]).unwrap();
+            doorbell.write_all(&[1]).unwrap();
             assert_eq!(ready(event, scaled(PATIENCE)), (false, true), "{wait}");
             let wire = b.far.port().unwrap();
             thread::scope(|scope| {

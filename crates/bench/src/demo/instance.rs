@@ -1,37 +1,33 @@
 //! `twinpath run`, as a child process in a namespace.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{self, Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, process};
 
-use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use tempfile::TempDir;
-use twinpath_lab::{Namespace, Process, Signal, scaled};
+use twinpath_lab::{ConfigFile, Namespace, Process, Signal};
 use twinpath_runtime::control::Client;
 
+use super::PATIENCE;
 use super::interrupt::{Interrupt, Interrupted};
 use super::screen::Closed;
 
-/// To stop, on a machine that is busy with other things.
-const PATIENCE: Duration = Duration::from_secs(30);
 /// Millions of rules take their time.
 const TO_START: Duration = Duration::from_secs(300);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// Where root's instances have their socket and their lock.
 const CONTROL_FOLDER: &str = "/run/twinpath";
-const CONFIG_FILE: &str = "twinpath.toml";
-const LOG_FILE: &str = "log";
 
 /// A running instance. Dropping it stops it, and removes its files.
 pub struct Instance {
     pub name: String,
     pub control: Client,
     process: Process,
-    folder: TempDir,
+    file: ConfigFile,
 }
 
 impl Instance {
@@ -43,7 +39,7 @@ impl Instance {
         interrupt: &Interrupt,
         work: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
-        let command = namespace.command(env::current_exe()?);
+        let command = namespace.command(crate::commands::program()?);
         let mut instance = Self::start(command, "demo", Self::folder("demo")?, config, interrupt)?;
         work(&instance)
             .and_then(|result| instance.stop().map(|()| result))
@@ -60,7 +56,7 @@ impl Instance {
             .context("cannot make a temporary folder")
     }
 
-    /// Has `command`, which is this program, run `config` in `folder`. It returns once packets are
+    /// Has `command`, which is `twinpath`, run `config` in `folder`. It returns once packets are
     /// handled.
     pub fn start(
         command: Command,
@@ -70,7 +66,8 @@ impl Instance {
         interrupt: &Interrupt,
     ) -> Result<Self> {
         let mut instance = Self::spawn(command, purpose, folder, config)?;
-        match instance.wait_until_ready(interrupt) {
+        let pause = || interrupt.sleep_until(Instant::now() + POLL_INTERVAL);
+        match (instance.process).wait_for_start(TO_START, || instance.control.counters(), pause) {
             Ok(()) => Ok(instance),
             Err(error) => Err(instance.explain(error)),
         }
@@ -79,41 +76,22 @@ impl Instance {
     fn spawn(mut command: Command, purpose: &str, folder: TempDir, config: &str) -> Result<Self> {
         // The process id alone could be that of a demo in another container.
         let name = format!("{purpose}-{}-{:04x}", process::id(), fastrand::u16(..));
-        let path = folder.path().join(CONFIG_FILE);
         // Neither is the machine's, so an instance that is killed leaves nothing there.
         let folders = "dataplane = { state_dir = \"state\", pin_dir = \"pins\",";
         let config = config.replace("dataplane = {", folders);
-        fs::write(&path, format!("name = \"{name}\"\n\n{config}"))
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        let file = ConfigFile::named(name.clone(), folder, &config)?;
 
         command
-            .args(["run", "-c"])
-            .arg(path)
             .stdin(Stdio::null())
             .stdout(Stdio::null())
-            .stderr(File::create(folder.path().join(LOG_FILE))?)
             // A terminal signals its whole group, and the demo alone decides when this stops.
             .process_group(0);
         Ok(Self {
             control: Client::new(&name),
             name,
-            process: Process::spawn(&mut command)?,
-            folder,
+            process: file.launch(command, &[])?,
+            file,
         })
-    }
-
-    fn wait_until_ready(&mut self, interrupt: &Interrupt) -> Result<()> {
-        let deadline = Instant::now() + scaled(TO_START);
-        while let Err(error) = self.control.counters() {
-            interrupt.sleep_until(Instant::now() + POLL_INTERVAL)?;
-            if let Some(status) = self.process.try_wait()? {
-                bail!("the instance did not start ({status})");
-            }
-            if Instant::now() > deadline {
-                return Err(error.context("the instance did not start in time"));
-            }
-        }
-        Ok(())
     }
 
     /// Asks it to end, and waits for that.
@@ -136,8 +114,7 @@ impl Instance {
             Ok(()) => String::new(),
             Err(failure) => format!("{failure:#}"),
         };
-        let log = fs::read(self.folder.path().join(LOG_FILE)).unwrap_or_default();
-        let log = String::from_utf8_lossy(&log);
+        let log = self.file.log();
         anyhow!("{error:#}\n\nThe instance's log:\n{log}{ending}")
     }
 }

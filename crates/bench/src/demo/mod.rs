@@ -11,6 +11,8 @@ mod pace;
 mod screen;
 mod upf;
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use nix::unistd::geteuid;
 
@@ -18,6 +20,10 @@ pub use self::edge::run as edge;
 use self::interrupt::Interrupt;
 use self::screen::Screen;
 pub use self::upf::run as upf;
+
+/// How long to wait for what must happen. A busy machine can leave a thread without a CPU for many
+/// seconds, and only a demo that fails waits it out.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// What every demo does first, before it has a thread or anything to clean up.
 fn begin() -> Result<(Screen, Interrupt)> {

@@ -5,9 +5,8 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Context, Result, ensure};
+use twinpath_cli::table::grouped;
 use twinpath_runtime::status::Engines;
-
-use crate::table::grouped;
 
 /// The values are ANSI's.
 #[derive(Clone, Copy)]

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use twinpath_datapath::bench::{self, Driver};
 use twinpath_datapath::kernel::Program;
 use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, baseline_service, bench_subscriber};
-use twinpath_datapath::{Dataplane, Instance, Verdict};
+use twinpath_datapath::{Dataplane, Instance, Table, Verdict};
 use twinpath_rules::balancer::{Balancer, Timeouts};
 use twinpath_rules::service::{Backend, Mode, Protocol, Service};
 
@@ -62,7 +62,7 @@ pub(super) fn compile(dataplane: &Dataplane, mode: Mode, entries: usize) -> Resu
         sources: sources.filter(|_| mode != Mode::Dnat).collect(),
         ..Service::new(SERVICE.into(), Protocol::Udp, backends.collect())
     };
-    let sessions = dataplane.session_table(entries as u32)?;
+    let sessions = dataplane.session_table(Table::capacity_for(entries as u32))?;
     let (timeouts, ports) = (Timeouts { tcp: 600, udp: 600 }, 1024..=u16::MAX);
     Ok(Balancer::compile_after(
         dataplane,

@@ -10,6 +10,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
+use twinpath_cli::table::grouped;
 use twinpath_datapath::Verdict;
 use twinpath_datapath::bench::{self, Driver};
 use twinpath_datapath::user::Lane;
@@ -20,7 +21,6 @@ use super::Bench;
 use super::contest::{Chains, UserDriver};
 use super::firewall::{blocking, exact_rule, random_flows, within};
 use super::traffic::{self, Flow, random_endpoint};
-use crate::table::grouped;
 
 /// Nanoseconds a packet in one engine. The field names are those of the JSON, and are kept.
 #[derive(Clone, Debug, Serialize, Deserialize)]

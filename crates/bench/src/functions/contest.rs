@@ -42,7 +42,7 @@ pub(super) struct Traffic<'a> {
 pub(super) struct Chains {
     pub kernel: kernel::Chain,
     pub user: user::Chain,
-    _ends: (kernel::Port, kernel::Egress),
+    _ends: (kernel::PortMaps, kernel::Egress),
 }
 
 /// Runs the frames that have been written into `memory`, if there is a chain.
@@ -142,7 +142,7 @@ impl Bench<'_> {
         let (options, functions) = (PortOptions::default(), [function.clone()]);
         let egress = egress::offline(&self.dataplane)?;
         let user = user::Chain::new(&self.dataplane, options, &functions, &egress)?;
-        let port = kernel::Port::new(&self.dataplane)?;
+        let port = kernel::PortMaps::new(&self.dataplane)?;
         let egress = kernel::Egress::new(&self.dataplane, &egress)?;
         let kernel = kernel::Chain::load(&self.dataplane, &port, options, &functions, &egress)?;
         Ok(Chains {

@@ -13,6 +13,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use nix::time::ClockId;
 use serde::{Deserialize, Serialize};
+use twinpath_cli::table::grouped;
 use twinpath_datapath::bench::{self, Driver, Pair};
 use twinpath_datapath::kernel::Program;
 use twinpath_datapath::user::{self, Lane};
@@ -26,7 +27,6 @@ use super::traffic::{self, Flow};
 use super::upf::Direction::{self, Downlink, Uplink};
 use super::{Bench, balancer, firewall, moving, nat};
 use crate::subscribers;
-use crate::table::grouped;
 use crate::wire::cpu;
 
 /// How often the cores try to run at the same time, in a round.

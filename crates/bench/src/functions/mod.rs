@@ -9,7 +9,7 @@ mod firewall;
 mod moving;
 mod nat;
 mod outcomes;
-mod outside;
+mod plugin;
 mod report;
 mod setup;
 mod traffic;
@@ -19,6 +19,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use nix::sched::sched_getcpu;
+pub use twinpath_cli::bench::{MAX_ENTRIES, WORKLOADS};
 use twinpath_datapath::Dataplane;
 use twinpath_rules::service::Mode;
 
@@ -30,32 +31,8 @@ use self::report::Row;
 use crate::demo::interrupt::Interrupt;
 use crate::wire::cpu;
 
-/// The workloads' names. A prefix of a name selects it.
-pub const WORKLOADS: [&str; 17] = [
-    "firewall-exact",
-    "firewall-prefixes",
-    "firewall-ranges",
-    "firewall-load",
-    "balancer",
-    "balancer-snat",
-    "balancer-dsr",
-    "nat",
-    "upf-uplink",
-    "upf-downlink",
-    "upf-setup",
-    "outside",
-    "block-list",
-    "cores-firewall",
-    "cores-balancer",
-    "cores-nat",
-    "cores-upf",
-];
-
 /// The table sizes of a full run.
 pub const ENTRIES: [usize; 6] = [1, 1000, 10_000, 100_000, 1_000_000, 5_000_000];
-
-/// The largest table that can be asked for.
-pub const MAX_ENTRIES: usize = 8_000_000;
 
 /// The UPF's numbers of sessions in a full run.
 const SESSIONS: [usize; 3] = [1, 8000, 1_000_000];
@@ -225,10 +202,10 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         given => given,
     };
     if outside.is_some() {
-        outside::limiter(&mut bench, flows)?;
+        plugin::limiter(&mut bench, flows)?;
     }
     if let Some(path) = &options.function {
-        outside::given(&mut bench, path, flows)?;
+        plugin::given(&mut bench, path, flows)?;
     }
     let given_or = |usual: &[usize]| match &options.entries[..] {
         [] => usual.to_vec(),

@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use anyhow::Result;
 use fastrand::Rng;
 use ipnet::Ipv4Net;
-use twinpath_datapath::Dataplane;
+use twinpath_datapath::{Dataplane, Table};
 use twinpath_rules::nat::{Nat, Settings, Tables};
 
 use super::Bench;
@@ -48,7 +48,7 @@ pub(super) fn compile(dataplane: &Dataplane, entries: usize) -> Result<Nat> {
     let pool = (POOL.to_bits()..).take(entries.div_ceil(FLOWS_PER_ADDRESS));
     let mut settings = Settings::new(vec![INSIDE], pool.map(Ipv4Addr::from).collect());
     settings.timeouts.udp = 600;
-    let tables = Tables::new(dataplane, entries as u32)?;
+    let tables = Tables::new(dataplane, Table::capacity_for(entries as u32))?;
     let nat = Nat::compile(dataplane, settings, &[], tables)?;
     nat.set_host(&BTreeSet::new(), &BTreeSet::new());
     Ok(nat)

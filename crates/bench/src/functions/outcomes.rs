@@ -1,8 +1,9 @@
 //! A report as experiments of a result file. Its rows of the same kind are repeats.
 
+use twinpath_cli::table::grouped;
+
 use super::Report;
 use crate::results::{Better, Machine, Metric, Note, Outcome, Parameter, Results, Row};
-use crate::table::grouped;
 
 const BASELINE: &str = "BPF hash map";
 const NS: &str = "ns/packet";

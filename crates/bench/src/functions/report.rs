@@ -5,8 +5,7 @@ use std::fs;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-
-use crate::table::grouped;
+use twinpath_cli::table::grouped;
 
 /// One run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -17,7 +16,7 @@ pub struct Report {
     pub(super) loading: Option<Loading>,
     pub(super) setup: Option<Setup>,
     #[serde(default)]
-    pub(super) outside: Vec<super::outside::Timing>,
+    pub(super) outside: Vec<super::plugin::Timing>,
     #[serde(default)]
     pub(super) block_list: Vec<super::block_list::Costs>,
     #[serde(default)]
@@ -54,15 +53,14 @@ pub(super) struct Setup {
 }
 
 impl Report {
+    pub(crate) fn longest_list(&self) -> usize {
+        let others = [self.outside.len(), self.block_list.len(), self.cores.len()];
+        others.into_iter().fold(self.rows.len(), usize::max)
+    }
+
     pub(super) fn new() -> Result<Self> {
-        let cpus = fs::read_to_string("/proc/cpuinfo")?;
-        let model = cpus
-            .lines()
-            .find_map(|line| line.strip_prefix("model name")?.split_once(':'));
         Ok(Self {
-            cpu: model
-                .map_or(std::env::consts::ARCH, |(_, name)| name.trim())
-                .into(),
+            cpu: crate::results::cpu_model()?,
             kernel: fs::read_to_string("/proc/sys/kernel/osrelease")?
                 .trim()
                 .into(),

@@ -1,6 +1,5 @@
 //! Sets up sessions in a running instance, over a UDP socket, and sees what they take.
 
-use std::fs;
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4, UdpSocket};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -8,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use twinpath_lab::{Namespace, scaled};
 use twinpath_pfcp::Cause;
 use twinpath_upf::rules::{Subscriber, Tunnel};
-use twinpath_upf::smf::{Incoming, Session, Shape, Smf};
+use twinpath_upf::smf::{Incoming, Shape, Smf, SmfSession};
 
 use super::report::Setup;
 use crate::demo::host::{Host, roomy_socket};
@@ -24,16 +23,16 @@ const POOL: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 0);
 const WINDOW: usize = 32;
 const PATIENCE: Duration = Duration::from_secs(10);
 
-fn session(number: u32) -> Session {
+fn session(number: u32) -> SmfSession {
     let ipv4 = Some(Ipv4Addr::from_bits(POOL.to_bits() + number));
-    Session {
+    SmfSession {
         uplink_kbps: 100_000,
         downlink_kbps: 100_000,
         remote: Some(Tunnel {
             address: GNB,
             teid: number,
         }),
-        ..Session::new(Shape::Plain, number, Subscriber { ipv4, ipv6: None })
+        ..SmfSession::new(Shape::Plain, number, Subscriber { ipv4, ipv6: None })
     }
 }
 
@@ -62,15 +61,8 @@ fn ask(socket: &UdpSocket, requests: &[Vec<u8>]) -> Result<()> {
 
 /// Leaves out the tables, which are mapped from the kernel, and the program's text.
 fn private_bytes(pid: u32) -> Result<u64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let kib = status
-        .lines()
-        .find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
-    Ok(kib
-        .context("Linux tells no RssAnon")?
-        .trim()
-        .parse::<u64>()?
-        << 10)
+    let status = procfs::process::Process::new(pid.try_into()?)?.status()?;
+    Ok(status.rssanon.context("Linux tells no RssAnon")? << 10)
 }
 
 /// The process's share is all its private memory: also what it needs without any session, and the

@@ -3,10 +3,10 @@
 use std::fmt::{self, Display, Formatter};
 
 use serde::Serialize;
+use twinpath_cli::table::Table;
 
 use super::text::{clipped, figure, is_shown, plain};
 use super::{Better, Metric, Outcome, Results, Row, Summary};
-use crate::table::Table;
 
 /// What `bench compare` prints.
 #[derive(Debug, Serialize)]

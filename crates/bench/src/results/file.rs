@@ -6,7 +6,8 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde_json::Value;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::text::plain;
 use super::{FORMAT, Outcome, Results, VERSION};
@@ -21,6 +22,19 @@ const MAX_NOTES: usize = 5000;
 /// Of each list of `bench functions`.
 const MAX_TIMINGS: usize = 20_000;
 const MAX_FIGURE: f64 = 1e15;
+
+/// What tells the kinds of file apart. A tree of the whole JSON could take 80 times its size.
+#[derive(Default, Deserialize)]
+struct Head {
+    format: Option<String>,
+    cpu: Option<String>,
+    rows: Option<Vec<IgnoredAny>>,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    version: u64,
+}
 
 impl Results {
     /// Reads a result file of this version or an earlier one, or what `bench functions` printed.
@@ -38,30 +52,28 @@ impl Results {
 
     pub(super) fn parse(text: &str) -> Result<Self> {
         ensure!(!text.trim().is_empty(), "it is empty");
-        let json: Value = serde_json::from_str(text).map_err(|error| match error.is_eof() {
+        serde_json::from_str::<IgnoredAny>(text).map_err(|error| match error.is_eof() {
             true => anyhow!("it is cut off at line {}", error.line()),
             false => anyhow!("it is not JSON: {error}\nhelp: save results with --json or -o"),
         })?;
         // Read again from the text, so that an error names its line.
         let damaged =
             |error: serde_json::Error| anyhow!("it is damaged: {}", plain(&error.to_string()));
-        let results = if json["format"] == FORMAT {
-            let version = json["version"]
-                .as_u64()
-                .context("its version is no whole number")?;
+        let head: Head = serde_json::from_str(text).unwrap_or_default();
+        let results = if head.format.as_deref() == Some(FORMAT) {
+            let version = serde_json::from_str(text).ok();
+            let Version { version } = version.context("its version is no whole number")?;
             ensure!(
                 version <= VERSION.into(),
                 "it has version {version} of the format, and this twinpath reads up to {VERSION}"
             );
             serde_json::from_str(text).map_err(damaged)?
-        } else if json["cpu"].is_string() && json["rows"].is_array() {
-            let lists = json.as_object().into_iter().flatten();
-            let mut lists = lists.filter_map(|(_, list)| list.as_array());
+        } else if head.cpu.is_some() && head.rows.is_some() {
+            let report: Report = serde_json::from_str(text).map_err(damaged)?;
             ensure!(
-                lists.all(|list| list.len() <= MAX_TIMINGS),
+                report.longest_list() <= MAX_TIMINGS,
                 "it has more than {MAX_TIMINGS} rows"
             );
-            let report: Report = serde_json::from_str(text).map_err(damaged)?;
             report.into_results()
         } else {
             bail!("it is not from `twinpath bench io`, `suite` or `functions`");

@@ -1,8 +1,7 @@
 //! Results as one page, which needs no other file and no script.
 
-use std::fmt::Write;
-
 use anyhow::Result;
+use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::placement::Advice;
 use super::text::{is_shown, plain};
@@ -38,196 +37,146 @@ const GLOSSARY: [(&str, &str); 10] = [
     ("net", "The same, without what the link alone costs."),
 ];
 
-/// Text that stays text, between tags and in attributes.
-fn escaped(text: &str) -> String {
-    let text = plain(text).replace('&', "&amp;").replace('"', "&quot;");
-    text.replace('<', "&lt;").replace('>', "&gt;")
-}
-
 /// The page for `runs`. It ends with the placement for each machine among them.
 pub fn page(runs: &[Results]) -> Result<String> {
-    let mut page = format!(
-        "<!DOCTYPE html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n\
-         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
-         <meta http-equiv=\"Content-Security-Policy\" \
-         content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
-         <title>Twinpath benchmark</title>\n<style>\n{STYLE}</style>\n</head>\n\
-         <body>\n<h1>Twinpath benchmark</h1>\n<nav>"
-    );
-    for (run, results) in runs.iter().enumerate() {
-        for (at, outcome) in results.experiments.iter().enumerate() {
-            writeln!(
-                page,
-                "<a href=\"#e{run}-{at}\">{}</a>",
-                escaped(&outcome.name)
-            )?;
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="Content-Security-Policy"
+                    content="default-src 'none'; style-src 'unsafe-inline'";
+                title { "Twinpath benchmark" }
+                style { (PreEscaped(STYLE)) }
+            }
+            body {
+                h1 { "Twinpath benchmark" }
+                nav {
+                    @for (run, results) in runs.iter().enumerate() {
+                        @for (at, outcome) in results.experiments.iter().enumerate() {
+                            a href={ "#e" (run) "-" (at) } { (outcome.name) }
+                        }
+                    }
+                    a href="#placement-0" { b { "placement" } }
+                }
+                @for (run, results) in runs.iter().enumerate() {
+                    section { (method(results)) }
+                    @for (at, outcome) in results.experiments.iter().enumerate() {
+                        section id={ "e" (run) "-" (at) } { (experiment(outcome)?) }
+                    }
+                }
+                @for (at, (machine, advice)) in Advice::for_each_machine(runs).iter().enumerate() {
+                    section id={ "placement-" (at) } {
+                        h2 { "The placement that suits this machine" }
+                        p.quiet { (machine.to_string()) }
+                        (placement(advice))
+                    }
+                }
+            }
         }
-    }
-    page += "<a href=\"#placement-0\"><b>placement</b></a></nav>\n";
-    for (run, results) in runs.iter().enumerate() {
-        method(&mut page, results)?;
-        for (at, outcome) in results.experiments.iter().enumerate() {
-            writeln!(page, "<section id=\"e{run}-{at}\">")?;
-            experiment(&mut page, outcome)?;
-            page += "</section>\n";
-        }
-    }
-    for (at, (machine, advice)) in Advice::for_each_machine(runs).iter().enumerate() {
-        writeln!(
-            page,
-            "<section id=\"placement-{at}\">\n<h2>The placement that suits this machine</h2>\n\
-             <p class=\"quiet\">{}</p>",
-            escaped(&machine.to_string())
-        )?;
-        placement(&mut page, advice)?;
-        page += "</section>\n";
-    }
-    Ok(page + "</body>\n</html>\n")
+    };
+    // Maud escapes markup, and leaves control characters as they are.
+    Ok(page.0.lines().map(|line| plain(line) + "\n").collect())
 }
 
-fn method(page: &mut String, results: &Results) -> Result<()> {
-    *page += "<section>\n<h2>Machine and method</h2>\n";
-    if !results.complete {
-        *page += "<p class=\"warning\">The run was cut short.</p>\n";
-    }
-    *page += "<div class=\"pair\"><dl>\n";
-    for (name, value) in results.facts() {
-        if !value.is_empty() {
-            writeln!(page, "<dt>{name}</dt><dd>{}</dd>", escaped(&value))?;
+fn method(results: &Results) -> Markup {
+    let metrics = || results.experiments.iter().flat_map(|it| &it.metrics);
+    html! {
+        h2 { "Machine and method" }
+        @if !results.complete { p.warning { "The run was cut short." } }
+        div.pair {
+            dl {
+                @for (name, value) in results.facts() {
+                    @if !value.is_empty() { dt { (name) } dd { (value) } }
+                }
+            }
+            div {
+                p { (READING) }
+                dl {
+                    @for (name, meaning) in GLOSSARY {
+                        @if metrics().any(|it| it.name == name) { dt { (name) } dd { (meaning) } }
+                    }
+                }
+            }
         }
+        ul { @for note in &results.notes { li { (lines(note.text.lines())) } } }
     }
-    writeln!(page, "</dl>\n<div><p>{READING}</p>\n<dl>")?;
-    for (name, meaning) in GLOSSARY {
-        let mut metrics = results.experiments.iter().flat_map(|it| &it.metrics);
-        if metrics.any(|metric| metric.name == name) {
-            writeln!(page, "<dt>{name}</dt><dd>{meaning}</dd>")?;
-        }
-    }
-    *page += "</dl></div></div>\n";
-    list(page, results.notes.iter().map(|note| &note.text))?;
-    *page += "</section>\n";
-    Ok(())
 }
 
-fn list<'a>(page: &mut String, items: impl IntoIterator<Item = &'a String>) -> Result<()> {
-    *page += "<ul>\n";
-    for item in items {
-        let lines: Vec<_> = item.lines().map(escaped).collect();
-        writeln!(page, "<li>{}</li>", lines.join("<br>"))?;
-    }
-    *page += "</ul>\n";
-    Ok(())
+fn lines<'a>(lines: impl Iterator<Item = &'a str>) -> Markup {
+    html! { @for (at, line) in lines.enumerate() { @if at > 0 { br; } (line) } }
 }
 
-fn experiment(page: &mut String, outcome: &Outcome) -> Result<()> {
-    let (name, title) = (escaped(&outcome.name), escaped(&outcome.summary_line()));
-    writeln!(
-        page,
-        "<h2>{name}</h2>\n<p class=\"quiet\">{title}</p>\n<div class=\"pair\">"
-    )?;
+fn experiment(outcome: &Outcome) -> Result<Markup> {
     // Beside a rate goes its cost, which still tells when the generator was the limit.
     let others = || outcome.metrics.iter().skip(1).filter(|it| is_shown(it));
     let second = others()
         .find(|it| it.name == "flat_out.cpu")
         .or(others().next());
-    for metric in outcome.metrics.first().into_iter().chain(second) {
-        if let Some(svg) = outcome.plot(metric)? {
-            let label = format!(
-                "A plot of {}; the table has its figures",
-                escaped(&metric.name)
-            );
-            writeln!(
-                page,
-                "<figure role=\"img\" aria-label=\"{label}\">\n{svg}</figure>"
-            )?;
-        }
-    }
-    *page += "</div>\n";
     let (shown, details): (Vec<_>, _) = outcome.metrics.iter().partition(|it| is_shown(it));
-    if !shown.is_empty() {
-        table(page, outcome, &shown, true)?;
-    }
-    list(page, &outcome.footnotes())?;
-    if !details.is_empty() {
-        *page += "<details><summary>More figures</summary>\n";
-        table(page, outcome, &details, false)?;
-        *page += "</details>\n";
-    }
-    Ok(())
+    Ok(html! {
+        h2 { (outcome.name) }
+        p.quiet { (outcome.summary_line()) }
+        div.pair {
+            @for metric in outcome.metrics.first().into_iter().chain(second) {
+                @if let Some(svg) = outcome.plot(metric)? {
+                    @let label = format!("A plot of {}; the table has its figures", metric.name);
+                    figure role="img" aria-label=(label) { (PreEscaped(svg)) }
+                }
+            }
+        }
+        @if !shown.is_empty() { (table(outcome, &shown, true)) }
+        ul { @for note in outcome.footnotes() { li { (lines(note.lines())) } } }
+        @if !details.is_empty() {
+            details { summary { "More figures" } (table(outcome, &details, false)) }
+        }
+    })
 }
 
-fn table(page: &mut String, outcome: &Outcome, metrics: &[&Metric], modes: bool) -> Result<()> {
-    let title = |name: &str, unit: &str| {
-        let (name, unit) = (escaped(name), escaped(unit));
-        format!("<th class=\"n\">{name}<small>{unit}</small></th>")
-    };
-    *page += "<div class=\"wide\"><table>\n<tr>";
-    page.extend(outcome.parameter.iter().map(|it| title(&it.name, &it.unit)));
-    *page += "<th>contender</th>";
-    for metric in metrics {
-        *page += &(title(&metric.name, &metric.unit) + "<th></th>");
-    }
-    *page += if modes {
-        "<th>mode</th></tr>\n"
-    } else {
-        "</tr>\n"
-    };
+fn table(outcome: &Outcome, metrics: &[&Metric], modes: bool) -> Markup {
+    let title = |name: &str, unit: &str| html! { th.n { (name) small { (unit) } } };
     let mut last = None;
-    for row in outcome.rows.iter().filter(|row| !row.values.is_empty()) {
-        let is_first = last.replace(row.at) != Some(row.at);
-        *page += if is_first {
-            "<tr class=\"first\">"
-        } else {
-            "<tr>"
-        };
-        if outcome.parameter.is_some() {
-            let at = if is_first {
-                row.at_text()
-            } else {
-                String::new()
-            };
-            write!(page, "<td class=\"n\">{at}</td>")?;
-        }
-        write!(page, "<td>{}</td>", escaped(&row.contender))?;
-        for metric in metrics {
-            let cell = outcome.cell(row, metric);
-            let class = match row.is_generator_limited(&metric.name) {
-                true => "n limited",
-                false => "n",
-            };
-            let ratio = cell.ratio.map(|ratio| format!("{ratio:.2}×"));
-            write!(
-                page,
-                "<td class=\"{class}\">{}</td><td class=\"after\"><span>{}</span>{}</td>",
-                escaped(&cell.figure),
-                cell.spread.unwrap_or_default(),
-                ratio.unwrap_or_default()
-            )?;
-        }
-        if modes {
-            write!(page, "<td class=\"quiet\">{}</td>", escaped(&row.mode))?;
-        }
-        *page += "</tr>\n";
+    html! {
+        div.wide { table {
+            tr {
+                @if let Some(it) = &outcome.parameter { (title(&it.name, &it.unit)) }
+                th { "contender" }
+                @for it in metrics { (title(&it.name, &it.unit)) th {} }
+                @if modes { th { "mode" } }
+            }
+            @for row in outcome.rows.iter().filter(|row| !row.values.is_empty()) {
+                @let is_first = last.replace(row.at) != Some(row.at);
+                tr.first[is_first] {
+                    @if outcome.parameter.is_some() { td.n { @if is_first { (row.at_text()) } } }
+                    td { (row.contender) }
+                    @for metric in metrics {
+                        @let cell = outcome.cell(row, metric);
+                        td.n.limited[row.is_generator_limited(&metric.name)] { (cell.figure) }
+                        td.after {
+                            span { (cell.spread.unwrap_or_default()) }
+                            @if let Some(ratio) = cell.ratio { (format!("{ratio:.2}×")) }
+                        }
+                    }
+                    @if modes { td.quiet { (row.mode) } }
+                }
+            }
+        } }
     }
-    *page += "</table></div>\n";
-    Ok(())
 }
 
-fn placement(page: &mut String, advice: &Advice) -> Result<()> {
-    *page +=
-        "<table class=\"findings\">\n<tr><th>traffic</th><th>placement</th><th>why</th></tr>\n";
-    for finding in &advice.findings {
-        let (traffic, verdict) = (finding.traffic, finding.verdict());
-        let reasons: Vec<_> = finding.reasons.iter().map(|it| escaped(it)).collect();
-        writeln!(
-            page,
-            "<tr class=\"first\"><td>{traffic}</td><td><b>{verdict}</b></td><td>{}</td></tr>",
-            reasons.join("<br>")
-        )?;
+fn placement(advice: &Advice) -> Markup {
+    html! {
+        table.findings {
+            tr { th { "traffic" } th { "placement" } th { "why" } }
+            @for finding in &advice.findings {
+                tr.first {
+                    td { (finding.traffic) }
+                    td { b { (finding.verdict()) } }
+                    td { (lines(finding.reasons.iter().map(String::as_str))) }
+                }
+            }
+        }
+        @for (purpose, lines) in advice.configurations() { p { (purpose) } pre { (lines) } }
     }
-    *page += "</table>\n";
-    for (purpose, lines) in advice.configurations() {
-        writeln!(page, "<p>{}</p>\n<pre>{lines}</pre>", escaped(&purpose))?;
-    }
-    Ok(())
 }

@@ -328,6 +328,12 @@ impl Summary {
     }
 }
 
+/// What [`Machine::cpu`] is here. On arm64, Linux names no model.
+pub(crate) fn cpu_model() -> procfs::ProcResult<String> {
+    let cpus = <procfs::CpuInfo as procfs::Current>::current()?;
+    Ok(cpus.model_name(0).unwrap_or(std::env::consts::ARCH).into())
+}
+
 #[cfg(test)]
 mod tests {
     use anyhow::Result;

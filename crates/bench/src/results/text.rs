@@ -1,9 +1,11 @@
 //! Results as tables of text.
 
 use std::fmt::{self, Display, Formatter};
+use std::time::{Duration, UNIX_EPOCH};
+
+use twinpath_cli::table::grouped;
 
 use super::{Machine, Metric, NoteKind, Outcome, Results, Row, Summary};
-use crate::table::grouped;
 
 /// The details of a measure that a table has room for. The file has the others.
 const SHOWN_DETAILS: [&str; 5] = ["cpu", "cycles", "p50", "p99", "p99_9"];
@@ -49,23 +51,10 @@ pub(super) fn is_shown(metric: &Metric) -> bool {
 
 /// Seconds since 1970 as a time of the Gregorian calendar.
 fn date(seconds: u64) -> String {
-    const DAYS_IN_400_YEARS: u64 = 146_097;
-    let days = seconds / 86_400;
-    let (mut year, mut day) = (
-        1970 + days / DAYS_IN_400_YEARS * 400,
-        days % DAYS_IN_400_YEARS,
-    );
-    loop {
-        let leap = u64::from(year % 4 == 0 && (year % 100 != 0 || year % 400 == 0));
-        for (month, length) in (1..).zip([31, 28 + leap, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31]) {
-            if day < length {
-                let (hour, minute) = (seconds / 3600 % 24, seconds / 60 % 60);
-                return format!("{year}-{month:02}-{:02} {hour:02}:{minute:02} UTC", day + 1);
-            }
-            day -= length;
-        }
-        year += 1;
-    }
+    const END_OF_9999: u64 = 253_402_300_799;
+    let time = UNIX_EPOCH + Duration::from_secs(seconds.min(END_OF_9999));
+    let text = humantime::format_rfc3339_seconds(time).to_string();
+    format!("{} {} UTC", &text[..10], &text[11..16])
 }
 
 /// The parts of a figure in a table.

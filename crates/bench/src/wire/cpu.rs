@@ -1,23 +1,17 @@
 //! Which CPUs there are, and what they spend their time on.
 
-use std::fs::{self, File};
-use std::io::Read;
-use std::os::fd::FromRawFd;
+use std::fs;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::libc;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::time::ClockId;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
+use twinpath_linux::perf::{CACHE_MISSES, CYCLES, Counter};
 
 /// `USER_HZ` is 100 on every architecture that has XDP.
 const TICK_NS: f64 = 1e7;
-/// `type` and `config` of `perf_event_attr`.
-type Event = (u32, u64);
-const CYCLES: Event = (0, 0);
-const CACHE_MISSES: Event = (0, 3);
 
 /// The CPUs that this process may use: first one of each core, then their other threads.
 pub(crate) fn available() -> Result<Vec<usize>> {
@@ -108,13 +102,10 @@ impl Meter {
 }
 
 fn ticks(stat: &str, cpus: &[usize]) -> Option<[u64; 4]> {
-    let mut sums = [0; 4];
+    let (mut sums, all) = ([0; 4], Vec::from_iter(twinpath_linux::cpus::ticks(stat)));
     for cpu in cpus {
-        let prefix = format!("cpu{cpu} ");
-        let line = stat.lines().find_map(|line| line.strip_prefix(&prefix))?;
-        let fields: Vec<u64> = line.split(' ').map_while(|n| n.parse().ok()).collect();
-        let [user, nice, system, idle, iowait, irq, softirq, steal] = *fields.first_chunk()?;
-        let own = [user + nice, system, irq + softirq, idle + iowait + steal];
+        let (_, ticks) = all.iter().find(|(number, _)| number == cpu)?;
+        let own = [ticks.user, ticks.system, ticks.interrupts, ticks.idle];
         sums = std::array::from_fn(|at| sums[at] + own[at]);
     }
     Some(sums)
@@ -151,66 +142,9 @@ impl Usage {
     }
 }
 
-/// One event, counted on each of some CPUs.
-struct Counter(Vec<File>);
-
-impl Counter {
-    fn open((kind, config): Event, cpus: &[usize]) -> Option<Self> {
-        const CLOEXEC: libc::c_ulong = 8;
-        /// `perf_event_attr` as it first was.
-        #[repr(C)]
-        struct Attributes {
-            kind: u32,
-            size: u32,
-            config: u64,
-            defaults: [u64; 6],
-        }
-        let attributes = Attributes {
-            kind,
-            size: size_of::<Attributes>() as u32,
-            config,
-            defaults: [0; 6],
-        };
-        let open = |&cpu: &usize| {
-            let (call, any, cpu) = (libc::SYS_perf_event_open, -1, cpu as i32);
-            // SAFETY: the kernel reads `size` bytes of the attributes.
-            let fd = unsafe { libc::syscall(call, &raw const attributes, any, cpu, any, CLOEXEC) };
-            // SAFETY: the descriptor is new.
-            (fd >= 0).then(|| unsafe { File::from_raw_fd(fd as i32) })
-        };
-        cpus.iter().map(open).collect::<Option<_>>().map(Self)
-    }
-
-    fn read(&self) -> Option<u64> {
-        let read = |mut file: &File| {
-            let mut count = [0; 8];
-            file.read_exact(&mut count).ok()?;
-            Some(u64::from_ne_bytes(count))
-        };
-        self.0.iter().map(read).sum()
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use twinpath_lab::require_root;
-
     use super::*;
-
-    #[test]
-    fn a_counter_counts_on_its_cpu() -> Result<()> {
-        require_root!();
-        const PAGE_FAULTS: Event = (1, 2);
-        let cpus = &available()?[..1];
-        let counter = Counter::open(PAGE_FAULTS, cpus).context("no software events")?;
-        pin(cpus)?;
-        let before = counter.read().context("no count")?;
-        // Even in huge pages, these are 32 faults.
-        std::hint::black_box(vec![1u8; 64 << 20]);
-        assert!(counter.read() >= Some(before + 32));
-        assert!(Counter::open((1, u64::MAX), cpus).is_none());
-        Ok(())
-    }
 
     #[test]
     fn the_drivers_threads_count_as_softirq() {

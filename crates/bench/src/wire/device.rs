@@ -1,14 +1,14 @@
 //! The device under test: its ports, its cores, and the contender that has its turn.
 
-use std::fs;
-
 use anyhow::{Context, Result, ensure};
+use procfs::FromRead;
+use procfs::net::InterfaceDeviceStatus;
 use serde::{Deserialize, Serialize};
 use twinpath_lab::{Link, Mac, Namespace};
 
-use super::bed::{Layout, Ports, Spread};
 use super::contender::{Running, Setup, Site, skip};
 use super::cpu::{self, Meter, Times};
+use super::testbed::{Layout, Ports, Spread};
 use super::tuning::{Tuning, driver_of, flow_table};
 use crate::demo::interrupt::Interrupt;
 
@@ -192,11 +192,9 @@ impl Device for Local {
 
 /// The packets that a port's driver has taken in.
 fn received(port: &Link) -> Result<u64> {
-    let read = || fs::read_to_string("/proc/thread-self/net/dev");
-    let (table, prefix) = (port.namespace().run(read)?, format!("{}:", port.name()));
-    let mut lines = table.lines();
-    let counts = lines.find_map(|line| line.trim_start().strip_prefix(&prefix));
-    let packets = counts.and_then(|counts| counts.split_whitespace().nth(1)?.parse().ok());
+    let read = || InterfaceDeviceStatus::from_file("/proc/thread-self/net/dev");
+    let InterfaceDeviceStatus(devices) = port.namespace().run(read)?;
+    let packets = devices.get(port.name()).map(|it| it.recv_packets);
     packets.with_context(|| format!("{} is gone", port.name()))
 }
 

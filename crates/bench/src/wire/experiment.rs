@@ -6,12 +6,12 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::bed::{Bed, Layout, require_root};
 use super::contender::{Setup, Skipped};
 use super::measure::Measure;
 use super::progress::{Progress, planned};
 use super::rig::Rig;
 use super::stream::Stream;
+use super::testbed::{Layout, Testbed, require_root};
 use crate::demo::interrupt::{Interrupt, Interrupted};
 use crate::functions::Cost;
 use crate::results::{FORMAT, Metric, Note, NoteKind, Outcome, Parameter, Results, Row, VERSION};
@@ -95,13 +95,13 @@ impl Method {
 pub fn run(
     command: &str,
     experiments: &[Experiment],
-    bed: &Bed,
+    testbed: &Testbed,
     method: &Method,
     out: &mut dyn Write,
 ) -> Result<Results> {
     require_root()?;
     let interrupt = Interrupt::catch()?;
-    let (machine, generator) = bed.machines()?;
+    let (machine, generator) = testbed.machines()?;
     let mut results = Results {
         format: FORMAT.into(),
         version: VERSION,
@@ -127,7 +127,7 @@ pub fn run(
 
     let progress = Progress::new(experiments, method)?;
     let runner = Runner {
-        bed,
+        testbed,
         method,
         interrupt,
         progress,
@@ -159,7 +159,7 @@ pub fn run(
 }
 
 struct Runner<'a> {
-    bed: &'a Bed,
+    testbed: &'a Testbed,
     method: &'a Method,
     interrupt: Interrupt,
     progress: Progress,
@@ -209,8 +209,8 @@ impl Runner<'_> {
     /// On the machine under test. Gives false if it was interrupted.
     fn cost(&self, cost: Cost, entries: f64, outcome: &mut Outcome) -> bool {
         let (size, method, interrupt) = (entries as usize, self.method, &self.interrupt);
-        let measured = interrupt.check().and_then(|()| match self.bed {
-            Bed::Remote { server, .. } => server.cost(cost, size, method, interrupt),
+        let measured = interrupt.check().and_then(|()| match self.testbed {
+            Testbed::Remote { server, .. } => server.cost(cost, size, method, interrupt),
             _ => cost.measure(size, method, interrupt),
         });
         let (kind, error) = match measured {
@@ -240,7 +240,7 @@ impl Runner<'_> {
         metrics: &mut Vec<Metric>,
     ) -> Result<()> {
         self.interrupt.check()?;
-        let mut rig = Rig::new(self.bed, contender, &point.streams, &self.interrupt)?;
+        let mut rig = Rig::new(self.testbed, contender, &point.streams, &self.interrupt)?;
         rig.at = point.at;
         row.mode.clone_from(&rig.started.mode);
         for note in &rig.started.notes {

@@ -4,15 +4,15 @@ use std::fmt::{self, Display};
 
 use anyhow::Result;
 use serde::Serialize;
+use twinpath_cli::table::grouped;
 use twinpath_lab::Mac;
 
-use super::bed::require_root;
 use super::contender::Task;
 use super::generator::Generator;
-use super::{Bed, Contender, Fate, Layout, Offer, Ports, Rig, Setup, Stream, Tally};
+use super::testbed::require_root;
+use super::{Contender, Fate, Layout, Offer, Ports, Rig, Setup, Stream, Tally, Testbed};
 use crate::demo::interrupt::Interrupt;
 use crate::results::figure;
-use crate::table::grouped;
 
 /// What came of it. The field names are those of the JSON, and are kept.
 #[derive(Debug, Serialize)]
@@ -61,7 +61,7 @@ pub fn run(target: Option<(Ports, Mac)>, streams: &[Stream], offer: Offer) -> Re
             };
             let mut streams = streams.to_vec();
             streams.iter_mut().for_each(|it| it.fate = Fate::Pass);
-            let mut rig = Rig::new(&Bed::Veths, &mirror, &streams, &interrupt)?;
+            let mut rig = Rig::new(&Testbed::Veths, &mirror, &streams, &interrupt)?;
             rig.trial(offer)?.tally
         }
     };

@@ -19,11 +19,11 @@ use twinpath_datapath::monotonic_ns;
 use twinpath_lab::{Link, Mac};
 use twinpath_xsk::{Frame, Interface, Mode, Receiver, Sender, SocketOptions, Umem, UmemOptions};
 
-use super::bed::Layout;
 use super::contender::attach;
 use super::cpu::{self, clock_ns};
 use super::frames::Frames;
 use super::stream::{Fate, Stream};
+use super::testbed::Layout;
 use super::tuning::{Tuning, driver_of};
 use crate::demo::interrupt::Interrupt;
 

@@ -6,7 +6,7 @@
 //!  its sink  <-- port 1 ---- cable ---- port 1 --- a contender
 //! ```
 //!
-//! A [`Bed`] says where the cables are: veths of our own, named ports, or on the way to another
+//! A [`Testbed`] says where the cables are: veths of our own, named ports, or on the way to another
 //! machine. For each turn of a contender it gives a [`Rig`], on which trials run. [`run`] takes
 //! [`Experiment`]s through their turns, and gives [`Results`](crate::results::Results).
 //!
@@ -24,7 +24,6 @@
 //! machine lacks something. One that adds addresses, routes, devices or rules says so in
 //! [`Setup::needs_namespace`], and then need not clean up after itself.
 
-mod bed;
 mod clients;
 pub mod contender;
 pub(crate) mod cpu;
@@ -42,10 +41,10 @@ pub mod remote;
 mod rig;
 mod stream;
 pub mod suite;
+mod testbed;
 mod tuning;
 mod workload;
 
-pub use self::bed::{Bed, Layout, Ports, Spread};
 pub use self::contender::{Running, Setup, Site, skip};
 pub use self::cpu::Usage;
 pub use self::directions::Directions;
@@ -54,4 +53,5 @@ pub use self::generator::{Offer, Tally};
 pub use self::measure::{Custom, Measure, Reading};
 pub use self::rig::{Rig, Trial};
 pub use self::stream::{Fate, Stream, Tunnel, Vary};
+pub use self::testbed::{Layout, Ports, Spread, Testbed};
 pub use self::workload::{Steering, Workload};

@@ -5,13 +5,13 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use twinpath_lab::{Link, Mac};
 
-use super::bed::Bed;
 use super::contender::Setup;
 use super::cpu::Usage;
 use super::device::{Device, Loan, Started, Turn};
 use super::experiment::Contender;
 use super::generator::{Generator, Offer, Tally, settle};
 use super::stream::{Fate, Stream};
+use super::testbed::Testbed;
 use crate::demo::interrupt::Interrupt;
 
 /// Fewer packets than this may be others' chatter, on a port that the generator does not reach.
@@ -48,13 +48,13 @@ pub struct Trial {
 
 impl<'a> Rig<'a> {
     pub(super) fn new(
-        bed: &Bed,
+        testbed: &Testbed,
         contender: &Contender,
         streams: &[Stream],
         interrupt: &'a Interrupt,
     ) -> Result<Self> {
-        let (mut ports, mut device) = bed.open(contender)?;
-        let borrows = contender.setup.has_clients() && !matches!(bed, Bed::Veths);
+        let (mut ports, mut device) = testbed.open(contender)?;
+        let borrows = contender.setup.has_clients() && !matches!(testbed, Testbed::Veths);
         let loan = borrows.then(|| Loan::new(&ports)).transpose()?;
         if let Some(loan) = &loan {
             ports.clone_from(&loan.moved);

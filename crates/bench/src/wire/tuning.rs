@@ -6,15 +6,13 @@
 //! each packet would cost more than the packet.
 
 use std::fs;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use nix::errno::Errno;
-use nix::libc;
 use nix::sched::sched_setaffinity;
 use nix::unistd::Pid;
 use twinpath_lab::{Link, Offload};
+use twinpath_linux::{Mount, process};
 use twinpath_xsk::Interface;
 
 use super::contender::skip;
@@ -28,7 +26,7 @@ pub(super) struct Tuning {
     /// Offloads, and whether they were on.
     switched: Vec<(Link, Offload, bool)>,
     /// The paths in `written` lead through these.
-    mounts: Vec<OwnedFd>,
+    mounts: Vec<Mount>,
     threads: Vec<i32>,
     pub notes: Vec<String>,
 }
@@ -63,10 +61,8 @@ impl Tuning {
             let cpu = cpus[self.threads.len() % cpus.len()];
             sched_setaffinity(Pid::from_raw(thread), &cpu_set(&[cpu])?)
                 .context("cannot pin a veth's thread")?;
-            let lowest = libc::sched_param { sched_priority: 1 };
-            // SAFETY: the kernel reads one `sched_param`.
-            if unsafe { libc::sched_setscheduler(thread, libc::SCHED_FIFO, &lowest) } != 0 {
-                let cause = Errno::last().desc();
+            if let Err(cause) = process::make_realtime(thread) {
+                let cause = cause.desc();
                 self.notes
                     .push(format!("the veth's threads have no priority: {cause}"));
             }
@@ -152,10 +148,11 @@ impl Tuning {
 
     /// The port's folder in a sysfs of its own namespace.
     fn folder(&mut self, port: &Link) -> Result<PathBuf> {
-        let mount = port.namespace().run(sysfs).context("cannot open a sysfs")?;
-        let root = format!("/proc/self/fd/{}", mount.as_raw_fd());
+        let mount = port.namespace().run(|| Mount::new("sysfs", &[]));
+        let mount = mount.context("cannot open a sysfs")?;
+        let folder = mount.path().join("class/net").join(port.name());
         self.mounts.push(mount);
-        Ok(Path::new(&root).join("class/net").join(port.name()))
+        Ok(folder)
     }
 }
 
@@ -190,21 +187,6 @@ fn mask(cpus: &[usize]) -> String {
     }
     let words: Vec<_> = words.iter().rev().map(|it| format!("{it:x}")).collect();
     words.join(",")
-}
-
-/// A mount that is attached nowhere, and goes with its descriptor.
-fn sysfs() -> nix::Result<OwnedFd> {
-    const CLOEXEC: u32 = 1;
-    const FSCONFIG_CMD_CREATE: u32 = 6;
-    // SAFETY: the only pointer is to a C string, and each descriptor is new when it is taken.
-    unsafe {
-        let own = |fd| Errno::result(fd).map(|fd| OwnedFd::from_raw_fd(fd as i32));
-        let context = own(libc::syscall(libc::SYS_fsopen, c"sysfs".as_ptr(), CLOEXEC))?;
-        let (fd, none) = (context.as_raw_fd(), 0usize);
-        let created = libc::syscall(libc::SYS_fsconfig, fd, FSCONFIG_CMD_CREATE, none, none, 0);
-        Errno::result(created)?;
-        own(libc::syscall(libc::SYS_fsmount, fd, CLOEXEC, 0))
-    }
 }
 
 fn numbers(folder: fs::ReadDir) -> Vec<i32> {

@@ -4,6 +4,9 @@
 
 #include <twinpath/function.h>
 
+/* The verdict of the user engine's ingress after tp_hold(). The frame is counted when it has run. */
+#define TP_HELD (TP_PUNTED + 1)
+
 /* Whether the egress stage has work with a packet that the functions are done with. */
 tp_inline bool tp_needs_egress(struct tp_packet *packet, enum tp_verdict verdict)
 {
@@ -15,7 +18,7 @@ tp_inline bool tp_needs_egress(struct tp_packet *packet, enum tp_verdict verdict
 		return packet->headers.flags & TP_PARTIAL_CHECKSUM;
 	}
 	return packet->headers.flags &
-	       (TP_REWRITTEN | TP_ROUTE | TP_UNSERVED | TP_PARTIAL_CHECKSUM);
+	       (TP_REWRITTEN | TP_ROUTE | TP_UNSERVED | TP_LOOKALIKE | TP_PARTIAL_CHECKSUM);
 }
 
 tp_inline struct tp_totals *tp_totals(struct tp_lane *lane, const struct tp_packet *packet)

@@ -42,9 +42,9 @@ tp_inline int detour_drop(struct tp_ctx *ctx, u32 reason)
 	return TC_ACT_SHOT;
 }
 
-tp_inline bool detour_set_fragment(struct tp_ctx *ctx, u32 payload, u32 field)
+tp_inline bool detour_set_fragment(struct tp_ctx *ctx, u32 l3, u32 payload, u32 field)
 {
-	struct tp_ipv4 *ip = tp_data(ctx, sizeof(struct tp_eth), sizeof(*ip));
+	struct tp_ipv4 *ip = tp_data(ctx, l3, sizeof(*ip));
 
 	if (!ip)
 		return false;
@@ -58,12 +58,12 @@ tp_inline bool detour_set_fragment(struct tp_ctx *ctx, u32 payload, u32 field)
 
 /*
  * Sends the first fragment of an IPv4 packet, and leaves the rest: RFC 791 3.2. The fragment is a
- * copy of the whole, which meets the request again at this device's egress, and is cut short there.
- * Gives the rest's length, or -1.
+ * copy of the whole. It goes to this device's egress, or with BPF_F_INGRESS to its ingress, and the
+ * program there cuts it short. Gives the rest's length, or -1.
  */
-tp_inline int detour_fragment_body(struct tp_ctx *ctx, u64 mtu)
+tp_inline int detour_split(struct tp_ctx *ctx, u32 l3, u32 mtu, u32 side)
 {
-	const struct tp_ipv4 *ip = tp_data(ctx, sizeof(struct tp_eth), sizeof(*ip));
+	const struct tp_ipv4 *ip = tp_data(ctx, l3, sizeof(*ip));
 	u32 piece = (mtu - sizeof(*ip)) & ~7u, field, rest;
 
 	if (!ip || ip->version_length != 0x45 || ip->fragment_be & tp_be16(TP_IPV4_DONT_FRAGMENT))
@@ -71,23 +71,28 @@ tp_inline int detour_fragment_body(struct tp_ctx *ctx, u64 mtu)
 	piece = piece < DETOUR_MAX_PIECE ? piece : DETOUR_MAX_PIECE;
 	field = tp_be16(ip->fragment_be);
 	rest = tp_be16(ip->length_be) - sizeof(*ip) - piece;
-	if (!detour_set_fragment(ctx, piece, field | TP_IPV4_MORE_FRAGMENTS))
+	if (!detour_set_fragment(ctx, l3, piece, field | TP_IPV4_MORE_FRAGMENTS))
 		return -1;
-	bpf_clone_redirect(ctx->md, ctx->md->ifindex, 0);
+	bpf_clone_redirect(ctx->md, ctx->md->ifindex, side);
 	if (bpf_skb_adjust_room(ctx->md, -piece, BPF_ADJ_ROOM_NET, 0) ||
-	    !detour_set_fragment(ctx, rest, field + piece / 8))
+	    !detour_set_fragment(ctx, l3, rest, field + piece / 8))
 		return -1;
 	return sizeof(*ip) + rest;
+}
+
+tp_inline int detour_fragment_body(struct tp_ctx *ctx, u64 mtu)
+{
+	return detour_split(ctx, sizeof(struct tp_eth), mtu, 0);
 }
 TP_COLD(detour_fragment, detour_fragment_body);
 
 /* Where the mirror had no route, as under policy rules. Gives the interface, or zero. */
-tp_inline u32 detour_route(struct tp_ctx *ctx, bool ipv4, struct bpf_redir_neigh *hop)
+tp_inline u32 detour_route(struct tp_ctx *ctx, u32 l3, bool ipv4, struct bpf_redir_neigh *hop)
 {
 	struct bpf_fib_lookup query = { .family = ipv4 ? DETOUR_INET : DETOUR_INET6,
 					.ifindex = ctx->md->ifindex };
-	const struct tp_ipv4 *v4 = tp_data(ctx, sizeof(struct tp_eth), sizeof(*v4));
-	const struct tp_ipv6 *v6 = tp_data(ctx, sizeof(struct tp_eth), sizeof(*v6));
+	const struct tp_ipv4 *v4 = tp_data(ctx, l3, sizeof(*v4));
+	const struct tp_ipv6 *v6 = tp_data(ctx, l3, sizeof(*v6));
 	long result;
 
 	if (ipv4 && v4) {
@@ -131,7 +136,7 @@ tp_inline int detour_body(struct tp_ctx *ctx, u64 unused)
 	if (mtu == DETOUR_ARRIVE)
 		return bpf_redirect(ifindex, BPF_F_INGRESS);
 	if (!ifindex) {
-		ifindex = detour_route(ctx, ipv4, &hop);
+		ifindex = detour_route(ctx, sizeof(struct tp_eth), ipv4, &hop);
 		mtu = 0;
 		if (!ifindex || bpf_check_mtu(ctx->md, ifindex, &mtu, 0, 0) < 0)
 			return detour_drop(ctx, NO_SLOW_PATH);

@@ -6,7 +6,7 @@
 
 #include "dispatch_layout.h"
 #include "metadata.h"
-#include "trunk_layout.h"
+#include "lower_layout.h"
 
 /* The verifier makes this a load. */
 TP_HELPER(jiffies64, u64, void);
@@ -27,9 +27,9 @@ tp_inline u32 tp_queue_number(struct tp_ctx *ctx)
 	if (!(tp_stage(ctx)->flags & TP_STAGE_STACKED))
 		return queue;
 	lane = tp_lanes_at(ctx, bpf_get_smp_processor_id());
-	if (!lane || queue >= TP_TRUNK_QUEUES)
+	if (!lane || queue >= TP_LOWER_QUEUES)
 		return -1;
-	return lane->packet.out_port % TP_MAX_TRUNKS * TP_TRUNK_QUEUES + queue;
+	return lane->packet.out_port % TP_MAX_LOWERS * TP_LOWER_QUEUES + queue;
 }
 
 /* NULL if the frame does not fit a socket. */

@@ -8,7 +8,7 @@
 enum tp_dispatch {
 	TP_TO_USER = 1 << 0, /* packets go to the workers, from the queue at TP_QUEUE_SHIFT on */
 	TP_BY_ADDRESS = 1 << 1, /* but only those that tp_split says pass through */
-	TP_SIEVED = 1 << 2, /* and only those that the hottest drop rules let by */
+	TP_PREFILTERED = 1 << 2, /* and only those that the hottest drop rules let by */
 	TP_AFTER_FIRST = 1 << 3, /* they go after the first function, which the workers skip */
 	TP_DRAINING = 1 << 4, /* none go, but some may still wait in the rings */
 };

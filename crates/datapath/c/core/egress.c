@@ -4,14 +4,21 @@
 
 #include "host_checks.h"
 #include "icmp.h"
+#include "neighbour.h"
 #include "slow_path.h"
-#include "trunk.h"
+#include "lower.h"
 
 #define TP_IS_EGRESS
 
 TP_ARRAY(exits, struct tp_exit);
-/* From an address as the destination, and an ifindex in place of the ports, to a MAC address. */
-TP_TABLE(neighbours, 1, tp_plain_key);
+
+/* With half of its address known to be zero, IPv4's walk fits into the registers. */
+tp_inline u32 find_route(struct tp_ctx *ctx, const struct tp_addr *towards)
+{
+	if (tp_flow(ctx)->family == 4)
+		return tp_trie_lookup(ctx, routes_at, &(struct tp_addr){ { towards->word[0] } }, 4);
+	return tp_trie_lookup(ctx, routes_at, towards, 6);
+}
 
 /* By the addresses alone, as Linux does by default, so that fragments stay together. */
 tp_inline const struct egress_hop *choose_hop(struct tp_ctx *ctx, const struct tp_flow *flow,
@@ -25,29 +32,6 @@ tp_inline const struct egress_hop *choose_hop(struct tp_ctx *ctx, const struct t
 	hash = (tp_sum_addr(&flow->src) * 0x9e3779b97f4a7c15 ^ tp_sum_addr(&flow->dst)) *
 	       0xd1342543de82ef95;
 	return hops_at(ctx, first + tp_hash_range(hash, hop->row));
-}
-
-tp_inline bool find_neighbour(struct tp_ctx *ctx, const struct egress_hop *hop,
-			      const struct tp_addr *towards)
-{
-	const struct tp_flow *flow = tp_flow(ctx);
-	struct scratch *s = tp_scratch(ctx);
-
-	s->key.src = (struct tp_addr){};
-	s->key.dst = hop->gateway_family ? hop->gateway : *towards;
-	s->key.word = tp_flow_word(hop->ifindex, 0, hop->gateway_family ?: flow->family, 0, false);
-	tp_table_place(ctx, &neighbours, &s->key, &s->place);
-	if (!tp_table_get(ctx, &neighbours, &s->key, &s->place, 0, &s->neighbour))
-		return false;
-	/* Linux does not see this traffic, so the control code tells it whom to keep asking. */
-	tp_table_touch(ctx, &neighbours, &s->neighbour, TP_FIRM | EGRESS_NEIGHBOUR_USED,
-		       TP_FOREVER);
-	return true;
-}
-
-tp_inline struct tp_mac *neighbours_mac(struct tp_ctx *ctx)
-{
-	return (struct tp_mac *)&tp_scratch(ctx)->neighbour.record.word[TP_PLAIN_VALUE];
 }
 
 /* What has been found out about a packet's way. */
@@ -163,7 +147,7 @@ tp_inline const struct tp_member *choose_member(const struct tp_exit *exit,
 	hash *= 0xbf58476d1ce4e5b9;
 	chosen = tp_hash_range((hash ^ hash >> 32) * 0x94d049bb133111eb, tp_load(&exit->members));
 	tp_opaque(chosen);
-	return &exit->member[chosen % TP_MAX_TRUNKS];
+	return &exit->member[chosen % TP_MAX_LOWERS];
 }
 
 /* After send(): has the frame leave by a device beneath the port, with the port's tag. */
@@ -220,7 +204,7 @@ tp_inline int route(struct tp_ctx *ctx, struct trip *trip, const struct tp_addr 
 	struct tp_member member = {};
 	enum tp_verdict verdict;
 	enum fib_answer said = FIB_SILENT;
-	u32 found = tp_trie_lookup(ctx, routes_at, towards, headers->flow.family);
+	u32 found = find_route(ctx, towards);
 
 	if (trip->stale && found != EGRESS_LOCAL)
 		said = ask_linux(ctx, towards, &found);
@@ -231,14 +215,10 @@ tp_inline int route(struct tp_ctx *ctx, struct trip *trip, const struct tp_addr 
 			   : choose_hop(ctx, &headers->flow, found - EGRESS_FIRST_HOP);
 	trip->hop = hop;
 	tp_barrier();
-	if (is_filtered(ctx, trip->device)) {
-		objection = objection ?: SLOW_FILTER;
-	} else if (tp_unlikely(source_is_forged(ctx, trip->device))) {
-		/* Linux has the last word, unless a tunnel has hidden the source from it. */
-		if (headers->flags & TP_TUNNELLED)
-			return tp_drop(ctx, RP_FILTER);
-		objection = SLOW_RP_FILTER;
-	}
+	/* Linux has the last word, unless a tunnel has hidden the source from it. */
+	if (objection != SLOW_FILTER && tp_unlikely(source_is_forged(ctx, trip->device)))
+		return headers->flags & TP_TUNNELLED ? tp_drop(ctx, RP_FILTER)
+						     : TO_LINUX(SLOW_RP_FILTER);
 	/* Linux does not know of the tunnel's header, so such a packet is measured here first. */
 	if (tp_unlikely(!hop || (objection && !(headers->flags & TP_IP_IN_IP))))
 		return TO_LINUX(objection ?: SLOW_NO_ROUTE);
@@ -305,7 +285,7 @@ TP_COLD(find_upper, find_upper_body);
 tp_inline int would_loop_body(struct tp_ctx *ctx, u64 ifindex)
 {
 	const struct egress_port *in = ports_at(ctx, ctx->packet->port);
-	u32 found = tp_trie_lookup(ctx, routes_at, &tp_flow(ctx)->dst, tp_flow(ctx)->family);
+	u32 found = find_route(ctx, &tp_flow(ctx)->dst);
 
 	/* What comes in by a macvlan mostly goes back by the port beneath. */
 	return in && found >= EGRESS_FIRST_HOP &&
@@ -334,8 +314,8 @@ tp_inline int examine(struct tp_ctx *ctx, const struct egress_port *in)
 	struct scratch *s = tp_scratch(ctx);
 	int objection = NO_OBJECTION;
 
-	if (tp_settings(ctx)->has_ipsec && headers->flags & (TP_REWRITTEN | TP_ROUTE)) {
-		objection = judge_by_ipsec(ctx, 0);
+	if (in->own.flags & EGRESS_IPSEC && headers->flags & (TP_REWRITTEN | TP_ROUTE)) {
+		objection = judge_by_ipsec(ctx, in->own.flags);
 		if (objection != NO_OBJECTION && objection != SLOW_IPSEC)
 			return tp_drop(ctx, IPSEC_REQUIRED);
 	}
@@ -358,11 +338,13 @@ tp_inline int examine(struct tp_ctx *ctx, const struct egress_port *in)
 	/* The UPF's device goes with the process, and its routes do too. */
 	if (headers->flags & TP_FOR_LINUX)
 		return mirror_is_stale(ctx) ? tp_drop(ctx, NO_SLOW_PATH) : TO_LINUX(SLOW_FILTER);
+	if (!s->objection && is_filtered(ctx, &s->device))
+		s->objection = SLOW_FILTER;
 	if (!s->objection && s->device.flags & EGRESS_INDIRECT)
-		s->objection = is_filtered(ctx, &s->device) ? SLOW_FILTER : SLOW_NO_PORT;
+		s->objection = SLOW_NO_PORT;
 	s->towards = flow->dst;
 	if (headers->flags & TP_VIA) {
-		if (tp_trie_lookup(ctx, routes_at, &flow->dst, flow->family) == EGRESS_LOCAL)
+		if (find_route(ctx, &flow->dst) == EGRESS_LOCAL)
 			return tp_drop(ctx, FOR_HOST);
 		tp_barrier();
 		/* This one Linux will only answer. */
@@ -374,8 +356,9 @@ tp_inline int examine(struct tp_ctx *ctx, const struct egress_port *in)
 }
 
 /*
- * These two are for all but a plain frame to the port's own address, while the mirror holds and
- * IPsec is off. In one function, the verifier would try each way through the first on the second.
+ * These two are for all but a plain frame to the port's own address, while the mirror holds and the
+ * host has neither filters nor IPsec. In one function, the verifier would try each way through the
+ * first on the second.
  */
 tp_inline int examine_rarely_body(struct tp_ctx *ctx, u64 unused)
 {
@@ -416,7 +399,7 @@ tp_inline enum tp_verdict egress_route(struct tp_ctx *ctx)
 	int outcome;
 
 	if (tp_unlikely(tp_headers(ctx)->flags & (TP_VIA | TP_UNSERVED | TP_FOR_LINUX) ||
-			tp_settings(ctx)->has_ipsec || !trip.in ||
+			!trip.in || may_object(ctx, &trip.in->own) ||
 			!is_addressed_to(ctx, &trip.in->own) || mirror_is_stale(ctx))) {
 		outcome = examine_rarely(ctx, 0);
 		if (outcome == TO_ROUTE)
@@ -447,6 +430,8 @@ tp_inline enum tp_verdict egress_act(struct tp_ctx *ctx)
 	const u32 routed = TP_VIA | TP_REWRITTEN | TP_ROUTE;
 	enum tp_verdict verdict = TP_NEXT;
 
+	if (tp_unlikely((headers->flags & (TP_LOOKALIKE | TP_REWRITTEN)) == TP_LOOKALIKE))
+		cancel_deferred(ctx, 0);
 	if (headers->flags & TP_BOUNCED)
 		verdict = TP_BOUNCE;
 	else if (tp_settings(ctx)->offline)

@@ -1,8 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
-/* The egress stage's counters, which its programs at TC share. Include it before function.h. */
+/* The egress stage's counters, which its programs at TC share. */
 #pragma once
-
-#define TP_COUNTER_ROWS 2
 
 #include <twinpath/function.h>
 

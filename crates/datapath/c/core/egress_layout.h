@@ -27,6 +27,8 @@ enum egress_flag {
 	EGRESS_RP_LOOSE = 1 << 8,
 	EGRESS_RP_STRICT = 1 << 9,
 	EGRESS_INDIRECT = 1 << 10, /* a bridge or a VLAN, whose frames only Linux can judge */
+	EGRESS_IPSEC = 1 << 11, /* some policy protects packets */
+	EGRESS_NO_TUNNELS = 1 << 12, /* one protects the UPF's, which it must leave to Linux */
 };
 
 #define EGRESS_EITHER(flags) ((flags) | (flags) << 1)
@@ -36,8 +38,7 @@ struct egress_settings {
 	u64 stacked; /* some interface is a bond or a VLAN */
 	struct tp_address_filter own; /* the host's IPv4 addresses */
 	u64 tun_ifindex; /* where subscribers' packets are routed to, or zero */
-	u16 has_ipsec;
-	u16 has_all_routes; /* else Linux routes, and the trie has little but the host's addresses */
+	u32 has_all_routes; /* else Linux routes, and the trie has little but the host's addresses */
 	u16 has_hooks; /* postrouting.c sees what Linux sends */
 	u16 feeds_linux; /* with `offline`: whoever runs the chain gives Linux what it sends */
 };

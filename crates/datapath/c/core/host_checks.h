@@ -104,11 +104,16 @@ tp_inline u8 judged_family(struct tp_ctx *ctx)
 /* A tunnel is this host's own, so it needs no leave to forward. */
 tp_inline bool is_filtered(struct tp_ctx *ctx, const struct egress_device *device)
 {
-	if (tp_likely(!(device->flags & EGRESS_EITHER(EGRESS_FILTERED | EGRESS_CLOSED))))
-		return false;
-	return device_has(device, EGRESS_FILTERED, judged_family(ctx)) ||
-	       (device_has(device, EGRESS_CLOSED, judged_family(ctx)) &&
-		!(tp_headers(ctx)->flags & TP_TUNNELLED));
+	u32 closed = tp_headers(ctx)->flags & TP_TUNNELLED ? 0 : EGRESS_CLOSED;
+
+	return device_has(device, EGRESS_FILTERED | closed, judged_family(ctx));
+}
+
+/* Whether the host has filters or IPsec for the packet to meet. Mostly one test tells. */
+tp_inline bool may_object(struct tp_ctx *ctx, const struct egress_device *port)
+{
+	return port->flags & (EGRESS_EITHER(EGRESS_FILTERED | EGRESS_CLOSED) | EGRESS_IPSEC) &&
+	       (port->flags & EGRESS_IPSEC || is_filtered(ctx, port));
 }
 
 /* Whether Linux's forwarding would stop a packet that the fast path may send. */
@@ -122,7 +127,7 @@ tp_inline bool is_ignored(struct tp_ctx *ctx, const struct egress_device *device
  * Gives SLOW_IPSEC if a policy protects the packet as Linux would get it, and IPSEC_REQUIRED if one
  * protects only what it was or will be. Linux could not know that, and would let it by in the clear.
  */
-tp_inline int judge_by_ipsec_body(struct tp_ctx *ctx, u64 unused)
+tp_inline int judge_by_ipsec_body(struct tp_ctx *ctx, u64 port_flags)
 {
 	const struct tp_headers *headers = tp_headers(ctx);
 	const struct tp_flow *flow = &headers->flow, *arrived = &ctx->packet->arrived;
@@ -131,6 +136,8 @@ tp_inline int judge_by_ipsec_body(struct tp_ctx *ctx, u64 unused)
 				    : (headers->flags & (TP_REWRITTEN | TP_VIA)) == TP_REWRITTEN;
 	struct tp_flow *asked = ipsec_flow(ctx);
 
+	if (port_flags & EGRESS_NO_TUNNELS && headers->flags & TP_TUNNELLED && !is_wrapped)
+		return IPSEC_REQUIRED;
 	if (was_other) {
 		*asked = *arrived;
 		if ((is_wrapped || !tp_addr_equal(&arrived->dst, &flow->dst) ||

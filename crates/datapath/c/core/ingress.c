@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
 /* Ingress as a stage of the user engine. The kernel engine has it inside the first function. */
-#include "ingress.h"
+#include "early.h"
 
 #include "account.h"
 
@@ -52,10 +52,14 @@ tp_inline enum tp_verdict ingress_act(struct tp_ctx *ctx)
 	if (tp_likely(usual) || !tp_take_metadata(ctx, 0))
 		fault = tp_ingress_after(ctx, length, usual);
 	ctx->packet->port = tp_stage(ctx)->port;
-	if (tp_likely(!fault))
+	if (tp_unlikely(fault)) {
+		tp_account_fault(tp_totals(ctx->lane, ctx->packet), fault);
+		return TP_DROP;
+	}
+	if (tp_likely(usual) || !tp_lacks_its_first(ctx) || tp_hold(ctx, 0) != true)
 		return TP_NEXT;
-	tp_account_fault(tp_totals(ctx->lane, ctx->packet), fault);
-	return TP_DROP;
+	tp_headers(ctx)->flags = 0;
+	return TP_HELD;
 }
 
 TP_FUNCTION(.act = ingress_act);

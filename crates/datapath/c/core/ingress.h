@@ -15,6 +15,15 @@
 /* From a fragmented packet's addresses and id to the last word of its flow. */
 TP_TABLE(tp_fragments, 1, tp_plain_key);
 
+/* The last word of such a key. IPv6 fragments need not name the same protocol: RFC 8200 4.5. */
+tp_inline u64 tp_fragment_word(const struct tp_headers *headers, u8 changed)
+{
+	const struct tp_flow *flow = &headers->flow;
+
+	return tp_flow_word(headers->fragment_id, flow->family == 4 ? flow->protocol : 0,
+			    flow->family, changed, false);
+}
+
 /*
  * Remembers the ports of a first fragment, and lends them to later ones, so that to a function
  * all fragments of a packet are of one flow. What a function has `changed` is remembered apart, so
@@ -28,10 +37,8 @@ tp_inline int tp_follow_fragment_body(struct tp_ctx *ctx, u64 changed)
 	struct tp_hit *hit = &work->other;
 	bool seen;
 
-	/* IPv6 fragments of one packet need not name the same protocol: RFC 8200 4.5. */
 	*key = *flow;
-	key->word = tp_flow_word(headers->fragment_id, flow->family == 4 ? flow->protocol : 0,
-				 flow->family, changed, false);
+	key->word = tp_fragment_word(headers, changed);
 	work->now = tp_now_seconds(ctx);
 	tp_table_place(ctx, &tp_fragments, key, &work->place[0]);
 	seen = tp_table_get(ctx, &tp_fragments, key, &work->place[0], work->now, hit);

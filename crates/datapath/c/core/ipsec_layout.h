@@ -6,6 +6,8 @@
 
 /* The most policies that are tried for one peer. What none of them selects counts as protected. */
 #define IPSEC_MAX_CANDIDATES 256
+/* Of the policies that come while a stage runs. Once it has so many, everything is protected. */
+#define IPSEC_MAX_RECENT 32
 
 enum ipsec_direction {
 	IPSEC_IN = 1 << 0,
@@ -28,4 +30,12 @@ struct ipsec_policy {
 struct ipsec_candidate {
 	u32 policy;
 	u32 is_last;
+};
+
+/* A policy that is newer than the tries. The control code appends these under traffic. */
+struct ipsec_recent {
+	struct ipsec_policy policy;
+	struct tp_addr far;
+	struct tp_addr far_mask;
+	u64 family; /* written last, and zero beyond the last policy */
 };

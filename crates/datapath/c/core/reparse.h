@@ -14,7 +14,7 @@
 	(TP_FRAGMENT_FLAGS | TP_OPTIONS | TP_PARTIAL_CHECKSUM | TP_IP_IN_IP | TP_INNER_FRAGMENT | \
 	 TP_INNER_REWRITTEN)
 /* Those that say something of its addresses. */
-#define TP_ADDRESS_FLAGS (TP_WRAPPED | TP_TRACKED | TP_UNSERVED)
+#define TP_ADDRESS_FLAGS (TP_WRAPPED | TP_TRACKED | TP_REPLY | TP_UNSERVED)
 
 /* The function is done with the scratch. */
 struct tp_reparse_scratch {

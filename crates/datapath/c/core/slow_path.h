@@ -113,7 +113,8 @@ TP_COLD(defer_answers, defer_answers_body);
  * new one as it leaves.
  *
  * A port that changes alone goes with the other end's address. The balancer changes a client's when
- * the backend could not tell two connections apart, and Linux could not either.
+ * the backend could not tell two connections apart, and Linux could not either. So where no address
+ * changes, Linux sees a reply as it came.
  */
 tp_inline int defer_source_body(struct tp_ctx *ctx, u64 has_hook)
 {
@@ -129,7 +130,8 @@ tp_inline int defer_source_body(struct tp_ctx *ctx, u64 has_hook)
 	/* A function has made another packet of it. */
 	if (seen->protocol != arrived->protocol || seen->family != arrived->family)
 		return true;
-	if (!tp_addr_equal(&seen->src, &arrived->src)) {
+	if (!tp_addr_equal(&seen->src, &arrived->src) ||
+	    (tp_headers(ctx)->flags & TP_REPLY && tp_addr_equal(&seen->dst, &arrived->dst))) {
 		u32 ports_be = arrived->word;
 
 		if (!tp_addr_equal(&seen->dst, &arrived->dst))
@@ -175,6 +177,23 @@ tp_inline int defer_wrap_body(struct tp_ctx *ctx, u64 mtu)
 	return true;
 }
 TP_COLD(defer_wrap, defer_wrap_body);
+
+/* Removes the records that would translate this packet, or Linux's answer to it, as it leaves. */
+tp_inline int cancel_deferred_body(struct tp_ctx *ctx, u64 unused)
+{
+	struct deferred_work *work = deferred_work(ctx);
+
+	work->seen = *tp_flow(ctx);
+#pragma nounroll
+	for (u32 own = 0; own <= DEFERRED_OWN; own += DEFERRED_OWN) {
+		deferred_draft(ctx, &work->seen, own);
+		if (deferred_find(ctx, 0) == true)
+			tp_table_remove(ctx, &deferred, &work->insert.other);
+		work->seen = tp_flow_reverse(tp_flow(ctx));
+	}
+	return 0;
+}
+TP_COLD(cancel_deferred, cancel_deferred_body);
 
 /* Has TC send the packet, which has then made its hop here. */
 tp_inline bool send_by_detour(struct tp_ctx *ctx, u64 way)

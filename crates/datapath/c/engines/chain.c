@@ -2,7 +2,7 @@
 /* The user engine's way through a chain: what engines/xdp.c does with tail calls. */
 #include "../core/account.h"
 #include "../core/tap_layout.h"
-#include "../core/trunk.h"
+#include "../core/lower.h"
 #include "entry.h"
 
 void tp_run_chain(struct tp_batch *batch, u32 first, u32 count, const struct tp_instance *stages,
@@ -29,7 +29,7 @@ void tp_run_chain(struct tp_batch *batch, u32 first, u32 count, const struct tp_
 		if (tp_needs_egress(&frame->packet, frame->verdict)) {
 			batch->active[leavers] = frame;
 			leaving[leavers++] = frame;
-		} else {
+		} else if (frame->verdict != TP_HELD) {
 			tp_account(&sum, &frame->packet, frame->verdict);
 		}
 	}
@@ -44,7 +44,7 @@ void tp_run_chain(struct tp_batch *batch, u32 first, u32 count, const struct tp_
 	totals->delivered += sum.delivered;
 }
 
-void tp_enter_trunk(struct tp_batch *batch, u32 count, const struct tp_trunk *trunk, u32 number,
+void tp_enter_lower(struct tp_batch *batch, u32 count, const struct tp_lower *lower, u32 number,
 		    struct tp_arrival *arrivals)
 {
 	for (u32 i = 0; i < count; i++)
@@ -55,17 +55,17 @@ void tp_enter_trunk(struct tp_batch *batch, u32 count, const struct tp_trunk *tr
 				      .lane = batch->lane,
 				      .packet = &frame->packet };
 
-		frame->verdict = tp_trunk_enter(&ctx, trunk, number, &arrivals[i]);
+		frame->verdict = tp_lower_enter(&ctx, lower, number, &arrivals[i]);
 	}
 }
 
-void tp_leave_trunk(struct tp_batch *batch, u32 count, const struct tp_arrival *arrivals, u32 port)
+void tp_leave_lower(struct tp_batch *batch, u32 count, const struct tp_arrival *arrivals, u32 port)
 {
 	for (u32 i = 0; i < count; i++) {
 		struct tp_frame *frame = &batch->frames[i];
 		struct tp_ctx ctx = { .frame = frame, .packet = &frame->packet };
 
-		frame->verdict = tp_trunk_leave(&ctx, &arrivals[i], port, frame->verdict);
+		frame->verdict = tp_lower_leave(&ctx, &arrivals[i], port, frame->verdict);
 	}
 }
 

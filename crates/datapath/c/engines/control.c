@@ -3,7 +3,18 @@
 #include "../functions/session_record.h"
 #include "entry.h"
 
-TP_TABLE(plain, 1, tp_plain_key);
+TP_TABLE_ARRAYS(plain);
+
+static struct tp_record *plain_record(struct tp_ctx *ctx, u32 index)
+{
+	const struct tp_table_handle *handle = (const void *)ctx->instance;
+	struct tp_record *record = plain_records_at(ctx, index);
+
+	return record ? record + index * handle->more_lines : NULL;
+}
+
+static const struct tp_table plain = { plain_head_at, plain_index_at, plain_record, tp_plain_key,
+				       .sides = 1 };
 static const struct tp_table sessions = TP_TABLE_IN(plain, 2, NULL, session_key);
 
 struct access {
@@ -98,17 +109,23 @@ enum tp_insert_result tp_control_insert(const struct tp_table_handle *handle,
 	struct access a = open_table(handle);
 	struct tp_insert work = { .now = now };
 
-	if (handle->holds_sessions) {
-		session_draft(&work.draft, key, second, state, expiry);
-		if (!tp_addr_equal(&second->dst, &key->src) && !set_source(&a, &work.draft, second))
-			return TP_FULL;
-	} else {
-		tp_plain_set_key(&work.draft, key);
-		__builtin_memcpy(&work.draft.word[TP_PLAIN_VALUE], &second->src,
-				 sizeof(second->src));
-		work.draft.control = tp_control(0, state, expiry);
-	}
+	if (!handle->holds_sessions)
+		return tp_control_add(handle, key, second->src.word, 2, state, expiry, now);
+	session_draft(&work.draft, key, second, state, expiry);
+	if (!tp_addr_equal(&second->dst, &key->src) && !set_source(&a, &work.draft, second))
+		return TP_FULL;
 	return tp_table_insert(&a.ctx, a.table, &work);
+}
+
+enum tp_insert_result tp_control_add(const struct tp_table_handle *handle,
+				     const struct tp_flow *key, const u64 *value, u32 words,
+				     u32 state, u32 expiry, u32 now)
+{
+	struct access a = open_table(handle);
+	struct tp_insert work = { .draft.control = tp_control(0, state, expiry), .now = now };
+
+	tp_plain_set_key(&work.draft, key);
+	return tp_table_insert_with(&a.ctx, &plain, &work, value, words);
 }
 
 enum tp_insert_result tp_control_copy(const struct tp_table_handle *handle,

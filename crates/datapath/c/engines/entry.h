@@ -5,7 +5,7 @@
 #include <twinpath/platform/batch.h>
 #include <twinpath/table_layout.h>
 
-#include "../core/trunk_layout.h"
+#include "../core/lower_layout.h"
 
 extern const struct tp_function tp_function_ingress, tp_function_egress, tp_function_nothing,
 	tp_function_firewall, tp_function_balancer, tp_function_router, tp_function_macswap,
@@ -18,10 +18,10 @@ extern const struct tp_function tp_function_ingress, tp_function_egress, tp_func
  */
 void tp_run_chain(struct tp_batch *batch, u32 first, u32 count, const struct tp_instance *stages,
 		  u32 stage_count);
-/* Before and after it, on the first `count` frames of a trunk: see core/trunk.h. */
-void tp_enter_trunk(struct tp_batch *batch, u32 count, const struct tp_trunk *trunk, u32 number,
+/* Before and after it, on the first `count` frames of a lower device: see core/lower.h. */
+void tp_enter_lower(struct tp_batch *batch, u32 count, const struct tp_lower *lower, u32 number,
 		    struct tp_arrival *arrivals);
-void tp_leave_trunk(struct tp_batch *batch, u32 count, const struct tp_arrival *arrivals, u32 port);
+void tp_leave_lower(struct tp_batch *batch, u32 count, const struct tp_arrival *arrivals, u32 port);
 /* Of a frame that has been through it: an enum tp_fate. */
 u32 tp_fate_of(const struct tp_frame *frame);
 
@@ -32,6 +32,7 @@ u64 tp_control_hash(const struct tp_seed *seed, const struct tp_flow *flow);
 struct tp_table_handle {
 	struct tp_instance arrays; /* head, index and records, at TP_HANDLE_ARRAYS */
 	u32 owner;
+	u32 more_lines; /* that a plain record has after its first */
 	bool holds_sessions;
 };
 
@@ -54,6 +55,10 @@ bool tp_control_next(const struct tp_table_handle *handle, u32 index, u32 now,
 enum tp_insert_result tp_control_insert(const struct tp_table_handle *handle,
 					const struct tp_flow *key, const struct tp_flow *second,
 					u32 state, u32 expiry, u32 now);
+/* Inserts a plain record, which has room for `words` of value. */
+enum tp_insert_result tp_control_add(const struct tp_table_handle *handle,
+				     const struct tp_flow *key, const u64 *value, u32 words,
+				     u32 state, u32 expiry, u32 now);
 /* Inserts a record of another table of the same kind, which has the same aliases. */
 enum tp_insert_result tp_control_copy(const struct tp_table_handle *handle,
 				      const struct tp_entry *entry, u32 now);

@@ -74,7 +74,5 @@ const struct tp_function TP_SYMBOL = {
 	.settings_size = &tp_settings_size,
 	.arrays = { TP_ARRAY_SLOTS(TP_ARRAY_ADDRESS) },
 	.counters = tp_counter_info,
-#ifndef TP_OUTSIDE
-	.counter_rows = TP_COUNTER_ROWS,
-#endif
+	.more_rows = &tp_more_rows,
 };

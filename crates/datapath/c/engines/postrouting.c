@@ -7,12 +7,9 @@
 #define TP_AT_TC
 #include "../core/egress_counters.h"
 
-#include "../core/ingress.h"
+#include "../core/ingress_tc.h"
 #include "../core/postrouting.h"
 #include "tc.h"
-
-/* Enough for the headers of any likely packet, and of the one that an ICMP error quotes. */
-#define TP_PULLED 512
 
 /*
  * Whether the transport checksum is still to be finished. BPF cannot read that note, but Linux leaves
@@ -46,30 +43,14 @@ tp_inline bool tp_is_offloaded(struct tp_ctx *ctx)
 	return after == before;
 }
 
-/* On a device such as WireGuard, TUN or PPP, whose packets begin with the IP header. */
-tp_inline int tp_parse_packet_body(struct tp_ctx *ctx, u64 length)
-{
-	struct tp_headers *headers = tp_headers(ctx);
-	u32 type_be = ctx->md->protocol;
-	u8 family = type_be == tp_be16(TP_ETH_IPV4) ? 4 : type_be == tp_be16(TP_ETH_IPV6) ? 6 : 0;
-	enum tp_fault fault = tp_parse_ip(ctx, headers, family, 0, length);
-
-	tp_barrier();
-	if (!fault && headers->flags & (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT))
-		tp_follow_fragment(ctx, 0);
-	return fault;
-}
-TP_COLD(tp_parse_packet, tp_parse_packet_body);
-
 /* Pulling copies the packet's head, so it is done only where the short cut fails. */
 tp_inline bool tp_parse_outbound(struct tp_ctx *ctx)
 {
-	u32 length = ctx->md->len, wanted = length < TP_PULLED ? length : TP_PULLED;
+	u32 length = ctx->md->len;
 	bool has_link = !(tp_stage(ctx)->flags & TP_STAGE_NO_LINK_HEADER);
 
 	if (!has_link || !tp_parse_usual(ctx, length)) {
-		if (tp_length(ctx) < wanted)
-			bpf_skb_pull_data(ctx->md, wanted);
+		tp_pull_headers(ctx);
 		if (has_link ? tp_parse_frame(ctx, length) : tp_parse_packet(ctx, length))
 			return false;
 	}

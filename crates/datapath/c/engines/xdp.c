@@ -10,7 +10,9 @@
 
 #include "../core/account.h"
 #include "../core/dispatch.h"
-#include "../core/ingress.h"
+#ifndef TP_IS_EGRESS
+#include "../core/early.h"
+#endif
 
 char tp_license[] TP_SECTION("license") = "Dual MIT/GPL";
 
@@ -119,14 +121,7 @@ tp_inline bool tp_admit(struct tp_ctx *ctx)
 	return true;
 }
 
-/* The first fragment of a packet has its ports, and may be waiting in the ring. */
-tp_inline bool tp_follows_its_first(struct tp_ctx *ctx)
-{
-	return tp_unlikely(tp_headers(ctx)->flags & TP_LATER_FRAGMENT) && !tp_flow(ctx)->known &&
-	       tp_port_state.dispatch & (TP_TO_USER | TP_DRAINING) && tp_insist(ctx);
-}
-
-#ifdef TP_HOISTS
+#ifdef TP_OFFLOADS
 /* The hottest drop rules, before the sockets. The head has found the worker ready. */
 TP_SECTION("xdp") int tp_sieve(struct xdp_md *md)
 {
@@ -135,7 +130,7 @@ TP_SECTION("xdp") int tp_sieve(struct xdp_md *md)
 
 	if (!tp_enter(&ctx, md))
 		return XDP_ABORTED;
-	if (tp_admit(&ctx) && tp_run(&ctx) == TP_NEXT) {
+	if (tp_admit(&ctx) && (tp_lacks_its_first(&ctx) || tp_run(&ctx) == TP_NEXT)) {
 		queue = tp_queue(&ctx);
 		if (queue && tp_enqueue(&ctx, queue))
 			return XDP_REDIRECT;
@@ -155,7 +150,7 @@ TP_SECTION("xdp") int tp_head(struct xdp_md *md)
 	if (tp_stage(&ctx)->flags & TP_STAGE_GENERIC && tp_was_reinjected(&ctx, tp_length(&ctx)))
 		return XDP_PASS;
 	if (dispatch & TP_TO_USER && (queue = tp_select(&ctx, dispatch))) {
-		if (dispatch & TP_SIEVED && tp_has_socket(&ctx))
+		if (dispatch & TP_PREFILTERED && tp_has_socket(&ctx))
 			TP_JUMP(md, tp_hot);
 		if (tp_enqueue(&ctx, queue))
 			return XDP_REDIRECT;
@@ -164,11 +159,16 @@ TP_SECTION("xdp") int tp_head(struct xdp_md *md)
 		return XDP_ABORTED;
 	if (!tp_admit(&ctx))
 		return tp_finish(&ctx, TP_DROP);
-	if (tp_follows_its_first(&ctx))
-		return XDP_REDIRECT;
+	if (tp_lacks_its_first(&ctx)) {
+		/* That may be waiting in the socket's ring. */
+		if (tp_port_state.dispatch & (TP_TO_USER | TP_DRAINING) && tp_insist(&ctx))
+			return XDP_REDIRECT;
+		if (tp_hold(&ctx, 0) == true)
+			return XDP_DROP;
+	}
 	tp_barrier();
 	verdict = tp_run(&ctx);
-#ifdef TP_HOISTS
+#ifdef TP_OFFLOADS
 	if (verdict == TP_NEXT && tp_port_state.dispatch & TP_AFTER_FIRST &&
 	    (queue = tp_select(&ctx, 0))) {
 		tp_leave_metadata(&ctx);

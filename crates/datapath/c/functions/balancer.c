@@ -3,13 +3,25 @@
  * A load balancer. It translates a service's address into a backend's, and back for replies; it may
  * translate the client's too, or wrap packets and leave them as they are.
  */
+#include "balancer_cap.h"
 #include "balancer_dsr.h"
 #include "balancer_shared.h"
 #include "balancer_snat.h"
+#include "balancer_visit.h"
 
 #define OPEN_TRIES 8
 #define LOWEST_MAPPED_PORT 1024
 #define NO_SESSION (-1)
+
+/* Shows the backend another port as the client's. Gives the hash for the next try. */
+tp_inline u32 map_port(struct tp_record *draft, u32 hash)
+{
+	hash = hash * 0x9e3779b1 + 1;
+	session_set_source_port(draft,
+				tp_be16(LOWEST_MAPPED_PORT +
+					((hash >> 16) * (0x10000 - LOWEST_MAPPED_PORT) >> 16)));
+	return hash;
+}
 
 /* Opens the session that is drafted, and leaves it in `hit`. Gives a verdict. */
 tp_inline enum tp_verdict open_session(struct tp_ctx *ctx, u32 hash)
@@ -29,6 +41,12 @@ tp_inline enum tp_verdict open_session(struct tp_ctx *ctx, u32 hash)
 			break;
 		result = session_open(ctx, &sessions);
 		if (result == TP_INSERTED) {
+			session_opened(ctx);
+			if (hidden)
+				note_handshake(ctx, true);
+			if (uses(ctx, BALANCER_CAPPED) && tp_scratch(ctx)->cap &&
+			    take_slot(ctx, 0) != true)
+				return tp_drop(ctx, AT_CAP);
 			tp_count(ctx, SESSIONS_OPENED);
 			if (!(tp_control_kind(draft->control) & SESSION_OWN_SOURCE) &&
 			    !is_direct(ctx, draft) &&
@@ -38,14 +56,17 @@ tp_inline enum tp_verdict open_session(struct tp_ctx *ctx, u32 hash)
 		}
 		if (result == TP_EXISTS)
 			return TP_NEXT;
+		/* A forger can fill the table with these, and Maglev finds the backend without. */
+		if (result == TP_FULL && is_direct(ctx, draft)) {
+			work->hit.record = *draft;
+			tp_count(ctx, WRAPPED_UNTRACKED);
+			return TP_NEXT;
+		}
 		if (result != TP_CLASH)
 			return tp_drop(ctx, result == TP_FULL ? TABLE_FULL : TABLE_CONTENDED);
 		/* This client port reaches this backend through another service already, and the
 		 * backend could not tell the two apart. Show it another port. */
-		hash = hash * 0x9e3779b1 + 1;
-		session_set_source_port(
-			draft, tp_be16(LOWEST_MAPPED_PORT +
-				       ((hash >> 16) * (0x10000 - LOWEST_MAPPED_PORT) >> 16)));
+		hash = map_port(draft, hash);
 	}
 	return tp_drop(ctx, NO_FREE_PORT);
 }
@@ -55,6 +76,12 @@ tp_inline void translate(struct tp_ctx *ctx, const struct session_table *table)
 	struct tp_flow to = session_translation(ctx, table);
 
 	tp_rewrite(ctx, &to);
+	if (!table->work(ctx)->hit.side)
+		return;
+	tp_headers(ctx)->flags |= TP_REPLY;
+	if (uses(ctx, BALANCER_SNAT) &&
+	    !(tp_control_state(table->work(ctx)->hit.record.control) & SESSION_ASSURED))
+		note_handshake(ctx, false);
 }
 
 /* Gives 1 if it has chosen a backend, and drafted a session with it. */
@@ -75,26 +102,26 @@ tp_inline int draft_session_body(struct tp_ctx *ctx, u64 unused)
 	work->other.src = backend->address;
 	work->other.word = backend->port_be | (u32)flow->sport_be << 16;
 	tp_scratch(ctx)->hash = hash;
-	if (uses(ctx, BALANCER_DSR) && service->flags & BALANCER_DSR) {
-		begin_direct(ctx);
-		return true;
-	}
+	tp_scratch(ctx)->first_slot = service->first_slot;
+	tp_scratch(ctx)->cap = service->cap;
 	session_begin(ctx, &sessions, flow, &tp_settings(ctx)->timeouts, 0);
 	if (uses(ctx, BALANCER_SNAT) && service->flags & BALANCER_SNAT)
 		choose_source(ctx, service, hash);
+	else if (backend->port_be && !uses(ctx, BALANCER_SHARED) && is_visiting(ctx))
+		map_port(&work->insert.draft, ~hash ^ flow->word);
 	return true;
 }
 TP_COLD(draft_session, draft_session_body);
 
 /*
  * A service's packet without a session. One in the middle of a connection gets its old backend by
- * Maglev.
+ * Maglev. Or a visit, whose session `is_drafted`.
  */
-tp_inline int first_packet_body(struct tp_ctx *ctx, u64 unused)
+tp_inline int first_packet_body(struct tp_ctx *ctx, u64 is_drafted)
 {
 	struct scratch *s = tp_scratch(ctx);
 
-	if (draft_session(ctx, 0) != true)
+	if (!is_drafted && draft_session(ctx, 0) != true)
 		return tp_drop(ctx, NO_BACKEND);
 	/* With affinity the hash is the same for all of a client's flows. */
 	if (open_session(ctx, s->hash ^ tp_flow(ctx)->word) == TP_DROP)
@@ -204,11 +231,16 @@ tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 	}
 	bucket = session_bucket(ctx, &sessions);
 	if (bucket) {
+		struct session_steady steady = {};
 		int verdict;
 
-		if (session_translate_steady(ctx, &sessions, bucket, &tp_settings(ctx)->timeouts,
-					     TP_FOREVER, false))
+		if (session_follow_steady(ctx, &sessions, bucket, &tp_settings(ctx)->timeouts,
+					  TP_FOREVER, false, uses(ctx, BALANCER_DSR), &steady)) {
+			if (uses(ctx, BALANCER_DSR) && !steady.to.dport_be)
+				return wrap_steady(ctx, steady.to.dst.word[0]);
+			session_rewrite_steady(ctx, &steady);
 			return TP_NEXT;
+		}
 		verdict = follow(ctx, 0);
 		if (verdict != NO_SESSION)
 			return verdict == TP_NEXT ? TP_NEXT : TP_DROP;
@@ -217,11 +249,14 @@ tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 	tp_barrier();
 	if (may_be_for_service(ctx)) {
 		if (find_service(ctx, flow))
-			return first_packet(ctx, 0) == TP_NEXT ? TP_NEXT : TP_DROP;
+			return first_packet(ctx, false) == TP_NEXT ? TP_NEXT : TP_DROP;
 		mark_unserved(ctx, 0);
 	}
+	if (may_be_visit(ctx) && follow_visit(ctx, 0) == true)
+		return first_packet(ctx, true) == TP_NEXT ? TP_NEXT : TP_DROP;
 	if (uses(ctx, BALANCER_SHARED))
 		translate_stray_reply(ctx, 0);
+	mark_lookalike(ctx);
 	return TP_NEXT;
 }
 

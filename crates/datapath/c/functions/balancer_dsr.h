@@ -18,6 +18,8 @@ tp_inline bool is_direct(struct tp_ctx *ctx, const struct tp_record *record)
 	return uses(ctx, BALANCER_DSR) && !(u16)(record->word[SESSION_PORTS] >> 32);
 }
 
+SESSION_TCP(sessions, is_direct(ctx, record));
+
 tp_inline const struct tp_addr *backend_of(const struct tp_record *record)
 {
 	return (const struct tp_addr *)&record->word[SESSION_BACKEND];
@@ -36,41 +38,15 @@ tp_inline const struct tp_addr *tunnel_source(struct tp_ctx *ctx, u8 family)
 	return family == 4 ? &sources[0] : &sources[1];
 }
 
-/* No first packet makes a session firm, or a flood of ACKs would fill the table for hours. */
-tp_inline void begin_direct(struct tp_ctx *ctx)
-{
-	struct session_work *work = &tp_scratch(ctx)->session;
-	const struct tp_flow *flow = tp_flow(ctx);
-	u32 state = session_next_state(0, 0, flow->protocol, session_tcp_flags(ctx));
-
-	/* With this, the client's next ACK will. */
-	if (flow->protocol == TP_TCP && !state)
-		state = SESSION_REPLIED;
-	work->insert.now = tp_now_seconds(ctx);
-	session_draft(&work->insert.draft, flow, &work->other, state,
-		      session_expiry(&tp_settings(ctx)->timeouts, state, flow->protocol,
-				     work->insert.now));
-}
-
-/*
- * What the replies would have told. UDP is established by its second datagram. After the client's
- * FIN nothing says when the backend is done, so the session lasts while the client acknowledges.
- */
+/* What the replies would have told: UDP is established by its second datagram. */
 tp_inline int infer_state_body(struct tp_ctx *ctx, u64 unused)
 {
-	struct tp_hit *hit = &tp_scratch(ctx)->session.hit;
-	u32 state = tp_control_state(hit->record.control);
-	u8 protocol = tp_flow(ctx)->protocol;
-
-	if (!uses(ctx, BALANCER_DSR))
+	if (!uses(ctx, BALANCER_DSR) || tp_headers(ctx)->flags & TP_LATER_FRAGMENT)
 		return 0;
-	if (protocol == TP_UDP && !(tp_headers(ctx)->flags & TP_LATER_FRAGMENT))
-		state = SESSION_ESTABLISHED;
-	else if (state & SESSION_FORWARD_DONE)
-		state &= SESSION_CLOSED;
-	return tp_table_touch(
-		ctx, &sessions.table, hit, state,
-		session_expiry(&tp_settings(ctx)->timeouts, state, protocol, tp_now_seconds(ctx)));
+	return tp_table_touch(ctx, &sessions.table, &tp_scratch(ctx)->session.hit,
+			      SESSION_ESTABLISHED,
+			      session_expiry(&tp_settings(ctx)->timeouts, SESSION_ESTABLISHED,
+					     TP_UDP, tp_now_seconds(ctx)));
 }
 TP_COLD(infer_state, infer_state_body);
 
@@ -117,6 +93,18 @@ tp_inline int wrap_apart_body(struct tp_ctx *ctx, u64 unused)
 }
 TP_COLD(wrap_apart, wrap_apart_body);
 
+/* After the short cut, which has left `hit` alone. */
+tp_inline enum tp_verdict wrap_steady(struct tp_ctx *ctx, u64 backend)
+{
+	u64 *word = tp_scratch(ctx)->session.hit.record.word;
+
+	word[SESSION_CLIENT] = tp_flow(ctx)->src.word[0];
+	word[SESSION_BACKEND] = backend;
+	word[SESSION_CLIENT + 1] = word[SESSION_BACKEND + 1] = 0;
+	word[SESSION_PORTS] = (u32)tp_flow(ctx)->word;
+	return wrap_apart(ctx, 0) == TP_NEXT ? TP_NEXT : TP_DROP;
+}
+
 /* For a packet that has hit a direct session. */
 tp_inline enum tp_verdict follow_direct(struct tp_ctx *ctx)
 {
@@ -124,7 +112,8 @@ tp_inline enum tp_verdict follow_direct(struct tp_ctx *ctx)
 
 	if (tp_unlikely(hit->side))
 		return TP_NEXT;
-	if (tp_unlikely(tp_control_state(hit->record.control) != SESSION_ESTABLISHED))
+	if (tp_unlikely(tp_control_state(hit->record.control) != SESSION_ESTABLISHED) &&
+	    tp_flow(ctx)->protocol == TP_UDP)
 		infer_state(ctx, 0);
 	tp_barrier();
 	return wrap(ctx);

@@ -12,6 +12,8 @@
 /* The choice in every slot of a service whose backends take no new flows. */
 #define BALANCER_NOBODY 0xffff
 #define BALANCER_ID_BLOCK 64
+#define BALANCER_PORT_HANDS 16384
+#define BALANCER_VISITS 65536
 /* The protocol of an entry that says only that some service has its address. */
 #define BALANCER_ANY_PROTOCOL 255
 
@@ -20,11 +22,14 @@ enum balancer_flag {
 	BALANCER_SNAT = 1 << 1,
 	BALANCER_DSR = 1 << 2,
 	BALANCER_SHARED = 1 << 3,
+	BALANCER_CAPPED = 1 << 4,
 };
 
 struct balancer_settings {
 	struct tp_seed service_seed;
 	struct tp_seed maglev_seed; /* the same on every machine */
+	struct tp_seed pool_seed;
+	struct tp_seed visit_seed;
 	struct session_timeouts timeouts;
 	u32 service_slots;
 	u32 flags; /* all that some service has, or some session may */
@@ -32,6 +37,9 @@ struct balancer_settings {
 	u32 ports;
 	struct tp_addr tunnel_sources[2]; /* IPv4, IPv6 */
 	struct tp_address_filter addresses; /* the services' */
+	/* These two have the backends that have been removed too. */
+	struct tp_address_filter dnat_backends;
+	struct tp_address_filter other_backends;
 };
 
 struct balancer_service {
@@ -41,6 +49,8 @@ struct balancer_service {
 	u32 first_source;
 	u16 sources;
 	u16 flags;
+	u32 first_slot; /* of those for its cap */
+	u32 cap; /* on its sessions, or zero */
 };
 
 /* Backends, counted from the service's first. The control code changes them under traffic. */
@@ -56,6 +66,12 @@ struct balancer_backend {
 /* As session_set_source() takes it. */
 struct balancer_source {
 	u64 value;
+};
+
+/* Where the search for a port goes on, in a pool that has none free. */
+struct balancer_hand {
+	u64 next;
+	u64 is_full; /* the last search found none at random */
 };
 
 /* Identifications for wrapped IPv4: the next block of all lanes, then each lane's last one. */

@@ -5,6 +5,7 @@
 #include <twinpath/address_filter.h>
 
 #include "balancer_layout.h"
+#include "session_icmp.h"
 #include "session_steady.h"
 
 enum {
@@ -17,8 +18,11 @@ enum {
 	ERRORS_TRANSLATED,
 	STRAY_FRAGMENTS,
 	PORTS_RECLAIMED,
+	WRAPPED_UNTRACKED,
 	NO_ROOM,
 	STRAY_REPLIES,
+	AT_CAP,
+	EVICTED_AT_CAP,
 };
 
 TP_COUNTERS([NO_BACKEND] = TP_DROPS("no_backend"), [TABLE_FULL] = TP_DROPS("table_full"),
@@ -28,13 +32,22 @@ TP_COUNTERS([NO_BACKEND] = TP_DROPS("no_backend"), [TABLE_FULL] = TP_DROPS("tabl
 	    [PORTS_MAPPED] = TP_COUNTS("client_ports_changed"),
 	    [ERRORS_TRANSLATED] = TP_COUNTS("icmp_errors_translated"),
 	    [STRAY_FRAGMENTS] = TP_COUNTS("fragments_without_first"),
+	    [WRAPPED_UNTRACKED] = TP_COUNTS("wrapped_without_session"),
 	    [PORTS_RECLAIMED] = TP_COUNTS("source_ports_reclaimed"),
 	    [NO_ROOM] = TP_DROPS("no_room_to_wrap"),
-	    [STRAY_REPLIES] = TP_COUNTS("replies_without_session"));
+	    [STRAY_REPLIES] = TP_COUNTS("replies_without_session"),
+	    [AT_CAP] = TP_DROPS("service_at_cap"), [EVICTED_AT_CAP] = TP_COUNTS("evicted_at_cap"));
 
 struct scratch {
 	struct session_work session;
 	u64 hash; /* that a new session's backend was chosen by */
+	u64 dice; /* of a search for a port */
+	u64 pool; /* the hash of the pool that is searched */
+	u32 first_slot; /* these two are its service's */
+	u32 cap;
+	u64 holder; /* what `slot` had in it */
+	u32 slot;
+	u32 silent; /* unanswered handshakes that the search has met */
 };
 
 TP_SCRATCH(struct scratch);
@@ -53,7 +66,7 @@ tp_inline struct tp_flow balancer_key(struct tp_ctx *ctx, const struct tp_table 
 					: session_key_narrow(ctx, table, record, side);
 }
 
-SESSION_TABLE(sessions, balancer_key);
+SESSION_TABLE(sessions, balancer_key, SESSION_BY_SERVICE);
 TP_ARRAY(services, struct balancer_service);
 TP_ARRAY(maglev, struct balancer_choices);
 TP_ARRAY(backends, struct balancer_backend);

@@ -6,10 +6,10 @@
 #include <twinpath/trie.h>
 
 #include "firewall_layout.h"
-#include "session.h"
+#include "session_icmp.h"
 
 /* It changes no flow, so at the head of a chain it can stay in XDP while the rest moves. */
-#define TP_HOISTS
+#define TP_OFFLOADS
 
 TP_SETTINGS(struct fw_settings);
 
@@ -321,7 +321,7 @@ tp_inline enum tp_verdict fw_act_with_state(struct tp_ctx *ctx, struct fw_tally 
 		return fw_default(ctx, content);
 	verdict = fw_decide(ctx, exact, to_beat, best, content);
 	if (verdict == TP_NEXT && tp_settings(ctx)->tracking == FW_OPENS)
-		fw_track(ctx);
+		fw_track(ctx, false);
 	return verdict;
 }
 
@@ -388,12 +388,12 @@ tp_inline enum tp_verdict fw_act(struct tp_ctx *ctx)
 	return fw_decide(ctx, exact, to_beat, fw_search_ranked(ctx, to_beat), FW_BARE_IP);
 }
 
-tp_inline int fw_track_inside_body(struct tp_ctx *ctx, u64 unused)
+tp_inline int fw_track_inside_body(struct tp_ctx *ctx, u64 is_from_host)
 {
 	struct fw_outer outer = fw_outer_of(tp_headers(ctx));
 
 	if (fw_unwrap(ctx) < FW_NO_TRAFFIC)
-		fw_track(ctx);
+		fw_track(ctx, is_from_host);
 	fw_rewrap(tp_headers(ctx), outer);
 	return 0;
 }
@@ -402,12 +402,14 @@ TP_COLD(fw_track_inside, fw_track_inside_body);
 /* The rules are for what arrives. All that Linux sends may be answered. */
 tp_inline enum tp_verdict fw_outbound(struct tp_ctx *ctx)
 {
+	bool is_from_host = !(tp_headers(ctx)->flags & TP_FORWARDED);
+
 	if (!tp_settings(ctx)->tracking)
 		return TP_NEXT;
 	if (tp_likely(tp_flow(ctx)->family))
-		fw_track(ctx);
+		fw_track(ctx, is_from_host);
 	else
-		fw_track_inside(ctx, 0);
+		fw_track_inside(ctx, is_from_host);
 	return TP_NEXT;
 }
 

@@ -101,10 +101,10 @@ tp_inline int fw_added_search_body(struct tp_ctx *ctx, u64 unused)
 	rule = best ? fw_added_rules_at(ctx, best) : NULL;
 	if (!rule)
 		return FW_ADDED_SILENT;
-	/* What a sieve allows is counted by the firewall behind it. */
+	/* What a prefilter allows is counted by the firewall behind it. */
 	if (tp_unlikely(head->witness))
 		head->witness = FW_ADDED_TRIAL | best;
-	else if (rule->order & FW_DROPS || !tp_settings(ctx)->is_sieve)
+	else if (rule->order & FW_DROPS || !tp_settings(ctx)->is_prefilter)
 		tp_add(&rule->hits, 1);
 	return rule->order & FW_DROPS ? FW_ADDED_DROPS : FW_ADDED_ALLOWS;
 }
@@ -128,7 +128,7 @@ tp_inline bool fw_added_decide(struct tp_ctx *ctx, enum tp_verdict *verdict)
 		return true;
 	case FW_ADDED_ALLOWS:
 		if (tp_settings(ctx)->tracking == FW_OPENS)
-			fw_track(ctx);
+			fw_track(ctx, false);
 		*verdict = TP_NEXT;
 		return true;
 	default:

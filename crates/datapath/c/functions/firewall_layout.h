@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
-/* What the control code gives firewall.c. docs/firewall-internals.md has the reasons. */
+/* What the control code gives firewall.c. crates/rules/README.md has the reasons. */
 #pragma once
 
 #include <twinpath/trie_layout.h>
@@ -129,7 +129,7 @@ struct fw_settings {
 	u32 tracking; /* enum fw_tracking */
 	u32 established; /* the verdict of `allow established`, or FW_NO_MATCH */
 	u32 exact_hits_per_lane; /* 0 if exact rules count in their entries */
-	u32 is_sieve; /* it has the hot rules of another firewall, which follows it */
+	u32 is_prefilter; /* it has the hot rules of another firewall, which follows it */
 	struct session_timeouts timeouts;
 	/* In the order of `best`. */
 	struct fw_tree trees4[FW_MAX_TREES];

@@ -2,9 +2,10 @@
 /* The connections behind `allow established`. All firewalls share one table of them. */
 #pragma once
 
-SESSION_TABLE(fw_connections, session_key_narrow);
+SESSION_TABLE(fw_connections, session_key_narrow, SESSION_BY_SERVICE_AND_HOST);
+SESSION_TCP(fw_connections, false);
 
-enum fw_standing {
+enum fw_flow_state {
 	FW_UNTRACKED,
 	FW_UNANSWERED, /* from the side that began it, before any reply */
 	FW_ESTABLISHED,
@@ -65,7 +66,7 @@ tp_inline bool fw_awaits_answer(struct tp_ctx *ctx)
 }
 
 /* Any packet can begin one, so that connections which are older than the table go on. */
-tp_inline int fw_open_body(struct tp_ctx *ctx, u64 unused)
+tp_inline int fw_open_body(struct tp_ctx *ctx, u64 is_from_host)
 {
 	struct session_work *work = &tp_scratch(ctx)->session;
 	enum tp_insert_result result;
@@ -75,18 +76,20 @@ tp_inline int fw_open_body(struct tp_ctx *ctx, u64 unused)
 		return 0;
 	work->other = tp_flow_reverse(&key);
 	session_begin(ctx, &fw_connections, &key, &tp_settings(ctx)->timeouts, 0);
-	result = session_open(ctx, &fw_connections);
-	if (result == TP_INSERTED)
+	result = session_open_for(ctx, &fw_connections, is_from_host);
+	if (result == TP_INSERTED) {
+		session_opened(ctx);
 		tp_count(ctx, FW_TRACKED);
-	else if (result == TP_FULL || result == TP_CONTENDED)
+	} else if (result == TP_FULL || result == TP_CONTENDED) {
 		tp_count(ctx, FW_NOT_TRACKED);
+	}
 	return 0;
 }
 TP_COLD(fw_open, fw_open_body);
 
 /* For a packet that goes on its way. */
-tp_inline void fw_track(struct tp_ctx *ctx)
+tp_inline void fw_track(struct tp_ctx *ctx, bool is_from_host)
 {
 	if (fw_follow(ctx, 0) == FW_UNTRACKED)
-		fw_open(ctx, 0);
+		fw_open(ctx, is_from_host);
 }

@@ -6,6 +6,7 @@
  * forward alone, so nobody outside can fill a table. A hairpin goes out, and then comes in.
  */
 #include "nat_mapping.h"
+#include "nat_unmapped.h"
 
 /* A session's SESSION_NOTE, if its destination is in the pool. */
 #define NAT_HAIRPIN 1
@@ -52,14 +53,14 @@ tp_inline bool nat_came_from_outside(struct tp_ctx *ctx)
 tp_inline int nat_use_session_body(struct tp_ctx *ctx, u64 unused)
 {
 	struct scratch *s = tp_scratch(ctx);
-	u32 state = tp_control_state(s->session.hit.record.control);
+	bool is_closed = session_is_closed(tp_control_state(s->session.hit.record.control));
+	bool was_closed = session_is_closed(tp_control_state(s->before));
 
 	s->key = session_translation(ctx, &sessions);
 	if (nat_lease_is_due(ctx, s->before))
-		nat_lease(ctx, session_is_closed(state) &&
-					       !session_is_closed(tp_control_state(s->before))
-				       ? NAT_LEAVE
-				       : NAT_RENEW);
+		nat_lease(ctx, is_closed == was_closed ? NAT_RENEW
+			       : is_closed	       ? NAT_LEAVE
+						       : NAT_JOIN);
 	return NAT_DONE;
 }
 TP_COLD(nat_use_session, nat_use_session_body);
@@ -131,32 +132,47 @@ tp_inline int nat_open_body(struct tp_ctx *ctx, u64 note)
 	struct scratch *s = tp_scratch(ctx);
 	struct session_work *work = &s->session;
 	struct tp_record *draft = &work->insert.draft;
-	/* An answer to a SYN from outside may be one of a flood, and so can be evicted. */
-	bool answers =
-		(session_tcp_flags(ctx) & (TP_TCP_SYN | TP_TCP_ACK)) == (TP_TCP_SYN | TP_TCP_ACK);
 	enum tp_insert_result result;
 
 	work->other = tp_flow_reverse(&s->key);
-	session_begin(ctx, &sessions, &s->key, &tp_settings(ctx)->timeouts,
-		      answers ? 0 : SESSION_FIRM);
+	session_begin(ctx, &sessions, &s->key, &tp_settings(ctx)->timeouts, 0);
 	tp_barrier();
 	session_set_source(draft, work->hit.record.word[SESSION_SOURCE]);
 	session_set_source_port(draft, session_source_port(&work->hit.record));
 	draft->word[SESSION_NOTE] = note;
 	result = session_open(ctx, &sessions);
+	/* A session has outlived the mapping that had this port before. */
+	if (result == TP_CLASH &&
+	    nat_find_rival(ctx, draft->word[SESSION_SOURCE], session_source_port(draft)) &&
+	    !(tp_control_state(work->hit.record.control) & SESSION_ASSURED)) {
+		sessions.remove(ctx, 0);
+		result = session_open(ctx, &sessions);
+	}
 	if (result == TP_CLASH)
-		return nat_drop(ctx, NO_FREE_PORT);
+		return nat_drop(ctx, nat_maps(s->key.protocol) ? NO_FREE_PORT : PEER_IN_USE);
 	if (result != TP_INSERTED && result != TP_EXISTS)
 		return nat_no_room(ctx, result);
 	tp_barrier();
 	s->key = session_translation(ctx, &sessions);
 	if (result == TP_INSERTED) {
+		session_opened(ctx);
 		tp_count(ctx, SESSIONS_OPENED);
 		nat_lease(ctx, NAT_JOIN);
 	}
 	return NAT_DONE;
 }
 TP_COLD(nat_open, nat_open_body);
+
+/* Likewise, as if a mapping gave the flow its paired address and left it its port. */
+tp_inline int nat_open_unmapped(struct tp_ctx *ctx)
+{
+	struct scratch *s = tp_scratch(ctx);
+	struct tp_record *mapping = &s->session.hit.record;
+
+	mapping->word[SESSION_SOURCE] = nat_paired_address(ctx, s->key.src.word[0]);
+	session_set_source_port(mapping, s->key.sport_be);
+	return mapping->word[SESSION_SOURCE] ? nat_open(ctx, 0) : nat_drop(ctx, NO_FREE_PORT);
+}
 
 /* Translates the source of a `key` that has no session. Errors and resets open none. */
 tp_inline int nat_outward_body(struct tp_ctx *ctx, u64 note)
@@ -168,6 +184,8 @@ tp_inline int nat_outward_body(struct tp_ctx *ctx, u64 note)
 	if (!s->is_error && key->protocol == TP_ICMPV4 &&
 	    !tp_is_icmp_request(4, tp_flow(ctx)->icmp_type))
 		return nat_drop(ctx, UNTRANSLATABLE);
+	if (!nat_maps(key->protocol))
+		return s->is_error ? nat_drop(ctx, NO_MAPPING) : nat_open_unmapped(ctx);
 	nat_ask_inside(ctx, key->protocol, key->src.word[0], key->sport_be);
 	if (nat_find_forward(ctx))
 		return nat_use_mapping(ctx, 0);
@@ -189,6 +207,8 @@ tp_inline enum nat_outcome nat_translate_key(struct tp_ctx *ctx, bool has_sessio
 
 	if (!has_session)
 		way = nat_way(ctx, 0);
+	else if (nat_is_hosts_own(&hit->record))
+		way = NAT_NO_WAY;
 	else if (hit->side)
 		way = NAT_WAY_IN;
 	else
@@ -303,35 +323,14 @@ TP_COLD(nat_rewrite_error, nat_rewrite_error_body);
 
 tp_inline int nat_rewrite_body(struct tp_ctx *ctx, u64 unused)
 {
-	const struct tp_flow *to = &tp_scratch(ctx)->key;
+	struct tp_flow *to = &tp_scratch(ctx)->key;
 
-	if (to->protocol == TP_ICMPV4)
-		tp_rewrite_query(ctx, to);
-	else
-		tp_rewrite(ctx, to);
+	if (!nat_maps(to->protocol))
+		to->word = tp_flow(ctx)->word;
+	tp_rewrite_any(ctx, to);
 	return NAT_DONE;
 }
 TP_COLD(nat_rewrite, nat_rewrite_body);
-
-tp_inline bool nat_translates(u8 protocol)
-{
-	return protocol == TP_TCP || protocol == TP_UDP || protocol == TP_ICMPV4;
-}
-
-/*
- * Has the control code keep a fragment for the pool until its first has passed. On an address of
- * the host it may yet be the host's, so Linux gets it too.
- */
-tp_inline int nat_hold_body(struct tp_ctx *ctx, u64 unused)
-{
-	const struct tp_headers *headers = tp_headers(ctx);
-	const u64 note[2] = {};
-
-	if (!tp_punt(ctx, note, headers->l3, headers->end - headers->l3))
-		return NAT_NOT_OURS;
-	return nat_host_has(ctx, headers->flow.dst.word[0]) ? NAT_NOT_OURS : NAT_HANDED_OVER;
-}
-TP_COLD(nat_hold, nat_hold_body);
 
 /* A packet without a key. On its way out, a later fragment needs none: the pairing tells enough. */
 tp_inline int nat_without_key_body(struct tp_ctx *ctx, u64 unused)
@@ -339,7 +338,7 @@ tp_inline int nat_without_key_body(struct tp_ctx *ctx, u64 unused)
 	const struct tp_headers *headers = tp_headers(ctx);
 	const struct tp_flow *flow = &headers->flow;
 	struct scratch *s = tp_scratch(ctx);
-	bool is_stray = headers->flags & TP_LATER_FRAGMENT && nat_translates(flow->protocol) &&
+	bool is_stray = headers->flags & TP_LATER_FRAGMENT && nat_maps(flow->protocol) &&
 			(!flow->known || tp_is_icmp_error(flow));
 	int way;
 
@@ -347,8 +346,6 @@ tp_inline int nat_without_key_body(struct tp_ctx *ctx, u64 unused)
 	way = nat_way(ctx, 0);
 	if (is_stray && way != NAT_NO_WAY)
 		tp_count(ctx, STRAY_FRAGMENTS);
-	if (is_stray && !flow->known && (way == NAT_WAY_IN || way == NAT_WAY_ROUND))
-		return nat_hold(ctx, 0);
 	if (way != NAT_WAY_OUT)
 		return NAT_NOT_OURS;
 	if (nat_came_from_outside(ctx))
@@ -379,9 +376,9 @@ tp_inline int nat_any_body(struct tp_ctx *ctx, u64 has_session)
 	s->is_error = tp_is_icmp_error(flow);
 	has_key = s->is_error ? nat_read_error(ctx, 0) == true : session_key_of(flow, &s->key);
 	tp_barrier();
-	has_key = has_key && nat_translates(s->key.protocol);
+	has_key = has_key && !nat_would_break(s->key.protocol);
 	if (has_key) {
-		if (flow->protocol == TP_ICMPV4)
+		if (!session_has_ports(flow))
 			has_session = nat_follow(ctx, 0) == true;
 		outcome = nat_translate_key(ctx, has_session);
 	}
@@ -431,6 +428,7 @@ tp_inline enum tp_verdict nat_act(struct tp_ctx *ctx)
 {
 	const struct nat_settings *settings = tp_settings(ctx);
 	const struct tp_flow *flow = tp_flow(ctx);
+	struct session_steady steady = {};
 	struct tp_bucket *bucket = NULL;
 	int outcome;
 
@@ -439,13 +437,14 @@ tp_inline enum tp_verdict nat_act(struct tp_ctx *ctx)
 	else if (flow->family != 4)
 		return TP_NEXT;
 	if (tp_likely(bucket &&
-		      session_translate_steady(ctx, &sessions, bucket, &settings->timeouts,
-					       settings->lease_mask, nat_came_from_outside(ctx))))
+		      session_follow_steady(ctx, &sessions, bucket, &settings->timeouts,
+					    settings->lease_mask, nat_came_from_outside(ctx), false,
+					    &steady))) {
+		session_rewrite_steady(ctx, &steady);
 		return TP_NEXT;
+	}
 	tp_scratch(ctx)->before = 0;
 	outcome = nat_any(ctx, bucket && nat_follow_ports(ctx, 0) == true);
-	if (outcome == NAT_HANDED_OVER)
-		return tp_punted(ctx);
 	return outcome == NAT_DROPPED ? TP_DROP : TP_NEXT;
 }
 
@@ -459,7 +458,11 @@ tp_inline enum tp_verdict nat_outbound(struct tp_ctx *ctx)
 	const struct tp_flow *flow = &headers->flow;
 	bool is_usual = nat_is_usual(flow);
 
-	if ((headers->flags & (TP_ROUTE | TP_REWRITTEN)) != TP_ROUTE || flow->family != 4)
+	if (headers->flags & TP_REWRITTEN || flow->family != 4)
+		return TP_NEXT;
+	if (!nat_maps(flow->protocol) && tp_trie_lookup(ctx, realms_at, &flow->src, 4) == NAT_POOL)
+		nat_claim(ctx, 0);
+	if (!(headers->flags & TP_ROUTE))
 		return TP_NEXT;
 	tp_scratch(ctx)->key = *flow;
 	if (nat_way(ctx, 0) != NAT_WAY_OUT || nat_host_has(ctx, flow->src.word[0]))

@@ -12,10 +12,11 @@
  */
 #pragma once
 
-#include <twinpath/punt.h>
 #include <twinpath/trie.h>
 
 #include "nat_layout.h"
+#include "session_icmp.h"
+#include "session_ports.h"
 #include "session_steady.h"
 
 enum {
@@ -35,6 +36,8 @@ enum {
 	HAIRPINNED,
 	STRAY_FRAGMENTS,
 	FRAGMENTS_RENUMBERED,
+	PORTS_RECLAIMED,
+	PEER_IN_USE,
 };
 
 TP_COUNTERS([TABLE_FULL] = TP_DROPS("table_full"), [TABLE_CONTENDED] = TP_DROPS("table_contended"),
@@ -47,14 +50,15 @@ TP_COUNTERS([TABLE_FULL] = TP_DROPS("table_full"), [TABLE_CONTENDED] = TP_DROPS(
 	    [ERRORS_TRANSLATED] = TP_COUNTS("icmp_errors_translated"),
 	    [HAIRPINNED] = TP_COUNTS("hairpinned"),
 	    [STRAY_FRAGMENTS] = TP_COUNTS("fragments_without_first"),
-	    [FRAGMENTS_RENUMBERED] = TP_COUNTS("fragments_renumbered"));
+	    [FRAGMENTS_RENUMBERED] = TP_COUNTS("fragments_renumbered"),
+	    [PORTS_RECLAIMED] = TP_COUNTS("ports_reclaimed"),
+	    [PEER_IN_USE] = TP_DROPS("peer_in_use"));
 
 /* How a step ends. TP_COLD's failure is a drop. */
 enum nat_outcome {
 	NAT_DROPPED = -1,
 	NAT_NOT_OURS,
 	NAT_DONE,
-	NAT_HANDED_OVER,
 };
 
 /* The state of loops is here, where the verifier does not tell its many values apart. */
@@ -69,6 +73,7 @@ struct scratch {
 	u32 cursor; /* of a search for a port or a ticket */
 	u32 stride;
 	u32 until; /* for a lease */
+	u16 best_port_be; /* whose mapping would give way first */
 	bool is_error;
 	bool is_shared; /* the host has `outside_be` too */
 	bool is_for_pool;
@@ -77,11 +82,12 @@ struct scratch {
 
 TP_SCRATCH(struct scratch);
 TP_SETTINGS(struct nat_settings);
-SESSION_TABLE(sessions, session_key_ipv4);
-SESSION_TABLE(mappings, session_key_ipv4);
-SESSION_TABLE(forwards, session_key_ipv4);
-SESSION_TABLE(tickets, session_key_ipv4);
-SESSION_TABLE(fragments, session_key_ipv4);
+SESSION_TABLE(sessions, session_key_ipv4, SESSION_BY_CLIENT);
+SESSION_TABLE(mappings, session_key_ipv4, SESSION_BY_CLIENT);
+SESSION_TABLE(forwards, session_key_ipv4, SESSION_UNSHARED);
+SESSION_TABLE(tickets, session_key_ipv4, SESSION_BY_CLIENT);
+SESSION_TABLE(fragments, session_key_ipv4, SESSION_UNSHARED);
+SESSION_TCP(sessions, false);
 /* The host's own addresses, as destinations. */
 TP_TABLE(host, 1, tp_plain_key);
 /* A bit for each port that NAT may take on one of those. */

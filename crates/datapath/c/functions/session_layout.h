@@ -6,11 +6,11 @@
 
 enum session_state {
 	/* Never evicted. With SESSION_REPLIED, the connection is established. */
-	SESSION_FIRM = TP_FIRM,
+	SESSION_ASSURED = TP_FIRM,
 	SESSION_REPLIED = 1 << 1,
 	SESSION_FORWARD_DONE = 1 << 2, /* a FIN from the side that began it, or any RST */
 	SESSION_REVERSE_DONE = 1 << 3, /* a FIN from the other side, or any RST */
-	SESSION_ESTABLISHED = SESSION_FIRM | SESSION_REPLIED,
+	SESSION_ESTABLISHED = SESSION_ASSURED | SESSION_REPLIED,
 	SESSION_CLOSED = SESSION_FORWARD_DONE | SESSION_REVERSE_DONE,
 };
 

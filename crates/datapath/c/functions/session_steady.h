@@ -10,6 +10,10 @@
 
 #define SESSION_STEADY_L3 sizeof(struct tp_eth)
 #define SESSION_STEADY_L4 (SESSION_STEADY_L3 + sizeof(struct tp_ipv4))
+#define SESSION_STEADY_HEADERS                                                     \
+	{                                                                          \
+		.flow.family = 4, .l3 = SESSION_STEADY_L3, .l4 = SESSION_STEADY_L4 \
+	}
 
 /* The bucket of a key that was prepared, or NULL if the key is not in it. */
 tp_inline struct tp_bucket *session_bucket(struct tp_ctx *ctx, const struct session_table *sessions)
@@ -33,9 +37,15 @@ tp_inline u32 session_likeliest(struct tp_bucket *bucket, const struct tp_place 
 	return ~0u;
 }
 
+/* What the short cut has found. */
+struct session_steady {
+	struct tp_flow to; /* of a session whose packets are wrapped, the destination has no port */
+	u32 flags; /* for the packet's headers */
+};
+
 /* Whether a record has the packet's flow on this side. If so, `to` gets its translation. */
 tp_inline bool session_steady_match(const struct tp_flow *flow, struct tp_record *record, u32 kind,
-				    u32 side, struct tp_flow *to)
+				    u32 side, bool may_wrap, struct tp_flow *to)
 {
 	u64 *word = record->word, ports = tp_load(&word[SESSION_PORTS]), differences;
 	u64 *source = &word[kind & SESSION_OWN_SOURCE ? SESSION_SOURCE : SESSION_CLIENT];
@@ -55,35 +65,36 @@ tp_inline bool session_steady_match(const struct tp_flow *flow, struct tp_record
 			      (u32)(ports ^ flow->word) | tp_load(&word[SESSION_NOTE]);
 		to->src.word[0] = tp_load(source);
 		to->dst.word[0] = tp_load(&word[SESSION_BACKEND]);
+		/* A tunnel may lead to an IPv6 address. */
+		if (may_wrap)
+			differences |= tp_load(&word[SESSION_BACKEND + 1]);
 		reply = ports >> 32;
 	}
 	to->word = flow->word >> 32 << 32 | (u32)(reply << 16 | reply >> 16);
-	/* A session whose packets are wrapped has no port at the backend. */
-	return !differences && (u16)(ports >> 32);
+	return !differences && ((u16)(ports >> 32) || (may_wrap && !side));
 }
 
 /*
- * True if it has noted a TCP or UDP packet in its session, and rewritten it. `renewable` has the
- * low bits in which the expiry may change. `only_replies` leaves out the side that began it.
+ * True if it has noted a TCP or UDP packet in its session. `renewable` has the low bits in which the
+ * expiry may change. `only_replies` leaves out the side that began it, and `may_wrap` lets in the
+ * established sessions of direct return.
  */
-tp_inline bool session_translate_steady(struct tp_ctx *ctx, const struct session_table *sessions,
-					struct tp_bucket *bucket,
-					const struct session_timeouts *timeouts, u32 renewable,
-					bool only_replies)
+tp_inline bool session_follow_steady(struct tp_ctx *ctx, const struct session_table *sessions,
+				     struct tp_bucket *bucket,
+				     const struct session_timeouts *timeouts, u32 renewable,
+				     bool only_replies, bool may_wrap, struct session_steady *found)
 {
 	struct tp_headers *headers = tp_headers(ctx);
 	const struct tp_flow *flow = &headers->flow;
-	struct tp_headers plain = { .flow.family = 4,
-				    .l3 = SESSION_STEADY_L3,
-				    .l4 = SESSION_STEADY_L4 };
-	struct tp_flow to = {};
+	const struct tp_headers plain = SESSION_STEADY_HEADERS;
 	struct tp_record *record;
 	u32 entry, now, state, renewed;
-	u8 protocol, tcp_flags;
+	u8 protocol;
 	u64 control;
 
 	/* `l3`, `l4` and `flags` in one load. With these, it is IPv4. */
-	if ((*(const u64 *)&headers->l3 & ~((u64)TP_UNSERVED << 32)) != *(const u64 *)&plain.l3)
+	if ((*(const u64 *)&headers->l3 & ~((u64)(TP_UNSERVED | TP_LOOKALIKE) << 32)) !=
+	    *(const u64 *)&plain.l3)
 		return false;
 	entry = session_likeliest(bucket, &sessions->work(ctx)->place);
 	record = sessions->table.record(ctx, entry >> 1);
@@ -91,16 +102,24 @@ tp_inline bool session_translate_steady(struct tp_ctx *ctx, const struct session
 		return false;
 	control = tp_load_ordered(&record->control);
 	protocol = flow->protocol;
+	state = tp_control_state(control);
 	if ((control & TP_BUSY) | ((tp_control_kind(control) & ~SESSION_OWN_SOURCE) ^ protocol) ||
-	    !session_steady_match(flow, record, tp_control_kind(control), entry & 1, &to))
+	    !session_steady_match(flow, record, tp_control_kind(control), entry & 1,
+				  may_wrap && state == SESSION_ESTABLISHED, &found->to))
 		return false;
 
 	now = tp_now_seconds(ctx);
-	tcp_flags = session_tcp_flags(ctx);
-	state = tp_control_state(control);
-	if (tp_control_expiry(control) <= now || tcp_flags & TP_TCP_SYN ||
-	    session_next_state(state, entry & 1, protocol, tcp_flags) != state)
+	if (tp_control_expiry(control) <= now)
 		return false;
+	if (protocol == TP_TCP) {
+		const struct tp_tcp *tcp = tcp_header(ctx, &plain);
+
+		if (!tcp || !tcp_is_usual(ctx, tcp, state, entry & 1, false))
+			return false;
+		renewable &= tcp_period_mask(session_timeout(timeouts, state, TP_TCP));
+	} else if (session_next_state(state, entry & 1, protocol, 0) != state) {
+		return false;
+	}
 	renewed = tp_control(0, state, session_expiry(timeouts, state, protocol, now));
 	/* Either also shows that the words were those of one life of the record. */
 	if (renewed == (u32)control) {
@@ -110,15 +129,25 @@ tp_inline bool session_translate_steady(struct tp_ctx *ctx, const struct session
 		   tp_cas(&record->control, control, control >> 32 << 32 | renewed) != control) {
 		return false;
 	}
+	found->flags =
+		TP_REWRITTEN | (entry & 1) * TP_REPLY | (state & SESSION_REPLIED ? TP_TRACKED : 0);
+	return true;
+}
 
+/* Then rewrites it. */
+tp_inline void session_rewrite_steady(struct tp_ctx *ctx, const struct session_steady *found)
+{
+	struct tp_headers *headers = tp_headers(ctx), plain = SESSION_STEADY_HEADERS;
+	struct tp_flow *flow = &headers->flow;
+	const struct tp_flow *to = &found->to;
+
+	plain.flow.protocol = flow->protocol;
 	ctx->packet->arrived = (struct tp_flow){ { { flow->src.word[0] } },
 						 { { flow->dst.word[0] } },
 						 { flow->word } };
-	headers->flow.src.word[0] = to.src.word[0];
-	headers->flow.dst.word[0] = to.dst.word[0];
-	headers->flow.word = to.word;
-	headers->flags = TP_REWRITTEN | (state & SESSION_REPLIED ? TP_TRACKED : 0);
-	plain.flow.protocol = protocol;
-	tp_rewrite_ports(ctx, &plain, to.word, tp_rewrite_addresses(ctx, &plain, &to), ~0u);
-	return true;
+	flow->src.word[0] = to->src.word[0];
+	flow->dst.word[0] = to->dst.word[0];
+	flow->word = to->word;
+	headers->flags = found->flags;
+	tp_rewrite_ports(ctx, &plain, to->word, tp_rewrite_addresses(ctx, &plain, to), ~0u);
 }

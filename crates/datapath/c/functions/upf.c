@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
 /*
- * A 4G and 5G user plane function. docs/upf-internals.md tells how its tables are kept.
+ * A 4G and 5G user plane function. crates/upf/README.md tells how its tables are kept.
  *
  * A G-PDU finds its session's rules by the TEID, and any other packet by its destination. Nothing
  * in the frame changes until a rule has matched and its meters have let the packet pass, so the
@@ -46,20 +46,20 @@ TP_COLD(upf_pool, upf_pool_body);
 tp_inline u32 upf_network(struct tp_ctx *ctx)
 {
 	const struct upf_network *found;
-	const struct upf_errand *errand;
+	const struct upf_slow_request *request;
 	u32 network;
 
 	if (tp_likely(!tp_settings(ctx)->has_networks))
 		return 0;
-	errand = upf_errand_of(ctx);
-	network = errand ? errand->network : upf_port(ctx)->network;
+	request = upf_slow_request_of(ctx);
+	network = request ? request->network : upf_port(ctx)->network;
 	if (network != UPF_ANY_NETWORK)
 		return network;
 	network = upf_pool(ctx, 0);
 	network = network ? network - 1 : 0;
 	found = upf_networks_at(ctx, network);
 	/* No session is in UPF_ANY_NETWORK. */
-	return !errand && found && found->has_port ? UPF_ANY_NETWORK : network;
+	return !request && found && found->has_port ? UPF_ANY_NETWORK : network;
 }
 
 tp_inline void upf_set_key(struct tp_ctx *ctx, u32 space, u64 key)
@@ -208,7 +208,7 @@ tp_inline bool upf_open_tunnel(struct tp_ctx *ctx, struct upf_scratch *s)
 }
 
 /* Whether the packet is to leave by Linux, which can fragment it, and reach this host. */
-tp_inline bool upf_needs_detour(struct tp_ctx *ctx, const struct upf_rule *rule)
+tp_inline bool upf_needs_socket_path(struct tp_ctx *ctx, const struct upf_rule *rule)
 {
 	if (rule->action == UPF_UNWRAP && upf_may_outgrow_gateway(ctx, upf_payload_length(ctx))) {
 		const struct upf_network *network = upf_networks_at(ctx, rule->network);
@@ -216,7 +216,7 @@ tp_inline bool upf_needs_detour(struct tp_ctx *ctx, const struct upf_rule *rule)
 		if (network && network->gateway[0].word[0] | network->gateway[1].word[0])
 			return true;
 	}
-	return rule->flags & UPF_DETOUR ||
+	return rule->flags & UPF_SOCKET_PATH ||
 	       (rule->flags & UPF_PEER_IPV6 && sizeof(struct tp_ipv6) + sizeof(struct tp_udp) +
 							       upf_header_size(ctx, rule) +
 							       upf_payload_length(ctx) >
@@ -242,14 +242,14 @@ tp_inline void upf_write_note(struct tp_ctx *ctx, struct upf_note *note,
 }
 
 /*
- * Gives the packet to the slow path if it must wait, follow others or take a detour; else TP_NEXT.
- * It pays its bit rates now: a buffer is emptied faster than they allow.
+ * Gives the packet to the slow path if it must wait, follow others or leave by a socket; else
+ * TP_NEXT. It pays its bit rates now: a buffer is emptied faster than they allow.
  */
 tp_inline int upf_divert_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct upf_rule *rule = upf_rule(ctx);
 	struct upf_session *session = rule ? upf_sessions_at(ctx, rule->session) : NULL;
-	struct upf_errand *errand = upf_errand_of(ctx);
+	struct upf_slow_request *request = upf_slow_request_of(ctx);
 	struct upf_scratch *s = tp_scratch(ctx);
 	u64 *queue, word, add;
 	bool buffers;
@@ -261,7 +261,7 @@ tp_inline int upf_divert_body(struct tp_ctx *ctx, u64 unused)
 		return buffers ? tp_drop(ctx, BUFFER_FULL) : TP_NEXT;
 	queue = &session->queue[rule->flags & UPF_DOWNLINK];
 	word = tp_load(queue);
-	if (errand) {
+	if (request) {
 		if (!buffers)
 			return TP_NEXT;
 	} else if (buffers) {
@@ -270,19 +270,19 @@ tp_inline int upf_divert_body(struct tp_ctx *ctx, u64 unused)
 	} else if ((u32)word) {
 		if ((word << 1 >> 1) >> UPF_QUEUE_FOLLOWER_SHIFT >= UPF_MAX_FOLLOWERS)
 			return tp_drop(ctx, NO_ROOM);
-	} else if (!upf_needs_detour(ctx, rule)) {
+	} else if (!upf_needs_socket_path(ctx, rule)) {
 		return TP_NEXT;
 	}
-	if (!errand && (u32)word >= UPF_MAX_IN_TRANSIT)
+	if (!request && (u32)word >= UPF_MAX_IN_TRANSIT)
 		return tp_drop(ctx, NO_ROOM);
 	if (upf_police(ctx, 0) != true)
 		return upf_drop_for_qos(ctx, rule, TOO_FAST);
-	if (errand) {
-		upf_write_note(ctx, &errand->note, rule, session, UPF_NOTE_QUEUED);
+	if (request) {
+		upf_write_note(ctx, &request->note, rule, session, UPF_NOTE_QUEUED);
 		return tp_punted(ctx);
 	}
 	add = buffers ? 1 : (u32)word ? 1 + (1ull << UPF_QUEUE_FOLLOWER_SHIFT) : 0;
-	upf_write_note(ctx, &s->note, rule, session, add ? UPF_NOTE_QUEUED : UPF_NOTE_DETOUR);
+	upf_write_note(ctx, &s->note, rule, session, add ? UPF_NOTE_QUEUED : UPF_NOTE_SOCKET_PATH);
 	tp_add(queue, add);
 	if (upf_send_note(ctx, s->outer_end - s->outer) != true) {
 		tp_add(queue, -add);
@@ -296,11 +296,11 @@ TP_COLD(upf_divert, upf_divert_body);
 /* Tells the slow path what has become of its packet. */
 tp_inline void upf_tell(struct tp_ctx *ctx, const struct upf_rule *rule, enum upf_note_kind kind)
 {
-	struct upf_errand *errand = upf_errand_of(ctx);
+	struct upf_slow_request *request = upf_slow_request_of(ctx);
 
-	if (errand) {
-		errand->note.kind = kind;
-		errand->note.network = rule->network;
+	if (request) {
+		request->note.kind = kind;
+		request->note.network = rule->network;
 	}
 }
 
@@ -336,7 +336,7 @@ tp_inline enum tp_verdict upf_obey(struct tp_ctx *ctx, const struct upf_rule *ru
 		return TP_DROP;
 	}
 	tp_barrier();
-	if (rule->flags & (UPF_QUEUED | UPF_DETOUR | UPF_PEER_IPV6) ||
+	if (rule->flags & (UPF_QUEUED | UPF_SOCKET_PATH | UPF_PEER_IPV6) ||
 	    upf_may_outgrow_gateway(ctx, upf_payload_length(ctx))) {
 		int verdict = upf_divert(ctx, 0);
 

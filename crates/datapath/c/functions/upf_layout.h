@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
-/* The UPF's tables. docs/upf-internals.md has their protocols. Rust is generated from this. */
+/* The UPF's tables. crates/upf/README.md has their protocols. Rust is generated from this. */
 #pragma once
 
 #include <twinpath/engine.h>
@@ -65,7 +65,7 @@ struct upf_settings {
 	u16 n4_port_be;
 	u16 clamp_mtu; /* zero for none */
 	u8 has_slow_path;
-	u8 is_slow_path; /* this instance is the slow path's own, and obeys upf_errand */
+	u8 is_slow_path; /* this instance is the slow path's own, and obeys upf_slow_request */
 	u8 has_networks; /* more than one */
 	u8 has_gateways;
 	u8 steps_aside; /* the host's rules must see the packets, so the slow path gets them from Linux */
@@ -107,7 +107,7 @@ enum upf_rule_flag {
 	UPF_HAS_PPI = 1 << 9,
 	UPF_REMOVES_CONTAINER = 1 << 10,
 	UPF_SETS_DSCP = 1 << 11,
-	UPF_DETOUR = 1 << 12, /* leaves by the slow path if there is one */
+	UPF_SOCKET_PATH = 1 << 12, /* leaves by the slow path if there is one */
 	UPF_ONE_PROTOCOL = 1 << 13, /* every filter asks for `protocol` */
 	UPF_USUAL = 1 << 14, /* upf_usual.h can do all that it asks */
 	UPF_FROM_SMF = 1 << 15, /* its tunnel begins at the SMF */
@@ -235,6 +235,12 @@ struct upf_usage_rest {
 	u64 base_packets[2];
 };
 
+/* What QERs have dropped, by direction, for a URR that also measures before them. */
+struct upf_drops {
+	u64 bytes[2];
+	u64 packets[2];
+};
+
 struct upf_network {
 	struct tp_addr gateway[2]; /* IPv4 and IPv6; zero for none */
 	u64 has_port; /* no other port reaches its subscribers */
@@ -249,11 +255,11 @@ struct upf_word {
 enum upf_note_kind {
 	UPF_NOTE_NONE,
 	UPF_NOTE_QUEUED, /* a packet that is counted in its queue word */
-	UPF_NOTE_DETOUR, /* a packet that is not */
+	UPF_NOTE_SOCKET_PATH, /* a packet that is not */
 	UPF_NOTE_USAGE,
 	UPF_NOTE_UNKNOWN_TEID, /* with the outer IP header */
 	UPF_NOTE_UNKNOWN_EXTENSION, /* likewise */
-	/* Only in an errand. */
+	/* Only in a slow-path request. */
 	UPF_NOTE_WRAPPED,
 	UPF_NOTE_UNWRAPPED,
 	UPF_NOTE_ALLOWED, /* unwrapped, and for an address of this host that is on offer */
@@ -271,7 +277,7 @@ struct upf_note {
 };
 
 /* The slow path runs one packet at a time. It writes this before, and reads `note` after. */
-struct upf_errand {
+struct upf_slow_request {
 	u32 network;
 	u32 policed; /* the packet has paid its bit rates */
 	struct upf_note note;

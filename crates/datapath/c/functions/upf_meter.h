@@ -138,17 +138,16 @@ tp_inline void upf_report(struct tp_ctx *ctx, const struct upf_rule *rule)
 }
 
 /*
- * Counts the packet in those of the rule's URRs that are not in `skip`. Gives 0 if the session has
- * ended: the first URR decides, so that a packet is not both counted and dropped.
+ * Counts the packet in the rule's URRs. Gives 0 if the session has ended: the first URR decides, so
+ * that a packet is not both counted and dropped.
  */
-tp_inline int upf_count_body(struct tp_ctx *ctx, u64 skip)
+tp_inline int upf_count_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct upf_rule *rule = upf_rule(ctx);
 	struct upf_scratch *s = tp_scratch(ctx);
 
 	if (!rule)
 		return false;
-	skip |= rule->urrs_inactive;
 	s->cursor = 0;
 	tp_barrier();
 #pragma nounroll
@@ -156,7 +155,7 @@ tp_inline int upf_count_body(struct tp_ctx *ctx, u64 skip)
 		u32 index = upf_nth_usage(ctx, i);
 		struct upf_usage *usage = upf_usages_at(ctx, index);
 
-		if (!usage || skip >> i & 1)
+		if (!usage || rule->urrs_inactive >> i & 1)
 			continue;
 		if (!upf_count_one(ctx, usage, index, rule->flags & UPF_DOWNLINK,
 				   upf_payload_length(ctx)) &&
@@ -171,14 +170,30 @@ tp_inline int upf_count_body(struct tp_ctx *ctx, u64 skip)
 }
 TP_COLD(upf_count, upf_count_body);
 
-/* Drops a packet for a QER's sake. Some URRs count it all the same. */
+tp_inline int upf_count_drop_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct upf_rule *rule = upf_rule(ctx);
+
+#pragma nounroll
+	for (u64 i = 0; rule && i < UPF_MAX_URRS && i < tp_load(&rule->urrs); i++) {
+		struct upf_drops *drops = upf_drops_at(ctx, upf_nth_usage(ctx, i));
+		u32 direction = rule->flags & UPF_DOWNLINK;
+
+		if (!drops || !((rule->urrs_before_qos & ~rule->urrs_inactive) >> i & 1))
+			continue;
+		tp_add(&drops->bytes[direction], (u64)upf_payload_length(ctx));
+		tp_add(&drops->packets[direction], 1ull);
+	}
+	return 0;
+}
+TP_COLD(upf_count_drop, upf_count_drop_body);
+
+/* Drops a packet for a QER's sake. Some URRs count those too. */
 tp_inline enum tp_verdict upf_drop_for_qos(struct tp_ctx *ctx, const struct upf_rule *rule,
 					   u32 reason)
 {
-	if (rule->urrs_before_qos) {
-		tp_scratch(ctx)->near_mark = true;
-		upf_count(ctx, (u8)~rule->urrs_before_qos);
-	}
+	if (rule->urrs_before_qos)
+		upf_count_drop(ctx, 0);
 	return tp_drop(ctx, reason);
 }
 
@@ -216,12 +231,12 @@ TP_COLD(upf_is_stopped, upf_is_stopped_body);
 tp_inline int upf_police_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct upf_rule *rule = upf_rule(ctx);
-	const struct upf_errand *errand = upf_errand_of(ctx);
+	const struct upf_slow_request *request = upf_slow_request_of(ctx);
 	u32 length = upf_payload_length(ctx);
 	struct upf_bucket *bucket;
 	u64 now, paid;
 
-	if (!rule || !rule->qers || (errand && errand->policed))
+	if (!rule || !rule->qers || (request && request->policed))
 		return true;
 	now = tp_now_ns(ctx) << UPF_TICK_BITS;
 #pragma nounroll

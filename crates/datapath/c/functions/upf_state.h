@@ -68,6 +68,7 @@ struct upf_scratch {
 
 TP_SCRATCH(struct upf_scratch);
 TP_SETTINGS(struct upf_settings);
+TP_PUNT_RING(tp_punt);
 TP_ARRAY(upf_index, struct upf_heads);
 TP_ARRAY(upf_rules, struct upf_rule);
 TP_ARRAY(upf_rule_rests, struct upf_rule_rest);
@@ -76,6 +77,7 @@ TP_ARRAY(upf_sessions, struct upf_session);
 TP_ARRAY(upf_buckets, struct upf_bucket);
 TP_ARRAY(upf_usages, struct upf_usage);
 TP_ARRAY(upf_usage_rests, struct upf_usage_rest);
+TP_ARRAY(upf_drops, struct upf_drops);
 TP_ARRAY(upf_networks, struct upf_network);
 /* From a subscriber's address to its network's number, plus one. */
 TP_ARRAY(upf_pools, struct tp_trie_slot);
@@ -86,7 +88,7 @@ TP_ARRAY(upf_suspects, u64);
 TP_ARRAY(upf_ids, struct upf_word);
 /* When the slow path may next be told of a packet that it should answer. */
 TP_ARRAY(upf_complaints, struct upf_word);
-TP_ARRAY(upf_errand, struct upf_errand);
+TP_ARRAY(upf_slow_request, struct upf_slow_request);
 
 tp_inline bool upf_is_tunnelled(struct tp_ctx *ctx)
 {
@@ -105,9 +107,9 @@ tp_inline const struct upf_rule_rest *upf_rest(struct tp_ctx *ctx)
 }
 
 /* NULL outside the slow path. */
-tp_inline struct upf_errand *upf_errand_of(struct tp_ctx *ctx)
+tp_inline struct upf_slow_request *upf_slow_request_of(struct tp_ctx *ctx)
 {
-	return tp_unlikely(tp_settings(ctx)->is_slow_path) ? upf_errand_at(ctx, 0) : NULL;
+	return tp_unlikely(tp_settings(ctx)->is_slow_path) ? upf_slow_request_at(ctx, 0) : NULL;
 }
 
 /* These three have their twins in the control code's index.rs. */
@@ -171,7 +173,7 @@ tp_inline int upf_send_note_body(struct tp_ctx *ctx, u64 length)
 {
 	struct upf_scratch *s = tp_scratch(ctx);
 
-	return tp_punt(ctx, s->note_words, s->outer, length);
+	return tp_punt(ctx, &tp_punt_writer, s->note_words, s->outer, length);
 }
 /* Punts the scratch's note, with that many bytes of the packet as it came. Gives 1 if it could. */
 TP_COLD(upf_send_note, upf_send_note_body);

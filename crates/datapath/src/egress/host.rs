@@ -62,6 +62,8 @@ pub struct Host<'a> {
     pub uppers: Vec<Upper>,
     /// In the order in which Linux tries them.
     pub policies: &'a [IpsecPolicy],
+    /// One of them covers the tunnels that the UPF ends.
+    pub covers_tunnels: bool,
     /// The device that subscribers' addresses are routed to.
     pub tun: Option<u32>,
     /// Interfaces at which a source that was deferred would not be translated.

@@ -1,16 +1,18 @@
 //! The host's IPsec policies, as `core/ipsec.h` searches them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::iter::successors;
 use std::net::SocketAddr;
+use std::sync::atomic::{Ordering, fence};
 
 use ipnet::IpNet;
 
-use crate::layout::{self, ipsec_candidate, ipsec_policy};
-use crate::{Array, Dataplane, Result, raw_addr, trie};
+use crate::flow::family;
+use crate::layout::{self, ipsec_candidate, ipsec_policy, ipsec_recent};
+use crate::{Array, Dataplane, Instance, Result, raw_addr, trie};
 
 /// The packets that a policy is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Direction {
     /// Those for the host itself.
     In,
@@ -35,7 +37,7 @@ impl Direction {
 }
 
 /// A policy that can apply to a forwarded packet.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct IpsecPolicy {
     /// The packets that it is for.
     pub direction: Direction,
@@ -82,6 +84,19 @@ impl IpsecPolicy {
         [0, protocol].contains(&self.protocol)
             && has(self.source, self.source_port, from)
             && has(self.destination, self.destination_port, to)
+    }
+
+    /// The selectors by which `new` may protect more than `old`: its own policies that protect, and
+    /// the exceptions that it lacks.
+    pub fn added(old: &[Self], new: &[Self]) -> Vec<Self> {
+        let [old, new] = [old, new].map(HashSet::<&Self>::from_iter);
+        let came = new.difference(&old).filter(|it| it.protects);
+        let went = old.difference(&new).filter(|it| !it.protects);
+        let protecting = |&it: &&Self| Self {
+            protects: true,
+            ..it.clone()
+        };
+        came.chain(went).map(protecting).collect()
     }
 
     /// The peer's end of its selector, and the other. A gateway has many peers, and few own networks.
@@ -145,5 +160,32 @@ pub(super) fn arrays(
     let raw: Vec<_> = policies.iter().map(IpsecPolicy::raw).collect();
     arrays.push(("ipsec_candidates".into(), dataplane.array_of(&candidates)?));
     arrays.push(("ipsec_policies".into(), dataplane.array_of(&raw)?));
+    let recent = dataplane.array::<ipsec_recent>(layout::IPSEC_MAX_RECENT as usize)?;
+    arrays.push(("ipsec_recent".into(), recent.share()));
     Ok(arrays)
+}
+
+/// Has a running stage try `policies` before those that it was made with.
+pub(super) fn append(instance: &Instance, policies: &[IpsecPolicy]) {
+    let array = instance.array("ipsec_recent");
+    let free = (0..array.count()).filter(|&at| array.read::<ipsec_recent>(at).family == 0);
+    for (at, policy) in free.zip(policies) {
+        let [far, _] = policy.ends();
+        let mut recent = ipsec_recent {
+            policy: policy.raw(),
+            far: raw_addr(far.network()),
+            far_mask: raw_addr(far.netmask()),
+            family: 0,
+        };
+        array.write(at, &recent);
+        fence(Ordering::Release);
+        recent.family = family(far.addr()).into();
+        array.write(at, &recent);
+    }
+}
+
+/// Whether a stage was made with a policy that protects.
+pub(crate) fn has_ipsec(instance: &Instance) -> bool {
+    let array = instance.array("ipsec_policies");
+    (0..array.count()).any(|at| array.read::<ipsec_policy>(at).protects != 0)
 }

@@ -10,21 +10,21 @@ use std::{io, slice};
 
 use libbpf_rs::libbpf_sys::{self as bpf, bpf_insn};
 
-pub(super) const JUMP: u8 = (bpf::BPF_JMP | bpf::BPF_JA) as u8;
+const JUMP: u8 = (bpf::BPF_JMP | bpf::BPF_JA) as u8;
 const CALL: u8 = (bpf::BPF_JMP | bpf::BPF_CALL) as u8;
-pub(super) const EXIT: u8 = (bpf::BPF_JMP | bpf::BPF_EXIT) as u8;
+const EXIT: u8 = (bpf::BPF_JMP | bpf::BPF_EXIT) as u8;
 
-pub(super) fn is_jump(insn: &bpf_insn) -> bool {
+fn is_jump(insn: &bpf_insn) -> bool {
     let class = u32::from(insn.code & 7);
     (class == bpf::BPF_JMP || class == bpf::BPF_JMP32) && insn.code != CALL && insn.code != EXIT
 }
 
-pub(super) fn calls_subprogram(insn: &bpf_insn) -> bool {
+fn calls_subprogram(insn: &bpf_insn) -> bool {
     insn.code == CALL && u32::from(insn.src_reg()) == bpf::BPF_PSEUDO_CALL
 }
 
 /// The instructions with the jumps put in, and the new place of each old one.
-pub(super) fn padded(old: &[bpf_insn]) -> io::Result<(Vec<bpf_insn>, Vec<usize>)> {
+fn padded(old: &[bpf_insn]) -> io::Result<(Vec<bpf_insn>, Vec<usize>)> {
     let target = |at: usize, by: i32| (at + 1).wrapping_add_signed(by as isize);
     let mut is_target = vec![false; old.len()];
     for (at, insn) in old.iter().enumerate().filter(|(_, insn)| is_jump(insn)) {

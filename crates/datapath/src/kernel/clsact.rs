@@ -3,12 +3,12 @@
 //! A filter outlives its process, so its handle says all that the next one must know: that it is
 //! twinpath's, which of them it is, and whether twinpath made the qdisc.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
 use libbpf_rs::{TC_H_CLSACT, TC_H_MIN_EGRESS, TC_H_MIN_INGRESS, libbpf_sys as bpf};
+use twinpath_linux::tc;
 
 use super::pins::Pins;
 use super::{Program, TcPlace};
@@ -37,7 +37,7 @@ fn handle_of(place: TcPlace) -> u32 {
         TcPlace::Egress => OURS,
         TcPlace::AfterEgress => OURS | LATER,
         TcPlace::Ingress => OURS | INGRESS,
-        TcPlace::Trunk => OURS | INGRESS | LATER,
+        TcPlace::Lower => OURS | INGRESS | LATER,
         TcPlace::Shared(name) => SHARED | crc32fast::hash(name.as_bytes()) & NAME_BITS,
     }
 }
@@ -80,44 +80,15 @@ fn hook(ifindex: u32, attach_point: bpf::bpf_tc_attach_point) -> bpf::bpf_tc_hoo
     }
 }
 
-/// Everybody's filters on one side of the qdisc, which libbpf cannot list.
+/// Everybody's filters on one side of the qdisc.
 fn list(ifindex: u32, side: u32) -> Result<Vec<Id>> {
-    let dump = || {
-        let kind = libc::SOCK_RAW | libc::SOCK_CLOEXEC;
-        // SAFETY: it takes no pointer.
-        let fd = unsafe { libc::socket(libc::AF_NETLINK, kind, libc::NETLINK_ROUTE) };
-        if fd < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the descriptor is new.
-        let mut socket = unsafe { File::from_raw_fd(fd) };
-        // A `struct nlmsghdr` and a `struct tcmsg`, as words. The answers begin likewise.
-        let flags = (libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u32;
-        let what = u32::from(libc::RTM_GETTFILTER) | flags << 16;
-        let parent = TC_H_CLSACT & 0xffff_0000 | side;
-        let request = [36, what, 0, 0, 0, ifindex, 0, parent, 0];
-        socket.write_all(bytemuck::bytes_of(&request))?;
-        let (mut found, mut buffer) = (Vec::new(), vec![0u32; 8192]);
-        loop {
-            let length = socket.read(bytemuck::cast_slice_mut(&mut buffer))?;
-            let mut rest = &buffer[..length.div_ceil(4)];
-            while let [length, what, _, _, first, ..] = *rest {
-                match i32::from(what as u16) {
-                    libc::NLMSG_DONE => return Ok(found),
-                    libc::NLMSG_ERROR => return Err(io::Error::from_raw_os_error(-(first as i32))),
-                    _ => found.push(Id {
-                        priority: rest[8] >> 16,
-                        handle: rest[6],
-                    }),
-                }
-                rest = &rest[length.div_ceil(4) as usize..];
-            }
-        }
-    };
-    dump().map_err(|cause| Error::System {
+    let filters = tc::filters(ifindex, TC_H_CLSACT & 0xffff_0000 | side);
+    let filters = filters.map_err(|cause| Error::System {
         what: "list the interface's TC filters".into(),
         cause,
-    })
+    })?;
+    let id = |(priority, handle)| Id { priority, handle };
+    Ok(filters.into_iter().map(id).collect())
 }
 
 /// Those on both sides.

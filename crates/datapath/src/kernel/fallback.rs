@@ -7,6 +7,7 @@ use super::{Chain, Jump, Program};
 use crate::{Array, Dataplane, Result};
 
 /// That time, for any number of chains.
+#[derive(Clone)]
 pub struct Deadline(Array);
 
 impl Deadline {

@@ -4,12 +4,12 @@ use std::cell::RefCell;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Once;
 
-use super::{back_edges, splice};
-use libbpf_rs::{AsRawLibbpf, ObjectBuilder, PrintLevel, libbpf_sys as bpf};
+use super::{back_edges, verify};
+use libbpf_rs::{AsRawLibbpf, Object, ObjectBuilder, OpenObject, PrintLevel, libbpf_sys as bpf};
 
 use crate::error::check;
 use crate::layout::{TP_STAGE_STACKED, tp_stage};
-use crate::{Dataplane, Error, Instance, Result, Verdict, outside};
+use crate::{Dataplane, Error, Instance, Result, Verdict, early};
 
 /// How much of the verifier's log an error shows.
 const LOG_LINES: usize = 30;
@@ -59,6 +59,19 @@ impl Program {
         constants: &[(&str, &[u8])],
         maps: &[(&str, BorrowedFd<'_>)],
     ) -> Result<Self> {
+        let verify = |object: OpenObject| object.load().map(Ok);
+        Self::load_by(verify, function, object, entry, constants, maps)
+    }
+
+    /// Likewise. `verify` hands the prepared object to the kernel, and may explain a refusal.
+    fn load_by(
+        verify: fn(OpenObject) -> libbpf_rs::Result<Result<Object, String>>,
+        function: &'static str,
+        object: &[u8],
+        entry: &str,
+        constants: &[(&str, &[u8])],
+        maps: &[(&str, BorrowedFd<'_>)],
+    ) -> Result<Self> {
         let load = || {
             let mut object = ObjectBuilder::default().open_memory(object)?;
             for mut program in object.progs_mut() {
@@ -79,19 +92,14 @@ impl Program {
             if prepared < 0 {
                 return Err(libbpf_rs::Error::from_raw_os_error(-prepared));
             }
-            let is_outside = object
-                .maps()
-                .any(|map| map.name() == outside::STAGE_SECTION);
             for program in object.progs().filter(|program| program.autoload()) {
-                if is_outside {
-                    let (object, program) = (object.as_libbpf_object(), program.as_libbpf_object());
-                    // SAFETY: the object has just been prepared.
-                    return Ok(unsafe { splice::load(object, program) }?);
-                }
                 // SAFETY: the object has just been prepared.
                 unsafe { back_edges::pad(program.as_libbpf_object()) }?;
             }
-            let object = object.load()?;
+            let object = match verify(object)? {
+                Ok(object) => object,
+                Err(explanation) => return Ok(Err(explanation)),
+            };
             let program = object.progs().find(|program| program.name() == entry);
             let program = program.expect("the object has the entry that its loader names");
             Ok(Ok(program.as_fd().try_clone_to_owned()?))
@@ -175,30 +183,33 @@ pub(super) fn stage_of(
             .iter()
             .map(|(name, array)| (*name, array.fd())),
     );
-    let bell = instance.bell.as_ref().and_then(|bell| bell.ring_buffer());
-    maps.extend(bell.map(|fd| ("tp_bell", fd)));
+    let doorbell = instance
+        .doorbell
+        .as_ref()
+        .and_then(|doorbell| doorbell.ring_buffer());
+    maps.extend(doorbell.map(|fd| ("tp_punt_bell", fd)));
+    maps.extend(dataplane.early.iter().flat_map(early::Writer::maps));
     maps.extend(
         dataplane
             .headroom
             .iter()
             .map(|map| ("tp_headroom", map.as_fd())),
     );
-    if let Some(trunks) = (dataplane.trunks()).filter(|_| stage.flags & TP_STAGE_STACKED != 0) {
+    if let Some(lowers) = (dataplane.lowers()).filter(|_| stage.flags & TP_STAGE_STACKED != 0) {
         // They come before the port's own, and so are found first.
-        maps.push(("tp_queues", trunks.queues.fd()));
-        maps.push(("tp_sockets", trunks.sockets.as_fd()));
+        maps.push(("tp_queues", lowers.queues.fd()));
+        maps.push(("tp_sockets", lowers.sockets.as_fd()));
     }
     maps.extend(more_maps);
-    maps.push(("tp_outside_counters", instance.arrays[0].1.fd()));
-    let outside_stage = outside::stage_words(stage);
     let constants = [
-        (outside::STAGE_SECTION, bytemuck::bytes_of(&outside_stage)),
         (".rodata.stage", bytemuck::bytes_of(stage)),
         (".rodata.settings", bytemuck::cast_slice(&instance.settings)),
     ];
-    let name = instance
-        .made
-        .as_ref()
-        .map_or(instance.function.name, |made| made.name);
-    Program::load(name, object, entry, &constants, &maps)
+    match &instance.made {
+        Some(made) if !instance.is_rust() => {
+            Program::load_by(verify::load, made.name, object, entry, &constants, &maps)
+        }
+        Some(made) => Program::load(made.name, object, entry, &constants, &maps),
+        None => Program::load(instance.function.name, object, entry, &constants, &maps),
+    }
 }

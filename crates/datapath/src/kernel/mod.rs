@@ -11,9 +11,9 @@ pub mod pins;
 mod port;
 mod refusal;
 pub(crate) mod release;
-mod splice;
 pub(crate) mod syscall;
 mod tc;
+mod verify;
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -26,8 +26,8 @@ pub use clsact::is_own_filter;
 pub use fallback::Deadline;
 pub use load::Program;
 pub(crate) use load::with_messages;
-pub use outbound::Outbound;
-pub use port::{Dispatch, MAX_QUEUES, Port, Progress, QUEUE_FRAMES, Selector, Takeovers};
+pub use outbound::{Outbound, uplink_bypass};
+pub use port::{Dispatch, MAX_QUEUES, PortMaps, Progress, QUEUE_FRAMES, Selector, Takeovers};
 pub use syscall::{has_metadata, wait_for_programs};
 pub use tc::{TcHook, TcPlace};
 
@@ -158,7 +158,7 @@ pub struct Chain {
     jumps: Vec<Jump>,
     /// For its link.
     pins: Option<Arc<pins::Pins>>,
-    /// Of a bond or a VLAN: where the trunks look for its head.
+    /// Of a bond or a VLAN: where the lower devices look for its head.
     entrance: Option<(Arc<Jump>, u16)>,
 }
 
@@ -166,7 +166,7 @@ impl Chain {
     /// Loads a program for each of `functions`, and joins them.
     pub fn load(
         dataplane: &Dataplane,
-        port: &Port,
+        port: &PortMaps,
         options: PortOptions,
         functions: &[Instance],
         egress: &Egress,
@@ -192,7 +192,7 @@ impl Chain {
             ];
             let maps = [&jumps_to[..], &port.maps()].concat();
             let mut stage = dataplane.stage(options, programs.is_empty());
-            // A trunk moves the head of the frame after the chain has left it.
+            // A lower device moves the head of the frame after the chain has left it.
             if has_metadata() && !options.stacked {
                 stage.flags |= crate::layout::TP_STAGE_METADATA;
             }
@@ -204,16 +204,16 @@ impl Chain {
             programs.push(program);
             jumps.push(next);
         }
-        let trunks = dataplane.trunks().filter(|_| options.stacked);
+        let lowers = dataplane.lowers().filter(|_| options.stacked);
         Ok(Self {
             pins: dataplane.pins().cloned(),
             programs,
             jumps,
-            entrance: trunks.map(|trunks| (trunks.chains.clone(), options.index)),
+            entrance: lowers.map(|lowers| (lowers.chains.clone(), options.index)),
         })
     }
 
-    /// For a bond or a VLAN, in the place of attaching it: has the trunks run it from now on.
+    /// For a bond or a VLAN, instead of attaching it: has its lower devices run it from now on.
     pub fn enter(&self) -> Result<()> {
         let (chains, interface) = self.entrance.as_ref().expect("a stacked interface's chain");
         let what = "give a bond or a VLAN its chain";
@@ -225,13 +225,13 @@ impl Chain {
         )
     }
 
-    /// The program of the trunk that is the port `options.index`. It leads to the chains that
-    /// have [entered](Self::enter).
-    pub fn of_trunk(dataplane: &Dataplane, options: PortOptions) -> Result<Self> {
-        let trunks = dataplane.trunks().expect("a dataplane with trunks");
+    /// The program of the lower device that is the port `options.index`. It leads to the chains
+    /// that have [entered](Self::enter).
+    pub fn of_lower(dataplane: &Dataplane, options: PortOptions) -> Result<Self> {
+        let lowers = dataplane.lowers().expect("a dataplane with trunks");
         Ok(Self {
             pins: dataplane.pins().cloned(),
-            programs: vec![trunks.program(dataplane, options)?],
+            programs: vec![lowers.program(dataplane, options)?],
             jumps: Vec::new(),
             entrance: None,
         })

@@ -8,6 +8,7 @@ use crate::{Dataplane, Instance, PortOptions, Result};
 
 const POSTROUTING: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/postrouting.bpf.o"));
 const IPSEC: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/ipsec_out.bpf.o"));
+const UPLINK: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/uplink.bpf.o"));
 
 /// The programs for what Linux sends out of an interface. Dropping it cuts them apart, as it does a
 /// [`Chain`](super::Chain).
@@ -87,4 +88,10 @@ impl Egress {
         let program = load::stage_of(dataplane, instance, IPSEC, "tp_out_link", &stage, &maps)?;
         self.ipsec.point_to(&program)
     }
+}
+
+/// The program for the TC ingress hook of the UPF's TUN device, with the tables of an egress `stage`.
+pub fn uplink_bypass(dataplane: &Dataplane, stage: &Instance) -> Result<Program> {
+    let options = dataplane.stage(PortOptions::default(), true);
+    load::stage_of(dataplane, stage, UPLINK, "tp_uplink", &options, &[])
 }

@@ -34,8 +34,8 @@ pub enum Dispatch {
     User {
         /// Which of them.
         select: Selector,
-        /// They meet the rules of [`Port::set_sieve`] first.
-        sieved: bool,
+        /// They meet the rules of [`PortMaps::set_prefilter`] first.
+        prefiltered: bool,
     },
 }
 
@@ -46,7 +46,7 @@ pub enum Selector {
     All,
     /// By their queue: this one and those after it.
     FromQueue(u16),
-    /// By their destination: see [`Port::set_local`].
+    /// By their destination: see [`PortMaps::set_local`].
     PassThrough,
 }
 
@@ -62,17 +62,17 @@ pub struct Takeovers {
 }
 
 /// A port's maps.
-pub struct Port {
+pub struct PortMaps {
     state: Array,
     queues: Array,
     split: Array,
     sockets: OwnedFd,
-    /// Its first place in `queues` and `sockets`, which trunks share.
+    /// Its first place in `queues` and `sockets`, which lower devices share.
     first_queue: u32,
     hot: Jump,
 }
 
-impl Port {
+impl PortMaps {
     /// A port whose packets stay in the kernel.
     pub fn new(dataplane: &Dataplane) -> Result<Self> {
         let shape = MapShape {
@@ -92,13 +92,13 @@ impl Port {
         })
     }
 
-    /// Of the `number`th trunk, which has sockets and no dispatch of its own.
-    pub fn of_trunk(dataplane: &Dataplane, number: u16) -> Result<Self> {
-        const { assert!(MAX_QUEUES == layout::TP_TRUNK_QUEUES) };
-        let trunks = dataplane.trunks().expect("a dataplane with trunks");
-        let sockets = trunks.sockets.try_clone();
+    /// Of the `number`th lower device, which has sockets and no dispatch of its own.
+    pub fn of_lower(dataplane: &Dataplane, number: u16) -> Result<Self> {
+        const { assert!(MAX_QUEUES == layout::TP_LOWER_QUEUES) };
+        let lowers = dataplane.lowers().expect("a dataplane with trunks");
+        let sockets = lowers.sockets.try_clone();
         Ok(Self {
-            queues: trunks.queues.clone(),
+            queues: lowers.queues.clone(),
             sockets: sockets.map_err(|_| crate::Error::last("share a socket map"))?,
             first_queue: u32::from(number) * MAX_QUEUES,
             ..Self::new(dataplane)?
@@ -127,13 +127,22 @@ impl Port {
             Dispatch::Kernel => 0,
             Dispatch::Draining => layout::TP_DRAINING,
             Dispatch::AfterFirst => layout::TP_AFTER_FIRST,
-            Dispatch::User { select, sieved } => {
+            Dispatch::User {
+                select,
+                prefiltered,
+            } => {
                 let select = match select {
                     Selector::All => 0,
                     Selector::FromQueue(first) => u32::from(first) << layout::TP_QUEUE_SHIFT,
                     Selector::PassThrough => layout::TP_BY_ADDRESS,
                 };
-                layout::TP_TO_USER | select | if sieved { layout::TP_SIEVED } else { 0 }
+                layout::TP_TO_USER
+                    | select
+                    | if prefiltered {
+                        layout::TP_PREFILTERED
+                    } else {
+                        0
+                    }
             }
         };
         self.state(offset_of!(tp_port_state, dispatch))
@@ -147,8 +156,8 @@ impl Port {
             .store(u64::from(mtu) + HEADER_AND_TWO_TAGS, Ordering::Relaxed);
     }
 
-    /// Loads the firewall that sieved packets meet, in the place of the last.
-    pub fn set_sieve(
+    /// Loads the firewall that prefiltered packets meet, in the place of the last.
+    pub fn set_prefilter(
         &self,
         dataplane: &Dataplane,
         options: PortOptions,

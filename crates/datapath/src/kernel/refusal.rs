@@ -2,6 +2,8 @@
 
 /// A line of C.
 pub(super) struct Line {
+    /// Its instructions run from here to those of the next line.
+    pub first_insn: u32,
     pub file: String,
     pub number: u32,
     pub text: String,
@@ -78,8 +80,8 @@ fn instruction(line: &str) -> Option<u32> {
     rest.starts_with('(').then(|| number.parse().ok())?
 }
 
-/// `line_of` gives an instruction's source. A log that is `cut` ends before the refusal.
-pub(super) fn explain(log: &str, cut: bool, line_of: impl Fn(u32) -> Option<Line>) -> String {
+/// `lines` are in the order of the program. A log that is `cut` ends before the refusal.
+pub(super) fn explain(log: &str, cut: bool, lines: &[Line]) -> String {
     let is_complaint = |line: &&str| {
         let noise = [
             "processed ",
@@ -112,14 +114,18 @@ pub(super) fn explain(log: &str, cut: bool, line_of: impl Fn(u32) -> Option<Line
         "simplify this code, and check each pointer and index next to its use",
         |(_, cause)| cause,
     );
+    let line_of = |insn| lines[..lines.partition_point(|it| it.first_insn <= insn)].last();
     // What was inlined from the headers has a relative path.
     let path = log.lines().rev().filter_map(instruction);
     let mut lines = path
         .filter_map(line_of)
         .filter(|line| line.file.starts_with('/') && line.number > 0);
     let place = lines.next().filter(|_| !said.contains("stack size"));
-    let place = place.map_or(String::new(), |Line { file, number, text }| {
-        format!(" --> {file}:{number}\n{number:>4} | {}\n", text.trim())
-    });
+    let place = place.map_or(
+        String::new(),
+        |Line {
+             file, number, text, ..
+         }| { format!(" --> {file}:{number}\n{number:>4} | {}\n", text.trim()) },
+    );
     format!("{place}the verifier says: {said}\nhelp: {cause}")
 }

@@ -21,7 +21,7 @@ pub enum TcPlace<'a> {
     /// At a port's ingress, before all others.
     Ingress,
     /// At the ingress of a device beneath VLANs, which may be a port too.
-    Trunk,
+    Lower,
     /// First at the egress of an interface that is no port of the instance of this name, and so may
     /// have other instances' programs too.
     Shared(&'a str),
@@ -30,7 +30,7 @@ pub enum TcPlace<'a> {
 impl TcPlace<'_> {
     fn attach_type(self) -> bpf::bpf_attach_type {
         match self {
-            Self::Ingress | Self::Trunk => bpf::BPF_TCX_INGRESS,
+            Self::Ingress | Self::Lower => bpf::BPF_TCX_INGRESS,
             _ => bpf::BPF_TCX_EGRESS,
         }
     }

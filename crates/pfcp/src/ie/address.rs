@@ -9,9 +9,7 @@ use crate::IeType;
 /// An address of either family, or one of each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Addresses {
-    /// IPv4.
     pub ipv4: Option<Ipv4Addr>,
-    /// IPv6.
     pub ipv6: Option<Ipv6Addr>,
 }
 
@@ -59,7 +57,6 @@ impl From<IpAddr> for Addresses {
 /// The name of a PFCP node (8.2.38).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum NodeId {
-    /// One of its addresses.
     Address(IpAddr),
     /// A domain name, as it was sent.
     Name(Box<[u8]>),

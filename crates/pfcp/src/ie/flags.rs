@@ -66,23 +66,17 @@ fn decode(value: &mut Reader, known: usize) -> Result<u32, Fault> {
 flags! {
     /// What a FAR does (8.2.26).
     ApplyAction[2] = APPLY_ACTION {
-        /// Drop.
         DROP = 0x01;
-        /// Forward.
         FORW = 0x02;
-        /// Buffer.
         BUFF = 0x04;
         /// Notify the SMF of the first buffered packet.
         NOCP = 0x08;
-        /// Duplicate.
         DUPL = 0x10;
     }
 
     /// A QER's gates, which are open unless flagged (8.2.7).
     GateStatus[1] = GATE_STATUS {
-        /// The downlink is closed.
         DOWNLINK_CLOSED = 0x01;
-        /// The uplink is closed.
         UPLINK_CLOSED = 0x04;
         /// A value for future use, to be read as closed.
         DOWNLINK_RESERVED = 0x02;
@@ -102,8 +96,14 @@ flags! {
         UDBC = 0x0400;
         /// It counts packets.
         MNOP = 0x10_0000;
-        /// It reports when a quota's validity ends.
+        /// It reports, and stops traffic, when a quota's validity ends.
         VTIME = 0x0400_0000;
+    }
+
+    /// PFCPSEReq-Flags (8.2.136).
+    EstablishmentFlags[1] = ESTABLISHMENT_FLAGS {
+        /// The session is one that the UPF has lost.
+        RESTI = 0x01;
     }
 
     /// PFCPSMReq-Flags (8.2.31).
@@ -150,6 +150,14 @@ flags! {
         ISTM = 0x08;
         /// Packets as well as bytes.
         MNOP = 0x10;
+    }
+
+    /// Tells the two reports of a pair apart (8.2.59).
+    UsageInformation[1] = USAGE_INFORMATION {
+        /// After QoS enforcement.
+        UAE = 0x04;
+        /// Before QoS enforcement.
+        UBE = 0x08;
     }
 
     /// When a URR is to report (8.2.19).

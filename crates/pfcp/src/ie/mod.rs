@@ -30,7 +30,6 @@ pub trait Ie<'a>: Sized {
     fn encode(&self, out: &mut Vec<u8>);
 }
 
-/// What is wrong with a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     /// It ends before a field that it must have.

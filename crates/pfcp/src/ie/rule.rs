@@ -8,7 +8,6 @@ use crate::IeType;
 /// The headers that a PDR takes off (8.2.64).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OuterHeaderRemoval {
-    /// One of the constants, or a kind that is not GTP-U.
     pub description: u8,
     /// The PDU session container does not go on into the next tunnel.
     pub container: bool,
@@ -117,15 +116,10 @@ impl Ie<'_> for DownlinkDataService {
 /// The rule that a request was refused for (8.2.80).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FailedRule {
-    /// A packet detection rule.
     Pdr(u16),
-    /// A forwarding action rule.
     Far(u32),
-    /// A QoS enforcement rule.
     Qer(u32),
-    /// A usage reporting rule.
     Urr(u32),
-    /// A buffering action rule.
     Bar(u8),
 }
 

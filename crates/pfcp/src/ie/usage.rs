@@ -6,7 +6,6 @@ use crate::IeType;
 /// Bytes or packets, by direction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Volume {
-    /// Both directions.
     pub total: Option<u64>,
     /// From the subscriber.
     pub uplink: Option<u64>,

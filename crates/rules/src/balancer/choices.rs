@@ -12,35 +12,35 @@ pub(super) const SLOTS: usize = maglev::TABLE_SIZE.next_multiple_of(4);
 
 /// What is known of a backend beyond its configuration.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Standing {
+pub struct BackendState {
     /// It fails its health check.
     pub down: bool,
     /// It was told to take no new flows.
     pub drained: bool,
 }
 
-fn is_willing((backend, standing): (&Backend, &Standing)) -> bool {
-    backend.is_willing() && !standing.drained
+fn is_willing((backend, state): (&Backend, &BackendState)) -> bool {
+    backend.is_willing() && !state.drained
 }
 
 /// Whether some backends could take new flows, and all of those are down.
-pub(super) fn all_down(service: &Service, standings: &[Standing]) -> bool {
-    let both = service.backends.iter().zip(standings);
+pub(super) fn all_down(service: &Service, states: &[BackendState]) -> bool {
+    let both = service.backends.iter().zip(states);
     let mut willing = both.filter(|&pair| is_willing(pair)).peekable();
-    willing.peek().is_some() && willing.all(|(_, standing)| standing.down)
+    willing.peek().is_some() && willing.all(|(_, state)| state.down)
 }
 
 /// For each backend, whether it keeps the flows that it has. If all are down, they all do: the
 /// fault is then as likely in the check, and there is nothing to lose.
-pub(super) fn keepers(service: &Service, standings: &[Standing]) -> Vec<bool> {
-    let all_down = all_down(service, standings);
-    standings.iter().map(|it| all_down || !it.down).collect()
+pub(super) fn keepers(service: &Service, states: &[BackendState]) -> Vec<bool> {
+    let all_down = all_down(service, states);
+    states.iter().map(|it| all_down || !it.down).collect()
 }
 
 /// For each backend, whether it takes new flows.
-pub(super) fn takers(service: &Service, standings: &[Standing]) -> Vec<bool> {
-    let willing = service.backends.iter().zip(standings).map(is_willing);
-    let both = willing.zip(keepers(service, standings));
+pub(super) fn takers(service: &Service, states: &[BackendState]) -> Vec<bool> {
+    let willing = service.backends.iter().zip(states).map(is_willing);
+    let both = willing.zip(keepers(service, states));
     both.map(|(willing, keeps)| willing && keeps && !service.lacks_source())
         .collect()
 }

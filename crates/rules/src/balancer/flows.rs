@@ -11,14 +11,16 @@ use crate::rule::TCP;
 use crate::service::{Mode, Service};
 
 /// What a record says of its flow. `balancer_dsr.h` describes those of direct return.
-struct Session {
+struct BalancedFlow {
     member: Member,
     mode: Mode,
     /// What the backend takes for the client.
     source: IpAddr,
+    /// It is no service's, as `balancer_visit.h` describes.
+    is_visit: bool,
 }
 
-impl Session {
+impl BalancedFlow {
     fn of(entry: &Entry) -> Self {
         let (forward, reverse) = (Flow::from(entry.key()), Flow::from(entry.reverse_key()));
         let (mode, backend) = if reverse.src.port() == 0 {
@@ -33,6 +35,7 @@ impl Session {
             member: (forward.protocol, forward.dst, backend),
             mode,
             source: reverse.dst.ip(),
+            is_visit: mode == Mode::Dnat && backend == forward.dst && reverse.dst != forward.src,
         }
     }
 
@@ -59,15 +62,20 @@ fn fingerprint(entry: &Entry) -> u64 {
 impl Balancer {
     /// The backend of one of its sessions, and whether packets reach it wrapped.
     pub fn backend_of(entry: &Entry) -> (SocketAddr, bool) {
-        let session = Session::of(entry);
+        let session = BalancedFlow::of(entry);
         (session.member.2, session.mode == Mode::Dsr)
+    }
+
+    /// The sessions of its services.
+    fn served(&self, now: u32) -> impl Iterator<Item = Entry> {
+        (self.sessions.entries(now)).filter(|entry| !BalancedFlow::of(entry).is_visit)
     }
 
     /// How many sessions each backend has at the second `now`, removed backends included.
     pub fn load(&self, now: u32) -> HashMap<Member, u64> {
         let mut load = HashMap::new();
-        for entry in self.sessions.entries(now) {
-            *load.entry(Session::of(&entry).member).or_default() += 1;
+        for entry in self.served(now) {
+            *load.entry(BalancedFlow::of(&entry).member).or_default() += 1;
         }
         load
     }
@@ -84,9 +92,9 @@ impl Balancer {
     /// How many of each backend's sessions are not on the `roll`.
     pub fn opened_since(&self, roll: &[u64], now: u32) -> HashMap<Member, u64> {
         let mut opened = HashMap::new();
-        for entry in self.sessions.entries(now) {
+        for entry in self.served(now) {
             if roll.get(entry.place()) != Some(&fingerprint(&entry)) {
-                *opened.entry(Session::of(&entry).member).or_default() += 1;
+                *opened.entry(BalancedFlow::of(&entry).member).or_default() += 1;
             }
         }
         opened
@@ -95,33 +103,38 @@ impl Balancer {
     /// Ends the sessions whose source is translated to one of `gone`, and gives their number.
     pub fn end_sources(&self, gone: &[IpAddr], now: u32) -> usize {
         let stale = self.sessions.entries(now).filter(|entry| {
-            let session = Session::of(entry);
+            let session = BalancedFlow::of(entry);
             session.mode == Mode::Snat && gone.contains(&session.source)
         });
         stale.filter(|entry| self.sessions.remove(entry)).count()
     }
 
     /// Has the flows that should not stay with a removed or failed backend choose again at their
-    /// next packet: UDP flows, and TCP connections that it never answered. The others drain. What
-    /// the backend still sends is translated. Call it once no engine runs an earlier instance.
-    /// Gives the number of flows.
+    /// next packet: UDP flows, and TCP connections that it never answered. The others drain, or give
+    /// way to a SYN that it does not answer. What the backend still sends is translated. Call it
+    /// once no engine runs an earlier instance. Gives the number of flows.
+    /// It also counts that instance's sessions against the caps.
     pub fn move_flows(&self, now: u32) -> usize {
+        self.count_sessions(now);
         let mut keepers = HashMap::new();
-        for (service, standings) in self.services.iter().zip(self.standings().iter()) {
+        for (service, states) in self.services.iter().zip(self.states().iter()) {
             let backends = service.backends.iter();
-            let backends = backends.zip(choices::keepers(service, standings));
+            let backends = backends.zip(choices::keepers(service, states));
             let backends = backends.filter(|(_, keeps)| *keeps);
             keepers.extend(backends.map(|(backend, _)| (service.member(backend), service)));
         }
         let moves = |entry: &Entry| {
-            let session = Session::of(entry);
+            let session = BalancedFlow::of(entry);
             let is_direct = session.mode == Mode::Dsr;
             let answered = match is_direct {
-                true => layout::SESSION_FIRM | layout::SESSION_FORWARD_DONE,
+                true => layout::SESSION_ESTABLISHED | layout::SESSION_FORWARD_DONE,
                 false => layout::SESSION_REPLIED,
             };
             let drains = session.member.0 == TCP && entry.state() & answered != 0;
-            if drains || (keepers.get(&session.member)).is_some_and(|it| session.fits(it)) {
+            if (keepers.get(&session.member)).is_some_and(|it| session.fits(it)) {
+                false
+            } else if drains {
+                self.sessions.orphan(entry);
                 false
             } else if is_direct {
                 self.sessions.remove(entry)
@@ -129,6 +142,6 @@ impl Balancer {
                 self.sessions.release_key(entry)
             }
         };
-        self.sessions.entries(now).filter(moves).count()
+        self.served(now).filter(moves).count()
     }
 }

@@ -14,19 +14,19 @@ use crate::rule::{Action, Endpoint, ICMPV4, ICMPV6, Protocol, Rule};
 
 /// The most drop rules in the small firewall: some 150 KiB of 5-tuples.
 pub const MAX_HOT_RULES: usize = 4096;
-/// A rule that is not exact can be hoisted if no more allow rules than this come before it.
+/// A rule that is not exact can be offloaded if no more allow rules than this come before it.
 const MAX_ALLOWS: usize = 1024;
 /// The most rules whose counters are read at each look.
 const MAX_WATCHED: usize = 2 * MAX_HOT_RULES;
-/// How much of a rule's heat is left at the next look.
+/// How much of a rule's score is left at the next look.
 const COOLING: f32 = 0.75;
-/// A rule with less heat is forgotten.
+/// A rule with a lower score is forgotten.
 const COLD: f32 = 0.5;
-/// The share of the heat that another choice must gain, to be worth loading a program.
+/// The share of the score that another choice must gain, to be worth loading a program.
 const GAIN: f32 = 0.1;
 
-/// What a firewall keeps so that rules can be hoisted out of it.
-pub(super) struct Hoisting {
+/// What a firewall keeps so that rules can be offloaded from it.
+pub(super) struct Offloading {
     noticed: Array,
     /// The first allow rules, by their index.
     allows: Vec<(usize, Rule)>,
@@ -34,11 +34,11 @@ pub(super) struct Hoisting {
     known_before: usize,
     /// The index of `allow established`, which any later rule may or may not come second to.
     stateless_before: usize,
-    /// The hits of hoisted rules, by their index.
+    /// The hits of offloaded rules, by their index.
     hits: Mutex<HashMap<usize, u64>>,
 }
 
-impl Hoisting {
+impl Offloading {
     pub fn new(tables: &mut Tables<'_>, rules: &[Rule]) -> Result<Self, Error> {
         let slots = layout::FW_NOTICED_SLOTS as usize;
         let noticed = tables.dataplane.array::<u64>(slots)?.share();
@@ -64,7 +64,7 @@ impl Hoisting {
 impl Firewall {
     /// Whether `allow established` comes before the rule at `index`.
     pub fn follows_established(&self, index: usize) -> bool {
-        self.hoisting.stateless_before < index
+        self.offloading.stateless_before < index
     }
 }
 
@@ -89,11 +89,12 @@ impl Spot {
 struct Watched {
     /// With its packets in both firewalls at the last look.
     hit: Hit,
-    heat: f32,
-    hoisted: bool,
+    /// Its recent hits, the older ones counting for less.
+    score: f32,
+    offloaded: bool,
 }
 
-/// A firewall of hoisted rules.
+/// A firewall of offloaded rules.
 pub struct Small {
     firewall: Firewall,
     large: Arc<Firewall>,
@@ -103,7 +104,6 @@ pub struct Small {
 }
 
 impl Small {
-    /// What goes before the sockets.
     pub fn instance(&self) -> &Instance {
         self.firewall.instance()
     }
@@ -115,7 +115,7 @@ impl Small {
 
     /// Adds its new hits to those of the large firewall, which counts the allowed packets itself.
     pub fn credit(&mut self) {
-        let mut hits = self.large.hoisting.hits();
+        let mut hits = self.large.offloading.hits();
         for hit in self.firewall.hits() {
             let (index, credited) = &mut self.origins[hit.index];
             if hit.rule.action == Action::Drop {
@@ -133,12 +133,12 @@ impl Drop for Small {
 }
 
 /// Follows which drop rules of a firewall are busy.
-pub struct Heat {
+pub struct HotRules {
     firewall: Arc<Firewall>,
     watched: HashMap<Spot, Watched>,
 }
 
-impl Heat {
+impl HotRules {
     /// With no rule hot yet.
     pub fn new(firewall: Arc<Firewall>) -> Self {
         Self {
@@ -147,69 +147,74 @@ impl Heat {
         }
     }
 
-    /// The firewall that it follows.
     pub fn firewall(&self) -> &Arc<Firewall> {
         &self.firewall
     }
 
-    /// The drop rules in the last [`Self::hoist`] that are still warm.
-    pub fn hoisted(&self) -> usize {
-        self.watched.values().filter(|rule| rule.hoisted).count()
+    /// The drop rules in the last [`Self::offload`] that are still warm.
+    pub fn offloaded(&self) -> usize {
+        self.watched.values().filter(|rule| rule.offloaded).count()
     }
 
-    /// Takes in the hits since the last look. True if other rules should be hoisted now.
+    /// Takes in the hits since the last look. True if other rules should be offloaded now.
     pub fn look(&mut self) -> bool {
-        let hoisting = &self.firewall.hoisting;
-        let hoisted_hits = hoisting.hits();
+        let offloading = &self.firewall.offloading;
+        let offloaded_hits = offloading.hits();
         let read = |spot: Spot| {
             let mut hit = spot.read(&self.firewall);
-            hit.packets += hoisted_hits.get(&hit.index).unwrap_or(&0);
+            hit.packets += offloaded_hits.get(&hit.index).unwrap_or(&0);
             hit
         };
         for (&spot, rule) in &mut self.watched {
             let before = std::mem::replace(&mut rule.hit, read(spot)).packets;
-            rule.heat = rule.heat * COOLING + (rule.hit.packets - before) as f32;
+            rule.score = rule.score * COOLING + (rule.hit.packets - before) as f32;
         }
-        let slots = hoisting.noticed.words().iter();
+        let slots = offloading.noticed.words().iter();
         for slot in slots.filter(|slot| slot.load(Ordering::Relaxed) != 0) {
             let spot = Spot(slot.swap(0, Ordering::Relaxed));
             let hit = read(spot);
             let is_exact = spot.structure() != layout::FW_IN_RANKED;
-            if hit.index < hoisting.stateless_before
-                && (is_exact || hit.index < hoisting.known_before)
+            if hit.index < offloading.stateless_before
+                && (is_exact || hit.index < offloading.known_before)
             {
-                let (heat, hoisted) = (1.0, false);
-                (self.watched.entry(spot)).or_insert(Watched { hit, heat, hoisted });
+                let (score, offloaded) = (1.0, false);
+                (self.watched.entry(spot)).or_insert(Watched {
+                    hit,
+                    score,
+                    offloaded,
+                });
             }
         }
-        drop(hoisted_hits);
+        drop(offloaded_hits);
 
-        let mut heats: Vec<f32> = self.watched.values().map(|rule| rule.heat).collect();
-        heats.sort_unstable_by(|a, b| b.total_cmp(a));
-        let least = heats.get(MAX_WATCHED).map_or(COLD, |heat| heat.max(COLD));
-        self.watched.retain(|_, rule| rule.heat > least);
-        let hottest = heats.iter().take(MAX_HOT_RULES);
-        let best: f32 = hottest.filter(|&&heat| heat > least).sum();
-        let hoisted = self.watched.values().filter(|rule| rule.hoisted);
-        let caught: f32 = hoisted.map(|rule| rule.heat).sum();
+        let mut scores: Vec<f32> = self.watched.values().map(|rule| rule.score).collect();
+        scores.sort_unstable_by(|a, b| b.total_cmp(a));
+        let least = scores
+            .get(MAX_WATCHED)
+            .map_or(COLD, |score| score.max(COLD));
+        self.watched.retain(|_, rule| rule.score > least);
+        let hottest = scores.iter().take(MAX_HOT_RULES);
+        let best: f32 = hottest.filter(|&&score| score > least).sum();
+        let offloaded = self.watched.values().filter(|rule| rule.offloaded);
+        let caught: f32 = offloaded.map(|rule| rule.score).sum();
         best - caught > GAIN * best
     }
 
     /// Compiles the hottest drop rules, with the earlier allow rules that overlap them.
-    pub fn hoist(&mut self, dataplane: &Dataplane) -> Result<Small, Error> {
+    pub fn offload(&mut self, dataplane: &Dataplane) -> Result<Small, Error> {
         let mut hottest: Vec<_> = self.watched.iter_mut().collect();
-        hottest.sort_unstable_by(|(_, a), (_, b)| b.heat.total_cmp(&a.heat));
+        hottest.sort_unstable_by(|(_, a), (_, b)| b.score.total_cmp(&a.score));
         let mut rules = BTreeMap::new();
         for (place, (spot, watched)) in hottest.into_iter().enumerate() {
-            watched.hoisted = place < MAX_HOT_RULES;
-            if !watched.hoisted {
+            watched.offloaded = place < MAX_HOT_RULES;
+            if !watched.offloaded {
                 continue;
             }
             let Hit { index, rule, .. } = watched.hit;
             rules.insert(index, rule);
             // An exact rule has one flow, and has been seen to be the first for it.
             if spot.structure() == layout::FW_IN_RANKED {
-                let allows = self.firewall.hoisting.allows.iter().copied();
+                let allows = self.firewall.offloading.allows.iter().copied();
                 let earlier = allows.take_while(|(at, _)| *at < index);
                 rules.extend(earlier.filter(|(_, allow)| may_overlap(allow, &rule)));
             }
@@ -223,7 +228,7 @@ impl Heat {
             firewall: build(dataplane, Action::Allow, &rules, None, added, true)?,
             large: self.firewall.clone(),
             origins,
-            drop_rules: self.hoisted(),
+            drop_rules: self.offloaded(),
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Compiles firewall rules into the tables that `firewall.c` searches.
 //!
-//! `docs/firewall-internals.md` describes the structures and their bounds.
+//! `crates/rules/README.md` describes the structures and their bounds.
 
 pub mod added;
 mod exact;
@@ -18,8 +18,8 @@ use twinpath_datapath::{Array, Dataplane, FIREWALL, Instance, trie};
 use crate::rule::{Action, Rule};
 use added::Added;
 use exact::Exact;
-use hot::Hoisting;
-pub use hot::{Heat, MAX_HOT_RULES, Small};
+use hot::Offloading;
+pub use hot::{HotRules, MAX_HOT_RULES, Small};
 use ranked::Ranked;
 pub use tracking::Tracking;
 
@@ -32,15 +32,12 @@ pub const MAX_RANGE_RULES: usize = 1_000_000;
 
 const _: () = assert!(MAX_RULES << layout::FW_RANK_SHIFT <= trie::MAX_VALUE as usize);
 
-/// Why rules could not be compiled.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The rules are beyond a limit.
     #[error("{limit}\nhelp: {}", limit.help())]
     DoesNotFit {
         /// The first rule that did not fit.
         index: usize,
-        /// The limit that it met.
         limit: Limit,
     },
     /// A table could not be allocated.
@@ -51,15 +48,12 @@ pub enum Error {
 /// A bound on a firewall's rules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Limit {
-    /// [`MAX_RULES`].
     #[error("a firewall holds at most {MAX_RULES} rules")]
     Rules,
-    /// [`MAX_PREFIX_RULES`].
     #[error(
         "a firewall holds at most {MAX_PREFIX_RULES} source prefixes, and as many destinations"
     )]
     Prefixes,
-    /// [`MAX_RANGE_RULES`].
     #[error("a firewall holds at most {MAX_RANGE_RULES} rules besides 5-tuples and bare prefixes")]
     Ranges,
     /// The number and size of the decision trees.
@@ -99,7 +93,6 @@ pub struct Counts {
 pub struct Hit {
     /// Its place in the rules that were compiled.
     pub index: usize,
-    /// The rule.
     pub rule: Rule,
     /// How many, in both engines.
     pub packets: u64,
@@ -111,7 +104,7 @@ pub struct Firewall {
     counts: Counts,
     exact: Exact,
     ranked: Ranked,
-    hoisting: Hoisting,
+    offloading: Offloading,
     searched_bytes: usize,
     len: usize,
     established: bool,
@@ -251,7 +244,7 @@ fn build(
     rules: &[Rule],
     tracking: Option<Tracking>,
     added: &Added,
-    is_sieve: bool,
+    is_prefilter: bool,
 ) -> Result<Firewall, Error> {
     let members = Members::sort(rules)?;
     let mut tables = Tables {
@@ -273,7 +266,7 @@ fn build(
     let exact = Exact::compile(&mut tables, rules, &members.exact4, &members.exact6)?;
     let searched_bytes = tables.arrays.iter().map(|(_, array)| array.bytes()).sum();
     let ranked = Ranked::compile(&mut tables, rules, &members.ranked)?;
-    let hoisting = Hoisting::new(&mut tables, rules)?;
+    let offloading = Offloading::new(&mut tables, rules)?;
     tracking::compile(&mut tables, tracking.as_ref(), members.established)?;
 
     let Tables {
@@ -295,7 +288,7 @@ fn build(
     settings.drops_unreadable = (otherwise.map_or(default, |it| it.action) == Action::Drop).into();
     let drops_any = default == Action::Drop || rules.iter().any(|it| it.action == Action::Drop);
     settings.drops_any = drops_any.into();
-    settings.is_sieve = is_sieve.into();
+    settings.is_prefilter = is_prefilter.into();
 
     let counts = Counts {
         exact: members.exact4.len() + members.exact6.len(),
@@ -311,7 +304,7 @@ fn build(
         counts,
         exact,
         ranked,
-        hoisting,
+        offloading,
         searched_bytes,
         len: rules.len(),
         established: members.established.is_some(),
@@ -337,7 +330,6 @@ impl Firewall {
         self.len() == 0
     }
 
-    /// How many rules went into each structure.
     pub fn counts(&self) -> Counts {
         self.counts
     }
@@ -369,10 +361,10 @@ impl Firewall {
 
     /// The rules that have been hit, in no order. It reads every counter.
     pub fn hits(&self) -> impl Iterator<Item = Hit> {
-        let hoisted = self.hoisting.hits().clone();
+        let offloaded = self.offloading.hits().clone();
         let hits = self.exact.hits().chain(self.ranked.hits());
         hits.map(move |hit| Hit {
-            packets: hit.packets + hoisted.get(&hit.index).unwrap_or(&0),
+            packets: hit.packets + offloaded.get(&hit.index).unwrap_or(&0),
             ..hit
         })
     }

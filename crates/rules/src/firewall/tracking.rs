@@ -4,11 +4,7 @@ use twinpath_datapath::Table;
 use twinpath_datapath::layout::{self, session_timeouts};
 
 use super::{Error, Member, Tables};
-
-/// RFC 5382, REQ-5.
-const TCP_IDLE_SECONDS: u32 = 7440;
-/// RFC 4787, REQ-5.
-const UDP_IDLE_SECONDS: u32 = 120;
+use crate::balancer::Timeouts;
 
 /// What a firewall needs once it, or another, has `allow established`.
 #[derive(Clone)]
@@ -17,6 +13,8 @@ pub struct Tracking {
     pub connections: Table,
     /// Whether what this one allows begins a connection.
     pub opens: bool,
+    /// The same for all that share the table.
+    pub timeouts: Timeouts,
 }
 
 /// `rule` is the first `allow established`.
@@ -27,7 +25,8 @@ pub(super) fn compile(
 ) -> Result<(), Error> {
     let settings = &mut tables.settings;
     settings.established = rule.map_or(layout::FW_NO_MATCH, |rule| rule.verdict);
-    settings.timeouts = session_timeouts::new(TCP_IDLE_SECONDS, UDP_IDLE_SECONDS);
+    let Timeouts { tcp, udp } = tracking.map(|it| it.timeouts).unwrap_or_default();
+    settings.timeouts = session_timeouts::new(tcp, udp);
     settings.tracking = match tracking {
         Some(tracking) if tracking.opens => layout::FW_OPENS,
         Some(_) if rule.is_some() => layout::FW_FOLLOWS,
@@ -37,7 +36,7 @@ pub(super) fn compile(
         Some(tracking) => tracking.connections.clone(),
         None => tables.dataplane.session_table(1)?,
     };
-    let arrays = connections.arrays("fw_connections");
+    let arrays = connections.arrays_with_tcp(tables.dataplane, "fw_connections")?;
     tables.shared.extend(arrays);
     Ok(())
 }

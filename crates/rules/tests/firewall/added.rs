@@ -5,8 +5,9 @@ use std::sync::Arc;
 use fastrand::Rng;
 use twinpath_datapath::{Dataplane, Engine, Instance, Offline, Verdict};
 use twinpath_rules::firewall::added::{Added, MAX_ADDED, MAX_ALIKE, MAX_SHAPES, NEVER, Refusal};
-use twinpath_rules::firewall::{self, Firewall, Heat};
+use twinpath_rules::firewall::{self, Firewall, HotRules};
 use twinpath_rules::rule::{Action, Rule};
+use twinpath_testkit::engines::engines;
 
 use crate::harness::sized;
 use crate::model::{self, Header, Packet, UDP};
@@ -21,10 +22,7 @@ struct Rig {
 
 impl Rig {
     fn new(room: usize, own: &[Rule]) -> Self {
-        let engines = match twinpath_lab::skip::have_root() {
-            true => &[Engine::Kernel, Engine::User][..],
-            false => &[Engine::User],
-        };
+        let engines = engines();
         let dataplane = Dataplane::offline(engines[0]).unwrap();
         let added = Added::with_room(&dataplane, room).unwrap();
         let firewall = firewall::compile_behind(&dataplane, Action::Allow, own, None, &added);
@@ -136,24 +134,24 @@ fn lifetimes_and_the_opening_need_no_process() {
 }
 
 #[test]
-fn a_sieve_obeys_them() {
+fn a_prefilter_obeys_them() {
     let rig = Rig::new(10, &[rule("drop udp to any port 2")]);
     let [flood, other] = [2, 3].map(|port| packet(false, UDP, Header::Ports(1, port)));
     let mut large = rig.load(rig.firewall.instance());
     drops(&mut large, &[flood; 64], 1);
-    let mut heat = Heat::new(rig.firewall.clone());
-    assert!(heat.look());
-    let small = heat.hoist(&rig.dataplane).unwrap();
-    let mut sieve = rig.load(small.instance());
-    assert_eq!(drops(&mut sieve, &[flood, other], 1), [true, false]);
+    let mut hot_rules = HotRules::new(rig.firewall.clone());
+    assert!(hot_rules.look());
+    let small = hot_rules.offload(&rig.dataplane).unwrap();
+    let mut prefilter = rig.load(small.instance());
+    assert_eq!(drops(&mut prefilter, &[flood, other], 1), [true, false]);
 
     rig.add(&["allow to any port 2", "192.0.2.0/24"], NEVER)
         .unwrap();
-    assert_eq!(drops(&mut sieve, &[flood, other], 1), [false, true]);
+    assert_eq!(drops(&mut prefilter, &[flood, other], 1), [false, true]);
     let hits = Vec::from_iter(rig.added.list_from(0).map(|it| it.packets));
     assert_eq!(
         hits,
-        [0, sieve.len() as u64],
+        [0, prefilter.len() as u64],
         "the allowed go on to be counted"
     );
 }

@@ -158,7 +158,7 @@ fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
         drops_any: 1,
         tracking: layout::FW_OPENS,
         established: 402,
-        is_sieve: 0,
+        is_prefilter: 0,
         timeouts: layout::session_timeouts::new(1000, 100),
         trees4: trees,
         trees6: trees,
@@ -183,7 +183,8 @@ fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
     let connections = dataplane.session_table(1000).unwrap();
     let own = arrays.into_iter().map(|(name, array)| (name.into(), array));
     let added = twinpath_rules::firewall::added::Added::new(&dataplane).unwrap();
-    let arrays = (own.chain(connections.arrays("fw_connections"))).chain(added.arrays());
+    let connections = connections.arrays_with_tcp(&dataplane, "fw_connections");
+    let arrays = own.chain(connections.unwrap()).chain(added.arrays());
     let arrays = arrays.chain(dataplane.fragment_arrays());
     let instance = Instance::new(&dataplane, &FIREWALL, &settings, arrays).unwrap();
     let chain = [instance.clone(), instance];

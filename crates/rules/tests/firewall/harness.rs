@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use twinpath_datapath::{Dataplane, Engine, Offline, Verdict};
+use twinpath_datapath::{Dataplane, Offline, Verdict};
 use twinpath_rules::firewall::{self, Firewall};
 use twinpath_rules::rule::{Action, Rule};
+use twinpath_testkit::engines::engines;
+pub use twinpath_testkit::engines::sized;
 
 use crate::model::{self, Packet};
 
@@ -32,22 +34,10 @@ pub fn cases(rules: &[Rule], packets: &[Packet]) -> Vec<Case> {
     packets.iter().enumerate().map(case).collect()
 }
 
-/// `count`, or a twentieth of it on a slow machine.
-pub fn sized(count: usize) -> usize {
-    if std::env::var_os("TWINPATH_TEST_SLOW").is_some() {
-        count / 20
-    } else {
-        count
-    }
-}
-
 /// Checks verdicts, hits and reasons for drops. Both engines use one set of tables; without the
 /// privilege for that, the test says so and checks the user engine alone.
 pub fn check(name: &str, default: Action, rules: &[Rule], cases: &[Case]) -> Firewall {
-    let engines = match twinpath_lab::skip::have_root() {
-        true => &[Engine::Kernel, Engine::User][..],
-        false => &[Engine::User],
-    };
+    let engines = engines();
     let dataplane = Dataplane::offline(engines[0]).unwrap();
     let firewall = firewall::compile(&dataplane, default, rules)
         .unwrap_or_else(|error| panic!("{name}: {error:?}"));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use twinpath_datapath::{Dataplane, Engine, Instance, Offline, Verdict, WorkingSet};
-use twinpath_rules::firewall::{self, Firewall, Heat, MAX_HOT_RULES};
+use twinpath_rules::firewall::{self, Firewall, HotRules, MAX_HOT_RULES};
 use twinpath_rules::rule::{Action, Rule};
 
 use crate::generate;
@@ -33,10 +33,7 @@ fn hits(firewall: &Firewall) -> u64 {
 
 #[test]
 fn they_drop_the_flood_and_nothing_that_is_allowed() {
-    let engine = match twinpath_lab::skip::have_root() {
-        true => Engine::Kernel,
-        false => Engine::User,
-    };
+    let engine = twinpath_testkit::engines::engines()[0];
     let shapes = [
         generate::anything,
         generate::nested_lists,
@@ -51,12 +48,12 @@ fn they_drop_the_flood_and_nothing_that_is_allowed() {
             |packets: &[Packet]| run(&dataplane, Engine::User, large.instance(), packets);
 
         let flood = generate::packets(&mut rng, &rules, 200);
-        let mut heat = Heat::new(large.clone());
-        assert!(!heat.look(), "nothing has been hit");
+        let mut hot_rules = HotRules::new(large.clone());
+        assert!(!hot_rules.look(), "nothing has been hit");
         in_large(&flood.repeat(32));
-        assert!(heat.look());
-        let mut small = heat.hoist(&dataplane).unwrap();
-        assert!(!heat.look(), "the same rules are hot");
+        assert!(hot_rules.look());
+        let mut small = hot_rules.offload(&dataplane).unwrap();
+        assert!(!hot_rules.look(), "the same rules are hot");
 
         let in_small = |packets: &[Packet]| run(&dataplane, engine, small.instance(), packets);
         assert_eq!(in_small(&flood), in_large(&flood), "seed {seed}");
@@ -102,13 +99,13 @@ fn the_busiest_are_chosen_and_the_working_set_is_seen() {
     assert_eq!(in_use.look(2.0), 0);
 
     let (warm, busy) = (&packets[..6000], &packets[5900..6000]);
-    let mut heat = Heat::new(large.clone());
+    let mut hot_rules = HotRules::new(large.clone());
     for _ in 0..2 {
         send(&[warm.repeat(32), busy.repeat(100)].concat());
-        heat.look();
+        hot_rules.look();
     }
-    let small = heat.hoist(&dataplane).unwrap();
-    assert_eq!(heat.hoisted(), MAX_HOT_RULES);
+    let small = hot_rules.offload(&dataplane).unwrap();
+    assert_eq!(hot_rules.offloaded(), MAX_HOT_RULES);
     let caught = run(&dataplane, Engine::User, small.instance(), busy);
     assert!(caught.iter().filter(|&&is| is).count() >= 95);
 }

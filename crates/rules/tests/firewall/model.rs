@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use twinpath_rules::rule::{Endpoint, Protocol, Rule};
+use twinpath_testkit::packet::{Fragment, Ip};
 
 pub const ICMPV4: u8 = 1;
 pub const TCP: u8 = 6;
@@ -60,7 +61,7 @@ fn end_matches(end: &Endpoint, address: IpAddr, port: Option<u16>) -> bool {
 }
 
 impl Packet {
-    /// An Ethernet frame with `tags` VLAN tags. Checksums are left zero.
+    /// An Ethernet frame with `tags` VLAN tags. The transport header's checksum is left zero.
     pub fn frame(&self, tags: usize) -> Vec<u8> {
         let readable = [TCP, UDP, SCTP, icmp_for(self.source)].contains(&self.protocol);
         let later_fragment = readable && self.header == Header::Unknown;
@@ -84,46 +85,17 @@ impl Packet {
             Header::Unknown => {}
         }
 
-        let mut frame = vec![2, 0, 0, 0, 0, 1, 2, 0, 0, 0, 0, 2];
-        for tag in [[0x88, 0xa8, 0, 7], [0x81, 0x00, 0, 9]][2 - tags..].iter() {
-            frame.extend(tag);
-        }
-        match (self.source, self.destination) {
-            (IpAddr::V4(source), IpAddr::V4(destination)) => {
-                let (id, offset, more) = fragment.unwrap_or_default();
-                let mut header = etherparse::Ipv4Header::new(
-                    payload.len() as u16,
-                    64,
-                    self.protocol.into(),
-                    source.octets(),
-                    destination.octets(),
-                )
-                .unwrap();
-                header.identification = id;
-                header.dont_fragment = false;
-                header.more_fragments = more;
-                header.fragment_offset = (offset / 8).try_into().unwrap();
-                frame.extend([0x08, 0x00]);
-                header.write(&mut frame).unwrap();
-            }
-            (IpAddr::V6(source), IpAddr::V6(destination)) => {
-                let (length, next) = if fragment.is_some() {
-                    (32, 44)
-                } else {
-                    (24, self.protocol)
-                };
-                frame.extend([0x86, 0xdd, 0x60, 0, 0, 0, 0, length, next, 64]);
-                frame.extend(source.octets());
-                frame.extend(destination.octets());
-                if let Some((id, offset, more)) = fragment {
-                    frame.extend([self.protocol, 0]);
-                    frame.extend((offset | u16::from(more)).to_be_bytes());
-                    frame.extend(u32::from(id).to_be_bytes());
-                }
-            }
-            _ => panic!("{self:?} mixes IP versions"),
-        }
-        frame.extend(payload);
-        frame
+        let fragment = fragment.map(|(id, offset, more)| Fragment {
+            id,
+            offset: offset.into(),
+            more,
+        });
+        let ip = Ip {
+            tags,
+            dont_fragment: false,
+            fragment,
+            ..Ip::new(self.source, self.destination, self.protocol, payload.into())
+        };
+        ip.frame()
     }
 }

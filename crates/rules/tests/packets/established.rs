@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use twinpath_datapath::{Dataplane, Engine, Offline, Packet};
-use twinpath_rules::firewall::{self, Heat, Tracking};
+use twinpath_rules::firewall::{self, HotRules, Tracking};
 use twinpath_rules::rule::{Action, Rule};
 
 use crate::frames::*;
@@ -146,6 +146,7 @@ fn a_full_table_tracks_no_more_and_keeps_what_it_has() {
     for number in 0..room {
         twin.passes(&data(flow(number)));
         twin.passes(&data(flow(number).reverse()));
+        twin.passes(&data(flow(number)));
     }
     twin.passes(&data(flow(room)));
     twin.drops(&data(flow(room).reverse()), "rule");
@@ -156,7 +157,7 @@ fn a_full_table_tracks_no_more_and_keeps_what_it_has() {
 }
 
 #[test]
-fn no_later_rule_is_hoisted_past_it() {
+fn no_later_rule_is_offloaded_past_it() {
     let dataplane = Dataplane::offline(Engine::User).unwrap();
     let flows = [1000, 1001, 1002].map(|port| Version::V4.request(UDP, port));
     let (from, to) = (flows[2].src, flows[2].dst);
@@ -175,6 +176,7 @@ fn no_later_rule_is_hoisted_past_it() {
     let tracking = Tracking {
         connections: dataplane.session_table(16).unwrap(),
         opens: true,
+        timeouts: Default::default(),
     };
     let large = firewall::compile_with(&dataplane, Action::Allow, &rules(&lines), Some(tracking));
     let large = Arc::new(large.unwrap());
@@ -185,8 +187,8 @@ fn no_later_rule_is_hoisted_past_it() {
             .unwrap();
     }
     assert_eq!(large.hits().count(), 3);
-    let mut heat = Heat::new(large);
-    assert!(heat.look());
-    heat.hoist(&dataplane).unwrap();
-    assert_eq!(heat.hoisted(), 1);
+    let mut hot_rules = HotRules::new(large);
+    assert!(hot_rules.look());
+    hot_rules.offload(&dataplane).unwrap();
+    assert_eq!(hot_rules.offloaded(), 1);
 }

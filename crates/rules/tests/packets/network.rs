@@ -3,11 +3,11 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
-use twinpath_datapath::egress::{self, Device, Hop, Host, Neighbours, Port, Target};
+use twinpath_datapath::egress::{self, Device, EgressPort, Hop, Host, Neighbours, Target};
 use twinpath_datapath::{Dataplane, Flow, Instance};
 use twinpath_rules::service::{Backend, Protocol, Service};
 
-use crate::frames::{TCP, UDP, flow};
+use crate::frames::{MACS, TCP, UDP, flow};
 
 /// On the link of port 0, where all packets arrive.
 pub const CLIENTS: u8 = 0;
@@ -91,7 +91,9 @@ pub fn mac(network: u8, host: u8) -> [u8; 6] {
 }
 
 pub fn port_mac(port: u16) -> [u8; 6] {
-    [2, 0xaa, 0xbb, 0xcc, 0xdd, port as u8]
+    let mut mac = MACS[0];
+    mac[5] = port as u8;
+    mac
 }
 
 pub fn ifindex(port: u16) -> u32 {
@@ -170,7 +172,7 @@ fn routes(v: Version) -> impl Iterator<Item = (IpNet, Target)> {
 /// The egress stage of this host. `adjust` changes port 0, and `adjust_host` the rest.
 pub fn routed(
     dataplane: &Dataplane,
-    adjust: fn(&mut Port),
+    adjust: fn(&mut EgressPort),
     adjust_host: fn(&mut Host),
 ) -> (Instance, Neighbours) {
     let neighbours = Neighbours::new(dataplane).unwrap();
@@ -186,7 +188,7 @@ pub fn routed(
             ));
         }
     }
-    let port = |port| Port {
+    let port = |port| EgressPort {
         device: Device {
             mac: port_mac(port),
             ifindex: ifindex(port),
@@ -194,7 +196,7 @@ pub fn routed(
         },
         ifindex: ifindex(port),
         takes_xdp_frames: port != 2,
-        ..Port::default()
+        ..EgressPort::default()
     };
     let mut ports: Vec<_> = (0..PORTS).map(port).collect();
     ports[0].icmp_sources = VERSIONS.map(|v| Some(v.host(CLIENTS, OWN)));

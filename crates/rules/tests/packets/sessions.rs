@@ -48,7 +48,7 @@ fn a_session_ages_by_its_state() {
             vec![Client(ACK), Backend(ACK), Client(ACK)],
             TIMEOUTS.tcp,
         ),
-        (TCP, open(&[Client(SYN)]), TIMEOUTS.tcp),
+        (TCP, open(&[Client(SYN), Backend(ACK)]), TIMEOUTS.tcp),
         (TCP, open(&[Client(FIN | ACK), Backend(ACK)]), 240),
         (TCP, open(&[Backend(FIN | ACK), Client(ACK)]), 240),
         (

@@ -35,13 +35,13 @@ const BATCHES_IN_A_WORKER: usize = 300;
 const CONTROL_STEPS: usize = 10_000;
 
 /// A session, and a packet of each direction before and after its translation.
-struct Session {
+struct Translation {
     outside: Flow,
     inside: Flow,
     frames: [[Vec<u8>; 2]; 2],
 }
 
-impl Session {
+impl Translation {
     /// No two share a word of an address, and all have the same ports. So a copy that is torn
     /// after its key still matches that key, and translates to the wrong backend.
     fn new(nth: usize) -> Self {
@@ -75,14 +75,14 @@ impl Session {
 
 struct Shared {
     table: Table,
-    sessions: Vec<Session>,
+    sessions: Vec<Translation>,
     clock_ns: AtomicU64,
 }
 
 impl Shared {
     fn new(dataplane: &Dataplane) -> Self {
         let table = dataplane.session_table(CAPACITY).unwrap();
-        let sessions: Vec<_> = (0..SESSIONS).map(Session::new).collect();
+        let sessions: Vec<_> = (0..SESSIONS).map(Translation::new).collect();
         for session in &sessions[..STABLE] {
             let state = SESSION_ESTABLISHED | SESSION_REPLIED;
             assert_eq!(
@@ -267,6 +267,7 @@ fn no_reader_sees_a_torn_or_missing_session() {
 }
 
 #[test]
+#[expect(unsafe_code, reason = "only a fork has the table and can be killed")]
 fn a_table_is_repaired_after_its_writer_is_killed() {
     require_root!();
     let shared = Shared::new(&Dataplane::new(1, 0).unwrap());

@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::ops::RangeInclusive;
 
-use twinpath_datapath::egress::{self, Host, Neighbours, Port};
+use twinpath_datapath::egress::{self, EgressPort, Host, Neighbours};
 use twinpath_datapath::{
-    Dataplane, Demand, Engine, Flow, Instance, MacswapAction, Memory, Offline, Packet, PortOptions,
-    Table, Verdict, seconds,
+    Dataplane, Demand, Engine, Flow, Instance, MacswapAction, Offline, Packet, PortOptions, Table,
+    Verdict, seconds,
 };
-use twinpath_rules::balancer::{Balancer, SOURCE_PORTS, Standing, Timeouts};
+use twinpath_rules::balancer::{BackendState, Balancer, SOURCE_PORTS, Timeouts};
 use twinpath_rules::firewall;
 use twinpath_rules::rule::{Action, Rule};
 use twinpath_rules::service::{Backend, Service};
+use twinpath_testkit::engines;
+pub use twinpath_testkit::engines::sized;
 
 use crate::frames::Ip;
 use crate::network;
@@ -38,7 +40,7 @@ pub struct Plan {
     pub max_sessions: u32,
     pub source_ports: RangeInclusive<u16>,
     /// Gives the chain the routes of [`network`], after this change to the port that it runs on.
-    pub routes: Option<fn(&mut Port)>,
+    pub routes: Option<fn(&mut EgressPort)>,
     /// And this change to its host.
     pub host: fn(&mut Host),
     pub veth: bool,
@@ -65,10 +67,7 @@ impl Plan {
     }
 
     pub fn start(self) -> Twin {
-        let engines = match twinpath_lab::skip::have_root() {
-            true => &[Engine::Kernel, Engine::User][..],
-            false => &[Engine::User],
-        };
+        let engines = engines::engines();
         let sides = engines.iter().map(|&engine| Side::new(engine, &self));
         // Half way through a second, so that the tables' rounding does not matter.
         Twin {
@@ -82,14 +81,6 @@ impl Plan {
 /// A balancer alone, with the first service of each kind.
 pub fn balancing(backends: &[u8]) -> Plan {
     Plan::of([Stage::Balancer(network::services(backends))])
-}
-
-/// `count`, or a twentieth of it on a slow machine.
-pub fn sized(count: usize) -> usize {
-    match std::env::var_os("TWINPATH_TEST_SLOW") {
-        Some(_) => count.div_ceil(20),
-        None => count,
-    }
 }
 
 /// One engine, with tables of its own.
@@ -118,6 +109,7 @@ fn compile(
                 (rules.iter().any(|rule| rule.established)).then(|| firewall::Tracking {
                     connections: sessions.clone(),
                     opens: true,
+                    timeouts: Default::default(),
                 });
             let firewall = firewall::compile_with(dataplane, Action::Allow, rules, tracking);
             firewall.unwrap().instance().clone()
@@ -159,11 +151,7 @@ fn load(
 
 impl Side {
     fn new(engine: Engine, plan: &Plan) -> Self {
-        let memory = match engine {
-            Engine::Kernel => Memory::Shared,
-            Engine::User => Memory::Private,
-        };
-        let dataplane = Dataplane::repeatable(memory, network::PORTS.into(), 1).unwrap();
+        let dataplane = engines::dataplane(&[engine], network::PORTS.into(), 1);
         let sessions = dataplane.session_table(plan.max_sessions).unwrap();
         let (egress, neighbours) = plan
             .routes
@@ -185,9 +173,7 @@ impl Side {
     }
 
     pub fn send(&mut self, ip: &Ip) -> (Verdict, Vec<u8>) {
-        let mut packets = [Packet::from(ip.frame())];
-        let verdicts = self.offline.run(&mut packets).unwrap();
-        (verdicts[0], std::mem::take(&mut packets[0].bytes))
+        engines::run(&mut self.offline, vec![ip.frame().into()]).remove(0)
     }
 
     /// Every counter that is not zero, by its name, and whether it is a reason for drops.
@@ -217,12 +203,7 @@ impl Twin {
     /// What every engine answers.
     #[track_caller]
     pub fn agreed<T: PartialEq + Debug>(&self, ask: impl FnMut(&Side) -> T) -> T {
-        let mut answers: Vec<T> = self.sides.iter().map(ask).collect();
-        let last = answers.pop().unwrap();
-        for other in answers {
-            assert_eq!(other, last, "the engines differ");
-        }
-        last
+        engines::agreed(self.sides.iter().map(ask))
     }
 
     pub fn wait(&mut self, seconds: u32) {
@@ -231,14 +212,7 @@ impl Twin {
 
     #[track_caller]
     pub fn run(&mut self, packets: &[Packet]) -> Vec<(Verdict, Vec<u8>)> {
-        let run = |side: &mut Side| {
-            let mut packets = packets.to_vec();
-            let verdicts = side.offline.run(&mut packets).unwrap();
-            verdicts
-                .into_iter()
-                .zip(packets.into_iter().map(|packet| packet.bytes))
-                .collect()
-        };
+        let run = |side: &mut Side| engines::run(&mut side.offline, packets.to_vec());
         let mut results: Vec<Vec<_>> = self.sides.iter_mut().map(run).collect();
         let last = results.pop().unwrap();
         for other in results {
@@ -342,11 +316,11 @@ impl Twin {
         }
     }
 
-    /// Gives the first balancer's backends these standings. Gives the flows that moved.
-    pub fn steer(&self, standing: impl Fn(&Backend) -> Standing) -> usize {
+    /// Gives the first balancer's backends these states. Gives the flows that moved.
+    pub fn steer(&self, state: impl Fn(&Backend) -> BackendState) -> usize {
         self.agreed(|side| {
             let balancer = &side.balancers[0];
-            match balancer.steer(|_, backend| standing(backend)).must_move {
+            match balancer.steer(|_, backend| state(backend)).must_move {
                 true => balancer.move_flows(seconds(self.now_ns)),
                 false => 0,
             }

@@ -16,6 +16,7 @@ pub fn firewalled(default: Action, lines: &[&str]) -> Twin {
         let tracking = rules.iter().any(|it| it.established).then(|| Tracking {
             connections: side.sessions.clone(),
             opens: true,
+            timeouts: Default::default(),
         });
         let firewall = firewall::compile_with(&side.dataplane, default, &rules, tracking);
         let router = Instance::router(&side.dataplane).unwrap();

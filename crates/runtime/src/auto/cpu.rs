@@ -1,15 +1,16 @@
 //! The CPU time that packets take, in both engines.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::PathBuf;
+use std::path::Path;
+use std::{env, fs};
 
 use anyhow::{Context, Result};
+use twinpath_linux::cpus::{Ticks, ticks};
 
 use crate::config::Placement;
 
 /// Names a JSON file such as `{"kernel": 900, "user": 700}`, whose nanoseconds a packet stand in for
-/// the measured ones. It is for tests on emulated NICs.
+/// the measured ones. It is for tests on emulated NICs, and only a debug build reads it.
 const INJECTED: &str = "TWINPATH_AUTO_COSTS";
 /// Linux does not say whose softirqs it ran. Time beyond this for a packet is another interface's.
 const MOST_SOFTIRQ_SECONDS: f64 = 5e-6;
@@ -25,14 +26,12 @@ struct Times {
 }
 
 pub struct Meter {
-    injected: Option<PathBuf>,
     last: BTreeMap<usize, Times>,
 }
 
 impl Meter {
     pub fn new() -> Self {
         Self {
-            injected: std::env::var_os(INJECTED).map(PathBuf::from),
             last: BTreeMap::new(),
         }
     }
@@ -50,20 +49,17 @@ impl Meter {
         packets: f64,
         workers: &[(usize, f64)],
     ) -> Result<f64> {
-        if let Some(path) = &self.injected {
-            let read = || anyhow::Ok(serde_json::from_slice(&fs::read(path)?)?);
-            let costs: BTreeMap<String, f64> =
-                read().with_context(|| format!("{INJECTED} names {}", path.display()))?;
-            let cost = costs.get(&placement.to_string());
-            let cost = cost.with_context(|| format!("{INJECTED} has no `{placement}`"))?;
-            return Ok(packets * cost / 1e9);
+        if cfg!(debug_assertions) {
+            if let Some(path) = env::var_os(INJECTED) {
+                return Ok(packets * injected_ns(path.as_ref(), placement)? / 1e9);
+            }
         }
         let stat = fs::read_to_string("/proc/stat").context("cannot read /proc/stat")?;
         Ok(self.account(&stat, packets, workers))
     }
 
     fn account(&mut self, stat: &str, packets: f64, workers: &[(usize, f64)]) -> f64 {
-        let mut now: BTreeMap<_, _> = stat.lines().filter_map(parse).collect();
+        let mut now: BTreeMap<_, _> = ticks(stat).map(in_seconds).collect();
         for &(cpu, seconds) in workers {
             now.entry(cpu).or_default().worker = seconds;
         }
@@ -80,18 +76,21 @@ impl Meter {
     }
 }
 
-/// A line such as `cpu3 user nice system idle iowait irq softirq ...`.
-fn parse(line: &str) -> Option<(usize, Times)> {
-    let mut words = line.split_whitespace();
-    let cpu = words.next()?.strip_prefix("cpu")?.parse().ok()?;
-    let ticks: Vec<f64> = words.map_while(|word| word.parse().ok()).collect();
-    let &[user, nice, system, _, _, irq, softirq] = ticks.first_chunk()?;
+fn injected_ns(path: &Path, placement: Placement) -> Result<f64> {
+    let read = || anyhow::Ok(serde_json::from_slice(&fs::read(path)?)?);
+    let costs: BTreeMap<String, f64> =
+        read().with_context(|| format!("{INJECTED} names {}", path.display()))?;
+    let cost = costs.get(&placement.to_string()).copied();
+    cost.with_context(|| format!("{INJECTED} has no `{placement}`"))
+}
+
+fn in_seconds((cpu, ticks): (usize, Ticks)) -> (usize, Times) {
     let times = Times {
-        interrupts: (irq + softirq) * TICK_SECONDS,
-        tasks: (user + nice + system) * TICK_SECONDS,
+        interrupts: ticks.interrupts as f64 * TICK_SECONDS,
+        tasks: (ticks.user + ticks.system) as f64 * TICK_SECONDS,
         worker: 0.0,
     };
-    Some((cpu, times))
+    (cpu, times)
 }
 
 #[cfg(test)]
@@ -119,7 +118,7 @@ mod tests {
     #[test]
     fn this_machine_is_understood() {
         let stat = fs::read_to_string("/proc/stat").unwrap();
-        let tasks: f64 = stat.lines().filter_map(parse).map(|cpu| cpu.1.tasks).sum();
+        let tasks: f64 = ticks(&stat).map(in_seconds).map(|cpu| cpu.1.tasks).sum();
         assert!(tasks > 0.0);
     }
 }

@@ -31,28 +31,31 @@ pub(super) type Targets = HashMap<Target, Health>;
 pub(super) struct Checker {
     orders: Option<Sender<Targets>>,
     reports: Receiver<(Target, Health)>,
-    bells: Arc<Bells>,
+    doorbells: Arc<Doorbells>,
     thread: Option<JoinHandle<()>>,
 }
 
-struct Bells {
+struct Doorbells {
     orders: EventFd,
     reports: EventFd,
 }
 
 impl Checker {
     pub fn start() -> Result<Self> {
-        let bell = || EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC);
-        let bells = Arc::new(Bells {
-            orders: bell()?,
-            reports: bell()?,
+        let doorbell = || EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC);
+        let doorbells = Arc::new(Doorbells {
+            orders: doorbell()?,
+            reports: doorbell()?,
         });
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        epoll.add(&bells.orders, EpollEvent::new(EpollFlags::EPOLLIN, ORDERS))?;
+        epoll.add(
+            &doorbells.orders,
+            EpollEvent::new(EpollFlags::EPOLLIN, ORDERS),
+        )?;
         let ((orders, ordered), (report, reports)) = (mpsc::channel(), mpsc::channel());
         let prober = Prober {
             epoll,
-            bells: bells.clone(),
+            doorbells: doorbells.clone(),
             report,
             watches: HashMap::new(),
             next_id: 0,
@@ -68,7 +71,7 @@ impl Checker {
         Ok(Self {
             orders: Some(orders),
             reports,
-            bells,
+            doorbells,
             thread: Some(thread),
         })
     }
@@ -76,17 +79,17 @@ impl Checker {
     /// Probes these from now on. Those that it probes already go on undisturbed.
     pub fn watch(&self, targets: Targets) {
         let _ = self.orders.as_ref().map(|orders| orders.send(targets));
-        let _ = self.bells.orders.write(1);
+        let _ = self.doorbells.orders.write(1);
     }
 
     /// Readable when there are reports.
     pub fn fd(&self) -> BorrowedFd<'_> {
-        self.bells.reports.as_fd()
+        self.doorbells.reports.as_fd()
     }
 
     /// The changes since the last call.
     pub fn reports(&self) -> Vec<(Target, Health)> {
-        let _ = self.bells.reports.read();
+        let _ = self.doorbells.reports.read();
         self.reports.try_iter().collect()
     }
 }
@@ -94,7 +97,7 @@ impl Checker {
 impl Drop for Checker {
     fn drop(&mut self) {
         self.orders = None;
-        let _ = self.bells.orders.write(1);
+        let _ = self.doorbells.orders.write(1);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
@@ -109,7 +112,7 @@ struct Watch {
 
 struct Prober {
     epoll: Epoll,
-    bells: Arc<Bells>,
+    doorbells: Arc<Doorbells>,
     report: Sender<(Target, Health)>,
     watches: HashMap<u64, Watch>,
     next_id: u64,
@@ -132,7 +135,7 @@ impl Prober {
                     self.advance(event.data());
                     continue;
                 }
-                let _ = self.bells.orders.read();
+                let _ = self.doorbells.orders.read();
                 loop {
                     match orders.try_recv() {
                         Ok(targets) => self.replace(targets),
@@ -237,7 +240,7 @@ impl Prober {
         self.starts.insert((started + check.interval, id));
         if watch.health != before {
             let _ = (self.report).send((watch.target.clone(), watch.health.clone()));
-            let _ = self.bells.reports.write(1);
+            let _ = self.doorbells.reports.write(1);
         }
     }
 }

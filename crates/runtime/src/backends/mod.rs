@@ -2,7 +2,7 @@
 
 mod checker;
 mod health;
-mod kept;
+mod pinned;
 mod probe;
 mod report;
 pub(crate) mod sources;
@@ -17,12 +17,12 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 use twinpath_datapath::{now_ns, seconds};
-use twinpath_rules::balancer::{Member, Standing};
+use twinpath_rules::balancer::{BackendState, Member};
 use twinpath_rules::service::{Backend, Service};
 
 use self::checker::{Checker, Targets};
 use self::health::{Health, Target};
-pub(crate) use self::report::Standings;
+pub(crate) use self::report::BackendStates;
 pub use self::report::{BackendStatus, BalancerStatus};
 use crate::functions::Functions;
 
@@ -67,7 +67,7 @@ impl fmt::Display for Which {
     }
 }
 
-/// The standing of every backend of an instance.
+/// The state of every backend of an instance.
 pub(crate) struct Backends {
     checker: Checker,
     health: Targets,
@@ -104,7 +104,7 @@ impl Backends {
         Ok(backends)
     }
 
-    /// Gives `new` the standings that `old` has, before it sees packets. A backend that joins a
+    /// Gives `new` the states that `old` has, before it sees packets. A backend that joins a
     /// running service waits for its first probe; any other is presumed to be up.
     pub fn prepare(&mut self, old: &Functions, new: &Functions) {
         self.forget_all_but(old);
@@ -149,13 +149,13 @@ impl Backends {
 
     /// Gives whether some flows may have to move.
     fn steer(&self, functions: &Functions) -> bool {
-        let standing = |service: &Service, backend: &Backend| Standing {
+        let state = |service: &Service, backend: &Backend| BackendState {
             down: self.health(service, backend).is_some_and(|it| !it.up),
             drained: self.drained.contains(&service.member(backend)),
         };
         let mut must_move = false;
         for balancer in functions.balancers() {
-            let change = balancer.steer(standing);
+            let change = balancer.steer(state);
             must_move |= change.must_move;
             for Service {
                 protocol, address, ..

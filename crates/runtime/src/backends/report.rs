@@ -37,13 +37,12 @@ pub struct BackendStatus {
     /// The file or a command keeps new ones from it.
     pub draining: bool,
     /// It is draining, and has no session left.
-    #[serde(default)]
     pub drained: bool,
     /// `up`, `down`, or `unknown` until its first probe ends. Absent without a health check.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub health: Option<String>,
     /// Why the last probe that failed did, even if later ones have passed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_failure: Option<String>,
 }
 
@@ -78,21 +77,21 @@ impl BalancerStatus {
 }
 
 /// A copy of what probes and commands have said of the backends.
-pub(crate) struct Standings {
+pub(crate) struct BackendStates {
     health: Targets,
     drained: HashSet<Member>,
 }
 
 impl Backends {
-    pub fn standings(&self) -> Standings {
-        Standings {
+    pub fn backend_states(&self) -> BackendStates {
+        BackendStates {
             health: self.health.clone(),
             drained: self.drained.clone(),
         }
     }
 }
 
-impl Standings {
+impl BackendStates {
     /// Adds what only a running instance knows.
     pub fn annotate(
         &self,

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, bail};
 use tracing::warn;
+use twinpath_rules::balancer::SOURCE_PORTS;
 use twinpath_rules::diagnostic::quote;
 use twinpath_rules::service::Mode;
 
@@ -15,7 +16,7 @@ use crate::host::Links;
 use crate::nat::{addresses, bound, ephemeral, ranges};
 
 const LOWEST: u16 = 1024;
-/// Fewer ports than this above the host's own are not worth having if there are more below.
+/// Fewer ports than this are not worth having if there are more among the servers'.
 const ENOUGH: usize = 1024;
 
 fn is_own(links: &Links, address: IpAddr) -> bool {
@@ -23,15 +24,20 @@ fn is_own(links: &Links, address: IpAddr) -> bool {
     own.any(|own| own.net.addr() == address)
 }
 
-/// Above the host's ports if it can be, as servers tend to listen below.
-fn beside(host: &RangeInclusive<u16>) -> Option<RangeInclusive<u16>> {
+/// As many as can be had beside the host's own, as a flood of SYNs goes round them all.
+fn default_ports(host: &RangeInclusive<u16>, bound: &BTreeSet<u16>) -> Option<RangeInclusive<u16>> {
+    let longest = |ranges: &[&RangeInclusive<u16>]| {
+        let runs = ranges.iter().filter_map(|&it| unbound(it.clone(), bound));
+        runs.max_by_key(|run| run.len())
+    };
     let below = LOWEST..=host.start().saturating_sub(1);
-    let above = host
-        .end()
-        .checked_add(1)
-        .map(|it| it.max(LOWEST)..=u16::MAX);
-    let above = above.filter(|above| above.len() >= ENOUGH.min(below.len()));
-    Some(above.unwrap_or(below)).filter(|range| !range.is_empty())
+    let quiet = *SOURCE_PORTS.start()..=*SOURCE_PORTS.end().min(below.end());
+    let above = match host.end().checked_add(1) {
+        Some(first) => first.max(LOWEST)..=u16::MAX,
+        None => quiet.clone(),
+    };
+    let enough = longest(&[&quiet, &above]).filter(|run| run.len() >= ENOUGH);
+    enough.or_else(|| longest(&[&below, &above]))
 }
 
 /// The longest run of `ports` on which no server of the host listens.
@@ -65,7 +71,7 @@ pub(crate) fn settle_ports(config: &mut Config, links: &Links) -> Result<()> {
             .pop()
             .context("the host has no ephemeral ports")?;
         let bound = bound(false)?;
-        let ports = (balancer.source_ports.clone()).or_else(|| unbound(beside(&host)?, &bound));
+        let ports = (balancer.source_ports.clone()).or_else(|| default_ports(&host, &bound));
         let ports = ports.unwrap_or(LOWEST..=u16::MAX);
         let overlaps = ports.start() <= host.end() && host.start() <= ports.end();
         if let Some(own) = own.as_ref().filter(|_| overlaps) {
@@ -119,11 +125,17 @@ mod tests {
 
     #[test]
     fn the_default_ports_are_never_the_hosts() {
-        assert_eq!(beside(&(32_768..=60_999)), Some(61_000..=65_535));
-        assert_eq!(beside(&(10_000..=65_000)), Some(1024..=9999));
-        assert_eq!(beside(&(1024..=65_000)), Some(65_001..=65_535));
-        assert_eq!(beside(&(1024..=65_535)), None);
-        let servers = [80, 61_500, 65_000].into();
-        assert_eq!(unbound(61_000..=65_535, &servers), Some(61_501..=64_999));
+        let beside = |host| default_ports(&host, &BTreeSet::new());
+        assert_eq!(beside(32_768..=60_999), Some(16_384..=29_999));
+        assert_eq!(beside(20_000..=60_999), Some(61_000..=65_535));
+        assert_eq!(beside(20_000..=65_535), Some(16_384..=19_999));
+        assert_eq!(beside(10_000..=65_000), Some(1024..=9999));
+        assert_eq!(beside(1024..=65_000), Some(65_001..=65_535));
+        assert_eq!(beside(1024..=65_535), None);
+        let servers = [80, 17_000, 27_017].into();
+        assert_eq!(
+            default_ports(&(32_768..=60_999), &servers),
+            Some(17_001..=27_016)
+        );
     }
 }

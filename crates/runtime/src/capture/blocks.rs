@@ -4,9 +4,10 @@ use std::io::{self, BufReader, Read};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
-use nix::sys::signal::{SigSet, Signal};
+use pcap_file::pcapng::blocks::{ENHANCED_PACKET_BLOCK, INTERFACE_STATISTIC_BLOCK};
+use twinpath_linux::{Signal, Signals};
 
-use super::pcapng::{LOST_AT, PACKET, STATISTICS};
+use super::pcapng::LOST_AT;
 
 /// What a block is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,14 +30,13 @@ impl Blocks {
     /// Has the first SIGINT or SIGTERM ask the instance for the end, and a second end the process.
     /// Call it before starting any thread.
     pub fn end_on_signal(&self) -> io::Result<()> {
-        let signals: SigSet = [Signal::SIGINT, Signal::SIGTERM].into_iter().collect();
+        let signals = Signals::catch(&[Signal::SIGINT, Signal::SIGTERM])?;
         let stream = self.0.get_ref().try_clone()?;
-        signals.thread_block()?;
         let wait = move || {
-            let _ = signals.wait();
+            let _ = signals.wait(None);
             // The instance may have gone already.
             let _ = stream.shutdown(Shutdown::Write);
-            let _ = signals.wait();
+            let _ = signals.wait(None);
             std::process::exit(1)
         };
         std::thread::Builder::new().spawn::<_, ()>(wait).map(drop)
@@ -58,8 +58,8 @@ impl Blocks {
         out.extend(&bytes);
         let lost = bytes.get(LOST_AT..).and_then(|rest| rest.first_chunk());
         Ok(match (kind, lost) {
-            (PACKET, _) => Block::Packet,
-            (STATISTICS, Some(&lost)) => Block::End {
+            (ENHANCED_PACKET_BLOCK, _) => Block::Packet,
+            (INTERFACE_STATISTIC_BLOCK, Some(&lost)) => Block::End {
                 lost: u64::from_le_bytes(lost),
             },
             _ => Block::Header,

@@ -5,7 +5,7 @@ mod filter;
 mod pcapng;
 
 use std::fmt;
-use std::io::{self, Write};
+use std::io::Write;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 use std::time::SystemTime;
@@ -43,8 +43,7 @@ pub struct Wish {
 pub(crate) struct Feed {
     reader: Reader,
     filter: Option<Filter>,
-    /// By port.
-    interfaces: Vec<String>,
+    writer: pcapng::Writer,
     left: u64,
     alive: Arc<()>,
 }
@@ -60,7 +59,7 @@ impl Feed {
         Ok(Self {
             reader,
             filter: wish.filter.as_deref().map(Filter::new).transpose()?,
-            interfaces,
+            writer: pcapng::Writer::new(&interfaces)?,
             left: wish.count.unwrap_or(u64::MAX),
             alive: Arc::default(),
         })
@@ -72,8 +71,8 @@ impl Feed {
     }
 
     /// Writes pcapng until the count is reached, or `client` closes its end or sends anything.
-    pub fn pour(mut self, mut client: impl Write + AsFd) -> io::Result<()> {
-        client.write_all(&pcapng::start(&self.interfaces))?;
+    pub fn pour(mut self, mut client: impl Write + AsFd) -> Result<()> {
+        self.writer.send(&mut client)?;
         while self.left > 0 {
             let wait = if self.gulp(&mut client)? { 0 } else { IDLE_MS };
             let mut fds = [PollFd::new(client.as_fd(), PollFlags::POLLIN)];
@@ -88,33 +87,35 @@ impl Feed {
                 break;
             }
         }
-        let end = pcapng::end(end_ns + epoch_ns(), lost);
+        self.writer.end(end_ns + epoch_ns(), lost)?;
+        let mut end = Vec::new();
+        self.writer.send(&mut end)?;
         // The next capture may be asked for as soon as the client has this.
         drop(self);
-        client.write_all(&end)
+        Ok(client.write_all(&end)?)
     }
 
-    fn gulp(&mut self, client: &mut impl Write) -> io::Result<bool> {
+    fn gulp(&mut self, client: &mut impl Write) -> Result<bool> {
         self.gulp_before(u64::MAX, client)
     }
 
     /// False if the engines had no such packet.
-    fn gulp_before(&mut self, end_ns: u64, client: &mut impl Write) -> io::Result<bool> {
+    fn gulp_before(&mut self, end_ns: u64, client: &mut impl Write) -> Result<bool> {
         let mut packets = self.reader.take(GULP);
         packets.retain(|packet| packet.time_ns < end_ns);
         if packets.is_empty() {
             return Ok(false);
         }
         if let Some(filter) = &mut self.filter {
-            filter.apply(&mut packets).map_err(io::Error::other)?;
+            filter.apply(&mut packets)?;
         }
         packets.truncate(self.left.try_into().unwrap_or(usize::MAX));
         self.left -= packets.len() as u64;
-        let (mut bytes, epoch_ns) = (Vec::new(), epoch_ns());
+        let epoch_ns = epoch_ns();
         for packet in &packets {
-            pcapng::packet(&mut bytes, packet, packet.time_ns + epoch_ns);
+            self.writer.packet(packet, packet.time_ns + epoch_ns)?;
         }
-        client.write_all(&bytes).map(|()| true)
+        self.writer.send(client).map(|()| true)
     }
 }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 use twinpath_rules::service::{Backend, Mode, Service};
 
-use super::Recipe;
+use super::RecompiledSections;
 use crate::backends::Which;
 use crate::config::{Config, Function, MAX_BACKENDS, MAX_SERVICE_BACKENDS};
 use crate::store::{Format, Store};
@@ -33,8 +33,8 @@ pub struct Services {
 }
 
 impl Services {
-    fn of<'a>(&self, recipe: &'a Recipe) -> Result<Vec<&'a Service>> {
-        let named = recipe.services().map(|(_, it)| it).filter(|it| {
+    fn of<'a>(&self, sections: &'a RecompiledSections) -> Result<Vec<&'a Service>> {
+        let named = sections.services().map(|(_, it)| it).filter(|it| {
             self.service.is_none_or(|address| address == it.address)
                 && (self.protocol.as_ref()).is_none_or(|name| *name == it.protocol.to_string())
         });
@@ -49,8 +49,9 @@ impl Services {
 }
 
 /// Why a service has a backend, or has it not.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Origin {
     /// The configuration lists it.
     File,
@@ -240,7 +241,7 @@ impl Edits {
     /// Gives warnings. After an error, it is not to be used.
     pub fn add(
         &mut self,
-        recipe: &Recipe,
+        sections: &RecompiledSections,
         which: Which,
         services: &Services,
         weight: Option<u16>,
@@ -249,7 +250,7 @@ impl Edits {
             weight.is_none_or(|it| it <= MAX_WEIGHT),
             "a weight is from 0 to {MAX_WEIGHT}"
         );
-        let services = services.of(recipe)?;
+        let services = services.of(sections)?;
         ensure!(
             services.iter().all(|it| it.address == services[0].address),
             "the instance has services at several addresses\nhelp: name one with `--service`"
@@ -276,7 +277,9 @@ impl Edits {
                 ));
             }
         }
-        let serving = self.list(recipe).filter(|it| it.origin != Origin::Removed);
+        let serving = self
+            .list(sections)
+            .filter(|it| it.origin != Origin::Removed);
         ensure!(
             serving.count() <= MAX_BACKENDS,
             "an instance has at most {MAX_BACKENDS} backends"
@@ -285,9 +288,14 @@ impl Edits {
     }
 
     /// Gives warnings.
-    pub fn remove(&mut self, recipe: &Recipe, which: Which, of: &Services) -> Result<Vec<String>> {
+    pub fn remove(
+        &mut self,
+        sections: &RecompiledSections,
+        which: Which,
+        of: &Services,
+    ) -> Result<Vec<String>> {
         let (mut found, mut warnings) = (false, Vec::new());
-        for service in of.of(recipe)? {
+        for service in of.of(sections)? {
             let named = self.named(service, which);
             for &address in &named {
                 match lists(service, address) {
@@ -309,8 +317,11 @@ impl Edits {
         Ok(warnings)
     }
 
-    pub fn list<'a>(&'a self, recipe: &'a Recipe) -> impl Iterator<Item = ListedBackend> {
-        recipe.services().flat_map(move |(function, service)| {
+    pub fn list<'a>(
+        &'a self,
+        sections: &'a RecompiledSections,
+    ) -> impl Iterator<Item = ListedBackend> {
+        sections.services().flat_map(move |(function, service)| {
             let listed =
                 service
                     .backends
@@ -333,8 +344,10 @@ impl Edits {
     }
 
     /// That the file lists backends which get no flows.
-    pub fn reminder(&self, recipe: &Recipe) -> Option<String> {
-        let it = self.list(recipe).find(|it| it.origin == Origin::Removed)?;
+    pub fn reminder(&self, sections: &RecompiledSections) -> Option<String> {
+        let it = self
+            .list(sections)
+            .find(|it| it.origin == Origin::Removed)?;
         Some(format!(
             "`backend remove` keeps {} out of {} {}; delete it from the file, or \
              `backend add` it again",
@@ -343,10 +356,10 @@ impl Edits {
     }
 
     /// Forgets what the file now says itself, and what has no service. Gives warnings.
-    pub fn prune(&mut self, recipe: &Recipe) -> Vec<String> {
+    pub fn prune(&mut self, sections: &RecompiledSections) -> Vec<String> {
         let (before, mut warnings) = (self.edits.len(), Vec::new());
         self.edits.retain(|key, weight| {
-            let services = recipe.services().map(|(_, it)| it);
+            let services = sections.services().map(|(_, it)| it);
             let mut its = services.filter(|it| it.address == key.service);
             let service = its.find(|it| it.protocol.to_string() == key.protocol);
             if service.is_none() && weight.is_some() {

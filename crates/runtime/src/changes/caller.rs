@@ -1,12 +1,9 @@
 //! The ssh connection over which a command was given.
 
-use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
-
-/// More than any chain of shells, and an end to one that changes while it is read.
-const MAX_ANCESTORS: usize = 64;
+use twinpath_linux::process::inherited;
 
 /// An ssh connection to this host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,18 +17,7 @@ pub struct Ssh {
 impl Ssh {
     /// That of this process. sudo clears the environment, so it asks the ancestors too.
     pub fn of_caller() -> Option<Self> {
-        let ancestors = std::iter::successors(Some("self".to_owned()), |pid| {
-            let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-            let status = String::from_utf8_lossy(&status);
-            let parent = status.lines().find_map(|it| it.strip_prefix("PPid:"))?;
-            Some(parent.trim().to_owned())
-        });
-        ancestors.take(MAX_ANCESTORS).find_map(|pid| {
-            let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
-            let mut variables = environment.split(|&byte| byte == 0);
-            let value = variables.find_map(|it| it.strip_prefix(b"SSH_CONNECTION="))?;
-            Self::parse(std::str::from_utf8(value).ok()?)
-        })
+        inherited("SSH_CONNECTION").find_map(|value| Self::parse(value.to_str()?))
     }
 
     fn parse(value: &str) -> Option<Self> {

@@ -12,7 +12,7 @@ use twinpath_rules::text;
 pub fn read_rules(file: Option<&Path>, bytes: &[u8]) -> Result<Vec<String>> {
     let text = text::decode(bytes);
     let rules = match file {
-        Some(path) => Rule::parse_lines(path, &text)?,
+        Some(path) => Rule::parse_lines(path, &text, MAX_ADDED)?,
         None => vec![text.parse().map_err(Errors::from)?],
     };
     ensure!(rules.len() <= MAX_ADDED, Refusal::Full);

@@ -23,6 +23,7 @@ const MAX_WARNINGS: usize = 8;
 const MEMORIES: &[&str] = &[
     "fw_connections_index",
     "fw_connections_records",
+    "fw_connections_tcp",
     "tp_fragments_index",
     "tp_fragments_records",
 ];

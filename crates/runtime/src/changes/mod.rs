@@ -1,13 +1,14 @@
 //! What commands change in a running instance: added rules, backends, and configurations that wait
-//! to be confirmed. `docs/changes.md` is the manual.
+//! to be confirmed. `docs/commands.md` lists the commands.
 //!
 //! The field names of the public types are those of their JSON, and are kept.
 
 pub(crate) mod backends;
 mod caller;
+pub(crate) mod confirmed_commit;
 mod input;
+pub(crate) mod last_good;
 pub(crate) mod lockout;
-pub(crate) mod probation;
 pub(crate) mod routers;
 pub(crate) mod rules;
 
@@ -18,10 +19,10 @@ use twinpath_rules::service::Service;
 use self::backends::Edits;
 pub use self::backends::{ListedBackend, Origin, Services};
 pub use self::caller::Ssh;
+use self::confirmed_commit::ConfirmedCommit;
+pub use self::confirmed_commit::{MAX_CONFIRM_SECONDS, Then, Unconfirmed};
 pub use self::input::read_rules;
 use self::lockout::Vital;
-use self::probation::Probation;
-pub use self::probation::{MAX_CONFIRM_SECONDS, Then, Unconfirmed};
 use self::rules::Rules;
 pub use self::rules::{Changed, Cursor, ListedRule, MAX_LIFETIME_SECONDS, RulesPage};
 use crate::config::{Config, Function};
@@ -34,9 +35,9 @@ pub(crate) const ADDED: &str = "`rule add`";
 /// The sections of a configuration that are compiled anew whenever it is put to work again. Other
 /// functions are kept as they were compiled, so that nobody holds on to millions of rules.
 #[derive(Clone)]
-pub(crate) struct Recipe(pub BTreeMap<String, Function>);
+pub(crate) struct RecompiledSections(pub BTreeMap<String, Function>);
 
-impl Recipe {
+impl RecompiledSections {
     pub fn of(config: &Config) -> Self {
         let again = config.functions.iter().filter(|(_, it)| {
             matches!(it, Function::Balancer(_) | Function::Nat(_) | Function::Upf)
@@ -59,11 +60,9 @@ impl Recipe {
 pub(crate) struct Changes {
     pub rules: Rules,
     pub backends: Edits,
-    pub probation: Probation,
+    pub confirmed_commit: ConfirmedCommit,
     /// Of the configuration that runs.
-    pub recipe: Recipe,
-    /// How many have been put to work since the start.
-    pub generation: u64,
+    pub sections: RecompiledSections,
     pub reloads_failed: u64,
     /// The gateways and backends, as of the last second.
     pub vitals: Option<Vec<Vital>>,
@@ -75,10 +74,9 @@ impl Changes {
         let changes = Self {
             rules: Rules::load(store),
             backends: Edits::load(store),
-            probation: Probation::load(store, config, confirm),
-            recipe: Recipe::of(config),
-            generation: 0,
-            reloads_failed: 0,
+            confirmed_commit: ConfirmedCommit::load(store, config, confirm),
+            sections: RecompiledSections::of(config),
+            reloads_failed: config.sources.substituted.into(),
             vitals: None,
         };
         for warning in changes.backends.apply(config) {
@@ -94,24 +92,23 @@ impl Changes {
     }
 
     /// For once they do.
-    pub fn commit(&mut self, recipe: Recipe) {
-        (self.recipe, self.vitals) = (recipe, None);
-        self.generation += 1;
+    pub fn commit(&mut self, sections: RecompiledSections) {
+        (self.sections, self.vitals) = (sections, None);
     }
 
-    /// As [`Probation::arm`].
+    /// As [`ConfirmedCommit::arm`].
     pub fn arm(&self, busy: bool) {
-        self.probation.arm(busy);
+        self.confirmed_commit.arm(busy);
     }
 
-    /// For the end of the start, of a reload and of a probation. Gives warnings.
+    /// For the end of the start, of a reload and of a confirmed commit. Gives warnings.
     pub fn settle(&mut self, functions: &Functions) -> Vec<String> {
         self.arm(false);
         let mut warnings = self.rules.warnings(functions);
-        warnings.extend(self.backends.reminder(&self.recipe));
+        warnings.extend(self.backends.reminder(&self.sections));
         // A rollback may need what this configuration has no use for.
-        if self.probation.status().is_none() {
-            warnings.extend(self.backends.prune(&self.recipe));
+        if self.confirmed_commit.status().is_none() {
+            warnings.extend(self.backends.prune(&self.sections));
         }
         warnings
     }

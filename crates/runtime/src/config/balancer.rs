@@ -5,6 +5,7 @@ mod shared;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use twinpath_rules::balancer::Timeouts;
 use twinpath_rules::diagnostic::quote;
 use twinpath_rules::service::{Affinity, Backend, Mode, Protocol, Service};
 
@@ -12,11 +13,9 @@ use super::choice::Choices;
 use super::walk::{Item, Table, Walker};
 use super::{Balancer, MAX_BACKENDS, MAX_SERVICE_BACKENDS, MAX_SERVICES, health, modes};
 
-/// RFC 5382, REQ-5: two hours and four minutes, so that default keep-alives arrive in time.
-const TCP_IDLE_SECONDS: u32 = 7440;
-/// RFC 4787, REQ-5.
-const UDP_IDLE_SECONDS: u32 = 120;
-const MAX_IDLE_SECONDS: u32 = 1_000_000;
+pub(super) const MAX_IDLE_SECONDS: u32 = 1_000_000;
+/// Each takes 8 bytes.
+const MAX_CAPPED_SESSIONS: u32 = 64_000_000;
 const MAX_WEIGHT: u32 = 1000;
 
 const PROTOCOLS: Choices<Protocol> = Choices {
@@ -36,6 +35,7 @@ const AFFINITIES: Choices<Affinity> = Choices {
 pub(super) struct Totals {
     services: usize,
     backends: usize,
+    capped_sessions: u32,
 }
 
 pub(super) fn read(walker: &mut Walker, table: &Table, totals: &mut Totals) -> Balancer {
@@ -47,8 +47,8 @@ pub(super) fn read(walker: &mut Walker, table: &Table, totals: &mut Totals) -> B
     ];
     walker.check_keys(table, &keys);
     let mut seconds = |key| walker.integer(table.get(key)?, 1..=MAX_IDLE_SECONDS);
-    let tcp_idle_seconds = seconds("tcp_idle_seconds").unwrap_or(TCP_IDLE_SECONDS);
-    let udp_idle_seconds = seconds("udp_idle_seconds").unwrap_or(UDP_IDLE_SECONDS);
+    let tcp_idle_seconds = seconds("tcp_idle_seconds").unwrap_or(Timeouts::default().tcp);
+    let udp_idle_seconds = seconds("udp_idle_seconds").unwrap_or(Timeouts::default().udp);
 
     let mut services = Vec::new();
     for item in walker.list(table.get("service")) {
@@ -73,7 +73,15 @@ fn service(
     totals: &mut Totals,
 ) -> Option<Service> {
     let keys = [
-        "address", "protocol", "backends", "mode", "source", "affinity", "health", "shared",
+        "address",
+        "protocol",
+        "backends",
+        "mode",
+        "source",
+        "affinity",
+        "health",
+        "shared",
+        "max_sessions",
     ];
     let table = walker.table(item, &keys)?;
     let protocol = match table.get("protocol") {
@@ -106,12 +114,25 @@ fn service(
         mode,
         affinity: affinity.unwrap_or(Affinity::None),
         health: health.map(Arc::new),
+        max_sessions: (table.get("max_sessions")).and_then(|item| cap(walker, item, totals)),
         ..Service::new(address, protocol, backends)
     };
     (service.sources, service.source_interfaces) =
         modes::sources(walker, &table, &service, earlier);
     service.shared = shared::read(walker, (&table, address_item), &service, earlier);
     Some(service)
+}
+
+fn cap(walker: &mut Walker, item: Item, totals: &mut Totals) -> Option<u32> {
+    let cap = walker.integer(item, 1..=16_000_000)?;
+    if totals.capped_sessions + cap > MAX_CAPPED_SESSIONS {
+        let message = format!("the services' caps add up to more than {MAX_CAPPED_SESSIONS}");
+        let help = "remove the large ones: no service can fill a table even without a cap";
+        walker.error(item.span(), message, help);
+        return None;
+    }
+    totals.capped_sessions += cap;
+    Some(cap)
 }
 
 fn backends(

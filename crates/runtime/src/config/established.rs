@@ -5,7 +5,7 @@ use twinpath_rules::rule::Action;
 use twinpath_rules::service::{Mode, Service};
 
 use super::walk::Walker;
-use super::{Balancer, Config, Firewall, Function, Interface, Openings, Packets, UPF};
+use super::{AllowSet, Balancer, Config, Firewall, Function, Interface, Packets, UPF};
 
 pub(super) fn check(walker: &mut Walker, config: &Config) {
     for (name, function) in &config.functions {
@@ -120,9 +120,9 @@ fn needs_tracking(
     sides: [&[String]; 2],
     is_before: bool,
 ) -> bool {
-    let openings = |name: &String| Openings::named(config, name);
-    let [one, other] = sides.map(|side| Vec::from_iter(side.iter().map(openings)));
-    let passes = |side: &[Openings], packets| !side.iter().any(|it| it.blocks(packets));
+    let allow_set = |name: &String| AllowSet::named(config, name);
+    let [one, other] = sides.map(|side| Vec::from_iter(side.iter().map(allow_set)));
+    let passes = |side: &[AllowSet], packets| !side.iter().any(|it| it.blocks(packets));
     let fails = |service: &Service| {
         let protocol = service.protocol.number();
         service.backends.iter().any(|backend| {

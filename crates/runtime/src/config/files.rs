@@ -6,7 +6,9 @@ use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use toml::de::DeTable;
-use twinpath_datapath::outside::{FunctionFile, Mistake};
+use toml_parser::Source;
+use toml_parser::lexer::TokenKind;
+use twinpath_datapath::plugin::{FunctionFile, Mistake};
 use twinpath_rules::diagnostic::{Diagnostic, Document};
 use twinpath_rules::load::{Files, Opened};
 use twinpath_rules::text;
@@ -14,6 +16,10 @@ use twinpath_rules::text;
 use super::{inputs, sources};
 
 const MAX_CONFIG_BYTES: u64 = 64 << 20;
+// The parser takes about 100 bytes for a token and 1 KiB for a table, however short their text is.
+// With these limits it stays under 1 GiB. A rule in a list is four tokens.
+const MAX_TOKENS: usize = 5_000_000;
+const MAX_NESTS: usize = 400_000;
 
 /// Opens a file or its stored copy. `from_disk` gives the file's canonical path too.
 fn open(
@@ -37,7 +43,7 @@ pub(super) fn read_function(path: &Path) -> Result<FunctionFile, Mistake> {
             let mut bytes = Vec::new();
             // What is missing, the parser finds.
             let _ = copy.and_then(|mut it| it.content.read_to_end(&mut bytes));
-            FunctionFile::parse(&bytes)
+            FunctionFile::parse(path, &bytes)
         }
         None => {
             inputs::note(path);
@@ -56,28 +62,63 @@ pub(super) fn read_document(path: &Path) -> Result<Document, Diagnostic> {
                 .read_to_end(&mut bytes)
         })
         .map_err(|error| unreadable(path, &error))?;
-    let name = path.display();
     if bytes.len() as u64 > MAX_CONFIG_BYTES {
-        let mib = MAX_CONFIG_BYTES >> 20;
-        return Err(Diagnostic::error(
-            format!("{name} is larger than the limit of {mib} MiB for a configuration"),
-            "move rules to a file of their own: `rules = [\"include rules.txt\"]`",
-        ));
+        return Err(too_large(path, &format!("{} MiB", MAX_CONFIG_BYTES >> 20)));
     }
-    let text = text::decode(&bytes);
-    if text.lines().next().is_some_and(|line| line.contains('\0')) {
-        return Err(Diagnostic::error(
-            format!("{name} is not a text file"),
-            "a configuration is TOML, saved as UTF-8 or UTF-16",
-        ));
+    let mut text = text::decode(&bytes);
+    drop(bytes);
+    if text.lines().take(2).any(|line| line.contains('\0')) {
+        let message = format!("{} is not a text file", path.display());
+        let help = format!("a configuration is TOML; {}", text::SAVE_AS);
+        return Err(Diagnostic::error(message, help));
     }
+    check_size(path, &text)?;
     // Text pasted from a web page is laid out with non-breaking spaces, which TOML allows only
     // in strings and comments.
     let is_odd_space = |c: char| c.is_whitespace() && !c.is_ascii();
     if text.contains(is_odd_space) && DeTable::parse(&text).is_err() {
-        return Ok(Document::new(path, text.replace(is_odd_space, " ")));
+        text = text.replace(is_odd_space, " ");
+        check_size(path, &text)?;
     }
-    Ok(Document::new(path, text))
+    let document = Document::new(path, text);
+    check_encoding(&document).map(|()| document)
+}
+
+/// The lexer allocates nothing.
+fn check_size(path: &Path, text: &str) -> Result<(), Diagnostic> {
+    use TokenKind::{Dot, LeftCurlyBracket, LeftSquareBracket};
+    let mut nests = 0;
+    for (tokens, token) in Source::new(text).lex().enumerate() {
+        nests += usize::from([Dot, LeftCurlyBracket, LeftSquareBracket].contains(&token.kind()));
+        if tokens > MAX_TOKENS {
+            return Err(too_large(path, &format!("{MAX_TOKENS} TOML tokens")));
+        } else if nests > MAX_NESTS {
+            return Err(too_large(path, &format!("{MAX_NESTS} tables and lists")));
+        }
+    }
+    Ok(())
+}
+
+fn too_large(path: &Path, limit: &str) -> Diagnostic {
+    let name = path.display();
+    Diagnostic::error(
+        format!("{name} is larger than the limit of {limit} for a configuration"),
+        "move rules to a file of their own: `rules = [\"include rules.txt\"]`",
+    )
+}
+
+/// In a string, a bad byte would pass for part of a name or a path.
+fn check_encoding(document: &Document) -> Result<(), Diagnostic> {
+    let tokens = Source::new(document.text()).lex();
+    for token in tokens.filter(|it| it.kind() != TokenKind::Comment) {
+        let (start, end) = (token.span().start(), token.span().end());
+        if let Some(at) = document.text()[start..end].find(text::BAD_BYTE) {
+            let span = start + at..start + at + text::BAD_BYTE.len_utf8();
+            let error = Diagnostic::error("this line is not UTF-8 text", text::SAVE_AS);
+            return Err(document.locate(span, error));
+        }
+    }
+    Ok(())
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> Diagnostic {
@@ -95,6 +136,9 @@ pub(super) struct Disk;
 
 impl Files for Disk {
     fn open(&self, path: &Path) -> io::Result<Opened> {
+        if let Some(blank) = sources::blank(path) {
+            return Ok(blank);
+        }
         open(path, || {
             // Neither a pipe without a writer nor a terminal may hang a reload.
             let flags = libc::O_NONBLOCK | libc::O_NOCTTY;

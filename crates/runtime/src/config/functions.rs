@@ -15,6 +15,7 @@ use super::walk::{Item, Table, Walker};
 use super::{Firewall, Function, MAX_CHAIN_LEN, Macswap, MacswapAction, UPF, check_name};
 use super::{nat, rust};
 
+const IDLE_KEYS: [&str; 2] = ["tcp_idle_seconds", "udp_idle_seconds"];
 const NAT: &str = "nat";
 /// A `type` that has no instance of its own name.
 const SYNTHETIC: &str = "synthetic";
@@ -67,6 +68,8 @@ struct Instance {
 pub(super) struct Functions {
     instances: BTreeMap<String, Instance>,
     totals: Totals,
+    /// What the firewalls have said of each of [`IDLE_KEYS`].
+    idle_seconds: [Option<u32>; 2],
 }
 
 impl Functions {
@@ -122,7 +125,7 @@ impl Functions {
             return rust::read(walker, registered, section, &table).map(Function::Rust);
         }
         if let Some(path) = table.get("path") {
-            return super::outside::read(walker, path, &table).map(Function::Outside);
+            return super::plugin::read(walker, path, &table).map(Function::Plugin);
         }
         let item = walker.required(&table, "type", "firewall")?;
         table.entries.retain(|item| item.key != "type");
@@ -145,7 +148,7 @@ impl Functions {
 
     fn function(&mut self, walker: &mut Walker, kind: Kind, table: &Table) -> Function {
         match kind {
-            Kind::Firewall => Function::Firewall(firewall(walker, table)),
+            Kind::Firewall => Function::Firewall(firewall(walker, table, &mut self.idle_seconds)),
             Kind::Balancer => Function::Balancer(balancer::read(walker, table, &mut self.totals)),
             Kind::Nat => Function::Nat(nat::read(walker, table)),
             Kind::Router => {
@@ -219,8 +222,19 @@ impl Functions {
     }
 }
 
-fn firewall(walker: &mut Walker, table: &Table) -> Firewall {
-    walker.check_keys(table, &["default", "rules"]);
+fn firewall(walker: &mut Walker, table: &Table, idle_seconds: &mut [Option<u32>; 2]) -> Firewall {
+    walker.check_keys(table, &[["default", "rules"], IDLE_KEYS].concat());
+    let [tcp_idle_seconds, udp_idle_seconds] = [0, 1].map(|at| {
+        let item = table.get(IDLE_KEYS[at])?;
+        let seconds = walker.integer(item, 1..=balancer::MAX_IDLE_SECONDS)?;
+        let first = *idle_seconds[at].get_or_insert(seconds);
+        if first != seconds {
+            let message = format!("another firewall has `{} = {first}`", item.key);
+            let help = "all firewalls share their connections, so set it in one of them";
+            walker.error(item.span(), message, help);
+        }
+        Some(seconds)
+    });
     let default = walker.choice(table.get("default"), &ACTIONS);
     let items = walker.list(table.get("rules")).into_iter();
     let lines: Vec<_> = items
@@ -234,6 +248,8 @@ fn firewall(walker: &mut Walker, table: &Table) -> Firewall {
     Firewall {
         default: default.unwrap_or(Action::Allow),
         rules: loader.finish(),
+        tcp_idle_seconds,
+        udp_idle_seconds,
     }
 }
 

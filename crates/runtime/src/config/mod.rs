@@ -3,19 +3,19 @@
 //! The TOML tree is walked by hand instead of through serde, so that one pass finds several
 //! errors, and each knows its place and its cure.
 
+mod allow_set;
 mod balancer;
 mod choice;
-mod doubts;
 mod established;
 mod files;
 mod functions;
 mod health;
 mod inputs;
+mod lint;
 mod metrics;
 mod modes;
 mod nat;
-mod openings;
-mod outside;
+mod plugin;
 mod restart;
 pub mod rust;
 mod settings;
@@ -34,15 +34,16 @@ use twinpath_rules::rule::Action;
 use twinpath_rules::service::Service;
 use twinpath_rules::set::RuleSet;
 
+pub(crate) use self::allow_set::{AllowSet, Packets};
 pub use self::choice::{
     Attach, HostFilterMode, MacswapAction, OnStop, Placement, PolicyRules, Sockets, Steering,
     UnknownChoice, Wait,
 };
 pub use self::functions::is_built_in;
+pub(crate) use self::inputs::Inputs;
 pub use self::metrics::Metrics;
-pub(crate) use self::openings::{Openings, Packets};
 pub use self::settings::check_name;
-pub(crate) use self::sources::Sources;
+pub(crate) use self::sources::{Sources, load_without_lists};
 pub use self::upf::{Network, SessionRange, Upf};
 use self::walk::Walker;
 pub use self::watcher::Watcher;
@@ -191,8 +192,8 @@ pub enum Function {
     Upf,
     /// Of a type that the program has registered.
     Rust(rust::Function),
-    /// Built outside, and read from its file.
-    Outside(twinpath_datapath::outside::Setup),
+    /// A plugin, read from its file.
+    Plugin(twinpath_datapath::plugin::Setup),
     /// Spends CPU time and cache misses, and changes nothing.
     Synthetic(twinpath_datapath::Demand),
 }
@@ -204,6 +205,10 @@ pub struct Firewall {
     pub default: Action,
     /// With every `include` expanded.
     pub rules: RuleSet,
+    /// How long an established TCP connection may be silent. It holds for all firewalls.
+    pub tcp_idle_seconds: Option<u32>,
+    /// The same for a flow of another protocol that has had a reply.
+    pub udp_idle_seconds: Option<u32>,
 }
 
 /// The settings of a load balancer.

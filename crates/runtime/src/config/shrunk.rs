@@ -76,7 +76,10 @@ mod tests {
     fn a_failed_download_is_told_from_an_edit() {
         let (_folder, main, list) = including_a_list();
         let rules = |count| "192.0.2.0/24\n".repeat(count);
-        let utf16 = |text: String| Vec::from_iter(text.bytes().flat_map(|byte| [byte, 0]));
+        let utf16 = |text: String| {
+            let marked = format!("\u{feff}{text}");
+            Vec::from_iter(marked.encode_utf16().flat_map(u16::to_le_bytes))
+        };
         let cases: [(String, Vec<u8>, Option<&str>); 13] = [
             (rules(1), Vec::new(), Some("none of its 1")),
             (rules(20), "; rate limited\n".into(), Some("none of its")),

@@ -3,7 +3,7 @@
 //! By the time of a reload the files hold the next configuration. The copies tell what a changed
 //! file has lost, and can be stored, so that another process can load the same configuration.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -18,6 +18,7 @@ use twinpath_rules::load::Opened;
 
 use super::Config;
 use super::shrunk::Measure;
+use crate::store::Journal;
 
 /// A longer copy is in a temporary file without a name.
 const IN_MEMORY_BYTES: usize = 4 << 20;
@@ -94,6 +95,7 @@ struct Entry {
     path: PathBuf,
     canonical_path: PathBuf,
     bytes: u64,
+    rules: usize,
 }
 
 /// The copies, by absolute path. They are no part of what a configuration says, so all are equal.
@@ -101,8 +103,10 @@ struct Entry {
 pub(crate) struct Sources {
     root: PathBuf,
     files: BTreeMap<PathBuf, Shared>,
-    /// They were loaded from stored copies.
+    /// They were all loaded from stored copies. In [`STORED`]: no other file may be read.
     pub restored: bool,
+    /// Stored copies stand in for some files.
+    pub substituted: bool,
 }
 
 impl PartialEq for Sources {
@@ -124,6 +128,8 @@ thread_local! {
     static READ: RefCell<Sources> = RefCell::default();
     /// What it reads in the place of the files.
     static STORED: RefCell<Option<Sources>> = const { RefCell::new(None) };
+    /// It takes every list for empty.
+    static WITHOUT_LISTS: Cell<bool> = const { Cell::new(false) };
     /// What its files must not have shrunk from.
     static RUNNING: RefCell<Option<Sources>> = const { RefCell::new(None) };
 }
@@ -137,20 +143,37 @@ pub(super) fn begin(root: &Path) {
     READ.set(Sources {
         root: key(root),
         files: BTreeMap::new(),
-        restored: STORED.with_borrow(Option::is_some),
+        restored: STORED.with_borrow(|it| it.as_ref().is_some_and(|it| it.restored)),
+        substituted: STORED.with_borrow(|it| it.as_ref().is_some_and(|it| !it.restored)),
     });
 }
 
-/// The stored copy of `path`, if the load is from such copies.
+/// The stored copy of `path`, if the load is to take that.
 pub(super) fn stored(path: &Path) -> Option<io::Result<Opened>> {
     STORED.with_borrow(|stored| {
-        let copy = stored.as_ref()?.files.get(&key(path));
-        let opened = copy.map(|copy| Opened {
+        let stored = stored.as_ref()?;
+        let opened = stored.files.get(&key(path)).map(|copy| Opened {
             canonical_path: copy.lock().canonical_path.clone(),
             content: Box::new(copy.reader()),
         });
-        Some(opened.ok_or(io::ErrorKind::NotFound.into()))
+        (stored.restored || opened.is_some()).then(|| opened.ok_or(io::ErrorKind::NotFound.into()))
     })
+}
+
+/// What stands for the list at `path`, if the load is to read none.
+pub(super) fn blank(path: &Path) -> Option<Opened> {
+    WITHOUT_LISTS.get().then(|| Opened {
+        canonical_path: path.into(),
+        content: Box::new(io::empty()),
+    })
+}
+
+/// The configuration at `root` with no rules from other files, if that is valid.
+pub(crate) fn load_without_lists(root: &Path) -> Option<Config> {
+    WITHOUT_LISTS.set(true);
+    let loaded = super::load(root);
+    WITHOUT_LISTS.set(false);
+    Some(loaded.ok()?.config)
 }
 
 fn new_copy(path: &Path, canonical_path: &Path) -> Shared {
@@ -184,12 +207,8 @@ pub(super) fn counted(path: &Path, rules: usize) {
 pub(super) fn finish() -> Result<Sources, Diagnostic> {
     let read = READ.take();
     let running = RUNNING.with_borrow(Clone::clone).unwrap_or_default();
-    for (path, old) in &running.files {
-        if let Some(new) = read.files.get(path) {
-            new.lock().measure.check(path, &old.lock().measure)?;
-        }
-    }
-    Ok(read)
+    let shrunk = read.shrunk_from(&running).next().map(|(_, sign)| sign);
+    shrunk.map_or(Ok(read), Err)
 }
 
 impl Sources {
@@ -201,14 +220,27 @@ impl Sources {
         result
     }
 
-    /// The records of a journal. If a copy cannot be read, there is an error among them.
-    pub fn records(&self) -> impl Iterator<Item = Result<Vec<u8>>> {
+    /// Has `journal` hold these copies. If one cannot be read, it is left empty. Its own failures
+    /// are for it to tell.
+    pub fn store(&self, journal: &mut Journal) -> Result<bool> {
+        let mut failure = None;
+        let records = (self.records()).map_while(|it| it.map_err(|it| failure = Some(it)).ok());
+        let is_written = journal.rewrite(records);
+        failure.map_or(Ok(is_written), |cause| {
+            journal.clear();
+            Err(cause)
+        })
+    }
+
+    /// If a copy cannot be read, there is an error among them.
+    fn records(&self) -> impl Iterator<Item = Result<Vec<u8>>> {
         let entries = self.files.iter().map(|(path, copy)| {
             let source = copy.lock();
             Entry {
                 path: path.clone(),
                 canonical_path: source.canonical_path.clone(),
                 bytes: source.measure.bytes,
+                rules: source.measure.rules,
             }
         });
         let index = serde_json::to_vec(&Index {
@@ -226,22 +258,75 @@ impl Sources {
         [index.map_err(Into::into)].into_iter().chain(pieces)
     }
 
-    /// Loads the configuration whose copies gave `records`. It opens none of its files.
-    pub fn restore(mut records: impl Iterator<Item = Vec<u8>>) -> Result<Config> {
+    /// The copies that gave `records`.
+    pub fn from_records(mut records: impl Iterator<Item = Vec<u8>>) -> Result<Self> {
         let index = records.next().context("it is empty")?;
         let Index { root, files } = serde_json::from_slice(&index)?;
-        let mut stored = Self::default();
+        let mut stored = Self {
+            root,
+            restored: true,
+            ..Self::default()
+        };
         for entry in files {
             let copy = Shared::new(entry.canonical_path);
             let count = entry.bytes.div_ceil(RECORD_BYTES) as usize;
             (records.by_ref().take(count)).for_each(|piece| copy.append(&piece));
             ensure!(copy.lock().measure.bytes == entry.bytes, "it is cut short");
+            copy.lock().measure.rules = entry.rules;
             stored.files.insert(entry.path, copy);
         }
-        STORED.set(Some(stored));
+        Ok(stored)
+    }
+
+    /// Loads the configuration whose copies gave `records`. It opens none of its files.
+    pub fn restore(records: impl Iterator<Item = Vec<u8>>) -> Result<Config> {
+        Self::from_records(records)?.load()
+    }
+
+    /// Loads these files again, with the copies in `old` for those that look as if a download had
+    /// failed since. Gives the signs of that too, or `None` if there are none.
+    pub fn load_unshrunk(&self, old: &Self) -> Result<Option<(Config, Vec<Diagnostic>)>> {
+        let (paths, signs): (Vec<_>, Vec<_>) = self.shrunk_from(old).unzip();
+        let copies = paths
+            .into_iter()
+            .map(|it| (it.clone(), old.files[it].clone()));
+        let substitutes = Self {
+            root: self.root.clone(),
+            files: copies.collect(),
+            ..Self::default()
+        };
+        let config = (!signs.is_empty()).then(|| substitutes.load());
+        Ok(config.transpose()?.map(|config| (config, signs)))
+    }
+
+    /// Loads the file `root` as it is now, with these copies for the files that it names.
+    pub fn load_beneath(mut self, root: &Path) -> Result<Config> {
+        self.files
+            .remove(&std::mem::replace(&mut self.root, key(root)));
+        self.restored = false;
+        self.load()
+    }
+
+    /// Whether both are of one load.
+    pub fn is(&self, other: &Self) -> bool {
+        let roots = self.files.get(&self.root).zip(other.files.get(&other.root));
+        roots.is_some_and(|(own, other)| Arc::ptr_eq(&own.0, &other.0))
+    }
+
+    fn load(self) -> Result<Config> {
+        let root = self.root.clone();
+        STORED.set(Some(self));
         let loaded = super::load(root);
         STORED.set(None);
         Ok(loaded.map_err(anyhow::Error::msg)?.config)
+    }
+
+    /// The files that look as if a download had failed since `old`, each with the sign of it.
+    fn shrunk_from<'a>(&'a self, old: &'a Self) -> impl Iterator<Item = (&'a PathBuf, Diagnostic)> {
+        self.files.iter().filter_map(|(path, new)| {
+            let old = old.files.get(path)?.lock();
+            Some((path, new.lock().measure.check(path, &old.measure).err()?))
+        })
     }
 }
 
@@ -278,8 +363,8 @@ mod tests {
     #[test]
     fn stored_copies_of_version_1_open() -> Result<()> {
         let index = r#"{"root": "/nowhere/main.toml", "files": [
-            {"path": "/nowhere/list", "canonical_path": "/nowhere/list", "bytes": 4},
-            {"path": "/nowhere/main.toml", "canonical_path": "/nowhere/main.toml", "bytes": 84}]}"#;
+            {"path": "/nowhere/list", "canonical_path": "/nowhere/list", "bytes": 4, "rules": 1},
+            {"path": "/nowhere/main.toml", "canonical_path": "/nowhere/main.toml", "bytes": 84, "rules": 0}]}"#;
         let config = Sources::restore([index, "drop", MAIN].map(Vec::from).into_iter())?;
         assert_eq!(config.interfaces[0].name, "in0");
         Ok(())

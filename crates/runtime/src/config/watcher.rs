@@ -59,8 +59,9 @@ impl Watcher {
             .ok();
     }
 
-    /// Calls `reload` if that is due. For several times a second.
-    pub(crate) fn tend(&mut self, reload: impl FnOnce()) {
+    /// Calls `reload` if that is due, which gives the files that it has read. For several times a
+    /// second.
+    pub(crate) fn tend(&mut self, reload: impl FnOnce(&Inputs) -> Inputs) {
         if Instant::now() < self.next_look {
             return;
         }
@@ -82,7 +83,7 @@ impl Watcher {
             return;
         }
         info!("{changed:?} has changed");
-        ((), self.tried) = self.seen.noting(reload);
+        self.tried = reload(&self.seen);
         if self.tried.paths().next().is_none() {
             // The reload was refused before it read anything.
             self.tried = self.seen.clone();

@@ -1,4 +1,4 @@
-//! The commands' end of the requests that `docs/changes.md` is about.
+//! The commands' end of the requests for rules, backends, sessions and confirmed reloads.
 
 use anyhow::{Result, bail};
 
@@ -108,10 +108,25 @@ impl Client {
         }
     }
 
-    /// As [`Self::reload`], but it is rolled back unless [`Self::confirm`] comes in time.
-    pub fn try_reload(&self, seconds: u32) -> Result<Vec<String>> {
-        let ssh = Ssh::of_caller();
-        self.done(&Request::TryReload { seconds, ssh })
+    /// Ends the sessions that `filter` selects, and counts them.
+    pub fn flush_sessions(&self, filter: Filter) -> Result<usize> {
+        match self.call(&Request::FlushSessions { filter })? {
+            Reply::Flushed { sessions } => Ok(sessions),
+            _ => bail!("the instance did not say which sessions it has ended"),
+        }
+    }
+
+    /// Returns when the configuration file holds as it is now, with any warnings. With
+    /// `confirm_seconds`, it is rolled back unless [`Self::confirm`] comes in time.
+    pub fn reload(&self, confirm_seconds: Option<u32>) -> Result<Vec<String>> {
+        // An instance whose replies cannot be read may ignore that field, and never roll back.
+        if confirm_seconds.is_some() {
+            self.counters()?;
+        }
+        self.done(&Request::Reload {
+            confirm_seconds,
+            ssh: Ssh::of_caller(),
+        })
     }
 
     /// Keeps the configuration that waits for this. Gives warnings.

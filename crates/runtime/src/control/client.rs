@@ -4,16 +4,15 @@ use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 
 use super::{Refusal, Reply, Request, paths};
 use crate::activity::Activity;
 use crate::backends::Which;
 use crate::capture::{Blocks, Wish};
-use crate::changes::Ssh;
 use crate::config::Placement;
 use crate::explain::{Explanation, Probe};
-use crate::outside::{Action, Listing};
+use crate::plugin::{Action, Listing};
 use crate::status::Status;
 use crate::upf::{Page, Pick};
 
@@ -76,16 +75,6 @@ impl Client {
         .map(drop)
     }
 
-    /// Returns when the configuration file holds as it is now, with any warnings.
-    pub fn reload(&self) -> Result<Vec<String>> {
-        match self.call(&Request::Reload {
-            ssh: Ssh::of_caller(),
-        })? {
-            Reply::Done { warnings } => Ok(warnings),
-            _ => bail!("the instance did not say how the reload went"),
-        }
-    }
-
     /// Returns when `backend` takes no new flows, or if not `on`, when it may again. Gives warnings.
     pub fn drain(&self, backend: Which, on: bool) -> Result<Vec<String>> {
         match self.call(&Request::Drain { backend, on })? {
@@ -96,13 +85,22 @@ impl Client {
 
     /// Up to `limit` of the UPF's sessions, from 0 or from where an earlier page said.
     pub fn upf_sessions(&self, pick: Pick, from: usize, limit: usize) -> Result<Page> {
-        match self.call(&Request::UpfSessions { pick, from, limit })? {
+        self.upf_page(&Request::UpfSessions { pick, from, limit })
+    }
+
+    /// Ends one of the UPF's sessions, and gives a page with it as it was.
+    pub fn delete_upf_session(&self, pick: Pick) -> Result<Page> {
+        self.upf_page(&Request::DeleteUpfSession { pick })
+    }
+
+    fn upf_page(&self, request: &Request) -> Result<Page> {
+        match self.call(request)? {
             Reply::UpfSessions(page) => Ok(page),
             _ => bail!("the instance did not answer with its sessions"),
         }
     }
 
-    /// Reads or writes a table of a function that was built outside.
+    /// Reads or writes a table of a plugin.
     pub fn table(&self, table: &str, action: Action) -> Result<Listing> {
         let table = table.to_owned();
         match self.call(&Request::Table { table, action })? {
@@ -151,7 +149,7 @@ impl Client {
             }
         }
         Err(failure.unwrap_or_else(|| {
-            if let Some(remains) = crate::kept::remains(name) {
+            if let Some(remains) = crate::pinned::remains(name) {
                 return anyhow!(
                     "no instance named `{name}` is running, but {remains}\n\
                      help: `twinpath run -c FILE` adopts them, \
@@ -192,7 +190,13 @@ impl Client {
             Ok(0) | Err(_) => bail!("the instance `{}` stopped before it answered", self.name),
             Ok(_) => {}
         }
-        match serde_json::from_str(&line).context("cannot understand the instance's answer")? {
+        let foreign = |cause| {
+            anyhow!(
+                "cannot understand the instance's answer: {cause}\n\
+                 help: if twinpath has been upgraded, restart the instance"
+            )
+        };
+        match serde_json::from_str(&line).map_err(foreign)? {
             Reply::Error { message } => Err(Refusal(message).into()),
             reply => Ok((reply, stream)),
         }

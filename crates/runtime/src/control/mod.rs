@@ -2,6 +2,7 @@
 
 mod changes;
 mod client;
+mod listener;
 mod paths;
 mod server;
 mod waiting;
@@ -17,10 +18,10 @@ use crate::capture::{Feed, Wish};
 use crate::changes::{Changed, Cursor, ListedBackend, RulesPage, Services, Ssh};
 use crate::config::Placement;
 use crate::explain::{Explanation, Probe};
-use crate::outside::{Action, Listing};
+use crate::plugin::{Action, Listing};
 use crate::sessions::{self, Filter};
+use crate::snapshot::Snapshot;
 use crate::status::Status;
-use crate::survey::Survey;
 use crate::upf::{Page, Pick};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -46,11 +47,8 @@ pub(crate) enum Request {
     Explain(Probe),
     Capture(Wish),
     Reload {
-        ssh: Option<Ssh>,
-    },
-    /// Not a field of `reload`, which an older instance would ignore, and then never roll back.
-    TryReload {
-        seconds: u32,
+        /// It is rolled back unless `Confirm` comes within this time.
+        confirm_seconds: Option<u32>,
         ssh: Option<Ssh>,
     },
     Confirm,
@@ -92,6 +90,9 @@ pub(crate) enum Request {
         from: u64,
         limit: usize,
     },
+    FlushSessions {
+        filter: Filter,
+    },
     Drain {
         backend: Which,
         on: bool,
@@ -105,6 +106,9 @@ pub(crate) enum Request {
         from: usize,
         limit: usize,
     },
+    DeleteUpfSession {
+        pick: Pick,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -114,6 +118,9 @@ pub(crate) enum Reply {
     Activity(Box<Activity>),
     UpfSessions(Page),
     Sessions(sessions::Page),
+    Flushed {
+        sessions: usize,
+    },
     Changed(Changed),
     Rules(RulesPage),
     Backends {
@@ -134,7 +141,7 @@ pub(crate) enum Reply {
     },
     /// From the control thread to the client's, which makes the reply of it.
     #[serde(skip)]
-    Survey(Box<Survey>),
+    Snapshot(Box<Snapshot>),
 }
 
 /// An instance's refusal, worded by it.

@@ -1,5 +1,7 @@
 //! The instance's end. Each client has a thread, so that a slow one holds nobody else up.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::fs::{self, Permissions};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -14,24 +16,29 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::Uid;
 
+use super::listener::{self, Connection};
 use super::{Claim, Reply, Request};
 use crate::activity::{Baseline, MILLISECONDS};
-use crate::door::{self, Guest};
-use crate::survey::{Census, Survey};
+use crate::plugin::{self, Action};
+use crate::snapshot::{Snapshot, TableStats};
 
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
+/// Of a firewall's rules by their hits. A ranking cannot come in pages, so it has a limit.
+const MAX_RANKED: usize = 100_000;
 
 type Call = (Request, mpsc::Sender<Reply>);
 
 /// The way from the clients' threads to the control thread.
 pub(crate) struct Inbox {
     calls: mpsc::Sender<Call>,
-    bell: EventFd,
-    pub census: Census,
+    doorbell: EventFd,
+    pub table_stats: TableStats,
 }
 
 pub(crate) struct Server {
     calls: mpsc::Receiver<Call>,
+    /// Those that have been received, and have yet to be answered.
+    waiting: RefCell<VecDeque<Call>>,
     inbox: Arc<Inbox>,
 }
 
@@ -40,7 +47,7 @@ impl Server {
         let path = &claim.socket;
         // What is there is a killed instance's.
         let _ = fs::remove_file(path);
-        let listener = UnixListener::bind(path)
+        let socket = UnixListener::bind(path)
             .and_then(|listener| {
                 fs::set_permissions(path, Permissions::from_mode(0o600)).map(|()| listener)
             })
@@ -48,16 +55,20 @@ impl Server {
         let (sender, calls) = mpsc::channel();
         let inbox = Arc::new(Inbox {
             calls: sender,
-            bell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
-            census: Census::default(),
+            doorbell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
+            table_stats: TableStats::default(),
         });
         // If a client cannot be answered, there is nobody to tell.
         let its = inbox.clone();
-        let serve = move |guest: &Guest| drop(attend(guest, &its));
+        let serve = move |connection: &Connection| drop(attend(connection, &its));
         let full = "the instance has too many clients; try again";
-        let refuse = move |guest: &Guest| drop(send(guest, &refusal(full)));
-        door::open("control", listener.into(), serve, refuse)?;
-        Ok(Self { calls, inbox })
+        let refuse = move |connection: &Connection| drop(send(connection, &refusal(full)));
+        listener::start(socket, serve, refuse)?;
+        Ok(Self {
+            calls,
+            waiting: RefCell::default(),
+            inbox,
+        })
     }
 
     pub fn inbox(&self) -> Arc<Inbox> {
@@ -66,13 +77,21 @@ impl Server {
 
     /// Readable when [`Self::serve`] has work.
     pub fn fd(&self) -> BorrowedFd<'_> {
-        self.inbox.bell.as_fd()
+        self.inbox.doorbell.as_fd()
     }
 
-    /// Answers the requests that wait now.
-    pub fn serve(&self, mut answer: impl FnMut(Request) -> Reply) {
-        let waiting = self.inbox.bell.read().unwrap_or(0);
-        for (request, caller) in self.calls.try_iter().take(waiting as usize) {
+    /// Answers the requests that wait now and are `due`, in their order. `answer` may call this too.
+    pub fn serve(&self, due: impl Fn(&Request) -> bool, mut answer: impl FnMut(Request) -> Reply) {
+        // It fails if nothing is new.
+        let _ = self.inbox.doorbell.read();
+        self.waiting.borrow_mut().extend(self.calls.try_iter());
+        let next = || {
+            let mut waiting = self.waiting.borrow_mut();
+            let at = waiting.iter().position(|(request, _)| due(request))?;
+            waiting.remove(at)
+        };
+        let count = self.waiting.borrow().len();
+        for (request, caller) in std::iter::from_fn(next).take(count) {
             // The caller may have given up.
             let _ = caller.send(answer(request));
         }
@@ -83,7 +102,8 @@ impl Inbox {
     /// Has the control thread answer.
     fn call(&self, request: Request, patience: Duration) -> Reply {
         let (caller, reply) = mpsc::channel();
-        let delivered = self.calls.send((request, caller)).is_ok() && self.bell.write(1).is_ok();
+        let delivered =
+            self.calls.send((request, caller)).is_ok() && self.doorbell.write(1).is_ok();
         let reply = delivered
             .then(|| reply.recv_timeout(patience).ok())
             .flatten();
@@ -91,9 +111,9 @@ impl Inbox {
     }
 
     /// Fails if the instance is stopping, or has not answered in time.
-    pub fn survey(&self, patience: Duration) -> Result<Box<Survey>, Reply> {
+    pub fn snapshot(&self, patience: Duration) -> Result<Box<Snapshot>, Reply> {
         match self.call(Request::Status { rules: 0 }, patience) {
-            Reply::Survey(survey) => Ok(survey),
+            Reply::Snapshot(snapshot) => Ok(snapshot),
             refusal => Err(refusal),
         }
     }
@@ -102,7 +122,9 @@ impl Inbox {
     fn answer(&self, request: Request) -> Result<Reply, Reply> {
         Ok(match request {
             Request::Status { rules } => {
-                let status = self.survey(Duration::MAX)?.into_status(rules);
+                let status = self
+                    .snapshot(Duration::MAX)?
+                    .into_status(rules.min(MAX_RANKED));
                 Reply::Status(Box::new(status))
             }
             Request::Activity {
@@ -112,19 +134,35 @@ impl Inbox {
                 if !MILLISECONDS.contains(&milliseconds) {
                     return Err(refusal("`milliseconds` is from 100 to 10000"));
                 }
-                let baseline = Baseline::new(*self.survey(Duration::MAX)?);
+                let baseline = Baseline::new(*self.snapshot(Duration::MAX)?);
                 thread::sleep(Duration::from_millis(milliseconds));
-                let end = *self.survey(Duration::MAX)?;
-                Reply::Activity(Box::new(baseline.until(end, &self.census, limit)))
+                let end = *self.snapshot(Duration::MAX)?;
+                let activity = baseline.until(end, &self.table_stats, limit.min(MAX_RANKED));
+                Reply::Activity(Box::new(activity))
             }
             Request::Sessions {
                 filter,
                 from,
                 limit,
             } => {
-                let functions = self.survey(Duration::MAX)?.functions;
+                let functions = self.snapshot(Duration::MAX)?.functions;
                 let page = crate::sessions::page(&functions, &filter, from, limit);
                 Reply::Sessions(page.map_err(|cause| refusal(&cause.to_string()))?)
+            }
+            Request::FlushSessions { filter } => {
+                let functions = self.snapshot(Duration::MAX)?.functions;
+                let flushed = crate::sessions::flush(&functions, &filter);
+                Reply::Flushed {
+                    sessions: flushed.map_err(|cause| refusal(&cause.to_string()))?,
+                }
+            }
+            Request::Table {
+                table,
+                action: action @ Action::List { .. },
+            } => {
+                let functions = self.snapshot(Duration::MAX)?.functions;
+                let page = plugin::act(&functions, &table, &action);
+                Reply::Table(page.map_err(|cause| refusal(&cause.to_string()))?)
             }
             request => self.call(request, Duration::MAX),
         })
@@ -137,23 +175,24 @@ fn refusal(why: &str) -> Reply {
     }
 }
 
-fn attend(guest: &Guest, inbox: &Inbox) -> io::Result<()> {
-    let reply = converse(guest, inbox);
-    send(guest, &reply)?;
+fn attend(connection: &Connection, inbox: &Inbox) -> Result<()> {
+    let reply = converse(connection, inbox);
+    send(connection, &reply)?;
     match reply {
-        Reply::Capturing { feed: Some(feed) } => feed.pour(guest.stay()?),
+        Reply::Capturing { feed: Some(feed) } => feed.pour(connection.stay()?),
         _ => Ok(()),
     }
 }
 
-fn converse(guest: &Guest, inbox: &Inbox) -> Reply {
+fn converse(connection: &Connection, inbox: &Inbox) -> Reply {
     // The socket's mode says the same, but only from a moment after it is bound.
-    let caller = getsockopt(&guest.socket, PeerCredentials).map(|peer| Uid::from_raw(peer.uid()));
+    let caller =
+        getsockopt(&connection.socket, PeerCredentials).map(|peer| Uid::from_raw(peer.uid()));
     if !caller.is_ok_and(|uid| uid.is_root() || uid == Uid::effective()) {
         return refusal("only root and the instance's owner may control it");
     }
     let mut line = String::new();
-    let read = BufReader::new(guest.take(MAX_REQUEST_BYTES)).read_line(&mut line);
+    let read = BufReader::new(connection.take(MAX_REQUEST_BYTES)).read_line(&mut line);
     let request = match read.and_then(|_| Ok(serde_json::from_str(&line)?)) {
         Ok(request) => request,
         Err(cause) => {
@@ -162,12 +201,12 @@ fn converse(guest: &Guest, inbox: &Inbox) -> Reply {
             ));
         }
     };
-    guest.has_asked();
+    connection.has_asked();
     inbox.answer(request).unwrap_or_else(|refusal| refusal)
 }
 
-fn send(mut guest: &Guest, reply: &Reply) -> io::Result<()> {
+fn send(mut connection: &Connection, reply: &Reply) -> io::Result<()> {
     let mut line = serde_json::to_vec(reply)?;
     line.push(b'\n');
-    guest.write_all(&line)
+    connection.write_all(&line)
 }

@@ -1,11 +1,11 @@
 //! Says what a command is waiting for.
 
-use std::fs;
 use std::io::{BufRead, BufReader, ErrorKind};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use nix::sys::socket::{getsockopt, sockopt};
+use twinpath_linux::process::is_stopped;
 
 use super::Request;
 
@@ -30,14 +30,8 @@ pub(super) fn remark_on_delay(name: &str, request: &Request, stream: &mut BufRea
              help: the kernel engine forwards meanwhile; resume it with `kill -CONT {pid}`"
         ),
         None if matches!(request, Request::Status { .. }) => {
-            eprintln!("waiting for the instance `{name}`, which is busy, as with a reload");
+            eprintln!("waiting for the instance `{name}`, which is busy");
         }
         None => {}
     }
-}
-
-/// By a signal or a debugger.
-fn is_stopped(pid: i32) -> bool {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    (stat.rsplit_once(") ")).is_some_and(|(_, rest)| rest.starts_with(['T', 't']))
 }

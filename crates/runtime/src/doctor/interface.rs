@@ -7,9 +7,10 @@ use twinpath_datapath::kernel::{self, XdpFeatures};
 use twinpath_xsk::Interface;
 
 use super::Level::{Note, Problem, Unknown, Warning};
-use super::machine::Kernel;
 use super::{InterfaceReport, Seen, named, ok};
-use crate::host::{Family, Link, LinkKind, Links, cpus, ethtool, shell_word, sysctl, veth_peer};
+use crate::host::{
+    Family, Kernel, Link, LinkKind, Links, cpus, ethtool, shell_word, sysctl, veth_peer,
+};
 use crate::{stacks, steering};
 
 /// What Intel's drivers take with XDP, which is the least among the common ones.
@@ -159,8 +160,7 @@ impl Subject<'_> {
     fn mtu(&self) -> Seen {
         let mtu = self.link.mtu;
         let cure = format!("lower it, as with `ip link set dev {} mtu 1500`", self.word);
-        // SAFETY: it takes no pointer.
-        let small_pages = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } == 4096;
+        let small_pages = rustix::param::page_size() == 4096;
         // On a veth, XDP limits the peer's MTU, and only sockets limit this end's.
         let native = self.features.is_some() && !self.is_veth();
         let peer = self.is_veth().then(|| veth_peer(self.link.ifindex));
@@ -279,7 +279,7 @@ fn ports(beneath: &Result<Vec<&Link>, String>) -> Seen {
         }
         Err(why) => Warning.with(
             format!("a chain runs on the device itself, which is slower, as {why}"),
-            "see docs/networks.md for the bonds and VLANs that twinpath goes beneath",
+            "see docs/networking.md for the bonds and VLANs that twinpath goes beneath",
         ),
     }
 }

@@ -3,36 +3,15 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::unistd::{AccessFlags, access};
 use socket2::{Socket, Type};
 
 use super::Level::{Note, Problem, Unknown, Warning};
 use super::{Finding, Seen, named, ok};
-use crate::host::{self, Capability};
-use crate::kept::{self, Outlook};
-
-/// Linux's version.
-pub(super) struct Kernel(String);
-
-impl Kernel {
-    pub fn running() -> Result<Self> {
-        const RELEASE: &str = "/proc/sys/kernel/osrelease";
-        let release = read(RELEASE).with_context(|| format!("cannot read {RELEASE}"))?;
-        Ok(Self(release))
-    }
-
-    fn is_at_least(&self, version: [u32; 2]) -> bool {
-        let numbers = self.0.split(|c: char| !c.is_ascii_digit());
-        numbers.map_while(|it| it.parse::<u32>().ok()).ge(version)
-    }
-
-    /// Whether it says what a driver can do with XDP.
-    pub fn tells_xdp_features(&self) -> bool {
-        self.is_at_least([6, 3])
-    }
-}
+use crate::host::{self, Capability, Kernel};
+use crate::pinned::{self, Outlook};
 
 fn read(path: &str) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().to_owned())
@@ -130,15 +109,15 @@ fn huge_pages(free: Option<String>, transparent: Option<String>) -> Seen {
 }
 
 fn pins(pin_dir: &Path) -> Seen {
-    match kept::outlook(pin_dir, "default") {
+    match pinned::outlook(pin_dir, "default") {
         Outlook::Lasting => ok(format!(
             "{} keeps programs past their process",
             pin_dir.display()
         )),
-        Outlook::Mortal(why) => Warning.with(why, kept::CURE),
+        Outlook::Mortal(why) => Warning.with(why, pinned::CURE),
         Outlook::Impossible(why) => Note.with(
             format!("forwarding would end with the process: {why}"),
-            kept::CURE,
+            pinned::CURE,
         ),
     }
 }

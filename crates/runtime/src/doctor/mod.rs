@@ -101,7 +101,7 @@ pub fn examine(only: Option<&str>, pin_dir: &Path) -> Result<Report> {
         }
         None => links.iter().filter(|link| link.ethernet).collect(),
     };
-    let kernel = machine::Kernel::running()?;
+    let kernel = host::Kernel::running()?;
     let host_filters = HostFilters::start(pin_dir)?;
     let privileged = host::privileges()?.has(Capability::NetAdmin);
     let examine = |link| {

@@ -35,7 +35,6 @@ pub struct Explanation {
     /// And to which Ethernet address, if the routes chose one.
     pub next_hop: Option<String>,
     /// What of the host's keeps it from the fast path, or is bypassed.
-    #[serde(default)]
     pub host_filters: Vec<HostFilter>,
 }
 
@@ -196,8 +195,8 @@ impl Scene<'_> {
                 Act::Drop => (Verdict::Drop, Outcome::Dropped),
                 Act::Punt => (Verdict::Keep, Outcome::Kept),
                 Act::Send(out) => {
-                    let trunks = self.dataplane.trunks();
-                    let out = trunks.and_then(|it| it.sender(out, &frame)).unwrap_or(out);
+                    let lowers = self.dataplane.lowers();
+                    let out = lowers.and_then(|it| it.sender(out, &frame)).unwrap_or(out);
                     all.out_interface =
                         (self.config.interfaces.get(usize::from(out))).map(|it| it.name.clone());
                     let mac = frame[..6].iter().map(|byte| format!("{byte:02x}"));

@@ -16,7 +16,7 @@ pub(super) fn compile(
 ) -> Result<Function> {
     let tables = match old {
         Some(Kind::Nat(old)) => old.tables().clone(),
-        _ => Tables::inherited(dataplane, name, config.dataplane.max_sessions)?,
+        _ => Tables::restore(dataplane, name, config.dataplane.max_sessions)?,
     };
     let interfaces: Vec<_> = config.interfaces.iter().map(|it| &*it.name).collect();
     let nat = Nat::compile(dataplane, settings, &interfaces, tables)?;

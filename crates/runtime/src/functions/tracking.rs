@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use twinpath_datapath::{Dataplane, Table};
+use twinpath_rules::balancer::Timeouts;
 use twinpath_rules::firewall::Tracking;
 
 use crate::config::{Config, Function};
 
 /// What a successor knows their table by.
-pub(super) const KEPT_AS: &str = "connections";
+pub(super) const PINNED_AS: &str = "connections";
 
 /// Each firewall's part, by its name. `old` is the table that is in use, if any.
 pub(crate) fn plan(
@@ -27,7 +28,12 @@ pub(crate) fn plan(
     }
     let connections = match old {
         Some(table) => table.clone(),
-        None => dataplane.kept_sessions(KEPT_AS, config.dataplane.max_sessions)?,
+        None => dataplane.restore_sessions(PINNED_AS, config.dataplane.max_sessions)?,
+    };
+    let default = Timeouts::default();
+    let timeouts = Timeouts {
+        tcp: (firewalls.clone().find_map(|it| it.tcp_idle_seconds)).unwrap_or(default.tcp),
+        udp: (firewalls.clone().find_map(|it| it.udp_idle_seconds)).unwrap_or(default.udp),
     };
     // Of firewalls in a row, only the last knows that the chain allows a flow.
     let ends_a_row = |name: &String| {
@@ -39,7 +45,14 @@ pub(crate) fn plan(
     let names = config.functions.keys();
     let parts = names.filter(|name| firewall(name).is_some()).map(|name| {
         let (connections, opens) = (connections.clone(), ends_a_row(name));
-        (name.clone(), Tracking { connections, opens })
+        (
+            name.clone(),
+            Tracking {
+                connections,
+                opens,
+                timeouts,
+            },
+        )
     });
     Ok(parts.collect())
 }

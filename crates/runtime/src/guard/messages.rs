@@ -63,7 +63,8 @@ impl Key {
     pub const IFNAME: Self = Self(41, libc::IFNAMSIZ);
     pub const IFINDEX: Self = Self(20, 4);
     pub const IFNAME_AND_INDEX: Self = Self(41 << 6 | 20, libc::IFNAMSIZ + 4);
-    const IPV4: Self = Self(7, 4);
+    pub const IPV4: Self = Self(7, 4);
+    pub const IPV6: Self = Self(8, 16);
 }
 
 pub(super) fn table(name: &str) -> Vec<u8> {
@@ -74,6 +75,15 @@ pub(super) fn set(name: &str, of: Key, keys: impl Iterator<Item = Vec<u8>>) -> V
     let order = attribute(NFTA_SET_USERDATA, &KEY_IN_HOST_ORDER.concat());
     let elements = keys.map(|key| value(NFTA_SET_ELEM_KEY, &key));
     any_set(name, of, order, elements)
+}
+
+pub(super) fn address_set(
+    name: &str,
+    of: Key,
+    addresses: impl Iterator<Item = Vec<u8>>,
+) -> Vec<Message> {
+    let elements = addresses.map(|address| value(NFTA_SET_ELEM_KEY, &address));
+    any_set(name, of, Vec::new(), elements)
 }
 
 /// Of IPv4 addresses. `bounds` begin and end its runs by turns.
@@ -111,12 +121,12 @@ fn any_set(
     making.into_iter().chain(filling).collect()
 }
 
-/// A base chain with one rule, which counts and drops what `matches`.
+/// A base chain. Each of its `rules` counts and drops what meets all of its matches.
 pub(super) fn chain(
     name: &str,
     (hook, priority): (i32, i32),
     devices: Vec<&String>,
-    mut matches: Vec<Vec<u8>>,
+    rules: Vec<Vec<Vec<u8>>>,
 ) -> Vec<Message> {
     let mut hook = vec![
         number(NFTA_HOOK_HOOKNUM, hook),
@@ -137,15 +147,14 @@ pub(super) fn chain(
         number(NFTA_IMMEDIATE_DREG, libc::NFT_REG_VERDICT),
         nest(NFTA_IMMEDIATE_DATA, &[verdict]),
     ];
-    matches.extend([expression("counter", &[]), expression("immediate", &drop)]);
-    let rule = vec![
-        text(NFTA_RULE_CHAIN, name),
-        nest(NFTA_RULE_EXPRESSIONS, &matches),
-    ];
-    vec![
-        (libc::NFT_MSG_NEWCHAIN, chain),
-        (libc::NFT_MSG_NEWRULE, rule),
-    ]
+    let rule = |mut matches: Vec<Vec<u8>>| {
+        matches.extend([expression("counter", &[]), expression("immediate", &drop)]);
+        let expressions = nest(NFTA_RULE_EXPRESSIONS, &matches);
+        let rule = vec![text(NFTA_RULE_CHAIN, name), expressions];
+        (libc::NFT_MSG_NEWRULE, rule)
+    };
+    let making = [(libc::NFT_MSG_NEWCHAIN, chain)].into_iter();
+    making.chain(rules.into_iter().map(rule)).collect()
 }
 
 pub(super) fn meta(key: i32, register: i32) -> Vec<u8> {

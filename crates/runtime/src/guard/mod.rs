@@ -9,6 +9,7 @@ mod untranslated;
 
 use std::collections::BTreeSet;
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -34,10 +35,21 @@ pub(crate) struct Rules {
     pub awaited: BTreeSet<String>,
     /// At postrouting, what is forwarded from these of NAT's sources,
     pub inside: Vec<Ipv4Net>,
-    /// unless it goes to them or to these,
+    /// unless it goes to them or to these.
     pub except: Vec<Ipv4Net>,
-    /// or leaves by a device with one of these indexes.
+    /// Likewise what comes from a backend whose replies are translated,
+    pub replying: BTreeSet<IpAddr>,
+    /// and what goes to one whose requests get another source or a tunnel.
+    pub asked: BTreeSet<IpAddr>,
+    /// None of that is dropped if it leaves by a device with one of these indexes.
     pub translating: BTreeSet<u32>,
+}
+
+impl Rules {
+    /// Whether some packets are to be translated as they leave.
+    pub fn translates(&self) -> bool {
+        !(self.inside.is_empty() && self.replying.is_empty() && self.asked.is_empty())
+    }
 }
 
 pub(crate) struct Guard {

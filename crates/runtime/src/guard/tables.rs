@@ -147,7 +147,7 @@ fn by_name(rules: &Rules) -> Vec<Message> {
     [
         set(NAMES, Key::IFNAME, names),
         set(CHAINED, Key::IFNAME_AND_INDEX, chained),
-        chain(CHAIN, FIRST, Vec::new(), matches),
+        chain(CHAIN, FIRST, Vec::new(), vec![matches]),
     ]
     .concat()
 }
@@ -156,7 +156,7 @@ fn by_device<'a>(devices: impl Iterator<Item = &'a String>) -> Vec<Message> {
     let devices = Vec::from_iter(devices.take(MAX_DEVICES));
     match devices.is_empty() {
         true => Vec::new(),
-        false => chain(CHAIN, FIRST, devices, Vec::new()),
+        false => chain(CHAIN, FIRST, devices, vec![Vec::new()]),
     }
 }
 

@@ -6,20 +6,15 @@
 use std::io;
 use std::net::IpAddr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use ipnet::IpNet;
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::route::{RouteHeader, RouteProtocol, RouteType};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleHeader};
 use serde::{Deserialize, Serialize};
+use twinpath_linux::netlink::{Attrs, Netlink, attribute, destination, encode, text};
+use twinpath_linux::{OWN_TABLES, RouteError};
 
-use super::lookup::destination;
-use super::netlink::{Attrs, Netlink, attribute, encode, text};
-
-/// Of every mark.
-const MARK_BASE: u32 = 0x7400_0000;
-const MARK_MASK: u32 = 0xfe00_0000;
 /// For each mark.
 const TABLES: u32 = 512;
 const MAIN: u32 = libc::RT_TABLE_MAIN as u32;
@@ -44,19 +39,23 @@ pub enum OwnRoute {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mark(u32);
 
-/// Adds an object of rtnetlink. False if it was there.
-pub(super) fn add(kind: u16, body: &[u8]) -> io::Result<bool> {
-    match Netlink::open()?.request(kind, NLM_F_CREATE | NLM_F_EXCL, body) {
-        Err(error) if error.raw_os_error() == Some(libc::EEXIST) => Ok(false),
-        added => added.map(|_| true),
+/// Tells the user what to do if `error` is that a UPF's pool cannot be routed to its device.
+pub fn pool_error(error: anyhow::Error) -> anyhow::Error {
+    let Some(RouteError { prefix, cause }) = error.downcast_ref() else {
+        return error;
+    };
+    match (cause.raw_os_error(), prefix.addr()) {
+        (Some(libc::EEXIST), _) => anyhow!(
+            "the host already has a route for the pool {prefix}\n\
+             help: another UPF may have left it, as on Open5GS's `ogstun`: \
+             then `ip route delete {prefix}`. If it is one of the host's own networks, choose another pool"
+        ),
+        (Some(libc::EACCES | libc::EOPNOTSUPP), IpAddr::V6(_)) => anyhow!(
+            "cannot route the pool {prefix}, as new interfaces have IPv6 off\n\
+             help: run `sysctl -w net.ipv6.conf.default.disable_ipv6=0`, or remove the pool"
+        ),
+        _ => anyhow!("cannot add a route for the pool {prefix}: {cause}"),
     }
-}
-
-/// Whether a rule is some instance's. None of those applies to what arrives at a port.
-pub(super) fn is_own_rule(payload: &[u8]) -> bool {
-    let attrs = Attrs::after(&RuleHeader::default(), payload);
-    attrs.get(FRA_IIFNAME).is_some()
-        && (attrs.u32(FRA_TABLE)).is_some_and(|table| table & MARK_MASK == MARK_BASE)
 }
 
 /// The prefix that holds all addresses of an IP version.
@@ -77,7 +76,8 @@ fn octets(address: IpAddr) -> Vec<u8> {
 impl Mark {
     /// That of the instance with this name.
     pub fn of(instance: &str) -> Self {
-        Self(MARK_BASE | (crc32fast::hash(instance.as_bytes()) & !MARK_MASK & !(TABLES - 1)))
+        let offset = crc32fast::hash(instance.as_bytes()) % (OWN_TABLES.end - OWN_TABLES.start);
+        Self(OWN_TABLES.start + (offset & !(TABLES - 1)))
     }
 
     fn table(self, nth: u16) -> u32 {
@@ -144,7 +144,7 @@ impl Mark {
     /// False if it was there.
     pub fn add(self, route: &OwnRoute) -> io::Result<bool> {
         let ([new, _], body) = self.message(route);
-        add(new, &body)
+        Netlink::open()?.add(new, &body)
     }
 
     /// One that is not there is no error.

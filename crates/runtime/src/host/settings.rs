@@ -1,5 +1,8 @@
 //! Host settings that twinpath changes, and puts back.
 
+#[cfg(test)]
+mod tests;
+
 use std::borrow::Cow;
 use std::os::unix::net::UnixDatagram;
 use std::{fs, io};
@@ -7,16 +10,17 @@ use std::{fs, io};
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
+use twinpath_linux::ethtool::{self, Offload};
+use twinpath_linux::sysfs::{self, Sysfs};
+use twinpath_linux::{Family, Link, link_name, shell_word, sysctl};
 
-use super::sysfs::{self, Sysfs};
-use super::{Family, Link, ethtool, links, shell_word, sysctl};
-use crate::notes::{self, Note};
+use crate::undo_log::{self, UndoEntry};
 
-/// Notes and logs each change that is made through it, and undoes them all, last first,
+/// Records and logs each change that is made through it, and undoes them all, last first,
 /// when it is dropped. Use and drop it in one network namespace.
 #[derive(Debug, Default)]
 pub struct Settings {
-    changes: Vec<(Change, Note)>,
+    changes: Vec<(Change, UndoEntry)>,
 }
 
 /// A setting of an interface, with its value before and after.
@@ -99,12 +103,12 @@ impl Settings {
             old: earlier.map_or(&old, |at| &self.changes[at].0.old).clone(),
             new: new.clone(),
         };
-        let note = Note::new(notes::Change::Setting(change.clone()));
+        let entry = UndoEntry::new(undo_log::Change::Setting(change.clone()));
         setting.write(name, &new)?;
         info!("changed {} from {old} to {new}", setting.label(name));
         match earlier {
-            Some(at) => self.changes[at] = (change, note),
-            None => self.changes.push((change, note)),
+            Some(at) => self.changes[at] = (change, entry),
+            None => self.changes.push((change, entry)),
         }
         Ok(())
     }
@@ -112,8 +116,8 @@ impl Settings {
 
 impl Drop for Settings {
     fn drop(&mut self) {
-        for (change, note) in self.changes.drain(..).rev() {
-            note.settle(|| change.undo().unwrap_or_else(|error| warn!("{error:#}")));
+        for (change, entry) in self.changes.drain(..).rev() {
+            entry.settle(|| change.undo().unwrap_or_else(|error| warn!("{error:#}")));
         }
     }
 }
@@ -124,7 +128,8 @@ impl Change {
         !matches!(self.setting, Setting::Attribute(_) | Setting::Affinity(_))
     }
 
-    /// Whether it has Linux take sources that it would refuse. Only stored notes have such changes.
+    /// Whether it has Linux take sources that it would refuse. Only a stored undo log has such
+    /// changes.
     pub fn loosens(&self) -> bool {
         matches!(&self.setting, Setting::Sysctl(_, name) if name == "accept_local" || name == "rp_filter")
     }
@@ -137,7 +142,7 @@ impl Change {
             ref old,
             ref new,
         } = *self;
-        let name = links::name_of(ifindex)
+        let name = link_name(ifindex)
             .with_context(|| format!("cannot find interface {ifindex} to restore it"))?;
         // An interface that has gone took its settings along.
         let Some(name) = name else { return Ok(()) };
@@ -190,7 +195,7 @@ impl Setting {
             }
             Self::RxVlanOffload => (
                 UnixDatagram::unbound().and_then(|socket| {
-                    ethtool::set_rx_vlan_offload(socket, interface, value == "on")
+                    ethtool::set_offload(socket, interface, Offload::RxVlan, value == "on")
                 }),
                 format!(
                     "ethtool -K {} rx-vlan-offload {value}",

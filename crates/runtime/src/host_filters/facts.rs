@@ -82,7 +82,7 @@ impl Filter {
 
 /// All that the data path asks about one interface. The arrays are by family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Answers {
+pub(crate) struct Answers {
     pub arriving: [bool; 2],
     pub leaving: [bool; 2],
     pub settings: Settings,
@@ -98,7 +98,7 @@ impl Answers {
 
 /// The host at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Facts {
+pub(crate) struct Facts {
     pub policies: Vec<IpsecPolicy>,
     filters: Vec<Filter>,
     /// By ifindex: the places in `filters` of those that its packets meet, and its sysctls.
@@ -106,7 +106,7 @@ pub(super) struct Facts {
 }
 
 impl Facts {
-    pub fn new(
+    pub(super) fn new(
         links: &Links,
         filters: Vec<Filter>,
         settings: &BTreeMap<u32, Settings>,
@@ -133,7 +133,7 @@ impl Facts {
     }
 
     /// The filters that packets meet as they arrive at an interface, or leave by it.
-    pub fn met(&self, ifindex: u32) -> impl Iterator<Item = &Filter> {
+    pub(super) fn met(&self, ifindex: u32) -> impl Iterator<Item = &Filter> {
         let places = self.interfaces.get(&ifindex).into_iter();
         places.flat_map(|(met, _)| met).map(|&at| &self.filters[at])
     }

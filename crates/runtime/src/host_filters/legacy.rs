@@ -3,19 +3,17 @@
 //! To ask for a table is to load its module and to make it. So only those are asked for that
 //! Linux lists as made.
 
-use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::{fs, io};
 
 use bytemuck::{Pod, Zeroable};
 use socket2::{Domain, Socket, Type};
+use twinpath_linux::sockopt::Iptables;
 
 use super::Kind;
 use super::facts::{Devices, Filter};
 use crate::host::Family;
 
-const SO_GET_INFO: i32 = 64;
-const SO_GET_ENTRIES: i32 = 65;
 /// The size of `struct ipt_get_entries`: a name, a size and padding.
 const ENTRIES_HEADER_BYTES: usize = 40;
 /// The size of `struct xt_entry_target`, which a standard target's verdict follows.
@@ -104,7 +102,7 @@ impl Flavour {
         let socket = Socket::new(self.domain, Type::DGRAM, None)?;
         let mut info = Info::zeroed();
         (info.name.iter_mut().zip(table.bytes())).for_each(|(to, byte)| *to = byte);
-        self.get(&socket, SO_GET_INFO, bytemuck::bytes_of_mut(&mut info))?;
+        self.get(&socket, Iptables::Info, bytemuck::bytes_of_mut(&mut info))?;
         let hooks = HOOKS.map(|(hook, name)| (hook as usize, name)).into_iter();
         let hooks = hooks.filter(|(hook, _)| info.valid_hooks & 1 << hook != 0);
         let filter = |chain, note| {
@@ -122,7 +120,7 @@ impl Flavour {
         let mut entries = vec![0; ENTRIES_HEADER_BYTES + info.size as usize];
         let request = [&info.name[..], &info.size.to_ne_bytes()].concat();
         entries[..request.len()].copy_from_slice(&request);
-        self.get(&socket, SO_GET_ENTRIES, &mut entries)?;
+        self.get(&socket, Iptables::Entries, &mut entries)?;
         for (hook, chain) in hooks {
             let policy = ENTRIES_HEADER_BYTES + info.underflow[hook] as usize;
             let verdict = policy + self.entry_bytes + TARGET_HEADER_BYTES;
@@ -133,19 +131,13 @@ impl Flavour {
         Ok(filters)
     }
 
-    fn get(&self, socket: &Socket, option: i32, buffer: &mut [u8]) -> io::Result<()> {
-        let (fd, mut length) = (socket.as_raw_fd(), buffer.len() as libc::socklen_t);
-        let buffer = buffer.as_mut_ptr().cast();
-        // SAFETY: the buffer has that length, and the kernel refuses one that is too short.
-        match unsafe { libc::getsockopt(fd, self.level, option, buffer, &mut length) } {
-            0 => Ok(()),
-            _ => Err(match io::Error::last_os_error() {
-                // The table was replaced between the two calls.
-                error if error.kind() == io::ErrorKind::WouldBlock => {
-                    io::ErrorKind::Interrupted.into()
-                }
-                error => error,
-            }),
+    fn get(&self, socket: &Socket, question: Iptables, buffer: &mut [u8]) -> io::Result<()> {
+        match question.ask(socket, self.level, buffer) {
+            // The table was replaced between the two calls.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                Err(io::ErrorKind::Interrupted.into())
+            }
+            outcome => outcome,
         }
     }
 }

@@ -1,10 +1,11 @@
 //! What the host has that would judge, shape or protect a forwarded packet.
 //!
 //! Each source has a file that reads it. [`reader`] follows them all on a thread of its own, so
-//! that no rule set is large or busy enough to hold up the control thread, and hands over
-//! [`Facts`]. They hold whatever `host_filters` says.
+//! that no rule set is large or busy enough to hold up the control thread. [`following`] hands
+//! over its [`Facts`]. They hold whatever `host_filters` says.
 
 mod facts;
+mod following;
 mod ipsec;
 mod ipvs;
 mod legacy;
@@ -20,21 +21,22 @@ mod tests;
 use std::cell::Cell;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-pub(crate) use self::facts::FAMILIES;
-use self::facts::{Answers, Facts};
+pub(crate) use self::facts::{Answers, FAMILIES, Facts};
+use self::following::Following;
+pub(crate) use self::following::Listener;
 pub use self::ipsec::{Direction, IpsecPolicy};
 pub use self::netconf::RpFilter;
-use self::reader::Following;
 pub(crate) use self::report::{Crossing, Listing};
 pub use self::report::{HostFilter, Kind, Summary};
 use crate::host::Family;
 
 /// The host's filters, as last read. An interface that is too new to have been read has them all.
 pub struct HostFilters {
-    facts: Facts,
+    facts: Arc<Facts>,
     following: Following,
     /// An answer was given for an interface that `facts` lacks.
     guessed: Cell<bool>,
@@ -67,7 +69,16 @@ impl HostFilters {
         self.guessed.take() | self.facts.contradicts(&old)
     }
 
-    fn answers(&self, ifindex: u32) -> Answers {
+    pub(crate) fn facts(&self) -> &Arc<Facts> {
+        &self.facts
+    }
+
+    /// Tells `listener` the newest facts, and then each change, until its other owners drop it.
+    pub(crate) fn subscribe(&self, listener: Arc<dyn Listener>) {
+        self.following.subscribe(&listener);
+    }
+
+    pub(crate) fn answers(&self, ifindex: u32) -> Answers {
         self.facts.answers(ifindex).unwrap_or_else(|| {
             self.guessed.set(true);
             Answers::CLOSED

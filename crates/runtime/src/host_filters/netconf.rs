@@ -8,7 +8,7 @@ pub use twinpath_datapath::egress::RpFilter;
 
 /// Those of one interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Settings {
+pub(crate) struct Settings {
     /// By family.
     pub forwards: [bool; 2],
     pub rp_filter: RpFilter,

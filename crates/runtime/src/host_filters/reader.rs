@@ -2,15 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE, NETLINK_XFRM};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::eventfd::EventFd;
 
 use super::facts::{Facts, Filter};
 use super::ipsec::{self, Database};
@@ -21,7 +19,7 @@ use super::tcx::Tcx;
 use super::{Kind, ipvs, tc};
 use crate::host::Links;
 use crate::host::netlink::{Netlink, Subscription};
-use crate::survey::cpu_time;
+use crate::snapshot::cpu_time;
 
 /// How often a source that announces nothing is read, or one that could not be read.
 const POLL: Duration = Duration::from_millis(250);
@@ -107,7 +105,7 @@ impl State {
     }
 }
 
-struct Reader {
+pub(super) struct Reader {
     /// By netlink protocol. The sources of one that could not be opened are polled.
     subscriptions: BTreeMap<isize, Subscription>,
     /// By source.
@@ -120,7 +118,7 @@ struct Reader {
 }
 
 impl Reader {
-    fn new(pin_dir: &Path) -> Self {
+    pub fn new(pin_dir: &Path) -> Self {
         let groups = [
             (NETLINK_ROUTE, &ROUTE_GROUPS[..]),
             (NETLINK_NETFILTER, &[nftables::GROUP]),
@@ -146,14 +144,14 @@ impl Reader {
         reader
     }
 
-    fn facts(&self) -> Facts {
+    pub fn facts(&self) -> Facts {
         let filters = self.states.iter().flat_map(|state| &state.filters);
         let may_mark = filters.clone().any(|filter| filter.kind != Kind::Qdisc);
         let (filters, policies) = (filters.cloned().collect(), self.ipsec.policies(may_mark));
         Facts::new(&self.links, filters, &self.settings, policies)
     }
 
-    fn listen(&mut self) {
+    pub fn listen(&mut self) {
         let (states, nftables) = (&mut self.states, &mut self.nftables);
         self.subscriptions.retain(|&protocol, subscription| {
             let lost = subscription.drain(|kind, payload| {
@@ -178,7 +176,7 @@ impl Reader {
     }
 
     /// Reads the sources that are due. False if the facts are as they were.
-    fn catch_up(&mut self) -> bool {
+    pub fn catch_up(&mut self) -> bool {
         let mut changed = false;
         for source in Source::ALL {
             let due = self.states[source as usize].due();
@@ -261,7 +259,7 @@ impl Reader {
     }
 
     /// Returns when there may be work. False if `stop` is readable.
-    fn wait(&self, stop: &EventFd) -> bool {
+    pub fn wait(&self, stop: &EventFd) -> bool {
         let fds = self.subscriptions.values().map(AsFd::as_fd);
         let fds = std::iter::once(stop.as_fd()).chain(fds);
         let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
@@ -271,64 +269,5 @@ impl Reader {
         // A failure only cuts the wait short.
         let _ = poll(&mut fds, rest.unwrap_or(PollTimeout::MAX));
         fds[0].any() != Some(true)
-    }
-}
-
-struct Mailbox {
-    facts: Mutex<Option<Facts>>,
-    filled: EventFd,
-    stop: EventFd,
-}
-
-/// The reader's thread, until this is dropped. Its descriptor is readable when there are new facts.
-pub(super) struct Following {
-    mailbox: Arc<Mailbox>,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl Following {
-    /// Returns the first facts too.
-    pub fn start(pin_dir: &Path) -> io::Result<(Facts, Self)> {
-        let event = || EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
-        let mailbox = Arc::new(Mailbox {
-            facts: Mutex::default(),
-            filled: event()?,
-            stop: event()?,
-        });
-        let mut reader = Reader::new(pin_dir);
-        let (facts, shared) = (reader.facts(), Arc::clone(&mailbox));
-        let follow = move || {
-            while reader.wait(&shared.stop) {
-                reader.listen();
-                if reader.catch_up() {
-                    let facts = reader.facts();
-                    *shared.facts.lock().unwrap() = Some(facts);
-                    // It fails only if it is readable already.
-                    let _ = shared.filled.write(1);
-                }
-            }
-        };
-        let thread = std::thread::Builder::new().name("host-filters".into());
-        let thread = Some(thread.spawn(follow)?);
-        Ok((facts, Self { mailbox, thread }))
-    }
-
-    pub fn take(&self) -> Option<Facts> {
-        self.mailbox.filled.read().ok()?;
-        self.mailbox.facts.lock().unwrap().take()
-    }
-}
-
-impl AsFd for Following {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.mailbox.filled.as_fd()
-    }
-}
-
-impl Drop for Following {
-    fn drop(&mut self) {
-        if self.mailbox.stop.write(1).is_ok() {
-            self.thread.take().map(JoinHandle::join);
-        }
     }
 }

@@ -69,7 +69,9 @@ impl Kind {
             _ if bypassed => return format!("to have Linux apply that, set `{key} = \"linux\"`"),
             Self::Ipsec => {
                 return "other packets keep the fast path, but none of a UPF whose tunnels or \
-                        subscribers are covered; to give it more, narrow the policies"
+                        subscribers are covered; to give it more, narrow the policies. What they \
+                        cover only by a service's or a pool's address is dropped, as \
+                        `ipsec_required`"
                     .into();
             }
             Self::Netfilter => "move the rules to twinpath's `firewall` and remove them",

@@ -8,21 +8,12 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use libbpf_rs::{Link, Program, libbpf_sys as bpf};
+use libbpf_rs::{Link, ProgramHandle, libbpf_sys as bpf};
+use twinpath_linux::bpf::query_tcx;
 
 use super::Kind;
 use super::facts::{Filter, Side};
 use crate::host::Links;
-
-/// BPF_MPROG_MAX.
-const MAX_PROGRAMS: usize = 64;
-
-/// The ids of a program and of its link, which is 0 if it has none.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Attached {
-    program: u32,
-    link: u32,
-}
 
 pub(super) struct Tcx {
     /// Has a folder of pins for each instance.
@@ -48,7 +39,7 @@ impl Tcx {
         let mut at_hand = None;
         for (link, (hook, side, place)) in links.iter().flat_map(|it| hooks.map(|hook| (it, hook)))
         {
-            for attached in query(link.ifindex, hook)? {
+            for attached in query_tcx(link.ifindex, hook)? {
                 let name = name_of(attached.program);
                 let is_ours = match &name {
                     Some(name) => name.starts_with("tp_"),
@@ -65,7 +56,7 @@ impl Tcx {
                 if is_ours {
                     ours.insert(attached.link);
                 // It may have no name and no link at hand because it has just gone.
-                } else if query(link.ifindex, hook)?.contains(&attached) {
+                } else if query_tcx(link.ifindex, hook)?.contains(&attached) {
                     let name = name.map_or(attached.program.to_string(), |name| {
                         name.escape_debug().to_string()
                     });
@@ -99,35 +90,6 @@ impl Tcx {
 }
 
 fn name_of(id: u32) -> Option<String> {
-    let program = Program::fd_from_id(id).ok()?;
-    let mut info = bpf::bpf_prog_info::default();
-    let (fd, mut length) = (program.as_fd().as_raw_fd(), size_of_val(&info) as u32);
-    // SAFETY: the structure has that length, and its pointers are null.
-    let result = unsafe { bpf::bpf_prog_get_info_by_fd(fd, &mut info, &mut length) };
-    let name = info.name.iter().take_while(|&&byte| byte != 0);
-    (result == 0).then(|| name.map(|&byte| char::from(byte as u8)).collect())
-}
-
-fn query(ifindex: u32, hook: bpf::bpf_attach_type) -> io::Result<Vec<Attached>> {
-    let (mut programs, mut links) = ([0; MAX_PROGRAMS], [0; MAX_PROGRAMS]);
-    let mut options = bpf::bpf_prog_query_opts {
-        sz: size_of::<bpf::bpf_prog_query_opts>() as _,
-        prog_ids: programs.as_mut_ptr(),
-        link_ids: links.as_mut_ptr(),
-        ..Default::default()
-    };
-    options.__bindgen_anon_1.count = MAX_PROGRAMS as u32;
-    // SAFETY: both arrays have room for that count.
-    let result = unsafe { bpf::bpf_prog_query_opts(ifindex as i32, hook, &mut options) };
-    match -result {
-        0 => {}
-        // The kernel has no TCX, the device has gone, or it never had a program.
-        libc::EINVAL | libc::ENODEV | libc::ENOENT => return Ok(Vec::new()),
-        errno => return Err(io::Error::from_raw_os_error(errno)),
-    }
-    let attached = programs.into_iter().zip(links);
-    let attached = attached.take_while(|&(program, _)| program != 0);
-    Ok(Vec::from_iter(
-        attached.map(|(program, link)| Attached { program, link }),
-    ))
+    let program = ProgramHandle::from_prog_id(id).ok()?;
+    Some(program.name().to_string_lossy().into_owned())
 }

@@ -1,13 +1,15 @@
 //! The sources, against the real kernel.
 
 use std::io::Write;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use libbpf_rs::libbpf_sys as bpf;
+use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 use twinpath_lab::{Namespace, Process, Veth, require_program, require_root, skip, wait_until};
+use twinpath_linux::bpf::{EXIT, MOVE, attach_tcx, link_tcx, load};
 
 use super::facts::FAMILIES;
 use super::*;
@@ -247,48 +249,33 @@ fn qdiscs_count_if_they_shape_and_filters_if_they_are_others() -> Result<()> {
 
 /// A program that lets every packet go on.
 fn tc_program(name: &std::ffi::CStr) -> OwnedFd {
-    let code: [u64; 2] = [0xffff_ffff_0000_00b7, 0x95];
-    let (kind, options) = (bpf::BPF_PROG_TYPE_SCHED_CLS, std::ptr::null_mut());
-    let (name, license) = (name.as_ptr(), c"MIT".as_ptr());
-    // SAFETY: the strings and the two instructions are valid for the call.
-    let fd = unsafe { bpf::bpf_prog_load(kind, name, license, code.as_ptr().cast(), 2, options) };
-    assert!(fd >= 0, "{fd}");
-    // SAFETY: the descriptor is new.
-    unsafe { OwnedFd::from_raw_fd(fd) }
+    let code = [(MOVE, 0, u32::MAX), (EXIT, 0, 0)];
+    load(bpf::BPF_PROG_TYPE_SCHED_CLS, name, &code).unwrap()
 }
 
 /// Takes capabilities from the calling thread, and from those that it starts.
-fn keep_capabilities(kept: &[u32]) {
-    let mask = kept.iter().fold(0u64, |mask, bit| mask | 1 << bit);
-    let mut header = [0x2008_0522u32, 0];
-    let sets = [mask as u32, (mask >> 32) as u32].map(|half| [half, half, 0]);
-    // SAFETY: those are a header of version 3, and its two sets.
-    let result = unsafe { libc::syscall(libc::SYS_capset, header.as_mut_ptr(), sets.as_ptr()) };
-    assert_eq!(result, 0);
+fn keep_capabilities(kept: CapabilitySet) {
+    let sets = CapabilitySets {
+        effective: kept,
+        permitted: kept,
+        inheritable: CapabilitySet::empty(),
+    };
+    set_capabilities(None, sets).unwrap();
 }
-
-const CAP_NET_ADMIN: u32 = 12;
-const CAP_BPF: u32 = 39;
 
 #[test]
 fn tcx_programs_count_if_they_are_others() -> Result<()> {
     require_root!();
     let mut host = Host::new()?;
-    let ([a, b], none) = (host.ifindexes.map(|it| it as i32), std::ptr::null());
+    let [a, b] = host.ifindexes;
     let [ours, theirs] = [c"tp_test", c"theirs"].map(tc_program);
-    // SAFETY: it takes no options.
-    let link = || unsafe { bpf::bpf_link_create(ours.as_raw_fd(), a, bpf::BPF_TCX_INGRESS, none) };
-    let _link = match host.namespace.run(link) {
-        // SAFETY: the descriptor is new.
-        link @ 0.. => unsafe { OwnedFd::from_raw_fd(link) },
-        _ => skip!("this kernel has no TCX"),
+    let Ok(_link) = (host.namespace).run(|| link_tcx(&ours, a, bpf::BPF_TCX_INGRESS)) else {
+        skip!("this kernel has no TCX")
     };
-    // SAFETY: it takes no pointer.
-    let attach = || unsafe { bpf::bpf_prog_attach(theirs.as_raw_fd(), b, bpf::BPF_TCX_EGRESS, 0) };
-    assert_eq!(host.namespace.run(attach), 0);
+    (host.namespace).run(|| attach_tcx(&theirs, b, bpf::BPF_TCX_EGRESS))?;
     host.expect("b>4 b>6", Host::summary)?;
     let as_a_service = host.namespace.spawn(|| {
-        keep_capabilities(&[CAP_NET_ADMIN, CAP_BPF]);
+        keep_capabilities(CapabilitySet::NET_ADMIN | CapabilitySet::BPF);
         start()
     });
     assert_eq!(host.summary(&as_a_service.join().unwrap()?), "b>4 b>6");
@@ -300,7 +287,7 @@ fn what_cannot_be_read_counts_and_says_why() -> Result<()> {
     require_root!();
     let host = Host::new()?;
     let blind = host.namespace.spawn(|| {
-        keep_capabilities(&[]);
+        keep_capabilities(CapabilitySet::empty());
         start()
     });
     let blind = blind.join().unwrap()?;

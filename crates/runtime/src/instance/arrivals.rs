@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use tracing::{info, warn};
-use twinpath_datapath::Estate;
+use twinpath_datapath::PinnedState;
 use twinpath_datapath::kernel::pins::find_links;
 
 use super::Instance;
@@ -74,10 +74,10 @@ impl Instance {
                 .or(self.device_for(other)),
         };
         let found: Vec<_> = (0..self.ports.len()).map(device).collect();
-        let footing = stacks::plan(links, &self.config.interfaces, &found).swap_remove(at);
-        let first = stacks::devices(links, link, &footing).swap_remove(0);
+        let attach_point = stacks::plan(links, &self.config.interfaces, &found).swap_remove(at);
+        let first = stacks::devices(links, link, &attach_point).swap_remove(0);
         (self.layout).plan(at as u16, &self.config.interfaces[at], Some(&first))?;
-        self.give_device(at, link, footing)
+        self.give_device(at, link, attach_point)
     }
 
     /// Notes that a port's device runs no chain, to try again later.
@@ -112,14 +112,14 @@ impl Instance {
 
     /// `None` unless a predecessor had this interface.
     fn was_guarded(&self, at: usize) -> Option<bool> {
-        let all: BTreeMap<String, bool> = self.dataplane.inherited().note(GUARDED)?;
+        let all: BTreeMap<String, bool> = self.dataplane.restored().note(GUARDED)?;
         all.get(&self.config.interfaces[at].name).copied()
     }
 
-    pub(super) fn bequeath_interfaces(&self, estate: &mut Estate) {
+    pub(super) fn pin_interfaces(&self, pinned: &mut PinnedState) {
         let all = self.interfaces();
         let all = all.map(|(port, interface)| (&interface.name, !self.is_left_open(port)));
-        estate.put_note(GUARDED, &BTreeMap::from_iter(all));
+        pinned.put_note(GUARDED, &BTreeMap::from_iter(all));
     }
 
     /// Fails a start that would do no good, or would undo a predecessor's.

@@ -4,7 +4,6 @@ use std::sync::Weak;
 
 use anyhow::{Result, ensure};
 use tracing::info;
-use twinpath_datapath::kernel;
 use twinpath_datapath::tap::Tap;
 
 use super::Instance;
@@ -68,18 +67,6 @@ impl Instance {
         // After a failure it is tried again.
         (self.renew_chains()).inspect_err(|_| self.capture = capture)?;
         info!("the capture has ended");
-        Ok(())
-    }
-
-    /// The same functions on the same tables, with or without the tap.
-    pub(super) fn renew_chains(&mut self) -> Result<()> {
-        let mut chains = self.kernel_chains(&self.config, &self.functions)?;
-        let swapped = self.swap_chains(&mut chains);
-        kernel::wait_for_programs()?;
-        swapped?;
-        if let Some(workers) = &self.workers {
-            workers.set_chains(self.user_chains(&self.config, &self.functions)?);
-        }
         Ok(())
     }
 }

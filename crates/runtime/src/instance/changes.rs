@@ -7,7 +7,7 @@ use twinpath_rules::rule::Action;
 
 use super::Instance;
 use crate::changes::backends::Edits;
-use crate::changes::{Changed, Cursor, Recipe, RulesPage, Ssh, rules};
+use crate::changes::{Changed, Cursor, RecompiledSections, RulesPage, Ssh, rules};
 use crate::workers::Workers;
 
 /// As a reply has them.
@@ -73,18 +73,17 @@ impl Instance {
     /// Puts the configuration that runs to work again, with the backends as `edit` leaves them.
     pub(super) fn edit_backends(
         &mut self,
-        edit: impl FnOnce(&mut Edits, &Recipe) -> Result<Vec<String>>,
+        edit: impl FnOnce(&mut Edits, &RecompiledSections) -> Result<Vec<String>>,
     ) -> Result<Vec<String>> {
         let mut edits = self.changes.backends.clone();
-        let mut warnings = labelled(edit(&mut edits, &self.changes.recipe)?);
+        let mut warnings = labelled(edit(&mut edits, &self.changes.sections)?);
         if !edits.differ(&self.changes.backends) {
             return Ok(warnings);
         }
         let before = std::mem::replace(&mut self.changes.backends, edits);
-        let (generation, running) = (self.changes.generation, self.running());
-        let applied = self.apply_again(running, "the backends have changed");
+        let applied = self.apply_again(self.running(), "the backends have changed");
         self.changes.arm(false);
-        if self.changes.generation == generation {
+        if applied.is_err() {
             self.changes.backends = before;
         } else {
             warnings.extend(labelled(Vec::from_iter(self.changes.backends.save())));

@@ -1,49 +1,42 @@
 //! Undoes a start or a reload that nobody confirms.
 
+use std::path::Path;
+
 use anyhow::{Result, bail, ensure};
 use tracing::{error, info, warn};
-use twinpath_datapath::PortOptions;
-use twinpath_datapath::kernel::Chain;
 
 use super::Instance;
+use super::chains::ChainFallback;
 use super::changes::labelled;
+use super::reload::Load;
 use crate::changes::Ssh;
-use crate::changes::probation::{self, Fallback};
-use crate::config::Placement;
+use crate::changes::confirmed_commit::{self, Generation};
+use crate::config::{self, Placement};
 
 impl Instance {
     /// What it takes to put the present configuration to work again, without its files.
-    pub(super) fn running(&self) -> Fallback {
+    pub(super) fn running(&self) -> Generation {
         let mut config = self.config.clone();
-        config.functions = self.changes.recipe.0.clone();
-        Fallback {
+        config.functions = self.changes.sections.0.clone();
+        Generation {
             config,
             functions: self.functions.clone(),
             placements: self.ports.iter().map(|it| it.placement).collect(),
         }
     }
 
-    /// While a configuration waits, has the `chain` of the port `at` give way to the one that
-    /// it had before, should the process not be there to roll back.
-    pub(super) fn add_fallback(
-        &self,
-        chain: &mut Chain,
-        at: usize,
-        options: PortOptions,
-    ) -> Result<()> {
-        let (probation, dataplane) = (&self.changes.probation, &self.dataplane);
-        let Some(pending) = probation.pending().filter(|_| !probation.rolling_back) else {
-            return Ok(());
+    /// While a configuration waits, the chain of the port `at` gives way to the one that it had
+    /// before, should the process not be there to roll back.
+    pub(super) fn chain_fallback(&self, at: usize) -> Result<Option<ChainFallback>> {
+        let commit = &self.changes.confirmed_commit;
+        let Some(pending) = commit.pending().filter(|_| !commit.rolling_back) else {
+            return Ok(None);
         };
-        let functions = (pending.fallback.as_ref())
-            .and_then(|it| Some(it.functions.chain(&self.interface_before(at)?.chain)));
-        let (maps, egress) = (&self.ports[at].maps, &self.routing.kernel);
-        let previous = functions.map(|it| Chain::load(dataplane, maps, options, &it, egress));
-        Ok(chain.fall_back(
-            dataplane,
-            probation.deadline(dataplane)?,
-            previous.transpose()?,
-        )?)
+        Ok(Some(ChainFallback {
+            deadline: commit.deadline(&self.dataplane)?.clone(),
+            functions: (pending.previous.as_ref())
+                .and_then(|it| Some(it.functions.chain(&self.interface_before(at)?.chain))),
+        }))
     }
 
     /// For when a wait has begun or ended without a reload.
@@ -55,13 +48,13 @@ impl Instance {
 
     /// For when the start is complete.
     pub(super) fn settle_start(&mut self) {
-        if self.changes.probation.pending().is_some() {
+        if self.changes.confirmed_commit.pending().is_some() {
             self.renew_fallbacks();
         }
-        self.changes.probation.wind();
+        self.changes.confirmed_commit.wind();
         let mut warnings = self.changes.settle(&self.functions);
         warnings.extend(self.locked_out(Ssh::of_caller()));
-        warnings.extend(self.changes.probation.warnings());
+        warnings.extend(self.changes.confirmed_commit.warnings());
         warnings.iter().for_each(|warning| warn!("{warning}"));
     }
 
@@ -72,16 +65,25 @@ impl Instance {
         ssh: Option<Ssh>,
         confirm: Option<u32>,
     ) -> Result<Vec<String>> {
-        let (generation, running) = (self.changes.generation, self.running());
-        let begun = confirm.map(|seconds| self.changes.probation.begin(seconds, running));
+        self.reload_by(|path: &Path| config::load(path), ssh, confirm)
+    }
+
+    pub(super) fn reload_by(
+        &mut self,
+        load: impl Load,
+        ssh: Option<Ssh>,
+        confirm: Option<u32>,
+    ) -> Result<Vec<String>> {
+        let running = self.running();
+        let begun = confirm.map(|seconds| self.changes.confirmed_commit.begin(seconds, running));
         let earlier = begun.transpose()?;
         self.changes.arm(true);
-        let reloaded = self.reload();
+        let reloaded = self.reload(load);
         match earlier {
-            Some(earlier) if self.changes.generation == generation => {
-                self.changes.probation.replace(earlier);
+            Some(earlier) if reloaded.is_err() => {
+                self.changes.confirmed_commit.replace(earlier);
             }
-            Some(_) => self.changes.probation.wind(),
+            Some(_) => self.changes.confirmed_commit.wind(),
             None => {}
         }
         self.changes.reloads_failed += u64::from(reloaded.is_err());
@@ -89,22 +91,15 @@ impl Instance {
         let failed = |cause: &_| warn!("the reload failed, and changed nothing:\n{cause:#}");
         let mut all = reloaded.inspect_err(failed)?;
         warnings.extend(self.locked_out(ssh));
-        warnings.extend(self.changes.probation.warnings());
+        warnings.extend(self.changes.confirmed_commit.warnings());
         all.extend(labelled(warnings));
-        all.iter().for_each(|warning| warn!("{warning}"));
+        (all.iter()).for_each(|it| warn!("{}", it.trim_start_matches("warning: ")));
         Ok(all)
-    }
-
-    /// A reload that nobody has asked for, and that a failed download may have caused.
-    pub(super) fn reload_watched(&mut self) {
-        let running = self.config.sources.clone();
-        // It has logged its failure.
-        let _ = running.guarding(|| self.reload_for(None, None));
     }
 
     pub(super) fn confirm(&mut self) -> Result<Vec<String>> {
         ensure!(
-            self.changes.probation.replace(None).is_some(),
+            self.changes.confirmed_commit.replace(None).is_some(),
             "nothing waits to be confirmed\n\
              help: if something did, it has been confirmed or rolled back, as the log says"
         );
@@ -112,42 +107,37 @@ impl Instance {
         let mut warnings = self.changes.settle(&self.functions);
         self.renew_fallbacks();
         self.release_removed();
-        warnings.extend(self.changes.probation.warnings());
+        warnings.extend(self.changes.confirmed_commit.warnings());
         Ok(labelled(warnings))
     }
 
     /// Rolls back if the time is up, or if the process is `stopping`. True if there is nothing to
     /// roll back to, and the instance must [`Self::abandon`] its interfaces.
     pub(super) fn must_abandon(&mut self, stopping: bool) -> bool {
-        let probation = &self.changes.probation;
-        let Some(pending) = probation
-            .pending()
-            .filter(|_| stopping || probation.is_due())
-        else {
+        let commit = &self.changes.confirmed_commit;
+        let Some(pending) = commit.pending().filter(|_| stopping || commit.is_due()) else {
             return false;
         };
-        let Some(fallback) = pending.fallback.clone() else {
+        let Some(previous) = pending.previous.clone() else {
             return true;
         };
         warn!("the reload was not confirmed; the files stay as they are, for the next one to read");
         self.changes.arm(true);
-        let generation = self.changes.generation;
-        self.changes.probation.rolling_back = true;
-        if let Err(cause) = self.apply_again(fallback, "rolled back") {
+        self.changes.confirmed_commit.rolling_back = true;
+        let applied = self.apply_again(previous, "rolled back");
+        self.changes.confirmed_commit.rolling_back = false;
+        if let Err(cause) = applied {
             error!("the rollback has failed: {cause:#}");
-        }
-        self.changes.probation.rolling_back = false;
-        if self.changes.generation == generation {
             error!("the chains from before run in XDP, until a rollback succeeds");
-            self.changes.probation.retry_later();
+            self.changes.confirmed_commit.retry_later();
             if let Err(cause) = self.place(&vec![Placement::Kernel; self.ports.len()]) {
                 error!("the workers still have the chains that were not confirmed: {cause:#}");
             }
         } else if stopping {
             // The next process may well read the same files.
-            self.changes.probation.pass_on();
+            self.changes.confirmed_commit.pass_on();
         } else {
-            self.changes.probation.replace(None);
+            self.changes.confirmed_commit.replace(None);
         }
         self.changes.settle(&self.functions);
         false
@@ -155,12 +145,12 @@ impl Instance {
 
     /// Ends an instance whose start was not confirmed, and leaves nothing attached.
     pub(super) fn abandon(self, stopping: bool) -> Result<()> {
-        let pending = self.changes.probation.pending();
+        let pending = self.changes.confirmed_commit.pending();
         let inherited = pending.is_some_and(|it| it.inherited);
         let store = self.store.clone();
         self.detach();
         if !(stopping && inherited) {
-            probation::forget(&store);
+            confirmed_commit::forget(&store);
         }
         let text = "the configuration was not confirmed, so the instance has detached";
         // A supervisor would answer a failure with the same configuration, and no time limit.

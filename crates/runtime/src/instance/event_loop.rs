@@ -2,18 +2,20 @@
 
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
 use tracing::{error, info};
+use twinpath_linux::Signal::{SIGHUP, SIGINT, SIGTERM, SIGUSR2};
+use twinpath_linux::Signals;
 use twinpath_rules::diagnostic::quote;
 
 use super::Instance;
+use crate::changes::last_good::{self, LastGood};
 use crate::config::{Config, Interface, Placement, Watcher};
 use crate::control::{Claim, Reply, Request, Server};
 use crate::metrics::Monitor;
@@ -34,29 +36,30 @@ pub fn run(
     mut watcher: Option<Watcher>,
     confirm: Option<u32>,
 ) -> Result<()> {
-    let signals: SigSet = [
-        Signal::SIGTERM,
-        Signal::SIGINT,
-        Signal::SIGHUP,
-        Signal::SIGUSR2,
-    ]
-    .into_iter()
-    .collect();
-    signals.thread_block()?;
-    let signals = SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+    let signals = Signals::catch(&[SIGTERM, SIGINT, SIGHUP, SIGUSR2])?;
     // Every queue and every table is a descriptor, and the usual soft limit is 1024.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 
     watcher.iter_mut().for_each(Watcher::start);
     let claim = Claim::take(&config.name)?;
-    let config = crate::changes::probation::to_start_with(config, confirm);
+    let config = match watcher {
+        Some(_) => last_good::to_start_with(config),
+        None => config,
+    };
+    let config = crate::changes::confirmed_commit::to_start_with(config, confirm);
     let monitor = config.metrics.map(|it| Monitor::start(&config.name, it));
     let monitor = monitor.transpose()?;
     let (name, pin_dir) = (config.name.clone(), config.dataplane.pin_dir.clone());
     let started = Instance::start(config, std::path::absolute(path)?, confirm);
-    let mut instance = started.inspect_err(|_| crate::kept::tell_of_remains(&name, &pin_dir))?;
-    let server = Server::start(&claim)?;
+    let mut instance = started.inspect_err(|_| crate::pinned::tell_of_remains(&name, &pin_dir))?;
+    let mut last_good = watcher.as_ref().map(|_| LastGood::new(&instance.store));
+    match &mut last_good {
+        Some(last_good) => last_good.follow(&instance.config.sources),
+        None => last_good::forget(&instance.store),
+    }
+    let server = Rc::new(Server::start(&claim)?);
+    instance.server = Rc::downgrade(&server);
     if let Some(monitor) = &monitor {
         monitor.connect(server.inbox());
         monitor.beat(instance.faults());
@@ -95,20 +98,19 @@ pub fn run(
         }
         let host_changed = fds[2].any() == Some(true);
         let filters_changed = fds[4].any() == Some(true);
-        if filters_changed && instance.host_filters.follow() {
-            let mode = instance.config.dataplane.host_filters;
-            (instance.routing).tighten(&instance.ports, &instance.host_filters, mode);
-            routes_stale = true;
-        }
+        routes_stale |= filters_changed && instance.host_filters.follow();
 
         instance.guard.tend();
-        match signals.read_signal()?.map(|signal| signal.ssi_signo as i32) {
-            Some(libc::SIGHUP) => drop(instance.answer(Request::Reload { ssh: None })),
+        match signals.take()? {
+            Some(SIGHUP) => drop(instance.answer(Request::Reload {
+                confirm_seconds: None,
+                ssh: None,
+            })),
             Some(signal) => break Some(signal),
             None => {}
         }
         if let Some(watcher) = &mut watcher {
-            watcher.tend(|| instance.reload_watched());
+            watcher.tend(|expected| instance.reload_watched(expected));
         }
         instance.backends.follow(&instance.functions);
         if host_changed {
@@ -138,19 +140,21 @@ pub fn run(
                 error!("cannot end the capture: {cause:#}");
             }
             instance.backends.tick(&instance.functions);
+            (instance.pressure).tick(&instance.dataplane, &instance.functions);
+            instance.retry_config();
             instance.tend_nics();
             instance.mend_taps();
             instance.report_hidden_tags();
             instance.share_ports();
             instance.changes.tick();
             instance.store.retry();
-            instance.bequeath();
-            instance.notes.tend();
+            instance.pin_state();
+            instance.undo_log.tend();
             routes_stale |= instance.upf.as_mut().map_or(Ok(false), Upf::tick)?;
             routes_stale |= instance.routing.tick(&instance.ports);
             routes_stale |= instance.devices_need_a_look();
         }
-        if routes_stale {
+        if routes_stale || instance.routing.is_behind() {
             routes_stale = instance
                 .follow_host()
                 .inspect_err(|cause| error!("{cause:#}"))
@@ -159,7 +163,8 @@ pub fn run(
         if filters_changed || ticked {
             instance.log_host_filters();
         }
-        server.serve(|request| instance.answer(request));
+        server.serve(|_| true, |request| instance.answer(request));
+        (last_good.iter_mut()).for_each(|it| it.follow(&instance.config.sources));
         if instance.must_abandon(false) {
             break None;
         }
@@ -172,7 +177,7 @@ pub fn run(
     if instance.must_abandon(true) {
         return instance.abandon(signal.is_some());
     }
-    instance.stop(signal == Some(libc::SIGUSR2))?;
+    instance.stop(signal == Some(SIGUSR2))?;
     info!("stopped");
     Ok(())
 }
@@ -183,7 +188,7 @@ impl Instance {
         for port in &mut self.ports {
             port.mix.sample(&self.dataplane, port.options.index);
         }
-        for port in self.ports.iter_mut().chain(&mut self.trunks.ports) {
+        for port in self.ports.iter_mut().chain(&mut self.lowers.ports) {
             held |= port.watch.look(&port.name, &port.maps, port.queues);
         }
         // After a redirect that failed, a worker may sleep while XDP thinks that it is behind.
@@ -193,7 +198,7 @@ impl Instance {
         let stepped = self.step_auto();
         self.reconcile()?;
         self.close_idle_sockets();
-        self.tend_sieves()?;
+        self.tend_prefilters()?;
         self.reconcile().and(stepped)
     }
 
@@ -207,12 +212,13 @@ impl Instance {
         }
     }
 
-    fn answer(&mut self, request: Request) -> Reply {
+    pub(super) fn answer(&mut self, request: Request) -> Reply {
         let done = |warnings| Reply::Done { warnings };
         let reply = match request {
-            Request::Status { .. } | Request::Activity { .. } | Request::Sessions { .. } => {
-                Ok(Reply::Survey(Box::new(self.survey())))
-            }
+            Request::Status { .. }
+            | Request::Activity { .. }
+            | Request::Sessions { .. }
+            | Request::FlushSessions { .. } => Ok(Reply::Snapshot(Box::new(self.snapshot()))),
             Request::Counters => Ok(Reply::Status(Box::new(self.status()))),
             Request::SetPlacement {
                 placement,
@@ -220,8 +226,10 @@ impl Instance {
             } => self
                 .set_placement(placement, interface.as_deref())
                 .map(|()| done(Vec::new())),
-            Request::Reload { ssh } => self.reload_for(ssh, None).map(done),
-            Request::TryReload { seconds, ssh } => self.reload_for(ssh, Some(seconds)).map(done),
+            Request::Reload {
+                confirm_seconds,
+                ssh,
+            } => self.reload_for(ssh, confirm_seconds).map(done),
             Request::Confirm => self.confirm().map(done),
             Request::AddRules {
                 function,
@@ -251,23 +259,26 @@ impl Instance {
                 (self.edit_backends(|it, file| it.remove(file, backend, &services))).map(done)
             }
             Request::ListBackends => Ok(Reply::Backends {
-                backends: self.changes.backends.list(&self.changes.recipe).collect(),
+                backends: self.changes.backends.list(&self.changes.sections).collect(),
             }),
             Request::Capture(wish) => (self.start_capture(&wish)).map(|feed| Reply::Capturing {
                 feed: Some(Box::new(feed)),
             }),
             Request::Explain(probe) => self.explain(&probe).map(Box::new).map(Reply::Explanation),
             Request::Table { table, action } => {
-                crate::outside::act(&self.functions, &table, &action).map(Reply::Table)
+                crate::plugin::act(&self.functions, &table, &action).map(Reply::Table)
             }
             Request::Drain { backend, on } => {
                 let warnings = self.backends.drain(&self.functions, backend, on);
-                self.bequeath();
+                self.pin_state();
                 warnings.map(done)
             }
-            Request::UpfSessions { pick, from, limit } => (self.upf.as_ref())
-                .map(|upf| Reply::UpfSessions(upf.sessions(pick, from, limit)))
-                .context("the instance has no UPF\nhelp: name another with `--name`"),
+            Request::UpfSessions { pick, from, limit } => {
+                (self.upf()).map(|upf| Reply::UpfSessions(upf.sessions(pick, from, limit)))
+            }
+            Request::DeleteUpfSession { pick } => {
+                (self.upf()).and_then(|upf| upf.delete_session(pick).map(Reply::UpfSessions))
+            }
         };
         reply.unwrap_or_else(|cause| Reply::Error {
             message: crate::error_text(&cause),
@@ -292,7 +303,9 @@ impl Instance {
             .collect();
         self.prepare_placements(&placements)?;
         for port in (0..named.len()).filter(|&port| named[port]) {
-            self.changes.probation.keep_placement(port, placement);
+            self.changes
+                .confirmed_commit
+                .keep_placement(port, placement);
         }
         self.place(&placements)
     }

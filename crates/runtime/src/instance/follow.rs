@@ -12,7 +12,7 @@ use super::arrivals::Refusal;
 use super::{Instance, steering};
 use crate::host::Link;
 use crate::ports::{self, Attached, News, Port};
-use crate::stacks::{self, Footing};
+use crate::stacks::{self, AttachPoint};
 
 #[derive(Default)]
 pub(super) struct Following {
@@ -24,6 +24,8 @@ pub(super) struct Following {
     no_sockets: Option<String>,
     /// The last attempt to follow the host has failed.
     failed: bool,
+    /// The last warnings of replies that would not pass their balancer.
+    pub untranslated: Vec<String>,
     pub due: Due,
 }
 
@@ -44,6 +46,7 @@ impl Instance {
     pub(super) fn follow_host(&mut self) -> Result<()> {
         self.follow_devices()?;
         self.follow_addresses();
+        self.warn_of_untranslated_replies();
         Ok(())
     }
 
@@ -62,7 +65,7 @@ impl Instance {
         // Loading a chain takes a while.
         self.follow_guard();
         self.look_for_devices();
-        self.follow_trunks()?;
+        self.follow_lowers()?;
         self.follow_tags();
         self.follow_sockets();
         self.following.due.chains |= self.fit_upf()?;
@@ -90,7 +93,7 @@ impl Instance {
         refusals.any(|it| it.retry_at <= Instant::now())
             || self.following.failed
             || self.ports.iter().any(Port::has_other_queues)
-            || self.trunks.need_a_look()
+            || self.lowers.need_a_look()
     }
 
     fn follow_device(&mut self, at: usize) {
@@ -142,29 +145,34 @@ impl Instance {
         self.steer[at] = Default::default();
         self.waiting[at] = Default::default();
         self.hooks[at] = Default::default();
-        self.trunks.reasons[at] = None;
+        self.lowers.reasons[at] = None;
     }
 
-    /// Puts a port's chain on `link`. The port must have no device. Its trunks, routes, hook, host
-    /// settings and sockets come with the rest of [`Self::follow_host`].
-    pub(super) fn give_device(&mut self, at: usize, link: &Link, footing: Footing) -> Result<()> {
+    /// Puts a port's chain on `link`. The port must have no device. Its lower devices, routes,
+    /// hook, host settings and sockets come with the rest of [`Self::follow_host`].
+    pub(super) fn give_device(
+        &mut self,
+        at: usize,
+        link: &Link,
+        attach_point: AttachPoint,
+    ) -> Result<()> {
         let mut options = self.ports[at].options;
-        (options.stacked, options.generic) = (footing == Footing::Beneath, false);
-        let devices = stacks::devices(self.routing.links(), link, &footing);
+        (options.stacked, options.generic) = (attach_point == AttachPoint::Beneath, false);
+        let devices = stacks::devices(self.routing.links(), link, &attach_point);
         options.veth = stacks::may_have_veths(&devices);
         if options.stacked {
-            self.dataplane.add_trunks()?;
-        } else if let Some(trunks) = self.dataplane.trunks() {
-            trunks.clear_exit(at as u16);
+            self.dataplane_mut().add_lowers()?;
+        } else if let Some(lowers) = self.dataplane.lowers() {
+            lowers.clear_exit(at as u16);
         }
         // The sockets that it may have are bound to the last device.
         self.ports[at].dispatch = Dispatch::Kernel;
         self.ports[at].maps.dispatch(Dispatch::Kernel);
-        let load = |options| self.kernel_chain(at, options, &self.config, &self.functions);
+        let load = |options| self.kernel_chain(at, options);
         let attached = Attached::new(link, options, load)?;
         self.ports[at].take(link, attached);
         self.following.refusals.remove(&at);
-        self.trunks.reasons[at] = super::trunks::reason(link, &footing);
+        self.lowers.reasons[at] = super::lowers::reason(link, &attach_point);
         self.fit_frames(at);
         self.following.due.close_sockets = true;
         self.following.due.set_up.push(at);
@@ -178,7 +186,7 @@ impl Instance {
             let others = ports.iter().filter(|port| port.ifindex != link.ifindex);
             let others = others.filter_map(|port| links.get(port.ifindex));
             let all: Vec<_> = others.chain([link]).cloned().collect();
-            (self.dataplane).set_headroom_on(&ports::needing_headroom(&all))?;
+            (self.dataplane_mut()).set_headroom_on(&ports::needing_headroom(&all))?;
             self.following.due.chains = true;
         }
         Ok(())
@@ -236,7 +244,7 @@ impl Instance {
         self.stop_workers();
         self.waiting.fill_with(Default::default);
         // Their programs were loaded for the ports as they were.
-        self.sieves = Default::default();
+        self.prefilters = Default::default();
         self.following.due.open_sockets = true;
         Ok(())
     }

@@ -1,6 +1,9 @@
 //! Tells the guard which devices have their chains.
 
+use twinpath_rules::service::Mode;
+
 use super::Instance;
+use super::host_setup::backends;
 use crate::guard::Rules;
 
 impl Instance {
@@ -16,10 +19,10 @@ impl Instance {
         let mut unchained = Vec::new();
         for (port, interface) in self.interfaces() {
             let names = [&interface.name, &port.name];
-            let trunks = || self.trunks.beneath(port);
+            let lowers = || self.lowers.beneath(port);
             // A bond without members would pass what its first one brings.
             let device = links.get(port.ifindex);
-            let device = device.filter(|_| !port.options.stacked || trunks().next().is_some());
+            let device = device.filter(|_| !port.options.stacked || lowers().next().is_some());
             if device.is_some() {
                 (rules.chained).extend(names.map(|name| (name.clone(), port.ifindex)));
             }
@@ -31,7 +34,7 @@ impl Instance {
                 None => unchained.extend(names),
                 Some(Ok(stack)) if port.options.stacked => {
                     let members = stack.devices.into_iter();
-                    let new = members.filter(|it| trunks().all(|old| old.ifindex != it.ifindex));
+                    let new = members.filter(|it| lowers().all(|old| old.ifindex != it.ifindex));
                     rules.shut.extend(new.map(|member| member.name.clone()));
                 }
                 Some(_) => {}
@@ -48,7 +51,13 @@ impl Instance {
             rules.inside.extend(&nat.settings().inside);
             rules.except.extend(&nat.settings().except);
         }
-        if !rules.inside.is_empty() {
+        for balancer in self.functions.balancers() {
+            let [dnat, snat, dsr] =
+                [Mode::Dnat, Mode::Snat, Mode::Dsr].map(|it| backends(balancer, it));
+            rules.replying.extend(&dnat | &snat);
+            rules.asked.extend(&snat | &dsr);
+        }
+        if rules.translates() {
             rules.translating = self.translating_devices();
         }
         rules

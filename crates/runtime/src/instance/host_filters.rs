@@ -56,7 +56,7 @@ impl Instance {
                 .any(|it| Family::of(it.address.ip()) == family && counts(it)),
             Function::Upf => (self.config.upf.iter()).any(|it| it.speaks(family == Family::V4)),
             // Only their packets show whether these do.
-            Function::Outside(_) | Function::Rust(_) => {
+            Function::Plugin(_) | Function::Rust(_) => {
                 let counters = self.routing.instance.counters(port.options.index);
                 let slow = |name: &str| name.starts_with("slow_");
                 speaks() && counters.iter().any(|it| slow(it.name) && it.value > 0)

@@ -75,7 +75,7 @@ impl Instance {
     ) -> impl Iterator<Item = &'a [String]> {
         let links = self.routing.links();
         let ports = self.ports.iter().zip(&config.interfaces);
-        // A trunk gives a VLAN's frames to its own chain alone.
+        // A lower device gives a VLAN's frames to its own chain alone.
         let is_it = |port: &Port| port.ifindex == link.ifindex;
         let alone = self
             .ports
@@ -136,10 +136,23 @@ impl Instance {
         warnings
     }
 
+    /// For when the routes have changed. It logs only what has not been said.
+    pub(super) fn warn_of_untranslated_replies(&mut self) {
+        let now = self.untranslated_replies();
+        let said = std::mem::replace(&mut self.following.untranslated, now);
+        let new = self
+            .following
+            .untranslated
+            .iter()
+            .filter(|it| !said.contains(it));
+        new.for_each(|warning| tracing::warn!("{warning}"));
+    }
+
     /// Changes what is twinpath's to change, and gives a warning for each thing that is not.
     pub(super) fn set_up_host(&mut self) -> Vec<String> {
         let links = self.routing.links();
         let mut warnings = self.untranslated_replies();
+        self.following.untranslated.clone_from(&warnings);
         warnings.extend(self.blocked_probes());
         warnings.extend(sources::warnings(&self.functions, links));
         for (port, interface) in self.ports.iter().zip(&self.config.interfaces) {

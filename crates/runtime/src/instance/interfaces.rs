@@ -67,8 +67,8 @@ impl Instance {
 
     /// While a reload waits to be confirmed: the interface that a rollback would give the port.
     pub(super) fn interface_before(&self, at: usize) -> Option<&Interface> {
-        let fallback = self.changes.probation.pending()?.fallback.as_ref()?;
-        (fallback.config.interfaces.get(at)).filter(|it| !it.is_vacant())
+        let previous = self.changes.confirmed_commit.pending()?.previous.as_ref()?;
+        (previous.config.interfaces.get(at)).filter(|it| !it.is_vacant())
     }
 
     /// Its own of before, else one that was never used, as a place keeps its counters.
@@ -148,7 +148,7 @@ impl Instance {
             self.ports.push(port);
             self.steer.push(Default::default());
             self.hooks.push(Default::default());
-            self.trunks.reasons.push(None);
+            self.lowers.reasons.push(None);
             self.config.interfaces.push(Interface::vacant());
         }
         if self.ports[at].is_gone() {
@@ -210,7 +210,7 @@ impl Instance {
                     let ifindex = port.ifindex;
                     self.following.due.close_sockets |= port.has_program();
                     self.release_device(at);
-                    if self.trunks.find(ifindex).is_none() {
+                    if self.lowers.find(ifindex).is_none() {
                         self.settings.restore(ifindex);
                     }
                 }

@@ -93,8 +93,8 @@ impl Instance {
         let invited = firewalls
             .iter()
             .filter_map(|name| match &self.functions.get(name).kind {
-                Kind::Firewall { openings, .. } => {
-                    Some(openings.senders(Packets::to(VRRP, destination)))
+                Kind::Firewall { allow_set, .. } => {
+                    Some(allow_set.senders(Packets::to(VRRP, destination)))
                 }
                 _ => None,
             });

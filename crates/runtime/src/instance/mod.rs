@@ -1,98 +1,108 @@
 //! A running instance: its start, its changes and its end.
 
+mod apply;
 mod arrivals;
 mod auto;
+mod background;
 mod capture;
+mod chains;
 mod changes;
 mod confirm;
 mod event_loop;
 mod explain;
 mod follow;
+mod fragments;
 mod guard;
 mod host_filters;
 mod host_setup;
 mod interfaces;
-mod kept;
 mod lockout;
+mod lowers;
 mod nat;
 mod outbound;
+mod pinned;
 mod placement;
 mod postrouting;
+mod prefilters;
 mod probes;
 mod reload;
 mod report;
-mod sieves;
+mod snapshot;
 mod sockets;
 mod steering;
-mod survey;
 mod tags;
-mod trunks;
 mod upf;
 mod waiting;
 
 use std::path::PathBuf;
+use std::rc::Weak;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use twinpath_datapath::trunk::MAX_TRUNKS;
+use twinpath_datapath::early::EarlyFragments;
+use twinpath_datapath::lower::MAX_LOWERS;
 use twinpath_datapath::{Dataplane, PortOptions, user};
 
 pub use self::event_loop::run;
+use self::lowers::LowerDevices;
+use self::prefilters::Prefilters;
 use self::report::Rates;
-use self::sieves::Sieves;
 use self::steering::Steer;
-use self::trunks::Trunks;
 use self::waiting::Waiting;
 use crate::auto::Auto;
 use crate::backends::{Backends, sources};
 use crate::changes::Changes;
 use crate::config::Config;
+use crate::control::Server;
+use crate::fragments::Holder;
 use crate::functions::Functions;
 use crate::guard::Guard;
 use crate::host::{self, Capability, Mirror, Settings};
 use crate::host_filters::HostFilters;
-use crate::nat::{EarlyFragments, Sharing};
-use crate::notes::Notes;
+use crate::nat::Sharing;
 use crate::ports::{self, Port};
+use crate::pressure::PressureWatch;
 use crate::routing::{Routing, Surroundings};
-use crate::stacks::{self, Footing};
+use crate::stacks::{self, AttachPoint};
 use crate::status::Counts;
 use crate::store::Store;
+use crate::undo_log::UndoLog;
 use crate::upf::Upf;
 use crate::workers::{Layout, Workers};
 
 /// Dropping it leaves the host as it was found, unless its programs are to stay. The fields go in
 /// the order in which that is safe.
 struct Instance {
-    /// By port, as is `waiting`, which has the trunks too.
+    /// By port, as is `waiting`, which has the lower devices too.
     steer: Vec<Steer>,
     waiting: Vec<Waiting>,
     workers: Option<Workers>,
+    fragments: fragments::Fragments,
     /// One for each port.
     hooks: Vec<outbound::Hook>,
     postrouting: postrouting::Postrouting,
-    trunks: Trunks,
+    lowers: LowerDevices,
     tags: tags::Tags,
     /// One for each interface, and for each place that one has left vacant.
     ports: Vec<Port>,
     guard: Guard,
     capture: Option<capture::Capture>,
-    sieves: Sieves,
+    prefilters: Prefilters,
     auto: Auto,
     upf: Option<Upf>,
     settings: Settings,
     sharing: Sharing,
-    early_fragments: Option<EarlyFragments>,
     routing: Routing,
     host_filters: HostFilters,
     logged_filters: host_filters::Logged,
     functions: Functions,
     backends: Backends,
-    dataplane: Dataplane,
+    /// Shared only with work in the background.
+    dataplane: Arc<Dataplane>,
     layout: Layout,
     store: Store,
-    notes: Notes,
+    undo_log: UndoLog,
     changes: Changes,
     /// As last loaded, less its functions, with the interfaces in the order of `ports`.
     config: Config,
@@ -105,15 +115,19 @@ struct Instance {
     /// By sockets that have closed.
     lost: Counts,
     rates: Rates,
-    life: kept::Life,
+    pressure: PressureWatch,
+    life: pinned::Life,
     following: follow::Following,
+    behind: apply::Behind,
+    /// There while requests are taken.
+    server: Weak<Server>,
 }
 
 impl Instance {
     /// Returns once packets are handled in the placements that `config` asks for.
     fn start(mut config: Config, path: PathBuf, confirm: Option<u32>) -> Result<Self> {
         let store = Store::new(&config.dataplane.state_dir, &config.name);
-        let notes = Notes::open(&store);
+        let undo_log = UndoLog::open(&store);
         let mirror = Mirror::new()?;
         let links = ports::resolve(mirror.links(), &config.interfaces)?;
         host::privileges()?.require(&[
@@ -124,22 +138,24 @@ impl Instance {
         let mut changes = Changes::load(&store, &mut config, confirm);
         sources::settle_ports(&mut config, mirror.links())?;
         let found: Vec<_> = links.iter().map(Option::as_ref).collect();
-        let footings = stacks::plan(mirror.links(), &config.interfaces, &found);
-        let beneath = |(link, footing): (&Option<_>, _)| match link {
-            Some(link) => stacks::devices(mirror.links(), link, footing),
+        let attach_points = stacks::plan(mirror.links(), &config.interfaces, &found);
+        let beneath = |(link, attach_point): (&Option<_>, _)| match link {
+            Some(link) => stacks::devices(mirror.links(), link, attach_point),
             None => Vec::new(),
         };
-        let devices: Vec<_> = links.iter().zip(&footings).map(beneath).collect();
+        let devices: Vec<_> = links.iter().zip(&attach_points).map(beneath).collect();
         let firsts: Vec<_> = devices.iter().map(|all| all.first()).collect();
         let layout = Layout::new(&config.interfaces, &firsts)?;
-        // The lane after the workers' is for the UPF's thread, and the last for NAT's.
+        // The lane after the workers' is for the UPF's thread, and the last for early fragments.
         let upf_lane = layout.lanes;
         let lanes = upf_lane + usize::from(config.upf.is_some()) + 1;
         let mut dataplane = Dataplane::new(interfaces::room(links.len()), lanes)?;
-        crate::kept::pin(&mut dataplane, &config)?;
+        crate::pinned::pin(&mut dataplane, &config)?;
+        let early = EarlyFragments::new(&mut dataplane)?;
+        let fragments = Holder::start(&dataplane, early, lanes - 1).map_err(Some);
         let dataplane = dataplane
             .with_headroom_on(&ports::needing_headroom(&devices.concat()))?
-            .with_trunks(footings.contains(&Footing::Beneath))?;
+            .with_lowers(attach_points.contains(&AttachPoint::Beneath))?;
         let host_filters = HostFilters::start(&config.dataplane.pin_dir)?;
         let host = crate::upf::Host::at_start(&mirror, &host_filters);
         let upf = Upf::start(&dataplane, &store, &config, &host, upf_lane)?;
@@ -147,7 +163,7 @@ impl Instance {
         let functions =
             Functions::compile(&dataplane, &mut config, in_chains, &Functions::default())?;
         changes.prepare(&functions);
-        kept::pin_tables(&dataplane, &functions)?;
+        pinned::pin_tables(&dataplane, &functions)?;
         if let Some(upf) = &upf {
             upf.follow(&dataplane, &config, &functions)?;
         }
@@ -161,7 +177,7 @@ impl Instance {
             let options = PortOptions {
                 index,
                 socket_frame_max: layout.frame_max(),
-                stacked: footings[usize::from(index)] == Footing::Beneath,
+                stacked: attach_points[usize::from(index)] == AttachPoint::Beneath,
                 veth: stacks::may_have_veths(&devices[usize::from(index)]),
                 ..Default::default()
             };
@@ -175,35 +191,36 @@ impl Instance {
             let absent = || Port::absent(&dataplane, egress, name, options, &chain);
             ports.push(attached.map_or_else(absent, Ok)?);
         }
-        let numbers = dataplane.port_count() + MAX_TRUNKS;
+        let numbers = dataplane.port_count() + MAX_LOWERS;
         let placements: Vec<_> = config.interfaces.iter().map(|i| i.placement).collect();
         let mut instance = Self {
             steer: ports.iter().map(|_| Steer::default()).collect(),
             waiting: (0..numbers).map(|_| Waiting::default()).collect(),
             workers: None,
+            fragments,
             rates: Rates::new(dataplane.port_count()),
+            pressure: PressureWatch::new(&dataplane, &functions),
             hooks: outbound::Hook::cleared(&dataplane, &ports)?,
             postrouting: Default::default(),
-            trunks: Trunks::new(&links, &footings),
+            lowers: LowerDevices::new(&links, &attach_points),
             tags: Default::default(),
             ports,
             guard: Guard::new(&config.name),
             capture: None,
-            sieves: Sieves::default(),
+            prefilters: Prefilters::default(),
             auto: Auto::new(&functions),
             upf,
             settings: Settings::default(),
             sharing,
-            early_fragments: None,
             routing,
             host_filters,
             logged_filters: Default::default(),
             backends: Backends::start(&functions)?,
             functions,
-            dataplane,
+            dataplane: dataplane.into(),
             layout,
             store,
-            notes,
+            undo_log,
             changes,
             config,
             path,
@@ -211,20 +228,21 @@ impl Instance {
             sockets_idle: None,
             probe_failure: None,
             lost: Counts::new(),
-            life: kept::Life::default(),
+            life: pinned::Life::default(),
             following: Default::default(),
+            behind: Default::default(),
+            server: Weak::new(),
         };
         for (at, link, error) in refusals {
             instance.refuse(at, link, error);
         }
-        instance.follow_trunks()?;
+        instance.follow_lowers()?;
         instance.check_start()?;
         instance.follow_tags();
         // The rest of the start does all that new devices call for.
         instance.following.due = Default::default();
         steering::check_queues(&instance.ports, &instance.config.interfaces)?;
         instance.rebuild_routes()?;
-        instance.hold_early_fragments();
         for warning in instance.set_up_host() {
             tracing::warn!("{warning}");
         }
@@ -241,10 +259,14 @@ impl Instance {
         instance.upf.as_mut().map(Upf::serve).transpose()?;
         instance.place(&placements)?;
         instance.backends.commit(&instance.functions);
-        instance.notes.keep(false);
+        instance.undo_log.keep(false);
         instance.settle_start();
-        release_memory();
+        host::process::release_memory();
         Ok(instance)
+    }
+
+    fn dataplane_mut(&mut self) -> &mut Dataplane {
+        Arc::get_mut(&mut self.dataplane).expect("no plan outlives its change")
     }
 
     /// The user engine's chain for each port.
@@ -281,27 +303,19 @@ impl Instance {
             ports: &self.ports,
             gateways: &gateways,
             filters: &self.host_filters,
-            mode: self.config.dataplane.host_filters,
+            config: &self.config,
             tun: self.upf.as_ref().and_then(Upf::tun_ifindex),
             unhooked: self.postrouting.refused(),
         };
-        self.routing
+        let _old_stage = self
+            .routing
             .rebuild(&self.dataplane, around)
             .context("cannot follow the routes")?;
         self.classify();
         if let Some(workers) = &self.workers {
             workers.set_chains(self.user_chains(&self.config, &self.functions)?);
         }
-        self.follow_early_fragments();
+        self.follow_fragments()?;
         hooked
-    }
-}
-
-/// Compiling millions of rules leaves the allocator with much that it would otherwise keep.
-fn release_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it touches only free memory.
-    unsafe {
-        libc::malloc_trim(0);
     }
 }

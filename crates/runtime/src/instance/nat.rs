@@ -7,11 +7,9 @@ use tracing::{error, info, warn};
 use twinpath_datapath::{now_ns, seconds};
 
 use super::Instance;
-use crate::config::{Function, HostFilterMode, UPF};
+use crate::config::{Function, UPF};
 use crate::functions::Kind;
-use crate::host::Family;
-use crate::nat::{EarlyFragments, FilteredPort, addresses};
-use crate::ports::Port;
+use crate::nat::addresses;
 
 impl Instance {
     /// For once a second.
@@ -19,41 +17,6 @@ impl Instance {
         let (links, routes) = (self.routing.links(), self.routing.routes());
         if let Err(cause) = self.sharing.follow(&self.functions, links, routes) {
             error!("NAT cannot follow the host's ports: {cause:#}");
-        }
-    }
-
-    fn filtered_ports(&self) -> Vec<Option<FilteredPort>> {
-        let holds = self.config.dataplane.host_filters == HostFilterMode::Linux;
-        let describe = |port: &Port| {
-            let link = self.routing.links().get(port.ifindex)?;
-            (holds && self.host_filters.arriving(link.ifindex, Family::V4)).then_some(
-                FilteredPort {
-                    ifindex: link.ifindex,
-                    mac: link.mac,
-                    generic: port.options.generic,
-                },
-            )
-        };
-        self.ports.iter().map(describe).collect()
-    }
-
-    /// For when the host's filters or the ports may have changed.
-    pub(super) fn follow_early_fragments(&mut self) {
-        let known = self.early_fragments.as_ref().map(|it| &it.filtered);
-        if known.is_some_and(|known| *known != self.filtered_ports()) {
-            self.hold_early_fragments();
-        }
-    }
-
-    /// For the start, and after a reload.
-    pub(super) fn hold_early_fragments(&mut self) {
-        self.early_fragments = None;
-        let lane = self.layout.lanes + usize::from(self.upf.is_some());
-        let interfaces = &self.config.interfaces;
-        let filtered = self.filtered_ports();
-        match EarlyFragments::start(&self.dataplane, &self.functions, interfaces, lane, filtered) {
-            Ok(thread) => self.early_fragments = thread,
-            Err(cause) => warn!("NAT will lose fragments that come before their first: {cause:#}"),
         }
     }
 
@@ -90,11 +53,11 @@ impl Instance {
 
     /// The running sections with the host's present addresses, if any follows those, and warnings.
     fn resolved(&self) -> (BTreeMap<String, Function>, Vec<String>) {
-        let recipe = &self.changes.recipe.0;
-        if !recipe.values().any(addresses::follows_host) {
+        let running = &self.changes.sections.0;
+        if !running.values().any(addresses::follows_host) {
             return Default::default();
         }
-        let mut sections = recipe.clone();
+        let mut sections = running.clone();
         let warnings = addresses::resolve(&mut sections, self.routing.links());
         (sections, warnings)
     }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tracing::info;
-use twinpath_datapath::Dataplane;
 use twinpath_datapath::kernel::{self, Outbound, TcHook, TcPlace};
+use twinpath_datapath::{self as datapath, Dataplane, PortOptions};
 use twinpath_rules::balancer::Balancer;
 use twinpath_rules::service::Mode;
 
@@ -67,6 +67,8 @@ struct Plan {
     names: Vec<String>,
     /// If they are new.
     programs: Option<Arc<Outbound>>,
+    /// What those are yet to be loaded from.
+    steps: Option<(PortOptions, Vec<datapath::Instance>)>,
     detour: bool,
 }
 
@@ -75,9 +77,22 @@ pub(super) struct Plans {
     ports: Vec<Plan>,
     /// A source may be translated on its way out of any interface.
     defers: bool,
+    dataplane: Arc<Dataplane>,
+    egress: Arc<kernel::Egress>,
 }
 
 impl Plans {
+    /// Loads the functions' steps, on any thread.
+    pub fn load(mut self) -> Result<Self> {
+        for plan in &mut self.ports {
+            if let Some((options, steps)) = plan.steps.take() {
+                let loaded = Outbound::load(&self.dataplane, &self.egress, options, true, &steps)?;
+                plan.programs = Some(Arc::new(loaded));
+            }
+        }
+        Ok(self)
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &String> {
         self.ports.iter().flat_map(|plan| &plan.names)
     }
@@ -85,7 +100,7 @@ impl Plans {
 
 fn may_translate(kind: &Kind) -> bool {
     use Kind::*;
-    matches!(kind, Balancer(_) | Nat(_) | Rust(_) | Outside(_))
+    matches!(kind, Balancer(_) | Nat(_) | Rust(_) | Plugin(_))
 }
 
 fn makes_tunnels(kind: &Kind) -> bool {
@@ -137,7 +152,7 @@ impl Instance {
                 .any(|port| arriving(port, Family::V4) || arriving(port, Family::V6))
     }
 
-    /// Loads the hooks' programs: all of them for `new` functions, else those of the hooks that
+    /// Plans the hooks' programs: all of them for `new` functions, else those of the hooks that
     /// the host now gives more to do.
     pub(super) fn plan_outbound(&self, new: Option<(&Config, &Functions)>) -> Result<Plans> {
         let (config, functions) = new.unwrap_or((&self.config, &self.functions));
@@ -177,27 +192,25 @@ impl Instance {
                 None => defers || detour || !names.is_empty(),
                 Some(_) => names != hook.names || (new.is_some() && !names.is_empty()),
             };
-            let programs = match (is_due, &names[..]) {
-                (false, _) => None,
-                (true, []) => Some(self.plain_outbound(Plain::Port)?),
-                (true, names) => {
-                    let (egress, steps) = (&self.routing.kernel, functions.chain(names));
-                    let programs =
-                        Outbound::load(&self.dataplane, egress, port.options, true, &steps)?;
-                    Some(Arc::new(programs))
-                }
-            };
+            let plain = (is_due && names.is_empty()).then(|| self.plain_outbound(Plain::Port));
+            let has_steps = is_due && !names.is_empty();
             ports.push(Plan {
                 port: at,
+                programs: plain.transpose()?,
+                steps: has_steps.then(|| (port.options, functions.chain(&names))),
                 names,
-                programs,
                 detour,
             });
         }
-        Ok(Plans { ports, defers })
+        Ok(Plans {
+            ports,
+            defers,
+            dataplane: self.dataplane.clone(),
+            egress: self.routing.kernel.clone(),
+        })
     }
 
-    /// Puts `plans` to work, each between two packets.
+    /// Puts loaded `plans` to work, each between two packets.
     pub(super) fn attach_outbound(&mut self, plans: Plans) -> Result<()> {
         let (mut retired, mut detour) = (Vec::new(), None);
         let result = plans.ports.into_iter().try_for_each(|plan| {
@@ -239,7 +252,7 @@ impl Instance {
     /// Undoes the plans of a reload that has failed.
     pub(super) fn restore_outbound(&mut self) -> Result<()> {
         let plans = self.plan_outbound(Some((&self.config, &self.functions)))?;
-        self.attach_outbound(plans)
+        self.attach_outbound(plans.load()?)
     }
 
     /// Has the hooks follow the host's routes and interfaces.
@@ -249,6 +262,6 @@ impl Instance {
             return Ok(());
         }
         let plans = self.plan_outbound(None)?;
-        self.attach_outbound(plans)
+        self.attach_outbound(plans.load()?)
     }
 }

@@ -38,7 +38,7 @@ impl Instance {
     }
 
     /// The firewall whose hottest drop rules the port should have in XDP.
-    fn to_sieve(&self, port: &Port) -> Option<(&Function, &Arc<Firewall>)> {
+    fn to_prefilter(&self, port: &Port) -> Option<(&Function, &Arc<Firewall>)> {
         let placement = self.resolve(port, port.placement);
         self.head(port).filter(|(_, firewall)| match placement {
             Placement::Hybrid => firewall.searched_bytes() > cpus::cache_bytes(),
@@ -48,20 +48,20 @@ impl Instance {
     }
 
     /// How many rules it has there.
-    fn hoisted(&self, port: &Port) -> Option<usize> {
-        let (_, firewall) = self.to_sieve(port)?;
-        Some(self.sieves.hoisted(firewall, port))
+    fn offloaded(&self, port: &Port) -> Option<usize> {
+        let (_, firewall) = self.to_prefilter(port)?;
+        Some(self.prefilters.offloaded(firewall, port))
     }
 
     fn dispatch_for(&self, port: &Port) -> Dispatch {
-        let hoisted = self.hoisted(port);
+        let offloaded = self.offloaded(port);
         let user = |select| Dispatch::User {
             select,
-            sieved: hoisted.is_some_and(|rules| rules > 0),
+            prefiltered: offloaded.is_some_and(|rules| rules > 0),
         };
         match self.resolve(port, port.placement) {
             Placement::Auto | Placement::Kernel => Dispatch::Kernel,
-            Placement::Hybrid if self.head(port).is_some() && hoisted.is_none() => {
+            Placement::Hybrid if self.head(port).is_some() && offloaded.is_none() => {
                 match self.chain(port) {
                     [_] => Dispatch::Kernel,
                     _ => Dispatch::AfterFirst,
@@ -99,7 +99,7 @@ impl Instance {
             actives.push(if held { Placement::Kernel } else { meant });
         }
         self.dispatch(&wanted)?;
-        self.reflect_trunks();
+        self.reflect_lowers();
         self.follow_waiting();
         for (at, active) in actives.into_iter().enumerate() {
             let moved = std::mem::replace(&mut self.ports[at].active, active) != active;
@@ -165,12 +165,12 @@ impl Instance {
     }
 
     /// Follows the hottest drop rules. Call [`Self::reconcile`] before and after.
-    pub(super) fn tend_sieves(&mut self) -> Result<()> {
-        let mut sieves = std::mem::take(&mut self.sieves);
-        let wanted = |port| Some((port, self.to_sieve(port)?.0));
+    pub(super) fn tend_prefilters(&mut self) -> Result<()> {
+        let mut prefilters = std::mem::take(&mut self.prefilters);
+        let wanted = |port| Some((port, self.to_prefilter(port)?.0));
         let wanted: Vec<_> = self.ports.iter().filter_map(wanted).collect();
-        let tended = sieves.tend(&self.dataplane, &wanted);
-        self.sieves = sieves;
+        let tended = prefilters.tend(&self.dataplane, &wanted);
+        self.prefilters = prefilters;
         tended
     }
 
@@ -192,7 +192,7 @@ impl Instance {
 
     /// What the active placement comes to for this port's chain, where that needs saying.
     fn meaning(&self, port: &Port) -> Option<String> {
-        let hot = self.hoisted(port).map(|rules| match rules {
+        let hot = self.offloaded(port).map(|rules| match rules {
             0 => "no drop rule is hot yet".into(),
             1 => "XDP has the hottest drop rule".into(),
             _ => format!("XDP has the {rules} hottest drop rules"),
@@ -233,7 +233,7 @@ impl Instance {
             self.meaning(port),
             self.functions.why_immovable(self.chain(port)),
             port.watch.remark(),
-            self.trunks
+            self.lowers
                 .beneath(port)
                 .find_map(|it| Some(format!("on {}, {}", it.name, it.watch.remark()?))),
         ];

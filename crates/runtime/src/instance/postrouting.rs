@@ -123,6 +123,6 @@ impl Instance {
     /// Removes the filters that an earlier process left where this one has none.
     pub(super) fn clear_stale_postrouting(&self) -> Result<()> {
         let in_use = |ifindex| self.postrouting.hooks.contains_key(&ifindex);
-        crate::kept::remove_shared_filters(&self.config.name, self.routing.links(), in_use)
+        crate::pinned::remove_shared_filters(&self.config.name, self.routing.links(), in_use)
     }
 }

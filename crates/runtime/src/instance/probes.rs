@@ -16,9 +16,9 @@ impl Instance {
                 .iter()
                 .map(|name| (name, &self.functions.get(name).kind));
             let mut known =
-                kinds.take_while(|(_, it)| !matches!(it, Kind::Rust(_) | Kind::Outside(_)));
+                kinds.take_while(|(_, it)| !matches!(it, Kind::Rust(_) | Kind::Plugin(_)));
             known.find_map(|(name, kind)| match kind {
-                Kind::Firewall { openings, .. } => openings.blocks(packets).then_some(name),
+                Kind::Firewall { allow_set, .. } => allow_set.blocks(packets).then_some(name),
                 _ => None,
             })
         })

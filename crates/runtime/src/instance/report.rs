@@ -18,7 +18,8 @@ use crate::watch;
 use crate::workers::Workers;
 
 const ENGINES: [Engine; 2] = [Engine::Kernel, Engine::User];
-/// Multiplies the load that waiting and steering follow. It is for tests on emulated NICs.
+/// Multiplies the load that waiting and steering follow. It is for tests on emulated NICs, and only
+/// a debug build reads it.
 static LOAD_SCALE: LazyLock<u64> = LazyLock::new(|| {
     let scale = std::env::var("TWINPATH_LOAD_SCALE").ok();
     scale.and_then(|scale| scale.parse().ok()).unwrap_or(1)
@@ -62,7 +63,7 @@ fn common(interfaces: &[InterfaceStatus], field: impl Fn(&Placed) -> &String) ->
 }
 
 impl Instance {
-    /// Without the tables, which a [`Survey`](crate::survey::Survey) adds.
+    /// Without the tables, which a [`Snapshot`](crate::snapshot::Snapshot) adds.
     pub(super) fn status(&self) -> Status {
         let interfaces: Vec<_> = (self.interfaces())
             .map(|(port, it)| self.interface_status(port, &it.name, &it.chain))
@@ -97,8 +98,8 @@ impl Instance {
             let preparsed = (self.dataplane.totals(port.options.index, Engine::User)).preparsed;
             tally(&mut details.events, &port.name, "preparsed", preparsed);
         }
-        for (trunk, count) in self.hidden_tag_drops() {
-            tally(&mut details.drops, &trunk.name, "hidden_tag", count);
+        for (lower, count) in self.hidden_tag_drops() {
+            tally(&mut details.drops, &lower.name, "hidden_tag", count);
         }
         details.lost = self.lost.clone();
         details.frames = self.workers.as_ref().map(|workers| workers.frames());
@@ -117,8 +118,9 @@ impl Instance {
             pinned: self.pinned(),
             unsaved: self.store.faults(),
             unguarded: self.guard.failure().map(str::to_owned),
+            pressure: self.pressure.status(),
             reloads_failed: self.changes.reloads_failed,
-            unconfirmed: self.changes.probation.status(),
+            unconfirmed: self.changes.confirmed_commit.status(),
             details,
         }
     }
@@ -126,10 +128,13 @@ impl Instance {
     /// The packets that the port's workers handled in the last second.
     pub(super) fn user_pps(&self, port: &Port) -> u64 {
         let of = |at: usize| self.rates.ports.get(at).map_or(0, |[_kernel, user]| user.1);
-        // A trunk has its share of each interface's.
-        let share = |at: usize| of(at) / self.trunks.beneath(&self.ports[at]).count() as u64;
-        let rate = of(port.options.index.into()) + self.trunks.above(port).map(share).sum::<u64>();
-        rate.saturating_mul(*LOAD_SCALE)
+        // A lower device has its share of each interface's.
+        let share = |at: usize| of(at) / self.lowers.beneath(&self.ports[at]).count() as u64;
+        let rate = of(port.options.index.into()) + self.lowers.above(port).map(share).sum::<u64>();
+        match cfg!(debug_assertions) {
+            true => rate.saturating_mul(*LOAD_SCALE),
+            false => rate,
+        }
     }
 
     fn interface_status(&self, port: &Port, name: &str, chain: &[String]) -> InterfaceStatus {
@@ -139,7 +144,7 @@ impl Instance {
             packets_per_second: self.rates.ports[usize::from(index)][at].1,
         });
         let has_sockets = |workers: &&Workers| {
-            let mut devices = [port].into_iter().chain(self.trunks.beneath(port));
+            let mut devices = [port].into_iter().chain(self.lowers.beneath(port));
             !port.is_gone() && devices.any(|it| workers.has_sockets(it.options.index))
         };
         InterfaceStatus {
@@ -162,7 +167,7 @@ impl Instance {
                 }),
             ports: self.ports_beneath(port),
             no_chain: self.no_chain(port),
-            not_beneath: self.trunks.reasons[usize::from(index)].clone(),
+            not_beneath: self.lowers.reasons[usize::from(index)].clone(),
             wait: self.wait_of(port).map(|wait| wait.to_string()),
             busy_poll_inert: self.is_inert(port),
             queues: port.queues,

@@ -53,7 +53,7 @@ impl Instance {
                 .any(|(port, &placement)| self.resolve(port, placement) != Placement::Kernel);
         // Only a bound socket tells for certain.
         let in_doubt = |port: &Port| {
-            let mut devices = [port].into_iter().chain(self.trunks.beneath(port));
+            let mut devices = [port].into_iter().chain(self.lowers.beneath(port));
             devices.any(|it| it.takes_sockets() && it.zero_copy.is_none())
         };
         let in_doubt = wanted().any(|(port, &p)| p == Placement::Auto && in_doubt(port));
@@ -75,19 +75,19 @@ impl Instance {
         }
         let chains = self.user_chains(&self.config, &self.functions)?;
         let workers = Workers::start(&self.dataplane, &self.layout, &self.all_ports(), chains)?;
-        let ports = self.ports.iter_mut().chain(&mut self.trunks.ports);
+        let ports = self.ports.iter_mut().chain(&mut self.lowers.ports);
         for port in ports.filter(|port| port.takes_sockets()) {
             port.zero_copy = Some(workers.mode(port.options.index) == Mode::ZeroCopy);
         }
         self.workers = Some(workers);
-        self.reflect_trunks();
+        self.reflect_lowers();
         Ok(())
     }
 
     /// Closes the sockets, and keeps their counts.
     pub(super) fn stop_workers(&mut self) {
         if let Some(workers) = self.workers.take() {
-            let ports: Vec<_> = self.ports.iter().chain(&self.trunks.ports).collect();
+            let ports: Vec<_> = self.ports.iter().chain(&self.lowers.ports).collect();
             workers.count_losses(&ports, &mut self.lost);
         }
     }

@@ -48,7 +48,7 @@ impl Instance {
         }
     }
 
-    /// For a change of the host. The trunks see to their own.
+    /// For a change of the host. The lower devices see to their own.
     pub(super) fn follow_tags(&mut self) {
         let mut judged = std::mem::take(&mut self.tags.hidden);
         for at in 0..self.ports.len() {

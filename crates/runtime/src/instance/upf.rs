@@ -1,11 +1,16 @@
 //! Keeps the UPF in step with the host.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::Instance;
-use crate::upf::Host;
+use crate::upf::{Host, Upf};
 
 impl Instance {
+    /// For a request that needs it.
+    pub(super) fn upf(&self) -> Result<&Upf> {
+        (self.upf.as_ref()).context("the instance has no UPF\nhelp: name another with `--name`")
+    }
+
     pub(super) fn host_for_upf(&self) -> Host<'_> {
         let both = self.config.interfaces.iter().zip(&self.ports);
         Host {

@@ -69,7 +69,7 @@ impl Waiting {
 
 impl Instance {
     fn wait_asked(&self, port: &Port) -> Wait {
-        let above = self.trunks.above(port).next();
+        let above = self.lowers.above(port).next();
         let interfaces = &self.config.interfaces;
         (interfaces.get(above.unwrap_or(port.options.index.into())))
             .map_or(Wait::Auto, |it| it.wait)
@@ -84,13 +84,13 @@ impl Instance {
     pub(super) fn is_inert(&self, port: &Port) -> bool {
         let waiting = &self.waiting[usize::from(port.options.index)];
         (waiting.busy_from.is_some() && !self.has_napi_id(port))
-            || self.trunks.beneath(port).any(|trunk| self.is_inert(trunk))
+            || self.lowers.beneath(port).any(|lower| self.is_inert(lower))
     }
 
     /// How the port's workers wait now, if it has any.
     pub(super) fn wait_of(&self, port: &Port) -> Option<Wait> {
         if port.options.stacked {
-            return self.wait_of(self.trunks.beneath(port).next()?);
+            return self.wait_of(self.lowers.beneath(port).next()?);
         }
         self.workers.as_ref().filter(|_| !port.is_gone())?;
         let busy = self.waiting[usize::from(port.options.index)].busy_from;
@@ -131,7 +131,7 @@ impl Instance {
 
     /// Follows the sockets and the dispatch. What cannot be set costs only time, and is logged.
     pub(super) fn follow_waiting(&mut self) {
-        for port in self.ports.iter().chain(&self.trunks.ports) {
+        for port in self.ports.iter().chain(&self.lowers.ports) {
             let at = usize::from(port.options.index);
             let busy_from = self.busy_from(port, self.waiting[at].heat);
             let cpus = self.interrupt_cpus(port, busy_from);
@@ -172,7 +172,7 @@ impl Instance {
 
     /// For once a second. Some kernels give a socket its NAPI id with the first packet.
     pub(super) fn tend_waiting(&mut self) {
-        for port in self.ports.iter().chain(&self.trunks.ports) {
+        for port in self.ports.iter().chain(&self.lowers.ports) {
             let at = usize::from(port.options.index);
             let heat = heat_after(self.waiting[at].heat, self.user_pps(port));
             let pays = heat > 0 && port.zero_copy == Some(true) && self.has_napi_id(port);

@@ -1,4 +1,4 @@
-//! Turns a survey into metrics. A counter is there from zero on, so that `rate` sees its first rise.
+//! Turns a snapshot into metrics. A counter is there from zero on, so `rate` sees its first rise.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -9,8 +9,8 @@ use super::names::*;
 use super::page::Page;
 use crate::functions::Kind;
 use crate::host_filters::HostFilter;
+use crate::snapshot::{Fill, PortSnapshot, Snapshot};
 use crate::status::{BalancerStatus, Details, InterfaceStatus};
-use crate::survey::{Fill, PortSurvey, Survey};
 use crate::upf::UpfStatus;
 
 const PLACEMENTS: [&str; 5] = ["auto", "kernel", "user", "hybrid", "split"];
@@ -23,27 +23,27 @@ const LOSSES: [&str; 5] = [
 ];
 const PORT_EVENTS: [&str; 2] = ["no_such_tx_queue", "preparsed"];
 
-pub(super) fn add(page: &mut Page, survey: &Survey) {
-    let details = &survey.status.details;
-    for (it, port) in survey.status.interfaces.iter().zip(&survey.ports) {
+pub(super) fn add(page: &mut Page, snapshot: &Snapshot) {
+    let details = &snapshot.status.details;
+    for (it, port) in snapshot.status.interfaces.iter().zip(&snapshot.ports) {
         interface(page, it, port, details);
         queues(page, &it.name, port);
-        host_filters(page, &it.name, &survey.status.host_filters);
-        counters(page, survey, port.index, it);
+        host_filters(page, &it.name, &snapshot.status.host_filters);
+        counters(page, snapshot, port.index, it);
         for beneath in &it.ports {
             page.add(&PORT_ACTIVE, [&it.name, &beneath.name], beneath.active);
         }
     }
-    for trunk in &survey.trunks {
+    for lower in &snapshot.lowers {
         // One that is an interface too has its losses under that name.
-        let same = survey.ports.iter().position(|it| it.name == trunk.name);
-        let name = same.map_or(&trunk.name, |at| &survey.status.interfaces[at].name);
-        queues(page, name, trunk);
+        let same = snapshot.ports.iter().position(|it| it.name == lower.name);
+        let name = same.map_or(&lower.name, |at| &snapshot.status.interfaces[at].name);
+        queues(page, name, lower);
         if same.is_none() {
-            losses(page, name, trunk, details);
+            losses(page, name, lower, details);
         }
     }
-    for (name, function) in survey.functions.iter() {
+    for (name, function) in snapshot.functions.iter() {
         // What a function in Rust counts itself belongs to no interface.
         if let Kind::Rust(rust) = &function.kind {
             for (counter, drops, value) in rust.counters() {
@@ -52,12 +52,17 @@ pub(super) fn add(page: &mut Page, survey: &Survey) {
             }
         }
     }
-    for (cpu, seconds) in &survey.workers {
+    for (cpu, seconds) in &snapshot.workers {
         page.add(&WORKER_CPU, [cpu], Duration::from_secs_f64(*seconds));
     }
-    page.add(&UNSAVED, [], survey.status.unsaved.len() as u64);
-    page.add(&RELOAD_FAILURES, [], survey.status.reloads_failed);
+    page.add(&UNSAVED, [], snapshot.status.unsaved.len() as u64);
+    page.add(&RELOAD_FAILURES, [], snapshot.status.reloads_failed);
     tables(page, details);
+    for (function, resource) in crate::pressure::resources(&snapshot.functions) {
+        let mut all = snapshot.status.pressure.iter();
+        let has_it = all.any(|it| (&it.function, it.resource) == (&function, resource));
+        page.add(&PRESSURE, [&function, &resource], has_it);
+    }
     for (name, status) in &details.balancers {
         balancer(page, name, status);
     }
@@ -66,7 +71,7 @@ pub(super) fn add(page: &mut Page, survey: &Survey) {
     }
 }
 
-fn interface(page: &mut Page, it: &InterfaceStatus, port: &PortSurvey, details: &Details) {
+fn interface(page: &mut Page, it: &InterfaceStatus, port: &PortSnapshot, details: &Details) {
     let name = &it.name;
     page.add(&INTERFACE_UP, [name], port.carrier);
     page.add(&INTERFACE_INFO, [name, &it.xdp, &it.sockets], 1);
@@ -107,7 +112,7 @@ fn host_filters(page: &mut Page, name: &String, all: &[HostFilter]) {
     }
 }
 
-fn losses(page: &mut Page, name: &str, port: &PortSurvey, details: &Details) {
+fn losses(page: &mut Page, name: &str, port: &PortSnapshot, details: &Details) {
     let key = |what| format!("{}.{what}", port.name);
     for reason in LOSSES {
         let packets = details.lost.get(&key(reason));
@@ -119,7 +124,7 @@ fn losses(page: &mut Page, name: &str, port: &PortSurvey, details: &Details) {
     }
 }
 
-fn queues(page: &mut Page, name: &str, port: &PortSurvey) {
+fn queues(page: &mut Page, name: &str, port: &PortSnapshot) {
     for (queue, (redirected, watchdog)) in port.queues.iter().enumerate() {
         page.add(&REDIRECTED, [&name, &queue], *redirected);
         page.add(&TAKEOVERS, [&name, &queue], watchdog.count);
@@ -146,11 +151,11 @@ fn queues(page: &mut Page, name: &str, port: &PortSurvey) {
 }
 
 /// Those of the functions, at one port.
-fn counters(page: &mut Page, survey: &Survey, port: u16, interface: &InterfaceStatus) {
-    let functions = survey.functions.iter();
+fn counters(page: &mut Page, snapshot: &Snapshot, port: u16, interface: &InterfaceStatus) {
+    let functions = snapshot.functions.iter();
     let instances =
         functions.map(|(name, it)| (&**name, &it.instance, interface.chain.contains(name)));
-    for (function, instance, in_chain) in instances.chain([("egress", &survey.egress, true)]) {
+    for (function, instance, in_chain) in instances.chain([("egress", &snapshot.egress, true)]) {
         for Counter { name, drops, value } in instance.counters(port) {
             if in_chain || value > 0 {
                 let metric = if drops { &DROPS } else { &EVENTS };

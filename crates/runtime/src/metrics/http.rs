@@ -1,108 +1,157 @@
-//! As much of HTTP/1.1 as scrapers and probes need: one GET or HEAD a connection.
+//! The server behind the metrics port: one request a connection, and all connections on one thread.
+//!
+//! A new connection never waits for a place. If there are too many, the oldest is closed. Scrapes
+//! are counted apart, so that silent clients cannot push out one that waits for its page.
 
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::Shutdown;
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{io, net, thread};
 
-use crate::door::Guest;
+use http_body_util::Full;
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{self, AbortHandle};
+use tokio::time::{sleep, timeout};
 
+use super::{Monitor, lock};
+
+/// Each may hold a page of its own.
+const MAX_SCRAPES: usize = 32;
+const MAX_OTHERS: usize = 256;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
-const MAX_HEADERS: usize = 100;
-/// How much of what follows a request is read, and thrown away.
-const MAX_SURPLUS_BYTES: u64 = 1 << 20;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// Prometheus gives up after 10 seconds by default.
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) const OK: &str = "200 OK";
-const BAD_REQUEST: &str = "400 Bad Request";
-pub(super) const NOT_FOUND: &str = "404 Not Found";
-const BAD_METHOD: &str = "405 Method Not Allowed";
-const TOO_SLOW: &str = "408 Request Timeout";
-const TOO_LARGE: &str = "431 Request Header Fields Too Large";
-pub(super) const UNAVAILABLE: &str = "503 Service Unavailable";
+const TEXT: &str = "text/plain; charset=utf-8";
+const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-pub(super) struct Response {
-    status: &'static str,
-    content_type: &'static str,
-    body: Arc<str>,
+struct Server {
+    monitor: Arc<Monitor>,
+    scrapes: Pool<MAX_SCRAPES>,
+    others: Pool<MAX_OTHERS>,
 }
 
-impl Response {
-    pub fn text(status: &'static str, text: &str) -> Self {
-        Self {
-            status,
-            content_type: "text/plain; charset=utf-8",
-            body: format!("{text}\n").into(),
+/// The tasks of up to `N` connections, oldest first.
+#[derive(Default)]
+struct Pool<const N: usize>(Mutex<VecDeque<AbortHandle>>);
+
+impl<const N: usize> Pool<N> {
+    fn add(&self, task: AbortHandle) {
+        let mut tasks = lock(&self.0);
+        tasks.retain(|it| !it.is_finished());
+        if tasks.len() == N {
+            tasks.pop_front().inspect(AbortHandle::abort);
         }
+        tasks.push_back(task);
     }
 
-    pub fn metrics(body: Arc<str>) -> Self {
-        Self {
-            status: OK,
-            content_type: "text/plain; version=0.0.4; charset=utf-8",
-            body,
-        }
-    }
-
-    fn send(&self, mut guest: &Guest, with_body: bool) -> io::Result<()> {
-        let head = format!(
-            "HTTP/1.1 {}\r\nContent-Type: {}\r\nContent-Length: {}\r\nAllow: GET, HEAD\r\n\
-             X-Content-Type-Options: nosniff\r\nConnection: close\r\n\r\n",
-            self.status,
-            self.content_type,
-            self.body.len()
-        );
-        guest.write_all(head.as_bytes())?;
-        if with_body {
-            guest.write_all(self.body.as_bytes())?;
-        }
-        guest.socket.shutdown(Shutdown::Write)
+    fn remove(&self, id: task::Id) -> Option<AbortHandle> {
+        let mut tasks = lock(&self.0);
+        let at = tasks.iter().position(|it| it.id() == id)?;
+        tasks.remove(at)
     }
 }
 
-/// Gives the path, and whether the reply is to have a body.
-fn read_request(mut guest: &Guest) -> Result<(String, bool), Response> {
-    let too_large = || Response::text(TOO_LARGE, "a request has up to 16 KiB, and 100 headers");
-    let not_http = || Response::text(BAD_REQUEST, "this port speaks HTTP/1.1, without TLS");
-    let (mut bytes, mut length) = (vec![0; MAX_REQUEST_BYTES], 0);
-    while length < bytes.len() {
-        length += match guest.read(&mut bytes[length..]) {
-            Ok(read @ 1..) => read,
-            Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-            Err(error) if error.kind() == ErrorKind::TimedOut => {
-                return Err(Response::text(TOO_SLOW, "the request took too long"));
-            }
-            _ => return Err(not_http()),
+/// Starts a thread that serves for as long as the process lives.
+pub(super) fn start(listener: net::TcpListener, monitor: Arc<Monitor>) -> io::Result<()> {
+    let runtime = (tokio::runtime::Builder::new_current_thread().enable_all())
+        .thread_name("metrics-page")
+        .build()?;
+    listener.set_nonblocking(true)?;
+    let listener = runtime.block_on(async { TcpListener::from_std(listener) })?;
+    let server = Arc::new(Server {
+        monitor,
+        scrapes: Pool::default(),
+        others: Pool::default(),
+    });
+    let thread = thread::Builder::new().name("metrics".into());
+    thread.spawn(move || runtime.block_on(server.accept(listener)))?;
+    Ok(())
+}
+
+impl Server {
+    async fn accept(self: Arc<Self>, listener: TcpListener) {
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                // Out of descriptors, most likely.
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let task = tokio::spawn(timeout(CONNECTION_TIMEOUT, self.clone().serve(stream)));
+            self.others.add(task.abort_handle());
+            // A request that has come is answered before a burst of connections can push it out.
+            task::yield_now().await;
+        }
+    }
+
+    async fn serve(self: Arc<Self>, mut stream: TcpStream) -> io::Result<u64> {
+        let service = service_fn(|request| self.answer(request));
+        // Hyper has replied to a bad request itself.
+        let _ = (http1::Builder::new().keep_alive(false).half_close(true))
+            .title_case_headers(true)
+            .max_buf_size(MAX_REQUEST_BYTES)
+            .timer(TokioTimer::new())
+            .header_read_timeout(REQUEST_TIMEOUT)
+            .serve_connection(TokioIo::new(&mut stream), service)
+            .await;
+        // To close with bytes unread is a reset, which can cost the client its reply.
+        stream.shutdown().await?;
+        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+    }
+
+    async fn answer(&self, request: Request<Incoming>) -> Result<Reply, Infallible> {
+        let verdict = |faults: Vec<String>| match faults.is_empty() {
+            true => text(StatusCode::OK, "ok"),
+            false => text(StatusCode::SERVICE_UNAVAILABLE, &faults.join("\n")),
         };
-        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
-        let mut request = httparse::Request::new(&mut headers);
-        match request.parse(&bytes[..length]) {
-            Ok(status) if status.is_partial() => continue,
-            Ok(_) => {}
-            Err(httparse::Error::TooManyHeaders) => break,
-            Err(_) => return Err(not_http()),
+        if ![Method::GET, Method::HEAD].contains(request.method()) {
+            return Ok(text(StatusCode::METHOD_NOT_ALLOWED, "use GET"));
         }
-        let path = request.path.and_then(|target| target.split('?').next());
-        return match request.method {
-            Some(method @ ("GET" | "HEAD")) => Ok((path.unwrap_or("").into(), method == "GET")),
-            _ => Err(Response::text(BAD_METHOD, "use GET")),
-        };
+        Ok(match request.uri().path() {
+            "/metrics" => self.scrape().await,
+            "/healthz" => verdict(self.monitor.why_unhealthy()),
+            "/readyz" => verdict(self.monitor.why_unready()),
+            _ => text(
+                StatusCode::NOT_FOUND,
+                "there are /metrics, /healthz and /readyz",
+            ),
+        })
     }
-    Err(too_large())
-}
 
-/// Replies to one request, with what `answer` gives for its path.
-pub(super) fn serve(guest: &Guest, answer: impl FnOnce(&str) -> Response) {
-    let sent = match read_request(guest) {
-        Ok((path, with_body)) => {
-            guest.has_asked();
-            answer(&path).send(guest, with_body)
+    async fn scrape(&self) -> Reply {
+        if let Some(task) = self.others.remove(task::id()) {
+            self.scrapes.add(task);
         }
-        Err(refusal) => refusal.send(guest, true),
-    };
-    // To close with bytes unread is a reset, which can cost the client its reply. If a client
-    // cannot be answered, there is nobody to tell.
-    let _ = sent.and_then(|()| io::copy(&mut guest.take(MAX_SURPLUS_BYTES), &mut io::sink()));
+        match self.monitor.clone().page().await {
+            Ok(page) => reply(StatusCode::OK, METRICS, page),
+            Err(cause) => text(StatusCode::INTERNAL_SERVER_ERROR, &cause.to_string()),
+        }
+    }
 }
 
-pub(super) fn refuse(guest: &Guest) {
-    let _ = Response::text(UNAVAILABLE, "there are too many clients; try again").send(guest, true);
+type Reply = Response<Full<Bytes>>;
+
+fn text(status: StatusCode, text: &str) -> Reply {
+    reply(status, TEXT, format!("{text}\n").into())
+}
+
+fn reply(status: StatusCode, content_type: &'static str, body: Bytes) -> Reply {
+    let mut reply = Response::new(body.into());
+    *reply.status_mut() = status;
+    let headers = [
+        (CONTENT_TYPE, content_type),
+        (ALLOW, "GET, HEAD"),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ];
+    (reply.headers_mut()).extend(headers.map(|(name, it)| (name, HeaderValue::from_static(it))));
+    reply
 }

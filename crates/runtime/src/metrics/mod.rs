@@ -11,15 +11,14 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, anyhow};
+use hyper::body::Bytes;
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 use tracing::{info, warn};
 
-use self::http::Response;
 use self::page::Page;
 use crate::config::Metrics;
 use crate::control::Inbox;
-use crate::door::{self, Guest};
 
 /// How long a scrape waits for the control thread, before it goes without the figures.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -40,7 +39,7 @@ pub(crate) struct Monitor {
     max_stall: Duration,
     beat: Mutex<Beat>,
     inbox: OnceLock<Arc<Inbox>>,
-    page: Mutex<Option<(Instant, Arc<str>)>>,
+    page: Arc<tokio::sync::Mutex<Option<(Instant, Bytes)>>>,
 }
 
 /// Each value is replaced whole, so a panic leaves none half done.
@@ -82,11 +81,9 @@ impl Monitor {
                 faults: vec!["the instance is starting".into()],
             }),
             inbox: OnceLock::new(),
-            page: Mutex::new(None),
+            page: Arc::default(),
         });
-        let its = monitor.clone();
-        let serve = move |guest: &Guest| http::serve(guest, |path| its.answer(path));
-        door::open("metrics", listener.into(), serve, http::refuse)?;
+        http::start(listener, monitor.clone())?;
         info!("metrics are at http://{listen}/metrics");
         Ok(monitor)
     }
@@ -118,36 +115,27 @@ impl Monitor {
         faults
     }
 
-    fn answer(&self, path: &str) -> Response {
-        let verdict = |faults: Vec<String>| match faults.is_empty() {
-            true => Response::text(http::OK, "ok"),
-            false => Response::text(http::UNAVAILABLE, &faults.join("\n")),
-        };
-        match path {
-            "/metrics" => Response::metrics(self.page()),
-            "/healthz" => verdict(self.why_unhealthy()),
-            "/readyz" => verdict(self.why_unready()),
-            _ => Response::text(http::NOT_FOUND, "there are /metrics, /healthz and /readyz"),
+    /// One page is made at a time, on another thread, so that probes are answered meanwhile.
+    async fn page(self: Arc<Self>) -> Result<Bytes> {
+        let mut last = self.page.clone().lock_owned().await;
+        if let Some((_, page)) = last.as_ref().filter(|it| it.0.elapsed() < PAGE_LIFE) {
+            return Ok(page.clone());
         }
-    }
-
-    fn page(&self) -> Arc<str> {
-        let mut last = lock(&self.page);
-        last.take_if(|(made, _)| made.elapsed() > PAGE_LIFE);
-        let (_, page) = last.get_or_insert_with(|| {
-            let page = self.make_page().to_string().into();
-            (Instant::now(), page)
-        });
-        page.clone()
+        let make = move || {
+            let page = Bytes::from(self.make_page().into_text()?);
+            *last = Some((Instant::now(), page.clone()));
+            Ok(page)
+        };
+        tokio::task::spawn_blocking(make).await?
     }
 
     fn make_page(&self) -> Page {
         let mut page = Page::default();
         // Requests must not pile up before a thread that is stuck.
         let inbox = self.inbox.get().filter(|_| self.stall() < PATIENCE);
-        if let Some((inbox, Ok(mut survey))) = inbox.map(|it| (it, it.survey(PATIENCE))) {
-            inbox.census.complete(&mut survey);
-            figures::add(&mut page, &survey);
+        if let Some((inbox, Ok(mut snapshot))) = inbox.map(|it| (it, it.snapshot(PATIENCE))) {
+            inbox.table_stats.complete(&mut snapshot);
+            figures::add(&mut page, &snapshot);
         }
         let version = env!("CARGO_PKG_VERSION");
         page.add(&names::INFO, [&self.name, &version], 1);

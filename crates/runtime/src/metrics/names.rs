@@ -77,6 +77,8 @@ metrics! {
         "The room for entries.";
     EVICTIONS = "table_evictions_total" [function, table]
         "Entries that a full table gave up.";
+    PRESSURE = "pressure" [function, resource]
+        "1 if the table, the ports or a cap has evicted or refused a flow in the last minute.";
     RULES = "firewall_rules" [function]
         "The rules of a firewall.";
     ADDED_RULES = "firewall_added_rules" [function]

@@ -1,8 +1,15 @@
-//! Prometheus's text format, version 0.0.4.
+//! The series of one scrape, which prometheus-client writes in the text format 0.0.4.
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Display, Write};
+use std::fmt::{self, Display};
 use std::time::Duration;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, prometheus_text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
 
 /// The most series of one metric. Only backends, queues and NAT addresses can be that many.
 const MAX_SERIES: usize = 10_000;
@@ -35,10 +42,12 @@ impl From<Duration> for Value {
     }
 }
 
-#[derive(Default)]
+type Labels = Vec<(&'static str, String)>;
+
+#[derive(Debug, Default)]
 pub(super) struct Page {
     /// By name: its help, and its series by their labels.
-    metrics: BTreeMap<&'static str, (&'static str, BTreeMap<String, f64>)>,
+    metrics: BTreeMap<&'static str, (&'static str, BTreeMap<Labels, f64>)>,
     omitted: u64,
 }
 
@@ -52,15 +61,8 @@ impl Page {
     ) {
         let entry = self.metrics.entry(metric.name);
         let (_, series) = entry.or_insert((metric.help, BTreeMap::new()));
-        let mut labels = String::new();
-        for (name, value) in metric.labels.iter().zip(values) {
-            let value = value.to_string();
-            if !value.is_empty() {
-                let value = value.replace('\\', r"\\").replace('"', "\\\"");
-                let comma = if labels.is_empty() { "" } else { "," };
-                let _ = write!(labels, "{comma}{name}=\"{}\"", value.replace('\n', r"\n"));
-            }
-        }
+        let labels = (metric.labels.into_iter()).zip(values.map(ToString::to_string));
+        let labels: Labels = labels.filter(|(_, value)| !value.is_empty()).collect();
         if series.len() < MAX_SERIES || series.contains_key(&labels) {
             *series.entry(labels).or_default() += value.into().0;
         } else {
@@ -72,21 +74,31 @@ impl Page {
     pub fn omitted(&self) -> u64 {
         self.omitted
     }
+
+    pub fn into_text(self) -> Result<String, fmt::Error> {
+        let (mut registry, mut text) = (Registry::default(), String::new());
+        registry.register_collector(Box::new(self));
+        prometheus_text::encode(&mut text, &registry).map(|()| text)
+    }
 }
 
-impl Display for Page {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Collector for Page {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         for (name, (help, series)) in &self.metrics {
-            let kind = match name.ends_with("_total") {
-                true => "counter",
-                false => "gauge",
+            let (name, kind) = match name.strip_suffix("_total") {
+                Some(stem) => (stem, MetricType::Counter),
+                None => (*name, MetricType::Gauge),
             };
-            writeln!(f, "# HELP {name} {help}\n# TYPE {name} {kind}")?;
-            for (labels, value) in series {
-                match labels.is_empty() {
-                    true => writeln!(f, "{name} {value}")?,
-                    false => writeln!(f, "{name}{{{labels}}} {value}")?,
-                }
+            let mut family = encoder.encode_descriptor(name, help, None, kind)?;
+            for (labels, &value) in series {
+                let sample = family.encode_family(labels)?;
+                // A shell script compares `1`, and not `1.0`.
+                match (kind, value.fract() == 0.0) {
+                    (MetricType::Counter, true) => ConstCounter::new(value as u64).encode(sample),
+                    (MetricType::Counter, false) => ConstCounter::new(value).encode(sample),
+                    (_, true) => ConstGauge::new(value as i64).encode(sample),
+                    (_, false) => ConstGauge::new(value).encode(sample),
+                }?;
             }
         }
         Ok(())
@@ -110,7 +122,7 @@ mod tests {
         page.add(&THINGS, [&"", &"\\\"} 1\nup"], 3);
         let series = r#"things_total{b="\\\"} 1\nup"} 5"#;
         let head = "# HELP things_total Things.\n# TYPE things_total counter";
-        assert_eq!(page.to_string(), format!("{head}\n{series}\n"));
+        assert_eq!(page.into_text().unwrap(), format!("{head}\n{series}\n"));
     }
 
     #[test]
@@ -119,7 +131,7 @@ mod tests {
         for number in (0..MAX_SERIES + 7).chain([0]) {
             page.add(&THINGS, [&number, &"b"], 1);
         }
-        assert_eq!(page.to_string().lines().count(), 2 + MAX_SERIES);
         assert_eq!(page.omitted(), 7);
+        assert_eq!(page.into_text().unwrap().lines().count(), 2 + MAX_SERIES);
     }
 }

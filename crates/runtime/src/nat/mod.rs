@@ -1,18 +1,18 @@
 //! NAT in a running instance: how it shares addresses with the host, and its status.
 
 pub(crate) mod addresses;
-mod early;
 mod ports;
 mod sharing;
 
 use std::cmp::Reverse;
-use std::net::Ipv4Addr;
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr};
 
 use serde::{Deserialize, Serialize};
+use twinpath_datapath::Flow;
 use twinpath_rules::nat::Nat;
 use twinpath_rules::rule::{TCP, UDP};
 
-pub(crate) use self::early::{EarlyFragments, FilteredPort};
 pub(crate) use self::ports::{bound, ephemeral, ranges};
 pub(crate) use self::sharing::{Sharing, give_back};
 
@@ -29,11 +29,11 @@ pub struct NatStatus {
     pub mappings: u64,
     /// The room for each of those two.
     pub max_sessions: usize,
-    /// Sessions that a full table gave up: closed ones, and unfinished ones from outside.
+    /// Sessions that a full table gave up: those that were not established.
     pub evicted: u64,
     /// The pool.
     pub addresses: Vec<AddressStatus>,
-    /// The inside hosts with the most mappings, from the top.
+    /// The inside hosts with the most sessions or mappings, from the top.
     pub hosts: Vec<HostStatus>,
 }
 
@@ -61,6 +61,8 @@ pub struct HostStatus {
     pub address: Ipv4Addr,
     /// Over all protocols, as the cap counts them.
     pub mappings: u64,
+    /// Its flows.
+    pub sessions: u64,
 }
 
 impl NatStatus {
@@ -77,14 +79,31 @@ impl NatStatus {
                 icmp: used(ICMP),
             }
         });
-        let hosts = usage.inside.iter();
-        let mut hosts: Vec<_> = hosts
-            .map(|(&address, &mappings)| HostStatus { address, mappings })
-            .collect();
-        hosts.sort_by_key(|host| (Reverse(host.mappings), host.address));
+        let mut counts = HashMap::<_, [u64; 2]>::new();
+        counts.extend(
+            usage
+                .inside
+                .iter()
+                .map(|(&host, &mappings)| (host, [mappings, 0])),
+        );
+        for session in sessions.entries(now) {
+            if let IpAddr::V4(host) = Flow::from(session.key()).src.ip() {
+                counts.entry(host).or_default()[1] += 1;
+            }
+        }
+        let hosts = counts
+            .into_iter()
+            .map(|(address, [mappings, sessions])| HostStatus {
+                address,
+                mappings,
+                sessions,
+            });
+        let mut hosts = Vec::from_iter(hosts);
+        let live = hosts.iter().map(|host| host.sessions).sum();
+        hosts.sort_by_key(|host| (Reverse(host.sessions.max(host.mappings)), host.address));
         hosts.truncate(BUSIEST);
         Self {
-            sessions: sessions.entries(now).count() as u64,
+            sessions: live,
             mappings: usage.outside.values().sum(),
             max_sessions: sessions.capacity(),
             evicted: sessions.evicted(),

@@ -1,20 +1,16 @@
 //! The ports that Linux uses, and its list of those that it is not to choose.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV4};
 use std::ops::RangeInclusive;
+use std::{fs, io};
 
 use anyhow::{Context, Result};
+use twinpath_linux::sockets::{self, LISTENING, Socket, UNCONNECTED};
 use twinpath_rules::rule::{TCP, UDP};
 
 pub(super) const RESERVED: &str = "net/ipv4/ip_local_reserved_ports";
 const EPHEMERAL: &str = "net/ipv4/ip_local_port_range";
-/// `TCP_LISTEN`, as /proc shows it.
-const LISTENING: &str = "0A";
-/// `TCP_CLOSE`, which is the state of a UDP socket without a peer.
-const UNCONNECTED: &str = "07";
 
 pub(crate) type Ports = BTreeSet<u16>;
 
@@ -69,7 +65,7 @@ pub(super) fn set_reserved(ports: &Ports) -> io::Result<()> {
 /// there may be millions.
 pub(crate) fn bound(connections: bool) -> Result<Ports> {
     let mut ports = Ports::new();
-    sockets(connections, |_, _, port, _| _ = ports.insert(port))?;
+    visit(connections, |_, it| _ = ports.insert(it.local.port()))?;
     Ok(ports)
 }
 
@@ -77,51 +73,29 @@ pub(crate) fn bound(connections: bool) -> Result<Ports> {
 /// `::` does.
 pub(super) fn listeners() -> Result<BTreeSet<(u8, SocketAddrV4)>> {
     let mut listeners = BTreeSet::new();
-    sockets(false, |protocol, address, port, state| {
-        if let (Some(ip), LISTENING | UNCONNECTED) = (ipv4(address), state) {
-            listeners.insert((protocol, SocketAddrV4::new(ip, port)));
+    visit(false, |protocol, Socket { local, state, .. }| {
+        let ip = match local.ip() {
+            IpAddr::V4(ip) => ip,
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv4Addr::UNSPECIFIED,
+            IpAddr::V6(_) => return,
+        };
+        if matches!(state, LISTENING | UNCONNECTED) {
+            listeners.insert((protocol, SocketAddrV4::new(ip, local.port())));
         }
     })?;
     Ok(listeners)
 }
 
-/// /proc shows an address as words of 32 bits, each in the machine's byte order.
-fn ipv4(hex: &str) -> Option<Ipv4Addr> {
-    let word = |at: usize| u32::from_str_radix(hex.get(at..at + 8)?, 16).ok();
-    let words = (0..hex.len()).step_by(8).map_while(word);
-    let bytes: Vec<u8> = words.flat_map(u32::to_ne_bytes).collect();
-    match <[u8; 16]>::try_from(&bytes[..]).map(Ipv6Addr::from) {
-        Ok(Ipv6Addr::UNSPECIFIED) => Some(Ipv4Addr::UNSPECIFIED),
-        Ok(v6) => v6.to_ipv4_mapped(),
-        Err(_) => <[u8; 4]>::try_from(bytes).ok().map(Ipv4Addr::from),
-    }
-}
-
-/// Visits the sockets of [`bound`], with their protocol, address, port and state.
-fn sockets(connections: bool, mut visit: impl FnMut(u8, &str, u16, &str)) -> Result<()> {
+/// Calls `each` with the sockets of [`bound`], and their protocol.
+fn visit(connections: bool, mut each: impl FnMut(u8, Socket)) -> Result<()> {
     for (protocol, table) in [(TCP, "tcp"), (TCP, "tcp6"), (UDP, "udp"), (UDP, "udp6")] {
-        let path = format!("/proc/thread-self/net/{table}");
-        let file = match File::open(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound && table.ends_with('6') => {
-                continue;
-            }
-            file => file.with_context(|| format!("cannot read {path}"))?,
-        };
-        for line in BufReader::new(file).lines().skip(1) {
-            let line = line.with_context(|| format!("cannot read {path}"))?;
-            let mut fields = line.split_whitespace();
-            let (local, state) = (fields.nth(1), fields.nth(1));
+        for socket in sockets::list(table)? {
+            let socket = socket?;
             // Listeners come first.
-            if protocol == TCP && state != Some(LISTENING) && !connections {
+            if protocol == TCP && socket.state != LISTENING && !connections {
                 break;
             }
-            if let Some(((address, port), state)) =
-                local.and_then(|it| it.split_once(':')).zip(state)
-            {
-                if let Ok(port) = u16::from_str_radix(port, 16) {
-                    visit(protocol, address, port, state);
-                }
-            }
+            each(protocol, socket);
         }
     }
     Ok(())

@@ -12,7 +12,7 @@ use twinpath_rules::rule::TCP;
 use super::ports::{self, Ports, RESERVED};
 use crate::functions::Functions;
 use crate::host::{Links, Route, Target};
-use crate::notes::{Change, Note};
+use crate::undo_log::{Change, UndoEntry};
 
 /// NAT reserves no ephemeral ports if that would leave the host fewer than this.
 const LEFT_TO_THE_HOST: usize = 1024;
@@ -35,7 +35,7 @@ pub(crate) struct Sharing {
     wanted: Ports,
     /// What this has added to the reserved ports.
     added: Ports,
-    note: Option<Note>,
+    undo_entry: Option<UndoEntry>,
     /// The forwards that take packets from a server of the host.
     usurpers: Vec<Forward>,
     warnings: Vec<String>,
@@ -90,8 +90,8 @@ fn between(ends: &[(u16, u16)]) -> Ports {
         .collect()
 }
 
-fn note(added: &Ports) -> Option<Note> {
-    (!added.is_empty()).then(|| Note::new(Change::ReservedPorts(ends(added))))
+fn undo_entry(added: &Ports) -> Option<UndoEntry> {
+    (!added.is_empty()).then(|| UndoEntry::new(Change::ReservedPorts(ends(added))))
 }
 
 /// Takes ranges, by their first and last ports, out of the reserved ports.
@@ -109,10 +109,10 @@ pub(crate) fn give_back(added: &[(u16, u16)]) -> Result<()> {
 impl Sharing {
     /// With the ports that earlier processes have left reserved.
     pub fn inherited() -> Self {
-        let inherited = Note::of_inherited_ports();
+        let inherited = UndoEntry::of_inherited_ports();
         let mut sharing = Self::default();
         sharing.added = inherited.iter().flat_map(|(_, it)| between(it)).collect();
-        sharing.note = note(&sharing.added);
+        sharing.undo_entry = undo_entry(&sharing.added);
         sharing
     }
 
@@ -203,7 +203,7 @@ impl Sharing {
         let theirs = &reserved - &self.added;
         let contested = wanted & &ephemeral;
         let mut adding = &contested - &theirs;
-        // If all are reserved, that was done for NAT: by hand, or by an instance that left no note.
+        // If all are reserved, that was done for NAT: by hand, or by an instance with no undo log.
         let mut withheld = match adding.is_empty() {
             true => &theirs - &contested,
             false => theirs.clone(),
@@ -216,7 +216,7 @@ impl Sharing {
         let all = &theirs | &adding;
         if all != reserved {
             let (old, new) = (ports::list(&reserved), ports::list(&all));
-            self.note = note(&(&self.added | &adding));
+            self.undo_entry = undo_entry(&(&self.added | &adding));
             match ports::set_reserved(&all) {
                 Ok(()) => info!("changed {RESERVED} from `{old}` to `{new}`"),
                 Err(error) => {
@@ -225,7 +225,7 @@ impl Sharing {
                 }
             }
         }
-        self.note = note(&adding);
+        self.undo_entry = undo_entry(&adding);
         self.added = adding;
         if let Some(refusal) = refusal {
             withheld.extend(&contested - &self.added);
@@ -241,8 +241,9 @@ impl Sharing {
 
 impl Drop for Sharing {
     fn drop(&mut self) {
-        if let Some(note) = self.note.take() {
-            note.settle(|| give_back(&ends(&self.added)).unwrap_or_else(|it| warn!("{it:#}")));
+        if let Some(undo_entry) = self.undo_entry.take() {
+            undo_entry
+                .settle(|| give_back(&ends(&self.added)).unwrap_or_else(|it| warn!("{it:#}")));
         }
     }
 }

@@ -1,48 +1,45 @@
 //! Writes Ethernet frames as pcap, with times to the nanosecond.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{BufWriter, Write};
+use std::time::Duration;
 
-use super::{MAX_PACKET_BYTES, NS_PER_SECOND, Packet};
+use anyhow::Result;
+use pcap_file::Endianness;
+use pcap_file::pcap::{PcapHeader, PcapPacket, PcapTsResolution, PcapWriter};
 
-const NANOSECOND_MAGIC: u32 = 0xa1b2_3c4d;
-/// 2.4, as two little-endian halves.
-const VERSION: u32 = 2 | (4 << 16);
-const LINKTYPE_ETHERNET: u32 = 1;
+use super::{MAX_PACKET_BYTES, Packet};
+
+/// The format's time stops in 2106.
+const LATEST: Duration = Duration::new(u32::MAX as u64, 999_999_999);
 
 /// A pcap file being written. Only [`Writer::finish`] tells whether all of it arrived.
-pub struct Writer<W: Write> {
-    output: BufWriter<W>,
-}
+pub struct Writer<W: Write>(PcapWriter<BufWriter<W>>);
 
 impl<W: Write> Writer<W> {
     /// Writes the file header. `output` needs no buffer.
-    pub fn new(output: W) -> io::Result<Self> {
-        let mut writer = Self {
-            output: BufWriter::with_capacity(64 * 1024, output),
+    pub fn new(output: W) -> Result<Self> {
+        let header = PcapHeader {
+            snaplen: MAX_PACKET_BYTES as u32,
+            ts_resolution: PcapTsResolution::NanoSecond,
+            endianness: Endianness::Little,
+            ..PcapHeader::default()
         };
-        let snap_len = MAX_PACKET_BYTES as u32;
-        writer.words(&[NANOSECOND_MAGIC, VERSION, 0, 0, snap_len, LINKTYPE_ETHERNET])?;
-        Ok(writer)
+        let output = BufWriter::with_capacity(64 * 1024, output);
+        Ok(Self(PcapWriter::with_header(output, header)?))
     }
 
-    /// Appends a packet, up to [`MAX_PACKET_BYTES`] of it. The format's time stops in 2106.
-    pub fn write(&mut self, packet: &Packet) -> io::Result<()> {
-        let data = &packet.data[..packet.data.len().min(MAX_PACKET_BYTES)];
-        let seconds = u32::try_from(packet.time_ns / NS_PER_SECOND).unwrap_or(u32::MAX);
-        let ns = (packet.time_ns % NS_PER_SECOND) as u32;
+    /// Appends a packet, up to [`MAX_PACKET_BYTES`] of it.
+    pub fn write(&mut self, packet: &Packet) -> Result<()> {
+        let time = Duration::from_nanos(packet.time_ns).min(LATEST);
         let original_len = packet.original_len.max(packet.data.len() as u32);
-        self.words(&[seconds, ns, data.len() as u32, original_len])?;
-        self.output.write_all(data)
+        let data = &packet.data[..packet.data.len().min(MAX_PACKET_BYTES)];
+        (self.0).write_packet(&PcapPacket::new(time, original_len, data)?)?;
+        Ok(())
     }
 
     /// Flushes, and gives the output back.
-    pub fn finish(mut self) -> io::Result<W> {
-        self.output.flush()?;
-        Ok(self.output.into_inner()?)
-    }
-
-    fn words(&mut self, words: &[u32]) -> io::Result<()> {
-        let mut words = words.iter();
-        words.try_for_each(|word| self.output.write_all(&word.to_le_bytes()))
+    pub fn finish(self) -> Result<W> {
+        let output = self.0.into_inner().into_inner();
+        Ok(output.map_err(|error| error.into_error())?)
     }
 }

@@ -13,14 +13,14 @@ use crate::host::{Link, LinkKind, Links, mac_text};
 pub(crate) enum Hold {
     Xdp(XdpLink),
     /// From the devices beneath a bond or a VLAN.
-    Trunks,
+    LowerDevices,
 }
 
 impl Hold {
     pub fn replace(&self, chain: &kernel::Chain) -> twinpath_datapath::Result<()> {
         match self {
             Self::Xdp(link) => link.replace(chain.head()),
-            Self::Trunks => chain.enter(),
+            Self::LowerDevices => chain.enter(),
         }
     }
 }
@@ -44,7 +44,7 @@ impl Attached {
             let chain = load(options)?;
             chain.enter()?;
             return Ok(Self {
-                link: Hold::Trunks,
+                link: Hold::LowerDevices,
                 chain,
                 options,
                 zero_copy: None,
@@ -82,24 +82,25 @@ impl Attached {
         })
     }
 
-    /// Attaches a trunk's program, which must run natively.
-    pub fn trunk(dataplane: &Dataplane, link: &Link, options: PortOptions) -> Result<Self> {
+    /// Attaches a lower device's program, which must run natively.
+    pub fn lower(dataplane: &Dataplane, link: &Link, options: PortOptions) -> Result<Self> {
         Self::new(link, options, |options| {
             ensure!(
                 !options.generic,
                 "{} takes no native XDP program",
                 link.name
             );
-            Ok(kernel::Chain::of_trunk(dataplane, options)?)
+            Ok(kernel::Chain::of_lower(dataplane, options)?)
         })
     }
 }
 
-/// The link of a port that is becoming its own trunk, and the chain that runs there meanwhile.
+/// The link of a port that is becoming its own lower device, and the chain that runs there
+/// meanwhile.
 pub(crate) struct Handover(Hold, kernel::Chain, PortOptions, Option<bool>);
 
 impl Handover {
-    /// Puts a trunk's program into the link, between two packets.
+    /// Puts a lower device's program into the link, between two packets.
     pub fn complete(self, dataplane: &Dataplane, index: u16) -> Result<Attached> {
         let Self(link, _last, was, zero_copy) = self;
         let options = PortOptions {
@@ -107,7 +108,7 @@ impl Handover {
             veth: was.veth,
             ..PortOptions::default()
         };
-        let chain = kernel::Chain::of_trunk(dataplane, options)?;
+        let chain = kernel::Chain::of_lower(dataplane, options)?;
         link.replace(&chain)?;
         kernel::wait_for_programs()?;
         Ok(Attached {
@@ -166,13 +167,13 @@ impl Port {
         self.maps.set_mtu(link.mtu);
     }
 
-    /// Has a port that is attached natively run `chain` from the trunks instead, once its own
-    /// device is one.
+    /// Has a port that is attached natively run `chain` from the lower devices instead, once its
+    /// own device is one.
     pub fn hand_over(&mut self, chain: kernel::Chain) -> Result<Option<Handover>> {
         chain.enter()?;
         let (was, last) = (self.options, std::mem::replace(&mut self.chain, chain));
         self.options.stacked = true;
-        let link = self.link.replace(Hold::Trunks);
+        let link = self.link.replace(Hold::LowerDevices);
         Ok(link.map(|link| Handover(link, last, was, self.zero_copy)))
     }
 

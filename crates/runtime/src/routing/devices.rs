@@ -4,7 +4,7 @@ use twinpath_datapath::egress::{self, Arrival, Device, Upper};
 
 use crate::config::HostFilterMode;
 use crate::host::{Link, LinkKind, Links, Macvlan};
-use crate::host_filters::{FAMILIES, HostFilters};
+use crate::host_filters::{Answers, FAMILIES, Facts, HostFilters};
 use crate::ports::Port;
 
 pub(super) struct Devices<'a> {
@@ -14,25 +14,47 @@ pub(super) struct Devices<'a> {
     pub mode: HostFilterMode,
 }
 
-impl Devices<'_> {
-    fn device(&self, link: &Link) -> Device {
-        let (filters, ifindex) = (self.filters, link.ifindex);
-        let holds = self.mode == HostFilterMode::Linux;
-        let arrival = |family| match (
-            filters.arriving(ifindex, family),
-            filters.forwards(ifindex, family),
-        ) {
+/// A device of the egress stage, and one of the links whose filters count for it.
+pub(super) struct StandIn {
+    device: u32,
+    link: u32,
+    /// What leaves by the link leaves by the device.
+    sends: bool,
+}
+
+impl StandIn {
+    /// `None` if the link has gone.
+    pub fn device(&self, facts: &Facts, mode: HostFilterMode) -> Option<Device> {
+        let mut device = filtered(self.device, facts.answers(self.link)?, mode);
+        device.shaped = device.shaped.map(|shaped| shaped && self.sends);
+        Some(device)
+    }
+}
+
+/// A device without its Ethernet address.
+fn filtered(ifindex: u32, answers: Answers, mode: HostFilterMode) -> Device {
+    let holds = mode == HostFilterMode::Linux;
+    let arrival =
+        |family: usize| match (answers.arriving[family], answers.settings.forwards[family]) {
             (false, true) => Arrival::Open,
             _ if !holds => Arrival::Ignored,
             (true, _) => Arrival::Filtered,
             (false, false) => Arrival::Closed,
         };
+    Device {
+        ifindex,
+        arrival: [0, 1].map(arrival),
+        shaped: answers.leaving.map(|shaped| holds && shaped),
+        rp_filter: answers.settings.rp_filter,
+        ..Device::default()
+    }
+}
+
+impl Devices<'_> {
+    fn device(&self, link: &Link) -> Device {
         Device {
             mac: link.mac,
-            ifindex,
-            arrival: FAMILIES.map(arrival),
-            shaped: FAMILIES.map(|family| holds && filters.leaving(ifindex, family)),
-            rp_filter: filters.rp_filter(ifindex),
+            ..filtered(link.ifindex, self.filters.answers(link.ifindex), self.mode)
         }
     }
 
@@ -47,7 +69,7 @@ impl Devices<'_> {
         while let Some(&below) = found.get(next) {
             let is_above = |link: &&Link| match link.kind {
                 LinkKind::Bridge | LinkKind::Bond => below.master == Some(link.ifindex),
-                // A trunk gives a VLAN's frames to its own chain alone.
+                // A lower device gives a VLAN's frames to its own chain alone.
                 LinkKind::Vlan if port.options.stacked && self.is_port(link) => false,
                 _ => link.ethernet && link.lower == Some(below.ifindex),
             };
@@ -60,9 +82,9 @@ impl Devices<'_> {
         found.into_iter().skip(1).collect()
     }
 
-    pub fn port(&self, port: &Port) -> egress::Port {
+    pub fn port(&self, port: &Port) -> egress::EgressPort {
         let Some(link) = self.links.get(port.ifindex) else {
-            return egress::Port::default();
+            return egress::EgressPort::default();
         };
         // A frame for the port's address may be for any device above that has the same.
         let mut device = self.device(link);
@@ -74,7 +96,7 @@ impl Devices<'_> {
                 device.ifindex = twin.ifindex;
             }
         }
-        egress::Port {
+        egress::EgressPort {
             device,
             ifindex: link.ifindex,
             icmp_sources: FAMILIES.map(|family| self.links.icmp_source(link.ifindex, family)),
@@ -102,6 +124,24 @@ impl Devices<'_> {
             }));
         }
         uppers
+    }
+
+    /// For all that [`Self::port`] and [`Self::uppers`] give.
+    pub fn stand_ins(&self) -> Vec<StandIn> {
+        let mut all = Vec::new();
+        for port in self.ports {
+            let own = self.port(port).device;
+            let links = self.links.get(port.ifindex).into_iter();
+            all.extend(links.chain(self.above(port)).map(|link| {
+                let is_upper = link.mac != own.mac;
+                StandIn {
+                    device: if is_upper { link.ifindex } else { own.ifindex },
+                    link: link.ifindex,
+                    sends: is_upper || link.ifindex == port.ifindex,
+                }
+            }));
+        }
+        all
     }
 
     /// The port by which the fast path can send what is routed to `link`.

@@ -5,8 +5,7 @@ use std::io;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use tracing::info;
-
-use super::nic::{Nic, Stored};
+use twinpath_linux::ethtool::steering::{Nic, Stored};
 
 /// A change to a NIC.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

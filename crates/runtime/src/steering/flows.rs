@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::nic::Match;
+use twinpath_linux::ethtool::steering::Match;
 
 /// The most flows with a rule, on one NIC.
 const MOST_FLOWS: usize = 256;

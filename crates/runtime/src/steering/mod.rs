@@ -6,7 +6,6 @@
 
 mod change;
 mod flows;
-mod nic;
 mod plan;
 mod share;
 
@@ -17,16 +16,16 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use tracing::{info, warn};
 use twinpath_datapath::Flow;
+use twinpath_linux::ethtool::steering::{Match, Nic, Stored, Target};
 
 pub(crate) use self::change::Change;
 use self::flows::{Change as Step, Flows};
-use self::nic::{Match, Nic, Stored, Target};
 pub(crate) use self::plan::interrupt_cpus;
 use self::plan::{Class, Rule};
 pub(crate) use self::share::Load;
 use self::share::Share;
 use crate::classes::Classes;
-use crate::notes::{self, Note};
+use crate::undo_log::{self, UndoEntry};
 
 /// Says why an interface cannot steer, as far as that shows without changing it. Else whether it
 /// has ntuple-filters on already.
@@ -45,7 +44,7 @@ pub(crate) fn probe(ifindex: u32) -> Result<bool> {
 }
 
 /// A change that is yet to be undone.
-struct Made(Change, Note);
+struct Made(Change, UndoEntry);
 
 struct Installed {
     target: Target,
@@ -99,7 +98,7 @@ impl Steering {
         // What cannot be planned is refused before the feature changes, which resets some NICs.
         plan::rules(classes, true)?;
         if !ntuple {
-            let made = steering.note(Change::NtupleOn);
+            let made = steering.record(Change::NtupleOn);
             let changed = steering.nic.set_ntuple(true);
             changed.context("ntuple-filters cannot be turned on")?;
             steering.turned_ntuple_on = Some(made);
@@ -151,7 +150,12 @@ impl Steering {
             let strongest = self.plan.iter().rfind(|(packets, _)| packets.covers(flow));
             strongest.is_some_and(|(_, class)| *class == Class::Local)
         };
-        let samples = samples.map(|(flow, queue)| (Match::from(flow.reverse()), queue));
+        let replies = |flow: Flow| Match {
+            tcp: i32::from(flow.protocol) == libc::IPPROTO_TCP,
+            src: flow.dst.into(),
+            dst: flow.src.into(),
+        };
+        let samples = samples.map(|(flow, queue)| (replies(flow), queue));
         let changes = self
             .flows
             .follow(samples.filter(|(flow, _)| is_local(flow)));
@@ -235,7 +239,7 @@ impl Steering {
         for class in [Class::Local, Class::PassThrough] {
             if contexts && self.plan.iter().any(|(_, of)| *of == class) {
                 let context = self.nic.new_context(&self.table_for(class))?;
-                let made = self.note(Change::Context(context));
+                let made = self.record(Change::Context(context));
                 self.contexts.push((class, context, made));
             }
         }
@@ -253,7 +257,7 @@ impl Steering {
     fn set_main_table(&mut self) -> Result<()> {
         let table = self.table_for(Class::PassThrough);
         let (found, ours) = (self.table_found.clone(), table.clone());
-        let made = self.note(Change::Table { found, ours });
+        let made = self.record(Change::Table { found, ours });
         let set = self.nic.set_table(0, &table);
         set.context("it refuses an RSS table")?;
         self.table_set = Some(made);
@@ -291,7 +295,7 @@ impl Steering {
             found.ok_or(io::Error::from_raw_os_error(libc::ENOSPC))
         };
         let location = locations.size.map(free).transpose()?;
-        let _meanwhile = self.note(Change::NewRule {
+        let _meanwhile = self.record(Change::NewRule {
             location,
             packets: Stored::of(packets),
         });
@@ -300,17 +304,17 @@ impl Steering {
         Ok(Installed {
             target,
             location,
-            made: self.note(Change::Rule { location, stored }),
+            made: self.record(Change::Rule { location, stored }),
         })
     }
 
-    fn note(&self, change: Change) -> Made {
-        let note = Note::new(notes::Change::Nic(self.ifindex, change.clone()));
-        Made(change, note)
+    fn record(&self, change: Change) -> Made {
+        let entry = UndoEntry::new(undo_log::Change::Nic(self.ifindex, change.clone()));
+        Made(change, entry)
     }
 
-    fn undo(&self, Made(change, note): Made) {
-        note.settle(|| (change.undo_on(&self.nic)).unwrap_or_else(|error| warn!("{error:#}")));
+    fn undo(&self, Made(change, entry): Made) {
+        entry.settle(|| (change.undo_on(&self.nic)).unwrap_or_else(|error| warn!("{error:#}")));
     }
 
     fn remove_rules(&mut self, from: usize) {

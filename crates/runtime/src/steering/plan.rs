@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
+use twinpath_linux::ethtool::steering::{End, Match};
 use twinpath_rules::rule::{TCP, UDP};
 
-use super::nic::{End, Match};
 use crate::classes::Classes;
 
 /// More would take seconds to install, at each change of the queues.

@@ -8,16 +8,15 @@
 //! Numbers are little-endian. A process that is killed can leave half a record at the end, and
 //! nothing worse.
 
-use std::ffi::CString;
 use std::fs::{self, File, OpenOptions};
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::{Draft, Format, Records, Store};
 
@@ -294,14 +293,7 @@ impl Journal {
 /// Renaming over a file has ext4 begin to write the new one out. Exchanging them does not, and
 /// leaves the old one for the draft to remove.
 fn replace(path: &Path, draft: &Path) -> io::Result<()> {
-    let name = |path: &Path| CString::new(path.as_os_str().as_bytes());
-    let (from, to, here) = (name(draft)?, name(path)?, libc::AT_FDCWD);
-    let (call, flags) = (libc::SYS_renameat2, libc::RENAME_EXCHANGE);
-    // SAFETY: both names are C strings.
-    match unsafe { libc::syscall(call, here, from.as_ptr(), here, to.as_ptr(), flags) } {
-        0 => Ok(()),
-        _ => fs::rename(draft, path),
-    }
+    renameat_with(CWD, draft, CWD, path, RenameFlags::EXCHANGE).or_else(|_| fs::rename(draft, path))
 }
 
 /// The last close of a removed file frees its pages, which for a large one takes long.

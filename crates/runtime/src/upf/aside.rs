@@ -1,6 +1,8 @@
 //! When the UPF steps aside: it then leaves its packets to Linux, which brings them to the slow
 //! path. So the host's rules see subscribers' packets unwrapped, and the tunnels as the host's own.
 
+use std::net::IpAddr;
+
 use ipnet::IpNet;
 use twinpath_datapath::layout::UPF_GTPU_PORT;
 use twinpath_rules::rule::UDP;
@@ -19,7 +21,8 @@ pub(super) enum Reason {
     Ipsec(String),
 }
 
-fn covers_tunnels(policy: &IpsecPolicy, upf: &config::Upf) -> bool {
+/// Whether `policy` selects any of the tunnels on N3.
+pub(crate) fn covers_tunnels(policy: &IpsecPolicy, n3: &[IpAddr]) -> bool {
     let takes = |(value, mask): (u16, u16)| (value ^ UPF_GTPU_PORT as u16) & mask == 0;
     let (ours, ports) = match policy.direction {
         Direction::In => (policy.destination, takes(policy.destination_port)),
@@ -29,7 +32,7 @@ fn covers_tunnels(policy: &IpsecPolicy, upf: &config::Upf) -> bool {
         ),
         Direction::Forward => return false,
     };
-    ports && matches!(policy.protocol, 0 | UDP) && upf.n3.iter().any(|it| ours.contains(it))
+    ports && matches!(policy.protocol, 0 | UDP) && n3.iter().any(|it| ours.contains(it))
 }
 
 fn covers(policy: &IpsecPolicy, subscribers: IpNet) -> bool {
@@ -47,7 +50,7 @@ pub(super) fn reason(
     let mut protecting = host.filters.policies().iter().filter(|it| it.protects);
     let subscribers = upf.pools().chain(strays);
     let policy = protecting.find(|policy| {
-        covers_tunnels(policy, upf) || subscribers.clone().any(|it| covers(policy, it))
+        covers_tunnels(policy, &upf.n3) || subscribers.clone().any(|it| covers(policy, it))
     });
     if let Some(policy) = policy {
         return Some(Reason::Ipsec(policy.name.clone()));

@@ -31,14 +31,14 @@ pub struct Page {
     /// How many sessions the UPF has, listed or not.
     pub total: usize,
     /// Those of this page.
-    pub sessions: Vec<Session>,
+    pub sessions: Vec<ListedSession>,
     /// Where the next page begins, if there is one.
     pub next: Option<usize>,
 }
 
 /// A session and its rules.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Session {
+pub struct ListedSession {
     /// Our name for it.
     pub seid: u64,
     /// None for a static session.
@@ -162,7 +162,7 @@ pub(super) fn page(node: &mut Node, pick: Pick, from: usize, limit: usize) -> Pa
         let rules = info.rules;
         let network = node.settings().networks.get(usize::from(rules.network));
         let urrs = rules.urrs.iter().map(|urr| (urr.id, urr.before_qos));
-        let session = Session {
+        let session = ListedSession {
             seid: info.seid.0,
             smf: info.smf.map(|smf| smf.ip()),
             smf_seid: info.smf_seid,
@@ -178,10 +178,11 @@ pub(super) fn page(node: &mut Node, pick: Pick, from: usize, limit: usize) -> Pa
         };
         (session, urrs.collect())
     });
-    let uncounted: Vec<(Session, Vec<_>)> = sessions.collect();
+    let uncounted: Vec<(ListedSession, Vec<_>)> = sessions.collect();
     let sessions = uncounted.into_iter().map(|(mut session, urrs)| {
         for (id, before_qos) in urrs {
-            let usage = node.plane_mut().usage(Seid(session.seid), id);
+            let (plane, seid) = (node.plane_mut(), Seid(session.seid));
+            let usage = plane.usage(seid, id).plus(plane.dropped(seid, id));
             session.urrs.push(UrrRule {
                 id,
                 before_qos,

@@ -4,7 +4,6 @@
 //! and the control thread takes a turn between two of its rounds.
 
 mod aside;
-mod kept;
 mod listing;
 mod offline;
 mod report;
@@ -13,6 +12,7 @@ mod settings;
 mod sides;
 mod sockets;
 mod statics;
+mod stored;
 mod thread;
 
 use std::collections::BTreeMap;
@@ -20,22 +20,24 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use tracing::{debug, info, warn};
-use twinpath_datapath::{Dataplane, Estate, Instance};
+use twinpath_datapath::{Dataplane, Instance, PinnedState};
+use twinpath_upf::n4::Seid;
 use twinpath_upf::plane::{self, Plane};
 
-pub(crate) use self::kept::forget;
-pub use self::listing::{FarRule, Page, PdrRule, Pick, QerRule, Session, Traffic, UrrRule};
+pub(crate) use self::aside::covers_tunnels;
+pub use self::listing::{FarRule, ListedSession, Page, PdrRule, Pick, QerRule, Traffic, UrrRule};
 pub(crate) use self::offline::Offline;
 pub use self::report::{Smf, UpfStatus};
 use self::routes::Strays;
 use self::sides::Sides;
 use self::sockets::Sockets;
+pub(crate) use self::stored::forget;
 use self::thread::{Shared, State, Thread};
 use crate::config::{self, Config, UPF};
 use crate::functions::Functions;
-use crate::host::{Links, Lookup, Mirror, Route, Way};
+use crate::host::{Links, Lookup, Mirror, Route, Way, pool_error};
 use crate::host_filters::HostFilters;
 use crate::store::Store;
 
@@ -151,9 +153,9 @@ impl Upf {
         let mut sides = Sides::find(&settings, config, host, &Strays::new());
         // This finds a pool that is taken, before any session is restored.
         let pools = Vec::from_iter(settings.pools());
-        sockets.outlet.routes.tun.set_routes(&pools, &[])?;
+        (sockets.outlet.routes.tun.set_routes(&pools, &[])).map_err(pool_error)?;
         let (mut node, keeper) = if dataplane.pins().is_some() && !settings.n4.is_empty() {
-            let start = kept::Start {
+            let start = stored::Start {
                 dataplane,
                 store,
                 settings: &settings,
@@ -190,10 +192,10 @@ impl Upf {
     }
 
     /// Adds its part to what a successor is to find.
-    pub fn bequeath(&self, estate: &mut Estate) {
+    pub fn pin_into(&self, pinned: &mut PinnedState) {
         let state = self.thread.turn();
         if let Some(keeper) = &state.keeper {
-            keeper.bequeath(&state.node, &state.settings, estate);
+            keeper.pin_into(&state.node, &state.settings, pinned);
         }
     }
 
@@ -390,6 +392,29 @@ impl Upf {
     pub fn sessions(&self, pick: Pick, from: usize, limit: usize) -> Page {
         listing::page(&mut self.thread.turn().node, pick, from, limit)
     }
+
+    /// Ends a session of an SMF's, and gives a page with it as it was.
+    pub fn delete_session(&self, pick: Pick) -> Result<Page> {
+        ensure!(
+            !matches!(pick, Pick::All),
+            "name one session, by `ue`, `teid` or `seid`"
+        );
+        let State { node, keeper, .. } = &mut *self.thread.turn();
+        let mut page = listing::page(node, pick, 0, 1);
+        let session = page.sessions.first();
+        let session = session
+            .context("the UPF has no such session\nhelp: `twinpath upf sessions` lists them")?;
+        ensure!(
+            node.remove(Seid(session.seid), Instant::now()),
+            "session {} is static\nhelp: take it out of the configuration, and reload",
+            session.seid
+        );
+        info!("session {} is deleted by command", session.seid);
+        keeper.iter_mut().for_each(|keeper| keeper.note(node));
+        self.thread.shared().wake();
+        page.total = node.session_count();
+        Ok(page)
+    }
 }
 
 /// New settings that are not at work yet.
@@ -421,17 +446,20 @@ impl Reload {
         if statics_changed {
             statics::check(node, settings.static_sessions(), &self.settings)?;
         }
+        node.reconfigure(settings::for_node(&self.settings, &self.sides))?;
         let (outlet, strays) = (&mut sockets.outlet, node.plane().strays());
         let served = outlet.serve(&self.settings, &self.sides.needs, strays);
         if let Err(error) = served.and_then(|()| swap()) {
-            outlet.serve(settings, &sides.needs, strays)?;
+            if let Err(cause) = outlet.serve(settings, &sides.needs, strays) {
+                outlet.routes.fail(&cause);
+            }
+            node.reconfigure(settings::for_node(settings, sides))?;
             return Err(error);
         }
         let old = std::mem::replace(settings, self.settings);
         node.plane_mut().commit(self.plane);
         report_aside(sides, &self.sides);
         *sides = self.sides;
-        node.reconfigure(settings::for_node(settings, sides))?;
         self.shared.wake();
         if !statics_changed {
             return Ok(None);

@@ -77,6 +77,8 @@ impl UpfStatus {
             ("pfcp.retransmissions", pfcp.retransmissions),
             ("pfcp.unanswered", pfcp.unanswered),
             ("pfcp.reports_refused", pfcp.reports_refused),
+            ("pfcp.reports_withheld", pfcp.reports_withheld),
+            ("pfcp.sessions_replaced", pfcp.sessions_replaced),
             ("pfcp.peer_restarts", pfcp.peer_restarts),
             ("buffer.released", path.released),
             ("buffer.dropped", path.buffer_drops),

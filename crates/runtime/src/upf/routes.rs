@@ -13,8 +13,8 @@ use tracing::{debug, info, warn};
 use twinpath_upf::rules::NetworkIndex;
 
 use crate::config;
-use crate::host::{Links, Mark, OwnRoute, Route, Target, Tun, everywhere};
-use crate::notes::{Change, Note};
+use crate::host::{Links, Mark, OwnRoute, Route, Target, Tun, everywhere, pool_error};
+use crate::undo_log::{Change, UndoEntry};
 
 /// The subscribers that are in no pool, with their networks.
 pub(super) type Strays = BTreeMap<IpNet, NetworkIndex>;
@@ -33,7 +33,7 @@ pub(super) struct Routes {
     /// The device's, as the rules have it.
     name: String,
     mark: Mark,
-    note: Option<Note>,
+    undo_entry: Option<UndoEntry>,
     pub needs: Needs,
     networks: Vec<config::Network>,
     /// Those that have a route.
@@ -45,7 +45,7 @@ pub(super) struct Routes {
 /// Removes what a predecessor with a UPF has left, for an instance that has none.
 pub(super) fn clear_inherited(instance: &str) -> Result<()> {
     let mark = Mark::of(instance);
-    match Note::inherited(&Change::Routes(mark)) {
+    match UndoEntry::inherited(&Change::Routes(mark)) {
         Some(_note) => mark.retain(|_| false),
         None => Ok(()),
     }
@@ -58,7 +58,9 @@ impl Routes {
         let change = Change::Routes(mark);
         Ok(Self {
             name: tun.name()?.unwrap_or_default(),
-            note: Some(Note::inherited(&change).unwrap_or_else(|| Note::new(change))),
+            undo_entry: Some(
+                UndoEntry::inherited(&change).unwrap_or_else(|| UndoEntry::new(change)),
+            ),
             tun,
             mark,
             needs: Needs::default(),
@@ -111,7 +113,7 @@ impl Routes {
     }
 
     fn add_stray(&self, prefix: IpNet, network: NetworkIndex) -> Result<()> {
-        self.tun.add_route(prefix)?;
+        self.tun.add_route(prefix).map_err(pool_error)?;
         self.add_beside(prefix, network).map(drop)
     }
 
@@ -196,7 +198,7 @@ impl Routes {
         } else {
             None
         };
-        let mut missing = self.tun.mend_routes()?;
+        let mut missing = self.tun.mend_routes().map_err(pool_error)?;
         let old = std::mem::replace(&mut self.name, name.unwrap_or_default());
         if missing || harm.is_some() || old != self.name || self.failure.is_some() {
             let (networks, strays) = (self.networks.clone(), self.strays.clone());
@@ -225,8 +227,9 @@ impl Routes {
 
 impl Drop for Routes {
     fn drop(&mut self) {
-        if let Some(note) = self.note.take() {
-            note.settle(|| (self.mark.retain(|_| false)).unwrap_or_else(|it| warn!("{it:#}")));
+        if let Some(undo_entry) = self.undo_entry.take() {
+            undo_entry
+                .settle(|| (self.mark.retain(|_| false)).unwrap_or_else(|it| warn!("{it:#}")));
         }
     }
 }

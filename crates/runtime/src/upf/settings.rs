@@ -50,21 +50,29 @@ pub(super) fn for_plane(upf: &config::Upf, sides: &Sides) -> plane::Settings {
     }
 }
 
-pub(super) fn for_node(upf: &config::Upf, sides: &Sides) -> n4::Settings {
-    let mut n3 = n4::Addresses::default();
-    for address in upf.n3_advertise.iter().chain(&upf.n3) {
+/// The first of each IP version.
+fn firsts<'a>(addresses: impl Iterator<Item = &'a IpAddr>) -> n4::Addresses {
+    let mut firsts = n4::Addresses::default();
+    for address in addresses {
         match *address {
-            IpAddr::V4(v4) => n3.ipv4 = n3.ipv4.or(Some(v4)),
-            IpAddr::V6(v6) => n3.ipv6 = n3.ipv6.or(Some(v6)),
+            IpAddr::V4(v4) => firsts.ipv4 = firsts.ipv4.or(Some(v4)),
+            IpAddr::V6(v6) => firsts.ipv6 = firsts.ipv6.or(Some(v6)),
         }
     }
+    firsts
+}
+
+pub(super) fn for_node(upf: &config::Upf, sides: &Sides) -> n4::Settings {
+    let others = upf.n3.iter().filter(|it| !upf.n9.contains(it));
     let networks = upf.networks.iter().map(|network| n4::Network {
         instance: network.name.clone(),
         pools: network.ue_pools.clone(),
     });
     n4::Settings {
         n4: upf.n4.clone(),
-        n3,
+        n3: firsts(upf.n3_advertise.iter().chain(others).chain(&upf.n3)),
+        n9: firsts(upf.n9.iter()),
+        buffer_time: Duration::from_secs(upf.buffer_seconds.into()),
         networks: networks.collect(),
         host: sides.addresses.clone(),
         peers: upf.pfcp_peers.clone(),

@@ -22,7 +22,7 @@ const DEFAULT_ROUTE_BITS: u8 = 3;
 /// The default makes every port everything, and closes nothing.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Sides {
-    pub ports: Vec<plane::Port>,
+    pub ports: Vec<plane::PortRole>,
     pub n3_mtu: Option<u16>,
     pub gateway_mtu: Option<u16>,
     /// Of all interfaces.
@@ -96,7 +96,7 @@ impl Host<'_> {
     }
 }
 
-struct Survey<'a> {
+struct Topology<'a> {
     upf: &'a config::Upf,
     host: &'a Host<'a>,
     /// By port: its device, if it has that and `upf`.
@@ -105,7 +105,7 @@ struct Survey<'a> {
     routed: BTreeMap<u32, Vec<IpNet>>,
 }
 
-impl Survey<'_> {
+impl Topology<'_> {
     fn port_of(&self, link: &Link) -> Option<usize> {
         let find =
             |fits: &dyn Fn(&Link) -> bool| self.ports.iter().position(|it| it.is_some_and(fits));
@@ -229,7 +229,7 @@ impl Sides {
             }
         }
         let with_upf = devices.iter().zip(interfaces);
-        let survey = Survey {
+        let topology = Topology {
             ports: with_upf
                 .map(|(link, it)| link.filter(|_| it.has_upf()))
                 .collect(),
@@ -244,12 +244,12 @@ impl Sides {
         };
         let named = devices.iter().zip(interfaces);
         let named = named.filter_map(|(link, it)| link.filter(|_| network_of(it).is_some()));
-        let data = survey.data_links(&named.collect::<Vec<_>>());
-        let [n3, n4] = [&upf.n3, &upf.n4].map(|addresses| survey.facing(addresses, &devices));
+        let data = topology.data_links(&named.collect::<Vec<_>>());
+        let [n3, n4] = [&upf.n3, &upf.n4].map(|addresses| topology.facing(addresses, &devices));
         let n3_links = devices.iter().zip(&n3).filter(|(_, n3)| **n3);
         let mtus = n3_links.filter_map(|(link, _)| (*link)?.mtu.try_into().ok());
         let own = (upf.n3.iter().map(|&it| ("n3", it))).chain(upf.n4.iter().map(|&it| ("n4", it)));
-        let arrival = |link: &Link| Some((link.ifindex, survey.port_of(link)? as u16));
+        let arrival = |link: &Link| Some((link.ifindex, topology.port_of(link)? as u16));
         let aside = aside::reason(upf, config, host, strays.keys().copied());
         let checks_sources = |of| sysctl::get(Family::V4, of, "rp_filter").is_ok_and(|it| it != 0);
         let mut sides = Self {
@@ -273,12 +273,12 @@ impl Sides {
                 .map(|it| it.net.addr())
                 .collect(),
             missing: own.filter(|(_, address)| !host.has(*address)).collect(),
-            closed: survey.closed(&data),
+            closed: topology.closed(&data),
             arrivals: host.links.iter().filter_map(arrival).collect(),
             open_elsewhere: !upf.pfcp_peers.is_empty(),
             doors: match upf.pfcp_peers.is_empty() {
-                true => survey.doors_for_anybody(&data),
-                false => survey.doors_for_listed(&data),
+                true => topology.doors_for_anybody(&data),
+                false => topology.doors_for_listed(&data),
             },
         };
         let has_door = |link: &Link| match sides.doors.get(&link.ifindex) {
@@ -290,7 +290,7 @@ impl Sides {
                 .links
                 .iter()
                 .filter(|it| devices[at].is_some_and(|port| carries(port, it)));
-            plane::Port {
+            plane::PortRole {
                 n3: n3[at] && interface.has_upf(),
                 n4: n4[at] && above.any(has_door),
                 network: network_of(interface),

@@ -11,6 +11,7 @@ use nix::sys::socket::{
 };
 use socket2::{Domain, Socket, Type};
 use tracing::debug;
+use twinpath_linux::sockopt::set_option;
 use twinpath_upf::n4::Datagram;
 use twinpath_upf::plane::Wire;
 use twinpath_upf::rules::NetworkIndex;
@@ -107,13 +108,6 @@ fn at(all: &mut [Bound], address: IpAddr) -> io::Result<&mut Bound> {
 
 fn domain(address: IpAddr) -> Domain {
     Domain::for_address((address, 0).into())
-}
-
-fn set_option(socket: &UdpSocket, level: i32, name: i32, value: libc::c_int) -> io::Result<()> {
-    let (pointer, size) = ((&raw const value).cast(), size_of_val(&value) as u32);
-    // SAFETY: the kernel reads `size` bytes at `pointer`, which is `value`.
-    let result = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, size) };
-    Ok(nix::Error::result(result).map(drop)?)
 }
 
 impl Bound {

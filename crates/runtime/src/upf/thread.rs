@@ -18,9 +18,9 @@ use twinpath_datapath::now_ns;
 use twinpath_upf::rules::NetworkIndex;
 
 use super::Node;
-use super::kept::Keeper;
 use super::sides::Sides;
 use super::sockets::{MAX_DATAGRAM_BYTES, Sockets};
+use super::stored::Keeper;
 use crate::config;
 
 /// Taken from one source before the others have their turn.
@@ -54,7 +54,7 @@ pub(super) struct Shared {
     /// Held while waiting for `state`. A mutex alone is not fair: under load the thread would take
     /// it again before a waiter has woken.
     next_in_line: Mutex<()>,
-    bell: EventFd,
+    doorbell: EventFd,
     epoll: Epoll,
     stopping: AtomicBool,
 }
@@ -74,7 +74,7 @@ impl Shared {
     /// Has the thread do a round, and look at its timers again.
     pub fn wake(&self) {
         // It fails only when it has been rung already.
-        let _ = self.bell.write(1);
+        let _ = self.doorbell.write(1);
     }
 }
 
@@ -89,7 +89,7 @@ enum Source {
     N3(usize),
     /// Every round ends with the punted packets.
     Punts,
-    Bell,
+    Doorbell,
 }
 
 impl Thread {
@@ -98,7 +98,7 @@ impl Thread {
         let shared = Arc::new(Shared {
             state: Mutex::new(state),
             next_in_line: Mutex::new(()),
-            bell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
+            doorbell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
             stopping: AtomicBool::new(false),
         });
@@ -108,9 +108,12 @@ impl Thread {
     }
 
     pub fn start(&mut self) -> Result<()> {
-        let (state, bell) = (self.shared.turn(), &self.shared.bell);
+        let (state, doorbell) = (self.shared.turn(), &self.shared.doorbell);
         let mut sources = Vec::new();
-        for (source, fd) in state.sources().chain([(Source::Bell, bell.as_fd())]) {
+        for (source, fd) in state
+            .sources()
+            .chain([(Source::Doorbell, doorbell.as_fd())])
+        {
             self.shared.epoll.add(
                 fd,
                 EpollEvent::new(EpollFlags::EPOLLIN, sources.len() as u64),
@@ -171,7 +174,7 @@ fn serve(shared: &Shared, sources: &[Source]) -> Result<()> {
                 Some(&Source::N4(at)) => state.take_pfcp(at, &mut buffer),
                 Some(&Source::N3(at)) => state.take_gtpu(at, &mut buffer),
                 Some(Source::Punts) => {}
-                Some(Source::Bell) => drop(shared.bell.read()),
+                Some(Source::Doorbell) => drop(shared.doorbell.read()),
                 None => state.take_plain(epoll, &mut buffer),
             }
         }

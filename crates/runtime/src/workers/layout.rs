@@ -107,9 +107,9 @@ impl Layout {
         fits
     }
 
-    /// Gives a trunk the workers of an interface above it.
-    pub fn share(&mut self, interface: u16, trunk: u16) {
-        self.ports.insert(trunk, self.ports[&interface].clone());
+    /// Gives a lower device the workers of an interface above it.
+    pub fn share(&mut self, interface: u16, lower: u16) {
+        self.ports.insert(lower, self.ports[&interface].clone());
     }
 
     /// `None` if there is none, and no room for one.

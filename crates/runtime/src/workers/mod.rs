@@ -7,7 +7,6 @@ mod to_linux;
 mod worker;
 
 use std::os::fd::AsFd;
-use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -15,7 +14,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use nix::time::ClockId;
 use tracing::{info, warn};
 use twinpath_datapath::Dataplane;
 use twinpath_datapath::kernel::{MAX_QUEUES, QUEUE_FRAMES};
@@ -64,7 +62,7 @@ struct Shared {
     umem: Umem,
     frames: usize,
     pool: Pool,
-    /// By port. The numbers between the interfaces and the trunks have empty ones.
+    /// By port. The numbers between the interfaces and the lower devices have empty ones.
     outlets: Vec<Outlet>,
     /// By port.
     chains: Mutex<Arc<[Chain]>>,
@@ -226,11 +224,7 @@ impl Workers {
     /// Each worker's CPU, and the seconds that it has run.
     pub fn cpu_seconds(&self) -> Vec<(usize, f64)> {
         let each = self.threads.iter().filter_map(|(line, thread)| {
-            let mut clock = 0;
-            // SAFETY: the thread has not been joined, and `clock` is valid to write.
-            let failed = unsafe { libc::pthread_getcpuclockid(thread.as_pthread_t(), &mut clock) };
-            let time = (failed == 0).then(|| ClockId::from_raw(clock).now().ok())??;
-            Some((line.cpu, Duration::from(time).as_secs_f64()))
+            Some((line.cpu, host::process::cpu_time(thread)?.as_secs_f64()))
         });
         each.collect()
     }

@@ -71,12 +71,12 @@ mod tests {
         receiver.socket().set_wait(Wait::BusyPoll)?;
         assert_eq!(receiver.socket().wait(), Wait::BusyPoll);
 
-        let (mut bell, event) = UnixStream::pair()?;
+        let (mut doorbell, event) = UnixStream::pair()?;
         let stat = fs::canonicalize("/proc/thread-self/stat")?;
         let watcher = thread::spawn(move || {
             let sleeps = || fs::read_to_string(&stat).is_ok_and(|stat| stat.contains(") S "));
             let slept = wait_until(Duration::from_secs(10), sleeps);
-            bell.write_all(&[1]).map(|()| slept)
+            doorbell.write_all(&[1]).map(|()| slept)
         });
         assert!(
             rest.wait([&receiver].into_iter(), Some(event.as_fd()), None)?

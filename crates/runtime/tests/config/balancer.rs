@@ -92,6 +92,11 @@ fn a_wrong_mode_or_health_check_gets_its_place_and_a_cure() {
         ),
         ("[balancer]\nsource_ports = |'80-90'", "61000-65535"),
         ("[balancer]\nsource_ports = |'5000-4000'", "61000-65535"),
+        ("max_sessions = |0", "1 to 16000000"),
+        (
+            "[firewall]\ntcp_idle_seconds = 60\n[function.wan]\ntype = 'firewall'\ntcp_idle_seconds = |90",
+            "set it in one of them",
+        ),
         ("health = |'https'", "not available"),
         ("protocol = 'udp'\n|health = 'tcp'", "needs a `port`"),
         ("health = { type = 'tcp', |path = '/' }", "type = \"http\""),

@@ -233,19 +233,16 @@ fn what_may_be_meant_draws_a_warning() {
     settings(&format!("{one}outside_interfaces = []"));
 
     let service = "[[balancer.service]]\naddress = '203.0.113.1:80'\nbackends = ['192.0.2.9']";
-    let doubts = |outside| valid(&(chains("'balancer'", outside) + service)).doubts();
-    assert_has(
-        &doubts("")[0].to_string(),
-        &["replies that arrive at `out0`"],
-    );
-    assert_eq!(doubts("'balancer'"), []);
+    let lint = |outside| valid(&(chains("'balancer'", outside) + service)).lint();
+    assert_has(&lint("")[0].to_string(), &["replies that arrive at `out0`"]);
+    assert_eq!(lint("'balancer'"), []);
 }
 
 /// All that `check` would say.
 fn said(text: &str) -> String {
     match load(text) {
         Ok(Loaded { config, warnings }) => {
-            let all = warnings.into_iter().chain(config.doubts());
+            let all = warnings.into_iter().chain(config.lint());
             all.map(|it| it.to_string()).collect()
         }
         Err(errors) => errors,

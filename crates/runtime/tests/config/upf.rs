@@ -28,6 +28,7 @@ fn upf_errors_have_a_place_and_a_cure() {
         ("|pfcp_peer = []".into(), "did you mean `pfcp_peers`"),
         ("pfcp_peers = |[]".into(), "to allow any"),
         ("max_sessions = |4_000_001".into(), "1 to 4000000"),
+        ("n9 = |'203.0.113.9'".into(), "is not in `n3`"),
         ("n3_advertise = ['::1', |'::2']".into(), "each version"),
         (
             format!("{other} |'198.18.0.0/15'"),

@@ -10,8 +10,8 @@ use ratatui::Terminal;
 use ratatui::backend::CrosstermBackend;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use ratatui::crossterm::{cursor, execute, terminal};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
-use signal_hook::iterator::Signals;
+use twinpath_linux::Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use twinpath_linux::Signals;
 use twinpath_runtime::activity::Activity;
 use twinpath_runtime::control::Client;
 
@@ -54,14 +54,13 @@ impl Drop for Takeover {
 pub fn run(client: Client, interval: Duration, limit: usize) -> Result<()> {
     let first = client.activity(FIRST_INTERVAL.min(interval), limit)?;
     let (sender, news) = mpsc::channel();
-    let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
+    let signals = Signals::catch(&[SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
     let _takeover = Takeover::begin().context("cannot use the terminal")?;
 
     let (for_signals, for_keys) = (sender.clone(), sender.clone());
     thread::spawn(move || {
-        signals
-            .forever()
-            .try_for_each(|_| for_signals.send(News::Quit))
+        let _ = signals.wait(None);
+        for_signals.send(News::Quit)
     });
     thread::spawn(move || while for_keys.send(next_key()).is_ok() {});
     thread::spawn(move || measure(&client, interval, limit, &sender));

@@ -95,7 +95,7 @@ mod tests {
     fn hostile() -> Activity {
         let text = "\x1b[2J\u{9b}\r\n\t漢";
         let rates = json!({"packets_per_second": 1234567, "dropped_per_second": 0.01,
-            "passed_per_second": 0, "forwarded_per_second": 1});
+            "passed_per_second": 0, "forwarded_per_second": 1, "via_linux_per_second": 0});
         let engines = json!({"kernel": rates, "user": rates});
         let rule = json!({"function": text, "number": 1, "rule": text, "origin": text,
             "packets_per_second": 5});
@@ -108,7 +108,8 @@ mod tests {
             "tables": [{"function": text, "table": text, "entries": 1, "max_entries": 2}],
             "rules": vec![rule; 30],
             "backends": [{"function": text, "service": "192.0.2.1:1", "protocol": text,
-                "address": "192.0.2.2:1", "sessions": 1, "draining": false, "health": "down",
+                "address": "192.0.2.2:1", "sessions": 1, "draining": false, "drained": false,
+                "health": "down",
                 "last_failure": text, "sessions_per_second": 1}],
         });
         serde_json::from_value(activity).unwrap()

@@ -1,6 +1,6 @@
 //! The words and tables of `top`. Figures come first in a row, as a narrow screen cuts its end off.
 
-use twinpath_bench::table::{Table, grouped};
+use twinpath_cli::table::{Table, grouped};
 use twinpath_runtime::activity::{Activity, Fill};
 
 const BAR_CELLS: usize = 10;

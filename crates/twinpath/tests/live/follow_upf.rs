@@ -2,8 +2,9 @@
 
 use std::net::{Ipv4Addr, UdpSocket};
 
-use etherparse::PacketBuilder;
 use twinpath_lab::{Signal, require_root};
+use twinpath_testkit::gtpu::Gtpu;
+use twinpath_testkit::packet;
 
 use crate::fixture::*;
 
@@ -46,11 +47,8 @@ fn tunnels_follow_the_mtu(placement: &'static str) -> Result<()> {
 }
 
 fn send_uplink(gnb: &UdpSocket, to: Ipv4Addr, payload: &[u8]) -> Result<()> {
-    let mut packet = Vec::new();
-    let builder = PacketBuilder::ipv4(UE, to.octets(), 64).udp(7, 7);
-    builder.write(&mut packet, payload)?;
-    let length = (packet.len() as u16).to_be_bytes();
-    gnb.send(&[&[0x30, 255][..], &length, &[0, 0, 0, 1], &packet].concat())?;
+    let packet = packet::udp((UE, 7), (to, 7), payload).packet();
+    gnb.send(&Gtpu::pdu(1, &[], &packet).bytes())?;
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use etherparse::PacketBuilder;
-use twinpath_lab::{Link, Namespace, Port, Veth, require_program};
+use twinpath_lab::{Link, Namespace, PacketPort, Veth, require_program};
 
 use crate::fixture::*;
 use crate::topologies::bridged;
@@ -29,7 +29,7 @@ fn frame(from: &Link, to: &Link, tags: &[u8], port: u16, payload: &[u8]) -> Vec<
 }
 
 /// The next frame that holds a datagram of the tests.
-fn next(port: &Port) -> Result<Option<Vec<u8>>> {
+fn next(port: &PacketPort) -> Result<Option<Vec<u8>>> {
     port.recv_matching(PATIENCE, |frame| {
         frame.windows(4).any(|word| word == b"test")
     })

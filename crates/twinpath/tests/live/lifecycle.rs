@@ -1,9 +1,12 @@
 //! Starting, failing to start, idling and stopping.
 
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
-use twinpath_lab::{Signal, Veth, require_program, require_root};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use twinpath_lab::{Process, Signal, Veth, require_program, require_root};
 
 use crate::fixture::*;
 
@@ -208,4 +211,31 @@ fn a_host_that_does_not_forward_stays_closed_unless_that_is_ignored() -> Result<
     net.use_services()?;
     assert_eq!(net.host.sysctl("net.ipv4.ip_forward")?, "0");
     twinpath.wait_for_fast("the services", || net.use_services().map(|()| true))
+}
+
+#[test]
+fn a_log_that_nobody_reads_holds_nothing_up_and_is_not_lost() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let file = ConfigFile::new(&Config::balancer("kernel"))?;
+    let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
+    let size = fcntl(&writer, FcntlArg::F_GETPIPE_SZ)?;
+    File::from(writer.try_clone()?).write_all(&vec![b'\n'; size as usize])?;
+    let mut run = net.host.command(PROGRAM);
+    run.args(["run", "-c"]).arg(file.beside("twinpath.toml"));
+    let process = Process::spawn(run.stderr(writer))?;
+    drop(run);
+    let mut twinpath = Instance { process, file };
+    eventually("it runs", || Ok(twinpath.status().is_ok()))?;
+    twinpath.reload(&Config::balancer("kernel").backends(&[1]))?;
+    assert_eq!(net.udp(SERVICES[0])?.echo(16)?, 1);
+
+    let reading = thread::spawn(|| io::read_to_string(File::from(reader)));
+    assert!(twinpath.stop(Signal::SIGTERM)?.success());
+    let log = reading.join().unwrap()?;
+    assert!(
+        log.contains("reloaded") && log.ends_with("stopped\n"),
+        "{log}"
+    );
+    Ok(())
 }

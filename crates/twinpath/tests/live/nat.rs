@@ -78,7 +78,7 @@ fn flows_pings_and_errors_pass(placement: &'static str) -> Result<()> {
             (address == SHARED, 1, 1)
         );
         let text = succeed(&mut twinpath.command("status"))?;
-        assert!(text.contains("192.0.2.2 has the most mappings"), "{text}");
+        assert!(text.contains("192.0.2.2 has the most: sessions"), "{text}");
     }
     Ok(())
 }
@@ -225,7 +225,7 @@ fn fragments_come_in_out_of_order(placement: &'static str) -> Result<()> {
     };
     arrives(&net.client)?;
     arrives(&net.host)?;
-    assert!(twinpath.count("nat.fragments_without_first")? > 0);
+    assert_eq!(twinpath.count("nat.fragments_without_first")?, 0);
 
     // Conntrack holds the first fragment until Linux has had the others too.
     let chain = "chain forwarded { type filter hook forward priority 0; ct state invalid drop; }";
@@ -253,8 +253,9 @@ fn ports_are_divided_with_the_host_and_given_back() -> Result<()> {
     let mut taken = map(&net, 7)?;
     taken.sort();
     assert_eq!(taken, Vec::from_iter(40_003..=40_009));
-    net.udp(SERVER)?.send(b"one too many")?;
-    twinpath.wait_for_count("nat.no_free_port", 1)?;
+    // One more takes none of the host's, but that of a flow without an answer.
+    assert!(taken.contains(&map(&net, 1)?[0]));
+    assert_eq!(twinpath.count("nat.ports_reclaimed")?, 1);
 
     let warnings = twinpath.reload(&config("kernel", SHARED, "ports = '32768-65535'"))?;
     assert!(warnings.contains("narrow `ports`"), "{warnings}");

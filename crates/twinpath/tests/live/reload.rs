@@ -1,8 +1,9 @@
 //! A reload holds when it returns, or has changed nothing.
 
 use std::fs;
+use std::process::Stdio;
 
-use twinpath_lab::Signal;
+use twinpath_lab::{Process, Signal, scaled};
 
 use crate::fixture::*;
 
@@ -11,6 +12,8 @@ in_both_placements!(
     tcp_drains_and_udp_moves,
     chains_change,
     a_refused_reload_changes_nothing,
+    a_step_that_fails_leaves_the_configuration_that_is_reported,
+    bans_and_queries_overtake_a_slow_reload,
     reloads_under_traffic_lose_nothing,
 );
 
@@ -132,6 +135,77 @@ fn a_refused_reload_changes_nothing(placement: &'static str) -> Result<()> {
             Ok(())
         })?;
     }
+    Ok(())
+}
+
+fn a_step_that_fails_leaves_the_configuration_that_is_reported(
+    placement: &'static str,
+) -> Result<()> {
+    let net = Network::new()?;
+    // Only if both interfaces have the chain of one number does an echo come back from the service.
+    let config = |number| Config {
+        interfaces: ["in0", "out0"]
+            .map(|it| (it, format!("chain = ['lb{number}']")))
+            .into(),
+        tables: format!("[function.lb{number}]\ntype = 'balancer'\n")
+            + &service(SERVICES[0], &[BACKENDS[0][number]])
+                .replace("[balancer.", &format!("[function.lb{number}.")),
+        ..Config::chain(placement, &[])
+    };
+    let (file, mut program) = (ConfigFile::new(&config(0))?, net.host.command(PROGRAM));
+    program.env("TWINPATH_FAIL_POINTS", file.beside(""));
+    let twinpath = Instance::start_with(program, file)?;
+    net.warm()?;
+    let before = ["compile", "load", "prepare", "hooks", "swap-0", "swap-1"].map(|it| (it, false));
+    let after = ["fragments", "placement", "slow-path", "routes"].map(|it| (it, true));
+    let (mut running, mut mended) = (0, 0);
+    for (step, holds) in before.into_iter().chain(after) {
+        fs::write(twinpath.file.beside(step), "")?;
+        let output = twinpath.try_reload(&config(1 - running))?;
+        let said = String::from_utf8(output.stderr)?;
+        assert!(said.contains(&format!("`{step}` fail")), "{said}");
+        assert_eq!(output.status.success(), holds, "{said}");
+        running ^= usize::from(holds);
+        assert_eq!(net.udp(SERVICES[0])?.echo(16)?, running as u8, "{step}");
+        for interface in twinpath.status()?.interfaces {
+            assert_eq!(interface.chain, [format!("lb{running}")], "{step}");
+        }
+        fs::remove_file(twinpath.file.beside(step))?;
+        mended += usize::from(holds);
+        eventually("the step is made up for", || {
+            Ok(twinpath
+                .log()
+                .matches("follows the configuration now")
+                .count()
+                == mended)
+        })?;
+        twinpath.carries(placement, || net.udp(SERVICES[0])?.echo(16).map(drop))?;
+    }
+    Ok(())
+}
+
+fn bans_and_queries_overtake_a_slow_reload(placement: &'static str) -> Result<()> {
+    let net = Network::new()?;
+    let config = Config::balancer(placement).backends(&[0]);
+    let twinpath = Instance::start(&net.host, &config)?;
+    net.warm()?;
+    let reload = SlowReload::begin(&twinpath, &config.backends(&[1]))?;
+    let mut change = Process::spawn(
+        twinpath
+            .command("placement set kernel")
+            .stdout(Stdio::null()),
+    )?;
+    succeed(&mut twinpath.command("rule add 2001:db8:1::2"))?;
+    let is_banned = || anyhow::Ok(!net.udp(SERVICES[1])?.answers()?);
+    assert!(is_banned()?);
+    assert_eq!(net.udp(SERVICES[0])?.echo(16)?, 0);
+    assert_eq!(twinpath.status()?.interfaces[0].placed.active, placement);
+    assert!(change.try_wait()?.is_none());
+
+    reload.finish()?;
+    assert!(change.wait_timeout(scaled(PATIENCE))?.success());
+    assert_eq!(net.udp(SERVICES[0])?.echo(16)?, 1);
+    assert!(is_banned()?);
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Context;
-use twinpath_lab::{Mac, Port, require_program};
+use twinpath_lab::{Mac, PacketPort, require_program};
 
 use crate::fixture::*;
 
@@ -35,7 +35,7 @@ fn start(placement: &'static str) -> Result<(Network, Instance)> {
 }
 
 /// Makes up the gateways 10 and 11 behind `out0`, and gives a view of what is sent to them.
-fn add_gateways(net: &Network) -> Result<Port> {
+fn add_gateways(net: &Network) -> Result<PacketPort> {
     for prefix in BACK {
         net.out0
             .add_neighbour(&format!("{prefix}10"), GATEWAYS[0])?;
@@ -50,7 +50,7 @@ fn socket_address(host: &str) -> Result<String> {
 }
 
 /// Which gateway gets a datagram for `host`.
-fn gateway_to(net: &Network, wire: &Port, host: &str) -> Result<usize> {
+fn gateway_to(net: &Network, wire: &PacketPort, host: &str) -> Result<usize> {
     net.udp(&socket_address(host)?)?.send(b"which way?")?;
     let frame = wire.recv_matching(PATIENCE, |frame| frame.ends_with(b"which way?"))?;
     let frame = frame.with_context(|| format!("nothing was sent on to {host}"))?;

@@ -2,13 +2,14 @@
 
 use std::io::{ErrorKind, Read};
 use std::net::{SocketAddr, TcpStream};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{Domain, Protocol, Socket, Type};
-use twinpath_lab::{Namespace, Offload, Signal, Veth, require_program, scaled};
+use twinpath_lab::{Namespace, Offload, Signal, Veth, require_program, require_root, scaled};
+use twinpath_linux::Tun;
 
 use crate::backends::with_keys;
 use crate::fixture::*;
@@ -17,6 +18,7 @@ in_both_placements!(
     the_rules_see_inside_addresses_and_every_translation_works,
     what_linux_answers_is_translated,
     direct_return_meets_the_rules_unwrapped,
+    a_direct_flow_is_not_taken_for_a_service_s,
     ignored_rules_stop_nothing_that_the_fast_path_cannot_send,
     a_source_is_translated_on_any_way_out,
     nat_takes_what_linux_routes_from_other_devices,
@@ -255,6 +257,34 @@ fn direct_return_meets_the_rules_unwrapped(placement: &'static str) -> Result<()
     Ok(())
 }
 
+/// Linux sees the same addresses and ports for both.
+fn a_direct_flow_is_not_taken_for_a_service_s(placement: &'static str) -> Result<()> {
+    require_program!("nft");
+    let net = network()?;
+    forward_chain(&net.host, "accept", "counter")?;
+    let twinpath = Instance::start(&net.host, &balancing(placement, first_backends()))?;
+    for (front, backend) in SNAT_FRONTS.into_iter().zip(first_backends()) {
+        let udp = net.udp(front)?;
+        for address in [front, backend, front, backend] {
+            udp.0.connect(address)?;
+            udp.echo(100)?;
+        }
+    }
+
+    let direct = "198.51.100.2:8080";
+    let mut config = Config::chain(placement, &["balancer"]);
+    config.tables = service("203.0.113.10:8080", &["198.51.100.2"]);
+    twinpath.reload(&with_keys(
+        config,
+        &format!("mode = 'dsr'\nsource = {:?}", SOURCES[0]),
+    ))?;
+    let (end, udp) = (TunnelEnd::open(&net, true)?, net.udp("203.0.113.10:8080")?);
+    udp.send(b"wrapped")?;
+    assert_eq!(end.next("203.0.113.10:8080")?, b"wrapped");
+    udp.0.connect(direct)?;
+    udp.echo(100).map(drop)
+}
+
 fn ignored_rules_stop_nothing_that_the_fast_path_cannot_send(
     placement: &'static str,
 ) -> Result<()> {
@@ -285,19 +315,12 @@ fn ignored_rules_stop_nothing_that_the_fast_path_cannot_send(
 }
 
 /// Gives a TUN device of the host's, whose packets have no Ethernet header.
-fn tun(net: &Network) -> Result<std::fs::File> {
-    let open = || std::fs::File::options().read(true).open("/dev/net/tun");
-    let file = net.host.run(open)?;
-    let mut request = [0; size_of::<libc::ifreq>()];
-    request[..4].copy_from_slice(b"vpn0");
-    request[libc::IFNAMSIZ..][..4]
-        .copy_from_slice(&(libc::IFF_TUN | libc::IFF_NO_PI).to_ne_bytes());
-    // SAFETY: the request has the size of the struct that the call takes.
-    nix::Error::result(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &mut request) })?;
+fn tun(net: &Network) -> Result<Tun> {
+    let (tun, _) = net.host.run(|| Tun::down("vpn"))?;
     net.host
         .set_sysctl("net.ipv6.conf.vpn0.disable_ipv6", "1")?;
     run(&net.host, "ip link set vpn0 up")?;
-    Ok(file)
+    Ok(tun)
 }
 
 fn a_source_is_translated_on_any_way_out(placement: &'static str) -> Result<()> {
@@ -309,7 +332,7 @@ fn a_source_is_translated_on_any_way_out(placement: &'static str) -> Result<()> 
     // Until the process has heard of the device, nothing is there to translate.
     twinpath.place("kernel")?;
     twinpath.process.signal(Signal::SIGSTOP)?;
-    let mut tun = tun(&net)?;
+    let tun = tun(&net)?;
     run(&net.host, "ip route add 203.0.113.0/24 dev vpn0")?;
     net.udp("203.0.113.5:53")?.send(b"too early")?;
     eventually("the guard drops it", || {
@@ -326,6 +349,50 @@ fn a_source_is_translated_on_any_way_out(placement: &'static str) -> Result<()> 
     assert_eq!(packet[12..16], [198, 51, 100, 1]);
     assert_eq!(twinpath.status()?.details.drops.len(), 0);
     Ok(())
+}
+
+/// No engine has a part in this: the guard is nftables.
+#[test]
+fn no_packet_of_a_service_leaves_a_new_device_untranslated() -> Result<()> {
+    require_root!();
+    require_program!("nft");
+    require_program!("ip");
+    let net = network()?;
+    forward_chain(&net.host, "accept", "counter")?;
+    let mut config = balancing("kernel", first_backends());
+    let direct = "203.0.113.10:80";
+    let keys = format!("mode = 'dsr'\nsource = {:?}\nbackends =", SOURCES[0]);
+    config.tables += &service(direct, &["198.51.100.3"]).replace("backends =", &keys);
+    let mut twinpath = Instance::start(&net.host, &config)?;
+    let replied = net.udp(FRONTS[0])?;
+    replied.echo(16)?;
+
+    twinpath.process.signal(Signal::SIGSTOP)?;
+    let beyond = Namespace::new()?;
+    let _new = Veth::new().connect(&net.host, "new0", &beyond, "eth0")?;
+    let dropped = |set: &str, count: u32| {
+        let text = format!("@{set} counter packets {count} ");
+        eventually(&text, || {
+            Ok(run(&net.host, "nft list ruleset")?.contains(&text))
+        })
+    };
+    run(&net.host, "ip route add 192.0.2.2 dev new0")?;
+    net.host.set_sysctl("net.ipv4.conf.all.rp_filter", "0")?;
+    replied.send(b"its echo would show the backend")?;
+    dropped("replying4", 1)?;
+    for backend in ["198.51.100.2", "198.51.100.3", "2001:db8:2::2"] {
+        run(
+            &net.host,
+            &format!("ip route add {backend} dev new0 metric 1"),
+        )?;
+    }
+    for address in [SNAT_FRONTS[0], SNAT_FRONTS[1], direct] {
+        net.udp(address)?.send(b"it would show the client")?;
+    }
+    dropped("asked4", 2)?;
+    dropped("asked6", 1)?;
+    twinpath.process.signal(Signal::SIGCONT)?;
+    twinpath.wait_for_log("is behind new0, where its replies are not translated")
 }
 
 fn nat_takes_what_linux_routes_from_other_devices(placement: &'static str) -> Result<()> {

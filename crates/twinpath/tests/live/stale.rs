@@ -5,7 +5,7 @@ use std::io::Write;
 use std::process::Stdio;
 
 use anyhow::Context;
-use twinpath_lab::{Mac, Port, Process, Signal, require_program, require_root};
+use twinpath_lab::{Mac, PacketPort, Process, Signal, require_program, require_root};
 
 use crate::fixture::*;
 
@@ -43,7 +43,7 @@ fn by_linux(net: &Network) -> Result<u64> {
 }
 
 /// Waits until XDP itself sends a datagram for `server` to that gateway.
-fn wait_for_gateway(net: &Network, wire: &Port, server: &str, gateway: usize) -> Result<()> {
+fn wait_for_gateway(net: &Network, wire: &PacketPort, server: &str, gateway: usize) -> Result<()> {
     let udp = net.udp(server)?;
     eventually(&format!("{server} is behind gateway {gateway}"), || {
         let (before, mark) = (by_linux(net)?, fastrand::u64(..).to_be_bytes());

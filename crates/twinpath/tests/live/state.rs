@@ -1,4 +1,4 @@
-//! The files under `state_dir`: the notes of host settings, and a disk that is full.
+//! The files under `state_dir`: the undo log of host settings, and a disk that is full.
 
 use std::fs;
 use std::io::Write;

@@ -6,8 +6,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, ensure};
-use nix::errno::Errno;
-use nix::libc::{self, PTRACE_DETACH, PTRACE_INTERRUPT, PTRACE_SEIZE};
+use nix::sys::ptrace;
 use nix::sys::socket::{setsockopt, sockopt};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
@@ -140,12 +139,8 @@ fn a_worker_without_its_cpu_is_reported_and_not_waited_for() -> Result<()> {
     let (_net, twinpath, mut stream) = start("user")?;
     let mut all = threads(&twinpath)?.into_iter();
     let (worker, _) = (all.find(|(_, stat)| stat.contains("(worker-"))).context("no worker")?;
-    let trace = |request| {
-        // SAFETY: the three requests below take no pointers.
-        Errno::result(unsafe { libc::ptrace(request, worker.as_raw(), 0_usize, 0_usize) })
-    };
-    trace(PTRACE_SEIZE)?;
-    trace(PTRACE_INTERRUPT)?;
+    ptrace::seize(worker, ptrace::Options::empty())?;
+    ptrace::interrupt(worker)?;
     waitpid(worker, Some(WaitPidFlag::__WALL))?;
     let stalled = (|| {
         eventually("status tells", || {
@@ -161,7 +156,7 @@ fn a_worker_without_its_cpu_is_reported_and_not_waited_for() -> Result<()> {
         stream.send()?;
         stream.held_up()
     })();
-    trace(PTRACE_DETACH)?;
+    ptrace::detach(worker, None)?;
     assert!(stalled? > 0);
     stream.completes()?;
     eventually("the move ends", || {

@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::thread::sleep;
 use std::time::Duration;
 
-use twinpath_lab::{Process, require_root};
+use twinpath_lab::{Process, Signal, require_root};
 
 use crate::fixture::*;
 
@@ -20,11 +20,12 @@ fn including(file: &str) -> Config {
     }
 }
 
+fn watch(net: &Network, file: &ConfigFile) -> Result<Process> {
+    file.launch(net.host.command(PROGRAM), &["--watch"])
+}
+
 fn start(net: &Network, file: ConfigFile) -> Result<Instance> {
-    let mut run = net.host.command(PROGRAM);
-    run.args(["run", "--watch", "-c"])
-        .arg(file.beside("twinpath.toml"));
-    let process = Process::spawn(run.stderr(File::create(file.beside("log"))?))?;
+    let process = watch(net, &file)?;
     let twinpath = Instance { process, file };
     eventually("it runs", || Ok(twinpath.status().is_ok()))?;
     Ok(twinpath)
@@ -127,5 +128,39 @@ fn an_editors_rename_a_late_include_and_a_slow_writer() -> Result<()> {
     twinpath.wait_for_log("has none of its 2 rules left")?;
     wait_for_open(&net, [false, false])?;
     succeed(&mut twinpath.command("reload"))?;
+    wait_for_open(&net, [true, true])
+}
+
+#[test]
+fn a_list_that_was_emptied_is_not_taken_by_a_restart_either() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let file = ConfigFile::new(&including("lists"))?;
+    fs::write(file.beside("lists"), "include first\n")?;
+    fs::write(file.beside("first"), blocking(1))?;
+    let mut twinpath = start(&net, file)?;
+    fs::write(twinpath.file.beside("first"), blocking(0))?;
+    wait_for_open(&net, [false, true])?;
+
+    // The download fails while no process runs, and is no better by the next start.
+    for (signal, download, said) in [
+        (Signal::SIGTERM, Some("<html>503</html>\n"), "first:1"),
+        (Signal::SIGKILL, None, "No such file"),
+        (Signal::SIGTERM, Some(""), "first has none of its 1 rules"),
+    ] {
+        twinpath.stop(signal)?;
+        let list = twinpath.file.beside("first");
+        download.map_or_else(|| fs::remove_file(&list), |text| fs::write(&list, text))?;
+        twinpath.process = watch(&net, &twinpath.file)?;
+        twinpath.wait_for_log("is running")?;
+        assert!(twinpath.log().contains(said), "{said}");
+        assert_eq!(twinpath.status()?.reloads_failed, 1);
+        wait_for_open(&net, [false, true])?;
+    }
+    succeed(&mut twinpath.command("reload"))?;
+    wait_for_open(&net, [true, true])?;
+    twinpath.stop(Signal::SIGTERM)?;
+    twinpath.process = watch(&net, &twinpath.file)?;
+    twinpath.wait_for_log("is running")?;
     wait_for_open(&net, [true, true])
 }

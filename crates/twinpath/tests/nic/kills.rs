@@ -1,8 +1,6 @@
 //! What a killed instance has done to a NIC for its workers' sake is undone by the next.
 
-use std::fs::File;
-
-use twinpath_lab::{Process, Signal, require_program, require_root};
+use twinpath_lab::{Signal, require_program, require_root};
 
 use super::model::Model;
 use super::sysfs::deferral;
@@ -25,13 +23,7 @@ fn steering_and_deferred_interrupts_are_undone_by_the_next_start() -> Result<()>
     assert_eq!(deferral(&net.host, "in0")?, [2, 200_000]);
 
     twinpath.file.write(&Config::balancer("kernel"))?;
-    let mut command = nic.command(PROGRAM);
-    command
-        .args(["run", "-c"])
-        .arg(twinpath.file.beside("twinpath.toml"));
-    command.stderr(File::create(twinpath.file.beside("log"))?);
-    twinpath.process = Process::spawn(&mut command)?;
-    eventually("the instance runs", || Ok(twinpath.status().is_ok()))?;
+    twinpath.restart_with(nic.command(PROGRAM))?;
     assert_eq!(deferral(&net.host, "in0")?, undeferred);
     // The first word is ntuple-filters, which stays on until the end.
     let state = nic.state()?;

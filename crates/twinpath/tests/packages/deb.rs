@@ -135,6 +135,8 @@ fn never_leaves_the_host_unfiltered_until_it_is_told_to() -> Result<()> {
         "stat -c %U /proc/{pid}; grep CapBnd /proc/{pid}/status"
     ))?;
     assert_eq!(process, "twinpath\nCapBnd:\t000000c000007000");
+    // This thread is not started if the sandbox denies it what it sends by.
+    machine.run(&format!("grep -x fragments /proc/{pid}/task/*/comm"))?;
     assert_eq!(reserved()?, NAT_PORTS);
 
     let steady = Steady::start(&network.client, &SERVICES)?;

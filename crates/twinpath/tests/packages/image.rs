@@ -65,6 +65,7 @@ fn forwards_unprivileged_on_interfaces_that_were_moved_in() -> Result<()> {
         machine.put(checkout(licence), "/tmp")?;
     }
     machine.put(PROGRAM, "/tmp/twinpath")?;
+    machine.put(env!("CARGO_BIN_EXE_twinpath-bench"), "/tmp")?;
     machine
         .run("mkdir -p /etc/edge /var/lib/containers; mount -t tmpfs tmpfs /var/lib/containers")?;
     let conf = machine.path("/etc/containers/containers.conf");
@@ -83,6 +84,8 @@ fn forwards_unprivileged_on_interfaces_that_were_moved_in() -> Result<()> {
         steady.advance()?;
     }
     machine.run(&format!("{INSIDE} reload"))?;
+    let experiments = machine.run(&format!("{INSIDE} bench suite --list"))?;
+    assert!(experiments.contains("macswap"), "{experiments}");
     network.send_blocked(5)?;
     eventually("the firewall has dropped five", || {
         let drops = status(&machine)?.details.drops;

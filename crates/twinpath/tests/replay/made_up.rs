@@ -9,11 +9,14 @@ use serde_json::json;
 
 use crate::folder::*;
 
+/// From the port that has used the service, it would be translated too.
+const VISITOR: End = (CLIENT.0, 1001);
+
 fn one_of_each() -> [Record; 3] {
     [
         udp(0, CLIENT, SERVICE, 9),
         udp(1, CLIENT, BLOCKED, 9),
-        udp(2, CLIENT, BACKEND, 9),
+        udp(2, VISITOR, BACKEND, 9),
     ]
 }
 
@@ -24,7 +27,7 @@ fn what_is_not_dropped_is_written_and_all_is_reported() {
     let replayed = folder.replay("");
     assert_eq!(
         replayed.packets,
-        [udp(0, CLIENT, BACKEND, 9), udp(2, CLIENT, BACKEND, 9)]
+        [udp(0, CLIENT, BACKEND, 9), udp(2, VISITOR, BACKEND, 9)]
     );
     assert_eq!((replayed.verdicts(), &*replayed.errors), ([3, 1, 1, 1], ""));
     let report = &replayed.report;
@@ -84,6 +87,18 @@ fn sessions_age_by_the_time_in_the_capture() {
     let folder = Folder::new(CONFIG);
     folder.capture(&input);
     assert_eq!(folder.replay("").packets, output);
+}
+
+#[test]
+fn a_packet_meets_what_later_functions_noted_of_the_one_before() {
+    let folder = Folder::new(
+        "[[interface]]\nname = 'in0'\nchain = ['wan', 'firewall']\n\
+         [function.wan]\ntype = 'firewall'\ndefault = 'drop'\n\
+         rules = ['allow established', 'allow udp to port 53']\n\
+         [firewall]\nrules = ['drop udp to port 23']\n",
+    );
+    folder.capture(&[udp(0, CLIENT, SERVICE, 9), udp(0, SERVICE, CLIENT, 9)]);
+    assert_eq!(folder.replay("").verdicts(), [2, 0, 2, 0]);
 }
 
 #[test]

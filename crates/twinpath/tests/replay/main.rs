@@ -4,5 +4,6 @@ mod captures;
 mod errors;
 mod explain;
 mod folder;
+mod limits;
 mod made_up;
 mod nat;

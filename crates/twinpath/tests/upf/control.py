@@ -2,11 +2,13 @@
 
 import pathlib
 
-from cores import Free5gc
+from scapy.contrib import pfcp as p
+
+from cores import Free5gc, Open5gs
 from life import SETTINGS, UE
 from rig import N3, PATIENCE, Upf, host_state, ip, same, udp
 from sizes import static
-from smf import Smf
+from smf import NO_SUCH_SESSION, Smf, usage
 from traffic import Bearer, Gnb, Server
 
 
@@ -68,6 +70,34 @@ def sessions_are_listed():
         for part in (UE, "192.0.2.4", "198.51.100.0/24 port 5060"):
             assert part in text, text
         assert "8,001" in upf.command("status")
+
+
+def forgotten_sessions_give_way_or_are_deleted():
+    gnb, server = Gnb(), Server()
+    with Upf(SETTINGS + static("198.18.1.1", 101, gnb.address)) as upf:
+        smf = Smf("192.0.2.4", N3, "ran").associate()
+        old = down = None
+        for _ in upf.placements():
+            session = Open5gs(smf, UE)
+            if old:
+                same(usage(old.report()), [(1, {"TERMR"}, (0, down), None)])
+            session.activate(gnb, 0x10)
+            old, down = session, Bearer(UE, session.teid, gnb, 0x10, qfi=1).exchange(server)
+        same(upf.status()["upf"]["counts"]["pfcp.sessions_replaced"], 1)
+
+        for words, cause in (("", "required"), ("--teid 101", "static"), ("--teid 7", "no such")):
+            refusal = upf.attempt(f"upf sessions delete {words}")
+            assert refusal.returncode != 0 and cause in refusal.stderr, refusal
+        assert f"session {old.seid} is deleted" in upf.command(f"upf sessions delete --ue {UE}")
+        same(usage(old.report()), [(1, {"TERMR"}, (0, down), None)])
+        same(upf.sessions()["total"], 1)
+        with upf.dropping(1):
+            server.send(UE, b"gone")
+
+        for _ in range(60):
+            smf.request(p.PFCPSessionDeletionRequest, [], old.seid, cause=NO_SUCH_SESSION)
+        why = f"Deletion Request from 192.0.2.4:8805 for session {old.seid}: no such session"
+        assert 10 <= pathlib.Path("log").read_text().count(why) < 30
 
 
 def a_failed_start_says_why():

@@ -3,6 +3,7 @@
 import json
 import pathlib
 import subprocess
+import time
 
 from scapy.contrib import pfcp as p
 
@@ -173,7 +174,7 @@ def a_gateway_gets_what_the_rules_allow():
     nft(RULES)
     shared = "198.51.100.2"
     for address in (f"{shared}/32", "2001:db8:6::2/128"):
-        ip("ims", f"address add {address} dev lo")
+        ip("ims", f"address add {address} dev lo nodad")
     gnb, internet = Gnb(), Server(shared)
     servers = [Server(shared, "ims"), Server("2001:db8:6::2", "ims")]
     ues = ["198.19.0.2", "2001:db8:200:2::2"]
@@ -209,6 +210,44 @@ def a_gateway_gets_what_the_rules_allow():
         bearers[0].exchange(servers[0])
 
 
+def ignored_rules_stop_no_uplink_on_the_slow_path():
+    """A tunnel's fragments go there. So does what is too big for a gateway."""
+    be_strict()
+    nft("table inet host { chain forward { type filter hook forward priority 0; policy drop; }; }")
+    ip("upf", "link set n6b mtu 1300")
+    ip("ims", "address add 198.51.100.2/32 dev lo")
+    gnb, ims_ue = Gnb(), "198.19.0.2"
+    servers = [Server(), Server("2001:db8:6::2"), Server("198.51.100.2", "ims")]
+    network = """
+        [[upf.network]]
+        name = "ims"
+        ue_pools = ["198.19.0.0/16"]
+        gateway = "203.0.113.2"
+    """
+    sessions = static([UE, UE_V6], 1, gnb.address) + static(ims_ue, 2, gnb.address)
+    upf = Upf(f'n3 = "{N3}"\n{POOLS}{network}\n{sessions}', ["n3", "n6", "n6b"])
+    CONFIG.write_text(CONFIG.read_text().replace("[dataplane]", IGNORING))
+    payload = bytes(range(242)) * 6
+
+    def send_all():
+        for ue, teid, server in zip((UE, UE_V6, ims_ue), (1, 1, 2), servers):
+            packet = datagram(ue, server.address, payload)
+            if teid == 2:
+                packet.flags = 0
+            gnb.send(wrap(teid, packet))
+            yield ue, server
+
+    with upf:
+        for _ in upf.placements():
+            for ue, server in send_all():
+                server.expect(ue, payload)
+            Bearer(UE, 1, gnb, 1, qfi=9).exchange(servers[0])
+        CONFIG.write_text(CONFIG.read_text().replace(IGNORING, "[dataplane]"))
+        upf.command("reload")
+        for _, server in send_all():
+            server.expect_nothing()
+
+
 def nothing_that_ipsec_covers_passes_in_the_clear():
     gnb, other_gnb = Gnb(), Gnb("192.0.2.3")
     server, other_server = Server(), Server("198.51.100.3")
@@ -235,6 +274,7 @@ def nothing_that_ipsec_covers_passes_in_the_clear():
             same({it["kind"] for it in explained(upf, 1)["host_filters"]}, {"ipsec"})
             for _ in upf.placements():
                 covered.send(server, b"in the clear")
+                covered.send(server, b"in fragments" * 121)
                 server.send(UE, b"in the clear")
                 # These follow them through the one thread.
                 clear.exchange(other_server)
@@ -243,6 +283,31 @@ def nothing_that_ipsec_covers_passes_in_the_clear():
                 gnb.expect_nothing()
             ip("upf", "xfrm policy flush")
             settled(upf, "take the fast path again", number)
+
+
+def a_policy_that_comes_back_at_once_holds():
+    gnb, server = Gnb(), Server()
+    upf = Upf(f'n3 = "{N3}"\n{POOLS}{static(UE, 1, gnb.address)}')
+    template = "tmpl src 198.51.100.1 dst 198.51.100.5 proto esp mode tunnel"
+    add = f"xfrm policy add src {N3} dst {gnb.address} dir out {template}"
+
+    def send_and_count_warnings():
+        server.send(UE, b"in the clear")
+        return log().count("may cover the UPF's packets")
+
+    with upf:
+        until(lambda: in_fast_path(Bearer(UE, 1, gnb, 1, qfi=9), server))
+        ip("upf", add)
+        for number in range(1, 4):
+            settled(upf, "may cover the UPF's packets", number)
+            ip("upf", "xfrm policy flush")
+            # It says so before it loads the programs that lack the policy.
+            until(lambda: log().count("take the fast path again") == number)
+            ip("upf", add)
+            # For it to hear of that, should those be in place already.
+            time.sleep(0.1)
+            until(lambda: send_and_count_warnings() > number)
+        gnb.expect_nothing()
 
 
 def no_downlink_takes_the_default_route_while_no_process_runs():

@@ -35,10 +35,12 @@ def sleep_and_wake(upf, session, bearer, server):
 
 
 def hand_over(session, bearer, target):
+    """Of a session that also has flow 2."""
     source, old_teid = bearer.gnb, bearer.gnb_teid
     bearer.gnb, bearer.gnb_teid = target, old_teid + 0x100
     session.activate(target, bearer.gnb_teid, handover=True)
-    source.expect_end_marker(old_teid)
+    for qfi in (2, bearer.qfi):
+        source.expect_end_marker(old_teid, qfi)
 
 
 def expect_gone(upf, bearer, server):

@@ -131,7 +131,9 @@ scenarios! {
         nothing_is_forwarded_while_forwarding_is_off,
         tcp_passes_the_hosts_rules,
         a_gateway_gets_what_the_rules_allow,
+        ignored_rules_stop_no_uplink_on_the_slow_path,
         nothing_that_ipsec_covers_passes_in_the_clear,
+        a_policy_that_comes_back_at_once_holds,
         no_downlink_takes_the_default_route_while_no_process_runs,
     }
     mending {
@@ -162,6 +164,7 @@ scenarios! {
     control {
         reload_keeps_sessions,
         sessions_are_listed,
+        forgotten_sessions_give_way_or_are_deleted,
         a_failed_start_says_why,
     }
 }

@@ -85,7 +85,7 @@ def keep_a_rate_limit():
             offered = [0, 0]
 
             def judged():
-                offered[:] = map(sum, zip(offered, session.query(1).packets))
+                offered[:] = map(sum, zip(offered, session.query(1, before_qos=True).packets))
                 return offered == [count, count]
 
             until(judged)

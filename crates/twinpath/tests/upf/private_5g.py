@@ -120,7 +120,7 @@ def carries_tcp_in_both_engines_and_across_moves():
             for connection in connections:
                 exchange(*connection)
         nat = site.status()["nats"]["nat"]
-        same((nat["sessions"], nat["hosts"]), (2, [{"address": UE, "mappings": 2}]))
+        same((nat["sessions"], nat["hosts"]), (2, [{"address": UE, "mappings": 2, "sessions": 2}]))
 
 
 def admits_only_replies_and_turns_a_hairpin():

@@ -26,11 +26,13 @@ def one(parent, kind):
     return member
 
 
-def usage(message):
+def usage(message, before_qos=False):
     """The usage reports of a message. Bytes and packets are pairs: uplink, downlink."""
     kinds = (p.IE_UsageReport_SMR, p.IE_UsageReport_SDR, p.IE_UsageReport_SRR)
     found = []
     for report in (member for member in message.IE_list if type(member) in kinds):
+        if any(marks.UBE for marks in every(report, p.IE_UsageInformation)) != before_qos:
+            continue
         trigger, volume = one(report, p.IE_UsageReportTrigger), one(report, p.IE_VolumeMeasurement)
         same((trigger.length, volume.total), (3, volume.uplink + volume.downlink))
         names = {name for name, value in trigger.fields.items() if name.isupper() and value}
@@ -130,8 +132,8 @@ class Session:
         self.note(response)
         return response
 
-    def query(self, urr):
-        (report,) = usage(self.modify(group(p.IE_QueryURR, p.IE_URR_Id(id=urr))))
+    def query(self, urr, before_qos=False):
+        (report,) = usage(self.modify(group(p.IE_QueryURR, p.IE_URR_Id(id=urr))), before_qos)
         same((report.urr, report.triggers), (urr, {"IMMER"}))
         return report
 

@@ -56,9 +56,9 @@ class Gnb:
         same(bytes(inner(message)[UDP].payload), payload)
         return inner(message)
 
-    def expect_end_marker(self, teid):
+    def expect_end_marker(self, teid, qfi):
         message = self.receive()
-        same((message.gtp_type, message.teid), (END_MARKER, teid))
+        same((message.gtp_type, message.teid, qfi_of(message)), (END_MARKER, teid, qfi))
 
     def expect_nothing(self):
         same([data for data, _ in waiting(self.socket) if data[1] != ECHO_REQUEST], [])

@@ -1,4 +1,4 @@
-//! The real program on emulated NICs, for what veth cannot show. `docs/testing.md` has the rig.
+//! The real program on emulated NICs, for what veth cannot show. `CONTRIBUTING.md` has the rig.
 //!
 //! Each test begins with `require_nics!()`. `Network::new` then cables the guest's NICs, and
 //! `Instance::start` waits for their links and checks the mode of their sockets.

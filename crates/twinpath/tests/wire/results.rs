@@ -106,7 +106,11 @@ fn the_page_has_plots_tables_and_notes_and_needs_nothing_else() -> Result<()> {
     let last = page.rsplit("<h2>").next().unwrap();
     assert_has(
         last,
-        &["The placement that suits", "not measured", "\"auto\""],
+        &[
+            "The placement that suits",
+            "not measured",
+            "&quot;auto&quot;",
+        ],
     );
     assert!(!page.contains("<script") && !page.contains("src="));
     assert_eq!(

@@ -6,8 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use super::Clock;
-use super::kept::Changed;
-use super::kept::codec::{Stored, get};
+use super::stored::Changed;
+use super::stored::codec::{Stored, get};
 
 /// Both SMFs give up after less than 10 s.
 pub(super) const LIFETIME: Duration = Duration::from_secs(15);

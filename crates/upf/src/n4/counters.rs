@@ -27,10 +27,14 @@ pub struct Counters {
     pub rate_limited: u64,
     /// Requests of ours that were sent again.
     pub retransmissions: u64,
-    /// Requests of ours that were given up.
+    /// Times that a request of ours went unanswered after four sends.
     pub unanswered: u64,
     /// Session reports that the SMF refused.
     pub reports_refused: u64,
+    /// Last usage reports that were not sent, mostly as their SEID had gone to another session.
+    pub reports_withheld: u64,
+    /// Sessions that ended because their SMF gave their address or TEID to another.
+    pub sessions_replaced: u64,
     /// Times that an SMF was seen to have restarted.
     pub peer_restarts: u64,
 }

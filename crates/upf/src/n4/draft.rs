@@ -19,11 +19,16 @@ pub(super) struct Names {
     pub chosen: Vec<(u8, u32)>,
     /// By PDR id, where they have an application id or filter ids.
     pub flows: Vec<(u16, Flows)>,
+    /// The SMF has restored the session, and so uses CHOOSE IDs that we were never told of.
+    pub restored: bool,
+    /// QERs or URRs that no PDR named have given way to new ones. The SMF may still name them.
+    pub forgetful: bool,
 }
 
 impl Names {
     pub fn is_empty(&self) -> bool {
-        self.bar.is_none() && self.chosen.is_empty() && self.flows.is_empty()
+        let has_ids = self.bar.is_some() || !self.chosen.is_empty() || !self.flows.is_empty();
+        !(has_ids || self.restored || self.forgetful)
     }
 }
 
@@ -62,6 +67,8 @@ pub(super) struct Draft {
     pub bar: Option<u8>,
     pub buffer_packets: Option<u16>,
     pub chosen: Vec<(u8, u32)>,
+    pub restored: bool,
+    pub forgetful: bool,
     /// A session stays on its network once it has an address there.
     network: Option<NetworkIndex>,
 }
@@ -128,6 +135,8 @@ impl Draft {
             bar: names.bar,
             buffer_packets: rules.buffer_packets,
             chosen: names.chosen.clone(),
+            restored: names.restored,
+            forgetful: names.forgetful,
             network: settled.then_some(rules.network),
         }
     }
@@ -173,6 +182,8 @@ impl Draft {
         let names = Names {
             bar: self.bar,
             chosen: self.chosen,
+            restored: self.restored,
+            forgetful: self.forgetful,
             flows: named.map(|pdr| (pdr.id, pdr.flows.clone())).collect(),
         };
         Ok((rules, names))

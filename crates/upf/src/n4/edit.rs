@@ -1,6 +1,7 @@
 //! Applying the Create, Update and Remove IEs of a request to a draft (7.5.2, 7.5.4).
 
 mod pdr;
+mod unused;
 
 use twinpath_pfcp::ie::{self, ApplyAction, FTeid, FailedRule, GateStatus, ModificationFlags};
 use twinpath_pfcp::{Cause, Error, Group, IeType};
@@ -17,9 +18,10 @@ use crate::rules::{Qer, Tunnel, Urr};
 pub(super) struct Effects {
     /// The F-TEIDs that were chosen, by PDR id.
     pub created: Vec<(u16, FTeid)>,
-    pub end_markers: Vec<Tunnel>,
-    /// A FAR was told to notify, which starts an idle period.
-    pub idle: bool,
+    /// The FARs whose old tunnels are to get end markers.
+    pub switched: Vec<u32>,
+    /// The FARs that were told to notify, which starts an idle period.
+    pub idle: Vec<u32>,
     pub removed_urrs: Vec<u32>,
     pub queried_urrs: Vec<u32>,
     pub query_reference: Option<ie::QueryUrrReference>,
@@ -65,6 +67,12 @@ impl<'a> Editor<'a> {
                 (IeType::REMOVE_QER, Self::remove_qer),
                 (IeType::REMOVE_URR, Self::remove_urr),
                 (IeType::REMOVE_BAR, Self::remove_bar),
+            ],
+        )?;
+        let old_qers = self.draft.qers.len();
+        self.run(
+            request,
+            &[
                 (IeType::CREATE_FAR, Self::create_far),
                 (IeType::CREATE_QER, Self::create_qer),
                 (IeType::CREATE_URR, Self::create_urr),
@@ -89,7 +97,8 @@ impl<'a> Editor<'a> {
                 (IeType::UPDATE_URR, Self::update_urr),
                 (IeType::UPDATE_BAR, Self::update_bar),
             ],
-        )
+        )?;
+        self.make_room(old_qers)
     }
 
     fn run(&mut self, request: Group, steps: &[(IeType, Step<'a>)]) -> Result<(), Error> {
@@ -160,11 +169,11 @@ impl<'a> Editor<'a> {
         let before = self.draft.fars[at].rule.tunnel;
         self.set_far(at, ies, parameters)?;
 
-        // free5GC leaves the flag set for good, and the flows of a session share a tunnel.
+        // free5GC leaves the flag set for good.
         let flags = self.effects.flags | parameters.get()?.unwrap_or_default();
-        let markers = &mut self.effects.end_markers;
-        if flags.has(ModificationFlags::SNDEM) && before != self.draft.fars[at].rule.tunnel {
-            markers.extend(before.filter(|old| !markers.contains(old)));
+        let far = &self.draft.fars[at].rule;
+        if flags.has(ModificationFlags::SNDEM) && before != far.tunnel {
+            self.effects.switched.push(far.id);
         }
         Ok(())
     }
@@ -180,7 +189,7 @@ impl<'a> Editor<'a> {
             }
             far.rule.action = action(flags)?;
             far.rule.notify = flags.has(ApplyAction::NOCP) && far.rule.action == Action::Buffer;
-            self.effects.idle |= far.rule.notify;
+            (self.effects.idle).extend(far.rule.notify.then_some(far.rule.id));
         }
         if parameters.has(IeType::REDIRECT_INFORMATION) {
             return Err(fail("redirection is not supported"));
@@ -213,14 +222,16 @@ impl<'a> Editor<'a> {
     }
 
     fn remove_qer(&mut self, ies: Group) -> Result<(), Error> {
-        self.draft.qers.remove(self.qer_at(ies)?.existing()?);
+        if let Some(at) = self.unless_forgotten(self.qer_at(ies)?)? {
+            self.draft.qers.remove(at);
+        }
         Ok(())
     }
 
     fn create_qer(&mut self, ies: Group) -> Result<(), Error> {
         let id = self
             .qer_at(ies)?
-            .vacant(MAX_QERS, "a session holds at most 32 QERs")?;
+            .vacant(2 * MAX_QERS, unused::TOO_MANY_QERS)?;
         ies.require::<GateStatus>()?;
         self.draft.qers.push(Qer {
             id,
@@ -236,7 +247,9 @@ impl<'a> Editor<'a> {
     }
 
     fn update_qer(&mut self, ies: Group) -> Result<(), Error> {
-        let at = self.qer_at(ies)?.existing()?;
+        let Some(at) = self.unless_forgotten(self.qer_at(ies)?)? else {
+            return Ok(());
+        };
         let qer = &mut self.draft.qers[at];
         if let Some(gates) = ies.get::<GateStatus>()? {
             qer.uplink_open = !gates.has(GateStatus::UPLINK_CLOSED | GateStatus::UPLINK_RESERVED);
@@ -268,21 +281,21 @@ impl<'a> Editor<'a> {
     }
 
     fn query_urr(&mut self, ies: Group) -> Result<(), Error> {
-        let at = self.urr_at(ies)?.existing()?;
-        self.effects.queried_urrs.push(self.draft.urrs[at].id);
+        let at = self.unless_forgotten(self.urr_at(ies)?)?;
+        (self.effects.queried_urrs).extend(at.map(|at| self.draft.urrs[at].id));
         Ok(())
     }
 
     fn remove_urr(&mut self, ies: Group) -> Result<(), Error> {
-        let urr = self.draft.urrs.remove(self.urr_at(ies)?.existing()?);
-        self.effects.removed_urrs.push(urr.id);
+        let at = self.unless_forgotten(self.urr_at(ies)?)?;
+        (self.effects.removed_urrs).extend(at.map(|at| self.draft.urrs.remove(at).id));
         Ok(())
     }
 
     fn create_urr(&mut self, ies: Group) -> Result<(), Error> {
         let id = self
             .urr_at(ies)?
-            .vacant(MAX_URRS, "a session holds at most 32 URRs")?;
+            .vacant(2 * MAX_URRS, unused::TOO_MANY_URRS)?;
         ies.require::<ie::MeasurementMethod>()?;
         ies.require::<ie::ReportingTriggers>()?;
         self.draft.urrs.push(Urr {
@@ -295,7 +308,9 @@ impl<'a> Editor<'a> {
     }
 
     fn update_urr(&mut self, ies: Group) -> Result<(), Error> {
-        self.set_urr(self.urr_at(ies)?.existing()?, Provision::read(ies, true)?);
+        if let Some(at) = self.unless_forgotten(self.urr_at(ies)?)? {
+            self.set_urr(at, Provision::read(ies, true)?);
+        }
         Ok(())
     }
 
@@ -399,7 +414,8 @@ fn tunnel(header: ie::OuterHeaderCreation, settings: &Settings) -> Result<Tunnel
         return Err("only GTP-U headers can be created");
     };
     // A tunnel to the SMF may use the family of N4.
-    let mut ours = settings.n3.iter().chain(settings.n4.iter().copied());
+    let ours = settings.n3.iter().chain(settings.n9.iter());
+    let mut ours = ours.chain(settings.n4.iter().copied());
     let address = ours.find_map(|our| addresses.iter().find(|far| far.is_ipv4() == our.is_ipv4()));
     let address = address.ok_or("the UPF has no address in the family of its tunnel")?;
     Ok(Tunnel { address, teid })

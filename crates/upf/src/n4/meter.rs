@@ -3,46 +3,37 @@
 //! The data path only counts upwards. A meter remembers the counts at the last report, and
 //! keeps the time.
 
-use twinpath_pfcp::ie::{self, MeasurementInformation as Information, MeasurementMethod as Method};
-use twinpath_pfcp::ie::{ReportingTriggers as Armed, UsageReportTrigger as Reason, Volume};
-use twinpath_pfcp::{Builder, Error, Group};
+mod charging;
+mod marks;
+mod provision;
+mod report;
 
-use super::kept::codec::stored;
-use super::{Count, Marks, Usage, Watch};
+use twinpath_pfcp::ie::{self, MeasurementInformation as Information, MeasurementMethod as Method};
+use twinpath_pfcp::ie::{ReportingTriggers as Armed, UsageReportTrigger as Reason};
+
+use self::charging::Charging;
+pub(super) use self::provision::Provision;
+pub(super) use self::report::Report;
+use super::stored::codec::{get, stored};
+use super::{Count, Marks, Seid, Usage, UserPlane, Watch};
 
 /// Whole seconds since the node started.
 pub(super) type Second = u32;
 pub(super) const NEVER: Second = Second::MAX;
 
-/// The contents of a Create URR or an Update URR.
-pub(super) struct Provision {
-    pub information: Option<Information>,
-    update: bool,
-    method: Option<Method>,
-    triggers: Option<Armed>,
-    period: Option<ie::MeasurementPeriod>,
-    volume_threshold: Option<ie::VolumeThreshold>,
-    volume_quota: Option<ie::VolumeQuota>,
-    time_threshold: Option<ie::TimeThreshold>,
-    time_quota: Option<ie::TimeQuota>,
-    validity: Option<ie::QuotaValidityTime>,
+/// A URR's counters.
+#[derive(Default)]
+pub(super) struct Reading {
+    pub usage: Usage,
+    dropped: Usage,
 }
 
-impl Provision {
-    pub fn read(ies: Group, update: bool) -> Result<Self, Error> {
-        Ok(Self {
-            update,
-            information: ies.get()?,
-            method: ies.get()?,
-            triggers: ies.get()?,
-            period: ies.get()?,
-            volume_threshold: ies.get()?,
-            volume_quota: ies.get()?,
-            time_threshold: ies.get()?,
-            time_quota: ies.get()?,
-            // free5GC sends junk here when it does not mean to use it.
-            validity: ies.get().unwrap_or(None),
-        })
+impl Reading {
+    pub fn take(plane: &mut impl UserPlane, seid: Seid, urr: u32) -> Self {
+        Self {
+            usage: plane.usage(seid, urr),
+            dropped: plane.dropped(seid, urr),
+        }
     }
 }
 
@@ -71,23 +62,15 @@ impl Repeat {
     }
 }
 
-/// The state of online charging and of time measurement, which most URRs do without.
-#[derive(Clone, Default)]
-struct Charging {
-    /// In terms of the cumulative counts.
-    volume_quota: Option<Marks>,
-    /// As granted, and in terms of `used`.
-    time_quota: Option<(u32, u32)>,
-    /// The exhaustion of each is dealt with.
-    volume_spent: bool,
-    time_spent: bool,
-    validity: Repeat,
-    time_threshold: u32,
-    /// Seconds of use, in all and at the last report.
-    used: u32,
-    reported: u32,
-    /// The clock runs, and `used` is as of this time.
-    running: Option<Second>,
+/// What reports leave for the next, beyond `base`. For many URRs it is all zero.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Carry {
+    /// Reported for other reasons since the thresholds were applied, which counts towards them.
+    uplink_bytes: u64,
+    downlink_bytes: u64,
+    seconds: u32,
+    /// The `base` of what QERs have dropped.
+    dropped: Usage,
 }
 
 #[derive(Clone)]
@@ -101,12 +84,13 @@ pub(super) struct Meter {
     /// The time and the counts of the last report.
     since: Second,
     base: Usage,
-    /// Counted from `base`.
+    /// Counted from `base`, less what is carried.
     threshold: Marks,
     period: Repeat,
     /// There was traffic since the URR began, or since START was asked for.
     started: bool,
     charging: Option<Box<Charging>>,
+    carry: Option<Box<Carry>>,
 }
 
 stored! {
@@ -117,25 +101,65 @@ stored! {
     }
     Meter {
         method, information, triggers, owed, sequence, since, base, threshold, period, started,
-        charging
+        charging, carry
     }
+    Carry { uplink_bytes, downlink_bytes, seconds, dropped }
 }
 
 impl Meter {
-    pub fn new(base: Usage, now: Second) -> Self {
-        Self {
+    pub fn new(base: &Reading, now: Second) -> Self {
+        let mut meter = Self {
             method: Method::default(),
             information: Information::default(),
             triggers: Armed::default(),
             owed: Reason::default(),
             sequence: 0,
             since: now,
-            base,
+            base: base.usage,
             threshold: Marks::NEVER,
             period: Repeat::default(),
             started: false,
             charging: None,
-        }
+            carry: None,
+        };
+        meter.change_carry(|carry| carry.dropped = base.dropped);
+        meter
+    }
+
+    /// Reads one of version 1 of the records.
+    pub fn get_v1(input: &mut &[u8]) -> Option<Self> {
+        Some(Self {
+            method: get(input)?,
+            information: get(input)?,
+            triggers: get(input)?,
+            owed: get(input)?,
+            sequence: get(input)?,
+            since: get(input)?,
+            base: get(input)?,
+            threshold: get(input)?,
+            period: get(input)?,
+            started: get(input)?,
+            charging: get(input)?,
+            carry: None,
+        })
+    }
+
+    fn carry(&self) -> Carry {
+        self.carry.as_deref().copied().unwrap_or_default()
+    }
+
+    fn change_carry(&mut self, change: impl FnOnce(&mut Carry)) {
+        let mut carry = self.carry();
+        change(&mut carry);
+        self.carry = (carry != Carry::default()).then(|| Box::new(carry));
+    }
+
+    /// In terms of the cumulative counts.
+    fn volume_threshold(&self) -> Marks {
+        let (carry, mut from) = (self.carry(), self.base);
+        from.uplink.bytes = from.uplink.bytes.saturating_sub(carry.uplink_bytes);
+        from.downlink.bytes = from.downlink.bytes.saturating_sub(carry.downlink_bytes);
+        self.threshold.after(&from)
     }
 
     /// New thresholds and quotas apply to what was used since the last report (5.2.2.3.1).
@@ -151,8 +175,18 @@ impl Meter {
         }
         if let Some(ie::VolumeThreshold(volume)) = new.volume_threshold {
             // A threshold of 0 would report without end.
-            self.threshold = marks(volume, |bytes| bytes.filter(|&bytes| bytes != 0));
+            self.threshold = Marks::of(volume, |bytes| bytes.filter(|&bytes| bytes != 0));
         }
+        // Open5GS renews a grant without repeating thresholds that are the same as before.
+        let renewed = new.volume_quota.is_some() || new.time_quota.is_some();
+        self.change_carry(|carry| {
+            if renewed || new.volume_threshold.is_some() || newly.has(Armed::VOLTH) {
+                (carry.uplink_bytes, carry.downlink_bytes) = (0, 0);
+            }
+            if renewed || new.time_threshold.is_some() || newly.has(Armed::TIMTH) {
+                carry.seconds = 0;
+            }
+        });
         // free5GC repeats the period in every update, which must not put the report off.
         let period = new.period.map_or(self.period.period, |period| period.0);
         if period != self.period.period || newly.has(Armed::PERIO) {
@@ -165,42 +199,10 @@ impl Meter {
             || new.volume_quota.is_some()
             || new.time_quota.is_some();
         if charged || self.charging.is_some() {
-            self.grant(new, Armed(before.0 & !self.triggers.0), usage, now);
+            let withdrawn = Armed(before.0 & !self.triggers.0);
+            (self.charging.get_or_insert_default()).grant(new, withdrawn, &self.base, usage, now);
         }
         self.keep_time(usage, now);
-    }
-
-    fn grant(&mut self, new: &Provision, withdrawn: Armed, usage: &Usage, now: Second) {
-        let charging = self.charging.get_or_insert_default();
-        if withdrawn.has(Armed::VOLQU) {
-            charging.volume_quota = None;
-        }
-        if withdrawn.has(Armed::TIMQU) {
-            charging.time_quota = None;
-        }
-        // free5GC grants nothing by asking for VOLQU and leaving the quota out.
-        let asked = new.update && new.triggers.is_some_and(|it| it.has(Armed::VOLQU));
-        let nothing = (asked && charging.volume_quota.is_none()).then_some(Marks::AT_ONCE);
-        let volume = new.volume_quota.map(|quota| marks(quota.0, |bytes| bytes));
-        if let Some(volume) = volume.or(nothing) {
-            let quota = volume.after(&self.base);
-            charging.volume_quota = Some(quota);
-            // To report that nothing was granted and nothing used would only draw the same grant.
-            charging.volume_spent = quota.reached(usage) && *usage == self.base;
-        }
-        // Open5GS renews a grant without repeating a time quota that is the same as before.
-        let renewed = volume.and(charging.time_quota).map(|(granted, _)| granted);
-        if let Some(granted) = new.time_quota.map(|quota| quota.0).or(renewed) {
-            charging.time_quota = Some((granted, charging.reported.saturating_add(granted)));
-            charging.time_spent = granted == 0;
-        }
-        if let Some(ie::TimeThreshold(seconds)) = new.time_threshold {
-            charging.time_threshold = seconds;
-        }
-        if new.validity.is_some() || volume.is_some() || new.time_quota.is_some() {
-            let period = new.validity.map_or(charging.validity.period, |it| it.0);
-            charging.validity = Repeat { period, began: now };
-        }
     }
 
     /// Time counts from the first packet, or at once with ISTM, and not while traffic is stopped.
@@ -221,17 +223,14 @@ impl Meter {
         let first = !self.started && *usage != self.base;
         self.started |= first;
         self.keep_time(usage, now);
+        let (threshold, carried) = (self.volume_threshold(), self.carry().seconds);
         let mut fire = |fired, armed, reason| {
             if fired && self.triggers.has(armed) {
                 self.owed |= reason;
             }
         };
         fire(first, Armed::START, Reason::START);
-        fire(
-            self.threshold.after(&self.base).reached(usage),
-            Armed::VOLTH,
-            Reason::VOLTH,
-        );
+        fire(threshold.reached(usage), Armed::VOLTH, Reason::VOLTH);
         fire(self.period.ended(now), Armed::PERIO, Reason::PERIO);
         if let Some(it) = &mut self.charging {
             let volume_spent = it.volume_quota.is_some_and(|quota| quota.reached(usage));
@@ -246,8 +245,15 @@ impl Meter {
                 Reason::TIMQU,
             );
             (it.volume_spent, it.time_spent) = (volume_spent, it.time_left() == Some(0));
-            fire(it.until_threshold() == Some(0), Armed::TIMTH, Reason::TIMTH);
-            fire(it.validity.ended(now), Armed::QUVTI, Reason::QUVTI);
+            fire(
+                it.until_threshold(carried) == Some(0),
+                Armed::TIMTH,
+                Reason::TIMTH,
+            );
+            if it.validity.ended(now) && self.triggers.has(Armed::QUVTI) {
+                self.owed |= Reason::QUVTI;
+                it.discard_quotas();
+            }
         }
     }
 
@@ -264,7 +270,7 @@ impl Meter {
     pub fn watch(&self) -> Watch {
         let mut watch = Watch::NONE;
         if self.awaits(Armed::VOLTH, Reason::VOLTH) {
-            watch.report = self.threshold.after(&self.base);
+            watch.report = self.volume_threshold();
         }
         if !self.started && (self.triggers.has(Armed::START) || self.charging.is_some()) {
             let one_byte = Marks {
@@ -290,7 +296,8 @@ impl Meter {
             let after = |seconds: Option<u32>| Some(it.running?.saturating_add(seconds?));
             [
                 after(it.time_left()),
-                after(it.until_threshold()).filter(|_| self.awaits(Armed::TIMTH, Reason::TIMTH)),
+                after(it.until_threshold(self.carry().seconds))
+                    .filter(|_| self.awaits(Armed::TIMTH, Reason::TIMTH)),
                 self.awaits(Armed::QUVTI, Reason::QUVTI)
                     .then(|| it.validity.end()),
             ]
@@ -298,118 +305,72 @@ impl Meter {
         charging.flatten().chain(period).min().unwrap_or(NEVER)
     }
 
+    /// Whether a report would have anything but zeros.
+    pub fn has_usage(&self, reading: &Reading, now: Second) -> bool {
+        !self
+            .clone()
+            .report(0, Reason::IMMER, reading, now)
+            .is_empty()
+    }
+
     /// Reports for `reason` and for whatever is owed, and starts the next measurement.
-    pub fn report(&mut self, urr: u32, reason: Reason, usage: &Usage, now: Second) -> Report {
-        self.check(usage, now);
-        let between = |count: fn(&Count) -> u64| {
-            let uplink = count(&usage.uplink).saturating_sub(count(&self.base.uplink));
-            let downlink = count(&usage.downlink).saturating_sub(count(&self.base.downlink));
-            Volume {
-                total: Some(uplink.saturating_add(downlink)),
-                uplink: Some(uplink),
-                downlink: Some(downlink),
-            }
-        };
-        let mut volume = ie::VolumeMeasurement {
-            bytes: between(|it| it.bytes),
-            ..Default::default()
-        };
-        if self.information.has(Information::MNOP) {
-            volume.packets = between(|it| it.packets);
-        }
-        let duration = self
-            .charging
-            .as_mut()
-            .map(|it| it.used - std::mem::replace(&mut it.reported, it.used));
-        let report = Report {
+    pub fn report(&mut self, urr: u32, reason: Reason, reading: &Reading, now: Second) -> Report {
+        self.check(&reading.usage, now);
+        let reason = reason | std::mem::take(&mut self.owed);
+        let mut report = Report {
             urr,
             sequence: self.sequence,
-            reason: reason | std::mem::take(&mut self.owed),
+            reason,
             start: self.since,
             end: now,
-            volume: self.method.has(Method::VOLUM).then_some(volume),
-            duration: duration.filter(|_| self.method.has(Method::DURAT)),
+            volume: self.method.has(Method::VOLUM).then(Usage::default),
+            before_qos: None,
+            has_packets: self.information.has(Information::MNOP),
+            duration: self.method.has(Method::DURAT).then_some(0),
         };
-        (self.sequence, self.since, self.base) = (self.sequence.wrapping_add(1), now, *usage);
+        // START alone measures nothing. free5GC would take a volume that is left out to be that of
+        // the report before it, so there are zeros.
+        if reason != Reason::START {
+            self.measure(&mut report, reading);
+        }
+        self.sequence = self.sequence.wrapping_add(report.ie_count() as u32);
         report
     }
-}
 
-impl Charging {
-    fn time_left(&self) -> Option<u32> {
-        self.time_quota
-            .map(|(_, end)| end.saturating_sub(self.used))
-    }
-
-    fn until_threshold(&self) -> Option<u32> {
-        let left = self
-            .time_threshold
-            .saturating_sub(self.used - self.reported);
-        (self.time_threshold != 0).then_some(left)
-    }
-
-    fn stop(&self) -> Marks {
-        match self.time_left() {
-            Some(0) => Marks::AT_ONCE,
-            _ => self.volume_quota.unwrap_or(Marks::NEVER),
+    fn measure(&mut self, report: &mut Report, reading: &Reading) {
+        let usage = since(&reading.usage, &self.base);
+        let dropped = since(&reading.dropped, &self.carry().dropped);
+        let seconds = (self.charging.as_mut()).map_or(0, |it| {
+            it.used - std::mem::replace(&mut it.reported, it.used)
+        });
+        report.volume = report.volume.and(Some(usage));
+        report.duration = report.duration.and(Some(seconds));
+        if self.information.has(Information::MBQE) {
+            report.before_qos = report.volume.map(|usage| usage.plus(dropped));
         }
+        // Reaching one threshold applies them all again. Other reports count towards them.
+        let again = (report.reason).has(Reason::VOLTH | Reason::TIMTH | Reason::TERMR);
+        let [volume, time] = [Armed::VOLTH, Armed::TIMTH].map(|it| self.triggers.has(it) && !again);
+        self.change_carry(|carry| {
+            let sum = |carried: u64, bytes| u64::from(volume) * carried.saturating_add(bytes);
+            *carry = Carry {
+                uplink_bytes: sum(carry.uplink_bytes, usage.uplink.bytes),
+                downlink_bytes: sum(carry.downlink_bytes, usage.downlink.bytes),
+                seconds: u32::from(time) * carry.seconds.saturating_add(seconds),
+                dropped: reading.dropped,
+            };
+        });
+        (self.since, self.base) = (report.end, reading.usage);
     }
 }
 
-fn marks(volume: Volume, accept: fn(Option<u64>) -> Option<u64>) -> Marks {
-    let mark = |bytes| accept(bytes).unwrap_or(u64::MAX);
-    Marks {
-        total: mark(volume.total),
-        uplink: mark(volume.uplink),
-        downlink: mark(volume.downlink),
-    }
-}
-
-impl Marks {
-    const AT_ONCE: Self = Self {
-        total: 0,
-        ..Self::NEVER
+fn since(now: &Usage, base: &Usage) -> Usage {
+    let between = |now: Count, base: Count| Count {
+        bytes: now.bytes.saturating_sub(base.bytes),
+        packets: now.packets.saturating_sub(base.packets),
     };
-
-    /// These amounts on top of what `base` has counted.
-    fn after(self, base: &Usage) -> Self {
-        let (uplink, downlink) = (base.uplink.bytes, base.downlink.bytes);
-        Self {
-            total: self.total.saturating_add(uplink).saturating_add(downlink),
-            uplink: self.uplink.saturating_add(uplink),
-            downlink: self.downlink.saturating_add(downlink),
-        }
-    }
-
-    fn min(self, other: Self) -> Self {
-        Self {
-            total: self.total.min(other.total),
-            uplink: self.uplink.min(other.uplink),
-            downlink: self.downlink.min(other.downlink),
-        }
-    }
-}
-
-/// The contents of a Usage Report.
-pub(super) struct Report {
-    urr: u32,
-    sequence: u32,
-    reason: Reason,
-    start: Second,
-    end: Second,
-    volume: Option<ie::VolumeMeasurement>,
-    duration: Option<u32>,
-}
-
-impl Report {
-    /// `epoch` is the time stamp of second 0.
-    pub fn write(&self, out: &mut Builder, epoch: u32) {
-        out.put(ie::UrrId(self.urr))
-            .put(ie::UrSeqn(self.sequence))
-            .put(self.reason)
-            .put(ie::StartTime(epoch.wrapping_add(self.start)))
-            .put(ie::EndTime(epoch.wrapping_add(self.end)))
-            .put_all(self.volume)
-            .put_all(self.duration.map(ie::DurationMeasurement));
+    Usage {
+        uplink: between(now.uplink, base.uplink),
+        downlink: between(now.downlink, base.downlink),
     }
 }

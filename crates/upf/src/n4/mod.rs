@@ -9,8 +9,8 @@ mod counters;
 mod draft;
 mod edit;
 mod flows;
-mod kept;
 mod meter;
+mod notice;
 mod peer;
 mod pfd;
 mod plane;
@@ -19,6 +19,7 @@ mod request;
 mod session;
 mod settings;
 mod store;
+mod stored;
 
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, SocketAddr};
@@ -28,27 +29,31 @@ use twinpath_pfcp::ie::{self, RecoveryTimeStamp};
 use twinpath_pfcp::{Builder, Cause, Error, HeaderError, Message, MessageType as Kind};
 
 pub use counters::Counters;
-pub use kept::{Claim, Lasting, Snapshot, Unfit, VERSION};
 pub use peer::PeerInfo;
 pub use plane::{Buffered, Count, Event, Marks, NoResources, Seid, Usage, UserPlane, Watch};
 pub use session::{SessionInfo, StaticError};
 pub use settings::{Network, Settings};
+pub use stored::{Claim, Lasting, SnapshotCursor, Unfit, VERSION};
 pub use twinpath_pfcp::ie::Addresses;
 
-/// Replies to hosts without an association: one in each interval, after a burst.
-const STRANGER_INTERVAL: Duration = Duration::from_millis(10);
-const STRANGER_BURST: u32 = 100;
+/// For replies to hosts without an association.
+const STRANGER_RATE: Rate = Rate {
+    interval: Duration::from_millis(10),
+    burst: 100,
+};
+/// For warnings of refused requests.
+const WARNING_RATE: Rate = Rate {
+    interval: Duration::from_secs(10),
+    burst: 10,
+};
 /// Timers of each kind that one tick serves, so that requests need not wait for a million.
 const TIMERS_PER_TICK: usize = 256;
 
-/// A datagram to send.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Datagram {
-    /// Its destination.
     pub to: SocketAddr,
     /// The local address to send it from.
     pub from: IpAddr,
-    /// Its payload.
     pub bytes: Vec<u8>,
 }
 
@@ -80,6 +85,24 @@ impl Clock {
     }
 }
 
+/// One in each interval, after a burst.
+struct Rate {
+    interval: Duration,
+    burst: u32,
+}
+
+impl Rate {
+    /// `paid` is when all that it has allowed will be paid for.
+    fn allows(&self, paid: &mut Instant, now: Instant) -> bool {
+        let next = now.max(*paid) + self.interval;
+        let allowed = next - now <= self.interval * self.burst;
+        if allowed {
+            *paid = next;
+        }
+        allowed
+    }
+}
+
 /// A UPF as SMFs see it.
 pub struct Node<P> {
     settings: Settings,
@@ -93,8 +116,12 @@ pub struct Node<P> {
     store: store::Store,
     cache: cache::Cache,
     requests: request::Requests,
-    /// When the replies that strangers have had will be paid for.
+    notices: notice::Notices,
+    /// For [`STRANGER_RATE`] and [`WARNING_RATE`].
     strangers_paid: Instant,
+    warnings_paid: Instant,
+    /// Since the last warning.
+    unlogged_refusals: u64,
     outgoing: Vec<Datagram>,
     counters: Counters,
 }
@@ -132,7 +159,10 @@ impl<P: UserPlane> Node<P> {
             store: Default::default(),
             cache: Default::default(),
             requests: request::Requests::new(RandomState::new().hash_one(()) as u32),
+            notices: Default::default(),
             strangers_paid: now,
+            warnings_paid: now,
+            unlogged_refusals: 0,
             outgoing: Vec::new(),
             counters: Counters::default(),
         })
@@ -152,12 +182,10 @@ impl<P: UserPlane> Node<P> {
         Ok(())
     }
 
-    /// Those in force.
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
 
-    /// The data path.
     pub fn plane(&self) -> &P {
         &self.plane
     }
@@ -167,7 +195,6 @@ impl<P: UserPlane> Node<P> {
         &mut self.plane
     }
 
-    /// Totals of messages and refusals.
     pub fn counters(&self) -> &Counters {
         &self.counters
     }
@@ -293,10 +320,7 @@ impl<P: UserPlane> Node<P> {
         let mut reply = self.start_response(request);
         let outcome = handler(self, request, &mut reply);
         if let Err(error) = &outcome {
-            let refusal = format!("{} from {from}: {error}", message.kind);
-            tracing::debug!("refused: {refusal}");
-            counters::count(&mut self.counters.refused, error.cause.0);
-            self.counters.last_refusal = Some(refusal);
+            self.note_refusal(request, error);
             reply.refusal(error);
         }
         let response = reply.finish();
@@ -308,6 +332,23 @@ impl<P: UserPlane> Node<P> {
             self.cache.insert(key, &response, self.clock.now);
         }
         self.send(from, local, response);
+    }
+
+    fn note_refusal(&mut self, &Request { from, message, .. }: &Request, error: &Error) {
+        let seid = message.seid.filter(|&seid| seid != 0);
+        let session = seid.map_or(String::new(), |seid| format!(" for session {seid}"));
+        let refusal = format!("{} from {from}{session}: {error}", message.kind);
+        if WARNING_RATE.allows(&mut self.warnings_paid, self.clock.now) {
+            match std::mem::take(&mut self.unlogged_refusals) {
+                0 => tracing::warn!("refused a PFCP {refusal}"),
+                more => tracing::warn!("refused a PFCP {refusal} (and {more} more before it)"),
+            }
+        } else {
+            self.unlogged_refusals += 1;
+            tracing::debug!("refused a PFCP {refusal}");
+        }
+        counters::count(&mut self.counters.refused, error.cause.0);
+        self.counters.last_refusal = Some(refusal);
     }
 
     /// The part of a response that is the same whatever the cause.
@@ -344,12 +385,10 @@ impl<P: UserPlane> Node<P> {
 
     /// The source of a stranger's datagram may be forged, to aim our replies at a third party.
     fn reply_sparingly(&mut self, to: SocketAddr, from: IpAddr, bytes: Vec<u8>) {
-        let paid = self.strangers_paid.max(self.clock.now) + STRANGER_INTERVAL;
-        if paid - self.clock.now > STRANGER_INTERVAL * STRANGER_BURST {
-            self.counters.rate_limited += 1;
-        } else {
-            self.strangers_paid = paid;
+        if STRANGER_RATE.allows(&mut self.strangers_paid, self.clock.now) {
             self.send(to, from, bytes);
+        } else {
+            self.counters.rate_limited += 1;
         }
     }
 

@@ -1,6 +1,6 @@
 //! SMFs: associations (6.2.6 to 6.2.8), heartbeats (6.2.2) and restarts (TS 23.527 4).
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
@@ -9,8 +9,12 @@ use twinpath_pfcp::ie::{NodeId, RecoveryTimeStamp, UpFunctionFeatures as Feature
 use twinpath_pfcp::{Builder, Cause, Error, Group, MessageType};
 
 use super::flows::Applications;
-use super::kept::codec::{Stored, get};
+use super::stored::codec::{Stored, get};
 use super::{Node, Request, Seid, UserPlane};
+
+/// Reports wait while an SMF has this many to answer. Many periods may end in the same second, and
+/// a burst would overrun its socket.
+const WINDOW: usize = 128;
 
 /// An SMF, for listing.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
@@ -33,11 +37,17 @@ pub(super) struct Peer {
     pub address: SocketAddr,
     /// Where it reaches us. Open5GS knows us by that address.
     pub local: IpAddr,
-    recovery: RecoveryTimeStamp,
+    /// It has last answered at `address`, though the request belonged elsewhere.
+    pub answers_at_source: bool,
+    pub recovery: RecoveryTimeStamp,
     pub applications: Applications,
     pub sessions: usize,
-    /// Requests of ours that it has yet to answer.
-    pub outstanding: usize,
+    /// Reports that are sent, and not yet overdue for the last time.
+    pub in_flight: usize,
+    /// Sessions that have a notice for it, once for each.
+    pub urgent: VecDeque<Seid>,
+    /// Usage reports that are written and wait their turn, by serial and sequence number.
+    pub held: BTreeSet<(u64, u32)>,
     /// Sessions that owe it a usage report.
     pub backlog: VecDeque<Seid>,
     heard: Instant,
@@ -59,7 +69,10 @@ impl Peer {
             recovery,
             applications: Applications::default(),
             sessions: 0,
-            outstanding: 0,
+            answers_at_source: false,
+            in_flight: 0,
+            urgent: VecDeque::new(),
+            held: BTreeSet::new(),
             backlog: VecDeque::new(),
             heard: now,
             probed: now,
@@ -72,7 +85,19 @@ impl Peer {
         self.address.ip() == from.ip()
     }
 
-    /// A request that was first sent at `asked` is given up. The sessions stay: subscribers
+    /// Whether another report may be sent. A silent SMF gets one at a time, until it is back.
+    pub fn has_room(&self) -> bool {
+        self.in_flight < if self.reachable { WINDOW } else { 1 }
+    }
+
+    pub fn hear(&mut self, now: Instant) {
+        self.heard = now;
+        if !std::mem::replace(&mut self.reachable, true) {
+            tracing::info!("SMF {} at {} is back", self.node_id, self.address);
+        }
+    }
+
+    /// A request that was first sent at `asked` is unanswered. The sessions stay: subscribers
     /// lose nothing while only the SMF is out of reach.
     pub fn fell_silent(&mut self, asked: Instant) {
         if self.reachable && self.heard <= asked {
@@ -156,7 +181,7 @@ impl Peers {
 
     pub fn heard(&mut self, from: SocketAddr, now: Instant) {
         for peer in self.0.values_mut().filter(|peer| peer.address == from) {
-            (peer.heard, peer.reachable) = (now, true);
+            peer.hear(now);
         }
     }
 
@@ -168,7 +193,9 @@ impl Peers {
     }
 
     pub fn with_backlog(&self) -> Vec<PeerId> {
-        let waiting = self.0.iter().filter(|(_, peer)| !peer.backlog.is_empty());
+        let waiting = self.0.iter().filter(|(_, peer)| {
+            !(peer.urgent.is_empty() && peer.held.is_empty() && peer.backlog.is_empty())
+        });
         waiting.map(|(&id, _)| id).collect()
     }
 }
@@ -328,12 +355,12 @@ impl<P: UserPlane> Node<P> {
         for seid in self.sessions_of(id) {
             self.end_session(seid);
         }
-        self.requests.cancel(id);
+        self.cancel_requests(id);
         self.peers_changed = true;
         let peer = &mut self.peers[id];
         self.cache.forget(peer.address);
         peer.applications.clear();
         peer.backlog.clear();
-        peer.outstanding = 0;
+        peer.urgent.clear();
     }
 }

@@ -42,6 +42,10 @@ pub trait UserPlane {
     /// `settle`, so that its last report is exact.
     fn usage(&mut self, seid: Seid, urr: u32) -> Usage;
 
+    /// What QERs have dropped of the packets of a URR with [`before_qos`](crate::rules::Urr).
+    /// [`usage`](Self::usage) does not have that. It is readable for as long.
+    fn dropped(&mut self, seid: Seid, urr: u32) -> Usage;
+
     /// Replaces the watch on a URR.
     fn watch(&mut self, seid: Seid, urr: u32, watch: Watch);
 
@@ -50,7 +54,8 @@ pub trait UserPlane {
     fn settle(&mut self, seid: Seid);
 
     /// Sends an end marker into a tunnel that `install` has just led the traffic away from.
-    fn end_marker(&mut self, tunnel: Tunnel);
+    /// With a QFI, it has a downlink container.
+    fn end_marker(&mut self, tunnel: Tunnel, qfi: Option<u8>);
 }
 
 /// The data path has no room for the rules, and has changed nothing.
@@ -72,7 +77,6 @@ pub enum Buffered {
 pub struct Count {
     /// Of the inner IP packets.
     pub bytes: u64,
-    /// Inner IP packets.
     pub packets: u64,
 }
 
@@ -85,14 +89,25 @@ pub struct Usage {
     pub downlink: Count,
 }
 
+impl Usage {
+    pub fn plus(self, other: Self) -> Self {
+        let sum = |one: Count, other: Count| Count {
+            bytes: one.bytes.saturating_add(other.bytes),
+            packets: one.packets.saturating_add(other.packets),
+        };
+        Self {
+            uplink: sum(self.uplink, other.uplink),
+            downlink: sum(self.downlink, other.downlink),
+        }
+    }
+}
+
 /// Byte counts to compare with a [`Usage`]. One that is `u64::MAX` is never reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Marks {
     /// For the sum of both directions.
     pub total: u64,
-    /// For the uplink.
     pub uplink: u64,
-    /// For the downlink.
     pub downlink: u64,
 }
 
@@ -135,9 +150,9 @@ impl Watch {
 /// News from the data path. An event that is late, repeated or needless does no harm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// A FAR with `notify` buffered a packet. Due at least for the first after each `install`.
+    /// A FAR with `notify` buffered a packet. Due for each flow's first after each `install`, and
+    /// every few seconds while more come.
     DownlinkData {
-        /// The session.
         seid: Seid,
         /// The id of the PDR that matched.
         pdr: u16,

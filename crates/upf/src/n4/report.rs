@@ -1,22 +1,38 @@
-//! Session reports (6.3.5).
+//! Session reports (6.3.5), and the order in which they wait for their SMF.
 
 use std::time::Instant;
 
 use twinpath_pfcp::ie::{self, ReportType, UsageReportTrigger};
 use twinpath_pfcp::{Builder, Cause, Group, IeType, MessageType};
 
-use super::meter::{NEVER, Second};
+use super::meter::{NEVER, Reading, Report};
 use super::peer::PeerId;
 use super::{Buffered, Event, Node, Seid, UserPlane};
-use crate::rules::{Action, Far, Tunnel};
 
 /// Open5GS reads no more from one message.
 const USAGE_REPORTS_PER_MESSAGE: usize = 8;
-/// Usage reports wait while an SMF has this many requests to answer. Many periods may end in
-/// the same second, and a burst would overrun its socket.
-const WINDOW: usize = 128;
-/// Every packet in flight to a dead tunnel draws an error indication.
-const ERROR_HOLD_OFF: Second = 3;
+/// Ended sessions add no report for an SMF that has this many held for it.
+const MAX_HELD: usize = 1 << 16;
+
+/// Each part fits a message.
+fn by_message(mut reports: &[Report]) -> impl Iterator<Item = &[Report]> {
+    std::iter::from_fn(move || {
+        let mut total = 0;
+        let fitting = reports.iter().take_while(|report| {
+            total += report.ie_count();
+            total <= USAGE_REPORTS_PER_MESSAGE
+        });
+        let part;
+        (part, reports) = reports.split_at(fitting.count());
+        (!part.is_empty()).then_some(part)
+    })
+}
+
+fn put_usage(out: &mut Builder, reports: &[Report], epoch: u32) {
+    for report in reports {
+        report.write(out, IeType::USAGE_IN_REPORT, epoch, None);
+    }
+}
 
 impl<P: UserPlane> Node<P> {
     /// Takes news from the data path.
@@ -24,56 +40,16 @@ impl<P: UserPlane> Node<P> {
         self.clock.advance(now);
         match event {
             Event::DownlinkData { seid, pdr, qfi } => self.downlink_data(seid, pdr, qfi),
-            Event::Usage(seid) => self.review_usage(seid, true),
-            Event::ErrorIndication(tunnel) => {
-                for seid in self.store.by_tunnel(tunnel) {
-                    self.error_indication(seid, tunnel);
-                }
-            }
+            Event::Usage(seid) => self.review_usage(seid, false),
+            Event::ErrorIndication(tunnel) => self.error_indication(tunnel),
         }
-    }
-
-    fn downlink_data(&mut self, seid: Seid, id: u16, qfi: Option<u8>) {
-        let Some(session) = self.store.get_mut(seid).filter(|it| !it.notified) else {
-            return;
-        };
-        let pdr = session.rules.pdrs.iter().find(|pdr| pdr.id == id);
-        if !pdr.is_some_and(|pdr| session.rules.far(pdr).notify) {
-            return;
-        }
-        session.notified = true;
-        self.report(seid, ReportType::DLDR, |out| {
-            out.group(IeType::DOWNLINK_DATA_REPORT, |out| {
-                let service = qfi.map(|_| ie::DownlinkDataService { ppi: None, qfi });
-                out.put(ie::PdrId(id)).put_all(service);
-            });
-        });
-    }
-
-    fn error_indication(&mut self, seid: Seid, tunnel: Tunnel) {
-        let now = self.clock.second();
-        let sends = |far: &Far| far.action == Action::Forward && far.tunnel == Some(tunnel);
-        let session = self.store.get_mut(seid);
-        let Some(session) =
-            session.filter(|it| now >= it.quiet_until && it.rules.fars.iter().any(sends))
-        else {
-            return;
-        };
-        session.quiet_until = now + ERROR_HOLD_OFF;
-        self.report(seid, ReportType::ERIR, |out| {
-            out.group(IeType::ERROR_INDICATION_REPORT, |out| {
-                out.put(ie::FTeid::Given {
-                    teid: tunnel.teid,
-                    addresses: tunnel.address.into(),
-                });
-            });
-        });
+        self.work_off_backlogs();
     }
 
     /// Looks at a session's URRs, and sets its watches and its timer anew.
     ///
-    /// Reports that are owed go out if `send` is set and the window is open. Otherwise the
-    /// session joins its peer's backlog, and its usage goes on adding up.
+    /// Reports that are owed go out if `send` is set. Otherwise the session joins its peer's
+    /// backlog, and its usage goes on adding up.
     pub(super) fn review_usage(&mut self, seid: Seid, send: bool) {
         let Some(session) = self.store.get_mut(seid) else {
             return;
@@ -81,14 +57,13 @@ impl<P: UserPlane> Node<P> {
         let Some(peer) = session.peer.map(|peer| &mut self.peers[peer]) else {
             return;
         };
-        let send = send && peer.outstanding < WINDOW;
         let now = self.clock.second();
         let (mut reports, mut deadline) = (Vec::new(), NEVER);
         for (urr, meter) in session.rules.urrs.iter().zip(&mut session.meters) {
-            let usage = self.plane.usage(seid, urr.id);
-            meter.check(&usage, now);
+            let reading = Reading::take(&mut self.plane, seid, urr.id);
+            meter.check(&reading.usage, now);
             if meter.owes_report() && send {
-                reports.push(meter.report(urr.id, UsageReportTrigger::default(), &usage, now));
+                reports.push(meter.report(urr.id, UsageReportTrigger::default(), &reading, now));
             } else if meter.owes_report() && !session.queued {
                 session.queued = true;
                 peer.backlog.push_back(seid);
@@ -98,61 +73,100 @@ impl<P: UserPlane> Node<P> {
         }
         self.store.schedule(seid, deadline);
         let epoch = self.clock.epoch;
-        for reports in reports.chunks(USAGE_REPORTS_PER_MESSAGE) {
-            self.report(seid, ReportType::USAR, |out| {
-                for report in reports {
-                    out.group(IeType::USAGE_IN_REPORT, |out| report.write(out, epoch));
-                }
-            });
+        for reports in by_message(&reports) {
+            self.report(seid, ReportType::USAR, |out| put_usage(out, reports, epoch));
         }
     }
 
-    /// Sends what waits for a peer, as far as the window allows.
-    pub(super) fn work_off_backlog(&mut self, peer: PeerId) {
-        while self.peers[peer].outstanding < WINDOW {
-            let Some(seid) = self.peers[peer].backlog.pop_front() else {
+    /// Sends what waits for a peer, as far as its window allows: paging first, then old usage.
+    pub(super) fn work_off_backlog(&mut self, id: PeerId) {
+        while self.peers[id].has_room() {
+            let peer = &mut self.peers[id];
+            if let Some(seid) = peer.urgent.pop_front() {
+                self.send_notice(seid);
+            } else if let Some(&(_, sequence)) = peer.held.first() {
+                self.transmit(sequence);
+            } else if let Some(seid) = peer.backlog.pop_front() {
+                if let Some(session) = self.store.get_mut(seid) {
+                    session.queued = false;
+                    self.review_usage(seid, true);
+                }
+            } else {
                 return;
-            };
-            if let Some(session) = self.store.get_mut(seid) {
-                session.queued = false;
-                self.review_usage(seid, true);
             }
         }
     }
 
-    fn report(&mut self, seid: Seid, kind: ReportType, fill: impl FnOnce(&mut Builder)) {
-        let Some((peer, smf_seid)) = self
-            .store
-            .get(seid)
-            .and_then(|it| Some((it.peer?, it.smf_seid)))
-        else {
-            return;
-        };
-        let mut request = self
-            .requests
-            .start(MessageType::SESSION_REPORT_REQUEST, Some(smf_seid));
-        fill(request.put(kind));
-        self.request(peer, Some(seid), request);
+    fn start_report(&mut self, smf_seid: u64, kind: ReportType) -> Builder {
+        let mut request =
+            (self.requests).start(MessageType::SESSION_REPORT_REQUEST, Some(smf_seid));
+        request.put(kind);
+        request
+    }
+
+    /// Gives the sequence number, if the session has an SMF.
+    pub(super) fn report(
+        &mut self,
+        seid: Seid,
+        kind: ReportType,
+        fill: impl FnOnce(&mut Builder),
+    ) -> Option<u32> {
+        let session = self.store.get(seid)?;
+        let peer = session.peer?;
+        let mut request = self.start_report(session.smf_seid, kind);
+        fill(&mut request);
+        Some(self.request(peer, Some(seid), request))
+    }
+
+    /// Ends a session that its SMF has not asked to end, and reports what is left of its usage.
+    pub(super) fn abandon(&mut self, seid: Seid) -> Option<()> {
+        let session = self.store.get(seid)?;
+        let (peer, smf_seid) = (session.peer?, session.smf_seid);
+        let smf_address = session.smf_address.as_deref().copied();
+        let mut reports = self.end_session(seid);
+        reports.retain(|report| !report.is_empty());
+        // An SMF that has given the SEID to another session would charge that one.
+        if self.store.has_smf_seid(peer, smf_seid) || self.peers[peer].held.len() >= MAX_HELD {
+            self.counters.reports_withheld += reports.len() as u64;
+            return None;
+        }
+        for reports in by_message(&reports) {
+            let mut request = self.start_report(smf_seid, ReportType::USAR);
+            put_usage(&mut request, reports, self.clock.epoch);
+            self.hold_request(peer, Some(seid), smf_address, request);
+        }
+        Some(())
     }
 
     /// A refusal ends no session: Open5GS says "no such session" for a QFI that it does not know.
-    pub(super) fn report_answered(&mut self, seid: Seid, ies: Group) {
-        if ies.require() != Ok(Cause::ACCEPTED) {
+    pub(super) fn report_answered(&mut self, seid: Seid, sequence: u32, ies: Group) {
+        self.notice_answered(seid, sequence);
+        if ies.require() == Ok(Cause::ACCEPTED) {
+            self.change_buffering(seid, ies);
+        } else {
             self.counters.reports_refused += 1;
-            return;
         }
-        let flags: ie::ReportResponseFlags = ies.require().unwrap_or_default();
-        let session = self
-            .store
-            .get(seid)
-            .filter(|_| flags.has(ie::ReportResponseFlags::DROBU));
-        // If there is no room even for the same rules, the packets stay where they are.
-        if session.is_some_and(|it| {
-            self.plane
-                .install(seid, &it.rules, Buffered::Discard)
-                .is_ok()
-        }) {
-            self.plane.settle(seid);
-        }
+    }
+
+    /// 5.2.4.1. If the data path has no room even for the same rules, all stays as it is.
+    fn change_buffering(&mut self, seid: Seid, response: Group) -> Option<()> {
+        let session = self.store.get(seid)?;
+        let count = || {
+            let bar = response.group(IeType::UPDATE_BAR_IN_RESPONSE).ok()??;
+            let ie::BarId(id) = bar.require().ok()?;
+            session.names.as_ref()?.bar.filter(|&own| own == id)?;
+            let ie::SuggestedBufferingPackets(count) = bar.require().ok()?;
+            Some(u16::from(count))
+        };
+        let flags: ie::ReportResponseFlags = response.require().unwrap_or_default();
+        let (buffered, count) = match (flags.has(ie::ReportResponseFlags::DROBU), count()) {
+            (true, count) => (Buffered::Discard, count),
+            (false, count) => (Buffered::Keep, Some(count?)),
+        };
+        let mut rules = session.rules.clone();
+        rules.buffer_packets = count.or(rules.buffer_packets);
+        self.plane.install(seid, &rules, buffered).ok()?;
+        self.plane.settle(seid);
+        self.store.set_rules(seid, rules, &self.settings).map(drop)
     }
 }

@@ -1,17 +1,19 @@
 //! Session establishment, modification and deletion (6.3), and static sessions.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Instant;
 
 use twinpath_pfcp::ie::{self, FailedRule, UsageReportTrigger as Reason};
 use twinpath_pfcp::{Builder, Cause, Error, Group, IeType};
 
 use super::draft::{Catalog, Draft, Names};
 use super::edit::{Editor, Effects};
-use super::meter::{Meter, Report};
+use super::meter::{Meter, Reading, Report};
 use super::peer::PeerId;
 use super::store::{Conflict, Session};
-use super::{Buffered, NoResources, Node, Request, Seid, Usage, UserPlane};
-use crate::rules::Rules;
+use super::{Buffered, NoResources, Node, Request, Seid, UserPlane};
+use crate::rules::{Interface, Rules, Tunnel};
 
 /// A session, for listing.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
@@ -27,10 +29,8 @@ pub struct SessionInfo<'a> {
     pub rules: &'a Rules,
 }
 
-/// Why a static session was not added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum StaticError {
-    /// TEID 0.
     #[error("TEID 0 is kept for signalling; use 1 or more")]
     ZeroTeid,
     /// Another session has this TEID.
@@ -85,7 +85,15 @@ impl<P: UserPlane> Node<P> {
         }
     }
 
-    /// How many sessions there are.
+    /// Ends a session of an SMF's, which is sent the last of its usage. False if there is none.
+    pub fn remove(&mut self, seid: Seid, now: Instant) -> bool {
+        self.clock.advance(now);
+        let found = self.store.get(seid).is_some_and(|it| it.peer.is_some());
+        self.abandon(seid);
+        self.work_off_backlogs();
+        found
+    }
+
     pub fn session_count(&self) -> usize {
         self.store.len()
     }
@@ -111,7 +119,6 @@ impl<P: UserPlane> Node<P> {
         self.session(self.store.by_address(address, &self.settings)?)
     }
 
-    /// One session.
     pub fn session(&self, seid: Seid) -> Option<SessionInfo<'_>> {
         Some(self.info(seid, self.store.get(seid)?))
     }
@@ -136,7 +143,11 @@ impl<P: UserPlane> Node<P> {
             .store
             .get(seid)
             .and_then(|session| Some((seid, session.peer?, session)));
-        match owned.filter(|&(_, peer, _)| self.peers[peer].is_at(request.from)) {
+        let is_senders = |&(_, peer, session): &(_, PeerId, &Session)| {
+            self.peers[peer].is_at(request.from)
+                || session.smf_address.as_deref() == Some(&request.from.ip())
+        };
+        match owned.filter(is_senders) {
             Some(found) => Ok(found),
             None if self.peers.knows(request.from) => {
                 Err(Error::new(Cause::NO_SUCH_SESSION, NO_SESSION))
@@ -162,7 +173,10 @@ impl<P: UserPlane> Node<P> {
             let why = "only IP sessions are supported";
             return Err(Error::in_ie(Cause::NOT_SUPPORTED, IeType::PDN_TYPE, why));
         }
-        let (rules, names, effects) = self.edit(Draft::default(), peer, ies)?;
+        let mut draft = Draft::default();
+        let flags: ie::EstablishmentFlags = ies.require().unwrap_or_default();
+        draft.restored = flags.has(ie::EstablishmentFlags::RESTI);
+        let (rules, names, effects) = self.edit(draft, peer, ies)?;
         self.make_way(self.store.next_seid(), peer, &rules)?;
         if self.is_full() {
             return Err(Error::new(
@@ -175,6 +189,7 @@ impl<P: UserPlane> Node<P> {
 
         let seid = self.store.insert(Some(peer), smf.seid);
         self.peers[peer].sessions += 1;
+        self.take_f_seid(seid, peer, smf);
         reply.put(Cause::ACCEPTED).put(ie::FSeid {
             seid: seid.0,
             addresses: self.settings.identity(request.local).into(),
@@ -186,30 +201,44 @@ impl<P: UserPlane> Node<P> {
     pub(super) fn modify(&mut self, request: &Request, reply: &mut Builder) -> Result<(), Error> {
         let (seid, peer, session) = self.addressed(request)?;
         let ies = request.message.ies()?;
-        let smf_seid = ies
-            .get::<ie::FSeid>()?
-            .map_or(session.smf_seid, |smf| smf.seid);
+        let smf = ies.get::<ie::FSeid>()?;
         let draft = Draft::of(&session.rules, session.names.as_deref());
         let (rules, names, effects) = self.edit(draft, peer, ies)?;
         self.make_way(seid, peer, &rules)?;
         self.plane.install(seid, &rules, effects.buffered())?;
 
         if let Some(session) = self.store.get_mut(seid) {
-            (session.smf_seid, session.doubtful) = (smf_seid, false);
+            session.doubtful = false;
+        }
+        if let Some(smf) = smf {
+            self.take_f_seid(seid, peer, smf);
         }
         reply.put(Cause::ACCEPTED);
         self.commit(seid, rules, names, effects, reply);
         Ok(())
     }
 
+    /// An address that could not be the SMF's, or may not speak PFCP, is passed over.
+    fn take_f_seid(&mut self, seid: Seid, peer: PeerId, smf: ie::FSeid) {
+        let source = self.peers[peer].address.ip();
+        let address = smf.addresses.iter().find(|&it| {
+            (it.is_ipv4(), it.is_loopback()) == (source.is_ipv4(), source.is_loopback())
+                && !(it == source || it.is_unspecified() || it.is_multicast())
+                && self.settings.allows(it)
+        });
+        self.store.rename(seid, smf.seid);
+        if let Some(session) = self.store.get_mut(seid) {
+            session.smf_address = address.map(Box::new);
+        }
+    }
+
     pub(super) fn delete(&mut self, request: &Request, reply: &mut Builder) -> Result<(), Error> {
         let (seid, ..) = self.addressed(request)?;
         request.message.ies()?;
         reply.put(Cause::ACCEPTED);
+        self.repeat_usage(seid);
         for report in self.end_session(seid) {
-            reply.group(IeType::USAGE_IN_DELETION, |out| {
-                report.write(out, self.clock.epoch)
-            });
+            report.write(reply, IeType::USAGE_IN_DELETION, self.clock.epoch, None);
         }
         Ok(())
     }
@@ -222,11 +251,14 @@ impl<P: UserPlane> Node<P> {
         if let Some(peer) = session.peer {
             self.peers[peer].sessions -= 1;
         }
+        self.notices.remove(&seid);
         self.plane.remove(seid);
         let meters = session.rules.urrs.iter().zip(&mut session.meters);
-        let reports = meters.map(|(urr, meter)| {
-            let usage = self.plane.usage(seid, urr.id);
-            meter.report(urr.id, Reason::TERMR, &usage, self.clock.second())
+        let reports = meters.filter_map(|(urr, meter)| {
+            let reading = Reading::take(&mut self.plane, seid, urr.id);
+            let report = meter.report(urr.id, Reason::TERMR, &reading, self.clock.second());
+            // free5GC leaves more URRs behind than its largest datagram has room for.
+            (session.rules.uses_urr(urr.id) || !report.is_empty()).then_some(report)
         });
         let reports = reports.collect();
         self.plane.settle(seid);
@@ -252,22 +284,23 @@ impl<P: UserPlane> Node<P> {
         Ok((rules, names, editor.effects))
     }
 
-    /// Refuses rules that want another session's TEID or address.
+    /// Ends the sessions that new rules show to be forgotten, and refuses rules that want any other
+    /// session's TEID or address.
     ///
-    /// When the path to a UPF fails, Open5GS keeps its sessions and free5GC forgets them. Both
-    /// then associate again with the same time stamp. So those sessions stay, until their own
-    /// SMF shows that it has forgotten one by giving its TEID or address to another.
+    /// An SMF gives an address to one session. After its AMF has restarted, Open5GS forgets the old
+    /// one without a word. A TEID shows the same only once the SMF has associated again: when the
+    /// path to a UPF fails, Open5GS keeps its sessions and free5GC forgets them.
     fn make_way(&mut self, seid: Seid, peer: PeerId, rules: &Rules) -> Result<(), Error> {
-        let mut forgotten = Vec::new();
-        for Conflict { owner, teid } in self.store.conflicts(seid, rules, &self.settings) {
-            if self
-                .store
-                .get(owner)
-                .is_some_and(|it| it.doubtful && it.peer == Some(peer))
-            {
-                forgotten.push(owner);
-                continue;
-            }
+        let conflicts = Vec::from_iter(self.store.conflicts(seid, rules, &self.settings));
+        let is_forgotten = |conflict: &&Conflict| {
+            (self.store.get(conflict.owner))
+                .is_some_and(|it| it.peer == Some(peer) && (it.doubtful || conflict.teid.is_none()))
+        };
+        let forgotten = conflicts.iter().filter(is_forgotten).map(|it| it.owner);
+        let forgotten = BTreeSet::from_iter(forgotten);
+        if let Some(&Conflict { teid, .. }) =
+            conflicts.iter().find(|it| !forgotten.contains(&it.owner))
+        {
             let mut pdrs = rules.pdrs.iter();
             let (pdr, why) = match teid {
                 Some(_) => (
@@ -285,7 +318,9 @@ impl<P: UserPlane> Node<P> {
             ));
         }
         for seid in forgotten {
-            self.end_session(seid);
+            tracing::debug!("session {seid} gives way to another of its SMF's");
+            self.counters.sessions_replaced += 1;
+            self.abandon(seid);
         }
         Ok(())
     }
@@ -304,9 +339,8 @@ impl<P: UserPlane> Node<P> {
             return;
         };
         session.names = (!names.is_empty()).then(|| Box::new(names));
-        session.notified &= !effects.idle;
-        for &tunnel in &effects.end_markers {
-            self.plane.end_marker(tunnel);
+        for (tunnel, qfi) in end_markers(&old, &effects.switched) {
+            self.plane.end_marker(tunnel, qfi);
         }
         for &(pdr, f_teid) in &effects.created {
             reply.group(IeType::CREATED_PDR, |out| {
@@ -319,21 +353,26 @@ impl<P: UserPlane> Node<P> {
         let mut kept = Vec::new();
         for (urr, mut meter) in old.urrs.iter().zip(std::mem::take(&mut session.meters)) {
             let removed = effects.removed_urrs.contains(&urr.id);
-            if removed || effects.queries(urr.id) {
-                let usage = self.plane.usage(seid, urr.id);
-                let reason = if removed {
-                    Reason::TERMR
-                } else {
-                    Reason::IMMER
-                };
-                let report = meter.report(urr.id, reason, &usage, now);
-                reply.group(IeType::USAGE_IN_MODIFICATION, |out| {
-                    report.write(out, self.clock.epoch);
-                    out.put_all(effects.query_reference.filter(|_| !removed));
-                });
+            let queried = effects.queries(urr.id) && !removed;
+            // 5.2.2.3.1: it has lost its last PDR. Or it had none, and has given way.
+            let is_gone = !session.rules.urrs.iter().any(|it| it.id == urr.id);
+            let ended = is_gone || (old.uses_urr(urr.id) && !session.rules.uses_urr(urr.id));
+            if removed || queried || ended {
+                let reading = Reading::take(&mut self.plane, seid, urr.id);
+                if removed || queried || meter.has_usage(&reading, now) {
+                    let reason = if queried {
+                        Reason::IMMER
+                    } else {
+                        Reason::TERMR
+                    };
+                    let reference = effects.query_reference.filter(|_| queried);
+                    let report = meter.report(urr.id, reason, &reading, now);
+                    let kind = IeType::USAGE_IN_MODIFICATION;
+                    report.write(reply, kind, self.clock.epoch, reference);
+                }
                 // To the data path, a URR that is created again under its id never left.
                 if removed {
-                    meter = Meter::new(usage, now);
+                    meter = Meter::new(&reading, now);
                 }
             }
             kept.push((urr.id, meter));
@@ -342,7 +381,7 @@ impl<P: UserPlane> Node<P> {
         let meters = session.rules.urrs.iter().map(|urr| {
             let mut meter = match kept.iter().position(|&(id, _)| id == urr.id) {
                 Some(at) => kept.swap_remove(at).1,
-                None => Meter::new(Usage::default(), now),
+                None => Meter::new(&Reading::default(), now),
             };
             for (_, provision) in effects.provisions.iter().filter(|(id, _)| *id == urr.id) {
                 meter.provide(provision, &self.plane.usage(seid, urr.id), now);
@@ -350,6 +389,23 @@ impl<P: UserPlane> Node<P> {
             meter
         });
         session.meters = meters.collect();
+        self.review_notices(seid, &old, &effects.idle);
         self.review_usage(seid, false);
     }
+}
+
+/// One for each QoS flow that the `switched` FARs sent into each of their old tunnels.
+fn end_markers(old: &Rules, switched: &[u32]) -> Vec<(Tunnel, Option<u8>)> {
+    let mut markers = Vec::new();
+    for pdr in &old.pdrs {
+        let far = old.far(pdr);
+        let marking = old
+            .marking(pdr)
+            .filter(|_| far.destination == Interface::Access);
+        let marker = far.tunnel.map(|tunnel| (tunnel, marking.map(|it| it.qfi)));
+        if switched.contains(&far.id) && pdr.source != Interface::ControlPlane {
+            markers.extend(marker.filter(|it| !markers.contains(it)));
+        }
+    }
+    markers
 }

@@ -10,13 +10,14 @@ use twinpath_pfcp::ie::{Addresses, NetworkInstance};
 
 use crate::rules::NetworkIndex;
 
-/// The settings of a [`Node`](super::Node).
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// The node goes by the one that a request was sent to, else by the first of its family.
     pub n4: Vec<IpAddr>,
     /// Given out with the TEIDs that the node chooses.
     pub n3: Addresses,
+    /// Given out instead for tunnels from the core side, in the families that it has.
+    pub n9: Addresses,
     /// The first is the default. Those beyond what a [`NetworkIndex`] holds are not used.
     pub networks: Vec<Network>,
     /// The host's addresses. A session outside the pools that would take one is refused.
@@ -29,6 +30,8 @@ pub struct Settings {
     pub recovery: SystemTime,
     /// How long an SMF may be silent before it is sent a heartbeat; `None` sends none.
     pub heartbeat: Option<Duration>,
+    /// How long the data path buffers a packet, and so how long a report of it is of use.
+    pub buffer_time: Duration,
     /// Static ones included.
     pub max_sessions: u32,
     /// Associated SMFs.
@@ -42,12 +45,14 @@ impl Default for Settings {
         Self {
             n4: Vec::new(),
             n3: Addresses::default(),
+            n9: Addresses::default(),
             networks: Vec::new(),
             host: Vec::new(),
             peers: Vec::new(),
             applications: HashMap::new(),
             recovery: SystemTime::now(),
             heartbeat: Some(Duration::from_secs(30)),
+            buffer_time: Duration::from_secs(60),
             max_sessions: 1_000_000,
             max_peers: 64,
             max_applications: 1024,
@@ -55,7 +60,6 @@ impl Default for Settings {
     }
 }
 
-/// A data network.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Network {
     /// What SMFs call it, in any case. Empty if it has no name.

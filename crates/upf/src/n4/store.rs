@@ -2,14 +2,14 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::net::IpAddr;
 
 use super::draft::Names;
-use super::kept::Changed;
-use super::kept::codec::stored;
 use super::meter::{Meter, NEVER, Second};
 use super::peer::PeerId;
+use super::stored::Changed;
+use super::stored::codec::stored;
 use super::{Seid, Settings};
 use crate::rules::{NetworkIndex, Rules, Tunnel};
 
@@ -21,22 +21,41 @@ pub(super) struct Session {
     pub meters: Box<[Meter]>,
     /// `None` for a static session.
     pub peer: Option<PeerId>,
+    /// Changed by [`Store::rename`] alone.
     pub smf_seid: u64,
-    /// This idle period has had its downlink data report.
-    pub notified: bool,
+    /// That of the SMF's F-SEID, if its association came from another.
+    pub smf_address: Option<Box<IpAddr>>,
     /// It waits in its peer's backlog.
     pub queued: bool,
     /// The SMF has set up its association again since it last named the session.
     pub doubtful: bool,
-    /// No error indication is reported before this.
-    pub quiet_until: Second,
+    /// Higher for a session whose rules were set later.
+    pub revision: u64,
     deadline: Second,
 }
 
 stored! {
     Session {
-        rules, names, meters, peer, smf_seid, notified, doubtful, quiet_until;
-        queued: false, deadline: NEVER
+        rules, names, meters, peer, smf_seid, smf_address, doubtful;
+        queued: false, revision: 0, deadline: NEVER
+    }
+}
+
+impl Session {
+    /// One that has no rules yet.
+    pub fn new(peer: Option<PeerId>, smf_seid: u64) -> Self {
+        Self {
+            rules: Rules::default(),
+            names: None,
+            meters: Box::default(),
+            peer,
+            smf_seid,
+            smf_address: None,
+            queued: false,
+            doubtful: false,
+            revision: 0,
+            deadline: NEVER,
+        }
     }
 }
 
@@ -86,7 +105,10 @@ pub(super) struct Store {
     addresses: HashMap<Claim, u32>,
     /// By a hash of the remote tunnel, which several sessions may send into.
     tunnels: BTreeSet<(u32, u32)>,
+    /// By a hash of the SMF's SEID.
+    smf_seids: BTreeSet<(u32, u32)>,
     deadlines: BTreeSet<(Second, u32)>,
+    revision: u64,
     secret: RandomState,
     teids_drawn: Cell<u64>,
     /// Every slot that was reached for writing.
@@ -169,19 +191,37 @@ impl Store {
                 session: None,
             });
         }
-        self.slots[seid.slot()].session = Some(Box::new(Session {
-            rules: Rules::default(),
-            names: None,
-            meters: Box::default(),
-            peer,
-            smf_seid,
-            notified: false,
-            queued: false,
-            doubtful: false,
-            quiet_until: 0,
-            deadline: NEVER,
-        }));
+        self.slots[seid.slot()].session = Some(Box::new(Session::new(peer, smf_seid)));
+        self.rename(seid, smf_seid);
         seid
+    }
+
+    /// Sets the SMF's name for a session.
+    pub fn rename(&mut self, seid: Seid, smf_seid: u64) {
+        let Some(session) = self.get_mut(seid).filter(|it| it.peer.is_some()) else {
+            return;
+        };
+        let old = std::mem::replace(&mut session.smf_seid, smf_seid);
+        let key = |name| (short_hash(&self.secret, name), seid.slot() as u32);
+        self.smf_seids.remove(&key(old));
+        self.smf_seids.insert(key(smf_seid));
+    }
+
+    /// Whether an SMF has a session by this name.
+    pub fn has_smf_seid(&self, peer: PeerId, smf_seid: u64) -> bool {
+        let found = self.with_hash(&self.smf_seids, smf_seid);
+        (found.filter_map(|seid| self.get(seid)))
+            .any(|it| (it.peer, it.smf_seid) == (Some(peer), smf_seid))
+    }
+
+    fn with_hash<'a>(
+        &'a self,
+        index: &'a BTreeSet<(u32, u32)>,
+        key: impl Hash,
+    ) -> impl Iterator<Item = Seid> {
+        let hash = short_hash(&self.secret, key);
+        let found = index.range((hash, 0)..=(hash, u32::MAX));
+        found.map(|&(_, slot)| self.seid(slot))
     }
 
     /// Adds a slot as an earlier process had it.
@@ -192,13 +232,16 @@ impl Store {
         settings: &Settings,
     ) {
         let slot = self.slots.len() as u32;
-        let rules = session.as_mut().map(|it| std::mem::take(&mut it.rules));
+        let rules = (session.as_mut()).map(|it| (std::mem::take(&mut it.rules), it.smf_seid));
         self.slots.push(Slot {
             generation,
             session,
         });
         match rules {
-            Some(rules) => _ = self.set_rules(self.seid(slot), rules, settings),
+            Some((rules, smf_seid)) => {
+                self.set_rules(self.seid(slot), rules, settings);
+                self.rename(self.seid(slot), smf_seid);
+            }
             None => self.free.push_back(slot),
         }
     }
@@ -211,6 +254,8 @@ impl Store {
         slot.generation = slot.generation.wrapping_add(1);
         let mut session = slot.session.take()?;
         session.rules = rules;
+        let name = short_hash(&self.secret, session.smf_seid);
+        self.smf_seids.remove(&(name, seid.slot() as u32));
         Some(session)
     }
 
@@ -234,7 +279,9 @@ impl Store {
     pub fn set_rules(&mut self, seid: Seid, rules: Rules, settings: &Settings) -> Option<Rules> {
         let old = std::mem::replace(&mut self.get_mut(seid)?.rules, rules);
         let slot = seid.slot() as u32;
-        let session = self.slots[seid.slot()].session.as_deref()?;
+        let session = self.slots[seid.slot()].session.as_deref_mut()?;
+        self.revision += 1;
+        session.revision = self.revision;
         let (new, secret) = (&session.rules, &self.secret);
         for teid in old.teids() {
             self.teids.remove(&teid);
@@ -247,7 +294,7 @@ impl Store {
             .extend(claims(new, settings).map(|claim| (claim, slot)));
         // A static session has nobody to report an error indication to.
         if session.peer.is_some() {
-            let key = |tunnel| (tunnel_hash(secret, tunnel), slot);
+            let key = |tunnel| (short_hash(secret, tunnel), slot);
             for tunnel in old.fars.iter().filter_map(|far| far.tunnel) {
                 self.tunnels.remove(&key(tunnel));
             }
@@ -269,11 +316,9 @@ impl Store {
         }
     }
 
-    /// The sessions that send into the tunnel, and rarely one that does not.
+    /// The sessions that have a FAR with the tunnel, and rarely one that does not.
     pub fn by_tunnel(&self, tunnel: Tunnel) -> Vec<Seid> {
-        let hash = tunnel_hash(&self.secret, tunnel);
-        let found = self.tunnels.range((hash, 0)..=(hash, u32::MAX));
-        found.map(|&(_, slot)| self.seid(slot)).collect()
+        self.with_hash(&self.tunnels, tunnel).collect()
     }
 
     pub fn schedule(&mut self, seid: Seid, deadline: Second) {
@@ -293,6 +338,6 @@ impl Store {
     }
 }
 
-fn tunnel_hash(secret: &RandomState, tunnel: Tunnel) -> u32 {
-    secret.hash_one(tunnel) as u32
+fn short_hash(secret: &RandomState, key: impl Hash) -> u32 {
+    secret.hash_one(key) as u32
 }

@@ -5,13 +5,13 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use twinpath_datapath::layout::{
-    UPF_DOWNLINK, upf_bucket, upf_filter, upf_rule, upf_rule_rest, upf_session, upf_usage,
-    upf_usage_rest,
+    UPF_DOWNLINK, upf_bucket, upf_drops, upf_filter, upf_rule, upf_rule_rest, upf_session,
+    upf_usage, upf_usage_rest,
 };
 use twinpath_datapath::{Array, Grace, Result};
 
 use super::compile::Rule;
-use super::kept::Source;
+use super::pinned::Source;
 use crate::n4::NoResources;
 
 /// Cells of each kind beyond the sessions' share: for those that are retired, and so that a small
@@ -86,6 +86,7 @@ pub(super) struct Arenas {
     /// Each has a cell for every rule, or for every usage.
     pub rule_rests: Array,
     pub usage_rests: Array,
+    pub drops: Array,
     grace: Grace,
     /// Unlinked since the grace period began.
     retired: Cells,
@@ -100,6 +101,7 @@ impl Arenas {
         Ok(Self {
             rule_rests: source.array::<upf_rule_rest>("upf_rule_rests", rules + SLACK)?,
             usage_rests: source.array::<upf_usage_rest>("upf_usage_rests", usages + SLACK)?,
+            drops: source.array_or_new::<upf_drops>("upf_drops", usages + SLACK)?,
             arenas: [
                 Arena::new::<upf_rule>(source, "upf_rules", rules, 1)?,
                 Arena::new::<upf_filter>(source, "upf_filters", sessions, 1)?,
@@ -118,11 +120,11 @@ impl Arenas {
     }
 
     /// A `false` for each cell of an arena that has handed out none.
-    pub fn census(&self, kind: Kind) -> Vec<bool> {
+    pub fn blank_marks(&self, kind: Kind) -> Vec<bool> {
         vec![false; self.arenas[kind as usize].fresh.end as usize]
     }
 
-    /// Takes the cells that are marked in a census to be in use. The longest run of others is
+    /// Takes the cells that are marked in `used` to be in use. The longest run of others is
     /// fresh, which keeps the lists of free ones short.
     pub fn occupy(&mut self, kind: Kind, used: &[bool]) {
         let (arena, mut start) = (&mut self.arenas[kind as usize], 1);

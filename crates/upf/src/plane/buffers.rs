@@ -2,14 +2,14 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::runner::Errand;
+use super::runner::SlowRequest;
 use crate::n4::{Count, Seid};
 
 /// What a packet is charged beyond its bytes, so that small ones too stay within the bound.
 const OVERHEAD: usize = 64;
 
 pub(super) struct Waiting {
-    pub errand: Errand,
+    pub request: SlowRequest,
     pub since_ns: u64,
 }
 
@@ -21,7 +21,7 @@ pub(super) struct Buffers {
 
 fn count<'a>(packets: impl Iterator<Item = &'a Waiting>) -> Count {
     packets.fold(Count::default(), |sum, waiting| Count {
-        bytes: sum.bytes + waiting.errand.packet.len() as u64,
+        bytes: sum.bytes + waiting.request.packet.len() as u64,
         packets: sum.packets + 1,
     })
 }
@@ -37,7 +37,7 @@ impl Buffers {
 
     /// False if that would take more than `limit` bytes in all.
     pub fn push(&mut self, seid: Seid, waiting: Waiting, limit: usize) -> bool {
-        let bytes = self.total.bytes + waiting.errand.packet.len() as u64;
+        let bytes = self.total.bytes + waiting.request.packet.len() as u64;
         let packets = self.total.packets + 1;
         if bytes + packets * OVERHEAD as u64 > limit as u64 {
             return false;

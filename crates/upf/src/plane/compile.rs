@@ -51,6 +51,7 @@ pub(super) fn pdrs_of(rules: &Rules, key: Key) -> impl DoubleEndedIterator<Item 
             space != layout::UPF_TEID
                 && pdr.source != Interface::Access
                 && pdr.network == rules.network
+                && !rules.is_passed_over(pdr)
                 && (pdr.ipv4 == pdr.ipv6 || pdr.ipv4 == ipv4)
         }
     })
@@ -152,7 +153,7 @@ fn is_usual(pdr: &Pdr, rule: &upf_rule) -> bool {
         ),
         None => (
             layout::UPF_WRAP,
-            layout::UPF_PEER_IPV6 | layout::UPF_HAS_PPI | layout::UPF_DETOUR,
+            layout::UPF_PEER_IPV6 | layout::UPF_HAS_PPI | layout::UPF_SOCKET_PATH,
         ),
     };
     u32::from(rule.action) == action
@@ -223,7 +224,7 @@ impl Compiler<'_> {
             .is_some_and(|it| self.settings.is_host(it.address));
         rule.flags |= flag(far.notify, layout::UPF_NOTIFY)
             | flag(far.dscp.is_some(), layout::UPF_SETS_DSCP)
-            | flag(to_smf || to_host, layout::UPF_DETOUR)
+            | flag(to_smf || to_host, layout::UPF_SOCKET_PATH)
             | flag(
                 pdr.remove_container || to_smf,
                 layout::UPF_REMOVES_CONTAINER,
@@ -237,14 +238,14 @@ impl Compiler<'_> {
             rule.teid_be = teid.to_be();
             rule.source = source as u8;
         }
-        if let Some(qer) = self.rules.marking(pdr) {
+        if let Some(marking) = self.rules.marking(pdr) {
             let uplink = far.destination == Interface::Core;
-            let (rqi, ppi) = (qer.rqi && !uplink, qer.ppi.filter(|_| !uplink));
+            let (rqi, ppi) = (marking.rqi && !uplink, marking.ppi.filter(|_| !uplink));
             rule.flags |= layout::UPF_MARKS as u16
                 | flag(uplink, layout::UPF_TO_CORE)
                 | flag(ppi.is_some(), layout::UPF_HAS_PPI);
             // TS 38.415 5.5.2.1.
-            rule.qfi = (u8::from(ppi.is_some()) << 7) | (u8::from(rqi) << 6) | qer.qfi.unwrap_or(0);
+            rule.qfi = (u8::from(ppi.is_some()) << 7) | (u8::from(rqi) << 6) | marking.qfi;
             rule.ppi = ppi.unwrap_or(0) << 5;
         }
     }

@@ -24,9 +24,18 @@ const IE_PEER_ADDRESS: u8 = 133;
 const IE_EXTENSION_TYPES: u8 = 141;
 
 /// The PDCP numbers, the UDP port and the PDU session container.
-const KNOWN_EXTENSIONS: [u8; 5] = [0x03, 0x40, 0x82, 0x85, 0xc0];
+const KNOWN_EXTENSIONS: [u8; 5] = [0x03, 0x40, 0x82, CONTAINER, 0xc0];
+
+const CONTAINER: u8 = 0x85;
 
 const UDP: u8 = 17;
+
+/// What an end marker needs of a PDU session container (TS 38.415 5.5.2).
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Container {
+    pub uplink: bool,
+    pub qfi: u8,
+}
 
 pub(super) enum Message {
     EchoRequest {
@@ -36,6 +45,7 @@ pub(super) enum Message {
     ErrorIndication(Tunnel),
     EndMarker {
         teid: u32,
+        container: Option<Container>,
     },
     /// The C reads the rest.
     Pdu,
@@ -53,14 +63,18 @@ pub(super) fn parse(datagram: &[u8]) -> Option<Message> {
         return Some(Message::Pdu);
     }
     let mut body = rest.get(..u16::from_be_bytes([l0, l1]).into())?;
-    let mut sequence = 0;
+    let (mut sequence, mut container) = (0, None);
     if flags & HAS_OPTIONS != 0 {
-        let (&[s0, s1, _, next], rest) = body.split_first_chunk()?;
+        let (&[s0, s1, _, first], rest) = body.split_first_chunk()?;
         (sequence, body) = (u16::from_be_bytes([s0, s1]), rest);
-        let mut more = flags & HAS_EXTENSION != 0 && next != 0;
-        while more {
+        let mut next = if flags & HAS_EXTENSION != 0 { first } else { 0 };
+        while next != 0 {
             let (extension, rest) = body.split_at_checked(usize::from(*body.first()?) * 4)?;
-            (more, body) = (*extension.last()? != 0, rest);
+            if let (CONTAINER, &[_, kind, qfi, ..]) = (next, extension) {
+                let (uplink, qfi) = (kind >> 4 == 1, qfi & 0x3f);
+                container = Some(Container { uplink, qfi });
+            }
+            (next, body) = (*extension.last()?, rest);
         }
     }
     Some(match kind {
@@ -69,6 +83,7 @@ pub(super) fn parse(datagram: &[u8]) -> Option<Message> {
         ERROR_INDICATION => Message::ErrorIndication(unknown_tunnel(body)?),
         END_MARKER => Message::EndMarker {
             teid: u32::from_be_bytes(teid),
+            container,
         },
         _ => Message::Other,
     })
@@ -161,8 +176,13 @@ pub(super) fn supported_extensions() -> Vec<u8> {
     )
 }
 
-pub(super) fn end_marker(teid: u32) -> Vec<u8> {
-    [[VERSION, END_MARKER, 0, 0], teid.to_be_bytes()].concat()
+pub(super) fn end_marker(teid: u32, container: Option<Container>) -> Vec<u8> {
+    let Some(Container { uplink, qfi }) = container else {
+        return [[VERSION, END_MARKER, 0, 0], teid.to_be_bytes()].concat();
+    };
+    let header = [VERSION | HAS_EXTENSION, END_MARKER, 0, 8];
+    let extension = [1, u8::from(uplink) << 4, qfi, 0];
+    [header, teid.to_be_bytes(), [0, 0, 0, CONTAINER], extension].concat()
 }
 
 /// Of an IP header.

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use twinpath_datapath::layout::{self, upf_heads, upf_rule};
 use twinpath_datapath::{Array, Result, raw_addr};
 
-use super::kept::Source;
+use super::pinned::Source;
 use super::settings::family;
 use crate::rules::NetworkIndex;
 
@@ -89,7 +89,7 @@ impl Index {
         Ok(Self {
             heads: source.array::<upf_heads>("upf_index", buckets.div_ceil(2))?,
             rules,
-            seed: source.kept.map_or([a | 1, b | 1], |kept| kept.seed),
+            seed: source.pinned.map_or([a | 1, b | 1], |pinned| pinned.seed),
             runs,
         })
     }

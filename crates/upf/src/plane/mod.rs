@@ -1,15 +1,15 @@
 //! The UPF's packet path, as the control code holds it: the tables that both engines read, and
 //! the logic of the slow path. It has no sockets, and sends through a [`Wire`].
 //!
-//! `docs/upf-internals.md` tells how order and counts are kept exact.
+//! `crates/upf/README.md` tells how order and counts are kept exact.
 
 mod arenas;
 mod buffers;
 mod compile;
 mod gtpu;
 mod index;
-mod kept;
 mod paths;
+mod pinned;
 mod runner;
 mod settings;
 mod slow;
@@ -24,16 +24,16 @@ use std::os::fd::{AsFd, BorrowedFd};
 use bytemuck::Zeroable;
 use ipnet::IpNet;
 use serde::Serialize;
-use twinpath_datapath::layout::{tp_punt_ring, tp_punt_slot, upf_errand, upf_word};
+use twinpath_datapath::layout::{tp_punt_ring, tp_punt_slot, upf_slow_request, upf_word};
 use twinpath_datapath::user::Lane;
 use twinpath_datapath::{Array, Dataplane, Instance, Punts, Result, UPF};
 
-pub use kept::{KEPT_ARRAYS, Kept};
-pub use settings::{MAX_N3, MAX_NETWORKS, MAX_SESSIONS, Network, Port, Settings};
+pub use pinned::{PINNED_ARRAYS, PinnedTables};
+pub use settings::{MAX_N3, MAX_NETWORKS, MAX_SESSIONS, Network, PortRole, Settings};
 
 use crate::n4::{Buffered, Count, Event, NoResources, Seid, Usage, UserPlane, Watch};
 use crate::rules::{NetworkIndex, Rules, Tunnel};
-use kept::Source;
+use pinned::Source;
 use runner::{Chains, Runner};
 use tables::Tables;
 
@@ -103,7 +103,6 @@ pub struct Prepared {
 }
 
 impl Prepared {
-    /// For the new chains.
     pub fn instance(&self) -> &Instance {
         &self.instance
     }
@@ -129,7 +128,7 @@ impl Prepared {
         let arrays = arrays.chain(parts.lasting.iter().cloned());
         let arrays = arrays.map(|(name, array)| (name.to_owned(), array));
         let arrays: Vec<_> = arrays.chain(dataplane.fragment_arrays()).collect();
-        let make = |ports: &[Port], is_slow_path: bool| {
+        let make = |ports: &[PortRole], is_slow_path: bool| {
             let mut raw = settings.raw(&parts.tables.index, ports);
             (raw.has_slow_path, raw.is_slow_path) =
                 (followers.is_some().into(), is_slow_path.into());
@@ -184,18 +183,18 @@ impl Plane {
         settings: &Settings,
         slow_worker: Option<usize>,
     ) -> Result<Self> {
-        let kept = None;
-        Self::of(Source { dataplane, kept }, settings, slow_worker)
+        let pinned = None;
+        Self::of(Source { dataplane, pinned }, settings, slow_worker)
     }
 
     fn of(source: Source, settings: &Settings, slow_worker: Option<usize>) -> Result<Self> {
         let dataplane = source.dataplane;
         let mut tables = Tables::new(source, settings.max_sessions)?;
-        let punts = if source.kept.is_some() {
+        let punts = if source.pinned.is_some() {
             let ring = source.array::<tp_punt_ring>("tp_punt_ring", 1)?;
             let slots = source.array::<tp_punt_slot>("tp_punt_slots", PUNT_SLOTS as usize)?;
-            tables.survey();
-            // It waits out the packets that may be reading cells which the survey found free.
+            tables.scan_cells();
+            // It waits out the packets that may be reading cells which the scan found free.
             Punts::adopt(dataplane, ring, slots)?
         } else {
             Punts::new(dataplane, slow_worker.map_or(0, |_| PUNT_SLOTS))?
@@ -205,11 +204,11 @@ impl Plane {
             value: lane * 0x9e37,
             ..Zeroable::zeroed()
         });
-        let errand = dataplane.array::<upf_errand>(1)?.share();
+        let request = dataplane.array::<upf_slow_request>(1)?.share();
         let lasting = [
             ("upf_ids", dataplane.array_of(&ids.collect::<Vec<_>>())?),
             ("upf_complaints", dataplane.array::<upf_word>(1)?.share()),
-            ("upf_errand", errand.clone()),
+            ("upf_slow_request", request.clone()),
         ];
         let parts = Parts {
             tables: &tables,
@@ -224,7 +223,7 @@ impl Plane {
             slow_worker.map(|_| &[][..]),
         )?;
         let runner = first.chains.zip(slow_worker).map(|(chains, worker)| {
-            Lane::apart(dataplane, worker).map(|lane| Runner::new(chains, lane, errand))
+            Lane::apart(dataplane, worker).map(|lane| Runner::new(chains, lane, request))
         });
         let mut plane = Self {
             settings: first.settings,
@@ -243,7 +242,6 @@ impl Plane {
         Ok(plane)
     }
 
-    /// For chains.
     pub fn instance(&self) -> &Instance {
         &self.instance
     }
@@ -266,7 +264,6 @@ impl Plane {
         Prepared::new(dataplane, settings, &parts, Some(&self.instance), followers)
     }
 
-    /// Those in force.
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
@@ -350,7 +347,6 @@ impl Plane {
         self.slow.buffers.count(seid)
     }
 
-    /// As of now.
     pub fn stats(&self) -> Stats {
         let peers = self.tables.peers.values();
         Stats {
@@ -389,7 +385,11 @@ impl UserPlane for Plane {
     }
 
     fn usage(&mut self, seid: Seid, urr: u32) -> Usage {
-        self.tables.usage(seid, urr)
+        self.tables.usage(seid, urr)[0]
+    }
+
+    fn dropped(&mut self, seid: Seid, urr: u32) -> Usage {
+        self.tables.usage(seid, urr)[1]
     }
 
     fn watch(&mut self, seid: Seid, urr: u32, watch: Watch) {
@@ -400,7 +400,8 @@ impl UserPlane for Plane {
         self.tables.settle();
     }
 
-    fn end_marker(&mut self, tunnel: Tunnel) {
-        self.paths.new_markers.push(tunnel);
+    fn end_marker(&mut self, tunnel: Tunnel, qfi: Option<u8>) {
+        let container = qfi.map(|qfi| gtpu::Container { uplink: false, qfi });
+        self.paths.new_markers.push((tunnel, container));
     }
 }

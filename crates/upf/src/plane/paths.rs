@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 
-use super::gtpu::{self, Message, Outer};
+use super::gtpu::{self, Container, Message, Outer};
 use super::{Plane, Wire};
 use crate::n4::Event;
 use crate::rules::Tunnel;
@@ -18,12 +18,15 @@ const ECHO_BURST: u64 = 200;
 /// A peer is silent once this many echo requests in a row are unanswered, the latest apart.
 pub(super) const SILENT_AFTER: u32 = 3;
 
+/// An end marker, and where it goes.
+pub(super) type Marker = (Tunnel, Option<Container>);
+
 #[derive(Default)]
 pub(super) struct Paths {
     started_ns: Option<u64>,
     /// Those whose delay has yet to start.
-    pub new_markers: Vec<Tunnel>,
-    markers: VecDeque<(u64, Tunnel)>,
+    pub new_markers: Vec<Marker>,
+    markers: VecDeque<(u64, Marker)>,
     /// When all echo responses so far are paid for.
     echoes_paid_ns: u64,
     probed_ns: u64,
@@ -87,9 +90,11 @@ impl Plane {
                     self.events.push_back(Event::ErrorIndication(tunnel));
                 }
             }
-            Some(Message::EndMarker { teid }) => {
+            Some(Message::EndMarker { teid, container }) => {
                 if self.paths.new_markers.len() + self.paths.markers.len() < MAX_MARKERS {
-                    self.paths.new_markers.extend(self.tables.relays(teid));
+                    self.paths
+                        .new_markers
+                        .extend(self.tables.relays(teid, container));
                 } else {
                     self.stats.replies_limited += 1;
                 }
@@ -139,10 +144,16 @@ impl Plane {
         let new = self.paths.new_markers.drain(..);
         self.paths
             .markers
-            .extend(new.map(|tunnel| (now_ns + MARKER_DELAY_NS, tunnel)));
-        while let Some(&(_, tunnel)) = self.paths.markers.front().filter(|m| m.0 <= now_ns) {
+            .extend(new.map(|marker| (now_ns + MARKER_DELAY_NS, marker)));
+        while let Some(&(_, (tunnel, container))) =
+            self.paths.markers.front().filter(|m| m.0 <= now_ns)
+        {
             self.paths.markers.pop_front();
-            self.send_to(tunnel.address, &gtpu::end_marker(tunnel.teid), wire);
+            self.send_to(
+                tunnel.address,
+                &gtpu::end_marker(tunnel.teid, container),
+                wire,
+            );
             self.stats.end_markers_sent += 1;
         }
         let marker_ns = self.paths.markers.front().map(|&(due_ns, _)| due_ns);

@@ -1,7 +1,7 @@
 //! Runs one packet through the native chain, for the slow path.
 
 use bytemuck::Zeroable;
-use twinpath_datapath::layout::{self, upf_errand, upf_note};
+use twinpath_datapath::layout::{self, upf_note, upf_slow_request};
 use twinpath_datapath::user::{Buffer, Chain, Lane};
 use twinpath_datapath::{Array, Dataplane, Instance, PortOptions, Result, Verdict, egress};
 
@@ -10,7 +10,7 @@ const ETHERNET: usize = 14;
 const HEADROOM: usize = 256;
 
 /// An IP packet as it came, and what it takes to run it again.
-pub(super) struct Errand {
+pub(super) struct SlowRequest {
     pub packet: Vec<u8>,
     /// `None` if the host itself sent it.
     pub port: Option<u16>,
@@ -56,37 +56,37 @@ impl Chains {
 pub(super) struct Runner {
     pub chains: Chains,
     lane: Lane,
-    errand: Array,
+    request: Array,
     memory: Vec<u8>,
 }
 
 impl Runner {
-    pub fn new(chains: Chains, lane: Lane, errand: Array) -> Self {
+    pub fn new(chains: Chains, lane: Lane, request: Array) -> Self {
         Self {
             chains,
             lane,
-            errand,
+            request,
             memory: Vec::new(),
         }
     }
 
     /// What `upf` says of the packet, and the IP packet to send. `None` if it is dropped.
-    pub fn run(&mut self, errand: &Errand, now_ns: u64) -> Option<(upf_note, &[u8])> {
-        let ether_type: u16 = match errand.packet.first()? >> 4 {
+    pub fn run(&mut self, request: &SlowRequest, now_ns: u64) -> Option<(upf_note, &[u8])> {
+        let ether_type: u16 = match request.packet.first()? >> 4 {
             4 => 0x0800,
             _ => 0x86dd,
         };
         self.memory.clear();
         self.memory.resize(HEADROOM + ETHERNET - 2, 0);
         self.memory.extend(ether_type.to_be_bytes());
-        self.memory.extend(&errand.packet);
-        let raw = upf_errand {
-            network: errand.network.into(),
-            policed: errand.policed.into(),
+        self.memory.extend(&request.packet);
+        let raw = upf_slow_request {
+            network: request.network.into(),
+            policed: request.policed.into(),
             note: upf_note::zeroed(),
         };
-        self.errand.write(0, &raw);
-        let chain = errand
+        self.request.write(0, &raw);
+        let chain = request
             .port
             .and_then(|port| self.chains.by_port.get(usize::from(port)));
         let buffer = Buffer {
@@ -99,7 +99,7 @@ impl Runner {
             .lane
             .run(chain.unwrap_or(&self.chains.alone), [buffer])
             .next()?;
-        let note = self.errand.read::<upf_errand>(0).note;
+        let note = self.request.read::<upf_slow_request>(0).note;
         let lives =
             outcome.verdict != Verdict::Drop || u32::from(note.kind) == layout::UPF_NOTE_QUEUED;
         lives.then(|| (note, &self.memory[outcome.frame][ETHERNET..]))

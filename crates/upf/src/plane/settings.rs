@@ -20,7 +20,6 @@ pub const MAX_NETWORKS: usize = 1024;
 /// The greatest [`Settings::max_sessions`].
 pub const MAX_SESSIONS: u32 = 1 << 23;
 
-/// The settings of a [`Plane`](super::Plane).
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     /// Our GTP-U addresses. A tunnel is sent from the one that shares the longest prefix with its
@@ -48,7 +47,7 @@ pub struct Settings {
     /// By [`NetworkIndex`]; at least one.
     pub networks: Vec<Network>,
     /// By the port's index. A port that is missing has the default.
-    pub ports: Vec<Port>,
+    pub ports: Vec<PortRole>,
     /// Sizes the tables, and bounds [`Seid::slot`](crate::n4::Seid::slot). It lasts as long as the
     /// plane.
     pub max_sessions: u32,
@@ -106,7 +105,6 @@ impl Default for Settings {
     }
 }
 
-/// A data network.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Network {
     /// Its subscribers' addresses. A packet for one that has no session is dropped.
@@ -123,7 +121,7 @@ impl Network {
 
 /// What an interface is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Port {
+pub struct PortRole {
     /// GTP-U for our addresses may arrive here.
     pub n3: bool,
     /// PFCP for our addresses may arrive here.
@@ -133,7 +131,7 @@ pub struct Port {
     pub network: Option<NetworkIndex>,
 }
 
-impl Default for Port {
+impl Default for PortRole {
     fn default() -> Self {
         Self {
             n3: true,
@@ -161,11 +159,11 @@ fn raw_addresses(addresses: &[IpAddr]) -> upf_addresses {
 
 impl Settings {
     /// With `ports` in the place of our own.
-    pub(super) fn raw(&self, index: &Index, ports: &[Port]) -> upf_settings {
+    pub(super) fn raw(&self, index: &Index, ports: &[PortRole]) -> upf_settings {
         assert!(self.n3.len() <= MAX_N3 && self.n4.len() <= MAX_N3);
         assert!((1..=MAX_NETWORKS).contains(&self.networks.len()));
         let port = |at| {
-            let port: Port = ports.get(at).copied().unwrap_or_default();
+            let port: PortRole = ports.get(at).copied().unwrap_or_default();
             let flags =
                 u32::from(port.n3) * layout::UPF_PORT_N3 + u32::from(port.n4) * layout::UPF_PORT_N4;
             upf_port {

@@ -9,7 +9,7 @@ use twinpath_datapath::layout::{self, upf_note};
 
 use super::buffers::{Buffers, Waiting};
 use super::gtpu::{self, Outer};
-use super::runner::Errand;
+use super::runner::SlowRequest;
 use super::settings::ANY_NETWORK;
 use super::{Plane, Wire};
 use crate::n4::{Buffered, Event, Seid};
@@ -18,6 +18,9 @@ use crate::rules::NetworkIndex;
 /// Packets in one `poll`, so that PFCP gets its turn. A buffer is always emptied whole.
 const BUDGET: usize = 256;
 const SWEEP_NS: u64 = 1_000_000_000;
+/// Of the packets that find a buffer full, this many between two sweeps are looked at for a flow
+/// that has yet to raise its event.
+const MAX_OVERFLOW: u32 = 256;
 const UDP_HEADER: usize = 8;
 
 #[derive(Default)]
@@ -25,9 +28,16 @@ pub(super) struct Slow {
     pub buffers: Buffers,
     /// Sessions whose queue words are held until their buffered packets have met the new rules.
     releases: VecDeque<Seid>,
-    /// The PDRs that have raised their event since their session's rules last changed.
-    notified: HashMap<Seid, Vec<u16>>,
+    notified: HashMap<Seid, Notified>,
     sweep_ns: u64,
+}
+
+/// The events that a session has raised. A change of its rules or a sweep lets it raise them again.
+struct Notified {
+    since_ns: u64,
+    /// By PDR and QFI.
+    flows: Vec<(u16, u8)>,
+    overflow: u32,
 }
 
 impl Plane {
@@ -89,17 +99,26 @@ impl Plane {
             .map(|due| Duration::from_nanos(due.saturating_sub(now_ns)))
     }
 
-    /// Drops what has been buffered too long. Gives the time to do so again.
+    /// Drops what has been buffered too long, and lets flows raise their events again. Gives the
+    /// time to do so again.
     fn sweep(&mut self, now_ns: u64) -> Option<u64> {
-        if self.slow.buffers.total.packets == 0 {
+        if self.slow.buffers.total.packets == 0 && self.slow.notified.is_empty() {
             return None;
         }
         if now_ns >= self.slow.sweep_ns {
             self.slow.sweep_ns = now_ns + SWEEP_NS;
-            let oldest = now_ns.saturating_sub(self.settings.buffer_time.as_nanos() as u64);
-            self.stats.buffer_drops += self.slow.buffers.expire(oldest, |seid| {
+            let reopen = |seid| {
                 let queues = self.tables.queues(seid).into_iter().flatten();
                 queues.for_each(|queue| queue.set_full(false));
+            };
+            let oldest = now_ns.saturating_sub(self.settings.buffer_time.as_nanos() as u64);
+            self.stats.buffer_drops += self.slow.buffers.expire(oldest, reopen);
+            self.slow.notified.retain(|&seid, it| {
+                let is_recent = now_ns < it.since_ns + SWEEP_NS;
+                if !is_recent {
+                    reopen(seid);
+                }
+                is_recent
             });
         }
         Some(self.slow.sweep_ns)
@@ -119,14 +138,14 @@ impl Plane {
             // Its TEID or address may be another subscriber's by now.
             _ if self.tables.session(seid).is_none() => self.stats.buffer_drops += 1,
             _ => {
-                let errand = Errand {
+                let request = SlowRequest {
                     packet: punt.packet,
                     port: Some(punt.port),
                     network: note.network,
                     policed: true,
                 };
                 let since_ns = now_ns;
-                self.run(Waiting { errand, since_ns }, now_ns, wire);
+                self.run(Waiting { request, since_ns }, now_ns, wire);
                 if let (layout::UPF_NOTE_QUEUED, Some(queues)) = (kind, self.tables.queues(seid)) {
                     queues[usize::from(note.direction)].advance();
                 }
@@ -135,10 +154,10 @@ impl Plane {
     }
 
     /// A packet that no engine has run.
-    fn run_fresh(&mut self, errand: Errand, now_ns: u64, wire: &mut impl Wire) {
+    fn run_fresh(&mut self, request: SlowRequest, now_ns: u64, wire: &mut impl Wire) {
         while self.release_next(now_ns, wire).is_some() {}
         let since_ns = now_ns;
-        self.run(Waiting { errand, since_ns }, now_ns, wire);
+        self.run(Waiting { request, since_ns }, now_ns, wire);
     }
 
     /// Takes an IP packet that Linux has routed to a subscriber. Without a network, the pools tell.
@@ -149,13 +168,13 @@ impl Plane {
         packet: &[u8],
         wire: &mut impl Wire,
     ) {
-        let errand = Errand {
+        let request = SlowRequest {
             packet: packet.to_vec(),
             port: None,
             network: network.unwrap_or(ANY_NETWORK),
             policed: false,
         };
-        self.run_fresh(errand, now_ns, wire);
+        self.run_fresh(request, now_ns, wire);
     }
 
     /// Takes a G-PDU that came by way of Linux, in its IP packet.
@@ -166,13 +185,13 @@ impl Plane {
         packet: Vec<u8>,
         wire: &mut impl Wire,
     ) {
-        let errand = Errand {
+        let request = SlowRequest {
             packet,
             port: port.or_else(|| self.strictest_port()),
             network: ANY_NETWORK,
             policed: false,
         };
-        self.run_fresh(errand, now_ns, wire);
+        self.run_fresh(request, now_ns, wire);
     }
 
     /// Of the ports for N3, or of all if there is none, the first with the most functions after
@@ -191,13 +210,13 @@ impl Plane {
         let ran = self
             .runner
             .as_mut()
-            .and_then(|runner| runner.run(&waiting.errand, now_ns));
+            .and_then(|runner| runner.run(&waiting.request, now_ns));
         let Some((note, packet)) = ran else {
             return false;
         };
         match (u32::from(note.kind), Outer::of(packet)) {
             (layout::UPF_NOTE_QUEUED, _) => {
-                self.buffer(&note, waiting);
+                self.buffer(&note, waiting, now_ns);
                 return false;
             }
             (layout::UPF_NOTE_WRAPPED, Some(outer)) => {
@@ -220,16 +239,20 @@ impl Plane {
         true
     }
 
-    fn buffer(&mut self, note: &upf_note, mut waiting: Waiting) {
+    fn buffer(&mut self, note: &upf_note, mut waiting: Waiting, now_ns: u64) {
         let seid = Seid(note.subject);
         let (Some(session), Some(queues)) = (self.tables.session(seid), self.tables.queues(seid))
         else {
             return;
         };
         if note.notify != 0 {
-            let notified = self.slow.notified.entry(seid).or_default();
-            if !notified.contains(&note.pdr) {
-                notified.push(note.pdr);
+            let notified = self.slow.notified.entry(seid).or_insert(Notified {
+                since_ns: now_ns,
+                flows: Vec::new(),
+                overflow: 0,
+            });
+            if !notified.flows.contains(&(note.pdr, note.qfi)) {
+                notified.flows.push((note.pdr, note.qfi));
                 self.events.push_back(Event::DownlinkData {
                     seid,
                     pdr: note.pdr,
@@ -237,15 +260,19 @@ impl Plane {
                 });
             }
         }
-        waiting.errand.policed = true;
+        waiting.request.policed = true;
         let most = self.settings.buffer_packets;
         let most = session
             .buffer_packets
             .map_or(most, |suggested| suggested.min(most));
         if self.slow.buffers.len(seid) >= most.into() {
             self.stats.buffer_drops += 1;
-            // The fast path can drop the rest, unless the SMF is yet to hear of one.
-            if !session.notifies || self.slow.notified.contains_key(&seid) {
+            // The fast path can drop the rest, unless the SMF is yet to hear of a flow.
+            let is_heard = self.slow.notified.get_mut(&seid).is_some_and(|it| {
+                it.overflow += 1;
+                it.flows.len() >= session.notifying.into() || it.overflow >= MAX_OVERFLOW
+            });
+            if session.notifying == 0 || is_heard {
                 queues[usize::from(note.direction)].set_full(true);
             }
         } else if !self

@@ -13,18 +13,20 @@ use twinpath_datapath::{Array, raw_addr};
 
 use super::arenas::{Arenas, Kind, Needs};
 use super::compile::{self, Compiler, Rule};
+use super::gtpu::Container;
 use super::index::{Index, Key};
-use super::kept::Source;
+use super::paths::Marker;
+use super::pinned::Source;
 use super::settings::{MAX_SESSIONS, Settings};
 use super::suspects::Suspects;
 use super::words::{self, Counters, Queue};
 use crate::n4::{NoResources, Seid, Usage, Watch};
-use crate::rules::{NetworkIndex, Pdr, Rules, Tunnel};
+use crate::rules::{Interface, NetworkIndex, Pdr, Rules, Tunnel};
 
 /// Peers that have gone stay suspects, until there are this many of them.
 const MAX_STALE_SUSPECTS: u32 = 256;
 
-pub(super) struct Session {
+pub(super) struct SessionCells {
     pub seid: Seid,
     cell: u32,
     keys: Box<[Key]>,
@@ -33,8 +35,8 @@ pub(super) struct Session {
     urrs: Box<[(u32, u32)]>,
     queued: [bool; 2],
     pub buffer_packets: Option<u16>,
-    /// A FAR buffers, and wants the SMF told.
-    pub notifies: bool,
+    /// How many PDRs, the SMF's own apart, have a FAR that buffers and wants the SMF told.
+    pub notifying: u8,
 }
 
 /// The far end of some tunnels.
@@ -48,7 +50,7 @@ pub(super) struct Tables {
     arenas: Arenas,
     pub index: Index,
     /// By slot, as far as any was used.
-    sessions: Vec<Option<Session>>,
+    sessions: Vec<Option<SessionCells>>,
     max_sessions: usize,
     pub live: u64,
     pub peers: HashMap<IpAddr, Peer>,
@@ -63,7 +65,7 @@ pub(super) struct Tables {
     /// Those that have come or gone.
     pub changed_strays: BTreeSet<IpNet>,
     /// The last readings of the URRs that the latest change took away.
-    gone: Vec<(Seid, u32, Usage)>,
+    gone: Vec<(Seid, u32, [Usage; 2])>,
     watches: u64,
 }
 
@@ -98,13 +100,14 @@ impl Tables {
     }
 
     /// By the names that the C gives them.
-    pub fn arrays(&self) -> [(&'static str, Array); 8] {
+    pub fn arrays(&self) -> [(&'static str, Array); 9] {
         let arena = |kind| self.arenas.array(kind).clone();
         [
             ("upf_index", self.index.heads.clone()),
             ("upf_rules", arena(Kind::Rule)),
             ("upf_rule_rests", self.arenas.rule_rests.clone()),
             ("upf_usage_rests", self.arenas.usage_rests.clone()),
+            ("upf_drops", self.arenas.drops.clone()),
             ("upf_filters", arena(Kind::Filter)),
             ("upf_sessions", arena(Kind::Session)),
             ("upf_buckets", arena(Kind::Qer)),
@@ -112,7 +115,7 @@ impl Tables {
         ]
     }
 
-    pub fn session(&self, seid: Seid) -> Option<&Session> {
+    pub fn session(&self, seid: Seid) -> Option<&SessionCells> {
         let session = self.sessions.get(seid.slot())?.as_ref();
         session.filter(|session| session.seid == seid)
     }
@@ -160,7 +163,11 @@ impl Tables {
         for pdr in rules.pdrs.iter().filter(|pdr| rules.far(pdr).buffers()) {
             queued[compile::direction(pdr)] = true;
         }
-        let new = Session {
+        let notifies = |pdr: &&Pdr| {
+            let is_own = pdr.source == Interface::ControlPlane;
+            rules.far(pdr).notify && !is_own && !rules.is_passed_over(pdr)
+        };
+        let new = SessionCells {
             seid,
             cell: old.cell,
             keys,
@@ -168,7 +175,7 @@ impl Tables {
             urrs: self.carry_urrs(&old, rules),
             queued,
             buffer_packets: rules.buffer_packets,
-            notifies: rules.fars.iter().any(|far| far.notify && far.buffers()),
+            notifying: rules.pdrs.iter().filter(notifies).count() as u8,
         };
         if let Some(ipv6) = rules.subscriber.ipv6 {
             words::set_ipv6(&self.arenas, new.cell, raw_addr(ipv6.into()));
@@ -205,15 +212,16 @@ impl Tables {
             self.arenas.retire(Kind::Qer, qer.1);
         }
         for &(id, cell) in old.urrs.iter().filter(|urr| !new.urrs.contains(urr)) {
+            let counters = Counters::at(&self.arenas, cell);
             self.gone
-                .push((seid, id, Counters::at(&self.arenas, cell).read()));
+                .push((seid, id, [counters.read(), counters.dropped()]));
             self.arenas.retire(Kind::Usage, cell);
         }
         self.sessions[seid.slot()] = Some(new);
     }
 
     /// A session without rules.
-    fn open(&mut self, seid: Seid) -> Session {
+    fn open(&mut self, seid: Seid) -> SessionCells {
         let cell = self.arenas.take(Kind::Session);
         let raw = upf_session {
             seid: seid.0,
@@ -221,7 +229,7 @@ impl Tables {
         };
         self.arenas.array(Kind::Session).write(cell as usize, &raw);
         self.live += 1;
-        Session {
+        SessionCells {
             seid,
             cell,
             keys: Box::default(),
@@ -229,11 +237,11 @@ impl Tables {
             urrs: Box::default(),
             queued: [false; 2],
             buffer_packets: None,
-            notifies: false,
+            notifying: 0,
         }
     }
 
-    fn carry_qers(&mut self, old: &Session, rules: &Rules) -> Box<[(u32, u32)]> {
+    fn carry_qers(&mut self, old: &SessionCells, rules: &Rules) -> Box<[(u32, u32)]> {
         let carried = rules.qers.iter().map(|qer| {
             if compile::rates(qer) == [0, 0] {
                 return (qer.id, 0);
@@ -246,7 +254,7 @@ impl Tables {
         carried.collect()
     }
 
-    fn carry_urrs(&mut self, old: &Session, rules: &Rules) -> Box<[(u32, u32)]> {
+    fn carry_urrs(&mut self, old: &SessionCells, rules: &Rules) -> Box<[(u32, u32)]> {
         let carried = rules.urrs.iter().map(|urr| {
             let cell = cell_of(&old.urrs, urr.id).unwrap_or_else(|| {
                 let cell = self.arenas.take(Kind::Usage);
@@ -367,8 +375,9 @@ impl Tables {
             self.replace(key, 0);
         }
         for &(id, cell) in &session.urrs {
+            let counters = Counters::at(&self.arenas, cell);
             self.gone
-                .push((seid, id, Counters::at(&self.arenas, cell).seal()));
+                .push((seid, id, [counters.seal(), counters.dropped()]));
             self.arenas.retire(Kind::Usage, cell);
         }
         for &(_, cell) in session.qers.iter().filter(|qer| qer.1 != 0) {
@@ -383,13 +392,14 @@ impl Tables {
         Some(Counters::at(&self.arenas, cell))
     }
 
-    pub fn usage(&self, seid: Seid, urr: u32) -> Usage {
+    /// What has passed, and what QERs have dropped.
+    pub fn usage(&self, seid: Seid, urr: u32) -> [Usage; 2] {
         let gone = || {
             self.gone
                 .iter()
                 .find(|gone| (gone.0, gone.1) == (seid, urr))
         };
-        let live = self.counters(seid, urr).map(|counters| counters.read());
+        let live = self.counters(seid, urr).map(|it| [it.read(), it.dropped()]);
         live.or_else(|| Some(gone()?.2)).unwrap_or_default()
     }
 
@@ -408,16 +418,25 @@ impl Tables {
         }
     }
 
-    /// The tunnels that the traffic of a local one is relayed into, apart from the SMF's.
-    pub fn relays(&self, teid: u32) -> Vec<Tunnel> {
+    /// What an end marker in a local tunnel becomes in those that its flow is relayed into, apart
+    /// from the SMF's.
+    pub fn relays(&self, teid: u32, container: Option<Container>) -> Vec<Marker> {
         let rules = self.arenas.rules(self.index.get(Key::teid(teid)));
         let relaying = rules.filter(|rule| {
-            let to_smf = rule.has(layout::UPF_DETOUR) && rule.has(layout::UPF_REMOVES_CONTAINER);
-            u32::from(rule.raw.action) == layout::UPF_WRAP && !to_smf
+            let to_smf =
+                rule.has(layout::UPF_SOCKET_PATH) && rule.has(layout::UPF_REMOVES_CONTAINER);
+            let qfis = rule.raw.qfis;
+            let matches = qfis == 0 || container.is_none_or(|it| (qfis >> it.qfi) & 1 == 1);
+            u32::from(rule.raw.action) == layout::UPF_WRAP && !to_smf && matches
         });
-        let mut tunnels: Vec<_> = relaying.filter_map(|rule| rule.tunnel()).collect();
-        tunnels.sort_unstable();
-        tunnels.dedup();
-        tunnels
+        let markers = relaying.filter_map(|rule| {
+            let own = rule.has(layout::UPF_MARKS).then_some(Container {
+                uplink: rule.has(layout::UPF_TO_CORE),
+                qfi: rule.raw.qfi & 0x3f,
+            });
+            let kept = container.filter(|_| !rule.has(layout::UPF_REMOVES_CONTAINER));
+            Some((rule.tunnel()?, kept.or(own)))
+        });
+        BTreeSet::from_iter(markers).into_iter().collect()
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use twinpath_datapath::Array;
 use twinpath_datapath::layout::{
-    self, upf_bucket, upf_marks, upf_session, upf_usage, upf_usage_rest,
+    self, upf_bucket, upf_drops, upf_marks, upf_session, upf_usage, upf_usage_rest,
 };
 
 use super::arenas::{Arenas, Kind};
@@ -27,6 +27,7 @@ fn widen(base: u64, low: u64, bits: u32) -> u64 {
 pub(super) struct Counters<'a> {
     usage: &'a [AtomicU64],
     rest: &'a [AtomicU64],
+    drops: &'a [AtomicU64],
 }
 
 impl<'a> Counters<'a> {
@@ -34,11 +35,12 @@ impl<'a> Counters<'a> {
         Self {
             usage: cell_words::<upf_usage>(arenas.array(Kind::Usage), cell),
             rest: cell_words::<upf_usage_rest>(&arenas.usage_rests, cell),
+            drops: cell_words::<upf_drops>(&arenas.drops, cell),
         }
     }
 
     pub fn reset(&self) {
-        for word in self.usage.iter().chain(self.rest) {
+        for word in self.usage.iter().chain(self.rest).chain(self.drops) {
             word.store(0, Ordering::Relaxed);
         }
     }
@@ -64,6 +66,18 @@ impl<'a> Counters<'a> {
 
     pub fn read(&self) -> Usage {
         self.read_with(|word| word.load(Ordering::SeqCst))
+    }
+
+    /// What QERs have dropped.
+    pub fn dropped(&self) -> Usage {
+        let [uplink, downlink] = [0, 1].map(|direction| {
+            let load = |offset: usize| self.drops[offset / 8 + direction].load(Ordering::Relaxed);
+            Count {
+                bytes: load(offset_of!(upf_drops, bytes)),
+                packets: load(offset_of!(upf_drops, packets)),
+            }
+        });
+        Usage { uplink, downlink }
     }
 
     /// The last reading. A packet that it lacks is dropped.

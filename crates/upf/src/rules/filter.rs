@@ -8,9 +8,7 @@ use serde::Serialize;
 pub struct Filter {
     /// The upper-layer protocol.
     pub protocol: Option<u8>,
-    /// The packet's source.
     pub source: Endpoint,
-    /// The packet's destination.
     pub destination: Endpoint,
     /// The type of service or traffic class.
     pub tos: Option<Tos>,
@@ -20,7 +18,6 @@ pub struct Filter {
     pub flow_label: Option<u32>,
 }
 
-/// One end of a flow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Endpoint {
     /// Has no host bits, and matches its own family alone. `None` matches both families. It also
@@ -33,9 +30,7 @@ pub struct Endpoint {
 /// A range of ports that includes both ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Ports {
-    /// The lowest.
     pub first: u16,
-    /// The highest.
     pub last: u16,
 }
 

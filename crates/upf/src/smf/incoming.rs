@@ -9,11 +9,9 @@ use crate::rules::Tunnel;
 /// A response or a request from a UPF. Each type fills the fields that it has.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Incoming {
-    /// Its type.
     pub kind: MessageType,
-    /// The [`Session::number`](super::Session::number) that it is about, or 0.
+    /// The [`SmfSession::number`](super::SmfSession::number) that it is about, or 0.
     pub seid: u64,
-    /// Its sequence number.
     pub sequence: u32,
     /// Of a response.
     pub cause: Option<Cause>,
@@ -36,7 +34,6 @@ pub struct Incoming {
 /// What a URR measured since its last report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct UsageReport {
-    /// Its id.
     pub urr: u32,
     /// Counts its reports, from 0.
     pub sequence: u32,
@@ -44,17 +41,16 @@ pub struct UsageReport {
     pub trigger: ie::UsageReportTrigger,
     /// What was not measured is 0.
     pub usage: Usage,
+    /// Of a pair, the one that has what QERs dropped too.
+    pub before_qos: bool,
     /// Seconds of use, if they were measured.
     pub duration: Option<u32>,
 }
 
-/// A datagram that cannot be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ReadError {
-    /// Its header.
     #[error(transparent)]
     Header(#[from] HeaderError),
-    /// One of its IEs.
     #[error(transparent)]
     Ie(#[from] Error),
 }
@@ -131,6 +127,7 @@ fn usage_report(ies: Group) -> Result<UsageReport, Error> {
             uplink: count(bytes.uplink, packets.uplink),
             downlink: count(bytes.downlink, packets.downlink),
         },
+        before_qos: ies.get()? == Some(ie::UsageInformation::UBE),
         duration: ies.get()?.map(|ie::DurationMeasurement(seconds)| seconds),
     })
 }

@@ -4,7 +4,7 @@ use twinpath_pfcp::ie::{self, ApplyAction, FTeid, Ie, OuterHeaderRemoval, interf
 use twinpath_pfcp::ie::{MeasurementInformation as Information, ReportingTriggers as Triggers};
 use twinpath_pfcp::{Builder, IeType};
 
-use super::{Session, Shape, Smf};
+use super::{Shape, Smf, SmfSession};
 use crate::rules::Tunnel;
 
 /// PDRs and FARs, as Open5GS numbers them.
@@ -12,7 +12,7 @@ const DOWNLINK: u32 = 1;
 pub(super) const UPLINK: u32 = 2;
 const TO_SMF: u32 = 3;
 
-impl Session {
+impl SmfSession {
     fn is_open5gs(&self) -> bool {
         matches!(self.shape, Shape::Open5gs | Shape::Open5gs4g)
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use twinpath_pfcp::{Builder, Cause, MessageType, ie};
 use twinpath_upf::n4::Event;
-use twinpath_upf::smf::{Shape, Smf};
+use twinpath_upf::smf::{Shape, Smf, SmfSession};
 
 use crate::rig::*;
 
@@ -115,11 +115,16 @@ fn sessions_outlive_a_new_association_until_they_are_claimed() {
     let [kept, forgotten] = [1, 2].map(|number| rig.establish(session(Shape::Free5gc, number)));
     rig.accept(Smf::associate);
     rig.accept(|smf| smf.idle(&kept));
-    rig.refuse(73, |smf| smf.establish(&kept));
-    let successor = rig.establish(session(Shape::Free5gc, 2));
+    // Only their TEIDs are the same.
+    let twin = |number| SmfSession {
+        subscriber: session(Shape::Free5gc, number + 10).subscriber,
+        ..session(Shape::Free5gc, number)
+    };
+    rig.refuse(73, |smf| smf.establish(&twin(1)));
+    rig.establish(twin(2));
     assert_eq!(rig.node.session_count(), 2);
     rig.refuse(65, |smf| smf.delete(&forgotten));
-    rig.refuse(73, |smf| smf.establish(&successor));
+    rig.refuse(73, |smf| smf.establish(&forgotten));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use twinpath_pfcp::flow::FlowDescription;
 use twinpath_pfcp::ie::{self, interface};
 use twinpath_pfcp::{Builder, IeType, MessageType};
 use twinpath_upf::rules::Tos;
-use twinpath_upf::smf::{Session, Shape, Smf};
+use twinpath_upf::smf::{Shape, Smf, SmfSession};
 
 use crate::rig::*;
 
@@ -23,7 +23,7 @@ fn name_application(out: &mut Builder, pdr: u16, id: &str) {
     });
 }
 
-fn remote_ports(rig: &Rig, ue: &Session) -> Vec<u16> {
+fn remote_ports(rig: &Rig, ue: &SmfSession) -> Vec<u16> {
     let rules = rig.rules(ue);
     let filters = pdr(&rules, 9).filters.as_ref().unwrap();
     filters

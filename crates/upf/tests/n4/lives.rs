@@ -5,12 +5,12 @@ use twinpath_pfcp::ie::{self, ApplyAction, FTeid, ModificationFlags, interface};
 use twinpath_pfcp::{Builder, Cause, IeType, MessageType};
 use twinpath_upf::n4::{Event, Network, Seid};
 use twinpath_upf::rules::{Action, Interface, Tunnel};
-use twinpath_upf::smf::{Session, Shape};
+use twinpath_upf::smf::{Shape, Smf, SmfSession};
 
 use crate::group;
 use crate::rig::*;
 
-fn choose(id: Option<u8>) -> FTeid {
+pub fn choose(id: Option<u8>) -> FTeid {
     FTeid::Choose {
         ipv4: true,
         ipv6: true,
@@ -25,7 +25,7 @@ fn header(tunnel: Tunnel) -> ie::OuterHeaderCreation {
     }
 }
 
-fn forward(out: &mut Builder, far: u32, destination: u8, tunnel: Tunnel) {
+pub fn forward(out: &mut Builder, far: u32, destination: u8, tunnel: Tunnel) {
     out.group(IeType::UPDATE_FAR, |out| {
         out.put(ie::FarId(far)).put(ApplyAction::FORW);
         let destination = ie::DestinationInterface(destination);
@@ -47,7 +47,7 @@ fn live(shape: Shape) {
     let seid = ue.upf_seid;
     let rules = rig.rules(&ue);
     let id = rules.pdrs.iter().find(|pdr| pdr.teid.is_none()).unwrap().id;
-    let far = |rig: &Rig, ue: &Session| {
+    let far = |rig: &Rig, ue: &SmfSession| {
         let rules = rig.rules(ue);
         *rules.far(pdr(&rules, id))
     };
@@ -60,7 +60,7 @@ fn live(shape: Shape) {
     assert!(uplink.remove_tunnel && downlink.ipv4 && !rules.far(uplink).buffers());
     assert!(far(&rig, &ue).buffers());
     let qfi = (shape != Shape::Open5gs4g).then_some(1);
-    assert_eq!(rules.marking(downlink).and_then(|qer| qer.qfi), qfi);
+    assert_eq!(rules.marking(downlink).map(|it| it.qfi), qfi);
     let ambr = rules.qers[usize::from(*uplink.qers.last().unwrap())];
     assert_eq!((ambr.uplink_kbps, ambr.downlink_kbps), (1000, 2000));
 
@@ -82,7 +82,7 @@ fn live(shape: Shape) {
 
     rig.accept(|smf| smf.hand_over(&mut ue, gnb(200)));
     rig.accept(|smf| smf.hand_over(&mut ue, gnb(200)));
-    assert_eq!(rig.node.plane().end_markers, [gnb(102)]);
+    assert_eq!(rig.node.plane().end_markers, [(gnb(102), qfi)]);
 
     assert_eq!(rig.event(Event::ErrorIndication(gnb(102))), []);
     for _ in 0..2 {
@@ -97,7 +97,8 @@ fn live(shape: Shape) {
 
     rig.traffic(&ue, 1, 300, 400);
     let last = rig.accept(|smf| smf.delete(&ue));
-    assert_eq!((last.seid, last.usage.len()), (7, rules.urrs.len()));
+    let reports = last.usage.iter().filter(|it| !it.before_qos);
+    assert_eq!((last.seid, reports.count()), (7, rules.urrs.len()));
     assert_eq!(last.usage[0].trigger, ie::UsageReportTrigger::TERMR);
     let usage = last.usage[0].usage;
     assert_eq!((usage.uplink.bytes, usage.downlink.bytes), (300, 400));
@@ -152,7 +153,7 @@ fn open5gs_router_solicitations() {
         Interface::ControlPlane
     );
     assert_eq!(rules.marking(pdr(&rules, 4)), None);
-    assert_eq!(rules.marking(pdr(&rules, 3)).unwrap().qfi, Some(1));
+    assert_eq!(rules.marking(pdr(&rules, 3)).unwrap().qfi, 1);
 
     let listed = serde_json::to_value(rig.node.session(ue.upf_seid)).unwrap();
     assert_eq!(listed["smf"], "192.0.2.2:8805");
@@ -259,7 +260,10 @@ fn open5gs_dedicated_flow() {
         forward(out, 1, interface::ACCESS, gnb(200));
         forward(out, 4, interface::ACCESS, gnb(200));
     });
-    assert_eq!(rig.node.plane().end_markers, [gnb(100)]);
+    assert_eq!(
+        rig.node.plane().end_markers,
+        [2, 1].map(|qfi| (gnb(100), Some(qfi)))
+    );
 
     rig.modify(&ue, |out| {
         group!(out, REMOVE_QER, ie::QerId(2));
@@ -437,7 +441,7 @@ fn networks_by_instance_then_pool_then_default() {
             pools: vec![pool.parse().unwrap()],
         }));
     });
-    let on = |network: &str, number| Session {
+    let on = |network: &str, number| SmfSession {
         network: network.into(),
         ..session(Shape::Open5gs, number)
     };
@@ -455,7 +459,85 @@ fn networks_by_instance_then_pool_then_default() {
         assert_eq!(networks, [expected; 3], "{name}");
     }
     // Only pools that overlap let two sessions have one address.
+    rig.become_smf(3, 0);
+    rig.accept(Smf::associate);
     for (name, number) in [("ims", 1), ("ims", 5), ("corp.test", 9)] {
         rig.refuse(73, |smf| smf.establish(&on(name, number)));
     }
+}
+
+/// Adds an uplink PDR whose TEID the UPF chooses, with a FAR of the same id. Gives that F-TEID.
+fn add_chosen(
+    rig: &mut Rig,
+    ue: &SmfSession,
+    id: u16,
+    choose_id: u8,
+    (from, to): (u8, u8),
+) -> Tunnel {
+    let response = rig.modify(ue, |out| {
+        out.group(IeType::CREATE_PDR, |out| {
+            out.put(ie::PdrId(id)).put(ie::FarId(id.into()));
+            group!(out, PDI, ie::SourceInterface(from), choose(Some(choose_id)));
+        });
+        out.group(IeType::CREATE_FAR, |out| {
+            out.put(ie::FarId(id.into())).put(ApplyAction::FORW);
+            group!(out, FORWARDING_PARAMETERS, ie::DestinationInterface(to));
+        });
+    });
+    response.created[0].1
+}
+
+#[test]
+fn a_new_flow_of_a_restored_session_shares_its_tunnel() {
+    use interface::{ACCESS, CORE};
+    let mut rig = Rig::new();
+    let mut restored = session(Shape::Plain, 1);
+    let response = rig.accept(|smf| {
+        smf.establish_with(&restored, |out| _ = out.put(ie::EstablishmentFlags::RESTI))
+    });
+    restored.established(&response).unwrap();
+    let mut teid =
+        |id, choose_id, to| add_chosen(&mut rig, &restored, id, choose_id, (ACCESS, to)).teid;
+    // Indirect forwarding needs a tunnel of its own, and one id alone can be the lost one.
+    assert_ne!(teid(5, 10, ACCESS), 1);
+    assert_eq!([teid(6, 5, CORE), teid(7, 5, CORE)], [1, 1]);
+    assert_ne!(teid(8, 6, CORE), 1);
+
+    let fresh = rig.establish(session(Shape::Plain, 2));
+    assert_ne!(add_chosen(&mut rig, &fresh, 6, 5, (ACCESS, CORE)).teid, 2);
+}
+
+#[test]
+fn the_source_interface_picks_the_address_of_a_tunnel() {
+    use interface::{ACCESS, CORE};
+    let n9 = std::net::IpAddr::from([203, 0, 113, 9]);
+    let mut rig = Rig::with(|settings| settings.n9 = n9.into());
+    let ue = rig.establish(session(Shape::Plain, 1));
+    assert_eq!(add_chosen(&mut rig, &ue, 5, 1, (ACCESS, CORE)).address, N3);
+    assert_eq!(add_chosen(&mut rig, &ue, 6, 2, (CORE, ACCESS)).address, n9);
+}
+
+#[test]
+fn an_error_indication_is_reported_for_an_idle_tunnel_and_for_each_new_one() {
+    let mut rig = Rig::new();
+    let [mut earlier, mut ue] = [1, 2].map(|number| rig.establish(session(Shape::Open5gs, number)));
+    let reported = |rig: &mut Rig| {
+        let reports = rig.event(Event::ErrorIndication(gnb(9)));
+        assert!(reports.iter().all(|it| it.error_indication == Some(gnb(9))));
+        Vec::from_iter(reports.iter().map(|it| it.seid))
+    };
+    rig.accept(|smf| smf.activate(&mut earlier, gnb(9)));
+    rig.accept(|smf| smf.idle(&earlier));
+    // The base station gives out the same TEID each time, and no time passes.
+    for is_idle in [false, true, true, false] {
+        rig.accept(|smf| smf.activate(&mut ue, gnb(9)));
+        if is_idle {
+            rig.accept(|smf| smf.idle(&ue));
+        }
+        assert_eq!(reported(&mut rig), [2]);
+        rig.accept(|smf| smf.idle(&ue));
+        assert!(reported(&mut rig).is_empty());
+    }
+    rig.accept(|smf| smf.delete(&ue));
+    assert_eq!(reported(&mut rig), [1]);
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use fastrand::Rng;
 use twinpath_pfcp::ie::{self, ReportingTriggers, interface};
 use twinpath_pfcp::{Cause, IeType, MessageType};
-use twinpath_upf::smf::{Session, Shape, Smf};
+use twinpath_upf::smf::{Shape, Smf, SmfSession};
 
 use crate::group;
 use crate::rig::*;
@@ -17,7 +17,7 @@ const SHAPES: [Shape; 4] = [
     Shape::Plain,
 ];
 
-fn request(random: &mut Rng, smf: &mut Smf, ue: &mut Session) -> Vec<u8> {
+fn request(random: &mut Rng, smf: &mut Smf, ue: &mut SmfSession) -> Vec<u8> {
     let flow = "permit out 17 from 203.0.113.0/24 53,80-89 to assigned"
         .parse()
         .ok();
@@ -91,7 +91,8 @@ fn damage(random: &mut Rng, bytes: &mut Vec<u8>) {
 fn damaged_requests() {
     let mut random = Rng::with_seed(29_244);
     let mut causes = BTreeSet::new();
-    let mut rig = Rig::new();
+    // No report goes to the address of a damaged F-SEID.
+    let mut rig = Rig::with(|settings| settings.peers = vec!["192.0.2.2/32".parse().unwrap()]);
     for life in 1..=400 {
         rig.become_smf(2, life);
         rig.accept(Smf::associate);

@@ -9,7 +9,8 @@ use twinpath_upf::rules::{Rules, Tunnel};
 pub struct Recorder {
     pub sessions: BTreeMap<Seid, Rules>,
     pub urrs: BTreeMap<(Seid, u32), (Usage, Watch)>,
-    pub end_markers: Vec<Tunnel>,
+    pub dropped: BTreeMap<(Seid, u32), Usage>,
+    pub end_markers: Vec<(Tunnel, Option<u8>)>,
     pub discards: usize,
     pub installs: usize,
     /// Installing this session fails.
@@ -62,6 +63,10 @@ impl UserPlane for Recorder {
         self.urrs[&(seid, urr)].0
     }
 
+    fn dropped(&mut self, seid: Seid, urr: u32) -> Usage {
+        self.dropped.get(&(seid, urr)).copied().unwrap_or_default()
+    }
+
     fn watch(&mut self, seid: Seid, urr: u32, watch: Watch) {
         self.urrs.get_mut(&(seid, urr)).expect("a live URR").1 = watch;
     }
@@ -76,8 +81,8 @@ impl UserPlane for Recorder {
             .retain(|&(owner, id), _| owner != seid || live.iter().any(|urr| urr.id == id));
     }
 
-    fn end_marker(&mut self, tunnel: Tunnel) {
-        self.end_markers.push(tunnel);
+    fn end_marker(&mut self, tunnel: Tunnel, qfi: Option<u8>) {
+        self.end_markers.push((tunnel, qfi));
     }
 }
 

@@ -4,7 +4,7 @@ use twinpath_pfcp::ie::{self, ApplyAction, FTeid, FailedRule, interface};
 use twinpath_pfcp::{Builder, IeType, MessageType};
 use twinpath_upf::n4::{NoResources, Seid, StaticError};
 use twinpath_upf::rules::{Rules, StaticSession};
-use twinpath_upf::smf::{Session, Shape};
+use twinpath_upf::smf::{Shape, Smf, SmfSession};
 
 use crate::group;
 use crate::rig::*;
@@ -20,7 +20,7 @@ fn with_pdi(out: &mut Builder, pdi: impl FnOnce(&mut Builder) -> &mut Builder) {
 /// A sound change comes first, and must not take effect either.
 fn spoilt(
     rig: &mut Rig,
-    ue: &Session,
+    ue: &SmfSession,
     cause: u8,
     fill: impl FnOnce(&mut Builder),
 ) -> (Option<IeType>, Option<FailedRule>) {
@@ -177,11 +177,12 @@ fn limits_are_exact() {
         }),
     ];
     for (first, limit, rule, create) in kinds {
-        rig.modify(&ue, |out| (first..=limit).for_each(|id| create(out, id)));
+        let up_to = |out: &mut Builder, last| (first..=last).for_each(|id| create(out, id));
         assert_eq!(
-            spoilt(&mut rig, &ue, 73, |out| create(out, limit + 1)).1,
+            spoilt(&mut rig, &ue, 73, |out| up_to(out, limit + 1)).1,
             Some(rule)
         );
+        rig.modify(&ue, |out| up_to(out, limit));
     }
 
     let name = |out: &mut Builder, qers, urrs| {
@@ -213,7 +214,7 @@ fn limits_are_exact() {
         spoilt(&mut rig, &ue, 73, |out| filter(out, 4, 1)).1,
         Some(Pdr(4))
     );
-    assert_eq!(rig.accept(|smf| smf.delete(&ue)).usage.len(), 32);
+    assert_eq!(rig.accept(|smf| smf.delete(&ue)).usage.len(), 8);
 }
 
 fn fixed(number: u32, local_teid: u32) -> Rules {
@@ -232,7 +233,7 @@ fn fixed(number: u32, local_teid: u32) -> Rules {
 fn teids_and_addresses_have_one_owner() {
     let mut rig = Rig::new();
     let seid = rig.node.add_static(fixed(1, 2)).unwrap();
-    let rule = |rig: &mut Rig, ue: Session| rig.refuse(73, |smf| smf.establish(&ue)).failed_rule;
+    let rule = |rig: &mut Rig, ue: SmfSession| rig.refuse(73, |smf| smf.establish(&ue)).failed_rule;
     assert_eq!(
         rule(&mut rig, session(Shape::Plain, 1)),
         Some(FailedRule::Pdr(1))
@@ -242,7 +243,7 @@ fn teids_and_addresses_have_one_owner() {
         Some(FailedRule::Pdr(2))
     );
     rig.refuse(65, |smf| {
-        smf.delete(&Session {
+        smf.delete(&SmfSession {
             upf_seid: seid,
             ..session(Shape::Plain, 1)
         })
@@ -254,8 +255,12 @@ fn teids_and_addresses_have_one_owner() {
         ue
     };
     let ue = rig.establish(dual(3, "2001:db8:0:1::1"));
+    let first = (rig.smf.clone(), rig.from);
+    rig.become_smf(3, 0);
+    rig.accept(Smf::associate);
     rule(&mut rig, dual(4, "2001:db8:0:1::2"));
     rig.establish(dual(4, "2001:db8:0:2::1"));
+    (rig.smf, rig.from) = first;
 
     assert_eq!(
         rig.node.add_static(fixed(5, 3)),
@@ -303,7 +308,7 @@ fn a_full_node_or_data_path() {
     assert_eq!(rig.node.add_static(fixed(1, 1)), Err(NoResources.into()));
 
     rig.node.plane_mut().no_room_for = None;
-    let mut ue = rig.establish(Session {
+    let mut ue = rig.establish(SmfSession {
         remote: Some(gnb(1)),
         ..session(Shape::Plain, 1)
     });

@@ -7,9 +7,10 @@ use twinpath_pfcp::ie::{UsageReportTrigger as Reason, interface};
 use twinpath_pfcp::{Cause, IeType};
 use twinpath_upf::n4::*;
 use twinpath_upf::rules::Rules;
-use twinpath_upf::smf::{Incoming, Session, Shape, Smf};
+use twinpath_upf::smf::{Incoming, Shape, Smf, SmfSession};
 
 use crate::group;
+use crate::outages::{charged, cross_threshold};
 use crate::rig::*;
 
 const SECRET: [u64; 2] = [1, 2];
@@ -44,7 +45,7 @@ impl Mortal {
     fn compact(&mut self, mut meanwhile: impl FnMut(&mut Rig)) {
         self.note();
         self.records.clear();
-        let (mut snapshot, mut record) = (Snapshot::default(), Vec::new());
+        let (mut snapshot, mut record) = (SnapshotCursor::default(), Vec::new());
         while self.rig.node.snapshot(&mut snapshot, &mut record) {
             self.records.push(std::mem::take(&mut record));
             meanwhile(&mut self.rig);
@@ -72,11 +73,14 @@ impl Mortal {
         self.rig.check_listing();
         let sessions = self.rig.node.sessions();
         let sessions = sessions.map(|it| (it.seid, it.smf_seid, it.rules.clone()));
-        (self.rig.node.peers().collect(), sessions.collect())
+        // A new process finds that out for itself.
+        let reachable = true;
+        let peers = self.rig.node.peers().map(|it| PeerInfo { reachable, ..it });
+        (peers.collect(), sessions.collect())
     }
 
     /// Traffic that no process hears of.
-    fn count(&mut self, session: &Session, urr: u32, bytes: u64) {
+    fn count(&mut self, session: &SmfSession, urr: u32, bytes: u64) {
         let urrs = &mut self.rig.node.plane_mut().urrs;
         urrs.get_mut(&(session.upf_seid, urr))
             .unwrap()
@@ -97,7 +101,7 @@ fn only(messages: &[Incoming]) -> (u32, Reason, u64) {
 #[test]
 fn usage_is_reported_once_whenever_the_node_dies() {
     let mut it = Mortal::new();
-    let ue = it.rig.establish(Session {
+    let ue = it.rig.establish(SmfSession {
         threshold_bytes: 1000,
         ..session(Shape::Plain, 1)
     });
@@ -119,6 +123,44 @@ fn usage_is_reported_once_whenever_the_node_dies() {
     let next = it.rig.traffic(&ue, 1, 1000, 0);
     assert_eq!(only(&next), (2, Reason::VOLTH, 1007));
     assert_eq!(next[0].sequence, (unanswered[0].sequence + 1) & 0xff_ffff);
+}
+
+#[test]
+fn an_outage_of_the_smf_and_a_restart_lose_no_usage() {
+    let mut it = Mortal::new();
+    let all = [1, 2, 3].map(|number| it.rig.establish(charged(number)));
+    for _ in 0..2 {
+        all.iter().for_each(|ue| cross_threshold(&mut it.rig, ue));
+        it.rig.wait_silently(100);
+    }
+    it.rig.node.remove(all[2].upf_seid, it.rig.now);
+    it.compact(|_| {});
+    let sent = it.restart_after(100);
+    let reports = it.rig.answer(sent).into_iter();
+    let reports = reports.map(|it| {
+        (
+            it.seid,
+            it.usage[0].sequence,
+            it.usage[0].usage.uplink.bytes,
+        )
+    });
+    let mut reports = Vec::from_iter(reports);
+    reports.sort_unstable();
+    let expected = [1, 2, 3].map(|seid| [(seid, 0, 1000), (seid, 1, 1000)]);
+    assert_eq!(reports, expected.as_flattened());
+}
+
+#[test]
+fn what_counts_towards_a_threshold_outlives_the_node() {
+    let mut it = Mortal::new();
+    let ue = it.rig.establish(charged(1));
+    it.count(&ue, 1, 600);
+    it.rig.accept(|smf| smf.query_usage(&ue));
+    it.restart_after(1);
+    assert_eq!(
+        only(&it.rig.traffic(&ue, 1, 400, 0)),
+        (1, Reason::VOLTH, 400)
+    );
 }
 
 #[test]
@@ -185,7 +227,7 @@ fn a_snapshot_has_what_changes_while_it_is_taken() {
 }
 
 /// Has some of all that records can hold. Gives the sessions that are left.
-fn live(it: &mut Mortal) -> [Session; 2] {
+fn live(it: &mut Mortal) -> [SmfSession; 2] {
     let rig = &mut it.rig;
     let flow = "permit out 17 from 2001:db8::/32 5-7 to assigned".parse();
     rig.accept(|smf| smf.define("game", &[flow.unwrap()]));
@@ -239,6 +281,11 @@ fn records_of_version_1_make_the_same_node() {
     let before = it.rig.rules(&second);
     it.rig.modify(&second, |_| {});
     assert_eq!(it.rig.rules(&second), before);
+
+    // Records of the present version may follow, or replace them.
+    it.restart_after(0);
+    it.compact(|_| {});
+    it.restart_after(0);
 
     it.records[0].pop();
     it.records.truncate(1);

@@ -12,7 +12,7 @@ use twinpath_pfcp::ie::{self, ApplyAction};
 use twinpath_pfcp::{Builder, Cause, IeType};
 use twinpath_upf::n4::*;
 use twinpath_upf::rules::{Pdr, Rules, Subscriber, Tunnel};
-use twinpath_upf::smf::{Incoming, Session, Shape, Smf};
+use twinpath_upf::smf::{Incoming, Shape, Smf, SmfSession};
 
 use crate::plane::Recorder;
 
@@ -31,9 +31,9 @@ pub fn gnb(teid: u32) -> Tunnel {
     }
 }
 
-pub fn session(shape: Shape, number: u32) -> Session {
+pub fn session(shape: Shape, number: u32) -> SmfSession {
     let ipv4 = Some(Ipv4Addr::from_bits(0xc612_0000 + number));
-    Session::new(shape, number, Subscriber { ipv4, ipv6: None })
+    SmfSession::new(shape, number, Subscriber { ipv4, ipv6: None })
 }
 
 pub fn pdr(rules: &Rules, id: u16) -> &Pdr {
@@ -184,7 +184,7 @@ impl Rig {
     }
 
     #[track_caller]
-    pub fn establish(&mut self, mut session: Session) -> Session {
+    pub fn establish(&mut self, mut session: SmfSession) -> SmfSession {
         let response = self.accept(|smf| smf.establish(&session));
         assert_eq!(response.seid, u64::from(session.number));
         session.established(&response).unwrap();
@@ -192,11 +192,11 @@ impl Rig {
     }
 
     #[track_caller]
-    pub fn modify(&mut self, session: &Session, fill: impl FnOnce(&mut Builder)) -> Incoming {
+    pub fn modify(&mut self, session: &SmfSession, fill: impl FnOnce(&mut Builder)) -> Incoming {
         self.accept(|smf| smf.modify(session, fill))
     }
 
-    pub fn rules(&self, session: &Session) -> Rules {
+    pub fn rules(&self, session: &SmfSession) -> Rules {
         self.check_listing();
         self.node.session(session.upf_seid).unwrap().rules.clone()
     }
@@ -245,7 +245,7 @@ impl Rig {
         all
     }
 
-    pub fn is_stopped(&self, session: &Session, urr: u32) -> bool {
+    pub fn is_stopped(&self, session: &SmfSession, urr: u32) -> bool {
         let (usage, watch) = self.node.plane().urrs[&(session.upf_seid, urr)];
         watch.stop.reached(&usage)
     }
@@ -253,7 +253,7 @@ impl Rig {
     /// A packet of each size that is not 0 meets one URR.
     pub fn traffic(
         &mut self,
-        session: &Session,
+        session: &SmfSession,
         urr: u32,
         uplink: u64,
         downlink: u64,

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use twinpath_datapath::layout::tp_punt_ring;
 use twinpath_upf::n4::{Claim, Lasting, Seid, Unfit, UserPlane};
-use twinpath_upf::plane::Plane;
+use twinpath_upf::plane::{PinnedTables, Plane};
 use twinpath_upf::rules::Rules;
 
 use crate::buffering::idle;
@@ -23,8 +23,11 @@ fn install(rig: &mut Rig, seid: Seid, rules: Rules) -> Known {
 
 /// Has a new plane take over, with new chains.
 fn adopt(rig: &mut Rig, known: &[&Known]) -> Result<(), Unfit> {
-    let mut plane =
-        Plane::adopt(&rig.dataplane, &settings(), SLOW_WORKER, &rig.plane.kept()).unwrap();
+    adopt_from(rig, &rig.plane.pinned(), known)
+}
+
+fn adopt_from(rig: &mut Rig, pinned: &PinnedTables, known: &[&Known]) -> Result<(), Unfit> {
+    let mut plane = Plane::adopt(&rig.dataplane, &settings(), SLOW_WORKER, pinned).unwrap();
     let claims = known.iter().map(|Known(seid, rules, places)| Claim {
         seid: *seid,
         rules,
@@ -83,7 +86,7 @@ fn what_was_punted_meanwhile_is_delivered_and_nothing_waits_for_the_dead() {
         rig.poll();
         // The process dies with that in its buffer, and while a worker has a slot of the ring.
         let known = install(rig, SEID, session());
-        let ring = &rig.plane.kept().arrays["tp_punt_ring"];
+        let ring = &rig.plane.pinned().arrays["tp_punt_ring"];
         ring.words()[offset_of!(tp_punt_ring, reserved) / 8].fetch_add(1, Ordering::SeqCst);
         assert_eq!(rig.down(&packet(1)), Punted);
 
@@ -91,5 +94,22 @@ fn what_was_punted_meanwhile_is_delivered_and_nothing_waits_for_the_dead() {
         assert_eq!(rig.poll(), [Tunnel(downlink(&packet(1)))]);
         assert_eq!(rig.down(&packet(2)), Tunnel(downlink(&packet(2))));
         assert_eq!(rig.plane.usage(SEID, 1).downlink, count(2, 1000));
+    });
+}
+
+#[test]
+fn counts_of_drops_are_kept_and_tables_without_them_open() {
+    both(|rig| {
+        let mut rules = session();
+        (rules.urrs[0].before_qos, rules.qers[0].downlink_open) = (true, false);
+        let known = install(rig, SEID, rules);
+        rig.up(&numbered(UE, SERVER, 1000, 0));
+        let mut without = rig.plane.pinned();
+        without.arrays.remove("upf_drops").unwrap();
+        adopt_from(rig, &without, &[&known]).unwrap();
+        assert_eq!(rig.down(&packet(0)), Dropped("gate_closed"));
+        adopt(rig, &[&known]).unwrap();
+        assert_eq!(rig.plane.usage(SEID, 1).uplink, count(1, 1000));
+        assert_eq!(rig.plane.dropped(SEID, 1).downlink, count(1, 1000));
     });
 }

@@ -104,13 +104,7 @@ fn samples() -> Vec<Gtpu> {
         ],
         vec![(0x82, vec![0; 6])],
     ];
-    let mut syn = Vec::new();
-    let builder = between(UE_V6, SERVER_V6).tcp(1, 2, 3, 4).syn();
-    builder
-        .options_raw(&[1, 3, 3, 7, 2, 4, 0xff, 0xff])
-        .unwrap()
-        .write(&mut syn, &[])
-        .unwrap();
+    let syn = syn(UE_V6, SERVER_V6, &[1, 3, 3, 7, 2, 4, 0xff, 0xff]);
     let [first, later] = fragments(&data(UE, SERVER), 1);
     let payloads = [data(UE, SERVER), data(UE_V6, SERVER_V6), syn, first, later];
     let mut samples = vec![

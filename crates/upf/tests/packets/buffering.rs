@@ -8,7 +8,7 @@ use twinpath_datapath::layout::{UPF_MAX_FOLLOWERS, UPF_MAX_IN_TRANSIT};
 use twinpath_datapath::{Engine, Verdict};
 use twinpath_upf::n4::{Buffered, Event, Seid, UserPlane};
 use twinpath_upf::plane::Settings;
-use twinpath_upf::rules::{Action, Rules};
+use twinpath_upf::rules::{Action, Far, Filter, Indices, Pdr, Qer, Rules};
 
 use crate::build::*;
 use crate::meters::{BURST, KBPS, count};
@@ -47,6 +47,13 @@ fn delivered(numbers: Range<u32>) -> Vec<Fate> {
         .collect()
 }
 
+fn buffering(buffer_packets: u16) -> Settings {
+    Settings {
+        buffer_packets,
+        ..settings()
+    }
+}
+
 #[test]
 fn each_idle_period_has_one_event_and_ends_in_order() {
     both(|rig| {
@@ -81,11 +88,11 @@ fn each_idle_period_has_one_event_and_ends_in_order() {
 fn the_doorbell_rings_for_a_punt_and_polling_silences_it() {
     both(|rig| {
         let rings = |rig: &Rig, timeout: u16| {
-            let mut bell = [PollFd::new(
+            let mut doorbell = [PollFd::new(
                 rig.plane.doorbell().unwrap(),
                 PollFlags::POLLIN,
             )];
-            poll(&mut bell, PollTimeout::from(timeout)).unwrap() == 1
+            poll(&mut doorbell, PollTimeout::from(timeout)).unwrap() == 1
         };
         rig.install(&idle(session()));
         for number in 0..4 {
@@ -299,4 +306,109 @@ fn without_a_slow_path_a_packet_that_should_wait_is_a_counted_drop() {
         assert_eq!(rig.down(&packet(1)), delivered(1..2)[0]);
         assert_eq!((rig.poll(), rig.plane.doorbell().is_none()), (vec![], true));
     }
+}
+
+#[test]
+fn packets_that_still_come_raise_the_event_again_though_the_buffer_is_full() {
+    with(&buffering(2), |rig| {
+        rig.install(&idle(session()));
+        for _ in 0..3 {
+            send(rig, 0..5);
+            assert_eq!(rig.events(), [PAGING]);
+            assert_eq!(rig.down(&packet(0)), Dropped("buffer_full"));
+            rig.now_ns += 1000 * MS;
+            assert_eq!(rig.events(), []);
+        }
+    });
+}
+
+const VOICE_QFI: u8 = 2;
+
+/// Adds PDR 5 for DSCP 46, on a flow of its own, with a FAR that buffers and has no tunnel yet.
+fn with_voice(mut rules: Rules) -> Rules {
+    let tos = Some(twinpath_upf::rules::Tos {
+        value: 46 << 2,
+        mask: 0xfc,
+    });
+    let pdr = Pdr {
+        id: 5,
+        precedence: 1,
+        filters: Some(
+            [Filter {
+                tos,
+                ..Filter::default()
+            }]
+            .into(),
+        ),
+        far: 2,
+        qers: Indices::new(&[1]).unwrap(),
+        ..rules.pdrs[DOWNLINK].clone()
+    };
+    let far = Far {
+        id: 4,
+        tunnel: None,
+        ..idle(session()).fars[DOWNLINK]
+    };
+    let qer = Qer {
+        id: 2,
+        qfi: Some(VOICE_QFI),
+        ..rules.qers[0]
+    };
+    rules.pdrs = [&[pdr][..], &rules.pdrs].concat().into();
+    rules.fars = [&rules.fars[..], &[far]].concat().into();
+    rules.qers = [&rules.qers[..], &[qer]].concat().into();
+    rules
+}
+
+fn voice() -> Vec<u8> {
+    edit(&packet(0), |ip| ip.dscp = 46.try_into().unwrap())
+}
+
+#[test]
+fn a_flow_that_the_base_station_has_not_accepted_takes_the_default_one() {
+    both(|rig| {
+        let qfi = |rig: &mut Rig, rules: &Rules| {
+            rig.install(rules);
+            match rig.down(&voice()) {
+                Tunnel(sent) => Ok(sent.gtpu.extensions[0].1[1]),
+                other => Err(other),
+            }
+        };
+        let mut rules = with_voice(session());
+        assert_eq!(qfi(rig, &rules), Ok(QFI));
+        rules.qers[1].downlink_open = false;
+        assert_eq!(qfi(rig, &rules), Err(Dropped("gate_closed")));
+        rules.qers[1].downlink_open = true;
+        rules.fars[2] = Far {
+            id: 4,
+            ..rules.fars[DOWNLINK]
+        };
+        assert_eq!(qfi(rig, &rules), Ok(VOICE_QFI));
+
+        assert_eq!(qfi(rig, &with_voice(idle(session()))), Err(Punted));
+        assert_eq!(rig.events(), [PAGING]);
+        rig.install(&with_voice(session()));
+        assert_eq!(rig.poll().len(), 1);
+    });
+}
+
+#[test]
+fn a_buffer_that_one_flow_has_filled_hides_no_other() {
+    with(&buffering(2), |rig| {
+        let mut rules = with_voice(idle(session()));
+        rules.fars[2].tunnel = rules.fars[DOWNLINK].tunnel;
+        rig.install(&rules);
+        send(rig, 0..20);
+        assert_eq!(rig.events(), [PAGING]);
+        assert_eq!(rig.down(&voice()), Punted);
+        let (seid, qfi) = (SEID, Some(VOICE_QFI));
+        assert_eq!(rig.events(), [Event::DownlinkData { seid, pdr: 5, qfi }]);
+        assert_eq!(rig.down(&packet(0)), Dropped("buffer_full"));
+
+        // A flood is still kept from the slow path.
+        rig.install(&rules);
+        send(rig, 0..300);
+        rig.poll();
+        assert_eq!(rig.down(&packet(0)), Dropped("buffer_full"));
+    });
 }

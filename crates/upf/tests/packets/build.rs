@@ -1,9 +1,11 @@
-//! Builds packets, and reads them with another parser than the data path's.
+//! The packets of these tests' network. It reads them with another parser than the data path's.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use etherparse::{IpFragOffset, Ipv4Header, TransportSlice};
-use etherparse::{IpHeaders, NetSlice, PacketBuilder, PacketBuilderStep, SlicedPacket};
+use etherparse::{IpFragOffset, NetSlice, SlicedPacket, TransportSlice};
+pub use twinpath_testkit::gtpu::*;
+use twinpath_testkit::packet;
+pub use twinpath_testkit::packet::edit;
 
 pub const fn v4(a: u8, b: u8, c: u8, d: u8) -> IpAddr {
     IpAddr::V4(Ipv4Addr::new(a, b, c, d))
@@ -36,20 +38,15 @@ pub fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
 }
 
-pub fn between(src: IpAddr, dst: IpAddr) -> PacketBuilderStep<IpHeaders> {
-    match (src, dst) {
-        (IpAddr::V4(src), IpAddr::V4(dst)) => PacketBuilder::ipv4(src.octets(), dst.octets(), 64),
-        (IpAddr::V6(src), IpAddr::V6(dst)) => PacketBuilder::ipv6(src.octets(), dst.octets(), 64),
-        _ => panic!("{src} and {dst} are of two families"),
-    }
-}
-
 /// An IP packet.
 pub fn udp(src: (IpAddr, u16), dst: (IpAddr, u16), payload: &[u8]) -> Vec<u8> {
-    let mut packet = Vec::new();
-    let builder = between(src.0, dst.0).udp(src.1, dst.1);
-    builder.write(&mut packet, payload).unwrap();
-    packet
+    packet::udp(src, dst, payload).packet()
+}
+
+/// A SYN with these bytes of TCP options.
+pub fn syn(src: IpAddr, dst: IpAddr, options: &[u8]) -> Vec<u8> {
+    let flow = packet::flow(packet::TCP, (src, 4000), (dst, 443));
+    packet::syn_with_options(flow, options).packet()
 }
 
 /// An IP packet of `length` bytes, which has `number` in its payload.
@@ -68,14 +65,6 @@ pub fn data(src: IpAddr, dst: IpAddr) -> Vec<u8> {
     numbered(src, dst, 101, 0)
 }
 
-/// Changes an IPv4 header, and mends its checksum.
-pub fn edit(packet: &[u8], change: impl FnOnce(&mut Ipv4Header)) -> Vec<u8> {
-    let (mut header, rest) = Ipv4Header::from_slice(packet).unwrap();
-    change(&mut header);
-    header.header_checksum = header.calc_header_checksum();
-    [&header.to_bytes()[..], rest].concat()
-}
-
 /// An IPv4 packet in two parts.
 pub fn fragments(packet: &[u8], id: u16) -> [Vec<u8>; 2] {
     let (header, payload) = packet.split_at(20);
@@ -89,105 +78,16 @@ pub fn fragments(packet: &[u8], id: u16) -> [Vec<u8>; 2] {
 }
 
 pub fn frame(packet: &[u8]) -> Vec<u8> {
-    let kind: [u8; 2] = if packet[0] >> 4 == 4 {
-        [8, 0]
-    } else {
-        [0x86, 0xdd]
-    };
-    [&OUR_MAC[..], &[2, 0, 0, 0, 0, 2], &kind, packet].concat()
+    packet::framed([OUR_MAC, [2, 0, 0, 0, 0, 2]], 0, packet)
 }
 
-/// An extension header's type and content.
-pub type Extension = (u8, Vec<u8>);
-
-pub fn uplink_container(qfi: u8) -> Extension {
-    (0x85, vec![0x10, qfi])
-}
-
-pub fn downlink_container(qfi: u8) -> Extension {
-    (0x85, vec![0, qfi])
-}
-
-/// A GTP-U message.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Gtpu {
-    pub kind: u8,
-    pub teid: u32,
-    pub sequence: Option<u16>,
-    pub extensions: Vec<Extension>,
-    pub payload: Vec<u8>,
-}
-
-impl Gtpu {
-    pub fn pdu(teid: u32, extensions: &[Extension], payload: &[u8]) -> Self {
-        Self {
-            kind: 255,
-            teid,
-            sequence: None,
-            extensions: extensions.to_vec(),
-            payload: payload.to_vec(),
-        }
-    }
-
-    pub fn signal(kind: u8, sequence: u16, payload: &[u8]) -> Self {
-        Self {
-            kind,
-            sequence: Some(sequence),
-            ..Self::pdu(0, &[], payload)
-        }
-    }
-
-    pub fn bytes(&self) -> Vec<u8> {
-        let flags =
-            4 * u8::from(!self.extensions.is_empty()) + 2 * u8::from(self.sequence.is_some());
-        let mut body = Vec::new();
-        if flags != 0 {
-            body.extend(self.sequence.unwrap_or(0).to_be_bytes());
-            body.push(0);
-            for (kind, content) in &self.extensions {
-                body.extend([*kind, ((content.len() + 2) / 4) as u8]);
-                body.extend(content);
-            }
-            body.push(0);
-        }
-        body.extend(&self.payload);
-        let length = (body.len() as u16).to_be_bytes();
-        [
-            &[0x30 | flags, self.kind][..],
-            &length,
-            &self.teid.to_be_bytes(),
-            &body,
-        ]
-        .concat()
-    }
-
-    pub fn parse(bytes: &[u8]) -> Self {
-        let (flags, mut at) = (bytes[0], 8);
-        assert_eq!(flags & 0xf0, 0x30);
-        assert_eq!(
-            usize::from(u16::from_be_bytes([bytes[2], bytes[3]])),
-            bytes.len() - 8
-        );
-        let mut extensions = Vec::new();
-        if flags & 7 != 0 {
-            at = 12;
-            while flags & 4 != 0 && bytes[at - 1] != 0 {
-                let end = at + 4 * usize::from(bytes[at]);
-                extensions.push((bytes[at - 1], bytes[at + 1..end - 1].to_vec()));
-                at = end;
-            }
-        }
-        Self {
-            kind: bytes[1],
-            teid: u32::from_be_bytes(bytes[4..8].try_into().unwrap()),
-            sequence: (flags & 2 != 0).then(|| u16::from_be_bytes([bytes[8], bytes[9]])),
-            extensions,
-            payload: bytes[at..].to_vec(),
-        }
-    }
-
+pub trait FromPeer {
     /// In a frame for our N3 address of the peer's family.
-    pub fn from(&self, peer: IpAddr) -> Vec<u8> {
+    fn from(&self, peer: IpAddr) -> Vec<u8>;
+}
+
+impl FromPeer for Gtpu {
+    fn from(&self, peer: IpAddr) -> Vec<u8> {
         datagram(peer, &self.bytes())
     }
 }

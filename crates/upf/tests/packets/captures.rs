@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use pcap_parser::{Block, Linktype, PcapBlockOwned, PcapError};
@@ -11,7 +12,8 @@ use twinpath_upf::plane::Settings;
 use crate::build::*;
 use crate::rig::{Fate::*, *};
 
-fn frames(file: &[u8]) -> Vec<Vec<u8>> {
+/// Each with its time, which is zero in pcapng.
+pub fn frames(file: &[u8]) -> Vec<(Duration, Vec<u8>)> {
     let mut reader = pcap_parser::create_reader(file.len() + 1, file).unwrap();
     // A Linux cooked header ends in the EtherType, and is two bytes longer than Ethernet's.
     let skip = |link| if link == Linktype::LINUX_SLL { 2 } else { 0 };
@@ -22,9 +24,14 @@ fn frames(file: &[u8]) -> Vec<Vec<u8>> {
                 match block {
                     PcapBlockOwned::LegacyHeader(header) => start = skip(header.network),
                     PcapBlockOwned::NG(Block::InterfaceDescription(i)) => start = skip(i.linktype),
-                    PcapBlockOwned::Legacy(packet) => frames.push(packet.data[start..].to_vec()),
+                    PcapBlockOwned::Legacy(packet) => {
+                        let time = Duration::from_secs(packet.ts_sec.into())
+                            + Duration::from_micros(packet.ts_usec.into());
+                        frames.push((time, packet.data[start..].to_vec()));
+                    }
                     PcapBlockOwned::NG(Block::EnhancedPacket(packet)) => {
-                        frames.push(packet.data[start..packet.caplen as usize].to_vec());
+                        let frame = &packet.data[start..packet.caplen as usize];
+                        frames.push((Duration::ZERO, frame.to_vec()));
                     }
                     PcapBlockOwned::NG(_) => {}
                 }
@@ -37,7 +44,7 @@ fn frames(file: &[u8]) -> Vec<Vec<u8>> {
     }
 }
 
-fn addresses(packet: &SlicedPacket<'_>) -> (IpAddr, IpAddr) {
+pub fn addresses(packet: &SlicedPacket<'_>) -> (IpAddr, IpAddr) {
     match packet.net.as_ref().unwrap() {
         NetSlice::Ipv4(ip) => (
             ip.header().source_addr().into(),
@@ -55,7 +62,7 @@ fn addresses(packet: &SlicedPacket<'_>) -> (IpAddr, IpAddr) {
 fn check(name: &str, expected: usize) {
     let file = fs::read(require_shared!(&format!("captures/{name}"))).unwrap();
     let mut pdus = Vec::new();
-    for frame in frames(&file) {
+    for (_, frame) in frames(&file) {
         let Ok(sliced) = SlicedPacket::from_ethernet(&frame) else {
             continue;
         };

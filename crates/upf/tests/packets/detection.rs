@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use etherparse::IpNumber;
+use twinpath_testkit::packet::Ip;
 use twinpath_upf::rules::{Action, Endpoint, Far, Filter, Indices, Interface, Pdr, Ports};
 use twinpath_upf::rules::{MAX_FILTERS, MAX_PDRS, Rules, Tos};
 
@@ -42,11 +42,7 @@ fn to(prefix: &str, ports: Option<(u16, u16)>) -> Filter {
 }
 
 fn raw(src: IpAddr, dst: IpAddr, protocol: u8, payload: &[u8]) -> Vec<u8> {
-    let mut packet = Vec::new();
-    between(src, dst)
-        .write(&mut packet, IpNumber(protocol), payload)
-        .unwrap();
-    packet
+    Ip::new(src, dst, protocol, payload.into()).packet()
 }
 
 fn ping(src: IpAddr, dst: IpAddr) -> Vec<u8> {

@@ -6,7 +6,7 @@ use twinpath_datapath::Verdict;
 use twinpath_datapath::egress::{self, Hop, Neighbours, Target};
 use twinpath_rules::{firewall, rule};
 use twinpath_upf::n4::Seid;
-use twinpath_upf::plane::{Network, Port, Settings};
+use twinpath_upf::plane::{Network, PortRole, Settings};
 use twinpath_upf::rules::{Action, Rules};
 
 use crate::build::*;
@@ -30,7 +30,7 @@ fn add_routes(rig: &mut Rig) -> Neighbours {
     for (ifindex, address) in [(10, GNB), (11, ROUTER), (11, GATEWAY)] {
         neighbours.set(ifindex, address, Some(mac_of(address)));
     }
-    let port = egress::Port {
+    let port = egress::EgressPort {
         device: egress::Device {
             mac: OUR_MAC,
             ..Default::default()
@@ -109,6 +109,23 @@ fn a_forged_source_is_dropped_whether_or_not_the_pdr_names_the_address() {
         }
         rig.install(&session_of(&[UE], TEID));
         assert_eq!(rig.up(&data(UE_V6, SERVER_V6)), Dropped("forged_source"));
+    });
+}
+
+#[test]
+fn no_tunnel_is_taken_in_the_clear_once_ipsec_covers_it() {
+    both(|rig| {
+        let _neighbours = add_routes(rig);
+        rig.install(&session());
+        let new = egress::Obstacles {
+            policies: &egress::IpsecPolicy::catch_all(egress::Direction::In, ""),
+            covers_tunnels: true,
+            ..Default::default()
+        };
+        let packet = data(UE, SERVER);
+        assert_eq!(run(rig, uplink(&packet)), routed(ROUTER, &packet));
+        egress::tighten(&rig.egress, &new);
+        assert_eq!(rig.up(&packet), Dropped("ipsec_required"));
     });
 }
 
@@ -314,14 +331,14 @@ fn linux_fragments_a_tunnel_and_answers_for_an_expired_ttl() {
 
 #[test]
 fn gtpu_and_pfcp_are_not_taken_from_a_data_network() {
-    let n6 = Port {
+    let n6 = PortRole {
         n3: false,
         n4: false,
         network: None,
     };
     with(
         &Settings {
-            ports: vec![Port::default(), n6],
+            ports: vec![PortRole::default(), n6],
             ..settings()
         },
         |rig| {
@@ -354,10 +371,10 @@ fn networks_share_addresses_and_keep_to_their_gateways() {
         .push(network(&["198.18.0.0/16", "172.16.0.0/12"], vec![GATEWAY]));
     settings.networks.push(network(&["10.0.0.0/8"], Vec::new()));
     settings.ports = vec![
-        Port::default(),
-        Port {
+        PortRole::default(),
+        PortRole {
             network: Some(1),
-            ..Port::default()
+            ..PortRole::default()
         },
     ];
     with(&settings, |rig| {

@@ -5,6 +5,7 @@ mod bad_input;
 mod buffering;
 mod build;
 mod captures;
+mod cores;
 mod detection;
 mod guards;
 mod meters;

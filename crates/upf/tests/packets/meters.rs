@@ -147,7 +147,9 @@ fn urrs_count_before_or_after_qos_or_not_for_now() {
                 uplink: count(up, 1000),
                 downlink: count(down, 1000),
             };
-            assert_eq!(rig.plane.usage(SEID, 1), usage(61, 5));
+            assert_eq!(rig.plane.usage(SEID, 1), usage(52, 0));
+            let dropped = [1, 2].map(|urr| rig.plane.dropped(SEID, urr));
+            assert_eq!(dropped, [usage(9, 5), usage(0, 0)]);
             assert_eq!(rig.plane.usage(SEID, 2), usage(51, 0));
             for urr in 3..=urrs {
                 assert_eq!(rig.plane.usage(SEID, urr.into()), usage(52, 0));

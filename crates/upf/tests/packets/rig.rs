@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use twinpath_datapath::{Dataplane, Engine, Instance, Memory, Offline, Packet, PortOptions};
+use twinpath_datapath::{Dataplane, Engine, Instance, Offline, Packet, PortOptions};
 use twinpath_datapath::{Verdict, egress};
+use twinpath_testkit::engines::{dataplane, run};
+pub use twinpath_testkit::engines::{engines, sized};
 use twinpath_upf::n4::{Buffered, Event, Seid, UserPlane};
 use twinpath_upf::plane::{Network, Plane, Settings, Wire};
 use twinpath_upf::rules::{NetworkIndex, Rules, StaticSession, Subscriber, Tunnel};
@@ -106,14 +108,6 @@ impl Wire for Sent {
     }
 }
 
-/// Both, or without the privilege the user engine alone.
-pub fn engines() -> &'static [Engine] {
-    match twinpath_lab::skip::have_root() {
-        true => &[Engine::Kernel, Engine::User],
-        false => &[Engine::User],
-    }
-}
-
 pub struct Rig {
     pub dataplane: Dataplane,
     pub plane: Plane,
@@ -135,11 +129,7 @@ pub const SLOW_WORKER: usize = 3;
 
 impl Rig {
     pub fn new(engines: &[Engine], settings: &Settings, slow_path: bool) -> Self {
-        let memory = match engines.contains(&Engine::Kernel) {
-            true => Memory::Shared,
-            false => Memory::Private,
-        };
-        let dataplane = Dataplane::repeatable(memory, 3, SLOW_WORKER + 1).unwrap();
+        let dataplane = dataplane(engines, 3, SLOW_WORKER + 1);
         Self {
             plane: Plane::new(&dataplane, settings, slow_path.then_some(SLOW_WORKER)).unwrap(),
             egress: egress::offline(&dataplane).unwrap(),
@@ -183,13 +173,9 @@ impl Rig {
             now_ns: self.now_ns,
             ..frame.clone().into()
         };
-        let mut packets: Vec<_> = frames.iter().map(packet).collect();
+        let packets = frames.iter().map(packet).collect();
         self.turn = (self.turn + 1) % self.chains.len();
-        let verdicts = self.chains[self.turn].run(&mut packets).unwrap();
-        let results: Vec<_> = verdicts
-            .into_iter()
-            .zip(packets.into_iter().map(|p| p.bytes))
-            .collect();
+        let results = run(&mut self.chains[self.turn], packets);
         self.transcript.extend(results.iter().cloned());
         results
     }
@@ -293,12 +279,4 @@ pub fn with(settings: &Settings, scenario: impl Fn(&mut Rig)) {
 
 pub fn both(scenario: impl Fn(&mut Rig)) {
     with(&settings(), scenario);
-}
-
-/// `count`, or a twentieth of it on a slow machine.
-pub fn sized(count: usize) -> usize {
-    match std::env::var_os("TWINPATH_TEST_SLOW") {
-        Some(_) => count / 20,
-        None => count,
-    }
 }

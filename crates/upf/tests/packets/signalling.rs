@@ -176,10 +176,22 @@ fn an_end_marker_follows_the_last_packet_and_a_relay_passes_it_on() {
             assert_eq!(rig.wire.all, []);
             rig.poll()
         };
-        rig.plane.end_marker(tunnel(GNB_V6, 5));
+        rig.plane.end_marker(tunnel(GNB_V6, 5), None);
         assert_eq!(soon(rig), [Tunnel(Tunnelled::to(GNB_V6, end_marker(5)))]);
 
+        let of_flow = |teid, qfi| Gtpu {
+            extensions: vec![downlink_container(qfi)],
+            ..end_marker(teid)
+        };
+        rig.plane.end_marker(tunnel(GNB, 5), Some(2));
+        assert_eq!(soon(rig), [Tunnel(Tunnelled::to(GNB, of_flow(5, 2)))]);
+
         rig.install(&relay(OTHER_GNB));
+        rig.receive((OTHER_GNB, 2152), &of_flow(TEID + 1, 3).bytes());
+        assert_eq!(
+            soon(rig),
+            [Tunnel(Tunnelled::to(GNB, of_flow(GNB_TEID, 3)))]
+        );
         assert_eq!(rig.send(&end_marker(TEID + 1).from(OTHER_GNB)), Untouched);
         rig.receive((OTHER_GNB, 2152), &end_marker(TEID + 1).bytes());
         assert_eq!(

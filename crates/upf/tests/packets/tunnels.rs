@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use etherparse::{IpDscp, TcpOptionElement};
+use etherparse::{IpDscp, TcpOptionElement, TcpOptions};
 use twinpath_datapath::{Engine, Instance, Offline};
 use twinpath_upf::plane::Settings;
 use twinpath_upf::rules::{Indices, Interface, Rules, Subscriber};
@@ -274,14 +274,8 @@ fn the_mss_is_clamped_both_ways_and_never_raised() {
         let mut options = vec![TcpOptionElement::Noop; nops];
         options.extend([TcpOptionElement::SelectiveAcknowledgementPermitted]);
         options.extend([TcpOptionElement::MaximumSegmentSize(mss)]);
-        let builder = between(src, dst).tcp(4000, 443, 1, 1000).syn();
-        let mut packet = Vec::new();
-        builder
-            .options(&options)
-            .unwrap()
-            .write(&mut packet, &[])
-            .unwrap();
-        packet
+        let options = TcpOptions::try_from_elements(&options).unwrap();
+        crate::build::syn(src, dst, options.as_slice())
     };
     with(
         &Settings {
@@ -363,4 +357,23 @@ fn the_longest_chain_runs_with_upf_at_its_end() {
             Tunnel(downlink(&data(SERVER, UE)))
         );
     }
+}
+
+#[test]
+fn without_a_qer_the_downlink_has_the_qfi_of_the_uplink_pdr() {
+    both(|rig| {
+        let mut rules = session();
+        rules.qers = Box::default();
+        rules
+            .pdrs
+            .iter_mut()
+            .for_each(|pdr| pdr.qers = Default::default());
+        let packet = data(SERVER, UE);
+        rig.install(&rules);
+        let bare = Tunnelled::to(GNB, Gtpu::pdu(GNB_TEID, &[], &packet));
+        assert_eq!(rig.down(&packet), Tunnel(bare));
+        rules.pdrs[UPLINK].qfis = 1 << QFI;
+        rig.install(&rules);
+        assert_eq!(rig.down(&packet), Tunnel(downlink(&packet)));
+    });
 }

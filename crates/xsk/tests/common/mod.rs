@@ -92,7 +92,7 @@ pub fn transmit(tx: &mut Sender, mut frames: Vec<Frame>, free: &mut Vec<Frame>) 
     );
 }
 
-pub fn expect(wire: &twinpath_lab::Port, serials: std::ops::Range<usize>) {
+pub fn expect(wire: &twinpath_lab::PacketPort, serials: std::ops::Range<usize>) {
     for serial in serials {
         assert_eq!(
             wire.recv(PATIENCE).unwrap(),

@@ -4,7 +4,6 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, TcpStream, UdpSocket};
-use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use twinpath_lab::{Namespace, scaled};
@@ -12,6 +11,7 @@ use twinpath_lab::{Namespace, scaled};
 use super::backend::{ECHO_REQUEST, ECHO_RESPONSE, NAME_REQUEST, name_response};
 use super::network::{BACKEND_NAMES, ECHO_SERVICE, HTTP_SERVICE};
 use super::tally::SharedTally;
+use crate::demo::PATIENCE;
 use crate::demo::host::roomy_socket;
 use crate::demo::pace::{STEPS_PER_SECOND, Source};
 
@@ -21,8 +21,6 @@ const CHUNK_BYTES: usize = 4096;
 const UDP_FLOWS: usize = 8;
 pub const DATAGRAMS_PER_SECOND: u64 = UDP_FLOWS as u64 * STEPS_PER_SECOND;
 const MAX_DATAGRAMS_IN_FLIGHT: usize = 128;
-/// An answer that takes longer counts as lost.
-const PATIENCE: Duration = Duration::from_secs(5);
 
 fn send_request(request: &str) -> Result<TcpStream> {
     let patience = scaled(PATIENCE);

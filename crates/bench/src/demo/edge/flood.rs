@@ -6,21 +6,21 @@ use std::io;
 use anyhow::{Error, Result};
 use etherparse::PacketBuilder;
 use nix::errno::Errno;
-use twinpath_lab::{Mac, Port};
+use twinpath_lab::{Mac, PacketPort};
 
 use super::network::{ECHO_SERVICE, random_blocked_address};
 use super::tally::SharedTally;
 use crate::demo::host::Host;
 use crate::demo::pace::{STEPS_PER_SECOND, Source};
 
-/// At this rate a worker may stand still for two seconds before its socket's ring is full.
+/// XDP stands in for a stalled worker long before this fills its socket's ring.
 pub const PACKETS_PER_SECOND: u64 = 1000;
 /// Makes a frame of the least size.
 const PAYLOAD: [u8; 18] = [0; 18];
 const TTL: u8 = 64;
 
 pub struct Flood {
-    port: Port,
+    port: PacketPort,
     from: Mac,
     to: Mac,
     tally: SharedTally,

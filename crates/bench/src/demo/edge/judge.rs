@@ -1,10 +1,10 @@
 //! Holds the instance's counters and the hosts' own against what the demo claims.
 
+use twinpath_cli::table::grouped;
 use twinpath_runtime::status::{Engines, Status};
 
 use super::tally::Tally;
 use crate::demo::screen::Check;
-use crate::table::grouped;
 
 /// All counts since the start.
 #[derive(Clone, Debug, Default)]

@@ -10,6 +10,7 @@ mod tally;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
+use twinpath_cli::table::grouped;
 use twinpath_lab::wait_until;
 use twinpath_runtime::config::Placement;
 use twinpath_runtime::status::Status;
@@ -19,17 +20,15 @@ use self::flood::Flood;
 use self::judge::Sample;
 use self::network::{BACKEND_NAMES, CONFIG, Network, PICTURE};
 use self::tally::SharedTally;
+use super::PATIENCE;
 use super::instance::Instance;
 use super::interrupt::Interrupt;
 use super::pace::{STEPS_PER_SECOND, Traffic};
 use super::screen::{Screen, Style};
-use crate::table::grouped;
 
 /// The firewall has one.
 const RULES: usize = 1;
 const MAX_SECONDS_IN_AN_ENGINE: u64 = 3;
-/// For the last of the flood to be counted.
-const SETTLE: Duration = Duration::from_secs(5);
 
 const HEADING: &str = "                     packets run in     flood  requests
   time  placement   kernel     user   dropped    served   lost";
@@ -152,10 +151,12 @@ impl Demo {
     fn judge(&self, instance: &Instance) -> Result<()> {
         // Nothing answers the flood, so only the count tells when it has all arrived. If that
         // never comes, a check says so.
-        let _ = wait_until(SETTLE, || {
+        let _ = wait_until(PATIENCE, || {
             let status = instance.control.status(RULES).ok();
             let sample = status.map(|status| Sample::new(&status, self.tally.read()));
-            sample.is_none_or(|s| s.firewall_hits >= s.hosts.flood_sent)
+            sample.is_none_or(|s| {
+                s.firewall_hits >= s.hosts.flood_sent || s.hosts.flood_at_backends > 0
+            })
         });
         let status = instance.control.status(RULES)?;
         let checks = Sample::new(&status, self.tally.read()).checks();

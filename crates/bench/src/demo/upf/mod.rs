@@ -6,17 +6,18 @@ mod peers;
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
+use twinpath_cli::table::grouped;
 use twinpath_lab::scaled;
 use twinpath_runtime::config::Placement;
 use twinpath_upf::n4::{Count, Usage};
 
 use self::network::{CONFIG, GNBS, Network, PICTURE, SERVER, SUBSCRIBER};
-use self::peers::{Arrival, Core, Gnb, PATIENCE, Socket};
+use self::peers::{Arrival, Core, Gnb, Socket};
+use super::PATIENCE;
 use super::instance::Instance;
 use super::interrupt::Interrupt;
 use super::screen::{Check, Screen, Style};
-use crate::table::grouped;
 
 /// Between two datagrams.
 const STEP: Duration = Duration::from_millis(10);
@@ -26,6 +27,8 @@ const ECHOES: u64 = 300;
 const PUSHES: u64 = 100;
 /// Of IPv4 and UDP, which a URR counts too.
 const HEADER_BYTES: u64 = 28;
+/// While packets keep coming for an idle subscriber, the UPF pages again after this time.
+const PAGING_SECONDS: u64 = 10;
 const A: usize = 0;
 const B: usize = 1;
 
@@ -175,24 +178,35 @@ impl Demo<'_> {
     }
 
     /// The server sends datagrams from this number on. Gives how many the UPF holds then.
+    ///
+    /// Each is sent once the UPF holds the one before. XDP stands in for a worker that waits 20 ms
+    /// for a CPU, and later packets would then overtake those in the worker's ring.
     fn push(&mut self, first: u64) -> Result<u64> {
-        for payload in (first..first + PUSHES).map(datagram) {
+        let mut held = 0;
+        for number in first..first + PUSHES {
+            let payload = datagram(number);
             self.server.udp.send_to(&payload, SUBSCRIBER)?;
             count(&mut self.sent.downlink, &payload);
             // The first packet is to be reported.
             while self.core.pagings.is_empty() {
                 self.core.listen()?;
             }
-            self.pause()?;
+            held = self.wait_until_held(number + 1)?;
         }
+        Ok(held)
+    }
+
+    fn wait_until_held(&mut self, sent: u64) -> Result<u64> {
         let deadline = Instant::now() + scaled(PATIENCE);
         loop {
-            let upf = self.instance.control.status(0)?.details.upf;
+            self.pause()?;
+            let in_time = Instant::now() < deadline;
+            let upf = self.instance.control.counters()?.details.upf;
             let held = upf.context("the instance has no UPF")?.buffered_packets;
-            if held >= first + PUSHES || Instant::now() > deadline {
+            if held >= sent {
                 return Ok(held);
             }
-            self.pause()?;
+            ensure!(in_time, "the UPF holds only {held} of {sent} packets");
         }
     }
 
@@ -202,6 +216,7 @@ impl Demo<'_> {
             "idle",
             "the radio is released, but the server goes on sending",
         )?;
+        let since = Instant::now();
         let held = self.push(0)?;
         self.tell(
             "paging",
@@ -225,11 +240,12 @@ impl Demo<'_> {
             "wake",
             format!("the subscriber answers: {held} were held, {in_order} arrive in order"),
         )?;
-        let pagings = self.core.pagings.len();
+        let pagings = self.core.pagings.len() as u64;
+        let most = 1 + since.elapsed().as_secs() / PAGING_SECONDS;
         Ok([
             Check {
-                claim: "the SMF was told to page once",
-                holds: pagings == 1,
+                claim: "the SMF was told to page",
+                holds: (1..=most).contains(&pagings),
                 evidence: format!("reports: {pagings}, for {pushed} packets"),
             },
             Check {

@@ -10,15 +10,14 @@ use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use twinpath_lab::{Namespace, scaled};
 use twinpath_pfcp::Cause;
 use twinpath_upf::rules::{Subscriber, Tunnel};
-use twinpath_upf::smf::{Incoming, Session, Shape, Smf};
+use twinpath_upf::smf::{Incoming, Shape, Smf, SmfSession};
 
 use super::network::{N3, N4, SERVER, SMF, SUBSCRIBER};
+use crate::demo::PATIENCE;
 use crate::demo::host::roomy_socket;
 use crate::demo::interrupt::Interrupt;
 use crate::gtpu::{self, Downlink};
 
-/// For what must come, on a machine that is busy with other things.
-pub const PATIENCE: Duration = Duration::from_secs(10);
 /// How long a signal may go unnoticed, and how long silence must last to count.
 const MOMENT: Duration = Duration::from_millis(100);
 
@@ -68,7 +67,7 @@ impl<'a> Socket<'a> {
 pub struct Core<'a> {
     socket: Socket<'a>,
     smf: Smf,
-    pub session: Session,
+    pub session: SmfSession,
     /// The UPF's reports of downlink data so far, by their sequence numbers: it may repeat one.
     pub pagings: BTreeSet<u32>,
 }
@@ -82,7 +81,7 @@ impl<'a> Core<'a> {
         Ok(Self {
             socket: Socket::bind(namespace, SMF, interrupt)?,
             smf: Smf::new((*SMF.ip()).into(), N3.into(), SystemTime::now()),
-            session: Session::new(Shape::Plain, 1, subscriber),
+            session: SmfSession::new(Shape::Plain, 1, subscriber),
             pagings: BTreeSet::new(),
         })
     }
@@ -90,7 +89,7 @@ impl<'a> Core<'a> {
     /// Sends a request, and gives the response that accepts it.
     pub fn ask(
         &mut self,
-        request: impl FnOnce(&mut Smf, &mut Session) -> Vec<u8>,
+        request: impl FnOnce(&mut Smf, &mut SmfSession) -> Vec<u8>,
     ) -> Result<Incoming> {
         let request = request(&mut self.smf, &mut self.session);
         self.socket.udp.send_to(&request, N4)?;
@@ -150,12 +149,12 @@ impl<'a> Gnb<'a> {
     }
 
     /// Sends the server a datagram from the subscriber.
-    pub fn send(&self, session: &Session, payload: &[u8]) -> Result<()> {
+    pub fn send(&self, session: &SmfSession, payload: &[u8]) -> Result<()> {
         let mut packet = Vec::new();
         PacketBuilder::ipv4(SUBSCRIBER.ip().octets(), SERVER.ip().octets(), 64)
             .udp(SUBSCRIBER.port(), SERVER.port())
             .write(&mut packet, payload)?;
-        let message = gtpu::uplink(session.uplink_teid, Session::QFI, &packet);
+        let message = gtpu::uplink(session.uplink_teid, SmfSession::QFI, &packet);
         self.socket.udp.send_to(&message, (N3, gtpu::PORT))?;
         Ok(())
     }

@@ -1,6 +1,5 @@
 //! A host with an application of its own, with or without an instance in front of it.
 
-use std::fs;
 use std::net::{SocketAddrV4, TcpStream, UdpSocket};
 use std::time::{Duration, Instant};
 
@@ -90,7 +89,8 @@ fn memcached(site: &Site) -> Result<Peer> {
 
 /// The datagrams that have found their socket full, in the calling thread's namespace.
 fn discarded() -> Result<u64> {
-    let table = fs::read_to_string("/proc/thread-self/net/snmp")?;
+    // The crate procfs fails on this file where Linux lacks a section, such as UdpLite.
+    let table = std::fs::read_to_string("/proc/thread-self/net/snmp")?;
     let mut rows = table.lines().filter(|row| row.starts_with("Udp: "));
     let (names, counts) = (rows.next().zip(rows.next())).context("Linux does not count UDP")?;
     let mut columns = names.split(' ').zip(counts.split(' '));

@@ -12,17 +12,14 @@ mod xdp_bench;
 mod xdp_filter;
 mod xsk;
 
+use std::env;
 use std::ffi::OsStr;
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::{env, io};
 
 use anyhow::{Context, Result};
-use nix::sched::sched_setaffinity;
-use nix::sys::signal::SigSet;
-use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use twinpath_datapath::bench::wire::Attached;
 use twinpath_datapath::kernel::{QUEUE_FRAMES, XdpMode};
@@ -35,9 +32,9 @@ pub use self::instance::Mode;
 pub use self::testpmd::Dpdk;
 pub use self::upf_sockets::Behind;
 pub use self::xsk::{Sockets, Waiting};
-use super::bed::Layout;
 use super::cpu::cpu_set;
 pub use super::cpu::pin;
+use super::testbed::Layout;
 use super::{Directions, Steering, Workload};
 use crate::demo::interrupt::Interrupt;
 
@@ -191,13 +188,7 @@ impl Site<'_> {
     /// Ctrl-C does not reach.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {
         let mut command = self.namespace().command(program);
-        let cpus = cpu_set(self.cpus)?;
-        let prepare = move || {
-            sched_setaffinity(Pid::from_raw(0), &cpus)?;
-            SigSet::empty().thread_set_mask().map_err(io::Error::from)
-        };
-        // SAFETY: the closure makes two system calls, and neither allocates nor locks.
-        unsafe { command.pre_exec(prepare) };
+        twinpath_linux::process::start_on(&mut command, cpu_set(self.cpus)?);
         command.stdin(Stdio::null()).process_group(0);
         Ok(command)
     }

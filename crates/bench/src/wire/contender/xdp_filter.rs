@@ -8,9 +8,10 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use libbpf_rs::{AsRawLibbpf, MapCore, MapFlags, Object, ObjectBuilder, libbpf_sys};
+use anyhow::{Context, Result, bail};
+use libbpf_rs::{MapCore, MapFlags, Object, ObjectBuilder};
 use twinpath_datapath::bench::wire::Attached;
+use twinpath_linux::bpf::never_pin;
 
 use super::{Running, Site, attach, skip};
 use crate::wire::{Workload, network};
@@ -78,10 +79,7 @@ fn load(file: &Path, entries: u32) -> Result<(Object, u32)> {
     let mut room = None;
     for mut map in object.maps_mut() {
         // Its maps ask to be pinned by name, and would be shared with the machine's own xdp-filter.
-        let raw = map.as_libbpf_object().as_ptr();
-        // SAFETY: the map is open, and a null path stands for none.
-        let status = unsafe { libbpf_sys::bpf_map__set_pin_path(raw, std::ptr::null()) };
-        ensure!(status == 0, "cannot keep its maps from being pinned");
+        never_pin(&mut map).context("cannot keep its maps from being pinned")?;
         if map.name() == TABLE {
             let own = *room.insert(map.max_entries());
             map.set_max_entries(own.max(entries))?;

@@ -11,9 +11,9 @@ use twinpath_lab::scaled;
 use super::channel::{Channel, Closed, Patience, Secret};
 use super::{HANDSHAKE, Reply, Request};
 use crate::demo::interrupt::{Interrupt, Interrupted};
-use crate::wire::bed::{Ports, require_root};
 use crate::wire::contender::Skipped;
 use crate::wire::device::{Device, Local};
+use crate::wire::testbed::{Ports, require_root};
 
 /// Twice the longest trial. After it the driver counts as gone, and its contender is stopped.
 const SILENCE: Duration = Duration::from_secs(120);

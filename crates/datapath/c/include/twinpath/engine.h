@@ -40,8 +40,9 @@ enum tp_stage_flag {
 	TP_STAGE_VETH = 1 << 3, /* packets may have TP_PARTIAL_CHECKSUM */
 	TP_STAGE_HEADROOM = 1 << 4, /* some ports are left through engines/headroom.c */
 	TP_STAGE_METADATA = 1 << 5, /* XDP may leave its parse before a frame, or have left it */
-	TP_STAGE_STACKED = 1 << 6, /* frames come from engines/trunk.c */
+	TP_STAGE_STACKED = 1 << 6, /* frames come from engines/lower.c */
 	TP_STAGE_VETH_LOSES_TX = 1 << 7, /* on this kernel, unless its peer runs XDP too */
+	TP_STAGE_HOLDS = 1 << 8, /* there is a ring for core/early.h */
 	TP_STAGE_NO_LINK_HEADER = 1 << 12, /* at TC, on a device that is not Ethernet */
 };
 

@@ -70,7 +70,7 @@ struct tp_steps {
 
 #define TP_FUNCTION(...) static const struct tp_steps tp_steps = { __VA_ARGS__ }
 
-/* For a function built outside: the settings where the configuration is silent, and their bounds. */
+/* For a plugin: the settings where the configuration is silent, and their bounds. */
 #define TP_DEFAULTS(...) _Static_assert(1, "")
 #define TP_RANGE(field, least, most) _Static_assert(1, "")
 
@@ -84,19 +84,24 @@ struct tp_steps {
 	}                                              \
 	_Static_assert(sizeof(type) <= TP_SCRATCH_BYTES, "the scratch is too large")
 
-/* A built-in function that needs more counters defines this first. */
-#ifndef TP_COUNTER_ROWS
-#define TP_COUNTER_ROWS 1
-#endif
-#define TP_COUNTER_COUNT (TP_COUNTER_ROWS * TP_MAX_COUNTERS)
+/* The rows for a list of counters. A power of two spares tp_count() a division. */
+#define TP_ROWS_OF(type, ...) TP_ROWS_UP(sizeof((type[]){ __VA_ARGS__ }) / sizeof(type))
+#define TP_ROWS_UP(n) (n <= 16 ? 1 : n <= 32 ? 2 : n <= 64 ? 4 : n <= 128 ? 8 : 16)
+_Static_assert(TP_ROW_COUNTERS == 16 && TP_MAX_COUNTERS == 256, "TP_ROWS_UP counts on these");
+
+/* The rows of counters beyond the first. It is tentative, and so zero without TP_COUNTERS. */
+__attribute__((unused)) static const u32 tp_more_rows;
 
 /* Names counters for `status`: TP_COUNTERS([0] = TP_DROPS("too_fast"), [1] = TP_COUNTS("seen")). */
 #ifdef __bpf__
-#define TP_COUNTERS(...) _Static_assert(1, "")
+#define TP_COUNTERS(...) static const u32 tp_more_rows = TP_ROWS_OF(char, __VA_ARGS__) - 1
+#define TP_DROPS(name) 0
+#define TP_COUNTS(name) 0
 #else
-__attribute__((unused)) static const struct tp_counter_info tp_counter_info[TP_COUNTER_COUNT];
-#define TP_COUNTERS(...) \
-	static const struct tp_counter_info tp_counter_info[TP_COUNTER_COUNT] = { __VA_ARGS__ }
+__attribute__((unused)) static const struct tp_counter_info tp_counter_info[TP_MAX_COUNTERS];
+#define TP_COUNTERS(...)                                                                        \
+	static const struct tp_counter_info tp_counter_info[TP_MAX_COUNTERS] = { __VA_ARGS__ }; \
+	static const u32 tp_more_rows = TP_ROWS_OF(struct tp_counter_info, __VA_ARGS__) - 1
 /* clang-format off */
 #define TP_DROPS(name) { name, true }
 #define TP_COUNTS(name) { name, false }
@@ -125,10 +130,10 @@ tp_inline void tp_count(struct tp_ctx *ctx, u32 counter)
 {
 	u32 row = tp_lane(ctx) * tp_stage(ctx)->ports + ctx->packet->port;
 	struct tp_counters *counters = tp_counters_at(
-		ctx, row * TP_COUNTER_ROWS + counter / TP_MAX_COUNTERS % TP_COUNTER_ROWS);
+		ctx, row * (tp_more_rows + 1) + (counter / TP_ROW_COUNTERS & tp_more_rows));
 
 	if (counters)
-		counters->value[counter % TP_MAX_COUNTERS]++;
+		counters->value[counter % TP_ROW_COUNTERS]++;
 }
 
 tp_inline enum tp_verdict tp_drop(struct tp_ctx *ctx, u32 reason)

@@ -13,8 +13,20 @@
 
 #define TP_PUNT_TRIES 64
 
-TP_ARRAY(tp_punt_ring, struct tp_punt_ring);
-TP_ARRAY(tp_punt_slots, struct tp_punt_slot);
+/* Always a constant, so these calls are inlined. */
+struct tp_punt_writer {
+	struct tp_punt_ring *(*ring)(struct tp_ctx *ctx, u32 zero);
+	struct tp_punt_slot *(*slot)(struct tp_ctx *ctx, u32 index);
+	void (*wake)(const struct tp_punt_ring *ring);
+};
+
+/* Declares the arrays of a ring, and `name`_writer. */
+#define TP_PUNT_RING(name)                                                                    \
+	TP_ARRAY(name##_ring, struct tp_punt_ring);                                           \
+	TP_ARRAY(name##_slots, struct tp_punt_slot);                                          \
+	TP_BELL(name##_bell, name##_wake);                                                    \
+	static const struct tp_punt_writer name##_writer = { name##_ring_at, name##_slots_at, \
+							     name##_wake }
 
 #ifdef __bpf__
 TP_HELPER(ringbuf_output, long, void *map, void *data, u64 size, u64 flags);
@@ -24,14 +36,15 @@ TP_HELPER(ringbuf_output, long, void *map, void *data, u64 size, u64 flags);
 #define BPF_FUNC_load_bytes BPF_FUNC_xdp_load_bytes
 #endif
 TP_HELPER(load_bytes, long, TP_CONTEXT *md, u32 offset, void *to, u32 length);
-TP_MAP(tp_bell, BPF_MAP_TYPE_RINGBUF, 4);
 
-tp_inline void tp_ring_bell(const struct tp_punt_ring *ring)
-{
-	u64 nothing = 0;
-
-	bpf_ringbuf_output(&tp_bell, &nothing, sizeof(nothing), BPF_RB_FORCE_WAKEUP);
-}
+#define TP_BELL(map, wake)                                                                \
+	TP_MAP(map, BPF_MAP_TYPE_RINGBUF, 4);                                             \
+	tp_inline void wake(const struct tp_punt_ring *ring)                              \
+	{                                                                                 \
+		u64 nothing = 0;                                                          \
+		bpf_ringbuf_output(&map, &nothing, sizeof(nothing), BPF_RB_FORCE_WAKEUP); \
+	}                                                                                 \
+	_Static_assert(1, "")
 
 tp_inline void tp_copy_out(struct tp_ctx *ctx, u32 offset, u8 *to, u64 length)
 {
@@ -44,10 +57,12 @@ tp_inline void tp_copy_out(struct tp_ctx *ctx, u32 offset, u8 *to, u64 length)
 #else
 int eventfd_write(int fd, u64 value);
 
-tp_inline void tp_ring_bell(const struct tp_punt_ring *ring)
-{
-	eventfd_write(ring->eventfd, 1);
-}
+#define TP_BELL(map, wake)                                   \
+	tp_inline void wake(const struct tp_punt_ring *ring) \
+	{                                                    \
+		eventfd_write(ring->eventfd, 1);             \
+	}                                                    \
+	_Static_assert(1, "")
 
 tp_inline void tp_copy_out(struct tp_ctx *ctx, u32 offset, u8 *to, u64 length)
 {
@@ -74,16 +89,17 @@ tp_inline bool tp_punt_reserve(struct tp_punt_ring *ring, u64 *place)
  * Sends two words, and `length` bytes of the frame from `offset` on. False if there is no room.
  * Call it from TP_COLD.
  */
-tp_inline bool tp_punt(struct tp_ctx *ctx, const u64 note[2], u32 offset, u32 length)
+tp_inline bool tp_punt(struct tp_ctx *ctx, const struct tp_punt_writer *to, const u64 note[2],
+		       u32 offset, u32 length)
 {
-	struct tp_punt_ring *ring = tp_punt_ring_at(ctx, 0);
+	struct tp_punt_ring *ring = to->ring(ctx, 0);
 	struct tp_punt_slot *slot;
 	u64 place;
 
 	if (!ring || length > TP_PUNT_BYTES || offset + length > tp_length(ctx) ||
 	    !tp_punt_reserve(ring, &place))
 		return false;
-	slot = tp_punt_slots_at(ctx, place & (ring->slots - 1));
+	slot = to->slot(ctx, place & (ring->slots - 1));
 	if (!slot)
 		return false;
 	slot->head.note[0] = note[0];
@@ -93,7 +109,7 @@ tp_inline bool tp_punt(struct tp_ctx *ctx, const u64 note[2], u32 offset, u32 le
 	tp_copy_out(ctx, offset, slot->bytes, length);
 	tp_store_release(&slot->head.sequence, place + 1);
 	if (tp_cas(&ring->asleep, 1, 0))
-		tp_ring_bell(ring);
+		to->wake(ring);
 	return true;
 }
 

@@ -9,9 +9,9 @@
 
 struct tp_punt_ring {
 	u64 reserved; /* slots that writers have ever taken */
-	u64 asleep; /* 1 if the reader waits for the bell */
+	u64 asleep; /* 1 if the reader waits for the doorbell */
 	u32 slots; /* a power of two, or zero */
-	u32 eventfd; /* the user engine's bell */
+	u32 eventfd; /* the user engine's doorbell */
 	u64 unused[5];
 	u64 taken; /* slots that the reader has ever given back */
 	u64 unused_too[7];

@@ -143,8 +143,8 @@ tp_inline void tp_rewrite_any(struct tp_ctx *ctx, const struct tp_flow *to)
 }
 
 /*
- * Makes an ICMP error that quotes TCP, UDP or an ICMP query one about the flow `to`, sent to that
- * flow's source: RFC 5508 4.2. A sender on the side that the translation hides is hidden too.
+ * Makes an ICMP error one about the flow `to`, sent to that flow's source: RFC 5508 4.2. A sender
+ * on the side that the translation hides is hidden too. Only TCP and UDP get other ports.
  */
 tp_inline void tp_rewrite_icmp_error(struct tp_ctx *ctx, const struct tp_headers *quoted,
 				     const struct tp_flow *to)
@@ -155,11 +155,15 @@ tp_inline void tp_rewrite_icmp_error(struct tp_ctx *ctx, const struct tp_headers
 	struct tp_flow outer = { .src = *sender, .dst = to->src, .word = headers->flow.word };
 	u64 outer_change = tp_readdress(ctx, &outer);
 	u64 quoted_change = tp_rewrite_addresses(ctx, quoted, to);
-	u64 change = quoted->flow.protocol == headers->flow.protocol
-			     ? tp_rewrite_identifier(ctx, quoted, to->word, quoted_change)
-			     : tp_rewrite_ports(ctx, quoted, to->word, quoted_change, headers->end);
-	struct tp_icmp *icmp = tp_data(ctx, headers->l4, sizeof(*icmp));
+	u8 protocol = quoted->flow.protocol;
+	struct tp_icmp *icmp;
+	u64 change = 0;
 
+	if (protocol == headers->flow.protocol)
+		change = tp_rewrite_identifier(ctx, quoted, to->word, quoted_change);
+	else if (protocol == TP_TCP || protocol == TP_UDP)
+		change = tp_rewrite_ports(ctx, quoted, to->word, quoted_change, headers->end);
+	icmp = tp_data(ctx, headers->l4, sizeof(*icmp));
 	/* A quoted IPv4 header still sums to zero, and ICMPv4 has no pseudo-header. */
 	if (headers->flow.family == 6)
 		change += quoted_change + outer_change;

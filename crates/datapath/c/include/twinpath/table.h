@@ -34,6 +34,9 @@ struct tp_table {
 	/* In place of `key`, for keys that lie partly outside their records. */
 	struct tp_flow (*key_in)(struct tp_ctx *ctx, const struct tp_table *table,
 				 const struct tp_record *record, u32 side);
+	/* Optional: tp_table_find_rival() out of line. An insert has four such searches, and in line
+	 * Linux 6.1 may verify each again for every way through those before. */
+	int (*find_rival)(struct tp_ctx *ctx, u64 side);
 };
 
 #define TP_TABLE_ARRAYS(name)                        \
@@ -41,8 +44,9 @@ struct tp_table {
 	TP_ARRAY(name##_index, struct tp_bucket);    \
 	TP_ARRAY(name##_records, struct tp_record)
 /* clang-format off */
-#define TP_TABLE_IN(name, sides, key, key_in) \
-	{ name##_head_at, name##_index_at, name##_records_at, key, sides, key_in }
+#define TP_TABLE_WITH(name, sides, key, key_in, find_rival) \
+	{ name##_head_at, name##_index_at, name##_records_at, key, sides, key_in, find_rival }
+#define TP_TABLE_IN(name, sides, key, key_in) TP_TABLE_WITH(name, sides, key, key_in, NULL)
 /* clang-format on */
 
 /* `key(record, side)` gives a record's key, for each `side` below `sides`, which is 1 or 2. */
@@ -56,7 +60,7 @@ tp_inline struct tp_flow tp_table_key(struct tp_ctx *ctx, const struct tp_table 
 	return table->key ? table->key(record, side) : table->key_in(ctx, table, record, side);
 }
 
-/* A plain record is one key, then two words of value. */
+/* A plain record is one key, then two words of value. A plugin's may run on into further lines. */
 #define TP_PLAIN_VALUE 5
 
 tp_inline struct tp_flow tp_plain_key(const struct tp_record *record, u32 side)
@@ -226,22 +230,26 @@ tp_inline void tp_table_prefetch_bucket(struct tp_ctx *ctx, const struct tp_tabl
 		tp_prefetch(table->bucket(ctx, place->bucket));
 }
 
-/* For its `ahead`, once the bucket is there. */
-tp_inline void tp_table_prefetch_record(struct tp_ctx *ctx, const struct tp_table *table,
-					const struct tp_place *place)
+/* For its `ahead`, once the bucket is there. Gives the record that it fetches, if any. */
+tp_inline struct tp_record *tp_table_prefetch_record(struct tp_ctx *ctx,
+						     const struct tp_table *table,
+						     const struct tp_place *place)
 {
 	struct tp_bucket *bucket = table->bucket(ctx, place->bucket);
 
 	if (!bucket || !tp_bucket_may_hold(bucket, place))
-		return;
+		return NULL;
 	for (u32 step = 0; step <= TP_BUCKET_SLOTS; step++) {
 		u32 entry = tp_load(tp_bucket_slot(bucket, place, step)) ^ place->tag;
 
 		if (!(entry & place->tag_mask)) {
-			tp_prefetch(table->record(ctx, entry >> 1));
-			return;
+			struct tp_record *record = table->record(ctx, entry >> 1);
+
+			tp_prefetch(record);
+			return record;
 		}
 	}
+	return NULL;
 }
 
 /*
@@ -335,7 +343,7 @@ tp_inline bool tp_table_remove(struct tp_ctx *ctx, const struct tp_table *table,
 	return record;
 }
 
-/* Picks a record for an insert: one never used, else an expired one, else one that is not firm. */
+/* Picks a record for an insert: one never used, else an expired one, else an unassured one. */
 tp_inline bool tp_table_pick(struct tp_ctx *ctx, const struct tp_table *table, u32 start, u32 now,
 			     struct tp_hit *victim)
 {
@@ -398,17 +406,40 @@ struct tp_insert {
 	u32 now; /* and this */
 };
 
+/* Finds the record that has one of the draft's keys, into `other`. Call it from TP_COLD. */
+tp_inline bool tp_table_find_rival(struct tp_ctx *ctx, const struct tp_table *table,
+				   struct tp_insert *work, u32 side)
+{
+	const struct tp_flow *key = &work->key[side];
+	const struct tp_place *place = &work->place[side];
+	struct tp_hit *rival = &work->other;
+
+	/* Or the compiler keeps the address of each of their words on the stack. */
+	tp_opaque(key);
+	tp_opaque(place);
+	tp_opaque(rival);
+	return tp_table_find(ctx, table, key, place, rival);
+}
+
+tp_inline bool tp_table_has_rival(struct tp_ctx *ctx, const struct tp_table *table,
+				  struct tp_insert *work, u32 side)
+{
+	if (table->find_rival)
+		return table->find_rival(ctx, side);
+	return tp_table_find(ctx, table, &work->key[side], &work->place[side], &work->other);
+}
+
 /* Under the lock: whether the key is free, after removing an expired record that has it. */
 tp_inline bool tp_table_vacate(struct tp_ctx *ctx, const struct tp_table *table,
 			       struct tp_insert *work, u32 side)
 {
-	if (!tp_table_find(ctx, table, &work->key[side], &work->place[side], &work->other))
+	if (!tp_table_has_rival(ctx, table, work, side))
 		return true;
 	if (tp_control_expiry(work->other.record.control) > work->now)
 		return false;
 	/* If that fails, another insert took the record, or a lane with an older clock renewed it. */
 	return tp_table_remove(ctx, table, &work->other) ||
-	       !tp_table_find(ctx, table, &work->key[side], &work->place[side], &work->other);
+	       !tp_table_has_rival(ctx, table, work, side);
 }
 
 tp_inline enum tp_insert_result tp_table_link(struct tp_ctx *ctx, const struct tp_table *table,
@@ -451,27 +482,24 @@ tp_inline struct tp_record *tp_table_claim(struct tp_ctx *ctx, const struct tp_t
 	return record;
 }
 
-/* Inserts `work->draft` under all of its keys, or under none. Call it from TP_COLD. */
-tp_inline enum tp_insert_result tp_table_insert(struct tp_ctx *ctx, const struct tp_table *table,
-						struct tp_insert *work)
+tp_inline void tp_table_place_draft(struct tp_ctx *ctx, const struct tp_table *table,
+				    struct tp_insert *work)
 {
-	enum tp_insert_result result = TP_CONTENDED;
-	struct tp_bucket *low, *high;
-	struct tp_record *record;
-	u32 start, a, b;
-
 #pragma unroll 2
 	for (u32 side = 0; side < table->sides; side++) {
 		work->key[side] = tp_table_key(ctx, table, &work->draft, side);
 		tp_table_place(ctx, table, &work->key[side], &work->place[side]);
 	}
-	/* The time makes a key that is refused look elsewhere when it comes again. */
-	start = (work->place[0].bucket + work->place[0].tag + work->now) * 0x9e3779b1;
-	/* Before locking, as it may miss the cache many times. */
-	if (!tp_table_pick(ctx, table, start, work->now, &work->other))
-		return TP_FULL;
-	tp_barrier();
-	record = tp_table_claim(ctx, table, work);
+}
+
+/* Inserts a draft that has been placed, and that fills the claimed `record`. */
+tp_inline enum tp_insert_result tp_table_put(struct tp_ctx *ctx, const struct tp_table *table,
+					     struct tp_insert *work, struct tp_record *record)
+{
+	enum tp_insert_result result = TP_CONTENDED;
+	struct tp_bucket *low, *high;
+	u32 a, b;
+
 	if (!record)
 		return TP_CONTENDED;
 	a = work->place[0].bucket;
@@ -492,4 +520,44 @@ tp_inline enum tp_insert_result tp_table_insert(struct tp_ctx *ctx, const struct
 	}
 	tp_store_release(&low->lock, 0);
 	return result;
+}
+
+tp_inline u64 *tp_plain_value(struct tp_record *record)
+{
+	return (u64 *)record + 1 + TP_PLAIN_VALUE;
+}
+
+tp_inline void tp_copy_words(u64 *to, const u64 *from, u32 words)
+{
+	for (u32 i = 0; i < words; i++)
+		tp_store(&to[i], tp_load(&from[i]));
+}
+
+/* As tp_table_insert(). A plain record gets `words` of `value` before any reader can find it. */
+tp_inline enum tp_insert_result tp_table_insert_with(struct tp_ctx *ctx,
+						     const struct tp_table *table,
+						     struct tp_insert *work, const u64 *value,
+						     u32 words)
+{
+	struct tp_record *record;
+	u32 start;
+
+	tp_table_place_draft(ctx, table, work);
+	/* The time makes a key that is refused look elsewhere when it comes again. */
+	start = (work->place[0].bucket + work->place[0].tag + work->now) * 0x9e3779b1;
+	/* Before locking, as it may miss the cache many times. */
+	if (!tp_table_pick(ctx, table, start, work->now, &work->other))
+		return TP_FULL;
+	tp_barrier();
+	record = tp_table_claim(ctx, table, work);
+	if (words && record)
+		tp_copy_words(tp_plain_value(record), value, words);
+	return tp_table_put(ctx, table, work, record);
+}
+
+/* Inserts `work->draft` under all of its keys, or under none. Call it from TP_COLD. */
+tp_inline enum tp_insert_result tp_table_insert(struct tp_ctx *ctx, const struct tp_table *table,
+						struct tp_insert *work)
+{
+	return tp_table_insert_with(ctx, table, work, NULL, 0);
 }

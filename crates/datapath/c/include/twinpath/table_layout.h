@@ -6,9 +6,11 @@
 
 #define TP_BUCKET_SLOTS 15
 #define TP_RECORD_WORDS 7
+/* Of a plain record. One with more than 16 takes two or three lines. */
+#define TP_MAX_VALUE_BYTES 128
 #define TP_TABLE_ALIASES 128
 
-/* The lowest bit of a record's state. A full table gives up only records that lack it. */
+/* The lowest bit of a record's state: it is assured. A full table gives up only the others. */
 #define TP_FIRM 1
 
 /* An expiry that is never reached. */

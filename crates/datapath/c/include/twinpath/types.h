@@ -19,8 +19,9 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "twinpath needs a litt
 #define tp_be16(x) ((u16)__builtin_bswap16(x))
 #define tp_be32(x) ((u32)__builtin_bswap32(x))
 
-#define TP_MAX_ARRAYS 24
-#define TP_MAX_COUNTERS 16
+#define TP_MAX_ARRAYS 32
+#define TP_MAX_COUNTERS 256
+#define TP_ROW_COUNTERS 16
 #define TP_SCRATCH_WORDS 64
 
 /* What a function does with a packet. */
@@ -83,6 +84,9 @@ enum tp_header_flag {
 	/* With TP_IP_IN_IP: the packet inside had TP_LATER_FRAGMENT, or TP_REWRITTEN. */
 	TP_INNER_FRAGMENT = 1 << 18,
 	TP_INNER_REWRITTEN = 1 << 19,
+	TP_REPLY = 1 << 20, /* rewritten as a reply in its session */
+	/* Untouched, and maybe of a flow that Linux could not tell from a translated one. */
+	TP_LOOKALIKE = 1 << 21,
 	/* At TC egress: it is not the host's own. If Linux has routed it, it has TP_ROUTE too. */
 	TP_FORWARDED = 1 << 30,
 };
@@ -117,8 +121,9 @@ struct tp_packet {
 	u32 unused;
 };
 
+/* A row of them. A function has as many rows for each lane and port as it needs. */
 struct tp_counters {
-	u64 value[TP_MAX_COUNTERS];
+	u64 value[TP_ROW_COUNTERS];
 };
 
 /* Keys tp_hash_flow(). */

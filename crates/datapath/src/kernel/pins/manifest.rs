@@ -1,4 +1,4 @@
-//! An [`Estate`] in a bpffs, which has no files but pins.
+//! A [`PinnedState`] in a bpffs, which has no files but pins.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Pins, failed, list, locked, make, open, pin};
-use crate::{Array, ArrayMut, Estate, Memory, Result, Table};
+use crate::pinned_state::sequences_of;
+use crate::{Array, ArrayMut, Memory, PinnedState, Result, Table};
 
 const ARRAYS: &str = "arrays";
 const MANIFEST: &str = "manifest";
@@ -18,21 +19,21 @@ const DRAFT: &str = "manifest-draft";
 /// Arrays go by the kernel's ids, which name their pins.
 #[derive(Default, Serialize, Deserialize)]
 struct Manifest {
-    tables: BTreeMap<String, KeptTable>,
+    tables: BTreeMap<String, PinnedTable>,
     arrays: BTreeMap<String, u32>,
     notes: BTreeMap<String, Value>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct KeptTable {
+struct PinnedTable {
     /// The head, the index and the records.
     arrays: [u32; 3],
     sessions: bool,
 }
 
 impl Pins {
-    /// Makes `estate` what a successor finds, in one step.
-    pub fn publish(&self, estate: &Estate) -> Result<()> {
+    /// Makes `pinned` what a successor finds, in one step.
+    pub fn publish(&self, pinned: &PinnedState) -> Result<()> {
         let folder = self.folder.join(ARRAYS);
         let mut wanted = BTreeMap::new();
         let mut name = |array: &Array| -> Result<u32> {
@@ -41,15 +42,15 @@ impl Pins {
             Ok(id)
         };
         let mut manifest = Manifest {
-            notes: estate.notes.clone(),
+            notes: pinned.notes.clone(),
             ..Manifest::default()
         };
-        for (key, table) in &estate.tables {
+        for (key, table) in &pinned.tables {
             let ([head, index, records], sessions) = table.parts();
             let arrays = [name(head)?, name(index)?, name(records)?];
-            (manifest.tables).insert(key.clone(), KeptTable { arrays, sessions });
+            (manifest.tables).insert(key.clone(), PinnedTable { arrays, sessions });
         }
-        for (key, array) in &estate.arrays {
+        for (key, array) in &pinned.arrays {
             manifest.arrays.insert(key.clone(), name(array)?);
         }
         let text = serde_json::to_string(&manifest).expect("its keys are strings");
@@ -59,8 +60,8 @@ impl Pins {
         }
 
         make(&folder)?;
-        let pinned = list(&folder)?;
-        for (path, array) in wanted.iter().filter(|(path, _)| !pinned.contains(path)) {
+        let present = list(&folder)?;
+        for (path, array) in wanted.iter().filter(|(path, _)| !present.contains(path)) {
             pin(array.fd(), path)?;
         }
         let mut words = ArrayMut::<u64>::new(Memory::Shared, text.len().div_ceil(8))?;
@@ -72,15 +73,15 @@ impl Pins {
         pin(words.share().fd(), &draft)?;
         fs::rename(draft, &path).map_err(failed("replace", &path))?;
         *published = text;
-        let mut unwanted = pinned.iter().filter(|path| !wanted.contains_key(*path));
+        let mut unwanted = present.iter().filter(|path| !wanted.contains_key(*path));
         unwanted.try_for_each(|path| fs::remove_file(path).map_err(failed("remove", path)))
     }
 
     /// What the predecessor published last. Nothing if there was none.
-    pub(crate) fn estate(&self) -> Result<Estate> {
+    pub(crate) fn pinned_state(&self) -> Result<PinnedState> {
         let path = self.folder.join(MANIFEST);
         if !path.exists() {
-            return Ok(Estate::default());
+            return Ok(PinnedState::default());
         }
         let damaged = |why: io::Error| failed("understand", &path)(why);
         let words = Array::of_map(open(&path)?)?;
@@ -89,20 +90,24 @@ impl Pins {
             .map_err(|error| damaged(error.into()))?;
 
         let array = |id: u32| Array::of_map(open(&self.folder.join(ARRAYS).join(id.to_string()))?);
-        let mut estate = Estate {
+        let mut pinned = PinnedState {
             notes: manifest.notes,
-            ..Estate::default()
+            ..PinnedState::default()
         };
-        for (key, KeptTable { arrays, sessions }) in manifest.tables {
+        for (key, PinnedTable { arrays, sessions }) in manifest.tables {
             let [head, index, records] = arrays.map(array);
             let table = Table::of_parts([head?, index?, records?], sessions)
                 .ok_or_else(|| damaged(io::Error::other(format!("{key:?} is no table"))))?;
-            estate.tables.insert(key, table);
+            pinned.tables.insert(key, table);
         }
         for (key, id) in manifest.arrays {
-            estate.arrays.insert(key, array(id)?);
+            pinned.arrays.insert(key, array(id)?);
         }
-        Ok(estate)
+        for (key, table) in pinned.tables() {
+            let sequences = pinned.array(&sequences_of(key));
+            sequences.inspect(|it| table.restore_sequences(it));
+        }
+        Ok(pinned)
     }
 }
 

@@ -3,8 +3,8 @@
 //! ```text
 //! links/ID    every XDP and TCX link
 //! runs/N/     the program arrays of one process, which the kernel would empty with its last user
-//! arrays/ID   what the estate names
-//! manifest    the estate's names and notes, as JSON in an array
+//! arrays/ID   what the pinned state names
+//! manifest    the pinned state's names and notes, as JSON in an array
 //! ```
 //!
 //! Programs, and the maps that only they need, are held by the links and the program arrays. Each
@@ -33,7 +33,7 @@ use super::{TcHook, wait_for_programs};
 use crate::error::check;
 use crate::{Error, Result};
 
-/// Of the folder, the manifest, and the tables' bytes. The tests in `rules/tests/packets/kept.rs`
+/// Of the folder, the manifest, and the tables' bytes. The tests in `rules/tests/packets/pinned.rs`
 /// say when it must rise.
 pub const FORMAT: u32 = 1;
 
@@ -208,7 +208,7 @@ pub fn remove_links(links: Vec<Found>) -> Result<()> {
     for link in links {
         if link.mode.is_some() {
             TcHook::remove_stale(link.ifindex, &TcHook::OF_A_PORT)?;
-            TcHook::remove_stale(link.ifindex, &[super::TcPlace::Trunk])?;
+            TcHook::remove_stale(link.ifindex, &[super::TcPlace::Lower])?;
         }
         link.remove()?;
     }

@@ -21,22 +21,18 @@ pub const MAX_SHAPES: usize = layout::FW_ADDED_SHAPES as usize;
 /// The expiry of a rule that has no lifetime.
 pub const NEVER: u64 = u64::MAX;
 
-/// Why a rule cannot be added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
-    /// [`MAX_ADDED`].
     #[error(
         "a firewall holds at most {MAX_ADDED} added rules\n\
          help: move them to a file that its `rules` include, and reload"
     )]
     Full,
-    /// [`MAX_ALIKE`].
     #[error(
         "`{0}` does not fit: at most {MAX_ALIKE} added rules have the same addresses and \
          destination port\nhelp: merge them into ranges, or put them into the configuration"
     )]
     Alike(Rule),
-    /// [`MAX_SHAPES`].
     #[error(
         "`{0}` does not fit: added rules have at most {MAX_SHAPES} combinations of prefix \
          lengths\nhelp: put them into the configuration, and reload"
@@ -55,7 +51,6 @@ pub enum Refusal {
 pub struct Listed {
     /// It rises with each rule that is added, from 1.
     pub serial: u64,
-    /// The rule.
     pub rule: Rule,
     /// When it ends, by the monotonic clock; or [`NEVER`].
     pub expiry_ns: u64,

@@ -4,18 +4,18 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use twinpath_datapath::Flow;
-use twinpath_rules::balancer::Standing;
+use twinpath_rules::balancer::BackendState;
 use twinpath_rules::service::{Affinity, Mode};
 
 use super::*;
 use crate::frames::*;
 use crate::twin::Twin;
 
-const DOWN: Standing = Standing {
+const DOWN: BackendState = BackendState {
     down: true,
     drained: false,
 };
-const DRAINED: Standing = Standing {
+const DRAINED: BackendState = BackendState {
     down: false,
     drained: true,
 };
@@ -38,12 +38,12 @@ fn hosts(twin: &mut Twin, (v, protocol): (Version, u8), ports: Range<u16>) -> BT
     hosts.collect()
 }
 
-/// Gives these hosts that standing, and all others none. Gives the flows that moved.
-fn steer(twin: &Twin, hosts: &[u8], standing: Standing) -> usize {
+/// Gives these hosts that state, and all others none. Gives the flows that moved.
+fn steer(twin: &Twin, hosts: &[u8], state: BackendState) -> usize {
     twin.steer(
         |backend| match hosts.contains(&number(backend.address.ip())) {
-            true => standing,
-            false => Standing::default(),
+            true => state,
+            false => BackendState::default(),
         },
     )
 }

@@ -58,7 +58,8 @@ fn either_version_travels_in_either_with_its_tags_dscp_and_ecn() {
         for (v, protocol) in kinds() {
             let packet = data(v.request(protocol, 1000));
             let mut labels = Vec::new();
-            for (tags, traffic_class) in [(0, 0), (1, 0xb9), (2, 0x03)] {
+            // The last takes the short cut, if it is UDP and IPv4 all through.
+            for (tags, traffic_class) in [(0, 0), (1, 0xb9), (2, 0x03), (0, 0xb9)] {
                 let packet = packet.with(|ip| (ip.tags, ip.traffic_class) = (tags, traffic_class));
                 labels.push(wraps(&mut twin, &packet, backend));
             }
@@ -205,10 +206,10 @@ fn a_session_ages_by_what_the_client_sends() {
     let lives: [(_, &[u8], _); 9] = [
         (TCP, &[SYN, SYN], 30),
         (TCP, &[ACK], 30),
-        (TCP, &[SYN, ACK], TIMEOUTS.tcp),
-        (TCP, &[ACK, ACK], TIMEOUTS.tcp),
+        (TCP, &[SYN, ACK], 240),
+        (TCP, &[ACK, ACK], 240),
         (TCP, &[SYN, ACK, FIN | ACK, ACK, ACK], 30),
-        (TCP, &[SYN, ACK, FIN | ACK, SYN, ACK], TIMEOUTS.tcp),
+        (TCP, &[SYN, ACK, FIN | ACK, SYN, ACK], 240),
         (TCP, &[SYN, ACK, RST], 10),
         (UDP, &[0], 30),
         (UDP, &[0, 0], TIMEOUTS.udp),

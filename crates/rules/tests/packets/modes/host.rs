@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use ipnet::IpNet;
 use twinpath_datapath::egress::{
-    Arrival, Device, Direction, Host, IpsecPolicy, Port, RpFilter, Upper,
+    self, Arrival, Device, Direction, EgressPort, Host, IpsecPolicy, Obstacles, RpFilter, Upper,
 };
 use twinpath_datapath::kernel::{self, Outbound};
 use twinpath_datapath::{Flow, Verdict};
@@ -19,7 +19,7 @@ use crate::twin::{Side, Twin};
 const COLD: u8 = NEIGHBOURS + 1;
 const MACVLAN: [u8; 6] = [0, 0, 0x5e, 0, 1, 51];
 
-fn on_host(chain: Vec<Stage>, port: fn(&mut Port), host: fn(&mut Host)) -> Twin {
+fn on_host(chain: Vec<Stage>, port: fn(&mut EgressPort), host: fn(&mut Host)) -> Twin {
     let routes = Some(port);
     let plan = Plan::of(chain);
     Plan {
@@ -42,7 +42,7 @@ fn between(v: Version, from: (u8, u8), to: (u8, u8)) -> Flow {
     )
 }
 
-fn filtered(port: &mut Port) {
+fn filtered(port: &mut EgressPort) {
     port.device.arrival = [Arrival::Filtered; 2];
 }
 
@@ -105,6 +105,24 @@ fn linux_sees_the_new_destination_and_the_old_source() {
 }
 
 #[test]
+fn linux_can_tell_a_visit_to_a_backend_from_the_service_s_flow() {
+    let mut twin = on_host(balancer(Mode::Dnat, 1), filtered, |_| ());
+    for (v, protocol) in kinds() {
+        let request = v.request(protocol, 1000);
+        let visit = v.to_backend(request, 1);
+        for flow in [request, visit] {
+            twin.send_frame(segment(flow, SYN, b"").frame());
+        }
+        let shown = twin.session(visit).unwrap();
+        assert_ne!(shown, visit);
+        for flags in [SYN | ACK, ACK, ACK] {
+            let reply = segment(shown.reverse(), flags, b"");
+            goes_to_linux(&mut twin, &reply, &reply, "slow_host_filter");
+        }
+    }
+}
+
+#[test]
 fn a_source_that_nothing_would_translate_later_is_not_let_out() {
     let no_hook: [fn(&mut Host); 2] = [
         |host| host.unhooked = vec![ifindex(1)],
@@ -118,7 +136,7 @@ fn a_source_that_nothing_would_translate_later_is_not_let_out() {
 
 #[test]
 fn each_ip_version_has_its_own_filters_and_forwarding() {
-    let only_ipv6: [fn(&mut Port); 2] = [
+    let only_ipv6: [fn(&mut EgressPort); 2] = [
         |port| port.device.arrival[1] = Arrival::Filtered,
         |port| port.device.arrival[1] = Arrival::Closed,
     ];
@@ -133,7 +151,7 @@ fn each_ip_version_has_its_own_filters_and_forwarding() {
 
 #[test]
 fn a_qdisc_gets_only_what_leaves_by_its_port() {
-    let shaped = |port: &mut Port| port.device.shaped = [true; 2];
+    let shaped = |port: &mut EgressPort| port.device.shaped = [true; 2];
     let mut twin = on_host(vec![Stage::Router], shaped, |_| ());
     for v in VERSIONS {
         is_sent(&mut twin, &data(between(v, (CLIENTS, 1), (FAR, 1))));
@@ -144,7 +162,7 @@ fn a_qdisc_gets_only_what_leaves_by_its_port() {
 
 #[test]
 fn ignored_filters_do_not_get_a_packet_whose_neighbour_is_unknown() {
-    let ignored = |port: &mut Port| port.device.arrival = [Arrival::Ignored; 2];
+    let ignored = |port: &mut EgressPort| port.device.arrival = [Arrival::Ignored; 2];
     let mut twin = on_host(balancer(Mode::Snat, COLD), ignored, |_| ());
     for (v, protocol) in kinds() {
         let request = v.request(protocol, 1000);
@@ -157,8 +175,8 @@ fn ignored_filters_do_not_get_a_packet_whose_neighbour_is_unknown() {
 
 #[test]
 fn a_tunnel_never_meets_linux_s_check_of_its_source() {
-    let closed = |port: &mut Port| port.device.arrival = [Arrival::Closed; 2];
-    for port in [|_: &mut Port| (), closed] {
+    let closed = |port: &mut EgressPort| port.device.arrival = [Arrival::Closed; 2];
+    for port in [|_: &mut EgressPort| (), closed] {
         let mut twin = on_host(balancer(Mode::Dsr, COLD), port, |_| ());
         for v in VERSIONS {
             let inner = data(v.request(UDP, 1000));
@@ -170,7 +188,7 @@ fn a_tunnel_never_meets_linux_s_check_of_its_source() {
 
 #[test]
 fn a_forged_source_is_left_to_linux_to_drop() {
-    let modes: [(fn(&mut Port), _); 3] = [
+    let modes: [(fn(&mut EgressPort), _); 3] = [
         (|_| (), [true, true, true]),
         (
             |port| port.device.rp_filter = RpFilter::Loose,
@@ -203,7 +221,7 @@ fn a_forged_source_is_left_to_linux_to_drop() {
 
 #[test]
 fn a_tunnel_does_not_hide_a_forged_source() {
-    let strict = |port: &mut Port| port.device.rp_filter = RpFilter::Strict;
+    let strict = |port: &mut EgressPort| port.device.rp_filter = RpFilter::Strict;
     let mut twin = on_host(balancer(Mode::Dsr, 1), strict, |_| ());
     let request = V4.request(UDP, 1000);
     is_sent(&mut twin, &data(request));
@@ -306,6 +324,51 @@ fn no_translation_takes_a_packet_past_an_ipsec_policy() {
     }
 }
 
+fn add_policies(twin: &Twin, old: &[IpsecPolicy], new: &[IpsecPolicy]) {
+    let new = Obstacles {
+        policies: &IpsecPolicy::added(old, new),
+        ..Obstacles::default()
+    };
+    (twin.sides.iter()).for_each(|side| egress::tighten(&side.egress, &new));
+}
+
+#[test]
+fn a_new_ipsec_policy_holds_before_the_stage_is_made_anew() {
+    let ignored = |port: &mut EgressPort| port.device.arrival = [Arrival::Ignored; 2];
+    let mut chain = balancer(Mode::Dsr, 1);
+    chain.push(Stage::Router);
+    let mut twin = on_host(chain, ignored, |_| ());
+    let client = |v: Version, number| v.host(CLIENTS, number).into();
+    let far = |v, from, to| data(between(v, (CLIENTS, from), (FAR, to)));
+    let served =
+        |v: Version, from| data(flow(UDP, (v.host(CLIENTS, from), 1), v.request(UDP, 0).dst));
+    for v in VERSIONS {
+        let exception = IpsecPolicy {
+            protects: false,
+            ..policy(Direction::Forward, client(v, 2), v.network(FAR))
+        };
+        let new = [
+            policy(Direction::Out, client(v, 1), v.host(FAR, 1).into()),
+            policy(Direction::In, client(v, 1), v.network(SERVICES)),
+        ];
+        is_sent(&mut twin, &served(v, 1));
+        add_policies(&twin, &[exception], &new);
+        twin.drops(&served(v, 1), "ipsec_required");
+        for ip in [far(v, 1, 1), far(v, 2, 2)] {
+            goes_to_linux(&mut twin, &ip, &ip, "slow_ipsec");
+        }
+        for ip in [far(v, 1, 2), far(v, 3, 1), served(v, 3)] {
+            is_sent(&mut twin, &ip);
+        }
+    }
+    // More than it has room for.
+    let many = (100..200).map(|it| policy(Direction::Out, client(V4, it), V4.network(FAR)));
+    add_policies(&twin, &[], &Vec::from_iter(many));
+    for ip in (100..200).map(|from| far(V4, from, 1)) {
+        goes_to_linux(&mut twin, &ip, &ip, "slow_ipsec");
+    }
+}
+
 #[test]
 fn a_frame_for_a_macvlan_is_forwarded_by_that_device_s_rules() {
     let host = |host: &mut Host| {
@@ -393,7 +456,7 @@ fn the_programs_at_tc_take_less_than_half_of_the_verifier_s_budget() {
         functions,
         ..
     } = &twin.sides[0];
-    let tables = Tables::inherited(dataplane, "nat", 16).unwrap();
+    let tables = Tables::restore(dataplane, "nat", 16).unwrap();
     let nat = Nat::compile(dataplane, crate::nat::settings(), &["eth0"], tables).unwrap();
     let functions = [nat.instance().clone(), functions[0].clone()];
     let stage = kernel::Egress::new(dataplane, egress).unwrap();
@@ -401,7 +464,12 @@ fn the_programs_at_tc_take_less_than_half_of_the_verifier_s_budget() {
         Outbound::load(dataplane, &stage, Default::default(), ethernet, functions).unwrap()
     };
     let outbound = [load(true, &functions[..]), load(false, &[])];
-    let others = [stage.detour(dataplane), stage.replace(dataplane, egress)].map(Result::unwrap);
+    let others = [
+        stage.detour(dataplane),
+        stage.replace(dataplane, egress),
+        kernel::uplink_bypass(dataplane, egress),
+    ];
+    let others = others.map(Result::unwrap);
     let programs = outbound.iter().flat_map(Outbound::programs).chain(&others);
     let costs = Vec::from_iter(programs.map(|it| it.verified_instructions().unwrap()));
     println!("verified instructions: {costs:?}");

@@ -1,5 +1,6 @@
 //! The balancer's other ways to reach a backend, and its choice as backends come and go.
 
+mod cap;
 mod choice;
 mod dsr;
 mod flood;
@@ -7,6 +8,7 @@ mod host;
 mod shared;
 mod snat;
 mod steady;
+mod visits;
 
 use std::net::IpAddr;
 
@@ -25,7 +27,7 @@ fn version(address: IpAddr) -> Version {
 }
 
 /// The first service, of each kind, with these hosts of [`BACKENDS`].
-fn services_in(mode: Mode, hosts: &[u8]) -> Vec<Service> {
+pub fn services_in(mode: Mode, hosts: &[u8]) -> Vec<Service> {
     let mut services = services(hosts);
     for service in services.iter_mut().filter(|_| mode != Mode::Dnat) {
         service.mode = mode;

@@ -9,15 +9,15 @@ fn nth(protocol: u8, host: u8, port: u16) -> Flow {
 #[test]
 fn an_exhausted_pool_refuses_new_flows_and_keeps_the_old() {
     let mut rig = Rig::new(Settings {
-        ports: Some(2000..=2100),
+        ports: Some(2000..=2054),
         forwards: vec![forward(UDP, 2050, inside(9, 53))],
         ..settings()
     });
     // All are even, so the second half must do without their parity.
-    let flows: Vec<_> = (0..100).map(|port| nth(UDP, 1, 2 * port)).collect();
-    let seen: Vec<_> = flows.iter().map(|&flow| rig.open(flow)).collect();
+    let flows: Vec<_> = (0..54).map(|port| nth(UDP, 1, 2 * port)).collect();
+    let seen: Vec<_> = flows.iter().map(|&flow| rig.connect(flow)).collect();
     let ports: BTreeSet<_> = seen.iter().map(|flow| flow.src.port()).collect();
-    assert_eq!(ports, (2000..=2100).filter(|&port| port != 2050).collect());
+    assert_eq!(ports, (2000..=2054).filter(|&port| port != 2050).collect());
     rig.drops(&data(nth(UDP, 2, 1)), "no_free_port");
     rig.connect(nth(TCP, 2, 1));
     for (&flow, &seen) in flows.iter().zip(&seen) {
@@ -28,7 +28,7 @@ fn an_exhausted_pool_refuses_new_flows_and_keeps_the_old() {
 }
 
 #[test]
-fn a_full_table_refuses_new_flows_and_gives_up_none_that_the_inside_began() {
+fn a_full_table_refuses_new_flows_and_gives_up_none_that_is_established() {
     let plan = Plan {
         max_sessions: 50,
         ..Plan::of([])
@@ -41,7 +41,7 @@ fn a_full_table_refuses_new_flows_and_gives_up_none_that_the_inside_began() {
             remote(1, port),
         )
     });
-    let flows: Vec<_> = flows.map(|flow| (flow, rig.open(flow))).collect();
+    let flows: Vec<_> = flows.map(|flow| (flow, rig.connect(flow))).collect();
     for port in 0..100 {
         rig.drops(&packet(nth(TCP, 2, port), SYN), "table_full");
     }

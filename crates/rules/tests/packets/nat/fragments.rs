@@ -1,7 +1,5 @@
 //! Fragments: their order, and their ids.
 
-use twinpath_rules::nat::first_has_passed;
-
 use super::*;
 
 fn pieces(flow: Flow, flags: u8, id: u16) -> Vec<Ip> {
@@ -29,20 +27,6 @@ fn fragments_pass_in_any_order() {
         for (sent, arrived) in replies(seen, 1).iter().zip(replies(own, 1)) {
             rig.translates(sent, &arrived);
         }
-
-        // One that comes in early is handed over, to be sent again.
-        let (sent, arrived) = (replies(seen, 2), replies(own, 2));
-        assert_eq!(rig.send_frame(sent[1].frame()).0, Verdict::Drop);
-        let pop = |nat: &Nat, _| Some(nat.tables().early_fragments.lock().unwrap().pop()?.packet);
-        assert_eq!((rig.ask(pop), rig.ask(pop)), (Some(sent[1].packet()), None));
-        let is_due = |rig: &Rig| {
-            let (early, now) = (sent[1].packet(), seconds(rig.now_ns));
-            rig.agreed(|side| first_has_passed(side.dataplane.first_fragments(), &early, now))
-        };
-        assert!(!is_due(&rig));
-        rig.translates(&sent[0], &arrived[0]);
-        assert!(is_due(&rig));
-        rig.translates(&sent[1], &arrived[1]);
     }
     assert_eq!(rig.count("fragments_renumbered"), 0);
 }

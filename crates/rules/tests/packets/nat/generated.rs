@@ -37,7 +37,7 @@ fn the_engines_agree_and_no_inside_address_gets_out() {
         ..Plan::of([])
     };
     let settings = Settings {
-        ports: Some(2000..=2009),
+        ports: Some(2000..=2006),
         max_ports_per_host: Some(8),
         forwards: vec![forward(UDP, 1999, inside(1, 0))],
         ..settings()
@@ -68,8 +68,9 @@ fn the_engines_agree_and_no_inside_address_gets_out() {
         }
     }
     assert!(rig.sessions() > 0 && rig.mappings() > 0);
+    assert!(rig.ask(|nat, _| nat.tables().sessions.evicted()) > 0);
     for reached in [
-        "table_full",
+        "ports_reclaimed",
         "no_free_port",
         "host_at_cap",
         "untranslatable",

@@ -72,6 +72,7 @@ fn with_filtering_only_a_peer_may_answer_and_tcp_opens_simultaneously() {
             rig.back(own, seen, SYN);
             rig.out(own, seen, SYN | ACK);
             rig.back(own, seen, SYN | ACK);
+            rig.out(own, seen, ACK);
             rig.wait(if protocol == TCP { 7440 } else { 300 });
             rig.back(own, seen, ACK);
         }
@@ -169,7 +170,7 @@ fn what_is_not_for_the_outside_is_left_alone() {
 fn what_cannot_be_translated_does_not_leave() {
     let mut rig = Rig::new(settings());
     let (from, to) = (inside(1, 0).ip(), remote(1, 0).ip());
-    for protocol in [47, 50, 58, 132] {
+    for protocol in [2, 33, 51, 58, 136] {
         let whole = Ip::new(from, to, protocol, vec![1; 40]);
         for ip in whole.fragments(1, 24).iter().chain([&whole]) {
             rig.drops(ip, "untranslatable");

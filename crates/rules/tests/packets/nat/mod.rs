@@ -2,11 +2,13 @@
 
 mod ageing;
 mod allocation;
+mod fairness;
 mod fragments;
 mod generated;
 mod icmp;
 mod mapping;
 mod stress;
+mod unmapped;
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};

@@ -13,10 +13,9 @@ use super::*;
 use crate::stress::run_in_lane;
 use crate::twin::{SECOND_NS, sized};
 
-const PORTS: u16 = 400;
 const CAP: usize = 60;
 
-/// Sends flows from more endpoints than there are ports. Gives each translation that it saw.
+/// Sends flows from more endpoints than the caps allow. Gives each translation that it saw.
 fn send(
     mut rng: Rng,
     now_ns: u64,
@@ -44,11 +43,28 @@ fn send(
 #[test]
 fn racing_engines_never_give_a_port_twice_nor_pass_the_cap() {
     require_root!();
+    race(1000, |seen| {
+        let mappings: BTreeMap<_, _> = seen.iter().copied().collect();
+        let ports: BTreeSet<_> = mappings.values().collect();
+        assert_eq!(mappings.len(), seen.len(), "an endpoint has two ports");
+        assert_eq!(ports.len(), seen.len(), "a port has two endpoints");
+        assert!(seen.len() > 4 * CAP, "{}", seen.len());
+    });
+}
+
+#[test]
+fn nor_do_they_pass_it_while_they_take_ports_from_each_other() {
+    require_root!();
+    race(400, |seen| assert!(seen.len() > 400, "{}", seen.len()));
+}
+
+/// Gives `check` the translations of each round.
+fn race(ports: u16, check: fn(&BTreeSet<(SocketAddr, SocketAddr)>)) {
     // More threads than CPUs, so that some are stopped in the middle of an allocation.
     let workers = (thread::available_parallelism().unwrap().get() + 2).min(16);
     let dataplane = Dataplane::new(1, workers).unwrap();
     let settings = Settings {
-        ports: Some(2000..=1999 + PORTS),
+        ports: Some(2000..=1999 + ports),
         max_ports_per_host: Some(CAP as u16),
         ..settings()
     };
@@ -62,7 +78,7 @@ fn racing_engines_never_give_a_port_twice_nor_pass_the_cap() {
 
     let mut seeds = Rng::with_seed(1);
     // Each round finds the mappings of the one before expired, and reuses their records.
-    for round in 1..=sized(40) as u64 {
+    for round in 1..=sized(20) as u64 {
         let (now_ns, start) = (round * 400 * SECOND_NS, &Barrier::new(workers + 1));
         let seen: BTreeSet<_> = thread::scope(|scope| {
             let threads = lanes.iter_mut().map(|lane| {
@@ -78,11 +94,7 @@ fn racing_engines_never_give_a_port_twice_nor_pass_the_cap() {
             let in_workers = threads.into_iter().flat_map(|t| t.join().unwrap());
             in_workers.chain(in_xdp).collect()
         });
-        let mappings: BTreeMap<_, _> = seen.iter().copied().collect();
-        let ports: BTreeSet<_> = mappings.values().collect();
-        assert_eq!(mappings.len(), seen.len(), "an endpoint has two ports");
-        assert_eq!(ports.len(), seen.len(), "a port has two endpoints");
-        assert!(seen.len() > usize::from(PORTS) / 2, "{}", seen.len());
+        check(&seen);
         let most = nat.usage(seconds(now_ns)).inside.into_values().max();
         assert!(most <= Some(CAP as u64), "{most:?}");
     }

@@ -7,12 +7,12 @@ use twinpath_rules::nat::Forward;
 use twinpath_rules::rule::TCP;
 
 use super::neighbours::Nat;
-use crate::config::openings::foreseeable;
+use crate::config::allow_set::foreseeable;
 use crate::config::walk::Walker;
-use crate::config::{Config, Function, Interface, Openings, Packets};
+use crate::config::{AllowSet, Config, Function, Interface, Packets};
 
 /// A firewall that a forward's packets meet, and their destination there.
-type Stop<'a> = (&'a String, &'a Openings, SocketAddr);
+type Stop<'a> = (&'a String, &'a AllowSet, SocketAddr);
 
 impl Nat<'_> {
     pub(super) fn passes_firewalls(
@@ -28,7 +28,7 @@ impl Nat<'_> {
         let entrances = entrances.filter(|it| outside.is_empty() || outside.contains(&it.name));
         let chain = |it: &Interface| {
             let chain = foreseeable(config, &it.chain).iter();
-            Vec::from_iter(chain.map(|name| (name.clone(), Openings::named(config, name))))
+            Vec::from_iter(chain.map(|name| (name.clone(), AllowSet::named(config, name))))
         };
         let mut entrances: Vec<_> = entrances.map(|it| (&it.name, chain(it))).collect();
         // Where the file does not say which side is outside, rules for inside hosts do.
@@ -79,13 +79,13 @@ impl Nat<'_> {
     fn stops<'a>(
         &self,
         config: &Config,
-        chain: &'a [(String, Openings)],
+        chain: &'a [(String, AllowSet)],
         forward: &Forward,
     ) -> Vec<Stop<'a>> {
         let (mut stops, mut to) = (Vec::new(), SocketAddr::from(forward.outside));
-        for (name, openings) in chain {
+        for (name, allow_set) in chain {
             match config.functions.get(name) {
-                Some(Function::Firewall(_)) => stops.push((name, openings, to)),
+                Some(Function::Firewall(_)) => stops.push((name, allow_set, to)),
                 Some(Function::Nat(_)) if name == self.name => to = forward.inside.into(),
                 Some(Function::Balancer(it)) if it.services.iter().any(|it| it.address == to) => {
                     break;

@@ -42,7 +42,7 @@ pub(super) fn comes_before(interface: &Interface, first: &str, second: &str) -> 
 }
 
 /// Warns of names that stand for addresses, and that neither the file nor this host has.
-fn doubt_interfaces(
+fn lint_interfaces(
     walker: &mut Walker,
     span: Range<usize>,
     named: BTreeSet<&String>,
@@ -86,13 +86,13 @@ pub(in crate::config) fn check(walker: &mut Walker, root: &Table, config: &mut C
             .iter()
             .flat_map(|it| &it.source_interfaces);
         if let Some(section) = section(root, name) {
-            doubt_interfaces(walker, section.key_span(), named.collect(), config);
+            lint_interfaces(walker, section.key_span(), named.collect(), config);
         }
     }
     let mut outsides = Vec::new();
     for (at, nat) in nats.iter().enumerate() {
         let named = nat.settings.interfaces.iter().collect();
-        doubt_interfaces(walker, nat.span("addresses"), named, config);
+        lint_interfaces(walker, nat.span("addresses"), named, config);
         let upf = config.upf.as_ref();
         let mut outside = nat.settings.outside_interfaces.clone();
         let has_both_sides = nat.has_both_sides(walker, config);

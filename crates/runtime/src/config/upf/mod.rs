@@ -30,6 +30,7 @@ const KEYS: &[&str] = &[
     "n4",
     "n3",
     "n3_advertise",
+    "n9",
     "pfcp_peers",
     "ue_pools",
     "local",
@@ -55,6 +56,8 @@ pub struct Upf {
     pub n3: Vec<IpAddr>,
     /// What SMFs are told in place of `n3`, at most one of each IP version.
     pub n3_advertise: Vec<IpAddr>,
+    /// Those of `n3` that SMFs are given for tunnels from the core side.
+    pub n9: Vec<IpAddr>,
     /// Who may speak PFCP. Empty means anybody who is in no data network.
     pub pfcp_peers: Vec<IpNet>,
     /// The host's addresses that subscribers may reach.
@@ -103,6 +106,7 @@ pub(super) fn read(walker: &mut Walker, table: &Table, interfaces: &[Interface])
         buffer_mib: number("buffer_mib", 1..=65_536).unwrap_or(64),
         buffer_seconds: number("buffer_seconds", 1..=86_400).unwrap_or(60),
         n3_advertise: address::one_per_version(walker, table.get("n3_advertise")),
+        n9: n9(walker, table.get("n9"), &n3),
         pfcp_peers: pfcp_peers(walker, table.get("pfcp_peers")),
         local: address::values(address::hosts(walker, table.get("local"), MAX_LOCAL)),
         reachable: address::values(address::prefixes(
@@ -131,6 +135,15 @@ fn own_addresses(walker: &mut Walker, item: Option<Item>, networks: &[Network]) 
         }
     }
     address::values(found)
+}
+
+fn n9(walker: &mut Walker, item: Option<Item>, n3: &[IpAddr]) -> Vec<IpAddr> {
+    let n9 = address::one_per_version(walker, item);
+    if let Some((item, stray)) = item.zip(n9.iter().find(|it| !n3.contains(it))) {
+        let help = "`n3` lists every address that tunnels end at; add it there";
+        walker.error(item.span(), format!("{stray} is not in `n3`"), help);
+    }
+    n9
 }
 
 fn pfcp_peers(walker: &mut Walker, item: Option<Item>) -> Vec<IpNet> {

@@ -34,7 +34,7 @@ fn they_get_their_chains_as_they_appear_or_are_added() -> Result<()> {
         anyhow::Ok(())
     };
 
-    // The port becomes its own trunk.
+    // The port becomes its own lower device.
     net.in0.add_vlan("in0.7", 7)?;
     net.client_link.add_vlan("eth0.7", 7)?;
     wait_for_ports(&twinpath, "in0.7", "in0")?;

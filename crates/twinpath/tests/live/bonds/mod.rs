@@ -48,6 +48,15 @@ fn bonded(options: &str) -> Result<Network> {
     Veth::new().connect(&net.client, "eth1", &net.host, "in1")?;
     bond(&net.host, options, &["in0", "in1"])?;
     bond(&net.client, options, &["eth0", "eth1"])?;
+    // Else it is whichever member Linux first sees a carrier on.
+    if options.contains("active-backup") {
+        for (namespace, first) in [(&net.host, "in0"), (&net.client, "eth0")] {
+            let choose = format!("link set bond0 type bond active_slave {first}");
+            eventually(&format!("{first} is active"), || {
+                Ok(ip(namespace, &choose).is_ok())
+            })?;
+        }
+    }
     Ok(net)
 }
 

@@ -1,4 +1,4 @@
-//! `docs/changes.md`.
+//! Changes to a running instance: rules, backends, sessions and confirmed reloads.
 
 mod backends;
 mod confirm;

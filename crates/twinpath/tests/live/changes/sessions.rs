@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::*;
 
 #[test]
-fn sessions_are_listed_filtered_and_paged() -> Result<()> {
+fn sessions_are_listed_filtered_paged_and_flushed() -> Result<()> {
     require_root!();
     let net = Network::new()?;
     let mut config = Config::balancer("kernel").backends(&[0]);
@@ -66,5 +66,43 @@ fn sessions_are_listed_filtered_and_paged() -> Result<()> {
     assert!(text.ends_with("sessions listed: 2; `--limit 0` lists all\n"));
     let unknown = twinpath.command("sessions --function lan").output()?;
     assert_fails(&unknown, &["no function `lan` that tracks connections"]);
+
+    // A flag counts on either side of the word.
+    let flush =
+        |flags: &str| anyhow::Ok(ask(&twinpath, &format!("sessions {flags}"))?["flushed"].take());
+    let mappings = || anyhow::Ok(twinpath.status()?.details.nats["nat"].mappings);
+    assert_fails(
+        &twinpath.command("sessions --limit 1 flush").output()?,
+        &["no `--limit`"],
+    );
+    assert_eq!(
+        (flush("--function nat flush --port 10000")?, mappings()?),
+        (json!(1), 2)
+    );
+    assert_eq!((flush("flush --port 999")?, mappings()?), (json!(4999), 1));
+    assert_eq!(sessions("--port 999")?, json!([]));
+    assert_eq!(
+        column(&sessions("--function nat")?, "destination"),
+        json!([BACKENDS[0][1]])
+    );
+    let text = succeed(&mut twinpath.command("sessions flush"))?;
+    assert!(text.starts_with("sessions flushed: "), "{text}");
+    assert_eq!((sessions("--protocol udp")?, mappings()?), (json!([]), 0));
+
+    // One firewall's time-outs are those of all.
+    config.interfaces[1].1 = "chain = ['nat', 'balancer', 'wan']".into();
+    config.tables +=
+        "\n[function.wan]\ntype = 'firewall'\ntcp_idle_seconds = 500\nudp_idle_seconds = 50";
+    twinpath.reload(&config)?;
+    let mut tcp = net.tcp(BACKENDS[0][1])?;
+    tcp.backend()?;
+    udp.echo(16).and(udp.echo(16))?;
+    for (protocol, seconds) in [("tcp", 480..=501), ("udp", 31..=51)] {
+        let listed = sessions(&format!(
+            "--function firewall --port 8081 --protocol {protocol}"
+        ))?;
+        let left = listed[0]["expires_seconds"].as_u64().unwrap_or(0);
+        assert!(seconds.contains(&left), "{listed}");
+    }
     Ok(())
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use etherparse::IpNumber;
-use twinpath_lab::{Mac, Port};
+use twinpath_lab::{Mac, PacketPort};
 
 use super::packets::{ACK, Datagram, Reassembler, SYN};
 use crate::fixture::*;
@@ -34,8 +34,8 @@ const MARKER_PORT: u16 = 9;
 const FLOWS: u16 = 200;
 /// Fewer than Linux keeps for a neighbour while it resolves it.
 const BURST: usize = 8;
-const CLIENT: usize = 0;
-const SERVERS: usize = 1;
+pub const CLIENT: usize = 0;
+pub const SERVERS: usize = 1;
 
 pub fn address(subnet: Subnet, family: usize, number: u8) -> IpAddr {
     format!("{}{number}", subnet[family]).parse().unwrap()
@@ -172,12 +172,12 @@ impl Flow {
 /// Both cables of a host.
 pub struct Stage {
     pub net: Network,
-    ports: [Port; 2],
+    ports: [PacketPort; 2],
     macs: [[Mac; 2]; 2],
     reassemblers: [Reassembler; 2],
     sent: u16,
     /// What has come out, with its side.
-    heard: Vec<(usize, Datagram)>,
+    pub heard: Vec<(usize, Datagram)>,
     /// The sides and flows of the fragments that have come out, whether or not the rest has.
     fragments: BTreeSet<(usize, u16)>,
 }
@@ -208,7 +208,7 @@ impl Stage {
         })
     }
 
-    fn send(&mut self, side: usize, packet: &Datagram) -> Result<()> {
+    pub fn send(&mut self, side: usize, packet: &Datagram) -> Result<()> {
         self.sent += 1;
         let frames = packet.frames(self.macs[side], self.sent);
         frames.iter().try_for_each(|it| self.ports[side].send(it))

@@ -30,34 +30,61 @@ const STATEFUL: &str = "table inet host { chain forward {
 }; }";
 
 /// What the forwarder does, said to twinpath and said to Linux.
-struct Job {
-    config: Config,
-    prerouting: String,
+pub struct Job {
+    pub config: Config,
+    pub prerouting: String,
     postrouting: String,
 }
 
-fn pool() -> [IpAddr; 2] {
+impl Job {
+    pub fn without_translation(config: Config) -> Self {
+        Self {
+            config,
+            prerouting: String::new(),
+            postrouting: String::new(),
+        }
+    }
+
+    fn translates(&self) -> bool {
+        !(self.prerouting.is_empty() && self.postrouting.is_empty())
+    }
+
+    pub fn give_to_linux(&self, host: &Namespace) -> Result<()> {
+        if !self.translates() {
+            return Ok(());
+        }
+        let chain = |hook, priority, rules| {
+            format!("chain {hook} {{ type nat hook {hook} priority {priority}\n{rules}\n}}\n")
+        };
+        let chains = chain("prerouting", -100, &self.prerouting)
+            + &chain("postrouting", 100, &self.postrouting);
+        nft(host, &format!("table inet nat {{\n{chains}}}"))
+    }
+}
+
+pub fn pool() -> [IpAddr; 2] {
     [0, 1].map(|family| address(PUBLIC, family, 1))
 }
 
 fn router(placement: &'static str) -> Result<()> {
-    compare(&Job {
-        config: Config::chain(placement, &["router"]),
-        prerouting: String::new(),
-        postrouting: String::new(),
-    })
+    let config = Config::chain(placement, &["router"]);
+    compare(&Job::without_translation(config))
 }
 
 fn nat(placement: &'static str) -> Result<()> {
+    compare(&source_nat(placement))
+}
+
+pub fn source_nat(placement: &'static str) -> Job {
     let ([inside, _], [pool, _]) = (prefixes(INSIDE), pool());
-    compare(&Job {
+    Job {
         config: Config {
             tables: format!("[nat]\ninside = '{inside}'\naddresses = '{pool}'\n"),
             ..Config::chain(placement, &["nat"])
         },
         prerouting: String::new(),
         postrouting: format!("ip saddr {inside} snat ip to {pool}"),
-    })
+    }
 }
 
 fn dnat(placement: &'static str) -> Result<()> {
@@ -69,12 +96,8 @@ fn snat(placement: &'static str) -> Result<()> {
 }
 
 /// Each service has the outside host of its number for its one backend.
-fn balancer(placement: &'static str, snat: bool) -> Job {
-    let mut job = Job {
-        config: Config::chain(placement, &["balancer"]),
-        prerouting: String::new(),
-        postrouting: String::new(),
-    };
+pub fn balancer(placement: &'static str, snat: bool) -> Job {
+    let mut job = Job::without_translation(Config::chain(placement, &["balancer"]));
     for (family, (ip, source)) in ["ip", "ip6"].into_iter().zip(pool()).enumerate() {
         for host in HOSTS {
             let [public, backend] = [PUBLIC, OUTSIDE].map(|it| address(it, family, host));
@@ -134,7 +157,7 @@ fn protect(host: &Namespace) -> Result<()> {
 }
 
 /// The lines that `a` has more often than `b`.
-fn surplus(a: &[String], b: &[String]) -> Vec<String> {
+pub fn surplus(a: &[String], b: &[String]) -> Vec<String> {
     let count = |all: &[String], line| all.iter().filter(|it| *it == line).count();
     let lines = a.iter().filter(|line| count(a, *line) > count(b, *line));
     lines.cloned().collect()
@@ -144,15 +167,7 @@ fn compare(job: &Job) -> Result<()> {
     require_program!("nft");
     require_program!("ip");
     let (mut plain, mut ours) = (Stage::new()?, Stage::new()?);
-    let translates = !(job.prerouting.is_empty() && job.postrouting.is_empty());
-    if translates {
-        let chain = |hook, priority, rules| {
-            format!("chain {hook} {{ type nat hook {hook} priority {priority}\n{rules}\n}}\n")
-        };
-        let chains = chain("prerouting", -100, &job.prerouting)
-            + &chain("postrouting", 100, &job.postrouting);
-        nft(&plain.net.host, &format!("table inet nat {{\n{chains}}}"))?;
-    }
+    job.give_to_linux(&plain.net.host)?;
     let mut script = Script {
         run: 0,
         services: !job.prerouting.is_empty(),
@@ -176,7 +191,7 @@ fn compare(job: &Job) -> Result<()> {
             wait_for_filters(&twinpath, &[Kind::Netfilter, Kind::Ipsec])?;
         }
         // Linux's own NAT reassembles, and so shows the filters a port that they would not see.
-        script.filtered_fragments = !translates || rules == STATEFUL;
+        script.filtered_fragments = !job.translates() || rules == STATEFUL;
         for cold in [false, true] {
             (script.run, script.cold) = (script.run + 1, cold);
             let [fast_before, _] = fast_and_via_linux(&twinpath)?;

@@ -1,9 +1,10 @@
 //! The host's own rules hold: netfilter, qdiscs, IPsec and `rp_filter`.
 
+mod conntrack;
 mod conversations;
 mod differential;
 mod obeying;
-mod packets;
+pub mod packets;
 mod telling;
 
 use twinpath_lab::Namespace;

@@ -13,6 +13,7 @@ use crate::fixture::*;
 
 in_both_placements!(
     an_nftables_rule_holds,
+    a_rule_holds_during_a_reload,
     an_iptables_legacy_rule_holds,
     an_ingress_chain_holds,
     a_shaper_holds,
@@ -145,6 +146,24 @@ fn an_nftables_rule_holds(placement: &'static str) -> Result<()> {
         &add,
         "nft flush chain inet host guard",
     )
+}
+
+fn a_rule_holds_during_a_reload(placement: &'static str) -> Result<()> {
+    require_program!("nft");
+    let net = Network::new()?;
+    net.warm()?;
+    let [router, ..] = forwarders(placement);
+    let twinpath = Instance::start(&net.host, &router.config)?;
+    let reload = SlowReload::begin(&twinpath, &router.config)?;
+
+    assert!(router.leaks(&net)?);
+    let rule = "chain guard { type filter hook forward priority 0; udp dport 7001 drop; }";
+    nft(&net.host, &format!("table inet host {{ {rule}; }}"))?;
+    eventually("the rule holds", || Ok(!router.leaks(&net)?))?;
+    nft(&net.host, "delete table inet host")?;
+    reload.finish()?;
+    // The control thread has never seen the rule, and must lift it all the same.
+    twinpath.wait_for_fast("the router", || net.udp(router.open)?.answers())
 }
 
 fn an_iptables_legacy_rule_holds(placement: &'static str) -> Result<()> {

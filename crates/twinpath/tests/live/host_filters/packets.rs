@@ -4,14 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 
 use etherparse::checksum::Sum16BitWords;
 use etherparse::defrag::IpDefragPool;
-use etherparse::{
-    IpFragOffset, IpNumber, Ipv4Header, Ipv6FragmentHeader, Ipv6Header, NetSlice, SlicedPacket,
-};
+use etherparse::{IpNumber, NetSlice, SlicedPacket};
 use twinpath_lab::Mac;
+use twinpath_testkit::packet::{self, Fragment, Ip};
+pub use twinpath_testkit::packet::{ACK, FIN, RST, SYN};
 
 const FRAGMENT_BYTES: usize = 1000;
-pub const SYN: u8 = 0x02;
-pub const ACK: u8 = 0x10;
 
 #[derive(Clone)]
 pub struct Datagram {
@@ -30,30 +28,21 @@ fn octets(address: IpAddr) -> Vec<u8> {
     }
 }
 
+impl From<Ip> for Datagram {
+    fn from(ip: Ip) -> Self {
+        Self {
+            from: ip.src,
+            to: ip.dst,
+            ttl: ip.ttl,
+            protocol: ip.protocol.into(),
+            body: ip.payload,
+        }
+    }
+}
+
 impl Datagram {
-    /// `body` has zeros for its checksum.
-    fn new(from: IpAddr, to: IpAddr, protocol: IpNumber, body: Vec<u8>) -> Self {
-        let mut it = Self {
-            from,
-            to,
-            ttl: 64,
-            protocol,
-            body,
-        };
-        let (at, sum) = (it.checksum_at(), it.sum());
-        it.body[at..at + 2].copy_from_slice(&sum.to_ne_bytes());
-        it
-    }
-
-    fn with_ports(from: SocketAddr, to: SocketAddr, protocol: IpNumber, rest: &[&[u8]]) -> Self {
-        let ports = [from.port(), to.port()].map(u16::to_be_bytes);
-        let body = [ports.concat(), rest.concat()].concat();
-        Self::new(from.ip(), to.ip(), protocol, body)
-    }
-
     pub fn udp(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Self {
-        let length = (payload.len() as u16 + 8).to_be_bytes();
-        Self::with_ports(from, to, IpNumber::UDP, &[&length, &[0; 2], payload])
+        packet::udp(from, to, payload).into()
     }
 
     /// `numbers` are of the sequence and of the acknowledgement.
@@ -64,32 +53,21 @@ impl Datagram {
         flags: u8,
         data: &[u8],
     ) -> Self {
-        let numbers = numbers.map(u32::to_be_bytes).concat();
-        let rest = [0x50, flags, 0xff, 0xff, 0, 0, 0, 0];
-        Self::with_ports(from, to, IpNumber::TCP, &[&numbers, &rest, data])
-    }
-
-    /// `kinds` are the type and code for IPv4, and those for IPv6.
-    fn icmp(from: IpAddr, to: IpAddr, kinds: [[u8; 2]; 2], rest: &[&[u8]]) -> Self {
-        let family = usize::from(from.is_ipv6());
-        let body = [&kinds[family][..], &[0; 2], &rest.concat()].concat();
-        Self::new(
-            from,
-            to,
-            [IpNumber::ICMP, IpNumber::IPV6_ICMP][family],
-            body,
-        )
+        let flow = packet::flow(packet::TCP, from, to);
+        let mut header = packet::tcp_header(flow, flags, numbers);
+        header.window_size = u16::MAX;
+        packet::tcp(flow, header, data).into()
     }
 
     pub fn echo(from: IpAddr, to: IpAddr, id: u16, reply: bool, payload: &[u8]) -> Self {
-        let kinds = [[[8, 0], [128, 0]], [[0, 0], [129, 0]]][usize::from(reply)];
-        Self::icmp(from, to, kinds, &[&id.to_be_bytes(), &[0; 2], payload])
+        let kind = [[8, 128], [0, 129]][usize::from(reply)][usize::from(from.is_ipv6())];
+        packet::icmp(from, to, [kind, 0], u32::from(id) << 16, payload).into()
     }
 
     /// The "port unreachable" with which its receiver would answer.
     pub fn refusal(&self) -> Self {
-        let quoted = &self.packets(0)[0];
-        Self::icmp(self.to, self.from, [[3, 3], [1, 4]], &[&[0; 4], quoted])
+        let about = &self.packets(0)[0];
+        packet::error(packet::Problem::Unreachable, self.to, about, usize::MAX).into()
     }
 
     fn checksum_at(&self) -> usize {
@@ -183,50 +161,23 @@ impl Datagram {
     }
 
     /// One, or fragments with this `id` if it is large.
-    fn packets(&self, id: u16) -> Vec<Vec<u8>> {
-        let count = self.body.len().div_ceil(FRAGMENT_BYTES);
-        let packet = |(at, part): (usize, &[u8])| {
-            let offset = IpFragOffset::try_new((at * FRAGMENT_BYTES / 8) as u16).unwrap();
-            let (more, length) = (at + 1 < count, part.len() as u16);
-            let header = match (self.from, self.to) {
-                (IpAddr::V4(from), IpAddr::V4(to)) => {
-                    let (from, to) = (from.octets(), to.octets());
-                    let mut ip =
-                        Ipv4Header::new(length, self.ttl, self.protocol, from, to).unwrap();
-                    (ip.identification, ip.dont_fragment) = (id, false);
-                    (ip.fragment_offset, ip.more_fragments) = (offset, more);
-                    ip.header_checksum = ip.calc_header_checksum();
-                    ip.to_bytes().to_vec()
-                }
-                (from, to) => {
-                    let fragment = Ipv6FragmentHeader::new(self.protocol, offset, more, id.into());
-                    let (next_header, extension) = match count {
-                        1 => (self.protocol, Vec::new()),
-                        _ => (
-                            IpNumber::IPV6_FRAGMENTATION_HEADER,
-                            fragment.to_bytes().into(),
-                        ),
-                    };
-                    let ip = Ipv6Header {
-                        payload_length: length + extension.len() as u16,
-                        next_header,
-                        hop_limit: self.ttl,
-                        source: octets(from).try_into().unwrap(),
-                        destination: octets(to).try_into().unwrap(),
-                        ..Default::default()
-                    };
-                    [&ip.to_bytes()[..], &extension].concat()
-                }
-            };
-            [&header, part].concat()
+    fn packets(&self, id: u16) -> Vec<Ip> {
+        let (offset, more) = (0, false);
+        let whole = Ip {
+            ttl: self.ttl,
+            dont_fragment: false,
+            fragment: (self.from.is_ipv4()).then_some(Fragment { id, offset, more }),
+            ..Ip::new(self.from, self.to, self.protocol.0, self.body.clone())
         };
-        let parts = self.body.chunks(FRAGMENT_BYTES);
-        parts.enumerate().map(packet).collect()
+        match self.body.len() > FRAGMENT_BYTES {
+            true => whole.fragments(id, FRAGMENT_BYTES),
+            false => vec![whole],
+        }
     }
 
-    pub fn frames(&self, [to, from]: [Mac; 2], id: u16) -> Vec<Vec<u8>> {
-        let kind: u16 = if self.from.is_ipv4() { 0x0800 } else { 0x86dd };
-        let frame = |packet: Vec<u8>| [&to[..], &from, &kind.to_be_bytes(), &packet].concat();
+    /// `macs` are the destination, then the source.
+    pub fn frames(&self, macs: [Mac; 2], id: u16) -> Vec<Vec<u8>> {
+        let frame = |ip| Ip { macs, ..ip }.frame();
         self.packets(id).into_iter().map(frame).collect()
     }
 }

@@ -1,6 +1,8 @@
 //! What an adoption keeps, also when the configuration or the host has changed meanwhile.
 
 use std::fs;
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
 
 use twinpath_lab::{Signal, Veth, require_root};
 
@@ -70,6 +72,29 @@ fn nat_and_the_firewall_keep_their_sessions_in_tables_of_any_size() -> Result<()
         assert!(!twinpath.log().contains("no room"));
     }
     Ok(())
+}
+
+/// A session without them would ignore the reset.
+#[test]
+fn sequence_numbers_are_kept() -> Result<()> {
+    require_root!();
+    let (bpffs, net) = (Bpffs::new()?, Network::new()?);
+    let mut config = Config::chain("kernel", &["firewall"]);
+    config.tables = "[firewall]\nrules = ['allow established']\n".into();
+    let config = bpffs.pinning(config, "detach");
+    let mut twinpath = Instance::start(&net.host, &config)?;
+    let listener = net.servers.run(|| TcpListener::bind("198.51.100.2:0"))?;
+    let address = listener.local_addr()?;
+    let client = net.client.run(|| TcpStream::connect(address))?;
+    let (mut server, _) = listener.accept()?;
+    server.write_all(b"unread")?;
+    client.peek(&mut [0])?;
+    across(&net, &mut twinpath, &config, || Ok(()))?;
+    drop(client);
+    eventually("the session is closed", || {
+        let listed = succeed(&mut twinpath.command("sessions --state closed --json"))?;
+        Ok(listed.contains(&address.to_string()))
+    })
 }
 
 /// Its replies are translated at TC egress, by a link or before Linux 6.6 by a filter.

@@ -1,6 +1,6 @@
 //! Kills and upgrades under traffic.
 
-use std::fs::{self, File};
+use std::fs;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -73,12 +73,7 @@ fn kills(rounds: usize) -> Result<()> {
         twinpath.stop(Signal::SIGKILL)?;
         twinpath.file.write(&config(round))?;
         if round % 2 == 1 {
-            let mut command = net.host.command(PROGRAM);
-            command
-                .args(["run", "-c"])
-                .arg(twinpath.file.beside("twinpath.toml"));
-            command.stderr(File::create(twinpath.file.beside("log"))?);
-            twinpath.process = Process::spawn(&mut command)?;
+            twinpath.process = twinpath.file.launch(net.host.command(PROGRAM), &[])?;
             sleep_within(start);
             twinpath.stop(Signal::SIGKILL)?;
         }
@@ -101,7 +96,7 @@ fn kills(rounds: usize) -> Result<()> {
     // Nothing of the killed processes is left.
     let folder = bpffs.folder(&twinpath.file.name);
     let count = |name| fs::read_dir(folder.join(name)).map(Iterator::count);
-    assert_eq!([count("runs")?, count("arrays")?], [1, 20]);
+    assert_eq!([count("runs")?, count("arrays")?], [1, 22]);
     // Those at TC are links only from Linux 6.6.
     assert!([2, 6].contains(&count("links")?));
     assert!(twinpath.stop(Signal::SIGTERM)?.success());

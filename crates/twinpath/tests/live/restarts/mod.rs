@@ -6,6 +6,7 @@ mod kills;
 mod places;
 mod subscribers;
 mod traffic;
+mod upgrade;
 
 use anyhow::Context;
 

@@ -6,10 +6,11 @@ use std::net::{Ipv4Addr, UdpSocket};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, ensure};
-use etherparse::PacketBuilder;
 use twinpath_lab::{Signal, require_root, scaled};
+use twinpath_testkit::gtpu::Gtpu;
+use twinpath_testkit::packet;
 use twinpath_upf::rules::{Subscriber, Tunnel};
-use twinpath_upf::smf::{Incoming, Session, Shape, Smf, UsageReport};
+use twinpath_upf::smf::{Incoming, Shape, Smf, SmfSession, UsageReport};
 
 use super::traffic::{Loss, Repeating, Stream};
 use crate::fixture::*;
@@ -34,9 +35,9 @@ pub fn with_upf(mut config: Config, max_sessions: u32) -> Config {
     config
 }
 
-fn session(shape: Shape, number: u32) -> Session {
+fn session(shape: Shape, number: u32) -> SmfSession {
     let ipv4 = Some(Ipv4Addr::from_bits((10 << 24) + number));
-    let mut session = Session::new(shape, number, Subscriber { ipv4, ipv6: None });
+    let mut session = SmfSession::new(shape, number, Subscriber { ipv4, ipv6: None });
     session.remote = Some(Tunnel {
         address: CLIENT.into(),
         teid: number,
@@ -49,10 +50,10 @@ pub struct Core {
     socket: UdpSocket,
     /// The answer to a heartbeat, from its recovery time stamp on.
     stamp: Vec<u8>,
-    lasting: Session,
+    lasting: SmfSession,
     /// The lasting session's, by UR-SEQN.
     reports: BTreeMap<u32, UsageReport>,
-    others: VecDeque<Session>,
+    others: VecDeque<SmfSession>,
     established: u32,
 }
 
@@ -86,10 +87,8 @@ impl Core {
         let lasting = core.lasting.clone();
         core.lasting = core.establish(lasting)?;
         let uplink = Stream::between(net, "192.0.2.1:2152", "198.51.100.2:7008", |number| {
-            let mut pdu = vec![0x30, 0xff, 0, BYTES as u8, 0, 0, 0, 1];
-            let packet = PacketBuilder::ipv4([10, 0, 0, 1], SERVER, 64).udp(PORT, PORT);
-            packet.write(&mut pdu, number).expect("it is short");
-            pdu
+            let packet = packet::udp(([10, 0, 0, 1], PORT), (SERVER, PORT), number);
+            Gtpu::pdu(1, &[], &packet.packet()).bytes()
         })?;
         Ok((
             Repeating::start(core, Duration::from_millis(2), Self::step),
@@ -142,7 +141,7 @@ impl Core {
         Ok(self.ask(Smf::heartbeat)?.1.split_off(8))
     }
 
-    fn establish(&mut self, mut session: Session) -> Result<Session> {
+    fn establish(&mut self, mut session: SmfSession) -> Result<SmfSession> {
         let (answer, _) = self.ask(|smf| smf.establish(&session))?;
         session.established(&answer).ok().context("it is refused")?;
         Ok(session)

@@ -13,7 +13,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use etherparse::PacketBuilder;
-use twinpath_lab::{Link, Namespace, Offload, Port, Signal, Veth, require_program, require_root};
+use twinpath_lab::{
+    Link, Namespace, Offload, PacketPort, Signal, Veth, require_program, require_root,
+};
 use twinpath_runtime::pcap;
 use twinpath_runtime::status::Counts;
 
@@ -81,7 +83,7 @@ fn datagram([from, to]: [[u8; 6]; 2], port: u16, payload: &[u8]) -> Vec<u8> {
 }
 
 /// Waits while the veth's ring is full.
-fn send(wire: &Port, frame: &[u8]) -> Result<()> {
+fn send(wire: &PacketPort, frame: &[u8]) -> Result<()> {
     eventually("the link takes a frame", || Ok(wire.send(frame).is_ok()))
 }
 

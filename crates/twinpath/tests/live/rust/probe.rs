@@ -15,6 +15,7 @@ const SWITCH: &str = "TWINPATH_TEST_IS_PROBE";
 
 /// Runs before the test harness, which would take the arguments for its own.
 #[used]
+#[expect(unsafe_code, reason = "nothing safe runs before `main`")]
 #[unsafe(link_section = ".init_array")]
 static BEFORE_MAIN: extern "C" fn() = {
     extern "C" fn divert() {

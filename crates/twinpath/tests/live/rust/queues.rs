@@ -1,5 +1,7 @@
 //! Functions pick Tx queues. A veth's frame arrives on the queue of the number that it left by.
 
+use twinpath_testkit::gtpu::{Gtpu, uplink_container};
+
 use super::*;
 
 const QUEUES: usize = 4;
@@ -96,13 +98,10 @@ fn the_upf_picks_by_qfi() -> Result<()> {
     };
     let server = [203, 0, 113, 1];
     let down = |qfi, icmp| answered_on(&far, &packet(server, [198, 18, 0, qfi], icmp)?);
-    let up = |qfi, icmp| {
+    let up = |qfi: u8, icmp| {
         let inner = &packet([198, 18, 0, qfi], server, icmp)?[14..];
-        let [high, low] = (inner.len() as u16 + 8).to_be_bytes();
-        let gtpu = [
-            0x34, 255, high, low, 0, 0, 0, qfi, 0, 0, 0, 0x85, 1, 0x10, qfi, 0,
-        ];
-        answered_on(&far, &datagram(macs, 2152, &[&gtpu, inner].concat()))
+        let gtpu = Gtpu::pdu(qfi.into(), &[uplink_container(qfi)], inner);
+        answered_on(&far, &datagram(macs, 2152, &gtpu.bytes()))
     };
     for (qfi, queue) in (1..).zip([3, 0, 1, 2]) {
         for icmp in [false, true] {

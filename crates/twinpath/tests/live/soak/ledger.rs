@@ -2,15 +2,12 @@
 //!
 //! Packet sockets count what each machine's stack sends and gets. XDP and AF_XDP go round them.
 
-use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, ensure};
-use nix::errno::Errno;
-use nix::libc;
-use socket2::SockRef;
-use twinpath_lab::{Link, Port};
+use twinpath_lab::Link;
+use twinpath_linux::LinkSocket;
 use twinpath_runtime::status::Counts;
 
 use super::say;
@@ -20,20 +17,15 @@ use crate::fixture::*;
 struct Meter {
     link: Link,
     /// For what arrives, and for that and what leaves. They are never read.
-    sockets: [Port; 2],
+    sockets: [LinkSocket; 2],
     counts: [i64; 2],
 }
 
 impl Meter {
     fn new(link: &Link) -> Result<Self> {
-        let sockets = [link.port()?, link.port()?];
-        for socket in &sockets {
-            SockRef::from(socket).set_recv_buffer_size(0)?;
-        }
-        let (both, off) = (sockets[1].as_fd().as_raw_fd(), 0i32);
-        let (level, name) = (libc::SOL_PACKET, libc::PACKET_IGNORE_OUTGOING);
-        // SAFETY: the pointer and the size describe `off`.
-        Errno::result(unsafe { libc::setsockopt(both, level, name, (&raw const off).cast(), 4) })?;
+        let open =
+            |outgoing| (link.namespace()).run(|| LinkSocket::open(link.index(), outgoing, 0));
+        let sockets = [open(false)?, open(true)?];
         Ok(Self {
             link: link.clone(),
             sockets,
@@ -44,13 +36,7 @@ impl Meter {
     /// What its stack has got and sent, and what its driver could not send.
     fn read(&mut self) -> Result<[i64; 3]> {
         for (socket, count) in self.sockets.iter().zip(&mut self.counts) {
-            // Since the last call: all packets, and those of them that found no room.
-            let (mut counts, mut size) = ([0u32; 2], 8);
-            let (fd, to) = (socket.as_fd().as_raw_fd(), counts.as_mut_ptr().cast());
-            let (level, name) = (libc::SOL_PACKET, libc::PACKET_STATISTICS);
-            // SAFETY: the pointer and the size describe `counts`.
-            Errno::result(unsafe { libc::getsockopt(fd, level, name, to, &mut size) })?;
-            *count += i64::from(counts[0]);
+            *count += i64::from(socket.take_count()?);
         }
         let table =
             (self.link.namespace()).run(|| fs::read_to_string("/proc/thread-self/net/dev"))?;

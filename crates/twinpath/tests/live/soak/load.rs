@@ -28,6 +28,7 @@ pub trait Actor: Send + 'static {
     fn finish(self, steps: u64) -> Result<String>;
 }
 
+#[derive(Default)]
 pub struct Load {
     stop: Arc<AtomicBool>,
     syns: Arc<AtomicU64>,
@@ -36,11 +37,7 @@ pub struct Load {
 
 impl Load {
     pub fn start(net: &Network) -> Result<Self> {
-        let mut load = Self {
-            stop: Arc::default(),
-            syns: Arc::default(),
-            threads: Vec::new(),
-        };
+        let mut load = Self::default();
         load.add("established", Established::open(net)?);
         load.add("new", Newcomers(net.client.clone(), Duration::ZERO));
         load.add("PFCP", Subscribers::associate(net)?);
@@ -55,7 +52,7 @@ impl Load {
         Ok(load)
     }
 
-    fn add<A: Actor>(&mut self, name: &'static str, mut actor: A) {
+    pub fn add<A: Actor>(&mut self, name: &'static str, mut actor: A) {
         let stop = self.stop.clone();
         let thread = thread::spawn(move || {
             let mut steps = 0;
@@ -152,9 +149,18 @@ impl Actor for Newcomers {
     }
 }
 
+/// False if the cable is full, which counts that.
+pub fn try_send(port: &twinpath_lab::PacketPort, frame: &[u8]) -> Result<bool> {
+    let errno = |error: &anyhow::Error| error.downcast_ref::<std::io::Error>()?.raw_os_error();
+    match port.send(frame) {
+        Err(error) if errno(&error) == Some(Errno::ENOBUFS as i32) => Ok(false),
+        sent => sent.map(|()| true),
+    }
+}
+
 /// SYNs from all over 100.64.0.0/10, and among them datagrams for the firewall to drop.
 struct Flood {
-    port: twinpath_lab::Port,
+    port: twinpath_lab::PacketPort,
     macs: [twinpath_lab::Mac; 2],
     service: SocketAddrV4,
     blocked: Udp,
@@ -178,14 +184,10 @@ impl Actor for Flood {
                 )
                 .syn()
                 .write(&mut frame, &[])?;
-            let errno =
-                |error: &anyhow::Error| error.downcast_ref::<std::io::Error>()?.raw_os_error();
-            match self.port.send(&frame) {
-                Ok(()) => drop(self.sent.fetch_add(1, Relaxed)),
-                // The cable is full, and counts that.
-                Err(error) if errno(&error) == Some(Errno::ENOBUFS as i32) => break,
-                Err(error) => return Err(error),
+            if !try_send(&self.port, &frame)? {
+                break;
             }
+            self.sent.fetch_add(1, Relaxed);
         }
         self.blocked.send(b"blocked")
     }

@@ -4,6 +4,7 @@
 mod ledger;
 mod load;
 mod memory;
+mod mixed;
 mod subscribers;
 
 use std::thread;

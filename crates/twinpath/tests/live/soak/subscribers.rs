@@ -5,11 +5,12 @@ use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{anyhow, bail, ensure};
-use etherparse::PacketBuilder;
 use twinpath_lab::scaled;
 use twinpath_pfcp::Cause;
+use twinpath_testkit::gtpu::{Gtpu, uplink_container};
+use twinpath_testkit::packet;
 use twinpath_upf::rules::{Subscriber, Tunnel};
-use twinpath_upf::smf::{Incoming, Session, Shape, Smf};
+use twinpath_upf::smf::{Incoming, Shape, Smf, SmfSession};
 
 use super::load::Actor;
 use crate::fixture::*;
@@ -26,7 +27,7 @@ pub struct Subscribers {
     smf: Smf,
     n4: UdpSocket,
     n3: UdpSocket,
-    sessions: VecDeque<Session>,
+    sessions: VecDeque<SmfSession>,
     made: u32,
     resent: u64,
 }
@@ -67,19 +68,12 @@ impl Subscribers {
     }
 
     /// The flood may fill a cable, so a datagram can be lost. The books show where.
-    fn echo(&mut self, session: &Session) -> Result<()> {
+    fn echo(&mut self, session: &SmfSession) -> Result<()> {
         let server: SocketAddrV4 = BACKENDS[0][0].parse()?;
-        let (mark, mut packet) = (fastrand::u64(..).to_be_bytes(), Vec::new());
-        PacketBuilder::ipv4(address(session.number).octets(), server.ip().octets(), 64)
-            .udp(40_000, server.port())
-            .write(&mut packet, &mark)?;
-        // A G-PDU with a PDU session container.
-        let length = (8 + packet.len() as u16).to_be_bytes();
-        let (teid, options) = (
-            session.uplink_teid.to_be_bytes(),
-            [0, 0, 0, 0x85, 1, 0x10, Session::QFI, 0],
-        );
-        let uplink = [&[0x34, 255][..], &length, &teid, &options, &packet].concat();
+        let mark = fastrand::u64(..).to_be_bytes();
+        let packet = packet::udp((address(session.number), 40_000), server, &mark).packet();
+        let container = uplink_container(SmfSession::QFI);
+        let uplink = Gtpu::pdu(session.uplink_teid, &[container], &packet).bytes();
 
         let deadline = Instant::now() + scaled(PATIENCE);
         while Instant::now() < deadline {
@@ -119,7 +113,7 @@ impl Actor for Subscribers {
             ipv6: None,
         };
         let shape = SHAPES[self.made as usize % SHAPES.len()];
-        let mut session = Session::new(shape, self.made, subscriber);
+        let mut session = SmfSession::new(shape, self.made, subscriber);
         let response = self.ask(|smf| smf.establish(&session))?;
         (session.established(&response)).map_err(|cause| anyhow!("no session: {cause:?}"))?;
         let tunnel = Tunnel {

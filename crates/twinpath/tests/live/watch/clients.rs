@@ -8,7 +8,7 @@ use twinpath_lab::require_root;
 
 use super::*;
 
-/// More than either has places for.
+/// More than the control socket and the scrapes have places for.
 const CROWD: usize = 80;
 
 #[test]
@@ -27,14 +27,15 @@ fn bad_requests_for_metrics_are_refused() -> Result<()> {
             b"POST /metrics HTTP/1.1\r\nContent-Length: 2\r\n\r\nhi",
             405,
         ),
-        (b"GET /<b> HTTP/1.1\r\n\r\n", 404),
+        (b"GET /other HTTP/1.1\r\n\r\n", 404),
         (b"GET /healthz?verbose HTTP/1.1\n\n", 200),
         (b"HEAD /metrics HTTP/1.1\r\n\r\n", 200),
     ];
     for (request, due) in requests {
         let (status, body) = exchange(connect(&net.host, LISTEN)?, request)?;
         assert_eq!(status, due, "{body}");
-        assert_eq!(body.is_empty(), request.starts_with(b"HEAD"));
+        let is_bare = request.starts_with(b"HEAD") || [400, 431].contains(&due);
+        assert_eq!(body.is_empty(), is_bare, "{body}");
     }
     Ok(())
 }
@@ -64,8 +65,27 @@ fn slow_writers_are_refused() -> Result<()> {
     let http = std::thread::spawn(|| dribble(http, "GET /"));
     let reply = dribble(control, "{\"command\":\"")?;
     assert!(reply.contains("it was not whole after 5s"), "{reply}");
-    assert!(http.join().unwrap()?.starts_with("HTTP/1.1 408"));
+    assert_eq!(http.join().unwrap()?, "");
     Ok(())
+}
+
+#[test]
+fn silent_clients_give_way_at_once_and_oldest_first() -> Result<()> {
+    const PLACES: usize = 256;
+    require_root!();
+    let net = Network::new()?;
+    let _twinpath = Instance::start(&net.host, &with_metrics(Config::chain("kernel", &[])))?;
+    let crowd = (0..2 * PLACES).map(|_| TcpStream::connect(LISTEN));
+    let crowd = net.host.run(|| crowd.collect::<io::Result<Vec<_>>>())?;
+    assert_eq!(get(&net.host, "/healthz")?, (200, "ok\n".into()));
+    // The probe has waited for no timeout, or these would have had theirs.
+    let (oldest, newest) = crowd.split_at(PLACES + 1);
+    let is_open = |stream: &TcpStream| {
+        stream.set_nonblocking(true).unwrap();
+        (stream.peek(&mut [0])).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock)
+    };
+    assert!(newest.iter().all(is_open));
+    eventually("the oldest are closed", || Ok(!oldest.iter().any(is_open)))
 }
 
 #[test]

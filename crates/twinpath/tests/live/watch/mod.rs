@@ -1,7 +1,9 @@
 //! Watching an instance: its metrics port, its control socket, and `top`.
 
 mod clients;
+mod golden;
 mod metrics;
+mod pressure;
 mod prometheus;
 mod protocol;
 mod top;

@@ -55,6 +55,20 @@ fn metric_names(text: &str) -> BTreeSet<&str> {
     words.filter(|word| word.starts_with("twinpath_")).collect()
 }
 
+/// The page's help and types, and the names of each metric and its labels.
+fn outline(page: &str) -> BTreeSet<String> {
+    let line = |line: &str| {
+        if line.starts_with('#') {
+            return line.into();
+        }
+        let series = line.rsplit_once(' ').map_or(line, |(series, _)| series);
+        let series = series.replace(r"\\", "").replace(r#"\""#, "");
+        let outside_quotes = series.split('"').step_by(2);
+        outside_quotes.collect::<String>().replace('=', "")
+    };
+    page.lines().map(line).collect()
+}
+
 #[test]
 fn prometheus_takes_the_metrics_and_answers_the_dashboard() -> Result<()> {
     require_root!();
@@ -124,6 +138,11 @@ fn prometheus_takes_the_metrics_and_answers_the_dashboard() -> Result<()> {
             .args(["check", "metrics"])
             .stdin(File::open(beside("page"))?),
     )?;
+    let golden = BTreeSet::from_iter(include_str!("metrics.golden").lines().map(String::from));
+    let outline = outline(&page);
+    let changes = Vec::from_iter(golden.symmetric_difference(&outline));
+    assert!(changes.is_empty(), "unlike metrics.golden: {changes:#?}");
+    assert!(page.contains("\ntwinpath_healthy 1\n"), "{page}");
     let real = metric_names(&page);
     let manual = read("docs/monitoring.md")?;
     let mut documented = metric_names(&manual);

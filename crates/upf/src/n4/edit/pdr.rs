@@ -59,6 +59,9 @@ impl Editor<'_> {
 
     pub(super) fn update_pdr(&mut self, ies: Group) -> Result<(), Error> {
         let at = self.pdr_at(ies)?.existing()?;
+        if let Some(ie::FarId(id)) = ies.get()? {
+            self.draft.pdrs[at].far = id;
+        }
         if let Some(pdi) = ies.group(IeType::PDI)? {
             self.set_pdi(at, pdi)?;
         }
@@ -84,9 +87,6 @@ impl Editor<'_> {
         if let Some(ie::Precedence(precedence)) = ies.get()? {
             pdr.precedence = precedence;
         }
-        if let Some(ie::FarId(id)) = ies.get()? {
-            pdr.far = id;
-        }
         // A list, where there is one, is complete.
         if ies.has(IeType::QER_ID) {
             let ids = ies.all().map(|id| id.map(|ie::QerId(id)| id));
@@ -110,7 +110,8 @@ impl Editor<'_> {
             ));
         }
         let source = interface(pdi.require::<ie::SourceInterface>()?.0).map_err(fail)?;
-        let teid = pdi.get()?.map(|f_teid| self.teid(id, f_teid)).transpose()?;
+        self.draft.pdrs[at].source = source;
+        let teid = pdi.get()?.map(|f_teid| self.teid(at, f_teid)).transpose()?;
         let network = self.network(pdi)?;
         let flows = self.flows(at, pdi)?;
         let subscriber = subscriber(pdi, fail)?;
@@ -119,7 +120,6 @@ impl Editor<'_> {
             .try_fold(0, |set, qfi| qfi.map(|ie::Qfi(qfi)| set | (1u64 << qfi)))?;
 
         let pdr = &mut self.draft.pdrs[at];
-        pdr.source = source;
         pdr.teid = teid.or(pdr.teid);
         pdr.network = network.or(pdr.network);
         pdr.flows = flows;
@@ -164,7 +164,8 @@ impl Editor<'_> {
         })
     }
 
-    fn teid(&mut self, pdr: u16, f_teid: FTeid) -> Result<u32, Error> {
+    fn teid(&mut self, at: usize, f_teid: FTeid) -> Result<u32, Error> {
+        let pdr = self.draft.pdrs[at].id;
         let (ipv4, ipv6, id) = match f_teid {
             FTeid::Given { teid: 0, .. } => {
                 let why = "TEID 0 is kept for signalling";
@@ -173,10 +174,14 @@ impl Editor<'_> {
             FTeid::Given { teid, .. } => return Ok(teid),
             FTeid::Choose { ipv4, ipv6, id } => (ipv4 || !ipv6, ipv6 || !ipv4, id),
         };
-        let addresses = Addresses {
-            ipv4: self.settings.n3.ipv4.filter(|_| ipv4),
-            ipv6: self.settings.n3.ipv6.filter(|_| ipv6),
+        let asked = |ours: Addresses| Addresses {
+            ipv4: ours.ipv4.filter(|_| ipv4),
+            ipv6: ours.ipv6.filter(|_| ipv6),
         };
+        // 5.5.3: the source interface tells which interface the F-TEID is for.
+        let is_n9 = self.draft.pdrs[at].source == Interface::Core;
+        let n9 = Some(asked(self.settings.n9)).filter(|it| is_n9 && *it != Addresses::default());
+        let addresses = n9.unwrap_or(asked(self.settings.n3));
         if addresses == Addresses::default() {
             let why = "the UPF has no N3 address in the family that is asked for";
             return Err(Error::in_ie(
@@ -190,10 +195,13 @@ impl Editor<'_> {
             .chosen
             .iter()
             .find(|(known, _)| Some(*known) == id);
-        let teid = known.map(|&(_, teid)| teid).unwrap_or_else(|| {
-            let in_draft = |teid| self.draft.pdrs.iter().any(|pdr| pdr.teid == Some(teid));
-            self.store.free_teid(in_draft)
-        });
+        let teid = known.map(|&(_, teid)| teid);
+        let teid = teid
+            .or_else(|| id.and(self.restored_teid(at)))
+            .unwrap_or_else(|| {
+                let in_draft = |teid| self.draft.pdrs.iter().any(|pdr| pdr.teid == Some(teid));
+                self.store.free_teid(in_draft)
+            });
         if known.is_none() {
             self.draft.chosen.extend(id.map(|id| (id, teid)));
         }
@@ -202,6 +210,21 @@ impl Editor<'_> {
             .created
             .push((pdr, FTeid::Given { teid, addresses }));
         Ok(teid)
+    }
+
+    /// What a CHOOSE ID from before a restoration stands for. Open5GS has one for the tunnel that
+    /// all the flows' uplink shares, and tells the base station of no other.
+    fn restored_teid(&self, at: usize) -> Option<u32> {
+        let draft = &self.draft;
+        let is_uplink = |pdr: &DraftPdr| {
+            let far = draft.fars.iter().find(|far| far.rule.id == pdr.far);
+            let to = far.and_then(|far| far.destination);
+            pdr.source == Interface::Access && matches!(to, None | Some(Interface::Core))
+        };
+        let mut shared = draft.pdrs.iter().filter(|pdr| is_uplink(pdr));
+        let teid = shared.find_map(|pdr| pdr.teid)?;
+        let has_id = draft.chosen.iter().any(|&(_, chosen)| chosen == teid);
+        (draft.restored && is_uplink(&draft.pdrs[at]) && !has_id).then_some(teid)
     }
 }
 

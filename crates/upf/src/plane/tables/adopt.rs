@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use twinpath_datapath::layout::{self, upf_filter, upf_session};
 
-use super::{Peer, Session, Tables};
+use super::{Peer, SessionCells, Tables};
 use crate::n4::{Claim, Seid, Unfit};
 use crate::plane::arenas::Kind;
 use crate::plane::compile;
@@ -26,8 +26,9 @@ impl Tables {
     }
 
     /// Finds the rules and filters that are in use, and the tunnels' peers. It comes first.
-    pub fn survey(&mut self) {
-        let [mut rules, mut filters] = [Kind::Rule, Kind::Filter].map(|it| self.arenas.census(it));
+    pub fn scan_cells(&mut self) {
+        let [mut rules, mut filters] =
+            [Kind::Rule, Kind::Filter].map(|it| self.arenas.blank_marks(it));
         for mut cell in self.index.firsts() {
             while cell != 0 {
                 let rule = self.arenas.rule(cell);
@@ -54,10 +55,10 @@ impl Tables {
         self.watches = twinpath_datapath::now_ns();
     }
 
-    /// Follows `survey`, and the setting of the guards.
+    /// Follows `scan_cells`, and the setting of the guards.
     pub fn reclaim(&mut self, settings: &Settings, claims: &[Claim]) -> Result<(), Unfit> {
         let kinds = [Kind::Session, Kind::Qer, Kind::Usage];
-        let mut used = kinds.map(|kind| self.arenas.census(kind));
+        let mut used = kinds.map(|kind| self.arenas.blank_marks(kind));
         for claim in claims {
             let session = self.claimed(claim, &mut used).ok_or(Unfit::Mismatch)?;
             let slot = claim.seid.slot();
@@ -93,7 +94,7 @@ impl Tables {
     }
 
     /// `None` unless its cells exist, and are no other session's.
-    fn claimed(&self, claim: &Claim, used: &mut [Vec<bool>; 3]) -> Option<Session> {
+    fn claimed(&self, claim: &Claim, used: &mut [Vec<bool>; 3]) -> Option<SessionCells> {
         let Claim { seid, rules, .. } = *claim;
         let (&cell, meters) = claim.places.split_first()?;
         let (qers, urrs) = meters.split_at_checked(rules.qers.len())?;
@@ -107,7 +108,7 @@ impl Tables {
         let fits = self.seid_at(cell) == seid && urrs.len() == rules.urrs.len();
         let qer_ids = rules.qers.iter().map(|qer| qer.id);
         let urr_ids = rules.urrs.iter().map(|urr| urr.id);
-        fits.then(|| Session {
+        fits.then(|| SessionCells {
             seid,
             cell,
             keys: compile::keys(rules),
@@ -115,7 +116,7 @@ impl Tables {
             urrs: urr_ids.zip(urrs.iter().copied()).collect(),
             queued: [false; 2],
             buffer_packets: None,
-            notifies: false,
+            notifying: 0,
         })
     }
 

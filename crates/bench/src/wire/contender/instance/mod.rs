@@ -5,15 +5,12 @@
 //! its status is read around every trial.
 
 mod config;
-mod mode;
-
-use std::env;
 
 use anyhow::{Result, ensure};
+pub use twinpath_cli::bench::Mode;
 use twinpath_runtime::config::{Placement, Wait};
 use twinpath_runtime::status::{InterfaceStatus, Status};
 
-pub use self::mode::Mode;
 use super::{Running, Site, skip};
 use crate::demo::instance::Instance;
 use crate::wire::tuning::driver_of;
@@ -39,7 +36,7 @@ pub fn start(workload: &Workload, mode: Mode, site: &Site) -> Result<Box<dyn Run
     let folder = Instance::folder("bench")?;
     config::write_rules(workload, folder.path())?;
     let (command, config) = (
-        site.command(env::current_exe()?)?,
+        site.command(crate::commands::program()?)?,
         config::text(workload, mode, site),
     );
     let instance = Instance::start(command, "bench", folder, &config, site.interrupt)?;

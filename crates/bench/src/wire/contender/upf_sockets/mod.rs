@@ -20,7 +20,7 @@ use nix::{libc, setsockopt_impl, sockopt_impl};
 use twinpath_datapath::user::{Chain, Lane};
 use twinpath_datapath::{Dataplane, PortOptions, egress};
 use twinpath_lab::Mac;
-use twinpath_runtime::Tun;
+use twinpath_linux::Tun;
 use twinpath_upf::plane::Plane;
 
 pub use self::container::Behind;

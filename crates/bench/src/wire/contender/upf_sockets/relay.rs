@@ -14,7 +14,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{MsgFlags, MultiHeaders, SockaddrIn, recvmmsg, sendmmsg};
 use twinpath_datapath::user::{BATCH, Buffer, Chain, Lane};
 use twinpath_datapath::{Verdict, now_ns};
-use twinpath_runtime::Tun;
+use twinpath_linux::Tun;
 
 use crate::gtpu;
 use crate::subscribers::N3;

@@ -54,5 +54,5 @@ struct tp_function {
 	const u32 *settings_size;
 	const struct tp_array_info *arrays[TP_MAX_ARRAYS]; /* without a name where unused */
 	const struct tp_counter_info *counters; /* likewise */
-	u32 counter_rows; /* each has TP_MAX_COUNTERS of them */
+	const u32 *more_rows; /* of counters, beyond the first */
 };

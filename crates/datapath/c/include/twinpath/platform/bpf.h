@@ -79,20 +79,17 @@ struct tp_ctx {
 	_Static_assert(sizeof(type) % 8 == 0,                                \
 		       "pad the settings to a multiple of 8 bytes, with `u8 unused[N];`")
 
-#ifdef TP_OUTSIDE
-#include "context.h"
-#else
 /* Weak, so that the compiler assumes no more of the result than the verifier does. */
-#define TP_COLD(name, body)                                                          \
-	__attribute__((noinline, weak)) int name##_global(TP_CONTEXT *md, u64 value) \
-	{                                                                            \
-		struct tp_ctx ctx;                                                   \
-		return tp_enter(&ctx, md) ? (int)body(&ctx, value) : -1;             \
-	}                                                                            \
-	tp_inline int name(struct tp_ctx *ctx, u64 value)                            \
-	{                                                                            \
-		return name##_global(ctx->md, value);                                \
-	}                                                                            \
+#define TP_COLD(name, body)                                                           \
+	__attribute__((noinline, weak)) int tp_cold_##name(TP_CONTEXT *md, u64 value) \
+	{                                                                             \
+		struct tp_ctx ctx;                                                    \
+		return tp_enter(&ctx, md) ? (int)body(&ctx, value) : -1;              \
+	}                                                                             \
+	tp_inline int name(struct tp_ctx *ctx, u64 value)                             \
+	{                                                                             \
+		return tp_cold_##name(ctx->md, value);                                \
+	}                                                                             \
 	_Static_assert(1, "")
 
 const volatile struct tp_stage tp_stage_data TP_SECTION(".rodata.stage");
@@ -111,7 +108,6 @@ tp_inline const volatile struct tp_stage *tp_stage(struct tp_ctx *ctx)
 {
 	return &tp_stage_data;
 }
-#endif
 
 tp_inline u32 tp_owner(struct tp_ctx *ctx)
 {
@@ -155,14 +151,6 @@ tp_inline void *tp_data(struct tp_ctx *ctx, u64 offset, u64 size)
 	__builtin_assume(at);
 	return at;
 }
-
-#ifdef TP_OUTSIDE
-/* The verifier would blame the access. This is a macro so that the error has the author's line. */
-__attribute__((error("the size must be a constant"))) void tp_data_of_a_variable_size(void);
-#define tp_data(ctx, offset, size)                                            \
-	(__builtin_constant_p(size) ? (void)0 : tp_data_of_a_variable_size(), \
-	 tp_data(ctx, offset, size))
-#endif
 
 tp_inline u32 tp_length(struct tp_ctx *ctx)
 {

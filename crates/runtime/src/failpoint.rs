@@ -1,0 +1,15 @@
+//! Steps that a test can make fail. A release build has none.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+/// Fails while the folder `TWINPATH_FAIL_POINTS` has a file of this name.
+pub(crate) fn pass(step: &str) -> Result<()> {
+    if cfg!(debug_assertions) {
+        let folder = std::env::var_os("TWINPATH_FAIL_POINTS");
+        let is_set = folder.is_some_and(|it| Path::new(&it).join(step).exists());
+        ensure!(!is_set, "a test has made the step `{step}` fail");
+    }
+    Ok(())
+}
