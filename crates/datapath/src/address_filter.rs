@@ -7,7 +7,7 @@ use crate::layout::{TP_ADDRESS_FILTER_MIXER, TP_ADDRESS_FILTER_ORDER, tp_address
 use crate::raw_addr;
 
 /// So many addresses of one prefix set nearly every bit.
-const SATURATED: usize = 1 << TP_ADDRESS_FILTER_ORDER;
+const SATURATED: usize = 64 << TP_ADDRESS_FILTER_ORDER;
 
 impl tp_address_filter {
     /// A filter that may hold every address of `prefixes`.
@@ -22,9 +22,9 @@ impl tp_address_filter {
                 }
                 let words: [u32; 4] = bytemuck::cast(raw_addr(address));
                 let folded = words.into_iter().fold(0, |all, word| all ^ word);
-                let bit =
-                    folded.wrapping_mul(TP_ADDRESS_FILTER_MIXER) >> (32 - TP_ADDRESS_FILTER_ORDER);
-                filter.word[bit as usize / 64] |= 1 << (bit % 64);
+                let hash = u64::from(folded).wrapping_mul(TP_ADDRESS_FILTER_MIXER)
+                    >> (64 - TP_ADDRESS_FILTER_ORDER - 12);
+                filter.word[hash as usize >> 12] |= 1 << ((hash >> 6) % 64) | 1 << (hash % 64);
             }
         }
         filter

@@ -13,7 +13,7 @@
 
 #include <twinpath/quote.h>
 #include <twinpath/rewrite.h>
-#include <twinpath/table.h>
+#include <twinpath/table_insert.h>
 
 /* Linux holds a packet for three seconds while it resolves a neighbour. */
 #define DEFERRED_SECONDS 8

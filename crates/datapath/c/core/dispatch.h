@@ -8,8 +8,6 @@
 #include "metadata.h"
 #include "lower_layout.h"
 
-/* The verifier makes this a load. */
-TP_HELPER(jiffies64, u64, void);
 TP_HELPER(xdp_adjust_meta, long, struct xdp_md *md, int delta);
 
 volatile struct tp_port_state tp_port_state TP_SECTION(".data.port");

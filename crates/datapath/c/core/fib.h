@@ -33,14 +33,12 @@ struct fib_query {
 };
 
 TP_HELPER(fib_lookup, long, struct xdp_md *md, struct bpf_fib_lookup *query, int size, u32 flags);
-/* The verifier makes this a load. */
-static u64 (*const fib_jiffies)(void) = (void *)BPF_FUNC_jiffies64;
 
 /* It reads the clock once a timer tick, and else compares two words. */
 tp_inline bool mirror_is_stale(struct tp_ctx *ctx)
 {
 	struct fib_lease *lease = mirror_lease_at(ctx, 0);
-	u64 jiffy = fib_jiffies();
+	u64 jiffy = bpf_jiffies64();
 
 	if (!lease || tp_likely(tp_load(&lease->held_jiffy) == jiffy))
 		return false;

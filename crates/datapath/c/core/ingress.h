@@ -3,7 +3,7 @@
 #pragma once
 
 #include <twinpath/parse.h>
-#include <twinpath/table.h>
+#include <twinpath/table_insert.h>
 
 #include "metadata.h"
 #include "usual.h"
@@ -66,28 +66,40 @@ TP_COLD(tp_follow_fragment, tp_follow_fragment_body);
  * delivers it so, as GRO does what it has merged, with a note beside the packet that XDP cannot see.
  * Tell it by the value.
  */
-tp_inline int tp_spot_partial_checksum_body(struct tp_ctx *ctx, u64 unused)
+tp_inline bool tp_checksum_looks_partial(struct tp_ctx *ctx)
 {
-	struct tp_headers *headers = tp_headers(ctx);
+	const struct tp_headers *headers = tp_headers(ctx);
+	u16 pseudo = tp_fold(tp_sum_pseudo_header(&headers->flow, headers->end - headers->l4));
 	const struct tp_u16 *checksum =
 		tp_data(ctx, tp_checksum_offset(headers), sizeof(*checksum));
-	u16 length = headers->end - headers->l4, pseudo;
+
+	return checksum && checksum->value == pseudo;
+}
+
+/* One complete checksum in 65536 has that value too. */
+tp_inline int tp_confirm_partial_checksum_body(struct tp_ctx *ctx, u64 unused)
+{
+	struct tp_headers *headers = tp_headers(ctx);
+	u16 length = headers->end - headers->l4;
 	int sum;
 
-	if (!checksum || (headers->flow.protocol != TP_TCP && headers->flow.protocol != TP_UDP))
+	if (headers->flow.protocol != TP_TCP && headers->flow.protocol != TP_UDP)
 		return 0;
 	if (headers->flags & (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT))
 		return 0;
-	pseudo = tp_fold(tp_sum_pseudo_header(&headers->flow, length));
-	if (checksum->value != pseudo)
-		return 0;
-	/* One complete checksum in 65536 has that value too. */
 	sum = tp_sum_bytes(ctx, headers->l4, length);
-	if (sum < 0 || tp_fold(pseudo + (u16)sum) != 0xffff)
+	if (sum < 0 || tp_fold(tp_sum_pseudo_header(&headers->flow, length) + (u16)sum) != 0xffff)
 		headers->flags |= TP_PARTIAL_CHECKSUM;
 	return 0;
 }
-TP_COLD(tp_spot_partial_checksum, tp_spot_partial_checksum_body);
+TP_COLD(tp_confirm_partial_checksum, tp_confirm_partial_checksum_body);
+
+tp_inline void tp_spot_partial_checksum(struct tp_ctx *ctx)
+{
+	tp_barrier();
+	if (tp_unlikely(tp_checksum_looks_partial(ctx)))
+		tp_confirm_partial_checksum(ctx, 0);
+}
 
 tp_inline bool tp_is_vlan(u16 type_be)
 {
@@ -157,7 +169,7 @@ tp_inline enum tp_fault tp_ingress_after(struct tp_ctx *ctx, u32 length, bool us
 			return fault;
 	}
 	if (tp_stage(ctx)->flags & (TP_STAGE_VETH | TP_STAGE_GENERIC))
-		tp_spot_partial_checksum(ctx, 0);
+		tp_spot_partial_checksum(ctx);
 	return TP_SOUND;
 }
 

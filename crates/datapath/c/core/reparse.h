@@ -132,7 +132,7 @@ tp_inline int tp_follow_change_body(struct tp_ctx *ctx, u64 fault)
 	tp_barrier();
 	now->flags |= tp_lasting_flags(now, before);
 	if (now->flow.family && tp_stage(ctx)->flags & (TP_STAGE_VETH | TP_STAGE_GENERIC))
-		tp_spot_partial_checksum(ctx, 0);
+		tp_spot_partial_checksum(ctx);
 	/* No NIC will find it inside a tunnel. */
 	if (now->flags & TP_TUNNELLED)
 		tp_finish_checksum(ctx);

@@ -13,7 +13,7 @@
  */
 #pragma once
 
-#include <twinpath/table.h>
+#include <twinpath/table_insert.h>
 
 #include "session_layout.h"
 

@@ -11,7 +11,7 @@ pub struct Past {
     pub(super) flags: u32,
     tunnel_sources: [[u64; 2]; 2],
     /// The filters of those under `dnat`, and of the others.
-    pub(super) backends: [[u64; 8]; 2],
+    pub(super) backends: [[u64; 1 << layout::TP_ADDRESS_FILTER_ORDER]; 2],
     pub(super) visits: Option<Visits>,
 }
 

@@ -11,4 +11,5 @@ mod refusals;
 mod restarts;
 mod rig;
 mod takeover;
+mod tunnels;
 mod usage;

@@ -27,7 +27,9 @@ struct tp_lane {
 	struct tp_packet packet;
 	u64 number;
 	u64 phase; /* a worker's: odd while it runs a batch that may read retired entries */
-	u64 unused[7];
+	u64 now_ns; /* a CPU's copy of the clock, which holds while the kernel is at `jiffy` */
+	u64 jiffy;
+	u64 unused[5];
 	struct tp_totals totals[TP_MAX_PORTS];
 };
 

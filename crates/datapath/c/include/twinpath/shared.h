@@ -18,7 +18,7 @@
  */
 #pragma once
 
-#include "table.h"
+#include "table_insert.h"
 
 #define TP_PER_LANE 0
 

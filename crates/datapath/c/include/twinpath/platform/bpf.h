@@ -25,6 +25,7 @@
 
 TP_HELPER(map_lookup_elem, void *, void *map, const void *key);
 TP_HELPER(get_smp_processor_id, u32, void);
+TP_HELPER(jiffies64, u64, void); /* the verifier makes this a load */
 TP_HELPER(ktime_get_coarse_ns, u64, void);
 TP_HELPER(redirect, long, u32 ifindex, u64 flags);
 TP_HELPER(redirect_map, long, void *map, u64 key, u64 flags);
@@ -160,11 +161,24 @@ tp_inline u32 tp_length(struct tp_ctx *ctx)
 	return length;
 }
 
+/* The helper costs as much as a lookup, so each CPU calls it once a timer tick. */
 tp_inline u64 tp_now_ns(struct tp_ctx *ctx)
 {
+	struct tp_lane *lane = ctx->lane;
+	u64 jiffy, now;
+
 	if (tp_stage(ctx)->flags & TP_STAGE_REPLAY)
 		return ctx->packet->now_ns;
-	return bpf_ktime_get_coarse_ns();
+	jiffy = bpf_jiffies64();
+	if (tp_unlikely(jiffy != lane->jiffy)) {
+		lane->jiffy = jiffy - 1;
+		now = bpf_ktime_get_coarse_ns();
+		/* A tick moves the clock just after the jiffies. Until it has, ask again. */
+		lane->jiffy += (lane->now_ns - now) >> 63;
+		lane->now_ns = now;
+	}
+	tp_barrier();
+	return lane->now_ns;
 }
 
 tp_inline void tp_set_tx_queue(struct tp_ctx *ctx, u16 queue)
