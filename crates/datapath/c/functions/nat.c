@@ -40,6 +40,16 @@ tp_inline int nat_way_body(struct tp_ctx *ctx, u64 unused)
 }
 TP_COLD(nat_way, nat_way_body);
 
+/* A quick test, true of what is neither from the inside nor for the pool. */
+tp_inline int nat_is_foreign_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct tp_flow *flow = tp_flow(ctx);
+
+	return tp_trie_lookup(ctx, realms_at, &flow->src, 4) != NAT_INSIDE &&
+	       tp_trie_lookup(ctx, realms_at, &flow->dst, 4) != NAT_POOL;
+}
+TP_COLD(nat_is_foreign, nat_is_foreign_body);
+
 tp_inline bool nat_came_from_outside(struct tp_ctx *ctx)
 {
 	u32 port = tp_stage(ctx)->port % TP_MAX_PORTS;
@@ -432,10 +442,13 @@ tp_inline enum tp_verdict nat_act(struct tp_ctx *ctx)
 	struct tp_bucket *bucket = NULL;
 	int outcome;
 
-	if (tp_likely(nat_is_usual(flow)))
+	if (tp_likely(nat_is_usual(flow))) {
 		bucket = session_bucket(ctx, &sessions);
-	else if (flow->family != 4)
+		if (!bucket && nat_is_foreign(ctx, 0) == true)
+			return TP_NEXT;
+	} else if (flow->family != 4) {
 		return TP_NEXT;
+	}
 	if (tp_likely(bucket &&
 		      session_follow_steady(ctx, &sessions, bucket, &settings->timeouts,
 					    settings->lease_mask, nat_came_from_outside(ctx), false,

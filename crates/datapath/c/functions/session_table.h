@@ -110,7 +110,7 @@ tp_inline void session_prepare(struct tp_ctx *ctx, const struct session_table *s
 
 tp_inline void session_prefetch(struct tp_ctx *ctx, const struct session_table *sessions)
 {
-	tp_table_prefetch_record(ctx, &sessions->table, &sessions->work(ctx)->place);
+	tp_table_aim(ctx, &sessions->table, &sessions->work(ctx)->place);
 }
 
 /* Looks a key up that was not prepared, and changes nothing. */

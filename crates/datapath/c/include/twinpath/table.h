@@ -228,26 +228,42 @@ tp_inline void tp_table_prefetch_bucket(struct tp_ctx *ctx, const struct tp_tabl
 		tp_prefetch(table->bucket(ctx, place->bucket));
 }
 
-/* For its `ahead`, once the bucket is there. Gives the record that it fetches, if any. */
+/*
+ * Fetches the record that a key is likely to have, and has its next search begin at that slot. In a
+ * half-full bucket a search that branches is mispredicted often, so this looks at all slots at once.
+ */
+tp_inline struct tp_record *tp_table_aim(struct tp_ctx *ctx, const struct tp_table *table,
+					 struct tp_place *place)
+{
+	typedef u32 four __attribute__((vector_size(16), aligned(4), may_alias));
+	struct tp_bucket *bucket = table->bucket(ctx, place->bucket);
+	four numbers = { 0, 1, 2, 3 }, matches = {};
+	struct tp_record *record;
+	u32 entry;
+
+	if (!bucket)
+		return NULL;
+#pragma unroll
+	for (u32 i = 0; i < sizeof(*bucket) / sizeof(four); i++, numbers += 4)
+		matches |= (four)((((four *)bucket)[i] & place->tag_mask) == place->tag) & numbers;
+	/* Two matches make this a bad guess, which costs only time. */
+	place->first = matches[0] | matches[1] | matches[2] | matches[3];
+	entry = tp_load(tp_bucket_slot(bucket, place, 0)) ^ place->tag;
+	if (entry & place->tag_mask)
+		return NULL;
+	record = table->record(ctx, entry >> 1);
+	tp_prefetch(record);
+	return record;
+}
+
+/* For a function's `ahead`, once the bucket is there. Gives the record that it fetches, if any. */
 tp_inline struct tp_record *tp_table_prefetch_record(struct tp_ctx *ctx,
 						     const struct tp_table *table,
 						     const struct tp_place *place)
 {
-	struct tp_bucket *bucket = table->bucket(ctx, place->bucket);
+	struct tp_place aimed = *place;
 
-	if (!bucket || !tp_bucket_may_hold(bucket, place))
-		return NULL;
-	for (u32 step = 0; step <= TP_BUCKET_SLOTS; step++) {
-		u32 entry = tp_load(tp_bucket_slot(bucket, place, step)) ^ place->tag;
-
-		if (!(entry & place->tag_mask)) {
-			struct tp_record *record = table->record(ctx, entry >> 1);
-
-			tp_prefetch(record);
-			return record;
-		}
-	}
-	return NULL;
+	return tp_table_aim(ctx, table, &aimed);
 }
 
 /*
