@@ -4,29 +4,31 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, thread};
 
-/// Every stage of a chain: its name, its source, and whether it is a BPF program of its own.
-const STAGES: &[(&str, &str, bool)] = &[
-    ("ingress", "core/ingress.c", false),
-    ("reparse", "core/reparse.c", false),
-    ("egress", "core/egress.c", true),
-    ("nothing", "core/nothing.c", true),
-    ("balancer", "functions/balancer.c", true),
-    ("firewall", "functions/firewall.c", true),
-    ("macswap", "functions/macswap.c", true),
-    ("nat", "functions/nat.c", true),
-    ("router", "functions/router.c", true),
-    ("synthetic", "functions/synthetic.c", true),
-    ("upf", "functions/upf.c", true),
+/// Each has a folder for a function's crate, and in that `c/`. Every C file there is a function.
+const FUNCTIONS: &str = "../../functions";
+
+/// The stages that are no functions, and whether each is a BPF program of its own.
+const STAGES: [(&str, bool); 5] = [
+    ("c/core/ingress.c", false),
+    ("c/core/reparse.c", false),
+    ("c/core/egress.c", true),
+    ("c/core/nothing.c", true),
     // Only for `bench functions`, which times it beside the same file as a plugin.
-    ("limiter", "../../../examples/rate-limiter/limiter.c", true),
+    ("../../examples/rate-limiter/limiter.c", true),
 ];
 
-/// The stages that have an `outbound` step, and so a program for TC.
-const OUTBOUND: [&str; 3] = ["balancer", "firewall", "nat"];
+fn function_folders() -> Vec<PathBuf> {
+    let folders = files_in(FUNCTIONS, "").into_iter().map(|it| it.join("c"));
+    folders.filter(|it| it.is_dir()).collect()
+}
 
 fn main() {
     println!("cargo::rerun-if-changed=c");
-    println!("cargo::rerun-if-changed=../../examples/rate-limiter/limiter.c");
+    // A new function changes the lock file.
+    println!("cargo::rerun-if-changed=../../Cargo.lock");
+    for folder in function_folders() {
+        println!("cargo::rerun-if-changed={}", folder.display());
+    }
     println!("cargo::rerun-if-env-changed=CLANG");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
 
@@ -56,18 +58,36 @@ fn main() {
     };
     jobs.push(native("chain", "engines/chain.c"));
     jobs.push(native("control", "engines/control.c"));
-    for (name, source, is_program) in STAGES.iter().copied() {
+    let functions = function_folders()
+        .into_iter()
+        .flat_map(|it| files_in(it, ".c"));
+    let stages = STAGES.map(|(path, is_program)| (PathBuf::from(path), is_program));
+    let mut statics = String::new();
+    for (path, is_program) in stages.into_iter().chain(functions.map(|it| (it, true))) {
+        println!("cargo::rerun-if-changed={}", path.display());
+        let name = &path.file_stem().expect("a file").to_string_lossy();
+        let source = fs::read_to_string(&path).expect("a C file");
         let mut builds = vec![native(name, "engines/native.c")];
-        builds.extend(is_program.then(|| bpf(&out, name, "engines/xdp.c")));
-        if OUTBOUND.contains(&name) {
-            builds.push(bpf(&out, &format!("{name}.tc"), "engines/tc.c"));
-        }
+        let mut object = |name: &str, engine| {
+            builds.push(bpf(&out, name, engine));
+            format!("include_bytes!({:?})", out.join(format!("{name}.bpf.o")))
+        };
+        let xdp = is_program.then(|| object(name, "engines/xdp.c"));
+        let tc = (source.contains(".outbound ="))
+            .then(|| format!("Some({})", object(&format!("{name}.tc"), "engines/tc.c")));
+        statics += &format!(
+            "pub static {}: Function = function!({name:?}, tp_function_{name}, {}, {});\n",
+            name.to_uppercase(),
+            xdp.as_deref().unwrap_or("&[]"),
+            tc.as_deref().unwrap_or("None"),
+        );
         for mut build in builds {
-            build.arg(format!("-DTP_SOURCE=\"../{source}\""));
+            build.arg(format!("-DTP_SOURCE=\"../../{}\"", path.display()));
             build.arg(format!("-DTP_SYMBOL=tp_function_{name}"));
             jobs.push(build);
         }
     }
+    fs::write(out.join("functions.rs"), statics).expect("OUT_DIR is writable");
     thread::scope(|scope| {
         for job in jobs {
             scope.spawn(|| run(job));
@@ -98,7 +118,13 @@ fn clang() -> Command {
 
 fn compile(source: &str, object: PathBuf) -> Command {
     let mut clang = clang();
-    clang.args(["-std=gnu11", "-O2", "-fno-strict-aliasing", "-Ic/include"]);
+    clang.args([
+        "-std=gnu11",
+        "-O2",
+        "-fno-strict-aliasing",
+        "-Ic/include",
+        "-iquotec",
+    ]);
     clang.args(["-Wall", "-Wextra", "-Wshadow", "-Wno-unused-parameter"]);
     // A warning that a later clang invents must not stop somebody's `cargo install`.
     if var("PROFILE") == "debug" {
@@ -170,18 +196,19 @@ fn bindings() -> bindgen::Builder {
         .generate_comments(false)
 }
 
-fn files_in(folder: &str, ending: &str) -> Vec<PathBuf> {
+fn files_in(folder: impl AsRef<Path>, ending: &str) -> Vec<PathBuf> {
     let files = fs::read_dir(folder).expect("a folder of this crate");
     let paths = files.map(|file| file.expect("a readable folder").path());
+    let mut paths = Vec::from_iter(paths.filter(|it| it.to_string_lossy().ends_with(ending)));
+    paths.sort();
     paths
-        .filter(|path| path.to_string_lossy().ends_with(ending))
-        .collect()
 }
 
 /// The structs in shared memory: `engine.h` and every `*_layout.h`.
 fn generate_layout(out: &Path) {
     let mut headers = vec![PathBuf::from("c/include/twinpath/engine.h")];
-    for folder in ["c/include/twinpath", "c/bench", "c/core", "c/functions"] {
+    let own = ["c/include/twinpath", "c/bench", "c/core", "c/conntrack"].map(PathBuf::from);
+    for folder in own.into_iter().chain(function_folders()) {
         headers.extend(files_in(folder, "_layout.h"));
     }
     headers.sort();
@@ -245,7 +272,7 @@ fn list_plugin_headers(out: &Path) {
         "plugin",
         "plugin/linux",
     ] {
-        paths.extend(files_in(&format!("c/{folder}"), ".h"));
+        paths.extend(files_in(format!("c/{folder}"), ".h"));
     }
     paths.sort();
     let entries = paths.iter().map(|path| {

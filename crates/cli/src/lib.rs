@@ -1,4 +1,4 @@
-//! What the programs `twinpath` and `twinpath-bench` share: flags, and ways to print.
+//! What the commands of `twinpath`, of its functions and of `twinpath-bench` share: flags, and ways to print.
 //!
 //! The flags of `bench` and `demo` are here so that `twinpath` has their help, completions and
 //! manual pages without the benchmarks' code.
@@ -23,7 +23,7 @@ pub fn exit_code(outcome: Result<()>) -> ExitCode {
         // As under `| head`.
         Err(error) if error.downcast_ref().is_some_and(is_broken_pipe) => ExitCode::FAILURE,
         Err(error) => {
-            complain(twinpath_runtime::error_text(&error));
+            complain(twinpath_core::error_text(&error));
             ExitCode::FAILURE
         }
     }
@@ -39,7 +39,7 @@ pub fn complain(text: impl ToString) {
 }
 
 /// Writes `value` as indented JSON.
-pub fn print_json(out: &mut impl Write, value: &impl Serialize) -> Result<()> {
+pub fn print_json(out: &mut dyn Write, value: &impl Serialize) -> Result<()> {
     Ok(writeln!(out, "{}", serde_json::to_string_pretty(value)?)?)
 }
 
@@ -53,4 +53,26 @@ pub fn identifier<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
             size_of::<T>() * 8
         )
     })
+}
+
+#[derive(clap::Args)]
+pub struct Instance {
+    /// The instance, as its configuration names it
+    #[arg(long, global = true, default_value = "default", value_parser = instance_name)]
+    pub name: String,
+}
+
+pub fn instance_name(name: &str) -> Result<String, String> {
+    twinpath_core::config::check_name(name)
+        .map(|()| name.to_owned())
+        .map_err(|why| why.to_string())
+}
+
+/// Continues a JSON array that has `listed` items, with one item on each line.
+pub fn json_items(out: &mut dyn Write, listed: usize, items: &[impl Serialize]) -> Result<()> {
+    for (nth, item) in (listed..).zip(items) {
+        let comma = if nth == 0 { "" } else { "," };
+        write!(out, "{comma}\n{}", serde_json::to_string(item)?)?;
+    }
+    Ok(())
 }

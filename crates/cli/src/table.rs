@@ -60,3 +60,28 @@ pub fn grouped(number: u64) -> String {
         _ => format!("{},{:03}", grouped(number / 1000), number % 1000),
     }
 }
+
+/// What is not zero does not look it.
+pub fn rate(rate: f64) -> String {
+    match rate > 0.0 && rate < 0.95 {
+        true => format!("{:.1}", rate.max(0.1)),
+        false => grouped(rate.round() as u64),
+    }
+}
+
+/// Prints nothing if there are none.
+pub fn counts(
+    out: &mut dyn std::io::Write,
+    title: &str,
+    counts: &twinpath_core::status::Counts,
+) -> std::io::Result<()> {
+    let mut table = Table::new([title, ">count"]);
+    for (name, count) in counts {
+        table.row([name, &grouped(*count)]);
+    }
+    if counts.is_empty() {
+        Ok(())
+    } else {
+        write!(out, "\n{table}")
+    }
+}

@@ -13,7 +13,6 @@ use libbpf_rs::libbpf_sys as bpf;
 use crate::kernel::syscall::{MapShape, create_map, describe_map};
 use crate::{Error, Result};
 
-/// Where arrays are allocated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Memory {
     /// In BPF maps, for both engines.
@@ -171,7 +170,6 @@ impl Array {
         self.0.len as usize
     }
 
-    /// The memory that it takes.
     pub fn bytes(&self) -> usize {
         self.0.bytes()
     }

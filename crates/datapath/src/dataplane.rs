@@ -22,12 +22,9 @@ const DEFERRED_FLOWS: u32 = 131_072;
 /// For chains that have no Linux behind them.
 const DEFERRED_FLOWS_OFFLINE: u32 = 256;
 
-/// Where a chain runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Engine {
-    /// In XDP.
     Kernel,
-    /// In this process.
     User,
 }
 

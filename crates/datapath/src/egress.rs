@@ -31,7 +31,6 @@ const MAX_ROW: u64 = layout::EGRESS_MAX_ROW as u64;
 pub struct EgressPort {
     /// What frames for its own address arrive at: itself, or its bridge.
     pub device: Device,
-    /// Its own index.
     pub ifindex: u32,
     /// The source of the ICMP errors that leave by it, IPv4 and IPv6.
     pub icmp_sources: [Option<IpAddr>; 2],
@@ -41,14 +40,12 @@ pub struct EgressPort {
     pub takes_xdp_frames: bool,
     /// Linux has VLAN devices on it.
     pub has_vlans: bool,
-    /// Its MTU.
     pub mtu: u32,
 }
 
 /// One way to a destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Hop {
-    /// The interface.
     pub ifindex: u32,
     /// The number of the port that it is, or as a macvlan sends by.
     pub port: Option<u16>,
@@ -60,7 +57,6 @@ pub struct Hop {
     pub weight: u32,
 }
 
-/// Where a route leads.
 #[derive(Clone, Debug)]
 pub enum Target {
     /// To this host.
@@ -84,7 +80,6 @@ fn neighbour_key(ifindex: u32, address: IpAddr) -> tp_flow {
 }
 
 impl Neighbours {
-    /// An empty table.
     pub fn new(dataplane: &Dataplane) -> Result<Self> {
         Self::with_room(dataplane, MAX_NEIGHBOURS)
     }

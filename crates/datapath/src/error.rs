@@ -5,7 +5,6 @@ use std::io;
 /// A failure to set the data path up.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// A system call failed.
     #[error("cannot {what}: {cause}{}", cure(cause))]
     System {
         /// What was tried, as a verb and its object.
@@ -26,7 +25,6 @@ pub enum Error {
     /// The verifier found fault with a plugin.
     #[error("the kernel's verifier refused `{function}`\n{explanation}")]
     Unverified {
-        /// The function.
         function: &'static str,
         /// The line of its source, the verifier's words, and the likely cause.
         explanation: String,

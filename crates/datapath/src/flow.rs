@@ -10,9 +10,7 @@ use crate::layout::{tp_addr, tp_flow, tp_seed};
 pub struct Flow {
     /// The IP protocol number.
     pub protocol: u8,
-    /// The sender.
     pub src: SocketAddr,
-    /// The receiver.
     pub dst: SocketAddr,
 }
 

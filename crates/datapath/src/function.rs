@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use crate::entry::{self, tp_function, tp_instance};
+use crate::entry::{tp_function, tp_instance};
 use crate::layout::{self, tp_counters};
 use crate::made::{Made, intern};
 use crate::punt::Doorbell;
@@ -21,51 +21,28 @@ pub struct Function {
 }
 
 macro_rules! function {
-    ($name:literal, $symbol:ident) => {
-        function!(
-            $name,
-            $symbol,
-            include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".bpf.o"))
-        )
-    };
-    ($name:literal, $symbol:ident, outbound) => {
-        Function {
-            outbound: Some(include_bytes!(concat!(
-                env!("OUT_DIR"),
-                "/",
-                $name,
-                ".tc.bpf.o"
-            ))),
-            ..function!($name, $symbol)
+    ($name:literal, $symbol:ident, $object:expr, $outbound:expr) => {{
+        unsafe extern "C" {
+            static $symbol: tp_function;
         }
-    };
-    ($name:literal, $symbol:ident, $object:expr) => {
         Function {
             name: $name,
             object: $object,
-            outbound: None,
+            outbound: $outbound,
             // SAFETY: the C defines the symbol as a constant.
-            native: || unsafe { &entry::$symbol },
+            native: || unsafe { &$symbol },
         }
-    };
+    }};
 }
 
-/// The load balancer.
-pub static BALANCER: Function = function!("balancer", tp_function_balancer, outbound);
-/// The firewall.
-pub static FIREWALL: Function = function!("firewall", tp_function_firewall, outbound);
-/// Source NAT.
-pub static NAT: Function = function!("nat", tp_function_nat, outbound);
-/// The user plane function.
-pub static UPF: Function = function!("upf", tp_function_upf);
-static MACSWAP: Function = function!("macswap", tp_function_macswap);
-static ROUTER: Function = function!("router", tp_function_router);
-static SYNTHETIC: Function = function!("synthetic", tp_function_synthetic);
-pub(crate) static LIMITER: Function = function!("limiter", tp_function_limiter);
-pub(crate) static EGRESS: Function = function!("egress", tp_function_egress);
-pub(crate) static NOTHING: Function = function!("nothing", tp_function_nothing);
-pub(crate) static INGRESS: Function = function!("ingress", tp_function_ingress, &[]);
-pub(crate) static REPARSE: Function = function!("reparse", tp_function_reparse, &[]);
+/// One for each stage, and for each C file in `functions/*/c`, under that file's name.
+pub mod built_in {
+    use super::{Function, tp_function};
+
+    include!(concat!(env!("OUT_DIR"), "/functions.rs"));
+}
+
+pub(crate) use self::built_in::{EGRESS, INGRESS, LIMITER, NOTHING, REPARSE};
 
 /// The array that `function.h` declares for every function.
 const COUNTERS: &str = "tp_counters";
@@ -102,40 +79,10 @@ impl Function {
 /// One of a function's counters, summed over the lanes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Counter {
-    /// As the function names it.
     pub name: &'static str,
     /// Whether it is a reason for drops.
     pub drops: bool,
-    /// How often it happened.
     pub value: u64,
-}
-
-/// What `macswap` does with a frame.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum MacswapAction {
-    /// Swaps its addresses, and sends it back.
-    Tx,
-    /// Swaps them, and drops it.
-    Drop,
-    /// Leaves it as it is.
-    Pass,
-}
-
-/// What `synthetic` spends on each packet.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Demand {
-    /// How often the TCP or UDP checksum is worked out.
-    pub checksums: u32,
-    /// The size of an array, of which one random cache line is read and written; 0 for none.
-    pub memory_kib: u32,
-}
-
-impl Demand {
-    /// The most of each.
-    pub const MAX: Self = Self {
-        checksums: layout::SYNTHETIC_MAX_CHECKSUMS,
-        memory_kib: 1 << 20,
-    };
 }
 
 /// A function with its settings and arrays. Clones share them.
@@ -149,6 +96,7 @@ pub struct Instance {
     pub(crate) arrays: Vec<(&'static str, Array)>,
     ports: usize,
     pub(crate) doorbell: Option<Arc<Doorbell>>,
+    pub(crate) needs_grace: bool,
 }
 
 impl Instance {
@@ -194,10 +142,11 @@ impl Instance {
             arrays,
             ports,
             doorbell: None,
+            needs_grace: false,
         })
     }
 
-    pub(crate) fn without_arrays<S: Pod>(
+    pub fn without_arrays<S: Pod>(
         dataplane: &Dataplane,
         function: &'static Function,
         settings: &S,
@@ -223,39 +172,14 @@ impl Instance {
             arrays,
             ports: dataplane.port_count(),
             doorbell: None,
+            needs_grace: false,
         })
     }
 
-    /// An instance of `router`.
-    pub fn router(dataplane: &Dataplane) -> Result<Self> {
-        Self::without_arrays(dataplane, &ROUTER, &())
-    }
-
-    /// An instance of `macswap`.
-    pub fn macswap(dataplane: &Dataplane, action: MacswapAction) -> Result<Self> {
-        let verdict = match action {
-            MacswapAction::Tx => layout::TP_BOUNCE,
-            MacswapAction::Drop => layout::TP_DROP,
-            MacswapAction::Pass => layout::TP_NEXT,
-        };
-        let settings = layout::macswap_settings {
-            verdict: verdict.into(),
-        };
-        Self::without_arrays(dataplane, &MACSWAP, &settings)
-    }
-
-    /// An instance of `synthetic`. A demand beyond [`Demand::MAX`] is cut down to that.
-    pub fn synthetic(dataplane: &Dataplane, demand: Demand) -> Result<Self> {
-        type Line = layout::synthetic_line;
-        let kib = demand.memory_kib.min(Demand::MAX.memory_kib);
-        let settings = layout::synthetic_settings {
-            checksums: demand.checksums,
-            lines: kib * (1024 / size_of::<Line>() as u32),
-        };
-        let lines = dataplane.array::<Line>(settings.lines as usize)?.share();
-        let draws = dataplane.array::<Line>(dataplane.lane_count())?.share();
-        let arrays = [("synthetic_lines", lines), ("synthetic_draws", draws)];
-        Self::new(dataplane, &SYNTHETIC, &settings, arrays)
+    /// For a function that reads entries which are freed after a [`Grace`](crate::Grace).
+    pub fn needing_grace(mut self) -> Self {
+        self.needs_grace = true;
+        self
     }
 
     /// Counts on from where the instance that this one replaces has got to, if it is of the same

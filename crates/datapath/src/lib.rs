@@ -42,14 +42,13 @@ pub use clock::{monotonic_ns, now_ns};
 pub use dataplane::{Dataplane, Engine, PortOptions, Totals, seconds};
 pub use error::{Error, Result};
 pub use flow::{Flow, raw_addr};
-pub use function::{
-    BALANCER, Counter, Demand, FIREWALL, Function, Instance, MacswapAction, NAT, UPF,
-};
+pub use function::{Counter, Function, Instance, built_in};
 pub use grace::Grace;
 pub use offline::{Offline, Packet};
 pub use pinned_state::PinnedState;
 pub use punt::{Punt, Punts, Ring};
 pub use sampler::FlowSampler;
+pub use session::Timeouts;
 pub use table::{Entry, Inserted, Table};
 pub use user::Verdict;
 pub use working_set::WorkingSet;

@@ -44,17 +44,14 @@ impl PinnedState {
         self.notes.insert(name.into(), note);
     }
 
-    /// The table of that name.
     pub fn table(&self, name: &str) -> Option<&Table> {
         self.tables.get(name)
     }
 
-    /// Every table, with its name.
     pub fn tables(&self) -> impl Iterator<Item = (&String, &Table)> {
         self.tables.iter()
     }
 
-    /// The array of that name.
     pub fn array(&self, name: &str) -> Option<&Array> {
         self.arrays.get(name)
     }

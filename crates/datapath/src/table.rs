@@ -71,7 +71,6 @@ impl Entry {
     }
 }
 
-/// How an insert ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Inserted {
     /// The record is in the table.

@@ -22,7 +22,6 @@ const QUEUE_PACKETS: usize = 8192;
 /// The total that a packet was counted in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
-    /// For any reason.
     Dropped,
     /// To Linux, untouched.
     Passed,
@@ -47,11 +46,8 @@ impl Fate {
 pub struct Tapped {
     /// On the clock of [`monotonic_ns`].
     pub time_ns: u64,
-    /// Where.
     pub port: u16,
-    /// Which one gave its verdict.
     pub engine: Engine,
-    /// What became of it.
     pub fate: Fate,
     /// Of the whole frame.
     pub length: u32,

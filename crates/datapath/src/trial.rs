@@ -98,7 +98,6 @@ pub enum Act {
 pub struct Step {
     /// Its place among the functions. Egress comes after the last.
     pub stage: usize,
-    /// What it did.
     pub act: Act,
     /// The frame's 5-tuple after it.
     pub flow: Flow,

@@ -10,7 +10,7 @@ use crate::grace::Reading;
 use crate::layout::{self, tp_lane, tp_stage};
 use crate::rust::Resumes;
 use crate::tap::Tap;
-use crate::{Array, ArrayMut, Dataplane, Engine, Instance, Memory, PortOptions, Result, UPF};
+use crate::{Array, ArrayMut, Dataplane, Engine, Instance, Memory, PortOptions, Result};
 
 /// The most frames in a batch.
 pub const BATCH: usize = entry::TP_BATCH as usize;
@@ -18,7 +18,6 @@ pub const BATCH: usize = entry::TP_BATCH as usize;
 /// Where a frame goes when the chain is done with it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// Nowhere.
     Drop,
     /// To Linux, as if it had just arrived.
     Linux,
@@ -43,7 +42,6 @@ pub struct Buffer<'a> {
 /// A frame on its way out.
 #[derive(Clone, Debug)]
 pub struct Outcome {
-    /// Where it goes.
     pub verdict: Verdict,
     /// With [`Verdict::Redirect`]: the port.
     pub out_port: u16,
@@ -55,7 +53,6 @@ pub struct Outcome {
     pub frame: Range<usize>,
 }
 
-/// One port's chain.
 pub struct Chain {
     stage: tp_stage,
     native: Vec<tp_instance>,
@@ -85,7 +82,7 @@ impl Chain {
         Ok(Self {
             stage: dataplane.stage(port, false),
             native: instances.iter().map(Instance::native).collect(),
-            needs_grace: functions.iter().any(|f| std::ptr::eq(f.function, &UPF)),
+            needs_grace: functions.iter().any(|f| f.needs_grace),
             resumes: Resumes::of(&instances),
             _instances: instances,
             tap: None,

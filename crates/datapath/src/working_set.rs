@@ -39,7 +39,6 @@ pub struct WorkingSet {
 }
 
 impl WorkingSet {
-    /// With nothing touched yet.
     pub fn of(instance: &Instance) -> Self {
         // The first has the counters.
         let arrays = || instance.arrays.iter().skip(1).map(|(_, array)| array);

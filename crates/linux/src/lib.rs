@@ -94,7 +94,6 @@ pub use sysfs::queue_interrupts;
 pub use tap::{Tap, TapFault};
 pub use tun::{RouteError, Tun};
 
-/// An Ethernet address.
 pub type Mac = [u8; 6];
 
 /// As `ip link` writes it.

@@ -51,7 +51,6 @@ pub enum Macvlan {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
-    /// Its index in this namespace.
     pub ifindex: u32,
     pub name: String,
     pub alt_names: Vec<String>,
@@ -114,7 +113,6 @@ impl Address {
     }
 }
 
-/// Every link of the namespace.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Links(BTreeMap<u32, Link>);
 

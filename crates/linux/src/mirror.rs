@@ -47,7 +47,6 @@ const SETTLE: Duration = Duration::from_millis(100);
 const RETRY_AFTER_ERROR: Duration = Duration::from_secs(1);
 const MAX_FIRST_DUMPS: usize = 50;
 
-/// What [`Mirror::update`] found.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Changes {
     /// Whether the links (with their addresses), the routes or the policy differ.

@@ -25,7 +25,6 @@ const RECORD_BYTES: usize = 8;
 /// One way out for a route.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NextHop {
-    /// The link to send on.
     pub ifindex: u32,
     /// None if the destination is on the link. An IPv4 route may have an IPv6 gateway.
     pub gateway: Option<IpAddr>,

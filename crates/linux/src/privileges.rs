@@ -48,7 +48,6 @@ impl fmt::Display for Capability {
     }
 }
 
-/// What a thread may do.
 #[derive(Clone, Copy, Debug)]
 pub struct Privileges {
     effective: u64,

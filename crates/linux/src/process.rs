@@ -89,3 +89,9 @@ pub fn release_memory() {
         libc::malloc_trim(0);
     }
 }
+
+/// The CPU time of the calling thread.
+pub fn own_cpu_time() -> Duration {
+    let now = nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now();
+    now.map(Duration::from).unwrap_or_default()
+}

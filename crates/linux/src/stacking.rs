@@ -25,7 +25,6 @@ const BOND_MODES: [(&str, bool); 7] = [
     ("balance-alb", false),
 ];
 
-/// A VLAN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tag {
     /// Below 4096.

@@ -1,16 +1,10 @@
-//! Firewall rules and services, compiled into twinpath's tables.
+//! The language of firewall rules, and the reading of users' text files with their diagnostics.
 
 #![forbid(unsafe_code)]
 
-pub mod balancer;
 pub mod diagnostic;
-pub mod firewall;
-pub mod health;
 pub mod load;
-pub mod maglev;
-pub mod nat;
 mod parse;
 pub mod rule;
-pub mod service;
 pub mod set;
 pub mod text;

@@ -30,7 +30,6 @@ pub trait Files {
     fn counted(&self, _path: &Path, _rules: usize) {}
 }
 
-/// An included file.
 pub struct Opened {
     /// Equal for every name of one file, so that a cycle is noticed.
     pub canonical_path: PathBuf,

@@ -15,7 +15,6 @@ use crate::text::{BAD_BYTE, SAVE_AS};
 const GRAMMAR: &str =
     "allow|drop [PROTOCOL] [from ADDRESS [port P[-Q]]] [to ADDRESS [port P[-Q]]] [type N]";
 
-/// What a line says.
 pub(crate) enum Statement<'a> {
     Blank,
     Rule(Rule),

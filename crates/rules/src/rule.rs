@@ -4,11 +4,11 @@ use std::fmt;
 
 use ipnet::IpNet;
 
-pub(crate) const ICMPV4: u8 = 1;
+pub const ICMPV4: u8 = 1;
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
-pub(crate) const ICMPV6: u8 = 58;
-pub(crate) const SCTP: u8 = 132;
+pub const ICMPV6: u8 = 58;
+pub const SCTP: u8 = 132;
 
 /// The protocols that the rule language knows by name.
 pub(crate) const PROTOCOL_NAMES: [(&str, Protocol); 7] = [

@@ -11,7 +11,6 @@ pub fn downlink_container(qfi: u8) -> Extension {
     (0x85, vec![0, qfi])
 }
 
-/// A GTP-U message.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Gtpu {
     pub kind: u8,

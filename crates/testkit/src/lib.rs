@@ -5,14 +5,15 @@
 //! equal bytes mean that the data path's are right.
 //!
 //! ```
-//! use twinpath_datapath::{Dataplane, Instance, MacswapAction, Offline, Verdict};
+//! use twinpath_basic::MacswapAction;
+//! use twinpath_datapath::{Dataplane, Instance, Offline, Verdict};
 //! use twinpath_testkit::engines::{agreed, engines, run};
 //! use twinpath_testkit::packet::{UDP, data, flow};
 //!
 //! let sent = data(flow(UDP, ([192, 0, 2, 1], 1000), ([192, 0, 2, 2], 53)));
 //! let outcome = agreed(engines().iter().map(|&engine| {
 //!     let dataplane = Dataplane::offline(engine).unwrap();
-//!     let chain = [Instance::macswap(&dataplane, MacswapAction::Tx).unwrap()];
+//!     let chain = [twinpath_basic::macswap(&dataplane, MacswapAction::Tx).unwrap()];
 //!     let mut offline = Offline::new(&dataplane, engine, &chain).unwrap();
 //!     run(&mut offline, vec![sent.frame().into()])
 //! }));

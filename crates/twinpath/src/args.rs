@@ -1,19 +1,15 @@
 //! The commands and their flags.
 
 use std::ffi::OsStr;
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::builder::{PossibleValue, RangedU64ValueParser, TypedValueParser};
-use clap::{Parser, Subcommand, ValueEnum};
-use twinpath_cli::{bench, identifier};
-use twinpath_runtime::changes::MAX_CONFIRM_SECONDS;
-use twinpath_runtime::config::{self, Placement};
-use twinpath_runtime::replay;
-use twinpath_runtime::upf::Pick;
-
-use crate::plugin::{project, table};
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+use twinpath_cli::{Instance, bench};
+use twinpath_core::config::Placement;
+use twinpath_core::function::kinds;
+use twinpath_daemon::{MAX_CONFIRM_SECONDS, replay};
 
 /// Network functions that run in XDP or over AF_XDP, and move between the two under traffic.
 #[derive(Parser)]
@@ -21,6 +17,26 @@ use crate::plugin::{project, table};
 pub struct Args {
     #[command(subcommand)]
     pub command: Command,
+}
+
+/// With the functions' commands, which the help lists before `bench`.
+pub fn command() -> clap::Command {
+    let own = Args::command();
+    let first = own
+        .get_subcommands()
+        .position(|it| it.get_name() == "bench")
+        .unwrap_or_default();
+    let theirs = Vec::from_iter(kinds().flat_map(|it| it.commands()));
+    let later = |it: clap::Command| match it.get_display_order() {
+        order if order >= first => it.display_order(order + theirs.len()),
+        _ => it,
+    };
+    let own = own.mut_subcommands(later);
+    own.subcommands(
+        (first..)
+            .zip(theirs)
+            .map(|(order, it)| it.display_order(order)),
+    )
 }
 
 #[derive(Subcommand)]
@@ -98,10 +114,8 @@ pub enum Command {
         #[command(flatten)]
         instance: Instance,
     },
-    /// Add firewall rules to a running instance, remove them, or list them
-    Rule(crate::rule::Args),
     /// List the connections that balancers, NATs and firewalls track, or end them
-    Sessions(crate::connections::Args),
+    Sessions(crate::sessions::Args),
     /// Show or change which engine runs the chains
     Placement {
         #[command(flatten)]
@@ -109,26 +123,6 @@ pub enum Command {
         #[command(subcommand)]
         command: Option<PlacementCommand>,
     },
-    /// Add, remove, list, drain or resume a balancer's backends
-    Backend {
-        #[command(flatten)]
-        instance: Instance,
-        #[command(subcommand)]
-        command: crate::backend::Command,
-    },
-    /// Look into the user plane function of a running instance
-    Upf {
-        #[command(flatten)]
-        instance: Instance,
-        #[command(subcommand)]
-        command: UpfCommand,
-    },
-    /// Read and write the tables of plugins
-    Table(table::Args),
-    /// Write a project for a function of your own, in C
-    New(project::New),
-    /// Build such a function for both engines, into one file; needs clang
-    Build(project::Build),
     /// Measure this machine; needs root, and touches no interface that is not named
     #[command(subcommand)]
     Bench(Box<bench::Command>),
@@ -178,64 +172,11 @@ impl TypedValueParser for Placements {
     }
 }
 
-#[derive(Subcommand)]
-pub enum UpfCommand {
-    /// List sessions with their rules and counters, or delete one
-    #[command(args_conflicts_with_subcommands = true)]
-    Sessions {
-        #[command(subcommand)]
-        command: Option<UpfSessionsCommand>,
-        #[command(flatten)]
-        which: WhichSession,
-        /// List up to this many
-        #[arg(long, value_name = "COUNT", default_value_t = 20)]
-        limit: usize,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
-}
-
-#[derive(Subcommand)]
-pub enum UpfSessionsCommand {
-    /// End a session that its SMF has forgotten
-    #[command(mut_group("WhichSession", |group| group.required(true)))]
-    Delete(WhichSession),
-}
-
-#[derive(clap::Args)]
-#[group(multiple = false)]
-pub struct WhichSession {
-    /// Only that of the subscriber with this address
-    #[arg(long, value_name = "ADDRESS")]
-    ue: Option<IpAddr>,
-    /// Only the one with this local TEID
-    #[arg(long, value_parser = identifier::<u32>)]
-    teid: Option<u32>,
-    /// Only the one with this local SEID
-    #[arg(long, value_parser = identifier::<u64>)]
-    seid: Option<u64>,
-}
-
-impl From<WhichSession> for Pick {
-    fn from(WhichSession { ue, teid, seid }: WhichSession) -> Self {
-        let one = (ue.map(Self::Ue).or(teid.map(Self::Teid))).or(seid.map(Self::Seid));
-        one.unwrap_or(Self::All)
-    }
-}
-
 #[derive(clap::Args)]
 pub struct File {
     /// The configuration file
     #[arg(short, long, value_name = "FILE")]
     pub config: PathBuf,
-}
-
-#[derive(clap::Args)]
-pub struct Instance {
-    /// The instance, as its configuration names it
-    #[arg(long, global = true, default_value = "default", value_parser = instance_name)]
-    pub name: String,
 }
 
 #[derive(clap::Args)]
@@ -265,10 +206,4 @@ impl From<Engine> for replay::Engine {
 
 fn time_to_confirm() -> RangedU64ValueParser<u32> {
     RangedU64ValueParser::new().range(1..=u64::from(MAX_CONFIRM_SECONDS))
-}
-
-pub fn instance_name(name: &str) -> Result<String, String> {
-    config::check_name(name)
-        .map(|()| name.to_owned())
-        .map_err(|why| why.to_string())
 }

@@ -7,10 +7,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use twinpath_runtime::capture::{Block, Wish};
-use twinpath_runtime::control::Client;
-
-use crate::args::Instance;
+use twinpath_cli::Instance;
+use twinpath_core::control::Client;
+use twinpath_daemon::capture::{Block, Wish};
 
 /// The most that is held back while more is waiting.
 const BUFFER_BYTES: usize = 256 << 10;
@@ -56,7 +55,10 @@ pub fn run(args: Args) -> Result<()> {
         !(to_stdout && io::stdout().is_terminal()),
         "pcapng is not for a terminal\nhelp: add `| tshark -r -`, or name a file"
     );
-    let mut blocks = client.capture(wish)?;
+    let mut blocks = twinpath_daemon::capture::Blocks::request(
+        &client,
+        &twinpath_daemon::control::Request::Capture(wish),
+    )?;
     let mut file = open(&args.write).with_context(writing)?;
     blocks.end_on_signal()?;
     crate::complain("capturing");

@@ -4,13 +4,13 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use twinpath_runtime::config;
-use twinpath_runtime::pinned::{self, Detached};
+use twinpath_core::config;
+use twinpath_daemon::detach::{Detached, detach};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The instance [default: that of the configuration, or `default`]
-    #[arg(long, value_parser = crate::args::instance_name)]
+    #[arg(long, value_parser = twinpath_cli::instance_name)]
     name: Option<String>,
     /// Its configuration, for `pin_dir` and `state_dir` [default: look in every bpffs]
     #[arg(short, long, value_name = "FILE")]
@@ -31,7 +31,7 @@ pub fn run(out: &mut impl Write, args: Args) -> Result<()> {
         folder,
         interfaces,
         warnings,
-    } = pinned::detach(name, config.as_ref())?;
+    } = detach(name, config.as_ref())?;
     for warning in warnings {
         crate::complain(format!("warning: {warning}"));
     }

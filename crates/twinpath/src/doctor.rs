@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use twinpath_cli::table::Table;
-use twinpath_runtime::doctor::{self, Finding, Level};
+use twinpath_daemon::doctor::{self, Finding, Level};
 
 #[derive(clap::Args)]
 pub struct Args {

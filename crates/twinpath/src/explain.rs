@@ -6,12 +6,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::error::ErrorKind;
-use twinpath_cli::identifier;
 use twinpath_cli::table::Table;
-use twinpath_runtime::control::Client;
-use twinpath_runtime::explain::{self, Explanation, Outcome, Probe, Step, Tuple, Verdict};
-
-use crate::args::Instance;
+use twinpath_cli::{Instance, identifier};
+use twinpath_core::control::Client;
+use twinpath_daemon::explain::{self, Explanation, Outcome, Probe, Step, Tuple, Verdict};
 
 const ICMP: u8 = 1;
 const ICMPV6: u8 = 58;
@@ -125,7 +123,8 @@ pub fn run(out: &mut impl Write, args: Args) -> Result<()> {
     };
     let explanation = match &args.config {
         Some(path) => explain::by_config(crate::load(path)?, &probe)?,
-        None => Client::new(&args.instance.name).explain(probe)?,
+        None => Client::new(&args.instance.name)
+            .ask(&twinpath_daemon::control::Request::Explain(probe))?,
     };
     match args.json {
         true => crate::print_json(out, &explanation),

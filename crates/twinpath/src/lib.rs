@@ -45,19 +45,15 @@
 #![forbid(unsafe_code)]
 
 mod args;
-mod backend;
 mod bench;
+mod built_in;
 mod capture;
-mod connections;
 mod detach;
 mod doctor;
 mod explain;
 mod function;
-mod listing;
 mod log;
 mod manual;
-mod plugin;
-mod rule;
 mod sessions;
 mod show;
 mod top;
@@ -67,13 +63,18 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::FromArgMatches;
 use twinpath_cli::{complain, print_json};
-use twinpath_runtime::config::{self, Config};
-use twinpath_runtime::control::Client;
-use twinpath_runtime::replay;
+use twinpath_core::config::{self, Config};
+use twinpath_core::control::{Client, Ssh};
+use twinpath_core::function::kinds;
+use twinpath_daemon::control::Request;
+use twinpath_daemon::replay;
 
-use crate::args::{Args, Command, PlacementCommand, UpfCommand};
+use crate::args::{Args, Command, PlacementCommand};
+
+#[doc(hidden)]
+pub use crate::built_in::BUILT_IN;
 pub use crate::function::{Batch, Counter, Error, Flow, Function, Packet, Program, Reason, Setup};
 
 /// Runs the command that the process's arguments name, with the built-in functions.
@@ -82,7 +83,14 @@ pub fn main() -> ExitCode {
 }
 
 fn command_line() -> ExitCode {
-    twinpath_cli::exit_code(execute(Args::parse().command))
+    let matches = args::command().get_matches();
+    let theirs = matches.subcommand().and_then(|(name, args)| {
+        let kind = kinds().find(|kind| kind.commands().iter().any(|it| it.get_name() == name))?;
+        Some(kind.run(name, args, &mut io::stdout()))
+    });
+    twinpath_cli::exit_code(
+        theirs.unwrap_or_else(|| execute(Args::from_arg_matches(&matches)?.command)),
+    )
 }
 
 fn load(path: &Path) -> Result<Config> {
@@ -103,10 +111,10 @@ fn execute(command: Command) -> Result<()> {
             let (config, watcher) = config::Watcher::of(watch, || load(&file.config));
             let _log = log::start()?;
             let config = match config {
-                Err(fault) if watch => twinpath_runtime::despite_bad_lists(&file.config, fault)?,
+                Err(fault) if watch => twinpath_daemon::despite_bad_lists(&file.config, fault)?,
                 loaded => loaded?,
             };
-            twinpath_runtime::run(config, &file.config, watcher, confirm)?;
+            twinpath_daemon::run(config, &file.config, watcher, confirm)?;
         }
         Command::Capture(args) => capture::run(args)?,
         Command::Completions { shell } => manual::completions(out, shell)?,
@@ -114,15 +122,12 @@ fn execute(command: Command) -> Result<()> {
         Command::Detach(args) => detach::run(out, args)?,
         Command::Doctor(args) => doctor::run(out, &args)?,
         Command::Explain(args) => explain::run(out, args)?,
-        Command::Table(args) => plugin::table::run(out, args)?,
-        Command::New(args) => plugin::project::new(out, &args)?,
-        Command::Build(args) => plugin::project::build(out, args)?,
         Command::Check { file, verify } => {
             let config = load(&file.config)?;
-            let verified = verify.then(|| twinpath_runtime::plugin::verify(&config));
+            let verified = verify.then(|| twinpath_plugin::verify(&config));
 
             config.lint().iter().for_each(complain);
-            let mut functions = twinpath_runtime::check(config)?;
+            let mut functions = twinpath_daemon::check(config)?;
             functions.extend(verified.transpose()?.unwrap_or_default());
             writeln!(out, "{} is valid", file.config.display())?;
             functions
@@ -142,11 +147,13 @@ fn execute(command: Command) -> Result<()> {
                 input: &input,
                 output: output.as_deref(),
                 engine: engine.into(),
-                tables: tables.as_deref(),
                 interface: interface.as_deref(),
                 rules: figures.rules,
             };
-            let report = replay::replay(load(&file.config)?, options)?;
+            let report = replay::replay(load(&file.config)?, options, |functions, now| {
+                (tables.iter())
+                    .try_for_each(|it| twinpath_plugin::tables::preload(functions, it, now))
+            })?;
             if let Some(cut) = &report.cut_off {
                 complain(format!("warning: {}: {cut}", input.display()));
             }
@@ -164,41 +171,28 @@ fn execute(command: Command) -> Result<()> {
         }
         Command::Top(args) => top::run(out, args)?,
         Command::Reload { instance, confirm } => {
-            let warnings = Client::new(&instance.name).reload(confirm)?;
+            let client = Client::new(&instance.name);
+            // An instance whose replies cannot be read may ignore that field, and never roll back.
+            confirm.map(|_| client.counters()).transpose()?;
+            let warnings = client.order(&Request::Reload {
+                confirm_seconds: confirm,
+                ssh: Ssh::of_caller(),
+            })?;
             warnings.iter().for_each(complain);
             writeln!(out, "reloaded")?;
         }
         Command::Confirm { instance } => {
-            let warnings = Client::new(&instance.name).confirm()?;
+            let warnings = Client::new(&instance.name).order(&Request::Confirm)?;
             warnings.iter().for_each(complain);
             writeln!(out, "confirmed")?;
         }
-        Command::Rule(args) => rule::run(out, args)?,
-        Command::Sessions(args) => connections::run(out, args)?,
+        Command::Sessions(args) => sessions::run(out, args)?,
         Command::Placement { instance, command } => {
             let client = Client::new(&instance.name);
             if let Some(PlacementCommand::Set { mode, interface }) = command {
                 client.set_placement(mode, interface.as_deref())?;
             }
             show::placement(out, &client.status(0)?.placed)?;
-        }
-        Command::Backend { instance, command } => {
-            backend::run(out, &Client::new(&instance.name), command)?;
-        }
-        Command::Upf { instance, command } => {
-            let UpfCommand::Sessions {
-                command,
-                which,
-                limit,
-                json,
-            } = command;
-            let client = Client::new(&instance.name);
-            match command {
-                Some(args::UpfSessionsCommand::Delete(which)) => {
-                    sessions::delete(out, &client, which.into())?;
-                }
-                None => sessions::list(out, &client, which.into(), limit, json)?,
-            }
         }
     }
     Ok(())

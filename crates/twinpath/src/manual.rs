@@ -5,11 +5,11 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use clap::{Command, CommandFactory};
+use clap::Command;
 use clap_complete::Shell;
 use clap_mangen::Man;
 
-use crate::args::Args;
+use crate::args;
 
 const SECTION: &str = "8";
 /// The sections of the main page that no command defines.
@@ -18,13 +18,13 @@ const CLOSING: &str = include_str!("manual.roff");
 pub fn completions(out: &mut impl Write, shell: Shell) -> Result<()> {
     // The generator would panic at a closed pipe.
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Args::command(), "twinpath", &mut script);
+    clap_complete::generate(shell, &mut args::command(), "twinpath", &mut script);
     Ok(out.write_all(&script)?)
 }
 
 /// Writes `twinpath.8`, and a page for each command.
 pub fn write(folder: &Path) -> Result<()> {
-    let mut program = (Args::command().after_help(None)).disable_help_subcommand(true);
+    let mut program = (args::command().after_help(None)).disable_help_subcommand(true);
     program.build();
     fs::create_dir_all(folder)
         .and_then(|()| write_pages(folder, &program, CLOSING))

@@ -1,149 +1,148 @@
-//! `upf sessions`. It prints each page as it comes, so that a million sessions need no memory.
+//! `twinpath sessions`. It prints each page as it comes, so that a million need no memory.
 
-use std::fmt::Display;
-use std::io::{self, BufWriter, Write};
+use std::io::{BufWriter, Write};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
 use twinpath_cli::table::{Table, grouped};
-use twinpath_runtime::control::Client;
-use twinpath_runtime::upf::{FarRule, ListedSession, PdrRule, Pick, QerRule, Traffic};
+use twinpath_cli::{Instance, json_items};
+use twinpath_core::control::Client;
+use twinpath_daemon::control::Request;
+use twinpath_daemon::sessions::{self, Connection, Filter, Page, State};
 
-use crate::listing::json_items;
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// Only those of this balancer, NAT or firewall
+    #[arg(long, global = true, value_name = "NAME")]
+    function: Option<String>,
+    /// Only those of tcp, udp, sctp, icmp, icmpv6 or a protocol's number
+    #[arg(long, global = true, value_parser = crate::explain::protocol)]
+    protocol: Option<u8>,
+    /// Only those with an end at this address or in this prefix, before or after translation
+    #[arg(long, global = true, value_parser = |text: &str| sessions::prefix(text).map(|it| it.to_string()))]
+    address: Option<String>,
+    /// Likewise, at this port
+    #[arg(long, global = true)]
+    port: Option<u16>,
+    /// Only those in this state
+    #[arg(long, global = true, value_enum)]
+    state: Option<StateName>,
+    /// List up to this many; 0 for all [default: 100]
+    #[arg(long, value_name = "COUNT")]
+    limit: Option<usize>,
+    #[command(flatten)]
+    instance: Instance,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
 
-pub fn list(out: impl Write, client: &Client, pick: Pick, limit: usize, json: bool) -> Result<()> {
-    let out = &mut BufWriter::new(out);
-    let mut page = client.upf_sessions(pick, 0, limit)?;
-    let (total, mut listed) = (page.total, 0);
-    if json {
-        write!(out, "{{\"total\": {total}, \"sessions\": [")?;
+#[derive(clap::Subcommand)]
+enum Action {
+    /// End the connections that would be listed: all of them, unless flags select some
+    Flush,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum StateName {
+    Opening,
+    Established,
+    Closing,
+    Closed,
+}
+
+#[derive(serde::Deserialize)]
+struct Flushed {
+    sessions: usize,
+}
+
+pub fn run(out: impl Write, args: Args) -> Result<()> {
+    let (out, client) = (&mut BufWriter::new(out), Client::new(&args.instance.name));
+    let filter = Filter {
+        function: args.function,
+        protocol: args.protocol,
+        address: args.address,
+        port: args.port,
+        state: args.state.map(|name| match name {
+            StateName::Opening => State::Opening,
+            StateName::Established => State::Established,
+            StateName::Closing => State::Closing,
+            StateName::Closed => State::Closed,
+        }),
+    };
+    if let Some(Action::Flush) = args.action {
+        ensure!(
+            args.limit.is_none(),
+            "`flush` takes no `--limit`\nhelp: select sessions with the other flags"
+        );
+        let Flushed { sessions: flushed } = client.ask(&Request::FlushSessions { filter })?;
+        match args.json {
+            true => writeln!(out, "{{\"flushed\": {flushed}}}")?,
+            false => writeln!(out, "sessions flushed: {}", grouped(flushed as u64))?,
+        }
+        return Ok(out.flush()?);
+    }
+    let limit = match args.limit.unwrap_or(100) {
+        0 => usize::MAX,
+        limit => limit,
+    };
+    let ask = |from, limit| {
+        client.ask::<Page>(&Request::Sessions {
+            filter: filter.clone(),
+            from,
+            limit,
+        })
+    };
+    let (mut page, mut listed) = (ask(0, limit)?, 0);
+    if args.json {
+        write!(out, "{{\"sessions\": [")?;
     }
     loop {
-        match json {
-            true => json_items(out, listed, &page.sessions)?,
-            false => page.sessions.iter().try_for_each(|it| show(out, it))?,
+        if args.json {
+            json_items(out, listed, &page.sessions)?;
+        } else if !page.sessions.is_empty() {
+            write!(out, "{}", table(&page.sessions))?;
         }
         listed += page.sessions.len();
         match page.next.filter(|_| listed < limit) {
-            Some(next) => page = client.upf_sessions(pick, next, limit - listed)?,
+            Some(next) => page = ask(next, limit - listed)?,
             None => break,
         }
     }
-    if json {
-        writeln!(out, "\n]}}")?;
-    } else {
-        let [listed, total] = [listed, total].map(|count| grouped(count as u64));
-        let hint = page
-            .next
-            .map(|_| "; `--limit` lists more, and `--ue`, `--teid` or `--seid` one");
-        writeln!(
-            out,
-            "sessions listed: {listed} of {total}{}",
-            hint.unwrap_or("")
-        )?;
+    let (more, listed) = (page.next.is_some(), grouped(listed as u64));
+    match (args.json, more) {
+        (true, _) => writeln!(out, "\n], \"more\": {more}}}")?,
+        (false, true) => writeln!(out, "sessions listed: {listed}; `--limit 0` lists all")?,
+        (false, false) => writeln!(out, "sessions listed: {listed}")?,
     }
     Ok(out.flush()?)
 }
 
-pub fn delete(mut out: impl Write, client: &Client, pick: Pick) -> Result<()> {
-    for session in client.delete_upf_session(pick)?.sessions {
-        show(&mut out, &session)?;
-        writeln!(out, "session {} is deleted", session.seid)?;
-    }
-    Ok(())
-}
-
-fn joined(items: &[impl ToString], separator: &str) -> String {
-    let texts: Vec<_> = items.iter().map(ToString::to_string).collect();
-    texts.join(separator)
-}
-
-fn labelled(label: &str, value: Option<impl Display>) -> Option<String> {
-    value.map(|value| format!("{label} {value}"))
-}
-
-fn listed(label: &str, items: &[impl ToString]) -> Option<String> {
-    (!items.is_empty()).then(|| format!("{label} {}", joined(items, " ")))
-}
-
-fn clauses<const N: usize>(parts: [Option<String>; N]) -> String {
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
-}
-
-fn traffic(Traffic { packets, bytes }: Traffic) -> String {
-    format!("packets {}, bytes {}", grouped(packets), grouped(bytes))
-}
-
-fn show(out: &mut impl Write, session: &ListedSession) -> io::Result<()> {
-    let held = session.buffered;
-    let title = clauses([
-        listed("UE", &session.ue),
-        labelled("network", session.network.as_ref()),
-        labelled("SMF", session.smf).or(Some("static".into())),
-        labelled("its SEID", session.smf_seid),
-        (held.packets > 0).then(|| format!("buffered {}", traffic(held))),
+fn table(sessions: &[Connection]) -> String {
+    let mut table = Table::new([
+        "of",
+        "protocol",
+        "source",
+        "destination",
+        "state",
+        ">ends in",
+        "becomes",
     ]);
-    let mut table = Table::new(["  rule", ">id", ""]);
-    for rule in &session.pdrs {
-        table.row([&"  PDR", &rule.id, &pdr(rule)]);
-        for filter in rule.filters.iter().flatten() {
-            table.row([&"", &"", &format_args!("  {filter}")]);
-        }
-    }
-    for rule in &session.fars {
-        table.row([&"  FAR", &rule.id, &far(rule)]);
-    }
-    for rule in &session.qers {
-        table.row([&"  QER", &rule.id, &qer(rule)]);
-    }
-    for rule in &session.urrs {
-        let (up, down) = (traffic(rule.uplink), traffic(rule.downlink));
-        let when = if rule.before_qos { "; before QoS" } else { "" };
+    for it in sessions {
+        let source = it.translated_source.map(|to| format!("from {to}"));
+        let destination = it.translated_destination.map(|to| format!("to {to}"));
+        let becomes = Vec::from_iter(source.into_iter().chain(destination));
         table.row([
-            &"  URR",
-            &rule.id,
-            &format_args!("up: {up}; down: {down}{when}"),
+            &it.function,
+            &crate::explain::protocol_name(it.packet.protocol),
+            &it.packet.source,
+            &it.packet.destination,
+            &it.state,
+            &format!("{}s", it.expires_seconds),
+            &becomes.join(" "),
         ]);
     }
-    writeln!(out, "session {}: {title}\n{table}", session.seid)
-}
-
-fn pdr(rule: &PdrRule) -> String {
-    let matches = clauses([
-        labelled("precedence", Some(rule.precedence)),
-        labelled("from", Some(&rule.from)),
-        labelled("TEID", rule.teid.map(|teid| format!("{teid:#x}"))),
-        listed("QFI", &rule.qfis),
-        (rule.filters.as_ref()).and_then(|all| all.is_empty().then(|| "no packet".into())),
-    ]);
-    let applies = clauses([
-        labelled("FAR", Some(rule.far)),
-        listed("QER", &rule.qers),
-        listed("URR", &rule.urrs),
-    ]);
-    format!("{matches}: {applies}")
-}
-
-fn far(rule: &FarRule) -> String {
-    let forwards = rule.action == "forward";
-    let tunnel = rule.peer.zip(rule.peer_teid).filter(|_| forwards);
-    clauses([
-        Some(rule.action.clone()),
-        rule.notify.then(|| "notify".into()),
-        labelled("to", forwards.then_some(&rule.to)),
-        tunnel.map(|(peer, teid)| format!("{peer} TEID {teid:#x}")),
-        labelled("DSCP", rule.dscp),
-    ])
-}
-
-fn qer(rule: &QerRule) -> String {
-    let way = |open, kbps: Option<u64>| match (open, kbps) {
-        (false, _) => "closed".into(),
-        (true, None) => "open".into(),
-        (true, Some(kbps)) => format!("{} kbit/s", grouped(kbps)),
-    };
-    clauses([
-        labelled("QFI", rule.qfi),
-        labelled("up", Some(way(rule.uplink_open, rule.uplink_kbps))),
-        labelled("down", Some(way(rule.downlink_open, rule.downlink_kbps))),
-    ])
+    table.to_string()
 }

@@ -13,8 +13,8 @@ use anyhow::{Context, Result};
 use nix::sys::signal::{kill, killpg};
 use nix::unistd::{Pid, geteuid};
 use tempfile::TempDir;
+use twinpath_core::control::Client;
 use twinpath_lab::{Process, Signal, require_root};
-use twinpath_runtime::control::Client;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_twinpath");
 const BENCH: &str = env!("CARGO_BIN_EXE_twinpath-bench");
@@ -237,7 +237,7 @@ fn a_firewall_that_lets_the_flood_in_fails_the_demo() -> Result<()> {
     let file = private.join("twinpath.toml");
     let config = fs::read_to_string(&file)?.replace("drop from", "allow from");
     fs::write(&file, config)?;
-    Client::new(&demo.instance).reload(None)?;
+    Client::new(&demo.instance).order(&serde_json::json!({"command": "reload"}))?;
     demo.process.signal(Signal::SIGCONT)?;
 
     let end = demo.end()?;

@@ -8,8 +8,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use etherparse::PacketBuilder;
 use tempfile::TempDir;
+use twinpath_daemon::pcap;
 use twinpath_lab::{Namespace, Veth, require_program, require_root};
-use twinpath_runtime::pcap;
 
 const README: &str = include_str!("../../../README.md");
 const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
@@ -77,13 +77,7 @@ fn use_it(program: &Path) -> Result<()> {
     let ip = PacketBuilder::ethernet2([2; 6], [4; 6]).ipv4([198, 18, 0, 1], [192, 0, 2, 1], 64);
     let mut data = Vec::new();
     ip.tcp(1000, 22, 1, 1000).syn().write(&mut data, &[])?;
-    let mut capture = pcap::Writer::new(fs::File::create(folder.path().join("traffic.pcap"))?)?;
-    capture.write(&pcap::Packet {
-        time_ns: 0,
-        original_len: data.len() as u32,
-        data: &data,
-    })?;
-    capture.finish()?;
+    pcap::write_frames(&folder.path().join("traffic.pcap"), &[data])?;
 
     // It keeps its socket, its state and its pins where the machine's own instance would.
     let mut script = "set -e; shopt -s expand_aliases; alias sudo=

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use tempfile::TempDir;
+use twinpath_core::control::Client;
 use twinpath_lab::{ConfigFile, Namespace, Process, Signal};
-use twinpath_runtime::control::Client;
 
 use super::PATIENCE;
 use super::interrupt::{Interrupt, Interrupted};

@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Context, Result, ensure};
 use twinpath_cli::table::grouped;
-use twinpath_runtime::status::Engines;
+use twinpath_core::status::Engines;
 
 /// The values are ANSI's.
 #[derive(Clone, Copy)]
@@ -47,7 +47,6 @@ impl Check {
 #[error("cannot write to standard output")]
 pub struct Closed;
 
-/// Standard output.
 pub struct Screen {
     colour: bool,
 }

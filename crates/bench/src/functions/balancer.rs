@@ -6,12 +6,12 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
+use twinpath_balancer::service::{Backend, Mode, Protocol, Service};
+use twinpath_balancer::tables::{Balancer, Timeouts};
 use twinpath_datapath::bench::{self, Driver};
 use twinpath_datapath::kernel::Program;
 use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, baseline_service, bench_subscriber};
 use twinpath_datapath::{Dataplane, Instance, Table, Verdict};
-use twinpath_rules::balancer::{Balancer, Timeouts};
-use twinpath_rules::service::{Backend, Mode, Protocol, Service};
 
 use super::Bench;
 use super::contest::Traffic;

@@ -14,7 +14,7 @@ use twinpath_cli::table::grouped;
 use twinpath_datapath::Verdict;
 use twinpath_datapath::bench::{self, Driver};
 use twinpath_datapath::user::Lane;
-use twinpath_rules::firewall::compile;
+use twinpath_firewall::tables::compile;
 use twinpath_rules::rule::{Action, Rule};
 
 use super::Bench;

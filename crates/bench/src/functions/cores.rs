@@ -13,14 +13,14 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use nix::time::ClockId;
 use serde::{Deserialize, Serialize};
+use twinpath_balancer::service::Mode;
 use twinpath_cli::table::grouped;
 use twinpath_datapath::bench::{self, Driver, Pair};
 use twinpath_datapath::kernel::Program;
 use twinpath_datapath::user::{self, Lane};
 use twinpath_datapath::{Instance, Verdict};
-use twinpath_rules::firewall::compile;
+use twinpath_firewall::tables::compile;
 use twinpath_rules::rule::Action;
-use twinpath_rules::service::Mode;
 
 use super::contest::{UserDriver, ns_per_packet};
 use super::traffic::{self, Flow};

@@ -4,7 +4,7 @@ use std::io;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-use twinpath_rules::service::Mode;
+use twinpath_balancer::service::Mode;
 
 use super::contest::Effort;
 use super::cores::{self, Shared};

@@ -9,10 +9,10 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail};
 use fastrand::Rng;
 use ipnet::{IpNet, Ipv4Net};
+use twinpath_core::config;
 use twinpath_datapath::{Dataplane, Engine, Offline, Verdict, bench};
-use twinpath_rules::firewall::compile;
+use twinpath_firewall::tables::compile;
 use twinpath_rules::rule::{Action, Endpoint, Ports, Protocol, Rule, TCP, UDP};
-use twinpath_runtime::config::{self, Function};
 
 use super::Bench;
 use super::contest::Traffic;
@@ -234,8 +234,8 @@ pub(super) fn load(dataplane: &Dataplane, rules: usize) -> Result<Loading> {
     fs::write(&path, text)?;
 
     let start = Instant::now();
-    let Some(Function::Firewall(loaded)) = config::load(&path)?.config.functions.remove("firewall")
-    else {
+    let sections = config::load(&path)?.config.functions;
+    let Some(loaded) = sections.get::<twinpath_firewall::Settings>("firewall") else {
         bail!("the configuration has lost its firewall");
     };
     let firewall = compile(dataplane, loaded.default, &loaded.rules.rules)?;

@@ -19,9 +19,9 @@ use std::io::Write;
 
 use anyhow::Result;
 use nix::sched::sched_getcpu;
+use twinpath_balancer::service::Mode;
 pub use twinpath_cli::bench::{MAX_ENTRIES, WORKLOADS};
 use twinpath_datapath::Dataplane;
-use twinpath_rules::service::Mode;
 
 use self::contest::Effort;
 use self::cores::Shared;
@@ -37,7 +37,6 @@ pub const ENTRIES: [usize; 6] = [1, 1000, 10_000, 100_000, 1_000_000, 5_000_000]
 /// The UPF's numbers of sessions in a full run.
 const SESSIONS: [usize; 3] = [1, 8000, 1_000_000];
 
-/// What to measure.
 #[derive(Clone, Debug)]
 pub struct Options {
     /// Prefixes of [`WORKLOADS`]; none selects all.
@@ -52,7 +51,6 @@ pub struct Options {
     pub repeats: usize,
 }
 
-/// What every workload needs.
 struct Bench<'a> {
     dataplane: Dataplane,
     effort: Effort,

@@ -8,7 +8,7 @@ use anyhow::Result;
 use fastrand::Rng;
 use ipnet::Ipv4Net;
 use twinpath_datapath::{Dataplane, Table};
-use twinpath_rules::nat::{Nat, Settings, Tables};
+use twinpath_nat::tables::{Nat, Settings, Tables};
 
 use super::Bench;
 use super::balancer::{SERVICE, contest};

@@ -7,7 +7,6 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use twinpath_cli::table::grouped;
 
-/// One run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     pub(super) cpu: String,

@@ -8,6 +8,7 @@ use twinpath_lab::{Namespace, scaled};
 use twinpath_pfcp::Cause;
 use twinpath_upf::rules::{Subscriber, Tunnel};
 use twinpath_upf::smf::{Incoming, Shape, Smf, SmfSession};
+use twinpath_upf::status::UpfStatus;
 
 use super::report::Setup;
 use crate::demo::host::{Host, roomy_socket};
@@ -94,7 +95,11 @@ pub(super) fn sessions(count: u32) -> Result<Setup> {
         let seconds = start.elapsed().as_secs_f64();
 
         let status = instance.control.status(0)?;
-        let upf = status.details.upf.context("the instance has no UPF")?;
+        let upf = status
+            .details
+            .functions
+            .get::<UpfStatus>()?
+            .context("the instance has no UPF")?;
         ensure!(
             upf.sessions == count as usize,
             "the UPF has {} of {count} sessions",

@@ -12,7 +12,6 @@ const LEAST_SEQUENCE: usize = 1 << 16;
 const PAYLOAD: [u8; 18] = [0; 18];
 pub(super) const TTL: u8 = 64;
 
-/// A UDP flow over IPv4.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Flow {
     pub src: SocketAddrV4,

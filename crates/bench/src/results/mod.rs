@@ -24,12 +24,9 @@ pub const FORMAT: &str = "twinpath-bench";
 /// The version that this program writes, and the latest that it reads.
 pub const VERSION: u32 = 1;
 
-/// One run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Results {
-    /// [`FORMAT`].
     pub format: String,
-    /// [`VERSION`].
     pub version: u32,
     /// The version of the program that measured.
     pub twinpath: String,
@@ -55,7 +52,6 @@ pub struct Results {
     pub experiments: Vec<Outcome>,
 }
 
-/// Where figures come from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
     /// The processor's model.
@@ -71,7 +67,6 @@ pub struct Machine {
     pub ports: Vec<String>,
 }
 
-/// What came of one experiment.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Outcome {
     /// What selects it on the command line.
@@ -93,7 +88,6 @@ pub struct Outcome {
     pub notes: Vec<Note>,
 }
 
-/// What an experiment sweeps.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Parameter {
     /// Such as `rules`.
@@ -112,7 +106,6 @@ pub struct Metric {
     pub name: String,
     /// Such as `Mpps`.
     pub unit: String,
-    /// Which way is better.
     pub better: Better,
 }
 
@@ -134,7 +127,6 @@ pub struct Row {
     /// The parameter's value.
     #[serde(default)]
     pub at: Option<f64>,
-    /// The contender's name.
     pub contender: String,
     /// How it ran, such as `native XDP`; empty if it did not.
     #[serde(default)]
@@ -150,16 +142,13 @@ pub struct Row {
 /// A remark on figures, or on their absence.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Note {
-    /// For programs.
     pub kind: NoteKind,
     /// The metric that it is about, if only one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub metric: Option<String>,
-    /// For people.
     pub text: String,
 }
 
-/// What a note says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NoteKind {
@@ -183,7 +172,6 @@ pub struct Summary {
     pub lowest: f64,
     /// The highest repeat.
     pub highest: f64,
-    /// How many there are.
     pub repeats: usize,
 }
 
@@ -271,7 +259,6 @@ impl Row {
 }
 
 impl Metric {
-    /// Makes one.
     pub fn new(name: impl Into<String>, unit: &str, better: Better) -> Self {
         Self {
             name: name.into(),

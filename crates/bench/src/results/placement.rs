@@ -5,7 +5,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use twinpath_runtime::config::{Placement, Wait};
+use twinpath_core::config::{Placement, Wait};
 
 use super::text::plain;
 use super::{Better, Machine, Metric, Outcome, Results, Row, Summary};
@@ -59,7 +59,6 @@ pub(super) struct Finding {
     pub reasons: Vec<String>,
 }
 
-/// One point.
 struct Contest {
     leader: Choice,
     is_clear: bool,

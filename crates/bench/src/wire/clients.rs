@@ -80,7 +80,6 @@ impl Clients {
         Ok(clients)
     }
 
-    /// How many there are.
     pub fn count(&self) -> u32 {
         self.streams.len() as u32
     }

@@ -50,14 +50,10 @@ pub struct Point {
     pub contenders: Vec<Contender>,
 }
 
-/// Something to measure.
 #[derive(Clone, Debug)]
 pub struct Contender {
-    /// What results call it.
     pub name: String,
-    /// What is started.
     pub setup: Setup,
-    /// What it is given.
     pub layout: Layout,
 }
 

@@ -41,12 +41,10 @@ const NAP: Duration = Duration::from_micros(50);
 /// What has not come back after such a silence is lost.
 const SILENCE: Duration = Duration::from_millis(30);
 
-/// How much to send.
 #[derive(Clone, Copy, Debug)]
 pub struct Offer {
     /// Packets a second; `None` for as many as can be sent.
     pub rate: Option<f64>,
-    /// For how long.
     pub time: Duration,
 }
 

@@ -11,9 +11,7 @@ const LATENCY_RATE: f64 = 50_000.0;
 /// What `bench io` is asked for.
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// The experiments.
     pub tasks: Vec<Task>,
-    /// Each is a contender.
     pub waits: Vec<Waiting>,
     /// For ours, and for testpmd as far as it can be told.
     pub sockets: Sockets,

@@ -29,7 +29,6 @@ pub enum Measure {
     Latency(f64),
     /// `idle`: CPU time with no traffic.
     Idle,
-    /// Whatever else.
     Custom(Custom),
 }
 
@@ -48,7 +47,6 @@ impl fmt::Debug for Custom {
 /// One figure of one repeat.
 #[derive(Clone, Debug)]
 pub struct Reading {
-    /// What it is.
     pub metric: Metric,
     /// In the metric's unit.
     pub value: f64,

@@ -15,11 +15,9 @@ pub struct Stream {
     pub port: usize,
     /// Its share of the packets, beside the weights of the other streams. It may be 0.
     pub weight: u32,
-    /// What should become of it.
     pub fate: Fate,
     /// The length of a frame with its FCS and any tunnel, as in RFC 2544: 64 to 1518.
     pub size: usize,
-    /// How many flows there are.
     pub flows: u32,
     /// The source of flow 0.
     pub source: SocketAddrV4,
@@ -40,7 +38,6 @@ pub struct Stream {
 pub enum Fate {
     /// Send it out of any port. It may change all but the last 16 bytes.
     Pass,
-    /// Drop it.
     Drop,
     /// Hand it to its own host.
     Local,

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-use twinpath_datapath::Demand;
+use twinpath_basic::Demand;
 
 use super::network::DEVICE;
 use super::{Directions, Fate, Stream};

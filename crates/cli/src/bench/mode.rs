@@ -1,7 +1,7 @@
 //! The ways in which an instance can run a chain.
 
 use serde::{Deserialize, Serialize};
-use twinpath_runtime::config::{Placement, Sockets, Wait};
+use twinpath_core::config::{Placement, Sockets, Wait};
 
 /// The six modes of Parola, Procopio, Querio and Risso, and the two that use both engines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
 /* The control code's way into the tables: the code that packets run, behind plain calls. */
-#include "../functions/session_record.h"
+#include "../conntrack/session_record.h"
 #include "entry.h"
 
 TP_TABLE_ARRAYS(plain);

@@ -7,11 +7,6 @@
 
 #include "../core/lower_layout.h"
 
-extern const struct tp_function tp_function_ingress, tp_function_egress, tp_function_nothing,
-	tp_function_firewall, tp_function_balancer, tp_function_router, tp_function_macswap,
-	tp_function_nat, tp_function_limiter, tp_function_upf, tp_function_synthetic,
-	tp_function_reparse;
-
 /*
  * Runs `count` frames from `first` on through `stages`: ingress, unless they have their headers
  * already, then the functions, then egress.

@@ -52,7 +52,6 @@ pub struct Sink {
 }
 
 impl Sink {
-    /// Loads the program.
     pub fn new() -> Result<Self> {
         fn array<T: bytemuck::Pod>(len: u32) -> Result<Array> {
             Ok(ArrayMut::<T>::new(Memory::Shared, len as usize)?.share())

@@ -32,7 +32,6 @@ pub enum Arrival {
 /// A device that frames are addressed to.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Device {
-    /// Its Ethernet address.
     pub mac: [u8; 6],
     /// The interface that Linux takes those frames to have arrived at.
     pub ifindex: u32,
@@ -49,7 +48,6 @@ pub struct Device {
 pub struct Upper {
     /// The number of that port.
     pub port: u16,
-    /// The device itself.
     pub device: Device,
     /// The fast path can stand in for it, as for a macvlan. Else Linux gets its frames.
     pub is_direct: bool,
@@ -58,7 +56,6 @@ pub struct Upper {
 /// The default is a host with nothing in the way.
 #[derive(Clone, Debug, Default)]
 pub struct Host<'a> {
-    /// The devices above the ports.
     pub uppers: Vec<Upper>,
     /// In the order in which Linux tries them.
     pub policies: &'a [IpsecPolicy],

@@ -41,9 +41,7 @@ impl Direction {
 pub struct IpsecPolicy {
     /// The packets that it is for.
     pub direction: Direction,
-    /// The sources that it selects.
     pub source: IpNet,
-    /// The destinations that it selects.
     pub destination: IpNet,
     /// 0 for any.
     pub protocol: u8,

@@ -16,7 +16,6 @@ use crate::{Error, Result};
 const NDO_XMIT: u64 = 1 << 2;
 const XSK_ZEROCOPY: u64 = 1 << 3;
 
-/// Where an XDP program runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum XdpMode {
     /// In the driver.

@@ -40,7 +40,6 @@ pub(crate) fn with_messages<T>(
     })
 }
 
-/// A loaded BPF program.
 pub struct Program(OwnedFd);
 
 impl AsFd for Program {

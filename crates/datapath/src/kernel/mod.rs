@@ -99,7 +99,6 @@ pub struct Egress {
 }
 
 impl Egress {
-    /// Loads the first instance.
     pub fn new(dataplane: &Dataplane, instance: &Instance) -> Result<Self> {
         Self::with(dataplane, instance, PortOptions::default())
     }

@@ -62,7 +62,6 @@ impl Outbound {
         self.programs.last().expect("there is one at least")
     }
 
-    /// All of its programs.
     pub fn programs(&self) -> &[Program] {
         &self.programs
     }

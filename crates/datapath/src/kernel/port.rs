@@ -32,7 +32,6 @@ pub enum Dispatch {
     AfterFirst,
     /// These, for the whole chain.
     User {
-        /// Which of them.
         select: Selector,
         /// They meet the rules of [`PortMaps::set_prefilter`] first.
         prefiltered: bool,
@@ -61,7 +60,6 @@ pub struct Takeovers {
     pub packets: u64,
 }
 
-/// A port's maps.
 pub struct PortMaps {
     state: Array,
     queues: Array,

@@ -16,16 +16,13 @@ pub struct Shape {
     pub fields: Vec<Field>,
 }
 
-/// One member of a struct.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Field {
     /// As users write it.
     pub name: String,
     /// In bytes.
     pub offset: usize,
-    /// Likewise.
     pub size: usize,
-    /// What it holds.
     #[serde(flatten)]
     pub kind: Kind,
     /// The least and the most that a number may be.
@@ -33,13 +30,10 @@ pub struct Field {
     pub range: Option<(i128, i128)>,
 }
 
-/// What a field holds.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Kind {
-    /// A number from zero up.
     Unsigned,
-    /// One that may be negative.
     Signed,
     /// An unsigned one in network byte order.
     BigEndian,
@@ -75,7 +69,6 @@ impl Shape {
         })
     }
 
-    /// The field of this name.
     pub fn field(&self, name: &str) -> Option<&Field> {
         self.fields.iter().find(|field| field.name == name)
     }

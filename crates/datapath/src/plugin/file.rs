@@ -33,24 +33,20 @@ pub(super) const KEY_BYTES: usize = 40;
 /// Of the settings, and of an array's element.
 pub(super) const MAX_STRUCT_BYTES: usize = 64 << 10;
 
-/// What a function declares.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
     /// Its source file's, without the extension.
     pub name: String,
     /// The CPU that it was built for, as `uname -m` has it.
     pub arch: String,
-    /// Its settings.
     pub settings: Shape,
     /// Their bytes where the configuration is silent.
     pub defaults: Vec<u8>,
     /// By number, in whole rows: the name, if it is in use, and whether it is a reason for drops.
     pub counters: Vec<Option<(String, bool)>>,
-    /// Its tables and arrays.
     pub stores: Vec<Declared>,
 }
 
-/// A table or an array.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Declared {
     /// As in the C.
@@ -208,7 +204,6 @@ pub(super) fn source_in(path: &Path) -> Result<Source, Mistake> {
 }
 
 impl FunctionFile {
-    /// What it declares.
     pub fn manifest(&self) -> &Manifest {
         &self.manifest
     }

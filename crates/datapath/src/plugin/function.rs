@@ -13,7 +13,6 @@ use crate::{Dataplane, Engine, Instance, Result, kernel};
 /// A function's file, and what a configuration says of it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Setup {
-    /// The function.
     pub file: Arc<FunctionFile>,
     /// The bytes of its settings.
     pub settings: Vec<u8>,
@@ -115,12 +114,10 @@ impl Plugin {
         })
     }
 
-    /// For chains.
     pub fn instance(&self) -> &Instance {
         &self.instance
     }
 
-    /// Its tables and arrays.
     pub fn stores(&self) -> &[Store] {
         &self.stores
     }

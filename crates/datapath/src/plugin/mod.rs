@@ -28,9 +28,7 @@ pub const MAX_ENTRIES: u32 = 1 << 24;
 #[derive(Debug, thiserror::Error)]
 #[error("{message}\nhelp: {help}")]
 pub struct Mistake {
-    /// What is wrong.
     pub message: String,
-    /// What to do about it.
     pub help: String,
 }
 

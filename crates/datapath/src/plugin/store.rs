@@ -21,7 +21,6 @@ enum Memory {
     Array(Array),
 }
 
-/// A table or an array.
 pub struct Store {
     name: String,
     key: Shape,

@@ -45,7 +45,6 @@ struct PerLane<T>(T);
 /// One of a function's counters. Clones share the count.
 #[derive(Clone)]
 pub struct Tally {
-    /// As the function names it.
     pub name: String,
     /// Whether it is a reason for drops.
     pub drops: bool,

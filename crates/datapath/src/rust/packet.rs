@@ -152,9 +152,7 @@ impl Context<'_> {
 /// What the parser found in an IP packet.
 #[derive(Clone, Copy, Debug)]
 pub struct FiveTuple {
-    /// The sender.
     pub src: IpAddr,
-    /// The receiver.
     pub dst: IpAddr,
     /// The IP protocol number.
     pub protocol: u8,

@@ -18,9 +18,7 @@ pub struct SdfFilter {
     pub flow: Option<FlowDescription>,
     /// The type of service or traffic class, then its mask.
     pub tos: Option<[u8; 2]>,
-    /// The IPsec security parameter index.
     pub spi: Option<u32>,
-    /// The IPv6 flow label.
     pub flow_label: Option<u32>,
     /// Names a filter that holds both ways.
     pub id: Option<u32>,

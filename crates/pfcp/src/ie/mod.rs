@@ -20,7 +20,6 @@ use crate::IeType;
 
 /// The value of an IE that is not grouped. It may borrow from the message.
 pub trait Ie<'a>: Sized {
-    /// The type that carries it.
     const TYPE: IeType;
 
     /// Reads as many octets as it understands.

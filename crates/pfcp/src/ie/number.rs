@@ -26,15 +26,10 @@ macro_rules! numbers {
 }
 
 numbers! {
-    /// Names a packet detection rule.
     PdrId(u16) = PDR_ID;
-    /// Names a forwarding action rule.
     FarId(u32) = FAR_ID;
-    /// Names a QoS enforcement rule.
     QerId(u32) = QER_ID;
-    /// Names a usage reporting rule.
     UrrId(u32) = URR_ID;
-    /// Names a buffering action rule.
     BarId(u8) = BAR_ID;
     /// Of a PDR. The lowest wins.
     Precedence(u32) = PRECEDENCE;
@@ -44,7 +39,6 @@ numbers! {
     DestinationInterface(u8 & 0x0f) = DESTINATION_INTERFACE;
     /// 1 is IPv4, 2 IPv6, 3 both, 4 non-IP and 5 Ethernet.
     PdnType(u8 & 0x07) = PDN_TYPE;
-    /// A QoS flow identifier.
     Qfi(u8 & 0x3f) = QFI;
     /// 1 asks for reflective QoS.
     Rqi(u8 & 0x01) = RQI;

@@ -3,13 +3,10 @@
 use super::{Fault, Ie, Reader, flag};
 use crate::IeType;
 
-/// Bytes or packets, by direction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Volume {
     pub total: Option<u64>,
-    /// From the subscriber.
     pub uplink: Option<u64>,
-    /// To the subscriber.
     pub downlink: Option<u64>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use twinpath_runtime::config::rust::Section;
+use twinpath_plugin::rust::Section;
 
 /// Why a function refuses its settings. The user sees it with the place in the file.
 ///

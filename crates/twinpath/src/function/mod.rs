@@ -10,7 +10,8 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde::de::DeserializeOwned;
-use twinpath_runtime::config::rust::{self, Configured, Prototype, Run, Section};
+use twinpath_core::function::{Kind, register};
+use twinpath_plugin::rust::{self, Configured, Prototype, Run, Section};
 
 pub use self::error::Error;
 pub use self::packet::{Batch, Flow, Packet};
@@ -53,6 +54,7 @@ pub trait Function: Clone + Send + 'static {
 #[must_use = "it does nothing until `main` is called"]
 pub struct Program {
     types: Vec<rust::Type>,
+    kinds: Vec<&'static dyn Kind>,
 }
 
 impl Program {
@@ -79,6 +81,13 @@ impl Program {
         self
     }
 
+    /// For the test of a built-in function that [the list](crate::BUILT_IN) lacks.
+    #[doc(hidden)]
+    pub fn built_in(mut self, kind: &'static dyn Kind) -> Self {
+        self.kinds.push(kind);
+        self
+    }
+
     /// Runs the command that the process's arguments name.
     ///
     /// Call it before any thread is started: `run` blocks the signals that stop an instance, and
@@ -87,7 +96,16 @@ impl Program {
     /// # Panics
     /// If it is called a second time in one process.
     pub fn main(self) -> ExitCode {
-        assert!(rust::register(self.types), "a process has one program");
+        if !self.types.is_empty() {
+            rust::expect_notes();
+        }
+        let types = self.types.leak().iter().map(|it| it as &dyn Kind);
+        let kinds = crate::BUILT_IN
+            .iter()
+            .copied()
+            .chain(self.kinds)
+            .chain(types);
+        assert!(register(kinds.collect()), "a process has one program");
         crate::command_line()
     }
 }
@@ -95,7 +113,9 @@ impl Program {
 impl std::fmt::Debug for Program {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let types: Vec<_> = self.types.iter().map(|known| &known.name).collect();
-        f.debug_struct("Program").field("types", &types).finish()
+        f.debug_struct("Program")
+            .field("types", &types)
+            .finish_non_exhaustive()
     }
 }
 

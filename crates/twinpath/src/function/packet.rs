@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use twinpath_runtime::config::rust;
+use twinpath_plugin::rust;
 
 use super::{Counter, Reason};
 

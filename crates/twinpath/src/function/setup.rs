@@ -62,7 +62,7 @@ impl Setup {
         let known = (self.counters.iter()).position(|it| it.0 == name && it.1 == drops);
         let place = known.unwrap_or(self.counters.len());
         // One too many is enough to refuse the function.
-        if known.is_none() && place <= twinpath_runtime::config::rust::MAX_COUNTERS {
+        if known.is_none() && place <= twinpath_plugin::rust::MAX_COUNTERS {
             self.counters.push((name.to_owned(), drops));
         }
         place as u16

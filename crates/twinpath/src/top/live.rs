@@ -10,10 +10,10 @@ use ratatui::Terminal;
 use ratatui::backend::CrosstermBackend;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use ratatui::crossterm::{cursor, execute, terminal};
+use twinpath_core::control::Client;
+use twinpath_daemon::activity::Activity;
 use twinpath_linux::Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use twinpath_linux::Signals;
-use twinpath_runtime::activity::Activity;
-use twinpath_runtime::control::Client;
 
 use super::screen;
 
@@ -52,7 +52,7 @@ impl Drop for Takeover {
 }
 
 pub fn run(client: Client, interval: Duration, limit: usize) -> Result<()> {
-    let first = client.activity(FIRST_INTERVAL.min(interval), limit)?;
+    let first = super::measure(&client, FIRST_INTERVAL.min(interval), limit)?;
     let (sender, news) = mpsc::channel();
     let signals = Signals::catch(&[SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
     let _takeover = Takeover::begin().context("cannot use the terminal")?;
@@ -86,7 +86,7 @@ fn next_key() -> News {
 fn measure(client: &Client, interval: Duration, limit: usize, news: &Sender<News>) {
     loop {
         let start = Instant::now();
-        let measured = client.activity(interval, limit).map(Box::new);
+        let measured = super::measure(client, interval, limit).map(Box::new);
         let rest = match measured {
             Ok(_) => LONGEST_REST.min(start.elapsed().saturating_sub(interval) * REST),
             Err(_) => interval,

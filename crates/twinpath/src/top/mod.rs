@@ -9,10 +9,10 @@ use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use twinpath_runtime::activity::MILLISECONDS;
-use twinpath_runtime::control::Client;
-
-use crate::args::Instance;
+use twinpath_cli::Instance;
+use twinpath_core::control::Client;
+use twinpath_daemon::activity::{Activity, MILLISECONDS};
+use twinpath_daemon::control::Request;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,13 +35,22 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
     (milliseconds.map(Duration::from_millis)).ok_or("write a number from 0.1 to 10")
 }
 
+/// What the instance does in the `interval` from now, with up to `limit` of each list.
+fn measure(client: &Client, interval: Duration, limit: usize) -> Result<Activity> {
+    let milliseconds = interval.as_millis().try_into()?;
+    client.ask(&Request::Activity {
+        milliseconds,
+        limit,
+    })
+}
+
 pub fn run(out: &mut impl Write, args: Args) -> Result<()> {
     let client = Client::new(&args.instance.name);
     let is_dumb = env::var_os("TERM").is_some_and(|it| it == "dumb");
     if io::stdout().is_terminal() && !is_dumb && !args.json {
         return live::run(client, args.interval, args.limit);
     }
-    let activity = client.activity(args.interval, args.limit)?;
+    let activity = measure(&client, args.interval, args.limit)?;
     if args.json {
         return crate::print_json(out, &activity);
     }

@@ -6,7 +6,7 @@ use ratatui::layout::Layout;
 use ratatui::style::Stylize;
 use ratatui::text::Line;
 use ratatui::widgets::{Paragraph, Wrap};
-use twinpath_runtime::activity::Activity;
+use twinpath_daemon::activity::Activity;
 
 use super::text;
 
@@ -93,6 +93,7 @@ mod tests {
 
     /// With control characters wherever there is text.
     fn hostile() -> Activity {
+        twinpath_core::function::register(crate::BUILT_IN.into());
         let text = "\x1b[2J\u{9b}\r\n\t漢";
         let rates = json!({"packets_per_second": 1234567, "dropped_per_second": 0.01,
             "passed_per_second": 0, "forwarded_per_second": 1, "via_linux_per_second": 0});

@@ -1,7 +1,9 @@
 //! The words and tables of `top`. Figures come first in a row, as a narrow screen cuts its end off.
 
-use twinpath_cli::table::{Table, grouped};
-use twinpath_runtime::activity::{Activity, Fill};
+use twinpath_cli::table::{Table, grouped, rate};
+use twinpath_core::function::kinds;
+use twinpath_core::status::Fill;
+use twinpath_daemon::activity::Activity;
 
 const BAR_CELLS: usize = 10;
 
@@ -12,14 +14,6 @@ pub fn harmless(text: &str) -> String {
         false => c.to_string(),
     };
     text.chars().map(escape).collect()
-}
-
-/// What is not zero does not look it.
-fn rate(rate: f64) -> String {
-    match rate > 0.0 && rate < 0.95 {
-        true => format!("{:.1}", rate.max(0.1)),
-        false => grouped(rate.round() as u64),
-    }
 }
 
 pub fn title(activity: &Activity) -> String {
@@ -35,8 +29,10 @@ pub fn placement(Activity { placed, .. }: &Activity) -> String {
 
 /// Each is a line of titles and at least one row. The more important come first.
 pub fn sections(activity: &Activity) -> Vec<String> {
-    let all = [engines, interfaces, drops, tables, rules, backends].map(|make| make(activity));
+    let all = [engines, interfaces, drops, tables].map(|make| make(activity));
+    let theirs = kinds().filter_map(|it| it.show_activity(&activity.functions));
     all.into_iter()
+        .chain(theirs)
         .filter(|it| it.lines().count() > 1)
         .collect()
 }
@@ -106,34 +102,6 @@ fn tables(activity: &Activity) -> String {
             &format!("[{bar:BAR_CELLS$}]"),
             &grouped(it.entries),
             &grouped(it.max_entries),
-        ]);
-    }
-    table.to_string()
-}
-
-fn rules(activity: &Activity) -> String {
-    let mut table = Table::new([">packets/s", "rule", "of", "from"]);
-    for it in &activity.rules {
-        table.row([
-            &rate(it.packets_per_second),
-            &it.rule,
-            &it.function,
-            &it.origin,
-        ]);
-    }
-    table.to_string()
-}
-
-fn backends(activity: &Activity) -> String {
-    let mut table = Table::new([">new/s", ">sessions", "backend", "service", "state"]);
-    for it in &activity.backends {
-        let status = &it.status;
-        table.row([
-            &rate(it.sessions_per_second),
-            &grouped(status.sessions),
-            &status.address,
-            &format!("{} {}", status.protocol, status.service),
-            &crate::backend::state(status),
         ]);
     }
     table.to_string()

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::{fs, thread};
 
 use socket2::Socket;
+use twinpath_balancer::status::{BackendStatus, BalancerStatus};
 use twinpath_lab::{Namespace, require_program, require_root};
-use twinpath_runtime::status::BackendStatus;
 
 use crate::fixture::*;
 
@@ -54,7 +54,12 @@ pub fn with_keys(mut config: Config, keys: &str) -> Config {
 }
 
 fn backends(twinpath: &Instance) -> Result<Vec<BackendStatus>> {
-    let balancers = twinpath.status()?.details.balancers.into_values();
+    let balancers = twinpath
+        .status()?
+        .details
+        .functions
+        .each::<BalancerStatus>()?
+        .into_values();
     Ok(balancers.flat_map(|balancer| balancer.backends).collect())
 }
 

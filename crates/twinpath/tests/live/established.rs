@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 
+use twinpath_firewall::status::{ConnectionsStatus, FirewallStatus};
 use twinpath_lab::{require_program, require_root};
 
 use crate::fixture::*;
@@ -53,9 +54,14 @@ fn replies_come_in_and_nothing_else() -> Result<()> {
         }
     }
     let details = twinpath.status()?.details;
-    let hits = &details.firewalls["wan"].hits;
-    assert_eq!((hits.len(), &hits[0].rule[..]), (1, "allow established"));
-    assert!(details.connections.is_some_and(|it| it.sessions >= 32));
+    let hits = &details.functions.each::<FirewallStatus>()?["wan"].hits;
+    assert_eq!((hits.len(), &hits[0].of.rule[..]), (1, "allow established"));
+    assert!(
+        details
+            .functions
+            .get::<ConnectionsStatus>()?
+            .is_some_and(|it| it.sessions >= 32)
+    );
     Ok(())
 }
 
@@ -107,7 +113,14 @@ fn nothing_is_tracked_without_the_rule() -> Result<()> {
     let net = Network::new()?;
     let twinpath = Instance::start(&net.host, &Config::balancer("kernel"))?;
     net.use_services()?;
-    assert!(twinpath.status()?.details.connections.is_none());
+    assert!(
+        twinpath
+            .status()?
+            .details
+            .functions
+            .get::<ConnectionsStatus>()?
+            .is_none()
+    );
     assert_eq!(twinpath.count("firewall.connections_tracked")?, 0);
     assert!(!twinpath.log().contains("on what Linux sends"));
     Ok(())

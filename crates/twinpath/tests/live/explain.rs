@@ -23,8 +23,10 @@ fn traces(twinpath: &Instance) -> Result<Value> {
         forwarded,
         it.drops,
         it.events,
-        it.firewalls,
-        it.balancers
+        it.functions
+            .each::<twinpath_firewall::status::FirewallStatus>()?,
+        it.functions
+            .each::<twinpath_balancer::status::BalancerStatus>()?
     ]))
 }
 

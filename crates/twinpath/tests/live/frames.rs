@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use etherparse::PacketBuilder;
+use twinpath_firewall::status::FirewallStatus;
 use twinpath_lab::{Link, Namespace, PacketPort, Veth, require_program};
 
 use crate::fixture::*;
@@ -60,7 +61,13 @@ fn tags_are_looked_through(placement: &'static str) -> Result<()> {
         assert_eq!(next(&linux)?, Some(to(81)));
     }
     assert_eq!(
-        twinpath.status()?.details.firewalls["firewall"].hits[0].packets,
+        twinpath
+            .status()?
+            .details
+            .functions
+            .each::<FirewallStatus>()?["firewall"]
+            .hits[0]
+            .packets,
         3
     );
     Ok(())

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
+use twinpath_firewall::status::FirewallStatus;
 use twinpath_lab::require_root;
 
 use crate::fixture::*;
@@ -84,8 +85,12 @@ fn of_a_large_firewall_the_hot_rules_move_to_xdp() -> Result<()> {
     twinpath.carries("user", || net.use_services())?;
 
     let details = twinpath.status()?.details;
-    let hits = &details.firewalls["firewall"].hits;
-    let hits_of = |number| hits.iter().find(|h| h.number == number).map(|h| h.packets);
+    let hits = &details.functions.each::<FirewallStatus>()?["firewall"].hits;
+    let hits_of = |number| {
+        hits.iter()
+            .find(|h| h.of.number == number)
+            .map(|h| h.packets)
+    };
     let sent = [64 * rounds + 64, 64 * rounds, 1];
     assert_eq!([80_002, 80_003, 80_004].map(hits_of), sent.map(Some));
     assert_eq!(details.drops["firewall.rule"], sent.iter().sum::<u64>());

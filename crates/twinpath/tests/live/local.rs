@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::ensure;
 use nix::errno::Errno;
 use nix::sys::socket::{setsockopt, sockopt};
+use twinpath_firewall::status::{ConnectionsStatus, FirewallStatus};
 use twinpath_lab::{
     Link, Namespace, Offload, Process, Signal, Veth, require_program, require_root, scaled, skip,
 };
@@ -234,13 +235,19 @@ fn outbound_steps_run_from_the_end_of_the_chain() -> Result<()> {
     let udp = Udp::connect(&rig.client, SERVICES[0])?;
     (0..5).try_for_each(|_| udp.echo(100).map(drop))?;
     let details = twinpath.status()?.details;
-    let hits = &details.firewalls["firewall"].hits;
-    let of = |number| hits.iter().find(|hit| hit.number == number);
+    let hits = &details.functions.each::<FirewallStatus>()?["firewall"].hits;
+    let of = |number| hits.iter().find(|hit| hit.of.number == number);
     assert_eq!(
         [1, 2].map(|n| of(n).map(|hit| hit.packets)),
         [Some(4), Some(1)]
     );
-    assert_eq!(details.connections.map(|it| it.sessions), Some(1));
+    assert_eq!(
+        details
+            .functions
+            .get::<ConnectionsStatus>()?
+            .map(|it| it.sessions),
+        Some(1)
+    );
     Ok(())
 }
 

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, UdpSocket};
 
 use twinpath_lab::{Namespace, require_program, scaled};
+use twinpath_nat::status::NatStatus;
 
 use crate::fixture::*;
 use crate::watch::{get, with_metrics};
@@ -92,7 +93,10 @@ fn a_pool_follows_its_interface(placement: &'static str) -> Result<()> {
             );
             seen_as(&outsider, &format!("{address}:53"), &insider)?;
             // Those on the last address have ended.
-            assert_eq!(twinpath.status()?.details.nats["nat"].mappings, 2);
+            assert_eq!(
+                twinpath.status()?.details.functions.each::<NatStatus>()?["nat"].mappings,
+                2
+            );
             Ok(())
         },
     )

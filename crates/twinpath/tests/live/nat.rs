@@ -7,6 +7,7 @@ use std::net::{SocketAddr, TcpListener, UdpSocket};
 use etherparse::{IpFragOffset, IpNumber, Ipv4Header, UdpHeader};
 use socket2::{Domain, Socket, Type};
 use twinpath_lab::{Namespace, Signal, require_program, require_root, scaled};
+use twinpath_nat::status::NatStatus;
 
 use crate::fixture::*;
 
@@ -69,7 +70,7 @@ fn flows_pings_and_errors_pass(placement: &'static str) -> Result<()> {
             assert_eq!(error, ErrorKind::ConnectionRefused);
             Ok(())
         })?;
-        let nat = &twinpath.status()?.details.nats["nat"];
+        let nat = &twinpath.status()?.details.functions.each::<NatStatus>()?["nat"];
         let [pool] = &nat.addresses[..] else {
             panic!("{nat:?}");
         };
@@ -247,7 +248,11 @@ fn ports_are_divided_with_the_host_and_given_back() -> Result<()> {
     assert_eq!(reserved()?, "40000-40009\n");
 
     let late = bind(&net.host, "0.0.0.0:40002")?;
-    let left = || anyhow::Ok(twinpath.status()?.details.nats["nat"].addresses[0].ports);
+    let left = || {
+        anyhow::Ok(
+            twinpath.status()?.details.functions.each::<NatStatus>()?["nat"].addresses[0].ports,
+        )
+    };
     eventually("NAT has seen the socket", || Ok(left()? == 7))?;
     drop(late);
     let mut taken = map(&net, 7)?;

@@ -6,6 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::ensure;
+use twinpath_firewall::status::FirewallStatus;
 use twinpath_lab::{Veth, require_root, scaled};
 
 use crate::fixture::*;
@@ -70,8 +71,9 @@ fn every_pair_of_placements_loses_nothing() -> Result<()> {
     traffic.finish()?;
     eventually("the firewall has seen each packet once", || {
         let details = twinpath.status()?.details;
-        let mut hits = details.firewalls["firewall"].hits.iter();
-        Ok(hits.any(|hit| hit.number == 2 && hit.packets == sent as u64))
+        let firewalls = details.functions.each::<FirewallStatus>()?;
+        let mut hits = firewalls["firewall"].hits.iter();
+        Ok(hits.any(|hit| hit.of.number == 2 && hit.packets == sent as u64))
     })?;
     let details = twinpath.status()?.details;
     assert_eq!(details.drops.keys().collect::<Vec<_>>(), ["firewall.rule"]);

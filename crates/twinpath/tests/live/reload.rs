@@ -3,6 +3,8 @@
 use std::fs;
 use std::process::Stdio;
 
+use twinpath_balancer::status::BalancerStatus;
+use twinpath_firewall::status::FirewallStatus;
 use twinpath_lab::{Process, Signal, scaled};
 
 use crate::fixture::*;
@@ -19,7 +21,12 @@ in_both_placements!(
 
 fn wait_for_hits(twinpath: &Instance, expected: &[u64]) -> Result<()> {
     eventually(&format!("the hits are {expected:?}"), || {
-        let hits = &twinpath.status()?.details.firewalls["firewall"].hits;
+        let hits = &twinpath
+            .status()?
+            .details
+            .functions
+            .each::<FirewallStatus>()?["firewall"]
+            .hits;
         Ok(hits.iter().map(|hit| &hit.packets).eq(expected))
     })
 }
@@ -63,7 +70,12 @@ fn tcp_drains_and_udp_moves(placement: &'static str) -> Result<()> {
         assert_eq!((tcp.exchange(20_000, 20_000)?, udp.echo(16)?), (0, 1));
         assert_eq!(net.tcp(service)?.backend()?, 1);
     }
-    let backends = &twinpath.status()?.details.balancers["balancer"].backends;
+    let backends = &twinpath
+        .status()?
+        .details
+        .functions
+        .each::<BalancerStatus>()?["balancer"]
+        .backends;
     let draining = backends.iter().filter(|backend| backend.draining);
     let draining: Vec<_> = draining
         .map(|b| format!("{} {}", b.protocol, b.address))
@@ -229,6 +241,9 @@ fn reloads_under_traffic_lose_nothing(placement: &'static str) -> Result<()> {
     })?;
     let details = twinpath.status()?.details;
     assert_eq!((details.drops, details.lost), Default::default());
-    assert_eq!(details.firewalls["firewall"].rules, 7);
+    assert_eq!(
+        details.functions.each::<FirewallStatus>()?["firewall"].rules,
+        7
+    );
     Ok(())
 }

@@ -2,8 +2,8 @@
 
 use std::fs;
 
+use twinpath_core::status::Status;
 use twinpath_lab::{require_program, require_root};
-use twinpath_runtime::status::Status;
 
 use crate::fixture::*;
 use crate::machine::{Machine, USUAL_FOLDERS, checkout};

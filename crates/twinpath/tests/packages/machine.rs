@@ -6,8 +6,8 @@ use std::process::{Command, Output};
 
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
+use twinpath_core::status::Status;
 use twinpath_lab::{Namespace, Process, require_program, require_root, skip};
-use twinpath_runtime::status::Status;
 
 use crate::fixture::{eventually, succeed};
 

@@ -5,9 +5,9 @@ use std::process::Command;
 
 use anyhow::Context;
 use serde_json::Value;
+use twinpath_core::control::Client;
 use twinpath_lab::{require_program, require_root};
-use twinpath_runtime::control::Client;
-use twinpath_runtime::plugin::Action;
+use twinpath_plugin::tables::{Action, Listing, Request};
 
 use crate::fixture::*;
 use crate::{built, live_config, start, table};
@@ -61,9 +61,15 @@ fn a_listing_is_whole_and_takes_no_memory_by_its_length() -> Result<()> {
     assert_eq!(lines[10_001..], ["10000  0", end]);
 
     let client = Client::new(name);
+    let seen_by = |action| {
+        client.ask::<Listing>(&Request::Table {
+            table: "f.seen".into(),
+            action,
+        })
+    };
     for key in 0..ENTRIES {
         let (words, seconds) = (vec![key.to_string()], None);
-        client.table("f.seen", Action::Set { words, seconds })?;
+        seen_by(Action::Set { words, seconds })?;
     }
     let seen = table(&twinpath, "list f.seen --limit 10000")?;
     let rows = seen["rows"].as_array().context("no rows")?;
@@ -72,7 +78,7 @@ fn a_listing_is_whole_and_takes_no_memory_by_its_length() -> Result<()> {
     assert!(keys.into_iter().eq(0..ENTRIES));
 
     // A client that knows nothing of pages must not take the first for the whole table.
-    let unpaged = |limit| client.table("f.seen", Action::List { limit, from: None });
+    let unpaged = |limit| seen_by(Action::List { limit, from: None });
     assert_eq!(unpaged(100)?.rows.len(), 100);
     let refusal = unpaged(10_000).unwrap_err().to_string();
     assert!(refusal.contains("begin with `from` at 0"), "{refusal}");

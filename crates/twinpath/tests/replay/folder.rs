@@ -7,7 +7,7 @@ use std::process::Command;
 use etherparse::PacketBuilder;
 use serde_json::Value;
 use tempfile::TempDir;
-use twinpath_runtime::pcap;
+use twinpath_daemon::pcap;
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_twinpath");
 pub const SECOND_NS: u64 = 1_000_000_000;

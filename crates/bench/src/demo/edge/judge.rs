@@ -1,7 +1,8 @@
 //! Holds the instance's counters and the hosts' own against what the demo claims.
 
 use twinpath_cli::table::grouped;
-use twinpath_runtime::status::{Engines, Status};
+use twinpath_core::status::{Engines, Status};
+use twinpath_firewall::status::FirewallStatus;
 
 use super::tally::Tally;
 use crate::demo::screen::Check;
@@ -16,7 +17,12 @@ pub struct Sample {
 
 impl Sample {
     pub fn new(status: &Status, hosts: Tally) -> Self {
-        let firewalls = status.details.firewalls.values();
+        let firewalls = status
+            .details
+            .functions
+            .each::<FirewallStatus>()
+            .unwrap_or_default();
+        let firewalls = firewalls.values();
         let hits = firewalls.flat_map(|firewall| &firewall.hits);
         Self {
             engines: status.engines,

@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use twinpath_cli::table::grouped;
+use twinpath_core::config::Placement;
+use twinpath_core::status::Status;
 use twinpath_lab::wait_until;
-use twinpath_runtime::config::Placement;
-use twinpath_runtime::status::Status;
 
 use self::client::{Datagrams, Requests, Streams};
 use self::flood::Flood;

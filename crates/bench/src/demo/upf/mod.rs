@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use twinpath_cli::table::grouped;
+use twinpath_core::config::Placement;
 use twinpath_lab::scaled;
-use twinpath_runtime::config::Placement;
 use twinpath_upf::n4::{Count, Usage};
+use twinpath_upf::status::UpfStatus;
 
 use self::network::{CONFIG, GNBS, Network, PICTURE, SERVER, SUBSCRIBER};
 use self::peers::{Arrival, Core, Gnb, Socket};
@@ -201,7 +202,13 @@ impl Demo<'_> {
         loop {
             self.pause()?;
             let in_time = Instant::now() < deadline;
-            let upf = self.instance.control.counters()?.details.upf;
+            let upf = self
+                .instance
+                .control
+                .counters()?
+                .details
+                .functions
+                .get::<UpfStatus>()?;
             let held = upf.context("the instance has no UPF")?.buffered_packets;
             if held >= sent {
                 return Ok(held);

@@ -21,10 +21,10 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
+use twinpath_core::config::Placement;
 use twinpath_datapath::bench::wire::Attached;
 use twinpath_datapath::kernel::{QUEUE_FRAMES, XdpMode};
 use twinpath_lab::{Link, Mac, Namespace};
-use twinpath_runtime::config::Placement;
 
 pub use self::host::Application;
 pub(super) use self::host::MEMCACHED;
@@ -68,7 +68,6 @@ pub enum Setup {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Task {
-    /// Receive and drop.
     Rxdrop,
     /// Send, unasked.
     Txpush,
@@ -162,7 +161,6 @@ pub trait Running {
     }
 }
 
-/// Where a contender is started.
 pub struct Site<'a> {
     /// The ports under test, which are up. Their driver has been put on its cores.
     pub ports: &'a [Link],
@@ -172,7 +170,6 @@ pub struct Site<'a> {
     pub spare: Option<&'a str>,
     /// Where its threads and processes belong.
     pub cpus: &'a [usize],
-    /// What was asked for.
     pub layout: &'a Layout,
     /// For waiting in a way that Ctrl-C ends.
     pub interrupt: &'a Interrupt,

@@ -17,7 +17,6 @@ const ABSENT: [&str; 3] = [
 pub struct Tool(PathBuf);
 
 impl Tool {
-    /// See [`installed`].
     pub fn find(program: &str, package: &str) -> Result<Self> {
         installed(program, package).map(Self)
     }

@@ -35,7 +35,6 @@ pub struct Sockets {
     pub huge_pages: bool,
 }
 
-/// A [`Wait`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Waiting {

@@ -23,9 +23,7 @@ use super::{Contender, Experiment, Layout, Measure, Method, Point, Setup, Worklo
 use crate::functions::Cost;
 use crate::results::Parameter;
 
-/// An experiment of the suite.
 pub struct Entry {
-    /// What selects it.
     pub name: &'static str,
     /// What it does, in a line.
     pub title: &'static str,

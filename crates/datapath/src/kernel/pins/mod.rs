@@ -125,7 +125,6 @@ impl Pins {
         }))
     }
 
-    /// Where they are.
     pub fn folder(&self) -> &Path {
         &self.folder
     }

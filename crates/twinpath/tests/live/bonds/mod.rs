@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 
+use twinpath_core::status::InterfaceStatus;
 use twinpath_lab::{Namespace, Veth, require_program, require_root, skip};
-use twinpath_runtime::status::InterfaceStatus;
 
 use crate::fixture::*;
 

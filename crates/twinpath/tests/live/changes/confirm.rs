@@ -3,8 +3,9 @@
 use std::fs;
 use std::time::Duration;
 
+use twinpath_core::status::Then;
+use twinpath_firewall::status::FirewallStatus;
 use twinpath_lab::{SmallDisk, scaled};
-use twinpath_runtime::changes::Then;
 
 use super::*;
 
@@ -57,7 +58,11 @@ fn a_reload_is_rolled_back(placement: &'static str) -> Result<()> {
     fs::remove_file(twinpath.file.beside("twinpath.toml"))?;
     eventually("it is rolled back", || Ok(waits_to(&twinpath)?.is_none()))?;
     assert_eq!((tcp.backend()?, udp.echo(16)?), (0, 0));
-    let firewall = &twinpath.status()?.details.firewalls["firewall"];
+    let firewall = &twinpath
+        .status()?
+        .details
+        .functions
+        .each::<FirewallStatus>()?["firewall"];
     assert_eq!((firewall.rules, firewall.hits[0].packets), (1, 3));
 
     twinpath.file.write(&closed(config))?;

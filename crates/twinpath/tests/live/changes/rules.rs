@@ -2,6 +2,8 @@
 
 use std::{fs, thread};
 
+use twinpath_firewall::status::FirewallStatus;
+
 use super::*;
 
 const BAN: &str = "drop udp from 192.0.2.2";
@@ -62,10 +64,14 @@ fn they_are_named_and_outlast_reloads_and_kills() -> Result<()> {
     config.rules.push("drop tcp to any port 25".into());
     twinpath.reload(&config)?;
     is_dropped(&twinpath, &flow)?;
-    let status = &twinpath.status()?.details.firewalls["firewall"];
+    let status = &twinpath
+        .status()?
+        .details
+        .functions
+        .each::<FirewallStatus>()?["firewall"];
     assert_eq!((status.rules, status.added_rules), (2, 2));
     let hit = &status.hits[0];
-    assert_eq!((hit.number, &hit.rule[..], hit.packets), (0, BAN, 2));
+    assert_eq!((hit.of.number, &hit.of.rule[..], hit.packets), (0, BAN, 2));
     thread::scope(|scope| {
         let top = scope.spawn(|| ask(&twinpath, "top"));
         while !top.is_finished() {

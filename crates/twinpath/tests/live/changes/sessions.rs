@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use twinpath_nat::status::NatStatus;
+
 use super::*;
 
 #[test]
@@ -48,7 +50,7 @@ fn sessions_are_listed_filtered_paged_and_flushed() -> Result<()> {
         for port in 10_000 + sent..10_000 + sent + 100 {
             socket.send_to(b"hello", ("198.51.100.3", port))?;
         }
-        let nat = &twinpath.status()?.details.nats["nat"];
+        let nat = &twinpath.status()?.details.functions.each::<NatStatus>()?["nat"];
         sent = (nat.sessions as u16 - 1) / 100 * 100;
         Ok(sent == 2500)
     })?;
@@ -70,7 +72,8 @@ fn sessions_are_listed_filtered_paged_and_flushed() -> Result<()> {
     // A flag counts on either side of the word.
     let flush =
         |flags: &str| anyhow::Ok(ask(&twinpath, &format!("sessions {flags}"))?["flushed"].take());
-    let mappings = || anyhow::Ok(twinpath.status()?.details.nats["nat"].mappings);
+    let mappings =
+        || anyhow::Ok(twinpath.status()?.details.functions.each::<NatStatus>()?["nat"].mappings);
     assert_fails(
         &twinpath.command("sessions --limit 1 flush").output()?,
         &["no `--limit`"],

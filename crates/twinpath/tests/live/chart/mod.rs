@@ -8,8 +8,8 @@ use std::process::{Command, Output};
 
 use anyhow::Context;
 use serde_json::{Value, json};
+use twinpath_core::config;
 use twinpath_lab::{Namespace, require_program, require_root};
-use twinpath_runtime::config;
 
 use self::control_plane::{ControlPlane, Tools, workspace};
 use crate::fixture::*;
@@ -44,6 +44,7 @@ fn render(tools: &Tools, text: &str) -> Result<(config::Config, String)> {
         anyhow::Ok(strings.next().context(key)??)
     };
     fs::write(tools.path("rendered.toml"), string_after("twinpath.toml:")?)?;
+    twinpath_core::function::register(twinpath::BUILT_IN.into());
     let loaded = config::load(tools.path("rendered.toml"))?;
     Ok((loaded.config, string_after("restart-keys\":")?))
 }
@@ -60,7 +61,7 @@ fn a_configuration_keeps_its_meaning_and_only_restart_keys_roll_the_pods() -> Re
             &tools,
             &format!("\u{feff}{}", example(name)?.replace('\n', "\r\n")),
         )?;
-        let parts = |it: config::Config| (it.interfaces, it.functions, it.upf);
+        let parts = |it: config::Config| (it.interfaces, it.functions);
         assert_eq!(parts(got), parts(due), "{name}");
     }
 

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
+use twinpath_core::status::Status;
 use twinpath_lab::{Namespace, Process, require_program, require_root};
-use twinpath_runtime::status::Status;
 
 use super::control_plane::{API_ADDRESS, ControlPlane, Tools, workspace};
 use crate::fixture::*;

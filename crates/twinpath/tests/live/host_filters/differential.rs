@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use twinpath_host::filters::Kind;
 use twinpath_lab::{Namespace, require_program};
-use twinpath_runtime::host_filters::Kind;
 
 use super::conversations::*;
 use super::{fast_and_via_linux, nft, wait_for_filters};

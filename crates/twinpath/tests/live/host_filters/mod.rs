@@ -7,8 +7,8 @@ mod obeying;
 pub mod packets;
 mod telling;
 
+use twinpath_host::filters::{Kind, Summary};
 use twinpath_lab::Namespace;
-use twinpath_runtime::host_filters::{Kind, Summary};
 
 use crate::fixture::*;
 

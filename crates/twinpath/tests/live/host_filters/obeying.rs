@@ -4,8 +4,8 @@ use std::net::UdpSocket;
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
+use twinpath_host::filters::Kind;
 use twinpath_lab::{Namespace, require_program, scaled};
-use twinpath_runtime::host_filters::Kind;
 
 use super::packets::Datagram;
 use super::{fast_and_via_linux, ignoring, nft, wait_for_filters};

@@ -1,7 +1,7 @@
 //! What the log, `status`, `explain`, `doctor` and the metrics say of the host's filters.
 
+use twinpath_host::filters::Kind;
 use twinpath_lab::{Signal, require_program, require_root};
-use twinpath_runtime::host_filters::Kind;
 
 use super::{fast_and_via_linux, ignoring, nft, wait_for_filters};
 use crate::fixture::*;

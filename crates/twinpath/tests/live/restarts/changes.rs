@@ -4,6 +4,7 @@ use std::fs;
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
 
+use twinpath_firewall::status::ConnectionsStatus;
 use twinpath_lab::{Signal, Veth, require_root};
 
 use super::*;
@@ -67,7 +68,12 @@ fn nat_and_the_firewall_keep_their_sessions_in_tables_of_any_size() -> Result<()
         with_max_sessions(&twinpath, &config, max_sessions)?;
         twinpath.restart(&net.host)?;
         traffic()?;
-        let table = twinpath.status()?.details.connections.context("no table")?;
+        let table = twinpath
+            .status()?
+            .details
+            .functions
+            .get::<ConnectionsStatus>()?
+            .context("no table")?;
         assert_eq!(table.max_sessions, max_sessions as usize);
         assert!(!twinpath.log().contains("no room"));
     }

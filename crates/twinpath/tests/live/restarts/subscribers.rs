@@ -11,6 +11,7 @@ use twinpath_testkit::gtpu::Gtpu;
 use twinpath_testkit::packet;
 use twinpath_upf::rules::{Subscriber, Tunnel};
 use twinpath_upf::smf::{Incoming, Shape, Smf, SmfSession, UsageReport};
+use twinpath_upf::status::UpfStatus;
 
 use super::traffic::{Loss, Repeating, Stream};
 use crate::fixture::*;
@@ -193,7 +194,8 @@ fn sessions(twinpath: &Instance) -> Result<usize> {
     Ok(twinpath
         .status()?
         .details
-        .upf
+        .functions
+        .get::<UpfStatus>()?
         .context("it has no UPF")?
         .sessions)
 }

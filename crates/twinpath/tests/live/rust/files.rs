@@ -1,7 +1,7 @@
 //! `check` and `replay`, which need no interface.
 
 use serde_json::{Value, json};
-use twinpath_runtime::pcap;
+use twinpath_daemon::pcap;
 
 use super::*;
 

@@ -1,5 +1,6 @@
 //! Functions in Rust, and classes of service.
 
+mod built_in;
 mod example;
 mod explain;
 mod files;
@@ -13,11 +14,12 @@ use std::process::Command;
 use std::time::Duration;
 
 use etherparse::PacketBuilder;
+use twinpath_core::status::Counts;
+use twinpath_daemon::pcap;
+use twinpath_firewall::status::FirewallStatus;
 use twinpath_lab::{
     Link, Namespace, Offload, PacketPort, Signal, Veth, require_program, require_root,
 };
-use twinpath_runtime::pcap;
-use twinpath_runtime::status::Counts;
 
 use crate::fixture::*;
 
@@ -89,15 +91,7 @@ fn send(wire: &PacketPort, frame: &[u8]) -> Result<()> {
 
 /// Has `program` replay `frames` by the configuration in `file`. `out.pcap` is beside that.
 fn replay(mut program: Command, file: &ConfigFile, frames: &[Vec<u8>]) -> Result<Command> {
-    let mut writer = pcap::Writer::new(File::create(file.beside("in.pcap"))?)?;
-    for data in frames {
-        writer.write(&pcap::Packet {
-            time_ns: 0,
-            data,
-            original_len: data.len() as u32,
-        })?;
-    }
-    writer.finish()?;
+    pcap::write_frames(&file.beside("in.pcap"), frames)?;
     program.current_dir(file.beside(""));
     program.args("replay -c twinpath.toml in.pcap -o out.pcap --json".split(' '));
     Ok(program)
@@ -201,7 +195,12 @@ fn nothing_passes_a_stopped_worker(placement: &'static str) -> Result<()> {
     })?;
     assert!(twinpath.count("probe.no_worker")? > 0);
     assert_eq!(linux.recv(Duration::ZERO)?, None);
-    let hits = &twinpath.status()?.details.firewalls["firewall"].hits;
+    let hits = &twinpath
+        .status()?
+        .details
+        .functions
+        .each::<FirewallStatus>()?["firewall"]
+        .hits;
     assert_eq!(hits[0].packets, FRAMES);
     Ok(())
 }
@@ -255,7 +254,10 @@ fn moves_and_reloads_skip_and_repeat_nothing() -> Result<()> {
     traffic.finish()?;
     let details = twinpath.status()?.details;
     let seen = ["probe.udp", "last.udp"].map(|name| details.events[name]);
-    assert_eq!(seen, [details.firewalls["firewall"].hits[0].packets; 2]);
+    assert_eq!(
+        seen,
+        [details.functions.each::<FirewallStatus>()?["firewall"].hits[0].packets; 2]
+    );
     assert_eq!((details.drops, details.lost), (early, Counts::new()));
     Ok(())
 }

@@ -23,6 +23,7 @@ static BEFORE_MAIN: extern "C" fn() = {
             // SAFETY: it installs no handler. Rust does the same on its way to `main`.
             unsafe { nix::libc::signal(nix::libc::SIGPIPE, nix::libc::SIG_IGN) };
             let program = Program::new().function::<Probe>("probe");
+            let program = program.built_in(&twinpath_example::TtlKind);
             let code = program.function::<Idle>("idle").main();
             std::process::exit((code != ExitCode::SUCCESS).into());
         }

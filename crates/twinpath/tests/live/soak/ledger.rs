@@ -6,9 +6,9 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, ensure};
+use twinpath_core::status::Counts;
 use twinpath_lab::Link;
 use twinpath_linux::LinkSocket;
-use twinpath_runtime::status::Counts;
 
 use super::say;
 use crate::fixture::*;

@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use etherparse::PacketBuilder;
 use twinpath_lab::{Mac, Namespace, PacketPort, scaled};
+use twinpath_nat::status::NatStatus;
 
 use super::load::{Actor, Load, try_send};
 use super::*;
@@ -152,7 +153,7 @@ fn a_mixed_flood_keeps_no_connection_out() -> Result<()> {
     for pressure in &status.pressure {
         say("pressure", pressure.to_string());
     }
-    ensure!(status.details.nats["nat"].hosts[0].address == SCANNER);
+    ensure!(status.details.functions.each::<NatStatus>()?["nat"].hosts[0].address == SCANNER);
     say("passed", String::new());
     Ok(())
 }

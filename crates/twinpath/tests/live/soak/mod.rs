@@ -11,7 +11,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use twinpath_balancer::status::BalancerStatus;
 use twinpath_lab::{Veth, require_root};
+use twinpath_upf::status::UpfStatus;
 
 use self::ledger::Ledger;
 use self::load::Load;
@@ -97,7 +99,12 @@ fn everything_at_once() -> Result<()> {
 
     let (start, load) = (Instant::now(), Load::start(&net)?);
     let memory = keep_changing(&twinpath, &bpffs, &load, duration)?;
-    let balancer = twinpath.status()?.details.balancers.remove("balancer");
+    let balancer = twinpath
+        .status()?
+        .details
+        .functions
+        .each::<BalancerStatus>()?
+        .remove("balancer");
     let balancer = balancer.context("there is no balancer")?;
     let (syns, done) = (load.syns(), load.finish()?);
     let (seconds, rounds) = (start.elapsed().as_secs(), memory.len());
@@ -132,7 +139,11 @@ fn everything_at_once() -> Result<()> {
             .all(|it| it.verdicts.forwarded > MAX_SESSIONS),
         "an engine was idle"
     );
-    let upf = status.details.upf.context("there is no UPF")?;
+    let upf = status
+        .details
+        .functions
+        .get::<UpfStatus>()?
+        .context("there is no UPF")?;
     ensure!(upf.sessions == 0, "{} PFCP sessions are left", upf.sessions);
     ensure!(!twinpath.log().contains("ERROR"), "the log has errors");
     say("passed", String::new());

@@ -10,8 +10,9 @@ use std::thread;
 use std::time::{Duration, SystemTime};
 
 use serde_json::Value;
+use twinpath_balancer::status::BalancerStatus;
+use twinpath_daemon::pcap;
 use twinpath_lab::{require_program, require_root};
-use twinpath_runtime::pcap;
 use twinpath_upf::rules::Subscriber;
 use twinpath_upf::smf::{Incoming, Shape, Smf, SmfSession};
 
@@ -180,18 +181,12 @@ fn attach_subscriber(host: &Namespace) -> Result<()> {
 
 /// The commands that take no `--name`.
 fn without_an_instance(net: &Network, file: &ConfigFile) -> Result<String> {
-    let (capture, mut data) = (fs::File::create(file.beside("in.pcap"))?, Vec::new());
+    let mut data = Vec::new();
     etherparse::PacketBuilder::ethernet2([2; 6], [4; 6])
         .ipv4([192, 0, 2, 2], [203, 0, 113, 10], 64)
         .udp(5, BLOCKED_PORT)
         .write(&mut data, &[])?;
-    let mut capture = pcap::Writer::new(capture)?;
-    capture.write(&pcap::Packet {
-        time_ns: 0,
-        original_len: data.len() as u32,
-        data: &data,
-    })?;
-    capture.finish()?;
+    pcap::write_frames(&file.beside("in.pcap"), &[data])?;
 
     let output = |words: &str| {
         let mut program = net.host.command(PROGRAM);
@@ -217,7 +212,13 @@ fn json_of_commands_and_replies() -> Result<()> {
     attach_subscriber(&net.host)?;
     succeed(&mut twinpath.command("reload --confirm 600"))?;
     eventually("one backend is up, and one down", || {
-        let status = serde_json::to_string(&twinpath.status()?.details.balancers)?;
+        let status = serde_json::to_string(
+            &twinpath
+                .status()?
+                .details
+                .functions
+                .each::<BalancerStatus>()?,
+        )?;
         Ok(status.contains(r#""health":"up""#) && status.contains(r#""health":"down""#))
     })?;
     let mut connection = net.tcp(SERVICES[0])?;

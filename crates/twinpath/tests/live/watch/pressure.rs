@@ -2,6 +2,7 @@
 
 use std::net::UdpSocket;
 
+use twinpath_firewall::status::ConnectionsStatus;
 use twinpath_lab::require_root;
 
 use super::*;
@@ -105,7 +106,12 @@ fn the_host_finds_room_in_a_table_that_everybody_else_has_filled() -> Result<()>
                 wire.send(&frame)?;
             }
         }
-        let table = twinpath.status()?.details.connections.context("no table")?;
+        let table = twinpath
+            .status()?
+            .details
+            .functions
+            .get::<ConnectionsStatus>()?
+            .context("no table")?;
         Ok(table.sessions >= OPEN_TO_UDP
             && twinpath.count("firewall.connections_not_tracked")? > 500)
     })?;

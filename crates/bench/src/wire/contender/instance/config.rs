@@ -22,7 +22,6 @@ struct Parts {
     chain: &'static [&'static str],
     /// Further lines for each `[[interface]]`.
     interface: String,
-    /// The functions' sections.
     sections: String,
 }
 

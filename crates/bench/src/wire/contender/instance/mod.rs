@@ -8,8 +8,8 @@ mod config;
 
 use anyhow::{Result, ensure};
 pub use twinpath_cli::bench::Mode;
-use twinpath_runtime::config::{Placement, Wait};
-use twinpath_runtime::status::{InterfaceStatus, Status};
+use twinpath_core::config::{Placement, Wait};
+use twinpath_core::status::{InterfaceStatus, Status};
 
 use super::{Running, Site, skip};
 use crate::demo::instance::Instance;

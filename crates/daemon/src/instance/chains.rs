@@ -1,0 +1,110 @@
+//! Loads the ports' chains for the kernel engine, and swaps them in.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use twinpath_core::config::Config;
+use twinpath_core::function::Functions;
+use twinpath_datapath::kernel::{self, Chain, Deadline};
+use twinpath_datapath::tap::Tap;
+use twinpath_datapath::{self as datapath, Dataplane, PortOptions};
+
+use super::Instance;
+use crate::failpoint;
+use crate::ports::Port;
+
+/// All that loading one port's chain takes, so that any thread can do it.
+pub(super) struct ChainPlan {
+    dataplane: Arc<Dataplane>,
+    egress: Arc<kernel::Egress>,
+    maps: Arc<kernel::PortMaps>,
+    options: PortOptions,
+    functions: Vec<datapath::Instance>,
+    fallback: Option<ChainFallback>,
+    tap: Option<Tap>,
+}
+
+/// What a chain gives way to, unless it is confirmed in time.
+pub(super) struct ChainFallback {
+    pub deadline: Deadline,
+    /// `None` for Linux.
+    pub functions: Option<Vec<datapath::Instance>>,
+}
+
+impl ChainPlan {
+    pub fn load(self) -> Result<Chain> {
+        let (dataplane, options) = (&*self.dataplane, self.options);
+        let load = |it: &[_]| Chain::load(dataplane, &self.maps, options, it, &self.egress);
+        let mut chain = load(&self.functions)?;
+        if let Some(fallback) = &self.fallback {
+            let previous = fallback.functions.as_deref().map(load).transpose()?;
+            chain.fall_back(dataplane, &fallback.deadline, previous)?;
+        }
+        if let Some(tap) = &self.tap {
+            chain.tap(dataplane, options, tap)?;
+        }
+        Ok(chain)
+    }
+}
+
+impl Instance {
+    /// One for each port.
+    pub(super) fn plan_chains(
+        &self,
+        config: &Config,
+        functions: &Functions,
+    ) -> Result<Vec<ChainPlan>> {
+        let ports = self.ports.iter().enumerate();
+        (ports.map(|(at, port)| self.plan_chain(at, port.options, config, functions))).collect()
+    }
+
+    fn plan_chain(
+        &self,
+        at: usize,
+        options: PortOptions,
+        config: &Config,
+        functions: &Functions,
+    ) -> Result<ChainPlan> {
+        Ok(ChainPlan {
+            dataplane: self.dataplane.clone(),
+            egress: self.routing.kernel.clone(),
+            maps: self.ports[at].maps.clone(),
+            options,
+            functions: functions.chain(&config.interfaces[at].chain),
+            fallback: self.chain_fallback(at)?,
+            tap: self.tap_of(at),
+        })
+    }
+
+    /// Loads the running chain of one port.
+    pub(super) fn kernel_chain(&self, at: usize, options: PortOptions) -> Result<Chain> {
+        (self.plan_chain(at, options, &self.config, &self.functions)?).load()
+    }
+
+    /// Loads the running chains again, and puts them to work in both engines.
+    pub(super) fn renew_chains(&mut self) -> Result<()> {
+        let plans = self.plan_chains(&self.config, &self.functions)?.into_iter();
+        let mut chains = plans.map(ChainPlan::load).collect::<Result<Vec<_>>>()?;
+        let swapped = swap(&mut self.ports, &mut chains);
+        kernel::wait_for_programs()?;
+        swapped?;
+        if let Some(workers) = &self.workers {
+            workers.set_chains(self.user_chains(&self.config, &self.functions)?);
+        }
+        self.follow_fragments()
+    }
+}
+
+/// Gives each port its new chain, or none of them. `chains` gets those that are out of use.
+pub(super) fn swap(ports: &mut [Port], chains: &mut [Chain]) -> Result<()> {
+    for at in 0..chains.len() {
+        let passed = failpoint::pass(&format!("swap-{at}"));
+        if let Err(error) = passed.and_then(|()| ports[at].swap(&mut chains[at])) {
+            for (port, old) in ports.iter_mut().zip(&mut chains[..at]) {
+                port.swap(old)?;
+            }
+            return Err(error);
+        }
+    }
+    Ok(())
+}

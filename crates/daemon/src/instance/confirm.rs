@@ -1,0 +1,173 @@
+//! Undoes a start or a reload that nobody confirms.
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use tracing::{error, info, warn};
+use twinpath_core::config::{self, Placement};
+use twinpath_core::control::{Ssh, labelled};
+
+use super::Instance;
+use super::chains::ChainFallback;
+use super::reload::Load;
+use crate::confirmed_commit::{self, Generation};
+
+impl Instance {
+    /// What it takes to put the present configuration to work again, without its files.
+    pub(super) fn generation(&self) -> Generation {
+        Generation {
+            config: self.config.clone(),
+            functions: self.functions.clone(),
+            placements: self.ports.iter().map(|it| it.placement).collect(),
+        }
+    }
+
+    /// While a configuration waits, the chain of the port `at` gives way to the one that it had
+    /// before, should the process not be there to roll back.
+    pub(super) fn chain_fallback(&self, at: usize) -> Result<Option<ChainFallback>> {
+        let commit = &self.confirmed_commit;
+        let Some(pending) = commit.pending().filter(|_| !commit.rolling_back) else {
+            return Ok(None);
+        };
+        Ok(Some(ChainFallback {
+            deadline: commit.deadline(&self.dataplane)?.clone(),
+            functions: (pending.previous.as_ref())
+                .and_then(|it| Some(it.functions.chain(&self.interface_before(at)?.chain))),
+        }))
+    }
+
+    /// For when a wait has begun or ended without a reload.
+    fn renew_fallbacks(&mut self) {
+        if let Err(cause) = self.renew_chains() {
+            error!("cannot tell XDP whether a configuration waits: {cause:#}");
+        }
+    }
+
+    /// For the end of the start, of a reload and of a confirmed commit. Gives warnings.
+    fn settle(&mut self) -> Vec<String> {
+        self.confirmed_commit.arm(false);
+        let is_confirmed = self.confirmed_commit.status().is_none();
+        self.each_manager(|it, now| it.settle(now, is_confirmed))
+            .concat()
+    }
+
+    fn locked_out(&mut self, caller: Option<Ssh>) -> Vec<String> {
+        self.each_manager(|it, now| it.lockouts(now, caller))
+            .concat()
+    }
+
+    /// For when the start is complete.
+    pub(super) fn settle_start(&mut self) {
+        if self.confirmed_commit.pending().is_some() {
+            self.renew_fallbacks();
+        }
+        self.confirmed_commit.wind();
+        let mut warnings = self.settle();
+        warnings.extend(self.locked_out(Ssh::of_caller()));
+        warnings.extend(self.confirmed_commit.warnings());
+        warnings.iter().for_each(|warning| warn!("{warning}"));
+    }
+
+    /// A reload for a caller, who may have so many seconds to confirm it. One that waits for that
+    /// already is not confirmed by it.
+    pub(super) fn reload_for(
+        &mut self,
+        ssh: Option<Ssh>,
+        confirm: Option<u32>,
+    ) -> Result<Vec<String>> {
+        self.reload_by(|path: &Path| config::load(path), ssh, confirm)
+    }
+
+    pub(super) fn reload_by(
+        &mut self,
+        load: impl Load,
+        ssh: Option<Ssh>,
+        confirm: Option<u32>,
+    ) -> Result<Vec<String>> {
+        let running = self.generation();
+        let begun = confirm.map(|seconds| self.confirmed_commit.begin(seconds, running));
+        let earlier = begun.transpose()?;
+        self.confirmed_commit.arm(true);
+        let reloaded = self.reload(load);
+        match earlier {
+            Some(earlier) if reloaded.is_err() => {
+                self.confirmed_commit.replace(earlier);
+            }
+            Some(_) => self.confirmed_commit.wind(),
+            None => {}
+        }
+        self.reloads_failed += u64::from(reloaded.is_err());
+        let mut warnings = self.settle();
+        let failed = |cause: &_| warn!("the reload failed, and changed nothing:\n{cause:#}");
+        let mut all = reloaded.inspect_err(failed)?;
+        warnings.extend(self.locked_out(ssh));
+        warnings.extend(self.confirmed_commit.warnings());
+        all.extend(labelled(warnings));
+        (all.iter()).for_each(|it| warn!("{}", it.trim_start_matches("warning: ")));
+        Ok(all)
+    }
+
+    pub(super) fn confirm(&mut self) -> Result<Vec<String>> {
+        ensure!(
+            self.confirmed_commit.replace(None).is_some(),
+            "nothing waits to be confirmed\n\
+             help: if something did, it has been confirmed or rolled back, as the log says"
+        );
+        info!("the configuration is confirmed");
+        let mut warnings = self.settle();
+        self.renew_fallbacks();
+        self.release_removed();
+        warnings.extend(self.confirmed_commit.warnings());
+        Ok(labelled(warnings))
+    }
+
+    /// Rolls back if the time is up, or if the process is `stopping`. True if there is nothing to
+    /// roll back to, and the instance must [`Self::abandon`] its interfaces.
+    pub(super) fn must_abandon(&mut self, stopping: bool) -> bool {
+        let commit = &self.confirmed_commit;
+        let Some(pending) = commit.pending().filter(|_| stopping || commit.is_due()) else {
+            return false;
+        };
+        let Some(previous) = pending.previous.clone() else {
+            return true;
+        };
+        warn!("the reload was not confirmed; the files stay as they are, for the next one to read");
+        self.confirmed_commit.arm(true);
+        self.confirmed_commit.rolling_back = true;
+        let applied = self.apply_generation(previous, "rolled back");
+        self.confirmed_commit.rolling_back = false;
+        if let Err(cause) = applied {
+            error!("the rollback has failed: {cause:#}");
+            error!("the chains from before run in XDP, until a rollback succeeds");
+            self.confirmed_commit.retry_later();
+            if let Err(cause) = self.place(&vec![Placement::Kernel; self.ports.len()]) {
+                error!("the workers still have the chains that were not confirmed: {cause:#}");
+            }
+        } else if stopping {
+            // The next process may well read the same files.
+            self.confirmed_commit.pass_on();
+        } else {
+            self.confirmed_commit.replace(None);
+        }
+        self.settle();
+        false
+    }
+
+    /// Ends an instance whose start was not confirmed, and leaves nothing attached.
+    pub(super) fn abandon(self, stopping: bool) -> Result<()> {
+        let pending = self.confirmed_commit.pending();
+        let inherited = pending.is_some_and(|it| it.inherited);
+        let store = self.store.clone();
+        self.detach();
+        if !(stopping && inherited) {
+            confirmed_commit::forget(&store);
+        }
+        let text = "the configuration was not confirmed, so the instance has detached";
+        // A supervisor would answer a failure with the same configuration, and no time limit.
+        if stopping || inherited {
+            warn!("{text}");
+            return Ok(());
+        }
+        bail!("{text}\nhelp: give `twinpath confirm` within the time of `--confirm`")
+    }
+}

@@ -1,0 +1,143 @@
+//! Starts the functions' managers, and shows them the instance.
+
+use anyhow::Result;
+use twinpath_core::addresses::Resolved;
+use twinpath_core::config::Config;
+use twinpath_core::control::Daemon;
+use twinpath_core::function::{Functions, Manager, Managers, Next, Remarks, Running, Start, kinds};
+use twinpath_core::host::{self, Host};
+use twinpath_datapath::{kernel, now_ns, seconds};
+use twinpath_host::store::Store;
+
+use super::Instance;
+use crate::ports::Port;
+use crate::workers::Workers;
+
+/// An instance as a [`Running`]. Unlike a method, it leaves the other fields free to change.
+macro_rules! running {
+    ($instance:ident) => {
+        twinpath_core::function::Running {
+            dataplane: &$instance.dataplane,
+            config: &$instance.config,
+            functions: &$instance.functions,
+            host: twinpath_core::host::Host {
+                links: $instance.routing.links(),
+                routes: $instance.routing.routes(),
+                filters: &$instance.host_filters,
+                ports: super::managers::ports(&$instance.ports, &$instance.config),
+            },
+        }
+    };
+}
+pub(super) use running;
+
+pub(super) fn ports<'a>(ports: &[Port], config: &'a Config) -> Vec<host::Port<'a>> {
+    let both = ports.iter().zip(&config.interfaces);
+    let each = both.map(|(port, it)| host::Port {
+        name: &it.name,
+        chain: &it.chain,
+        ifindex: port.ifindex,
+        stacked: port.options.stacked,
+    });
+    each.collect()
+}
+
+/// How many the managers need.
+pub(super) fn lanes(config: &Config) -> usize {
+    kinds().filter(|it| it.needs_lane(config)).count()
+}
+
+/// Theirs begin at `lane`.
+pub(super) fn start(now: &Running, store: &Store, mut lane: usize) -> Result<Managers> {
+    let (
+        mut all,
+        Running {
+            dataplane,
+            config,
+            host,
+            ..
+        },
+    ) = (Vec::new(), now);
+    for kind in kinds() {
+        all.extend(kind.start(&Start {
+            dataplane,
+            store,
+            config,
+            host,
+            lane,
+        })?);
+        lane += usize::from(kind.needs_lane(config));
+    }
+    Ok(Managers(all))
+}
+
+/// Fits `config` to the host, and to what commands have changed.
+pub(super) fn prepare(
+    managers: &mut Managers,
+    now: &Running,
+    mut config: Config,
+) -> Result<(Next, Resolved)> {
+    let addresses = config.functions.resolve(now.host.links);
+    let mut next = Next {
+        config,
+        built: Functions::default(),
+        warnings: Vec::new(),
+    };
+    (managers.iter_mut()).try_for_each(|it| it.prepare(now, &mut next))?;
+    Ok((next, addresses))
+}
+
+impl Instance {
+    /// With the chains of `config`.
+    pub(super) fn host<'a>(&'a self, config: &'a Config) -> Host<'a> {
+        Host {
+            ports: ports(&self.ports, config),
+            ..running!(self).host
+        }
+    }
+
+    pub(super) fn each_manager<T>(
+        &mut self,
+        mut call: impl FnMut(&mut dyn Manager, &Running) -> T,
+    ) -> Vec<T> {
+        let now = running!(self);
+        self.managers.iter_mut().map(|it| call(it, &now)).collect()
+    }
+
+    /// For when no packet meets an earlier configuration. It logs `done`, and gives warnings.
+    pub(super) fn tidy_tables(&self, done: &str) -> Vec<String> {
+        let mut remarks = Remarks {
+            log: vec![done.into()],
+            ..Remarks::default()
+        };
+        kinds().for_each(|it| it.replaced(&self.functions, seconds(now_ns()), &mut remarks));
+        tracing::info!("{}", remarks.log.join("; "));
+        remarks.warnings
+    }
+}
+
+impl Daemon for Instance {
+    fn running(&mut self) -> (&mut Managers, Running<'_>) {
+        (&mut self.managers, running!(self))
+    }
+
+    fn running_with_wait(&mut self) -> (&mut Managers, Running<'_>, Box<dyn Fn() + '_>) {
+        let wait = || {
+            if let Err(cause) = kernel::wait_for_programs() {
+                tracing::error!("{cause}");
+            }
+            self.workers.iter().for_each(Workers::settle);
+        };
+        (&mut self.managers, running!(self), Box::new(wait))
+    }
+
+    fn apply_again(&mut self, done: &str) -> Result<Vec<String>> {
+        let applied = self.apply_generation(self.generation(), done);
+        self.confirmed_commit.arm(false);
+        applied
+    }
+
+    fn pin_state(&mut self) {
+        self.pin_state();
+    }
+}

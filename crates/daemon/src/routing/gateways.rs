@@ -1,0 +1,41 @@
+//! Logs that a gateway has another MAC address.
+
+use std::collections::HashMap;
+
+use tracing::info;
+use twinpath_host::{Mac, Mirror, NeighbourKey, Target, mac_text};
+
+/// The gateways of the routes, each with the address that it was last known by. That is kept
+/// while Linux has none, as it loses the old one before it learns the new.
+#[derive(Default)]
+pub(super) struct Gateways(HashMap<NeighbourKey, Option<Mac>>);
+
+impl Gateways {
+    /// After a change of the routes.
+    pub fn follow_routes(&mut self, mirror: &Mirror) {
+        let old = std::mem::take(&mut self.0);
+        let hops = mirror.routes().iter().flat_map(|it| match &it.target {
+            Target::Via(hops) => &hops[..],
+            _ => &[],
+        });
+        for key in hops.filter_map(|hop| Some((hop.ifindex, hop.gateway?))) {
+            self.0.entry(key).or_insert_with(|| {
+                let now = mirror.neighbours().get(&key).map(|it| it.mac);
+                now.or(old.get(&key).copied().flatten())
+            });
+        }
+    }
+
+    /// A neighbour has this address now.
+    pub fn hear(&mut self, mirror: &Mirror, key @ (ifindex, address): NeighbourKey, mac: Mac) {
+        let before = self.0.get_mut(&key).and_then(|known| known.replace(mac));
+        let link = mirror.links().get(ifindex);
+        if let Some((before, link)) = before.filter(|&it| it != mac).zip(link) {
+            let [before, mac] = [before, mac].map(mac_text);
+            info!(
+                "{}: the gateway {address} has moved from {before} to {mac}",
+                link.name
+            );
+        }
+    }
+}

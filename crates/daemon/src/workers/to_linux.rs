@@ -1,0 +1,82 @@
+//! A port's way from the workers to Linux: a TAP device, and the program on it.
+
+use std::io;
+use std::sync::Mutex;
+
+use anyhow::Result;
+use tracing::{info, warn};
+use twinpath_datapath::kernel::Reinjector;
+use twinpath_host::{Tap, TapFault};
+
+use super::lock;
+use crate::ports::Port;
+
+pub(super) struct ToLinux {
+    tap: Tap,
+    /// The workers never take this lock.
+    state: Mutex<State>,
+}
+
+struct State {
+    name: String,
+    ifindex: u32,
+    reinjector: Reinjector,
+    /// Why the last mending failed, so that this is logged once.
+    failure: Option<String>,
+}
+
+fn make(port: &Port) -> Result<(Tap, State)> {
+    let tap = Tap::new()?;
+    let (name, ifindex) = (tap.name().to_owned(), tap.ifindex());
+    let state = State {
+        reinjector: Reinjector::attach(ifindex, port.ifindex)?,
+        name,
+        ifindex,
+        failure: None,
+    };
+    let (name, through) = (&port.name, &state.name);
+    info!("{name}: packets for Linux leave the user engine through {through}");
+    Ok((tap, state))
+}
+
+impl ToLinux {
+    pub fn new(port: &Port) -> Result<Self> {
+        let (tap, state) = make(port)?;
+        let state = Mutex::new(state);
+        Ok(Self { tap, state })
+    }
+
+    #[inline]
+    pub fn write(&self, frame: &[u8], trailer: &[u8]) -> io::Result<()> {
+        self.tap.write(frame, trailer)
+    }
+
+    /// Undoes whatever somebody has done to the device, while the workers go on writing.
+    pub fn mend(&self, port: &Port) {
+        let mut state = lock(&self.state);
+        let unhooked = || (!state.reinjector.is_attached()).then_some("has lost its program");
+        let fault = Tap::fault(state.ifindex).or_else(|| unhooked().map(TapFault::Lost));
+        let Some(fault) = fault else { return };
+        let (TapFault::Changed(what) | TapFault::Lost(what)) = fault;
+        if state.failure.is_none() {
+            let (name, port) = (&state.name, &port.name);
+            warn!("{name} {what}; the workers of {port} reach Linux through it, so it is put back");
+        }
+        let mended = match fault {
+            TapFault::Changed(_) => Tap::reset(state.ifindex),
+            TapFault::Lost(_) => make(port).and_then(|(tap, new)| {
+                self.tap.redirect_to(tap)?;
+                *state = new;
+                Ok(())
+            }),
+        };
+        let failure = mended.err().map(|cause| format!("{cause:#}"));
+        if let Some(cause) = failure.as_ref().filter(|_| failure != state.failure) {
+            warn!(
+                "what the workers of {} have for Linux is lost: {cause}",
+                port.name
+            );
+        }
+        state.failure = failure;
+    }
+}

@@ -1,0 +1,81 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/* What the control code gives balancer.c. */
+#pragma once
+
+#include <twinpath/address_filter_layout.h>
+
+#include "conntrack/session_layout.h"
+
+#define BALANCER_MAGLEV_SIZE 65537
+/* A service is in one of this many slots from where its hash points. */
+#define BALANCER_SERVICE_PROBES 4
+/* The choice in every slot of a service whose backends take no new flows. */
+#define BALANCER_NOBODY 0xffff
+#define BALANCER_ID_BLOCK 64
+#define BALANCER_PORT_HANDS 16384
+#define BALANCER_VISITS 65536
+/* The protocol of an entry that says only that some service has its address. */
+#define BALANCER_ANY_PROTOCOL 255
+
+enum balancer_flag {
+	BALANCER_AFFINITY = 1 << 0,
+	BALANCER_SNAT = 1 << 1,
+	BALANCER_DSR = 1 << 2,
+	BALANCER_SHARED = 1 << 3,
+	BALANCER_CAPPED = 1 << 4,
+};
+
+struct balancer_settings {
+	struct tp_seed service_seed;
+	struct tp_seed maglev_seed; /* the same on every machine */
+	struct tp_seed pool_seed;
+	struct tp_seed visit_seed;
+	struct session_timeouts timeouts;
+	u32 service_slots;
+	u32 flags; /* all that some service has, or some session may */
+	u32 first_port; /* of those for source translation */
+	u32 ports;
+	struct tp_addr tunnel_sources[2]; /* IPv4, IPv6 */
+	struct tp_address_filter addresses; /* the services' */
+	/* These two have the backends that have been removed too. */
+	struct tp_address_filter dnat_backends;
+	struct tp_address_filter other_backends;
+};
+
+struct balancer_service {
+	struct tp_flow key; /* without a source; all zero in an empty slot */
+	u32 maglev; /* where its table begins, in choices; a multiple of four */
+	u32 first_backend;
+	u32 first_source;
+	u16 sources;
+	u16 flags;
+	u32 first_slot; /* of those for its cap */
+	u32 cap; /* on its sessions, or zero */
+};
+
+/* Backends, counted from the service's first. The control code changes them under traffic. */
+struct balancer_choices {
+	u16 backend[4];
+};
+
+struct balancer_backend {
+	struct tp_addr address;
+	u64 port_be; /* zero under direct return */
+};
+
+/* As session_set_source() takes it. */
+struct balancer_source {
+	u64 value;
+};
+
+/* Where the search for a port goes on, in a pool that has none free. */
+struct balancer_hand {
+	u64 next;
+	u64 is_full; /* the last search found none at random */
+};
+
+/* Identifications for wrapped IPv4: the next block of all lanes, then each lane's last one. */
+struct balancer_ids {
+	u64 next;
+	u64 unused[7];
+};

@@ -1,0 +1,101 @@
+//! The balancers in a running instance.
+
+use std::any::Any;
+use std::os::fd::BorrowedFd;
+
+use anyhow::Result;
+use tracing::warn;
+use twinpath_core::function::{Functions, Manager, Next, Running};
+use twinpath_datapath::PinnedState;
+use twinpath_host::Settings;
+use twinpath_host::store::Store;
+
+use crate::backends::Backends;
+use crate::edits::Edits;
+use crate::{replies, sources};
+
+pub struct Balancers {
+    pub backends: Backends,
+    pub edits: Edits,
+    /// The last warnings of replies that would not pass their balancer.
+    untranslated: Vec<String>,
+}
+
+impl Balancers {
+    pub fn start(store: &Store) -> Result<Self> {
+        Ok(Self {
+            backends: Backends::start()?,
+            edits: Edits::load(store),
+            untranslated: Vec::new(),
+        })
+    }
+}
+
+impl Manager for Balancers {
+    fn prepare(&mut self, now: &Running, next: &mut Next) -> Result<()> {
+        next.warnings.extend(self.edits.apply(&mut next.config));
+        sources::settle_ports(&mut next.config, now.host.links)
+    }
+
+    fn arm(&mut self, now: &Running, next: &Functions) -> Result<()> {
+        self.backends.prepare(now.functions, next);
+        Ok(())
+    }
+
+    fn committed(&mut self, now: &Running) {
+        self.backends.commit(now.functions);
+    }
+
+    fn settle(&mut self, now: &Running, is_confirmed: bool) -> Vec<String> {
+        let sections = &now.config.functions;
+        let mut warnings = Vec::from_iter(self.edits.reminder(sections));
+        // A rollback may need what this configuration has no use for.
+        if is_confirmed {
+            warnings.extend(self.edits.prune(sections));
+        }
+        warnings
+    }
+
+    fn set_up_host(&mut self, now: &Running, _: &mut Settings) -> Vec<String> {
+        self.untranslated = replies::untranslated(now);
+        let sources = sources::warnings(now.functions, now.host.links);
+        [
+            self.untranslated.clone(),
+            replies::blocked_probes(now),
+            sources,
+        ]
+        .concat()
+    }
+
+    /// It logs only what has not been said.
+    fn follow_host(&mut self, now: &Running) {
+        let said = std::mem::replace(&mut self.untranslated, replies::untranslated(now));
+        let new = self.untranslated.iter().filter(|it| !said.contains(it));
+        new.for_each(|warning| warn!("{warning}"));
+    }
+
+    fn tick(&mut self, now: &Running) -> Result<bool> {
+        self.backends.tick(now.functions);
+        Ok(false)
+    }
+
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.backends.fd())
+    }
+
+    fn wake(&mut self, functions: &Functions) {
+        self.backends.follow(functions);
+    }
+
+    fn pin(&self, functions: &Functions, pinned: &mut PinnedState) {
+        self.backends.pin_into(functions, pinned);
+    }
+
+    fn restore(&mut self, functions: &Functions, pinned: &PinnedState) {
+        self.backends.restore(functions, pinned);
+    }
+
+    fn snapshot(&self) -> Option<Box<dyn Any + Send>> {
+        Some(Box::new(self.backends.backend_states()))
+    }
+}

@@ -1,0 +1,98 @@
+//! The requests that change backends, and list them.
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use twinpath_core::control::{self, Daemon, done, labelled, reply};
+use twinpath_core::function::{Running, Sections};
+
+use crate::backends::Which;
+use crate::edits::{Edits, ListedBackend, Services};
+use crate::manager::Balancers;
+
+#[derive(Debug, Serialize, Deserialize, strum::VariantNames)]
+#[serde(tag = "command", rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Request {
+    AddBackend {
+        backend: Which,
+        #[serde(flatten)]
+        services: Services,
+        weight: Option<u16>,
+    },
+    RemoveBackend {
+        backend: Which,
+        #[serde(flatten)]
+        services: Services,
+    },
+    ListBackends,
+    Drain {
+        backend: Which,
+        on: bool,
+    },
+}
+
+/// The reply to [`Request::ListBackends`].
+#[derive(Serialize, Deserialize)]
+pub struct Listing {
+    pub backends: Vec<ListedBackend>,
+}
+
+fn balancers(daemon: &mut dyn Daemon) -> Result<(&mut Balancers, Running<'_>)> {
+    let (managers, now) = daemon.running();
+    Ok((managers.get().context("it has not started")?, now))
+}
+
+impl control::Request for Request {
+    fn may_overtake(&self) -> bool {
+        matches!(self, Self::Drain { .. })
+    }
+
+    fn answer(self: Box<Self>, daemon: &mut dyn Daemon) -> Result<Value> {
+        match *self {
+            Self::AddBackend {
+                backend,
+                services,
+                weight,
+            } => done(edit(daemon, |it, file| {
+                it.add(file, backend, &services, weight)
+            })?),
+            Self::RemoveBackend { backend, services } => done(edit(daemon, |it, file| {
+                it.remove(file, backend, &services)
+            })?),
+            Self::ListBackends => {
+                let (own, now) = balancers(daemon)?;
+                let backends = own.edits.list(&now.config.functions).collect();
+                reply("backends", Listing { backends })
+            }
+            Self::Drain { backend, on } => {
+                let (own, now) = balancers(daemon)?;
+                let warnings = own.backends.drain(now.functions, backend, on)?;
+                daemon.pin_state();
+                done(warnings)
+            }
+        }
+    }
+}
+
+/// Puts the configuration that runs to work again, with the backends as `change` leaves them.
+fn edit(
+    daemon: &mut dyn Daemon,
+    change: impl FnOnce(&mut Edits, &Sections) -> Result<Vec<String>>,
+) -> Result<Vec<String>> {
+    let (own, now) = balancers(daemon)?;
+    let mut edits = own.edits.clone();
+    let mut warnings = labelled(change(&mut edits, &now.config.functions)?);
+    if !edits.differ(&own.edits) {
+        return Ok(warnings);
+    }
+    let before = std::mem::replace(&mut own.edits, edits);
+    let applied = daemon.apply_again("the backends have changed");
+    let (own, _) = balancers(daemon)?;
+    if applied.is_err() {
+        own.edits = before;
+    } else {
+        warnings.extend(labelled(Vec::from_iter(own.edits.save())));
+    }
+    Ok([warnings, applied?].concat())
+}

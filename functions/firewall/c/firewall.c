@@ -1,0 +1,417 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/*
+ * The first rule that matches decides. Rules are in a hash table, two tries and some trees; each
+ * gives its own first match, and is skipped if it has no rule before the best so far.
+ */
+#include <twinpath/trie.h>
+
+#include "firewall_layout.h"
+#include "conntrack/session_icmp.h"
+
+/* It changes no flow, so at the head of a chain it can stay in XDP while the rest moves. */
+#define TP_OFFLOADS
+
+TP_SETTINGS(struct fw_settings);
+
+#include "firewall_exact.h"
+#include "firewall_trees.h"
+
+enum {
+	FW_BY_RULE,
+	FW_BY_DEFAULT,
+	FW_TRACKED,
+	FW_NOT_TRACKED,
+	FW_NOT_READ,
+};
+
+TP_COUNTERS([FW_BY_RULE] = TP_DROPS("rule"), [FW_BY_DEFAULT] = TP_DROPS("default"),
+	    [FW_TRACKED] = TP_COUNTS("connections_tracked"),
+	    [FW_NOT_TRACKED] = TP_COUNTS("connections_not_tracked"),
+	    [FW_NOT_READ] = TP_DROPS("unreadable"));
+
+TP_ARRAY(fw_sources, struct tp_trie_slot);
+TP_ARRAY(fw_destinations, struct tp_trie_slot);
+TP_ARRAY(fw_hits, u64);
+TP_ARRAY(fw_exact_hits, u64);
+TP_ARRAY(fw_noticed, u64);
+
+/* Most walks in a large trie are a wide branch, then a narrow one or a guard, then a guard. */
+#define FW_ROUNDS 3
+
+/* The first three are the work that the user engine has done ahead. */
+struct fw_scratch {
+	u64 hash;
+	union {
+		const u64 *pilot;
+		void *entry;
+	};
+	struct tp_trie_walk walk[2];
+	struct fw_key key;
+	struct session_work session;
+};
+
+TP_SCRATCH(struct fw_scratch);
+
+#include "firewall_state.h"
+
+#include "firewall_added.h"
+#include "firewall_spared.h"
+
+tp_inline u64 *fw_counter(struct tp_ctx *ctx, u32 verdict)
+{
+	u32 row = tp_lane(ctx) * tp_settings(ctx)->hits_per_lane;
+
+	return fw_hits_at(ctx, row + (verdict >> FW_RANK_SHIFT));
+}
+
+/* One of the two prefix lists. */
+struct fw_list {
+	tp_trie *trie;
+	const struct tp_addr *address;
+	struct tp_trie_walk *walk;
+	u32 best;
+};
+
+tp_inline struct fw_list fw_source_list(struct tp_ctx *ctx)
+{
+	return (struct fw_list){ fw_sources_at, &tp_flow(ctx)->src, &tp_scratch(ctx)->walk[0],
+				 tp_settings(ctx)->best_source };
+}
+
+tp_inline struct fw_list fw_destination_list(struct tp_ctx *ctx)
+{
+	return (struct fw_list){ fw_destinations_at, &tp_flow(ctx)->dst, &tp_scratch(ctx)->walk[1],
+				 tp_settings(ctx)->best_destination };
+}
+
+tp_inline struct tp_trie_walk fw_list_start(struct tp_ctx *ctx, struct fw_list list)
+{
+	return tp_trie_start(ctx, list.trie, list.address, tp_flow(ctx)->family);
+}
+
+/* Starts the walk or takes a step, and prefetches the next slot, or at the end the counter. */
+tp_inline void fw_list_ahead(struct tp_ctx *ctx, struct fw_list list, bool start)
+{
+	if (list.best == FW_NO_MATCH)
+		return;
+	if (start)
+		*list.walk = fw_list_start(ctx, list);
+	else if (tp_trie_width(list.walk))
+		tp_trie_step(ctx, list.trie, list.walk);
+	else
+		return;
+	if (tp_trie_width(list.walk))
+		tp_prefetch(tp_trie_next(ctx, list.trie, list.walk));
+	else
+		tp_prefetch(fw_counter(ctx, tp_trie_value(list.walk)));
+}
+
+tp_inline u32 fw_search_list(struct tp_ctx *ctx, struct fw_list list, u32 best)
+{
+	u32 verdict;
+
+	if (list.best >= best)
+		return best;
+	verdict = tp_trie_finish(ctx, list.trie,
+				 TP_PREFETCHES ? *list.walk : fw_list_start(ctx, list));
+	return verdict && verdict < best ? verdict : best;
+}
+
+tp_inline u32 fw_search_trees_inline(struct tp_ctx *ctx, u32 best)
+{
+	struct fw_key *key = &tp_scratch(ctx)->key;
+
+	if (tp_flow(ctx)->family == 4)
+		return fw_search_forest(ctx, key, false, best);
+	return fw_search_forest(ctx, key, true, best);
+}
+
+TP_COLD(fw_search_trees, fw_search_trees_inline);
+
+tp_inline u64 fw_hash(struct tp_ctx *ctx)
+{
+	return tp_hash_flow(&tp_settings(ctx)->seed, tp_flow(ctx));
+}
+
+tp_inline struct fw_tally *fw_search_exact(struct tp_ctx *ctx, bool ipv6)
+{
+	void *entry;
+
+	if (!fw_exact_table(ctx, ipv6)->slots)
+		return NULL;
+	if (TP_PREFETCHES) {
+		entry = tp_scratch(ctx)->entry;
+	} else {
+		u64 hash = fw_hash(ctx);
+
+		entry = fw_exact_entry(ctx, ipv6, hash, fw_pilot(ctx, ipv6, hash));
+	}
+	return ipv6 ? fw_exact_match6(entry, tp_flow(ctx)) : fw_exact_match4(entry, tp_flow(ctx));
+}
+
+tp_inline void fw_find_pilot(struct tp_ctx *ctx, bool ipv6)
+{
+	struct fw_scratch *scratch = tp_scratch(ctx);
+	const u64 *pilot;
+	u64 hash;
+
+	if (!fw_exact_table(ctx, ipv6)->slots)
+		return;
+	hash = fw_hash(ctx);
+	pilot = fw_pilot(ctx, ipv6, hash);
+	scratch->hash = hash;
+	scratch->pilot = pilot;
+	tp_prefetch(pilot);
+}
+
+tp_inline void fw_find_entry(struct tp_ctx *ctx, bool ipv6)
+{
+	struct fw_scratch *scratch = tp_scratch(ctx);
+
+	if (!fw_exact_table(ctx, ipv6)->slots)
+		return;
+	scratch->entry = fw_exact_entry(ctx, ipv6, scratch->hash, scratch->pilot);
+	tp_prefetch(scratch->entry ?: scratch);
+}
+
+tp_inline void fw_find(struct tp_ctx *ctx)
+{
+	if (!TP_PREFETCHES)
+		return;
+	if (tp_likely(tp_flow(ctx)->family == 4))
+		fw_find_pilot(ctx, false);
+	else
+		fw_find_pilot(ctx, true);
+	fw_list_ahead(ctx, fw_source_list(ctx), true);
+	fw_list_ahead(ctx, fw_destination_list(ctx), true);
+	if (tp_unlikely(tp_settings(ctx)->tracking))
+		fw_prepare_connection(ctx);
+}
+
+tp_inline void fw_ahead(struct tp_ctx *ctx, u32 round)
+{
+	if (!round && tp_likely(tp_flow(ctx)->family == 4))
+		fw_find_entry(ctx, false);
+	else if (!round)
+		fw_find_entry(ctx, true);
+	fw_list_ahead(ctx, fw_source_list(ctx), false);
+	fw_list_ahead(ctx, fw_destination_list(ctx), false);
+	if (!round && tp_unlikely(tp_settings(ctx)->tracking))
+		session_prefetch(ctx, &fw_connections);
+}
+
+tp_inline bool fw_needs_round(struct tp_ctx *ctx, u32 round)
+{
+	const struct fw_settings *settings = tp_settings(ctx);
+
+	return (!round &&
+		(settings->exact4.slots || settings->exact6.slots || settings->tracking)) ||
+	       settings->best_source != FW_NO_MATCH || settings->best_destination != FW_NO_MATCH;
+}
+
+tp_inline enum tp_verdict fw_default(struct tp_ctx *ctx, enum fw_content content)
+{
+	if (!tp_settings(ctx)->default_drops || fw_is_spared(ctx, content))
+		return TP_NEXT;
+	return tp_drop(ctx, FW_BY_DEFAULT);
+}
+
+tp_inline enum tp_verdict fw_obey(struct tp_ctx *ctx, u32 verdict)
+{
+	return verdict & FW_DROPS ? tp_drop(ctx, FW_BY_RULE) : TP_NEXT;
+}
+
+tp_inline u32 fw_search_ranked(struct tp_ctx *ctx, u32 best)
+{
+	best = fw_search_list(ctx, fw_source_list(ctx), best);
+	best = fw_search_list(ctx, fw_destination_list(ctx), best);
+	return tp_settings(ctx)->best_tree < best ? (u32)fw_search_trees(ctx, best) : best;
+}
+
+/* Whether the user engine should tell the control code of a rule that has had so many hits. */
+tp_inline bool fw_is_due(u32 verdict, u64 hits)
+{
+	return tp_unlikely(hits % FW_NOTICE_EVERY == FW_NOTICE_EVERY - 1) && verdict & FW_DROPS;
+}
+
+/* The busier a rule, the likelier it is to be the last one in its slot. */
+tp_inline void fw_notice(struct tp_ctx *ctx, enum fw_structure structure, u64 place)
+{
+	u64 spot = place << FW_SPOT_SHIFT | structure;
+	u64 *slot = fw_noticed_at(ctx, tp_hash_range(spot * 0x9e3779b97f4a7c15, FW_NOTICED_SLOTS));
+
+	if (slot && tp_load(slot) != spot)
+		tp_store(slot, spot);
+}
+
+tp_inline void fw_count_ranked(struct tp_ctx *ctx, u32 verdict)
+{
+	u64 *hits = fw_counter(ctx, verdict);
+
+	if (tp_unlikely(!hits))
+		return;
+	if (TP_PREFETCHES && fw_is_due(verdict, tp_load(hits)))
+		fw_notice(ctx, FW_IN_RANKED, verdict >> FW_RANK_SHIFT);
+	if (tp_settings(ctx)->hits_per_lane)
+		tp_store(hits, *hits + 1);
+	else
+		tp_add(hits, 1);
+}
+
+tp_inline enum tp_verdict fw_obey_exact(struct tp_ctx *ctx, struct fw_tally *exact)
+{
+	u32 verdict = exact->verdict, row = tp_settings(ctx)->exact_hits_per_lane;
+	u64 *hits = row ? fw_exact_hits_at(ctx, tp_lane(ctx) * row + exact->hits) : &exact->hits;
+
+	if (tp_unlikely(!hits))
+		return fw_obey(ctx, verdict);
+	if (TP_PREFETCHES && fw_is_due(verdict, tp_load(hits))) {
+		void *entry = tp_scratch(ctx)->entry;
+
+		if (tp_flow(ctx)->family == 4)
+			fw_notice(ctx, FW_IN_EXACT4,
+				  (struct fw_exact4 *)entry - fw_exact4_at(ctx, 0));
+		else
+			fw_notice(ctx, FW_IN_EXACT6,
+				  (struct fw_exact6 *)entry - fw_exact6_at(ctx, 0));
+	}
+	if (row)
+		tp_store(hits, *hits + 1);
+	else
+		tp_add(hits, 1);
+	return fw_obey(ctx, verdict);
+}
+
+/* `best` is what fw_search_ranked() gave. */
+tp_inline enum tp_verdict fw_decide(struct tp_ctx *ctx, struct fw_tally *exact, u32 to_beat,
+				    u32 best, enum fw_content content)
+{
+	if (best < to_beat) {
+		fw_count_ranked(ctx, best);
+		return fw_obey(ctx, best);
+	}
+	return exact ? fw_obey_exact(ctx, exact) : fw_default(ctx, content);
+}
+
+/* Twice in line, it would take half of the verifier's budget on Linux 6.1. */
+TP_COLD(fw_search_apart, fw_search_ranked);
+
+tp_inline u32 fw_search_before(struct tp_ctx *ctx, u32 best)
+{
+	return tp_settings(ctx)->best_ranked < best ? (u32)fw_search_apart(ctx, best) : best;
+}
+
+/* A packet that an earlier rule drops is spared the lookup, and one that hits the later rules. */
+tp_inline enum tp_verdict fw_act_with_state(struct tp_ctx *ctx, struct fw_tally *exact, u32 to_beat,
+					    enum fw_content content)
+{
+	u32 established = tp_settings(ctx)->established;
+	u32 best = fw_search_before(ctx, established < to_beat ? established : to_beat);
+	enum tp_verdict verdict;
+
+	if (established != FW_NO_MATCH && best == established) {
+		if (fw_is_established(ctx)) {
+			fw_count_ranked(ctx, established);
+			return TP_NEXT;
+		}
+		best = fw_search_before(ctx, to_beat);
+	}
+	/* What is merely spared begins no connection. */
+	if (tp_settings(ctx)->default_drops && best == FW_NO_MATCH)
+		return fw_default(ctx, content);
+	verdict = fw_decide(ctx, exact, to_beat, best, content);
+	if (verdict == TP_NEXT && tp_settings(ctx)->tracking == FW_OPENS)
+		fw_track(ctx, false);
+	return verdict;
+}
+
+/* The IP packet that fw_unwrap() has found. Nothing has been done ahead for it. */
+tp_inline enum tp_verdict fw_judge_inner(struct tp_ctx *ctx, enum fw_content content)
+{
+	enum tp_verdict added;
+	struct fw_tally *exact;
+	u32 to_beat;
+
+	if (TP_PREFETCHES) {
+		fw_find(ctx);
+		fw_ahead(ctx, 0);
+	}
+	if (fw_added_decide(ctx, &added))
+		return added;
+	exact = tp_flow(ctx)->family == 4 ? fw_search_exact(ctx, false)
+					  : fw_search_exact(ctx, true);
+	to_beat = exact ? exact->verdict : FW_NO_MATCH;
+	if (tp_settings(ctx)->tracking)
+		return fw_act_with_state(ctx, exact, to_beat, content);
+	return fw_decide(ctx, exact, to_beat, fw_search_before(ctx, to_beat), content);
+}
+
+tp_inline int fw_act_inside_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct fw_settings *settings = tp_settings(ctx);
+	struct fw_outer outer = fw_outer_of(tp_headers(ctx));
+	enum fw_content content = fw_unwrap(ctx);
+	enum tp_verdict verdict = TP_NEXT;
+
+	tp_barrier();
+	if (content < FW_NO_TRAFFIC)
+		verdict = fw_judge_inner(ctx, content);
+	else if ((content == FW_UNREADABLE && settings->drops_unreadable) ||
+		 (content == FW_HIDES_PORTS && (settings->drops_any || fw_has_added(ctx))))
+		verdict = tp_drop(ctx, FW_NOT_READ);
+	fw_rewrap(tp_headers(ctx), outer);
+	return verdict;
+}
+TP_COLD(fw_act_inside, fw_act_inside_body);
+
+tp_inline enum tp_verdict fw_act(struct tp_ctx *ctx)
+{
+	const struct tp_flow *flow = tp_flow(ctx);
+	enum tp_verdict added;
+	struct fw_tally *exact;
+	u32 to_beat;
+
+	if (fw_added_decide(ctx, &added))
+		return added;
+	if (flow->family == 4)
+		exact = fw_search_exact(ctx, false);
+	else if (flow->word)
+		exact = fw_search_exact(ctx, true);
+	else
+		return fw_act_inside(ctx, 0) == TP_NEXT ? TP_NEXT : TP_DROP;
+
+	to_beat = exact ? exact->verdict : FW_NO_MATCH;
+	if (tp_unlikely(tp_settings(ctx)->tracking))
+		return fw_act_with_state(ctx, exact, to_beat, FW_BARE_IP);
+	if (tp_settings(ctx)->best_ranked == FW_NO_MATCH)
+		return fw_decide(ctx, exact, to_beat, to_beat, FW_BARE_IP);
+	return fw_decide(ctx, exact, to_beat, fw_search_ranked(ctx, to_beat), FW_BARE_IP);
+}
+
+tp_inline int fw_track_inside_body(struct tp_ctx *ctx, u64 is_from_host)
+{
+	struct fw_outer outer = fw_outer_of(tp_headers(ctx));
+
+	if (fw_unwrap(ctx) < FW_NO_TRAFFIC)
+		fw_track(ctx, is_from_host);
+	fw_rewrap(tp_headers(ctx), outer);
+	return 0;
+}
+TP_COLD(fw_track_inside, fw_track_inside_body);
+
+/* The rules are for what arrives. All that Linux sends may be answered. */
+tp_inline enum tp_verdict fw_outbound(struct tp_ctx *ctx)
+{
+	bool is_from_host = !(tp_headers(ctx)->flags & TP_FORWARDED);
+
+	if (!tp_settings(ctx)->tracking)
+		return TP_NEXT;
+	if (tp_likely(tp_flow(ctx)->family))
+		fw_track(ctx, is_from_host);
+	else
+		fw_track_inside(ctx, is_from_host);
+	return TP_NEXT;
+}
+
+TP_FUNCTION(.find = fw_find, .ahead = fw_ahead, .rounds = FW_ROUNDS, .needs_round = fw_needs_round,
+	    .act = fw_act, .outbound = fw_outbound);

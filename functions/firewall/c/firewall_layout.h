@@ -1,0 +1,137 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
+/* What the control code gives firewall.c. functions/firewall/README.md has the reasons. */
+#pragma once
+
+#include <twinpath/trie_layout.h>
+
+#include "conntrack/session_layout.h"
+
+/*
+ * A verdict sorts as its rule does: the lowest wins. Above these two flags is a rank, the number
+ * of earlier rules that are not exact. For such a rule, that is also the place of its counter.
+ */
+#define FW_DROPS 1
+#define FW_RANKED 2
+#define FW_RANK_SHIFT 2
+#define FW_NO_MATCH 0xffffffff
+
+#define FW_SLOT_MIXER 0x5851f42d4c957f2d
+
+struct fw_exact_table {
+	u32 pilots;
+	u32 slots; /* 0 without rules */
+};
+
+struct fw_tally {
+	u64 hits; /* or with `exact_hits_per_lane`, its place in a lane's row of them */
+	u32 verdict;
+	u32 rule; /* its index, for the control code */
+};
+
+struct fw_exact4 {
+	u32 src_be;
+	u32 dst_be;
+	u64 word; /* tp_flow.word, or 0 in an empty slot */
+	struct fw_tally tally;
+};
+
+struct fw_exact6 {
+	struct tp_flow flow;
+	u64 unused;
+	struct fw_tally tally;
+};
+
+/* The user engine notices a drop rule every so many hits, and names it by its structure and place. */
+#define FW_NOTICE_EVERY 32
+#define FW_NOTICED_SLOTS 8192
+#define FW_SPOT_SHIFT 2
+
+enum fw_structure {
+	FW_IN_EXACT4 = 1,
+	FW_IN_EXACT6,
+	FW_IN_RANKED,
+};
+
+#define FW_MAX_TREES 48
+#define FW_TREE_DEPTH 8
+#define FW_LEAF_RULES 16
+
+/*
+ * Trees see a packet as five words in host order: two for each address, and one of lanes. These
+ * are the lanes' lowest bits. A spare bit above each takes the borrow of a failed comparison.
+ */
+#define FW_LANE_SPORT 0 /* or the ICMP type */
+#define FW_LANE_DPORT 17
+#define FW_LANE_PROTOCOL 34
+#define FW_LANE_HEADER 43
+#define FW_LANES_END 46
+
+/* What was read of the transport header; 0 if nothing. */
+#define FW_HEADER_PORTS 1
+#define FW_HEADER_ICMP 2
+
+/*
+ * A branch leads to the cell `first + (key[word] >> shift & mask)`. A leaf has no mask, and its
+ * rules are the `shift` boxes from `first` on.
+ */
+struct fw_cell {
+	u32 first;
+	u16 mask;
+	u8 word;
+	u8 shift;
+};
+
+/* The lanes leave 16 bits of each word for half of the verdict, which makes a box 32 bytes. */
+#define FW_VERDICT_SHIFT 48
+
+struct fw_ranges {
+	u64 low; /* and the high half */
+	u64 high;
+};
+
+struct fw_box4 {
+	u64 value; /* source, then destination */
+	u64 mask;
+	struct fw_ranges ranges;
+};
+
+struct fw_box6 {
+	struct fw_ranges ranges;
+	u64 value[4];
+	u64 mask[4];
+};
+
+struct fw_tree {
+	struct fw_cell root;
+	u32 best;
+	u32 unused;
+};
+
+enum fw_tracking {
+	FW_STATELESS,
+	FW_FOLLOWS, /* looks connections up for its own `allow established` */
+	FW_OPENS, /* and begins one with each flow that it allows */
+};
+
+/* Each `best` is the lowest verdict that a structure can give, or FW_NO_MATCH if it is empty. */
+struct fw_settings {
+	struct tp_seed seed;
+	struct fw_exact_table exact4;
+	struct fw_exact_table exact6;
+	u32 best_ranked; /* of the three below */
+	u32 best_source;
+	u32 best_destination;
+	u32 best_tree;
+	u32 hits_per_lane; /* 0 if the lanes share their counters */
+	u32 default_drops;
+	u32 drops_unreadable; /* by its default, or by a rule that matches every packet */
+	u32 drops_any; /* by its default, or by some rule */
+	u32 tracking; /* enum fw_tracking */
+	u32 established; /* the verdict of `allow established`, or FW_NO_MATCH */
+	u32 exact_hits_per_lane; /* 0 if exact rules count in their entries */
+	u32 is_prefilter; /* it has the hot rules of another firewall, which follows it */
+	struct session_timeouts timeouts;
+	/* In the order of `best`. */
+	struct fw_tree trees4[FW_MAX_TREES];
+	struct fw_tree trees6[FW_MAX_TREES];
+};

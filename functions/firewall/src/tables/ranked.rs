@@ -1,0 +1,117 @@
+//! The counters of the rules that are not exact, and a copy of those rules to report with them.
+
+use std::sync::atomic::Ordering;
+
+use ipnet::IpNet;
+use twinpath_datapath::Array;
+use twinpath_rules::rule::{Action, Endpoint, Protocol, Rule};
+
+use super::{Error, Hit, Tables, lists};
+
+/// Beyond this, a row of counters for each lane would cost more in cache misses than atomic
+/// additions to one row do.
+pub(super) const MAX_PER_LANE_BYTES: usize = 16 << 20;
+pub(super) const COUNTERS_PER_CACHE_LINE: usize = 8;
+
+/// A rule of a block list takes a third of the room of a [`Rule`].
+enum Kept {
+    Source(Action, IpNet),
+    Destination(Action, IpNet),
+    Other(Box<Rule>),
+}
+
+impl Kept {
+    fn new(rule: &Rule) -> Self {
+        match lists::prefix(rule) {
+            Some(net) if rule.from.net.is_some() => Self::Source(rule.action, net),
+            Some(net) => Self::Destination(rule.action, net),
+            None => Self::Other(Box::new(*rule)),
+        }
+    }
+
+    fn rule(&self) -> Rule {
+        let (action, from, to) = match *self {
+            Self::Source(action, net) => (action, Some(net), None),
+            Self::Destination(action, net) => (action, None, Some(net)),
+            Self::Other(ref rule) => return **rule,
+        };
+        let [from, to] = [from, to].map(|net| Endpoint { net, ports: None });
+        Rule {
+            action,
+            protocol: Protocol::Any,
+            from,
+            to,
+            icmp_type: None,
+            established: false,
+        }
+    }
+}
+
+pub struct Ranked {
+    /// By rank.
+    indices: Vec<u32>,
+    rules: Vec<Kept>,
+    counters: Array,
+    row: usize,
+}
+
+impl Ranked {
+    pub fn compile(
+        tables: &mut Tables<'_>,
+        rules: &[Rule],
+        indices: &[u32],
+    ) -> Result<Self, Error> {
+        let row = indices.len().next_multiple_of(COUNTERS_PER_CACHE_LINE);
+        let lanes = tables.dataplane.lane_count();
+        let per_lane = row * lanes * size_of::<u64>() <= MAX_PER_LANE_BYTES;
+        let counters = tables
+            .dataplane
+            .array::<u64>(if per_lane { row * lanes } else { row })?;
+        let counters = counters.share();
+        tables.settings.hits_per_lane = if per_lane { row as u32 } else { 0 };
+        tables.arrays.push(("fw_hits", counters.clone()));
+        let rules = indices
+            .iter()
+            .map(|&index| Kept::new(&rules[index as usize]))
+            .collect();
+        Ok(Self {
+            indices: indices.to_vec(),
+            rules,
+            counters,
+            row,
+        })
+    }
+
+    /// What the instance's arrays do not include.
+    pub fn private_bytes(&self) -> usize {
+        let boxed = self
+            .rules
+            .iter()
+            .filter(|kept| matches!(kept, Kept::Other(_)))
+            .count();
+        size_of_val(&*self.indices) + size_of_val(&*self.rules) + boxed * size_of::<Rule>()
+    }
+
+    fn packets(&self, rank: usize) -> u64 {
+        let lanes = self.counters.words()[rank..].iter().step_by(self.row);
+        lanes.map(|counter| counter.load(Ordering::Relaxed)).sum()
+    }
+
+    pub fn hit(&self, rank: usize) -> Hit {
+        Hit {
+            index: self.indices[rank] as usize,
+            rule: self.rules[rank].rule(),
+            packets: self.packets(rank),
+        }
+    }
+
+    /// The rule of a counter in any lane's row.
+    pub fn hit_by_counter(&self, counter: usize) -> Hit {
+        self.hit(counter % self.row)
+    }
+
+    pub fn hits(&self) -> impl Iterator<Item = Hit> {
+        let ranks = (0..self.rules.len()).filter(|&rank| self.packets(rank) != 0);
+        ranks.map(|rank| self.hit(rank))
+    }
+}

@@ -1,0 +1,4 @@
+//! The commands for plugins.
+
+pub mod project;
+pub mod table;
