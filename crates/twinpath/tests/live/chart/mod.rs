@@ -33,6 +33,11 @@ fn template(tools: &Tools, values: &Value) -> Result<Output> {
     Ok(helm.output()?)
 }
 
+fn load(path: impl AsRef<std::path::Path>) -> Result<config::Loaded> {
+    twinpath_core::function::register(twinpath::BUILT_IN.into());
+    Ok(config::load(path)?)
+}
+
 /// What twinpath makes of the rendered configuration, and the pod's digest of it.
 fn render(tools: &Tools, text: &str) -> Result<(config::Config, String)> {
     let output = template(tools, &values(text, json!({})))?;
@@ -44,8 +49,7 @@ fn render(tools: &Tools, text: &str) -> Result<(config::Config, String)> {
         anyhow::Ok(strings.next().context(key)??)
     };
     fs::write(tools.path("rendered.toml"), string_after("twinpath.toml:")?)?;
-    twinpath_core::function::register(twinpath::BUILT_IN.into());
-    let loaded = config::load(tools.path("rendered.toml"))?;
+    let loaded = load(tools.path("rendered.toml"))?;
     Ok((loaded.config, string_after("restart-keys\":")?))
 }
 
@@ -56,7 +60,7 @@ fn a_configuration_keeps_its_meaning_and_only_restart_keys_roll_the_pods() -> Re
         return Ok(());
     };
     for name in ["balancer.toml", "nat.toml", "upf-static.toml"] {
-        let due = config::load(workspace().join("examples").join(name))?.config;
+        let due = load(workspace().join("examples").join(name))?.config;
         let (got, _) = render(
             &tools,
             &format!("\u{feff}{}", example(name)?.replace('\n', "\r\n")),
