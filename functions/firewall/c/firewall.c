@@ -399,12 +399,13 @@ tp_inline int fw_track_inside_body(struct tp_ctx *ctx, u64 is_from_host)
 }
 TP_COLD(fw_track_inside, fw_track_inside_body);
 
-/* The rules are for what arrives. All that Linux sends may be answered. */
+/* The rules are for what arrives. All that Linux sends may be answered, but what it has
+ * forwarded in the fast path's place is tracked by its chain alone, as it would be there. */
 tp_inline enum tp_verdict fw_outbound(struct tp_ctx *ctx)
 {
 	bool is_from_host = !(tp_headers(ctx)->flags & TP_FORWARDED);
 
-	if (!tp_settings(ctx)->tracking)
+	if (!tp_settings(ctx)->tracking || tp_headers(ctx)->flags & TP_DEFERRED)
 		return TP_NEXT;
 	if (tp_likely(tp_flow(ctx)->family))
 		fw_track(ctx, is_from_host);

@@ -46,7 +46,7 @@ tp_inline int postrouting_wrap_body(struct tp_ctx *ctx, u64 mtu)
 		return tp_drop(ctx, NO_SLOW_PATH);
 	headers->flow.src = *postrouting_value(ctx);
 	headers->flow.dst = work->seen.dst;
-	headers->flags = TP_REWRITTEN | TP_TUNNELLED | TP_WRAPPED;
+	headers->flags = TP_REWRITTEN | TP_TUNNELLED | TP_WRAPPED | TP_DEFERRED;
 	if (!tp_write_outer(ctx, &outer))
 		return tp_drop(ctx, NO_SLOW_PATH);
 	if (fits)
@@ -82,6 +82,8 @@ tp_inline int postrouting_translate_body(struct tp_ctx *ctx, u64 unused)
 	work->sent.src = *postrouting_value(ctx);
 	work->sent.word = work->seen.word >> 32 << 32 | value;
 	deferred_rewrite(ctx, is_error);
+	if (tp_headers(ctx)->flags & TP_FORWARDED)
+		tp_headers(ctx)->flags |= TP_DEFERRED;
 	return TP_NEXT;
 }
 TP_COLD(postrouting_translate, postrouting_translate_body);

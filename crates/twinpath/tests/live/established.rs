@@ -84,17 +84,21 @@ fn connections_live_through_moves_and_reloads() -> Result<()> {
     steady.finish()
 }
 
-#[test]
-fn mirrored_chains_work_around_nat() -> Result<()> {
-    require_root!();
-    let net = Network::new()?;
+fn start_around_nat(net: &Network) -> Result<Instance> {
     run(&net.servers, "ip route add blackhole 192.0.2.0/24")?;
     net.servers.set_sysctl("net.ipv4.icmp_ratelimit", "0")?;
     let mut config = config(&[]);
     config.interfaces[0].1 = r#"chain = ["firewall", "nat"]"#.into();
     config.interfaces[1].1 = r#"chain = ["nat", "wan"]"#.into();
     config.tables += "[nat]\ninside = '192.0.2.0/24'\naddresses = '198.51.100.1'";
-    let twinpath = Instance::start(&net.host, &config)?;
+    Instance::start(&net.host, &config)
+}
+
+#[test]
+fn mirrored_chains_work_around_nat() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let twinpath = start_around_nat(&net)?;
     assert!(!twinpath.log().contains("mirror"));
     for placement in PLACEMENTS {
         twinpath.place(placement)?;
@@ -103,6 +107,32 @@ fn mirrored_chains_work_around_nat() -> Result<()> {
             let error = Udp::connect(from, "198.51.100.2:7")?.error()?;
             assert_eq!(error, ErrorKind::ConnectionRefused);
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_translated_flow_that_linux_forwards_is_tracked_once() -> Result<()> {
+    require_root!();
+    require_program!("nft");
+    let net = Network::new()?;
+    for command in [
+        "nft add table inet host",
+        "nft add chain inet host guard { type filter hook forward priority 0 ; }",
+        "nft add rule inet host guard udp dport 7001 drop",
+    ] {
+        run(&net.host, command)?;
+    }
+    let twinpath = start_around_nat(&net)?;
+    let tracked = || -> Result<u64> {
+        Ok(twinpath.count("firewall.connections_tracked")?
+            + twinpath.count("wan.connections_tracked")?)
+    };
+    for placement in PLACEMENTS {
+        twinpath.place(placement)?;
+        let before = tracked()?;
+        Udp::connect(&net.client, SERVERS[0])?.echo(100)?;
+        assert_eq!(tracked()? - before, 1, "{placement}");
     }
     Ok(())
 }

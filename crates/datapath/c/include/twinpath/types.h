@@ -87,6 +87,8 @@ enum tp_header_flag {
 	TP_REPLY = 1 << 20, /* rewritten as a reply in its session */
 	/* Untouched, and maybe of a flow that Linux could not tell from a translated one. */
 	TP_LOOKALIKE = 1 << 21,
+	/* At TC egress: it has been through a chain, whose translation has only now been made. */
+	TP_DEFERRED = 1 << 29,
 	/* At TC egress: it is not the host's own. If Linux has routed it, it has TP_ROUTE too. */
 	TP_FORWARDED = 1 << 30,
 };
