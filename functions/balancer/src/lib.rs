@@ -24,7 +24,7 @@ use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use twinpath_core::config::walk::{Table, Walker};
 use twinpath_core::config::{Config, Diagnostic};
-use twinpath_core::control::{self, Parsed};
+use twinpath_core::control::Requests;
 use twinpath_core::function::{Functions, Kind, Manager, Meter, Parse, Remarks, Section, Start};
 use twinpath_core::stats::Stats;
 use twinpath_core::status::Parts;
@@ -58,8 +58,9 @@ impl Kind for BalancerKind {
         let moved: usize = function::balancers(functions)
             .map(|it| it.move_flows(now))
             .sum();
-        (remarks.log)
-            .extend((moved > 0).then(|| format!("flows that left a removed backend: {moved}")));
+        (remarks.log).extend(
+            (moved > 0).then(|| format!("flows that lost their backend or source: {moved}")),
+        );
     }
 
     fn stats(&self, functions: &Functions, stats: &mut Stats) {
@@ -78,8 +79,8 @@ impl Kind for BalancerKind {
         top::show(parts)
     }
 
-    fn request(&self, command: &str, line: &str) -> Option<Parsed> {
-        control::parse::<requests::Request>(command, line)
+    fn requests(&self) -> Option<Requests> {
+        Some(Requests::of::<requests::Request>())
     }
 
     fn commands(&self) -> Vec<clap::Command> {

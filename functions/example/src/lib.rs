@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use twinpath_core::claims::Claims;
 use twinpath_core::config::walk::Walker;
-use twinpath_core::control::{self, Client, Daemon, Parsed};
+use twinpath_core::control::{self, Client, Daemon, Requests};
 use twinpath_core::function::{Build, Function, Functions, Kind, Parse, Section};
 use twinpath_core::stats::Stats;
 use twinpath_core::status::Part;
@@ -50,8 +50,8 @@ impl Kind for TtlKind {
         stats.part(&all);
     }
 
-    fn request(&self, command: &str, line: &str) -> Option<Parsed> {
-        control::parse::<Request>(command, line)
+    fn requests(&self) -> Option<Requests> {
+        Some(Requests::of::<Request>())
     }
 
     fn commands(&self) -> Vec<clap::Command> {

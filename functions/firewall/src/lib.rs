@@ -20,7 +20,7 @@ use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use twinpath_core::config::Config;
 use twinpath_core::config::walk::Walker;
-use twinpath_core::control::{self, Parsed};
+use twinpath_core::control::Requests;
 use twinpath_core::function::{Functions, Kind, Manager, Meter, Parse, Section, Start};
 use twinpath_core::stats::Stats;
 use twinpath_core::status::Parts;
@@ -74,8 +74,8 @@ impl Kind for FirewallKind {
         Some(compiled.map(|it| it.instance().clone()).map_err(Into::into))
     }
 
-    fn request(&self, command: &str, line: &str) -> Option<Parsed> {
-        control::parse::<requests::Request>(command, line)
+    fn requests(&self) -> Option<Requests> {
+        Some(Requests::of::<requests::Request>())
     }
 
     fn commands(&self) -> Vec<clap::Command> {

@@ -14,7 +14,7 @@ use std::io::Write;
 use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use twinpath_core::config::walk::Walker;
-use twinpath_core::control::{self, Parsed};
+use twinpath_core::control::Requests;
 use twinpath_core::function::{Functions, Kind, Naming, Parse, Remarks, Section};
 use twinpath_core::stats::Stats;
 use twinpath_core::status::Parts;
@@ -53,8 +53,8 @@ impl Kind for PluginKind {
         Ok(())
     }
 
-    fn request(&self, command: &str, line: &str) -> Option<Parsed> {
-        control::parse::<tables::Request>(command, line)
+    fn requests(&self) -> Option<Requests> {
+        Some(Requests::of::<tables::Request>())
     }
 
     fn commands(&self) -> Vec<clap::Command> {

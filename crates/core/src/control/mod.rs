@@ -55,15 +55,20 @@ pub trait Daemon {
     fn pin_state(&mut self);
 }
 
-pub type Parsed = serde_json::Result<Box<dyn Request>>;
+/// What a kind takes from the control socket.
+pub struct Requests {
+    pub commands: &'static [&'static str],
+    pub parse: fn(&str) -> serde_json::Result<Box<dyn Request>>,
+}
 
-/// For [`Kind::request`](crate::function::Kind::request), where `R` has a variant for each command.
-pub fn parse<R: Request + DeserializeOwned + VariantNames + 'static>(
-    command: &str,
-    line: &str,
-) -> Option<Parsed> {
-    let parse = || Ok(Box::new(serde_json::from_str::<R>(line)?) as _);
-    R::VARIANTS.contains(&command).then(parse)
+impl Requests {
+    /// `R` has a variant for each command.
+    pub fn of<R: Request + DeserializeOwned + VariantNames + 'static>() -> Self {
+        Self {
+            commands: R::VARIANTS,
+            parse: |line| Ok(Box::new(serde_json::from_str::<R>(line)?)),
+        }
+    }
 }
 
 /// A reply with the fields of `body`.

@@ -12,7 +12,7 @@ use twinpath_rules::rule::Rule;
 use super::{Functions, Manager, Section, Sections, Start};
 use crate::config::walk::{Item, Table, Walker};
 use crate::config::{Config, Interface};
-use crate::control::Parsed;
+use crate::control::Requests;
 use crate::stats::{Interval, Stats};
 use crate::status::Parts;
 
@@ -131,8 +131,7 @@ pub trait Kind: Sync {
         None
     }
 
-    /// Reads a line from the control socket, if `command` is one of its own.
-    fn request(&self, command: &str, line: &str) -> Option<Parsed> {
+    fn requests(&self) -> Option<Requests> {
         None
     }
 

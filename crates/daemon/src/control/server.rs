@@ -11,7 +11,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::Uid;
@@ -25,6 +25,7 @@ use crate::activity::{Baseline, MILLISECONDS};
 use crate::snapshot::{Snapshot, TableStats};
 
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
+const FORM: &str = "a request is one line of JSON, of up to 64 KiB";
 /// Of a firewall's rules by their hits. A ranking cannot come in pages, so it has a limit.
 const MAX_RANKED: usize = 100_000;
 
@@ -188,22 +189,24 @@ fn attend(connection: &Connection, inbox: &Inbox) -> Result<()> {
     }
 }
 
-fn parse(line: &str) -> serde_json::Result<Call> {
+fn parse(line: &str) -> Result<Call> {
     #[derive(serde::Deserialize)]
+    #[serde(expecting = "an object with a `command`")]
     struct Head {
         command: String,
     }
-    let Head { command } = serde_json::from_str(line)?;
-    if Request::VARIANTS.contains(&&*command) {
-        return serde_json::from_str(line).map(Call::Own);
-    }
-    let unknown = || {
-        Err(serde::de::Error::custom(format!(
-            "unknown command {command:?}"
-        )))
+    let Head { command } = serde_json::from_str(line).context(FORM)?;
+    let of_kinds = || kinds().filter_map(|kind| kind.requests());
+    let call = if Request::VARIANTS.contains(&&*command) {
+        serde_json::from_str(line).map(Call::Own)
+    } else if let Some(requests) = of_kinds().find(|it| it.commands.contains(&&*command)) {
+        (requests.parse)(line).map(Call::Function)
+    } else {
+        let all = (Request::VARIANTS.iter()).chain(of_kinds().flat_map(|it| it.commands));
+        let all = Vec::from_iter(all.map(|it| format!("`{it}`"))).join(", ");
+        bail!("unknown command {command:?}, expected one of {all}");
     };
-    let request = kinds().find_map(|kind| kind.request(&command, line));
-    request.unwrap_or_else(unknown).map(Call::Function)
+    call.with_context(|| format!("cannot read the request `{command}`"))
 }
 
 fn converse(connection: &Connection, inbox: &Inbox) -> Reply {
@@ -215,13 +218,9 @@ fn converse(connection: &Connection, inbox: &Inbox) -> Reply {
     }
     let mut line = String::new();
     let read = BufReader::new(connection.take(MAX_REQUEST_BYTES)).read_line(&mut line);
-    let request = match read.and_then(|_| Ok(parse(&line)?)) {
+    let request = match read.context(FORM).and_then(|_| parse(&line)) {
         Ok(request) => request,
-        Err(cause) => {
-            return refusal(&format!(
-                "a request is one line of JSON, of up to 64 KiB: {cause}"
-            ));
-        }
+        Err(cause) => return refusal(&format!("{cause:#}")),
     };
     connection.has_asked();
     inbox.answer(request).unwrap_or_else(|refusal| refusal)
