@@ -20,7 +20,7 @@ pub struct Packets {
 }
 
 impl Packets {
-    /// Untracked ones from anybody.
+    /// Untracked ones from anybody. The unspecified address stands for one that is not known yet.
     pub fn to(protocol: u8, to: SocketAddr) -> Self {
         Self {
             protocol,
@@ -57,7 +57,8 @@ impl Packets {
         }
         let fits = |end: Endpoint, address: Option<SocketAddr>| {
             address.is_none_or(|it| {
-                end.net.is_none_or(|net| net.contains(&it.ip()))
+                end.net
+                    .is_none_or(|net| net.contains(&it.ip()) || it.ip().is_unspecified())
                     && (end.ports).is_none_or(|p| (p.first..=p.last).contains(&it.port()))
             })
         };

@@ -373,6 +373,18 @@ fn a_forward_that_a_firewall_shuts_draws_a_warning() {
             );
         }
     }
+    // An interface's address is not known yet.
+    let by_name = format!("{NAT}{forward}").replace("198.51.100.1", "out0");
+    for (rules, parts) in [
+        (
+            "'allow udp'",
+            &["of out0:443", "`allow tcp to port 443`"][..],
+        ),
+        ("'allow tcp to 203.0.113.7 port 443'", &[]),
+    ] {
+        let chains = chains("'firewall', 'nat'", before);
+        assert_said(&format!("{chains}{by_name}{}", wan(rules)), parts);
+    }
     // What guards the inside is no obstacle to the outside.
     let lan = chains(before, "'nat'");
     for (named, rules) in [

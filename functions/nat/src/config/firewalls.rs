@@ -22,7 +22,11 @@ impl Nat<'_> {
         claims: &BTreeMap<String, Claims>,
         outside: &[String],
     ) {
-        if self.settings.forwards.is_empty() {
+        let fixed = (self.settings.forwards.iter()).map(|it| (it.outside.to_string(), it));
+        let named = (self.settings.interface_forwards.iter())
+            .map(|(name, it)| (format!("{}:{}", name.escape_debug(), it.outside.port()), it));
+        let forwards = Vec::from_iter(fixed.chain(named));
+        if forwards.is_empty() {
             return;
         }
         let entrances = self.interfaces.iter();
@@ -48,7 +52,7 @@ impl Nat<'_> {
             inside_sides = usize::from(entrances.len() == all);
         }
 
-        for forward in &self.settings.forwards {
+        for (address, forward) in forwards {
             let packets = |to| Packets::to(forward.protocol, to);
             let (mut blocked, mut is_invited) = (Vec::new(), false);
             for (interface, chain) in &entrances {
@@ -62,17 +66,17 @@ impl Nat<'_> {
             let Some((interface, firewall, to)) = blocked.first().filter(|_| is_shut) else {
                 continue;
             };
-            let (interface, address) = (quote(interface), forward.outside);
+            let interface = quote(interface);
             let protocol = if forward.protocol == TCP {
                 "tcp"
             } else {
                 "udp"
             };
-            let mut help = format!(
-                "add `allow {protocol} to {} port {}` to its rules",
-                to.ip(),
-                to.port()
-            );
+            let end = match to.ip().is_unspecified() {
+                true => format!("port {}", to.port()),
+                false => format!("{} port {}", to.ip(), to.port()),
+            };
+            let mut help = format!("add `allow {protocol} to {end}` to its rules");
             if outside.is_empty() {
                 help += &format!("; if {interface} is inside, set `outside_interfaces`");
             }
