@@ -40,6 +40,9 @@ pub struct Status {
     /// Why an interface that lacks its chain would not be held shut, in a sentence.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unguarded: Option<String>,
+    /// A sentence for each function that drops new flows until an interface has an address.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub no_address: Vec<String>,
     /// There while its configuration waits for `twinpath confirm`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unconfirmed: Option<Unconfirmed>,

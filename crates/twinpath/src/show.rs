@@ -39,7 +39,11 @@ pub fn status(out: &mut impl Write, status: &Status) -> Result<()> {
         writeln!(out, "warning: {unconfirmed}")?;
     }
     let unchained = status.interfaces.iter().map(|it| &it.no_chain);
-    for warning in unchained.chain([&status.unguarded]).flatten() {
+    for warning in unchained
+        .chain([&status.unguarded])
+        .flatten()
+        .chain(&status.no_address)
+    {
         writeln!(out, "warning: {warning}")?;
     }
     for (file, cause) in &status.unsaved {

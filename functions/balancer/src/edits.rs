@@ -310,7 +310,7 @@ impl Edits {
         }
         ensure!(
             found,
-            "no such service has the backend {which}\nhelp: `twinpath backend list` shows them"
+            "no service that matches has the backend {which}\nhelp: `twinpath backend list` shows them"
         );
         Ok(warnings)
     }

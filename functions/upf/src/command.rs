@@ -32,7 +32,7 @@ enum UpfCommand {
         command: Option<UpfSessionsCommand>,
         #[command(flatten)]
         which: WhichSession,
-        /// List up to this many
+        /// List up to this many; 0 for all
         #[arg(long, value_name = "COUNT", default_value_t = 20)]
         limit: usize,
         /// Print JSON
@@ -85,6 +85,7 @@ pub fn run(out: &mut dyn Write, Args { instance, command }: Args) -> Result<()> 
 
 fn list(out: impl Write, client: &Client, pick: Pick, limit: usize, json: bool) -> Result<()> {
     let out = &mut BufWriter::new(out);
+    let limit = if limit == 0 { usize::MAX } else { limit };
     let ask = |from, limit| client.ask::<Page>(&Request::UpfSessions { pick, from, limit });
     let mut page = ask(0, limit)?;
     let (total, mut listed) = (page.total, 0);

@@ -30,7 +30,10 @@ pub(super) fn of_interface(host: &HostFilters, link: &Link, privileged: bool) ->
             Unknown.with(found, "run this with sudo")
         }
         Some(it) => Warning.with(
-            format!("Linux would forward in twinpath's place, which is slower: {found}"),
+            format!(
+                "under the default of `host_filters`, Linux would forward in twinpath's place, \
+                 which is slower: {found}"
+            ),
             &it.help,
         ),
     }

@@ -7,7 +7,6 @@ use twinpath_core::control::Client;
 use super::Level::Warning;
 use super::{Finding, named};
 
-/// A finding for each interface that has no chain, and for each instance that has no guard.
 pub(super) fn examine() -> Vec<Finding> {
     let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).ok();
     let here = namespace("thread-self");
@@ -19,6 +18,10 @@ pub(super) fn examine() -> Vec<Finding> {
         let of_it = |text| format!("in the instance `{}`, {text}", status.name);
         for text in status.interfaces.iter().flat_map(|it| &it.no_chain) {
             let cure = "mend the interface, or the configuration and then `twinpath reload`";
+            checks.push(("interfaces", Warning.with(of_it(text), cure)));
+        }
+        for text in &status.no_address {
+            let cure = "give the interface that it names an address";
             checks.push(("interfaces", Warning.with(of_it(text), cure)));
         }
         if let Some(text) = &status.unguarded {

@@ -13,6 +13,7 @@ use anyhow::Result;
 use serde::Serialize;
 use twinpath_host::filters::HostFilters;
 use twinpath_host::{self as host, Capability, Mirror};
+use twinpath_linux::Tap;
 
 use crate::stacks;
 
@@ -91,7 +92,10 @@ pub fn examine(only: Option<&str>, pin_dir: &Path) -> Result<Report> {
             let beneath = stacks::beneath(links, link).and_then(Result::ok);
             [vec![link], beneath.unwrap_or_default()].concat()
         }
-        None => links.iter().filter(|link| link.ethernet).collect(),
+        None => links
+            .iter()
+            .filter(|link| link.ethernet && !Tap::is_one(link))
+            .collect(),
     };
     let kernel = host::Kernel::running()?;
     let host_filters = HostFilters::start(pin_dir)?;

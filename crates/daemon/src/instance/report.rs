@@ -116,6 +116,7 @@ impl Instance {
             pinned: self.pinned(),
             unsaved: self.store.faults(),
             unguarded: self.guard.failure().map(str::to_owned),
+            no_address: self.address_faults().collect(),
             pressure: self.pressure.status(),
             reloads_failed: self.reloads_failed,
             unconfirmed: self.confirmed_commit.status(),

@@ -109,6 +109,12 @@ fn it_works_beside_an_instance_and_says_what_it_cannot_see() -> Result<()> {
         assert_eq!(root.get(check, "level"), "ok", "{check}");
     }
 
+    let all = succeed(net.host.command(PROGRAM).arg("doctor"))?;
+    assert!(
+        all.contains("in0 (veth)") && !all.contains("(tun)"),
+        "{all}"
+    );
+
     // The build's folder may be closed to others.
     let copy = twinpath.file.beside("twinpath");
     succeed(Command::new("cp").arg(PROGRAM).arg(&copy))?;

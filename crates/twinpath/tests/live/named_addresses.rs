@@ -58,11 +58,15 @@ fn follows(
     assert!(twinpath.log().contains("`out0` has no IPv4 address"));
     for (round, address) in (1..).zip(["198.51.100.9", "198.51.100.10"]) {
         wait_for_readiness(&net, &twinpath, 503)?;
+        assert!(
+            succeed(&mut twinpath.command("status"))?.contains("has no address to translate to")
+        );
         client.send_to(b"too early", target)?;
         twinpath.wait_for_count(dropped, round)?;
 
         run(&net.host, &format!("ip address add {address}/24 dev out0"))?;
         wait_for_readiness(&net, &twinpath, 200)?;
+        assert!(twinpath.status()?.no_address.is_empty());
         assert_eq!(seen_as(&client, target, &server)?.to_string(), address);
         run(&net.host, "ip address add 198.51.100.8/24 dev out0")?;
         twinpath.catch_up()?;

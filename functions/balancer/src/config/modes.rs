@@ -148,6 +148,12 @@ fn host(walker: &mut Walker, item: Item) -> Option<IpAddr> {
         walker.error(item.span(), message, help);
         return None;
     }
+    if text.trim_matches(['[', ']']).parse::<IpAddr>().is_err() {
+        let message = format!("{} is not an address", quote(text));
+        let help = "write `192.0.2.1` or `2001:db8::1`; host names are not looked up";
+        walker.error(item.span(), message, help);
+        return None;
+    }
     address(walker, item, Some(LOWEST_PORT)).map(|address| address.ip())
 }
 

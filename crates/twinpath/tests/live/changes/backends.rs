@@ -66,7 +66,7 @@ fn a_wrong_backend_changes_nothing() -> Result<()> {
         (format!("add 198.51.100.9 {of}1"), "no such service"),
         (format!("add 2001:db8:2::9 {of}"), "differ in IP version"),
         (format!("add 224.0.0.1 {of}"), "address of one host"),
-        ("remove 198.51.100.9".into(), "no such service has"),
+        ("remove 198.51.100.9".into(), "no service that matches has"),
     ] {
         let output = twinpath.command(&format!("backend {words}")).output()?;
         assert_fails(&output, &[said]);
