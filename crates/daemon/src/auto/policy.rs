@@ -150,21 +150,20 @@ pub enum Why {
     Measured(Veto, Figures),
 }
 
+/// Other advice has held for `since`.
 #[derive(Clone, Copy, Debug)]
-enum Phase {
-    Steady,
-    /// Other advice has held for `since`.
-    Leaning {
-        to: Choice,
-        since: Sample,
-    },
-    /// A move is being measured against what came before it.
-    Trial {
-        from: Choice,
-        before: Figures,
-        age: f64,
-        since: Sample,
-    },
+struct Leaning {
+    to: Choice,
+    since: Sample,
+}
+
+/// A move is being measured against what came before it. Other advice only suspends that.
+#[derive(Clone, Copy, Debug)]
+struct Trial {
+    from: Choice,
+    before: Figures,
+    age: f64,
+    since: Sample,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -175,7 +174,8 @@ pub struct State {
     signs: Signs,
     /// A packet's cost when it was last in the kernel engine.
     kernel_cost: f64,
-    phase: Phase,
+    leaning: Option<Leaning>,
+    trial: Option<Trial>,
     vetoes: [Option<Veto>; CHOICES],
 }
 
@@ -187,7 +187,8 @@ impl Default for State {
             recent: Sample::default(),
             signs: Signs::default(),
             kernel_cost: 0.0,
-            phase: Phase::Steady,
+            leaning: None,
+            trial: None,
             vetoes: [None; CHOICES],
         }
     }
@@ -211,7 +212,7 @@ impl State {
         let finding = self.signs.finding(setting);
         let (wanted, why) = self.overrule(finding, now);
         if wanted == self.choice {
-            self.why = why;
+            (self.why, self.leaning) = (why, None);
             self.judge(sample)
         } else {
             self.lean(wanted, why, finding, sample)
@@ -220,9 +221,8 @@ impl State {
 
     /// Whether sockets that are open now cost time, and are not about to be needed.
     pub fn wants_sockets_closed(&self) -> bool {
-        let leaning = matches!(self.phase, Phase::Leaning { .. });
         let idle = matches!(self.why, Why::Advised(finding, _) if !finding.is_a_wager());
-        self.choice == Choice::Kernel && !leaning && !idle
+        self.choice == Choice::Kernel && self.leaning.is_none() && !idle
     }
 
     /// The advice, unless it has been tried on such traffic. Then the kernel, unless that has too.
@@ -238,8 +238,8 @@ impl State {
     }
 
     fn lean(mut self, to: Choice, why: Why, finding: Finding, sample: &Sample) -> Self {
-        let since = match self.phase {
-            Phase::Leaning { to: same, since } if same == to => since.plus(1.0, sample),
+        let since = match self.leaning {
+            Some(it) if it.to == to => it.since.plus(1.0, sample),
             _ => *sample,
         };
         let dwell = match finding {
@@ -248,42 +248,32 @@ impl State {
             _ if self.signs.flood => FLOOD_DWELL,
             _ => DWELL,
         };
-        self.phase = Phase::Leaning { to, since };
-        if since.seconds >= dwell {
-            self.phase = match finding.is_a_wager() {
-                true => Phase::Trial {
-                    from: self.choice,
-                    before: since.figures(),
-                    age: 0.0,
-                    since: Sample::default(),
-                },
-                false => Phase::Steady,
-            };
+        self.leaning = (since.seconds < dwell).then_some(Leaning { to, since });
+        if self.leaning.is_none() {
+            self.trial = finding.is_a_wager().then(|| Trial {
+                from: self.choice,
+                before: since.figures(),
+                age: 0.0,
+                since: Sample::default(),
+            });
             (self.choice, self.why) = (to, why);
         }
         self
     }
 
     fn judge(mut self, sample: &Sample) -> Self {
-        let Phase::Trial {
-            from,
-            before,
-            age,
-            since,
-        } = &mut self.phase
-        else {
-            self.phase = Phase::Steady;
+        let Some(trial) = &mut self.trial else {
             return self;
         };
-        if *age >= SETTLING {
-            *since = since.plus(1.0, sample);
+        if trial.age >= SETTLING {
+            trial.since = trial.since.plus(1.0, sample);
         }
-        *age += sample.seconds;
-        if since.seconds < TRIAL {
+        trial.age += sample.seconds;
+        if trial.since.seconds < TRIAL {
             return self;
         }
-        let (from, before, after) = (*from, *before, since.figures());
-        self.phase = Phase::Steady;
+        let (from, before, after) = (trial.from, trial.before, trial.since.figures());
+        self.trial = None;
         let last = self.vetoes[self.choice as usize].take();
         if after.has_the_mix_of(&before) && after.cost > WORSE * before.cost {
             let seconds = last.map_or(FIRST_VETO, |last| LONGEST_VETO.min(2.0 * last.seconds));

@@ -291,6 +291,15 @@ fn it_gives_the_cores_back() {
 }
 
 #[test]
+fn a_pause_in_the_traffic_does_not_spare_a_move_its_trial() {
+    let slow_workers = traffic().through(4.0, [5.0, 2.5]);
+    let mut run = Run::on(NIC);
+    assert_eq!(run.feed(2.6, slow_workers), User);
+    assert_eq!(run.feed(1.0, traffic()), User);
+    assert_eq!(run.feed(3.0, slow_workers), Kernel);
+}
+
+#[test]
 fn it_goes_back_from_what_measures_worse_and_tries_ever_less_often() {
     let slow_workers = traffic().through(4.0, [5.0, 2.5]);
     let mut run = Run::on(NIC);

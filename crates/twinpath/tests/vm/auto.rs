@@ -9,7 +9,7 @@ use crate::fixture::*;
 
 /// In nanoseconds a packet. With these, 25 packets a second are a heavy load.
 fn inject(file: &ConfigFile, user: u64) -> Result<()> {
-    let costs = serde_json::json!({"kernel": 20_000_000, "user": user, "hybrid": 12_000_000});
+    let costs = serde_json::json!({"kernel": 20_000_000, "user": user, "hybrid": 14_000_000});
     fs::write(file.beside("next.json"), costs.to_string())?;
     Ok(fs::rename(
         file.beside("next.json"),
