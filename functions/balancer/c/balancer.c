@@ -4,7 +4,7 @@
  * translate the client's too, or wrap packets and leave them as they are.
  */
 #include "balancer_cap.h"
-#include "balancer_dsr.h"
+#include "balancer_displaced.h"
 #include "balancer_shared.h"
 #include "balancer_snat.h"
 #include "balancer_visit.h"
@@ -172,8 +172,13 @@ TP_COLD(icmp_error, icmp_error_body);
 /* What the short cut has declined. Gives a verdict, or NO_SESSION. */
 tp_inline int follow_body(struct tp_ctx *ctx, u64 unused)
 {
-	if (!session_follow(ctx, &sessions, tp_flow(ctx), &tp_settings(ctx)->timeouts, NULL))
+	u64 before = 0;
+
+	if (!session_follow(ctx, &sessions, tp_flow(ctx), &tp_settings(ctx)->timeouts, &before)) {
+		if (uses(ctx, BALANCER_DSR) && before == SESSION_SUPERSEDED)
+			displace(ctx, 0);
 		return NO_SESSION;
+	}
 	if (is_direct(ctx, &tp_scratch(ctx)->session.hit.record))
 		return follow_direct(ctx);
 	translate(ctx, &sessions);
@@ -229,6 +234,8 @@ tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 			mark_unserved(ctx, 0);
 		return TP_NEXT;
 	}
+	if (may_be_displaced(ctx) && follow_displaced(ctx, 0) == true)
+		return wrap_apart(ctx, 0) == TP_NEXT ? TP_NEXT : TP_DROP;
 	bucket = session_bucket(ctx, &sessions);
 	if (bucket) {
 		struct session_steady steady = {};

@@ -30,10 +30,8 @@ tp_inline int consider_slot_body(struct tp_ctx *ctx, u64 at)
 	control = record ? tp_load(&record->control) : 0;
 	is_free = !tp_control_same(control, holder) || tp_control_expiry(control) <= insert->now;
 	if (!is_free &&
-	    (tp_control_state(control) & SESSION_ASSURED ||
-	     !session_search_note(&s->session.search,
-				  session_age(&tp_settings(ctx)->timeouts, control, insert->now),
-				  true)))
+	    (!record || !session_search_weigh(ctx, &s->session.search, &tp_settings(ctx)->timeouts,
+					      record, control, insert->now, true)))
 		return false;
 	s->slot = at;
 	s->holder = holder;

@@ -119,9 +119,17 @@ tp_inline enum tp_verdict follow_direct(struct tp_ctx *ctx)
 	return wrap(ctx);
 }
 
+/* Fills in as much of `hit` as wrap() needs, for the flow in `other`. */
+tp_inline void draft_direct(struct tp_ctx *ctx, const struct tp_addr *backend)
+{
+	struct session_work *work = &tp_scratch(ctx)->session;
+
+	session_draft(&work->hit.record, &work->other, &(struct tp_flow){ .src = *backend }, 0, 0);
+}
+
 /*
- * Fills in as much of `hit` as wrap() needs, for the flow in `other`, which has no session here.
- * Routers hash an error by its own addresses, and so often bring it to another balancer.
+ * Likewise, with the backend that a new session would get. Routers hash an error by its own
+ * addresses, and so often bring it to a balancer that has no session for it.
  */
 tp_inline int choose_direct_body(struct tp_ctx *ctx, u64 unused)
 {
@@ -137,8 +145,7 @@ tp_inline int choose_direct_body(struct tp_ctx *ctx, u64 unused)
 	backend = choose_backend(ctx, service, choice_hash(ctx, service, &work->other));
 	if (!backend)
 		return false;
-	session_draft(&work->hit.record, &work->other, &(struct tp_flow){ .src = backend->address },
-		      0, 0);
+	draft_direct(ctx, &backend->address);
 	return true;
 }
 TP_COLD(choose_direct, choose_direct_body);

@@ -14,6 +14,7 @@
 #define BALANCER_ID_BLOCK 64
 #define BALANCER_PORT_HANDS 16384
 #define BALANCER_VISITS 65536
+#define BALANCER_DISPLACED 256
 /* The protocol of an entry that says only that some service has its address. */
 #define BALANCER_ANY_PROTOCOL 255
 
@@ -78,4 +79,11 @@ struct balancer_hand {
 struct balancer_ids {
 	u64 next;
 	u64 unused[7];
+};
+
+/* A connection under direct return whose session a SYN has taken. */
+struct balancer_displaced {
+	u64 place; /* its flow's bucket and tag */
+	u64 end; /* of what the client has sent */
+	struct tp_addr backend;
 };

@@ -66,7 +66,7 @@ tp_inline u8 session_tcp_flags(struct tp_ctx *ctx)
 
 /*
  * Finds the session of a packet whose key was prepared, and notes the packet in it. `before`, if
- * not NULL, gets what session_touch() gives.
+ * not NULL, gets what session_touch() gives; or SESSION_SUPERSEDED, with the ended session in `hit`.
  */
 tp_inline bool session_follow(struct tp_ctx *ctx, const struct session_table *sessions,
 			      const struct tp_flow *key, const struct session_timeouts *timeouts,
@@ -89,6 +89,8 @@ tp_inline bool session_follow(struct tp_ctx *ctx, const struct session_table *se
 		old = session_touch_tcp(ctx, sessions, timeouts, now);
 		if (tp_unlikely(old == SESSION_SUPERSEDED)) {
 			sessions->remove(ctx, 0);
+			if (before)
+				*before = old;
 			return false;
 		}
 	} else {

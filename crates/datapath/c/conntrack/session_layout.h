@@ -5,7 +5,7 @@
 #include <twinpath/table_layout.h>
 
 enum session_state {
-	/* Never evicted. With SESSION_REPLIED, the connection is established. */
+	/* Not evicted, but see session_has_lapsed(). With SESSION_REPLIED, the connection is established. */
 	SESSION_ASSURED = TP_FIRM,
 	SESSION_REPLIED = 1 << 1,
 	SESSION_FORWARD_DONE = 1 << 2, /* a FIN from the side that began it, or any RST */

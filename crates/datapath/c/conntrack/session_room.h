@@ -46,7 +46,8 @@ struct session_search {
  * has much of the table, and so pays for its new flow itself.
  */
 enum {
-	SESSION_YOUNG_FIRST_OWN = 1,
+	SESSION_LAPSED = 1, /* see session_has_lapsed(); it has no age added, and is no candidate */
+	SESSION_YOUNG_FIRST_OWN,
 	SESSION_YOUNG_OTHER = SESSION_YOUNG_FIRST_OWN + SESSION_OLD_SECONDS,
 	SESSION_YOUNG_OWN = SESSION_YOUNG_OTHER + SESSION_OLD_SECONDS,
 	SESSION_OLD = SESSION_YOUNG_OWN + SESSION_OLD_SECONDS,
@@ -54,6 +55,19 @@ enum {
 
 /* The seconds that have begun since the last packet of a live session. session_timeouts.h has it. */
 tp_inline u32 session_age(const struct session_timeouts *timeouts, u64 control, u32 now);
+
+/* Whether its replies never pass here. SESSION_TCP() has it. */
+tp_inline bool session_is_one_way(struct tp_ctx *ctx, const struct tp_record *record);
+
+/*
+ * Without replies, all that assures a session can be forged. So such a session is the last to give
+ * way, once it has been silent for as long as an unassured one would have lasted.
+ */
+tp_inline bool session_has_lapsed(struct tp_ctx *ctx, const struct session_timeouts *timeouts,
+				  const struct tp_record *record, u32 age)
+{
+	return session_is_one_way(ctx, record) && age > timeouts->tcp_half_closed;
+}
 
 /* Notes one more that could give way. True if it is the best so far. */
 tp_inline bool session_search_note(struct session_search *search, u32 age, bool is_own)
@@ -72,6 +86,22 @@ tp_inline bool session_search_note(struct session_search *search, u32 age, bool 
 	return true;
 }
 
+/* Notes any live session. True if it is the best so far. */
+tp_inline bool session_search_weigh(struct tp_ctx *ctx, struct session_search *search,
+				    const struct session_timeouts *timeouts,
+				    const struct tp_record *record, u64 control, u32 now,
+				    bool is_own)
+{
+	u32 age = session_age(timeouts, control, now);
+
+	if (!(tp_control_state(control) & SESSION_ASSURED))
+		return session_search_note(search, age, is_own);
+	if (search->rank || !session_has_lapsed(ctx, timeouts, record, age))
+		return false;
+	search->rank = SESSION_LAPSED;
+	return true;
+}
+
 /* Whether a search that finds nothing free may end here. A flood would pay dearly for going on. */
 tp_inline bool session_search_is_enough(const struct session_search *search)
 {
@@ -83,7 +113,7 @@ tp_inline bool session_search_is_enough(const struct session_search *search)
 tp_inline bool session_search_may_evict(const struct session_search *search)
 {
 	return search->rank >= SESSION_YOUNG_OWN || search->candidates >= SESSION_PLENTY ||
-	       (search->own && search->candidates == 1);
+	       (search->own && search->candidates == 1) || search->rank == SESSION_LAPSED;
 }
 
 tp_inline u8 session_protocol(u64 control)
@@ -143,11 +173,6 @@ tp_inline void session_set_victim(const struct session_room *room, u32 index, u6
 	room->insert->other.index = index;
 }
 
-tp_inline bool session_may_give_way(u64 control)
-{
-	return !(control & TP_BUSY) && !(tp_control_state(control) & TP_FIRM);
-}
-
 /* Makes a live record the victim if it is the best so far. */
 tp_inline int session_weigh(struct tp_ctx *ctx, const struct session_room *room, u32 index)
 {
@@ -155,9 +180,9 @@ tp_inline int session_weigh(struct tp_ctx *ctx, const struct session_room *room,
 	const struct tp_insert *insert = room->insert;
 	u64 control = record ? tp_load(&record->control) : TP_BUSY;
 
-	if (session_may_give_way(control) &&
-	    session_search_note(room->search, session_age(room->timeouts, control, insert->now),
-				session_same_owner(&insert->draft, record, room->sharing)))
+	if (!(control & TP_BUSY) &&
+	    session_search_weigh(ctx, room->search, room->timeouts, record, control, insert->now,
+				 session_same_owner(&insert->draft, record, room->sharing)))
 		session_set_victim(room, index, control);
 	return 0;
 }
@@ -168,11 +193,13 @@ tp_inline bool session_consider(struct tp_ctx *ctx, const struct session_room *r
 	struct tp_record *record = room->table->record(ctx, index);
 	u64 control = record ? tp_load(&record->control) : TP_BUSY;
 
-	if (!(control & TP_BUSY) && tp_control_expiry(control) <= room->insert->now) {
+	if (control & TP_BUSY)
+		return false;
+	if (tp_control_expiry(control) <= room->insert->now) {
 		session_set_victim(room, index, control);
 		return true;
 	}
-	if (session_may_give_way(control))
+	if (!(tp_control_state(control) & SESSION_ASSURED) || session_is_one_way(ctx, record))
 		room->weigh(ctx, index);
 	return false;
 }

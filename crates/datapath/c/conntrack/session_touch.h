@@ -10,7 +10,6 @@
 #define SESSION_SUPERSEDED 1 /* the segment needs a session of its own */
 #define SESSION_OVERTAKEN (-1) /* another lane has changed the session first */
 
-tp_inline bool session_is_one_way(struct tp_ctx *ctx, const struct tp_record *record);
 tp_inline int session_check_tcp(struct tp_ctx *ctx, u64 is_first);
 
 /* `one_way` says whether the replies of the session in `record` never pass here. */

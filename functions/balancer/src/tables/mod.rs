@@ -60,6 +60,7 @@ pub struct Balancer {
     maglev: Array,
     cap_slots: Array,
     visits: Visits,
+    displaced: Array,
     /// Of each service's backends.
     states: Mutex<Vec<Vec<BackendState>>>,
 }
@@ -108,6 +109,12 @@ impl Balancer {
         past: Past,
     ) -> Result<Self> {
         let visits = (past.visits.clone()).map_or_else(|| Visits::new(dataplane), Ok)?;
+        let displaced = match past.displaced.clone() {
+            Some(displaced) => displaced,
+            None => (dataplane
+                .array::<layout::balancer_displaced>(layout::BALANCER_DISPLACED as usize)?)
+            .share(),
+        };
         let mut settings = balancer_settings {
             maglev_seed: MAGLEV_SEED,
             pool_seed: dataplane.seed(),
@@ -199,6 +206,7 @@ impl Balancer {
         arrays.push(("wrap_ids".into(), ids.share()));
         arrays.push(("port_hands".into(), hands.share()));
         arrays.push(("visits".into(), visits.marks.clone()));
+        arrays.push(("displaced".into(), displaced.clone()));
         arrays.push(("cap_slots".into(), cap_slots.clone()));
         Ok(Self {
             instance: Instance::new(dataplane, &BALANCER, &settings, arrays)?,
@@ -209,6 +217,7 @@ impl Balancer {
             maglev,
             cap_slots,
             visits,
+            displaced,
             states: Mutex::new(services.iter().map(states).collect()),
         })
     }

@@ -13,6 +13,7 @@ pub struct Past {
     /// The filters of those under `dnat`, and of the others.
     pub(super) backends: [[u64; 1 << layout::TP_ADDRESS_FILTER_ORDER]; 2],
     pub(super) visits: Option<Visits>,
+    pub(super) displaced: Option<Array>,
 }
 
 /// The marks of `balancer_visit.h`. After a restart, each visit's next packet leaves one again.
@@ -49,6 +50,7 @@ impl Balancer {
                 self.settings.other_backends.word,
             ],
             visits: Some(self.visits.clone()),
+            displaced: Some(self.displaced.clone()),
         }
     }
 
