@@ -79,14 +79,17 @@ impl Measure {
         flat_out: &mut Option<Trial>,
     ) -> Result<Vec<Reading>> {
         let time = method.trial;
-        let mut trial = |rate| rig.trial(Offer { rate, time });
+        let offer = |rate| Offer {
+            rate: Some(rate),
+            time,
+        };
         let (name, tolerance) = match self {
             Self::FlatOut => ("flat_out", None),
             Self::Rfc2544 => ("rfc2544", Some(0.001)),
             Self::ZeroLoss => ("zero_loss", Some(0.0)),
-            Self::Latency(rate) => return Ok(trial(Some(*rate))?.latency("latency")),
+            Self::Latency(rate) => return Ok(rig.trial(offer(*rate))?.latency("latency")),
             Self::Idle => {
-                let percent = 100.0 * trial(Some(0.0))?.usage.busy();
+                let percent = 100.0 * rig.trial(offer(0.0))?.usage.busy();
                 let reading = Reading::new("idle", "% of a core", Better::Neither, percent);
                 return Ok(vec![reading]);
             }
@@ -94,13 +97,13 @@ impl Measure {
         };
         let top = match flat_out {
             Some(top) => top,
-            None => flat_out.insert(trial(None)?),
+            None => flat_out.insert(rig.flat_out(time)?),
         };
         let Some(tolerance) = tolerance else {
             return Ok(top.throughput(name, top.is_unsaturated()));
         };
         let best = search(top.offered(), method.steps, |rate| {
-            let trial = trial(Some(rate))?;
+            let trial = rig.trial(offer(rate))?;
             Ok((trial.loss() <= tolerance).then_some(trial))
         })?;
         Ok(match best {

@@ -1,6 +1,6 @@
 //! A contender that is running, and the generator that is aimed at it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use twinpath_lab::{Link, Mac};
@@ -16,6 +16,8 @@ use crate::demo::interrupt::Interrupt;
 
 /// Fewer packets than this may be others' chatter, on a port that the generator does not reach.
 const CABLED: f64 = 100.0;
+/// After so long without a packet, the contender is at fault, and not the machine's load.
+const SILENT_FOR_GOOD: Duration = Duration::from_secs(5);
 
 /// One turn of a contender. Dropping it stops the contender, and undoes all changes.
 pub struct Rig<'a> {
@@ -106,6 +108,18 @@ impl<'a> Rig<'a> {
     /// Runs a trial. At a rate of 0 it only watches the device's CPUs.
     pub fn trial(&mut self, offer: Offer) -> Result<Trial> {
         self.trial_between(offer, |_| ())
+    }
+
+    /// A trial at the generator's highest rate. One that delivers nothing is made again for a while:
+    /// a busy machine can keep a worker from its core for all of a short trial.
+    pub fn flat_out(&mut self, time: Duration) -> Result<Trial> {
+        let start = Instant::now();
+        loop {
+            let trial = self.trial(Offer { rate: None, time })?;
+            if trial.delivered > 0.0 || start.elapsed() >= SILENT_FOR_GOOD {
+                return Ok(trial);
+            }
+        }
     }
 
     /// Has the generator leave its core to other programs while little is due.

@@ -33,7 +33,8 @@ fn two_cabled_ports_are_measured_and_left_as_they_were() -> Result<()> {
     let results = json(&mut bench(&namespace, &args))?;
     assert_eq!(results["machine"]["ports"][0], "far");
     for contender in ["twinpath poll", "bare XDP"] {
-        assert!(has(row(&results, "l2fwd", contender), "flat_out"));
+        let row = row(&results, "l2fwd", contender);
+        assert!(has(row, "flat_out"), "{row}");
     }
     let native = row(&results, "l2fwd", "testpmd native");
     assert_eq!(native["notes"][0]["kind"], "skipped");

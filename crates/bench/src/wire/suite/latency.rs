@@ -18,7 +18,7 @@ pub fn experiment(options: &Options) -> Result<Experiment> {
 
 fn at_half_load(rig: &mut Rig, method: &Method) -> Result<Vec<Reading>> {
     let time = method.trial;
-    let half = rig.trial(Offer { rate: None, time })?.rate() / 2.0;
+    let half = rig.flat_out(time)?.rate() / 2.0;
     let rate = Some(half.max(LIGHT));
     let trial = rig.trial(Offer { rate, time })?;
     let mut readings = trial.latency("half_load");

@@ -24,7 +24,7 @@ const PRECISE: Duration = Duration::from_secs(1);
 /// core for packets that a worker has no time left for.
 pub fn at_peak(rig: &mut Rig, method: &Method) -> Result<Vec<Reading>> {
     let time = method.trial;
-    let flat_out = rig.trial(Offer { rate: None, time })?;
+    let flat_out = rig.flat_out(time)?;
     let (mut rate, mut most) = (None, flat_out.rate());
     let (mut low, mut high) = (most, flat_out.offered());
     for _ in 0..method.steps {
