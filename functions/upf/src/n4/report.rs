@@ -123,11 +123,18 @@ impl<P: UserPlane> Node<P> {
         let session = self.store.get(seid)?;
         let (peer, smf_seid) = (session.peer?, session.smf_seid);
         let smf_address = session.smf_address.as_deref().copied();
+        let subscriber = session.rules.subscriber;
         let mut reports = self.end_session(seid);
         reports.retain(|report| !report.is_empty());
         // An SMF that has given the SEID to another session would charge that one.
         if self.store.has_smf_seid(peer, smf_seid) || self.peers[peer].held.len() >= MAX_HELD {
             self.counters.reports_withheld += reports.len() as u64;
+            let addresses = Vec::from_iter(subscriber.addresses());
+            for report in reports {
+                tracing::warn!(
+                    "no SMF can take the last usage of session {seid}, of {addresses:?}: {report}"
+                );
+            }
             return None;
         }
         for reports in by_message(&reports) {

@@ -20,6 +20,18 @@ pub(in crate::n4) struct Report {
     pub(super) duration: Option<u32>,
 }
 
+impl std::fmt::Display for Report {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Usage { uplink, downlink } = self.volume.unwrap_or_default();
+        let seconds = self.duration.unwrap_or(0);
+        write!(
+            f,
+            "URR {}, {} bytes up, {} bytes down, {seconds} s",
+            self.urr, uplink.bytes, downlink.bytes
+        )
+    }
+}
+
 impl Report {
     pub fn ie_count(&self) -> usize {
         1 + usize::from(self.before_qos.is_some())
