@@ -93,8 +93,12 @@ fn dataplane(walker: &mut Walker, item: Item) -> Option<Dataplane> {
     let max_sessions = table.get("max_sessions");
     let max_sessions = max_sessions.and_then(|item| walker.integer(item, 1..=MAX_SESSIONS));
     let on_stop = walker.choice(table.get("on_stop"), &OnStop::CHOICES);
-    let pin_dir = table.get("pin_dir").and_then(|item| walker.string(item));
-    let state_dir = table.get("state_dir").and_then(|item| walker.string(item));
+    let pin_dir = table
+        .get("pin_dir")
+        .and_then(|item| folder_name(walker, item));
+    let state_dir = table
+        .get("state_dir")
+        .and_then(|item| folder_name(walker, item));
     let policy_rules = walker.choice(table.get("policy_rules"), &PolicyRules::CHOICES);
     let host_filters = walker.choice(table.get("host_filters"), &HostFilterMode::CHOICES);
 
@@ -117,6 +121,15 @@ fn dataplane(walker: &mut Walker, item: Item) -> Option<Dataplane> {
         policy_rules: policy_rules.unwrap_or(default.policy_rules),
         host_filters: host_filters.unwrap_or(default.host_filters),
     })
+}
+
+fn folder_name<'i>(walker: &mut Walker, item: Item<'i>) -> Option<&'i str> {
+    let name = walker.string(item)?;
+    if name.is_empty() {
+        let help = "name a folder, or leave the key out for the default";
+        walker.error(item.span(), "the folder's name is empty", help);
+    }
+    Some(name)
 }
 
 fn cpus(walker: &mut Walker, table: &Table) -> Option<Vec<usize>> {

@@ -212,6 +212,8 @@ fn a_wrong_setting_gets_its_place_and_a_cure() {
         ("placement = |'kernal'", "did you mean `kernel`"),
         ("cpus = [|-1]", "0 to 1023"),
         ("cpus = [1, |1]", "twice"),
+        ("state_dir = |''", "is empty"),
+        ("pin_dir = |''", "is empty"),
         ("|name = 'in1'", "once"),
         ("|[[interface]]", "`name` is missing"),
         ("[[interface]]\nname = |'in0'", "twice"),
