@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
 
-use twinpath_firewall::status::FirewallStatus;
 use twinpath_lab::{Namespace, Veth, require_program, require_root};
 
 use crate::fixture::*;
@@ -57,15 +56,7 @@ fn tcp_and_udp_reach_the_backends(placement: &'static str) -> Result<()> {
     })?;
 
     net.send_blocked(5)?;
-    eventually("the rule has its hits", || {
-        let hits = &twinpath
-            .status()?
-            .details
-            .functions
-            .each::<FirewallStatus>()?["firewall"]
-            .hits;
-        Ok(hits.iter().map(|hit| hit.packets).eq([5]))
-    })
+    twinpath.wait_for_hits(&[5])
 }
 
 fn the_service_may_be_an_address_of_the_host(placement: &'static str) -> Result<()> {

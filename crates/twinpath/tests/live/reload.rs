@@ -19,27 +19,15 @@ in_both_placements!(
     reloads_under_traffic_lose_nothing,
 );
 
-fn wait_for_hits(twinpath: &Instance, expected: &[u64]) -> Result<()> {
-    eventually(&format!("the hits are {expected:?}"), || {
-        let hits = &twinpath
-            .status()?
-            .details
-            .functions
-            .each::<FirewallStatus>()?["firewall"]
-            .hits;
-        Ok(hits.iter().map(|hit| &hit.packets).eq(expected))
-    })
-}
-
 fn rules_change_and_unchanged_ones_keep_their_hits(placement: &'static str) -> Result<()> {
     let net = Network::new()?;
     let mut config = Config::balancer(placement);
     let mut twinpath = Instance::start(&net.host, &config)?;
     net.send_blocked(3)?;
-    wait_for_hits(&twinpath, &[3])?;
+    twinpath.wait_for_hits(&[3])?;
     twinpath.reload(&config.clone().backends(&[1]))?;
     net.send_blocked(1)?;
-    wait_for_hits(&twinpath, &[4])?;
+    twinpath.wait_for_hits(&[4])?;
 
     // A new rule stops a flow that has a session.
     let flow = net.udp(SERVICES[0])?;
@@ -48,11 +36,11 @@ fn rules_change_and_unchanged_ones_keep_their_hits(placement: &'static str) -> R
     fs::write(twinpath.file.beside("list.txt"), "192.0.2.0/24\n")?;
     twinpath.reload(&config)?;
     flow.send(b"dropped")?;
-    wait_for_hits(&twinpath, &[1])?;
+    twinpath.wait_for_hits(&[1])?;
 
     fs::write(twinpath.file.beside("list.txt"), "198.18.0.0/24\n")?;
     twinpath.process.signal(Signal::SIGHUP)?;
-    wait_for_hits(&twinpath, &[])?;
+    twinpath.wait_for_hits(&[])?;
     flow.echo(16).map(drop)
 }
 

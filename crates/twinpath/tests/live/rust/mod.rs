@@ -195,14 +195,7 @@ fn nothing_passes_a_stopped_worker(placement: &'static str) -> Result<()> {
     })?;
     assert!(twinpath.count("probe.no_worker")? > 0);
     assert_eq!(linux.recv(Duration::ZERO)?, None);
-    let hits = &twinpath
-        .status()?
-        .details
-        .functions
-        .each::<FirewallStatus>()?["firewall"]
-        .hits;
-    assert_eq!(hits[0].packets, FRAMES);
-    Ok(())
+    twinpath.wait_for_hits(&[FRAMES])
 }
 
 #[test]
