@@ -12,7 +12,9 @@ pub struct Settings(pub Setup);
 
 impl Section for Settings {
     fn claims(&self) -> Claims {
-        Claims::Unknown
+        Claims::Unknown {
+            rewrites: self.0.file.manifest().rewrites,
+        }
     }
 
     fn build(&self, build: &Build) -> Result<Box<dyn Function>> {

@@ -34,8 +34,8 @@ pub enum Claims {
     Pool(Pool),
     /// It wraps and unwraps subscribers' packets.
     Tunnels(Tunnels),
-    /// It may do anything.
-    Unknown,
+    /// It may do anything. If it `rewrites`, it may have any source translated at TC egress.
+    Unknown { rewrites: bool },
 }
 
 /// How packets get to a backend, and replies back.
@@ -123,12 +123,15 @@ impl Claims {
     }
 
     pub fn is_unknown(&self) -> bool {
-        matches!(self, Self::Unknown)
+        matches!(self, Self::Unknown { .. })
     }
 
     /// Whether it may rewrite addresses.
     pub fn may_translate(&self) -> bool {
-        matches!(self, Self::Services(_) | Self::Pool(_) | Self::Unknown)
+        matches!(
+            self,
+            Self::Services(_) | Self::Pool(_) | Self::Unknown { .. }
+        )
     }
 
     /// Whether a fragment's fate may depend on the ports in the first one.

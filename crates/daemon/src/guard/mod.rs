@@ -39,6 +39,8 @@ pub(crate) struct Rules {
     pub replying: BTreeSet<IpAddr>,
     /// and what goes to one whose requests get another source or a tunnel.
     pub asked: BTreeSet<IpAddr>,
+    /// Or all that is forwarded, as a plugin may have chosen any packet.
+    pub forwarded: bool,
     /// None of that is dropped if it leaves by a device with one of these indexes.
     pub translating: BTreeSet<u32>,
 }
@@ -46,7 +48,8 @@ pub(crate) struct Rules {
 impl Rules {
     /// Whether some packets are to be translated as they leave.
     pub fn translates(&self) -> bool {
-        !(self.inside.is_empty() && self.replying.is_empty() && self.asked.is_empty())
+        self.forwarded
+            || !(self.inside.is_empty() && self.replying.is_empty() && self.asked.is_empty())
     }
 }
 

@@ -6,6 +6,7 @@
 //!     oif != @translating iif != 0 ip saddr @inside ip daddr != @spared counter drop
 //!     oif != @translating iif != 0 ip saddr @replying4 counter drop    # and both for IPv6
 //!     oif != @translating iif != 0 ip daddr @asked4 counter drop
+//!     oif != @translating iif != 0 meta nfproto ipv4 counter drop      # for a plugin
 //! }
 //! ```
 //!
@@ -109,6 +110,7 @@ pub(super) fn contents(rules: &Rules) -> Vec<Message> {
             sets.extend(address_set(&name, header.key, backends.into_iter()));
             drops.push(header.rule(&[end, lookup(&name, 0)]));
         }
+        drops.extend(rules.forwarded.then(|| header.rule(&[])));
     }
     let hook = (libc::NF_INET_POST_ROUTING, i32::MAX);
     [sets, chain(CHAIN, hook, Vec::new(), drops)].concat()

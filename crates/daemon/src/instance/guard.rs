@@ -1,6 +1,6 @@
 //! Tells the guard which devices have their chains.
 
-use twinpath_core::claims::Mode;
+use twinpath_core::claims::{Claims, Mode};
 
 use super::Instance;
 use crate::guard::Rules;
@@ -51,6 +51,7 @@ impl Instance {
                 rules.inside.extend(&pool.inside);
                 rules.except.extend(&pool.except);
             }
+            rules.forwarded |= matches!(claims, Claims::Unknown { rewrites: true });
             let [dnat, snat, dsr] =
                 [Mode::Dnat, Mode::Snat, Mode::Dsr].map(|it| claims.backends(it));
             rules.replying.extend(&dnat | &snat);

@@ -56,7 +56,7 @@ impl Instance {
             }
             Claims::Tunnels(tunnels) => tunnels.speak(family),
             // Only its packets show whether it does.
-            Claims::Unknown => {
+            Claims::Unknown { .. } => {
                 let counters = self.routing.instance.counters(port.options.index);
                 let slow = |name: &str| name.starts_with("slow_");
                 speaks() && counters.iter().any(|it| slow(it.name) && it.value > 0)

@@ -44,3 +44,7 @@ struct tp_described_counter {
 	} tp_described_##name TP_DESCRIBED(#kind "." #name) = { .entries = size };
 
 #include TP_AUTHOR
+
+#ifdef TP_REWRITES
+const bool tp_rewrites TP_DESCRIBED("rewrites") = true;
+#endif

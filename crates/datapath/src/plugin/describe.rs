@@ -307,6 +307,7 @@ pub(super) fn manifest(name: &str, object: &[u8]) -> Result<Manifest, Mistake> {
         defaults,
         counters: counters(section("counters").map_or(&[], |data| data))?,
         stores,
+        rewrites: section("rewrites").is_some(),
     };
     if manifest.arrays() > TP_MAX_ARRAYS as usize {
         let help = format!(

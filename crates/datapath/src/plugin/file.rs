@@ -45,6 +45,8 @@ pub struct Manifest {
     /// By number, in whole rows: the name, if it is in use, and whether it is a reason for drops.
     pub counters: Vec<Option<(String, bool)>>,
     pub stores: Vec<Declared>,
+    /// It includes `rewrite.h`.
+    pub rewrites: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

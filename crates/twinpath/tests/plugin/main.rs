@@ -9,6 +9,7 @@ mod folder;
 
 mod explain;
 mod files;
+mod guard;
 mod interface;
 mod language;
 mod limiter;

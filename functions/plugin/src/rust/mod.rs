@@ -30,7 +30,7 @@ impl Kind for Type {
 
 impl function::Section for Function {
     fn claims(&self) -> Claims {
-        Claims::Unknown
+        Claims::Unknown { rewrites: false }
     }
 
     fn build(&self, build: &Build) -> Result<Box<dyn function::Function>> {

@@ -4,6 +4,9 @@
 
 #include "checksum.h"
 
+/* Tells `twinpath build` that the plugin may translate sources, which the guard must know. */
+#define TP_REWRITES
+
 /* Gives what the sum of the addresses gained. */
 tp_inline u64 tp_rewrite_addresses(struct tp_ctx *ctx, const struct tp_headers *headers,
 				   const struct tp_flow *to)
