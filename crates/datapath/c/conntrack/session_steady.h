@@ -15,18 +15,30 @@
 		.flow.family = 4, .l3 = SESSION_STEADY_L3, .l4 = SESSION_STEADY_L4 \
 	}
 
+/* Whether session_prefetch() has found an entry. It may be stale, which the record then shows. */
+tp_inline bool session_is_aimed(const struct session_work *work)
+{
+	return TP_PREFETCHES && work->aimed != TP_NO_ENTRY;
+}
+
 /* The bucket of a key that was prepared, or NULL if the key is not in it. */
 tp_inline struct tp_bucket *session_bucket(struct tp_ctx *ctx, const struct session_table *sessions)
 {
 	const struct tp_place *place = &sessions->work(ctx)->place;
 	struct tp_bucket *bucket = sessions->table.bucket(ctx, place->bucket);
 
+	if (session_is_aimed(sessions->work(ctx)))
+		return bucket;
 	return bucket && tp_bucket_may_hold(bucket, place) ? bucket : NULL;
 }
 
 /* A record's number and side, from the first slot with the key's tag. Else it names no record. */
-tp_inline u32 session_likeliest(struct tp_bucket *bucket, const struct tp_place *place)
+tp_inline u32 session_likeliest(struct tp_bucket *bucket, const struct session_work *work)
 {
+	const struct tp_place *place = &work->place;
+
+	if (session_is_aimed(work))
+		return work->aimed;
 #pragma nounroll
 	for (u32 step = 0; step <= TP_BUCKET_SLOTS; step++) {
 		u32 entry = tp_load(tp_bucket_slot(bucket, place, step)) ^ place->tag;
@@ -34,7 +46,7 @@ tp_inline u32 session_likeliest(struct tp_bucket *bucket, const struct tp_place 
 		if (tp_likely(!(entry & place->tag_mask)))
 			return entry;
 	}
-	return ~0u;
+	return TP_NO_ENTRY;
 }
 
 /* What the short cut has found. */
@@ -96,7 +108,7 @@ tp_inline bool session_follow_steady(struct tp_ctx *ctx, const struct session_ta
 	if ((*(const u64 *)&headers->l3 & ~((u64)(TP_UNSERVED | TP_LOOKALIKE) << 32)) !=
 	    *(const u64 *)&plain.l3)
 		return false;
-	entry = session_likeliest(bucket, &sessions->work(ctx)->place);
+	entry = session_likeliest(bucket, sessions->work(ctx));
 	record = sessions->table.record(ctx, entry >> 1);
 	if (!record || (only_replies && !(entry & 1)))
 		return false;

@@ -6,7 +6,10 @@
 
 struct session_work {
 	struct tp_place place;
-	struct tp_hit hit;
+	union {
+		u32 aimed; /* what session_prefetch() has found, until `act` looks anything up */
+		struct tp_hit hit;
+	};
 	struct tp_flow other; /* the reverse key of a new session, or the key of a quoted packet */
 	union {
 		struct tp_insert insert;
@@ -110,7 +113,9 @@ tp_inline void session_prepare(struct tp_ctx *ctx, const struct session_table *s
 
 tp_inline void session_prefetch(struct tp_ctx *ctx, const struct session_table *sessions)
 {
-	tp_table_aim(ctx, &sessions->table, &sessions->work(ctx)->place);
+	struct session_work *work = sessions->work(ctx);
+
+	work->aimed = tp_table_aim(ctx, &sessions->table, &work->place);
 }
 
 /* Looks a key up that was not prepared, and changes nothing. */

@@ -104,6 +104,9 @@ tp_inline u64 tp_control_generation(u64 control)
 	return control & ~(TP_GENERATION - 1);
 }
 
+/* In the place of a record's number and side. It lies beyond every table. */
+#define TP_NO_ENTRY (~0u)
+
 /* Where a key belongs in the index. */
 struct tp_place {
 	u32 bucket;
@@ -231,18 +234,17 @@ tp_inline void tp_table_prefetch_bucket(struct tp_ctx *ctx, const struct tp_tabl
 /*
  * Fetches the record that a key is likely to have, and has its next search begin at that slot. In a
  * half-full bucket a search that branches is mispredicted often, so this looks at all slots at once.
+ * Gives the record's number and side, or TP_NO_ENTRY.
  */
-tp_inline struct tp_record *tp_table_aim(struct tp_ctx *ctx, const struct tp_table *table,
-					 struct tp_place *place)
+tp_inline u32 tp_table_aim(struct tp_ctx *ctx, const struct tp_table *table, struct tp_place *place)
 {
 	typedef u32 four __attribute__((vector_size(16), aligned(4), may_alias));
 	struct tp_bucket *bucket = table->bucket(ctx, place->bucket);
 	four numbers = { 0, 1, 2, 3 }, matches = {};
-	struct tp_record *record;
 	u32 entry;
 
 	if (!bucket)
-		return NULL;
+		return TP_NO_ENTRY;
 #pragma unroll
 	for (u32 i = 0; i < sizeof(*bucket) / sizeof(four); i++, numbers += 4)
 		matches |= (four)((((four *)bucket)[i] & place->tag_mask) == place->tag) & numbers;
@@ -250,10 +252,9 @@ tp_inline struct tp_record *tp_table_aim(struct tp_ctx *ctx, const struct tp_tab
 	place->first = matches[0] | matches[1] | matches[2] | matches[3];
 	entry = tp_load(tp_bucket_slot(bucket, place, 0)) ^ place->tag;
 	if (entry & place->tag_mask)
-		return NULL;
-	record = table->record(ctx, entry >> 1);
-	tp_prefetch(record);
-	return record;
+		return TP_NO_ENTRY;
+	tp_prefetch(table->record(ctx, entry >> 1));
+	return entry;
 }
 
 /* For a function's `ahead`, once the bucket is there. Gives the record that it fetches, if any. */
@@ -263,7 +264,7 @@ tp_inline struct tp_record *tp_table_prefetch_record(struct tp_ctx *ctx,
 {
 	struct tp_place aimed = *place;
 
-	return tp_table_aim(ctx, table, &aimed);
+	return table->record(ctx, tp_table_aim(ctx, table, &aimed) >> 1);
 }
 
 /*
