@@ -106,7 +106,7 @@ impl Neighbours {
         let mut value = tp_flow::zeroed();
         value.src.word[0] = u64::from_ne_bytes([a, b, c, d, e, f, 0, 0]);
         self.0
-            .insert([key, value], layout::TP_FIRM, layout::TP_FOREVER, 0)
+            .insert([key, value], layout::TP_ASSURED, layout::TP_FOREVER, 0)
             == Inserted::Yes
     }
 
@@ -117,7 +117,7 @@ impl Neighbours {
             .entries(0)
             .filter(|n| n.state() & layout::EGRESS_NEIGHBOUR_USED != 0);
         let named = used.map(|neighbour| {
-            self.0.set_state(&neighbour, layout::TP_FIRM);
+            self.0.set_state(&neighbour, layout::TP_ASSURED);
             let key = neighbour.key();
             let [a, b, c, d, ..] = key.word();
             (u32::from_ne_bytes([a, b, c, d]), key.address(key.dst))

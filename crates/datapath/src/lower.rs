@@ -144,7 +144,7 @@ impl LowerTables {
 
     /// Loads the program for the lower device that is the port `options.index`.
     pub(crate) fn program(&self, dataplane: &Dataplane, options: PortOptions) -> Result<Program> {
-        self.load(dataplane, options, "tp_trunk")
+        self.load(dataplane, options, "tp_lower_head")
     }
 
     fn load(&self, dataplane: &Dataplane, options: PortOptions, entry: &str) -> Result<Program> {
@@ -168,6 +168,6 @@ impl LowerTables {
             ("tp_hidden", self.hidden.fd()),
             ("tp_lanes", dataplane.lanes.fd()),
         ];
-        Program::load("trunk", object, entry, &constants, &maps)
+        Program::load("lower", object, entry, &constants, &maps)
     }
 }

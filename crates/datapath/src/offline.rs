@@ -101,7 +101,7 @@ impl Offline {
         chains: &[Vec<Instance>],
         egress: &Instance,
     ) -> Result<Self> {
-        let lowers = dataplane.lowers().expect("a dataplane with trunks");
+        let lowers = dataplane.lowers().expect("a dataplane with lower devices");
         let options = |index| PortOptions {
             index,
             replay: true,

@@ -238,14 +238,14 @@ tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 		return wrap_apart(ctx, 0) == TP_NEXT ? TP_NEXT : TP_DROP;
 	bucket = session_bucket(ctx, &sessions);
 	if (bucket) {
-		struct session_steady steady = {};
+		struct session_fast fast = {};
 		int verdict;
 
-		if (session_follow_steady(ctx, &sessions, bucket, &tp_settings(ctx)->timeouts,
-					  TP_FOREVER, false, uses(ctx, BALANCER_DSR), &steady)) {
-			if (uses(ctx, BALANCER_DSR) && !steady.to.dport_be)
-				return wrap_steady(ctx, steady.to.dst.word[0]);
-			session_rewrite_steady(ctx, &steady);
+		if (session_follow_fast(ctx, &sessions, bucket, &tp_settings(ctx)->timeouts,
+					TP_FOREVER, false, uses(ctx, BALANCER_DSR), &fast)) {
+			if (uses(ctx, BALANCER_DSR) && !fast.to.dport_be)
+				return wrap_fast(ctx, fast.to.dst.word[0]);
+			session_rewrite_fast(ctx, &fast);
 			return TP_NEXT;
 		}
 		verdict = follow(ctx, 0);

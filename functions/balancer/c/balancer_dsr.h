@@ -94,7 +94,7 @@ tp_inline int wrap_apart_body(struct tp_ctx *ctx, u64 unused)
 TP_COLD(wrap_apart, wrap_apart_body);
 
 /* After the short cut, which has left `hit` alone. */
-tp_inline enum tp_verdict wrap_steady(struct tp_ctx *ctx, u64 backend)
+tp_inline enum tp_verdict wrap_fast(struct tp_ctx *ctx, u64 backend)
 {
 	u64 *word = tp_scratch(ctx)->session.hit.record.word;
 

@@ -6,7 +6,7 @@
 
 #include "balancer_layout.h"
 #include "conntrack/session_icmp.h"
-#include "conntrack/session_steady.h"
+#include "conntrack/session_fast_path.h"
 
 enum {
 	NO_BACKEND,

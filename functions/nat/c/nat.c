@@ -406,7 +406,7 @@ tp_inline int nat_any_body(struct tp_ctx *ctx, u64 has_session)
 TP_COLD(nat_any, nat_any_body);
 
 /* Whether a packet is IPv4 and its own key. */
-tp_inline bool nat_is_usual(const struct tp_flow *flow)
+tp_inline bool nat_has_ports(const struct tp_flow *flow)
 {
 	u32 kind = flow->word >> 32;
 
@@ -416,13 +416,13 @@ tp_inline bool nat_is_usual(const struct tp_flow *flow)
 
 tp_inline void nat_find(struct tp_ctx *ctx)
 {
-	if (nat_is_usual(tp_flow(ctx)))
+	if (nat_has_ports(tp_flow(ctx)))
 		session_prepare(ctx, &sessions, tp_flow(ctx));
 }
 
 tp_inline void nat_ahead(struct tp_ctx *ctx, u32 round)
 {
-	if (nat_is_usual(tp_flow(ctx)))
+	if (nat_has_ports(tp_flow(ctx)))
 		session_prefetch(ctx, &sessions);
 }
 
@@ -438,22 +438,21 @@ tp_inline enum tp_verdict nat_act(struct tp_ctx *ctx)
 {
 	const struct nat_settings *settings = tp_settings(ctx);
 	const struct tp_flow *flow = tp_flow(ctx);
-	struct session_steady steady = {};
+	struct session_fast fast = {};
 	struct tp_bucket *bucket = NULL;
 	int outcome;
 
-	if (tp_likely(nat_is_usual(flow))) {
+	if (tp_likely(nat_has_ports(flow))) {
 		bucket = session_bucket(ctx, &sessions);
 		if (!bucket && nat_is_foreign(ctx, 0) == true)
 			return TP_NEXT;
 	} else if (flow->family != 4) {
 		return TP_NEXT;
 	}
-	if (tp_likely(bucket &&
-		      session_follow_steady(ctx, &sessions, bucket, &settings->timeouts,
-					    settings->lease_mask, nat_came_from_outside(ctx), false,
-					    &steady))) {
-		session_rewrite_steady(ctx, &steady);
+	if (tp_likely(bucket && session_follow_fast(ctx, &sessions, bucket, &settings->timeouts,
+						    settings->lease_mask,
+						    nat_came_from_outside(ctx), false, &fast))) {
+		session_rewrite_fast(ctx, &fast);
 		return TP_NEXT;
 	}
 	tp_scratch(ctx)->before = 0;
@@ -469,7 +468,7 @@ tp_inline enum tp_verdict nat_outbound(struct tp_ctx *ctx)
 {
 	const struct tp_headers *headers = tp_headers(ctx);
 	const struct tp_flow *flow = &headers->flow;
-	bool is_usual = nat_is_usual(flow);
+	bool has_ports = nat_has_ports(flow);
 
 	if (headers->flags & TP_REWRITTEN || flow->family != 4)
 		return TP_NEXT;
@@ -482,8 +481,8 @@ tp_inline enum tp_verdict nat_outbound(struct tp_ctx *ctx)
 		return TP_NEXT;
 	tp_scratch(ctx)->before = 0;
 	nat_find(ctx);
-	return nat_any(ctx, is_usual && nat_follow_ports(ctx, 0) == true) == NAT_DROPPED ? TP_DROP
-											 : TP_NEXT;
+	return nat_any(ctx, has_ports && nat_follow_ports(ctx, 0) == true) == NAT_DROPPED ? TP_DROP
+											  : TP_NEXT;
 }
 
 TP_FUNCTION(.find = nat_find, .ahead = nat_ahead, .rounds = 1, .act = nat_act,

@@ -17,7 +17,7 @@
 #include "nat_layout.h"
 #include "conntrack/session_icmp.h"
 #include "conntrack/session_ports.h"
-#include "conntrack/session_steady.h"
+#include "conntrack/session_fast_path.h"
 
 enum {
 	TABLE_FULL,

@@ -6,7 +6,7 @@
  * in the frame changes until a rule has matched and its meters have let the packet pass, so the
  * slow path can run a packet again from the start.
  */
-#include "upf_usual.h"
+#include "upf_fast_path.h"
 
 /* The slow path hears of a thousand bad G-PDUs a second, and of a hundred at once. */
 #define UPF_COMPLAINT_NS 1000000ull
@@ -142,7 +142,7 @@ tp_inline void upf_ahead(struct tp_ctx *ctx, u32 round)
 		return;
 	tp_prefetch(upf_buckets_at(ctx, rule->first_bucket));
 	tp_prefetch(upf_usages_at(ctx, rule->first_usages[0]));
-	if (!(rule->flags & UPF_USUAL))
+	if (!(rule->flags & UPF_FAST))
 		tp_prefetch(upf_rest(ctx));
 	if (rule->flags & (UPF_QUEUED | UPF_OWNS_IPV6))
 		tp_prefetch(upf_sessions_at(ctx, rule->session));
@@ -415,8 +415,8 @@ tp_inline enum tp_verdict upf_act(struct tp_ctx *ctx)
 
 	if (s->space == UPF_NO_KEY)
 		return s->bucket == UPF_NOT_OURS ? TP_NEXT : tp_drop(ctx, s->bucket);
-	verdict = upf_usual(ctx);
-	if (tp_likely(verdict != UPF_UNUSUAL))
+	verdict = upf_fast(ctx);
+	if (tp_likely(verdict != UPF_NOT_FAST))
 		return verdict;
 	verdict = upf_any(ctx, 0);
 	if (tp_settings(ctx)->steps_aside && verdict == TP_BOUNCE)

@@ -109,7 +109,7 @@ enum upf_rule_flag {
 	UPF_SETS_DSCP = 1 << 11,
 	UPF_SOCKET_PATH = 1 << 12, /* leaves by the slow path if there is one */
 	UPF_ONE_PROTOCOL = 1 << 13, /* every filter asks for `protocol` */
-	UPF_USUAL = 1 << 14, /* upf_usual.h can do all that it asks */
+	UPF_FAST = 1 << 14, /* upf_fast_path.h can do all that it asks */
 	UPF_FROM_SMF = 1 << 15, /* its tunnel begins at the SMF */
 };
 

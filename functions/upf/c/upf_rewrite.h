@@ -173,7 +173,7 @@ tp_inline void upf_describe(struct tp_ctx *ctx, u8 family, u32 l4, u32 length)
 	struct tp_headers *headers = tp_headers(ctx);
 
 	headers->flow.word = tp_flow_word(UPF_PORTS_BE, TP_UDP, family, 0, true);
-	tp_usual_offsets(headers, l4, l4 + length);
+	tp_fast_offsets(headers, l4, l4 + length);
 	headers->flags = TP_REWRITTEN | TP_TUNNELLED | TP_WRAPPED;
 }
 

@@ -6,7 +6,7 @@
 
 enum session_state {
 	/* Not evicted, but see session_has_lapsed(). With SESSION_REPLIED, the connection is established. */
-	SESSION_ASSURED = TP_FIRM,
+	SESSION_ASSURED = TP_ASSURED,
 	SESSION_REPLIED = 1 << 1,
 	SESSION_FORWARD_DONE = 1 << 2, /* a FIN from the side that began it, or any RST */
 	SESSION_REVERSE_DONE = 1 << 3, /* a FIN from the other side, or any RST */

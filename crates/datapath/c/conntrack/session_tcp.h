@@ -94,8 +94,8 @@ tp_inline bool session_is_established(u32 state)
  * Whether a segment may go unchecked, within a period. It then leaves the state as it is. A session
  * that has had no reply may be one whose replies take another way.
  */
-tp_inline bool tcp_is_usual(struct tp_ctx *ctx, const struct tp_tcp *tcp, u32 state, u32 side,
-			    bool one_way)
+tp_inline bool tcp_may_skip_check(struct tp_ctx *ctx, const struct tp_tcp *tcp, u32 state, u32 side,
+				  bool one_way)
 {
 	return !(tcp->flags & TCP_CONTROLS) &&
 	       (tp_likely(session_is_established(state)) || !(state | side | one_way)) &&

@@ -132,8 +132,8 @@ tp_inline u32 session_touch_tcp(struct tp_ctx *ctx, const struct session_table *
 
 	if (!tcp)
 		return 0;
-	if (tp_likely(tcp_is_usual(ctx, tcp, state, hit->side,
-				   session_is_one_way(ctx, &hit->record)) &&
+	if (tp_likely(tcp_may_skip_check(ctx, tcp, state, hit->side,
+					 session_is_one_way(ctx, &hit->record)) &&
 		      change <= tcp_period_mask(timeout))) {
 		if (tp_likely(!change) ||
 		    !tp_table_touch(ctx, &sessions->table, hit, state, expiry))

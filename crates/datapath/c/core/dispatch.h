@@ -103,7 +103,7 @@ tp_inline void tp_leave_metadata(struct tp_ctx *ctx)
 	struct tp_metadata *metadata;
 
 	if (!(tp_stage(ctx)->flags & TP_STAGE_METADATA) ||
-	    tp_likely(!(headers->flags & TP_UNUSUAL)))
+	    tp_likely(!(headers->flags & TP_NOT_FAST)))
 		return;
 	if (!tp_has_socket(ctx) || bpf_xdp_adjust_meta(ctx->md, -(int)sizeof(*metadata)))
 		return;

@@ -46,17 +46,17 @@ TP_COLD(tp_take_metadata, tp_take_metadata_body);
 tp_inline enum tp_verdict ingress_act(struct tp_ctx *ctx)
 {
 	u32 length = tp_length(ctx) + ctx->frame->missing;
-	bool usual = tp_parse_usual(ctx, length);
+	bool is_parsed = tp_parse_fast(ctx, length);
 	enum tp_fault fault = TP_SOUND;
 
-	if (tp_likely(usual) || !tp_take_metadata(ctx, 0))
-		fault = tp_ingress_after(ctx, length, usual);
+	if (tp_likely(is_parsed) || !tp_take_metadata(ctx, 0))
+		fault = tp_ingress_after(ctx, length, is_parsed);
 	ctx->packet->port = tp_stage(ctx)->port;
 	if (tp_unlikely(fault)) {
 		tp_account_fault(tp_totals(ctx->lane, ctx->packet), fault);
 		return TP_DROP;
 	}
-	if (tp_likely(usual) || !tp_lacks_its_first(ctx) || tp_hold(ctx, 0) != true)
+	if (tp_likely(is_parsed) || !tp_lacks_its_first(ctx) || tp_hold(ctx, 0) != true)
 		return TP_NEXT;
 	tp_headers(ctx)->flags = 0;
 	return TP_HELD;

@@ -6,7 +6,7 @@
 #include <twinpath/table_insert.h>
 
 #include "metadata.h"
-#include "usual.h"
+#include "parse_fast.h"
 
 #define TP_MAX_VLANS 2
 /* As long as Linux waits for the rest of an IPv4 packet. */
@@ -154,15 +154,15 @@ tp_inline int tp_parse_frame_body(struct tp_ctx *ctx, u64 request)
 	if (!fault && headers->flags & (TP_FIRST_FRAGMENT | TP_LATER_FRAGMENT) &&
 	    !(request & TP_PARSE_NO_FRAGMENTS))
 		tp_follow_fragment(ctx, false);
-	headers->flags |= TP_UNUSUAL;
+	headers->flags |= TP_NOT_FAST;
 	return fault;
 }
 TP_COLD(tp_parse_frame, tp_parse_frame_body);
 
-/* What follows the short cut, which has found the frame `usual` or not. */
-tp_inline enum tp_fault tp_ingress_after(struct tp_ctx *ctx, u32 length, bool usual)
+/* What follows the short cut, after which the frame `is_parsed` or not. */
+tp_inline enum tp_fault tp_ingress_after(struct tp_ctx *ctx, u32 length, bool is_parsed)
 {
-	if (!usual) {
+	if (!is_parsed) {
 		enum tp_fault fault = tp_parse_frame(ctx, length);
 
 		if (fault)
@@ -176,5 +176,5 @@ tp_inline enum tp_fault tp_ingress_after(struct tp_ctx *ctx, u32 length, bool us
 /* `length` is what the frame had on the wire. */
 tp_inline enum tp_fault tp_ingress(struct tp_ctx *ctx, u32 length)
 {
-	return tp_ingress_after(ctx, length, tp_parse_usual(ctx, length));
+	return tp_ingress_after(ctx, length, tp_parse_fast(ctx, length));
 }

@@ -9,7 +9,7 @@
 #include <twinpath/function.h>
 
 /* The engines' own, in tp_headers.flags: the frame took the whole parser. */
-#define TP_UNUSUAL (1u << 31)
+#define TP_NOT_FAST (1u << 31)
 
 /* Linux 6.1 allows 32 bytes, so the addresses are left to be read from the frame. */
 struct tp_metadata {

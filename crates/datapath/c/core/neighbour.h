@@ -7,7 +7,7 @@
 /* From an address as the destination, and an ifindex in place of the ports, to a MAC address. */
 TP_TABLE(neighbours, 1, tp_plain_key);
 
-#define NEIGHBOUR_IN_USE (TP_FIRM | EGRESS_NEIGHBOUR_USED)
+#define NEIGHBOUR_IN_USE (TP_ASSURED | EGRESS_NEIGHBOUR_USED)
 
 /* Where a search leaves its result. */
 tp_inline struct tp_mac *neighbours_mac(struct tp_ctx *ctx)

@@ -35,9 +35,9 @@ tp_inline bool tp_same_addresses(const struct tp_flow *a, const struct tp_flow *
 }
 
 /* The short cut: it is a usual frame, and the one that the headers describe. */
-tp_inline bool tp_is_usual_still(struct tp_ctx *ctx, u32 length)
+tp_inline bool tp_is_still_fast(struct tp_ctx *ctx, u32 length)
 {
-	const struct tp_usual_ipv4 *frame = tp_data(ctx, 0, sizeof(*frame));
+	const struct tp_fast_ipv4 *frame = tp_data(ctx, 0, sizeof(*frame));
 	const struct tp_headers *headers = tp_headers(ctx);
 	const u32 l3 = sizeof(struct tp_eth);
 	struct tp_flow flow;
@@ -47,12 +47,12 @@ tp_inline bool tp_is_usual_still(struct tp_ctx *ctx, u32 length)
 		return false;
 	if (frame->eth.type_be == tp_be16(TP_ETH_IPV4)) {
 		l4 += sizeof(struct tp_ipv4);
-		end = tp_usual_ipv4(ctx, &flow, (const void *)frame->ip, l3, length);
+		end = tp_fast_ipv4(ctx, &flow, (const void *)frame->ip, l3, length);
 	} else if (frame->eth.type_be == tp_be16(TP_ETH_IPV6)) {
 		const void *ip = tp_data(ctx, l3, sizeof(struct tp_ipv6) + sizeof(struct tp_udp));
 
 		l4 += sizeof(struct tp_ipv6);
-		end = ip ? tp_usual_ipv6(ctx, &flow, ip, l3, length) : 0;
+		end = ip ? tp_fast_ipv6(ctx, &flow, ip, l3, length) : 0;
 	} else {
 		return false;
 	}
@@ -152,7 +152,7 @@ tp_inline enum tp_verdict tp_reparse(struct tp_ctx *ctx, u32 length, enum tp_ver
 	if (verdict != TP_NEXT &&
 	    (verdict != TP_BOUNCE || !(tp_headers(ctx)->flags & TP_PARTIAL_CHECKSUM)))
 		return verdict;
-	if (tp_likely(tp_is_usual_still(ctx, length)))
+	if (tp_likely(tp_is_still_fast(ctx, length)))
 		return verdict;
 	tp_barrier();
 	*tp_headers_before(ctx) = *tp_headers(ctx);

@@ -85,7 +85,7 @@ __attribute__((noinline, weak)) int tp_call_chain(struct xdp_md *md, u32 interfa
 	return XDP_ABORTED;
 }
 
-TP_SECTION("xdp") int tp_trunk(struct xdp_md *md)
+TP_SECTION("xdp") int tp_lower_head(struct xdp_md *md)
 {
 	u32 port = tp_stage_data.port, number = port - tp_stage_data.ports;
 	enum tp_verdict given = TP_NEXT, last;

@@ -49,7 +49,7 @@ tp_inline bool tp_parse_outbound(struct tp_ctx *ctx)
 	u32 length = ctx->md->len;
 	bool has_link = !(tp_stage(ctx)->flags & TP_STAGE_NO_LINK_HEADER);
 
-	if (!has_link || !tp_parse_usual(ctx, length)) {
+	if (!has_link || !tp_parse_fast(ctx, length)) {
 		tp_pull_headers(ctx);
 		if (has_link ? tp_parse_frame(ctx, length) : tp_parse_packet(ctx, length))
 			return false;

@@ -123,7 +123,7 @@ tp_inline bool tp_admit(struct tp_ctx *ctx)
 
 #ifdef TP_OFFLOADS
 /* The hottest drop rules, before the sockets. The head has found the worker ready. */
-TP_SECTION("xdp") int tp_sieve(struct xdp_md *md)
+TP_SECTION("xdp") int tp_prefilter(struct xdp_md *md)
 {
 	struct tp_queue *queue;
 	struct tp_ctx ctx;

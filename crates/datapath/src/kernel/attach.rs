@@ -112,7 +112,7 @@ pub fn is_chain(id: u32) -> Option<bool> {
         &b"tp_head\0"[..],
         b"tp_tap\0",
         b"tp_fallback\0",
-        b"tp_trunk\0",
+        b"tp_lower_head\0",
     ];
     (result == 0).then(|| heads.iter().any(|head| name.starts_with(head)))
 }

@@ -227,7 +227,7 @@ impl Chain {
     /// The program of the lower device that is the port `options.index`. It leads to the chains
     /// that have [entered](Self::enter).
     pub fn of_lower(dataplane: &Dataplane, options: PortOptions) -> Result<Self> {
-        let lowers = dataplane.lowers().expect("a dataplane with trunks");
+        let lowers = dataplane.lowers().expect("a dataplane with lower devices");
         Ok(Self {
             pins: dataplane.pins().cloned(),
             programs: vec![lowers.program(dataplane, options)?],

@@ -93,7 +93,7 @@ impl PortMaps {
     /// Of the `number`th lower device, which has sockets and no dispatch of its own.
     pub fn of_lower(dataplane: &Dataplane, number: u16) -> Result<Self> {
         const { assert!(MAX_QUEUES == layout::TP_LOWER_QUEUES) };
-        let lowers = dataplane.lowers().expect("a dataplane with trunks");
+        let lowers = dataplane.lowers().expect("a dataplane with lower devices");
         let sockets = lowers.sockets.try_clone();
         Ok(Self {
             queues: lowers.queues.clone(),
@@ -167,7 +167,7 @@ impl PortMaps {
             ..options
         };
         let stage = dataplane.stage(options, true);
-        let program = load::stage(dataplane, firewall, "tp_sieve", &stage, &self.maps())?;
+        let program = load::stage(dataplane, firewall, "tp_prefilter", &stage, &self.maps())?;
         self.hot.point_to(&program)
     }
 

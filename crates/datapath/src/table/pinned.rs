@@ -104,7 +104,7 @@ impl Table {
         // In a table that is too small, the established connections are to stay.
         let part = |assured| {
             let entries = old.entries(now);
-            entries.filter(move |it| (it.state() & layout::TP_FIRM != 0) == assured)
+            entries.filter(move |it| (it.state() & layout::TP_ASSURED != 0) == assured)
         };
         let lost = part(true).filter(is_lost).count();
         lost + part(false).filter(is_lost).count()

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use super::{Entry, Inserted, LINE, Table};
 use crate::dataplane::Allocator;
-use crate::layout::{TP_FIRM, TP_FOREVER, tp_flow};
+use crate::layout::{TP_ASSURED, TP_FOREVER, tp_flow};
 use crate::{Result, entry};
 
 /// A value follows the control word and the key.
@@ -39,7 +39,7 @@ impl Table {
         let (words, value) = (value.len() as u32, value.as_ptr());
         // SAFETY: the handle is valid, a record has room for the value, and both are only read.
         Inserted::of(unsafe {
-            entry::tp_control_add(&self.handle(), key, value, words, TP_FIRM, expiry, now)
+            entry::tp_control_add(&self.handle(), key, value, words, TP_ASSURED, expiry, now)
         })
     }
 

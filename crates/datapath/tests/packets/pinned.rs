@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use twinpath_balancer::service::Mode;
 use twinpath_balancer::tables::Balancer;
 use twinpath_datapath::kernel::pins::FORMAT;
-use twinpath_datapath::layout::{TP_FIRM, tp_seed};
+use twinpath_datapath::layout::{TP_ASSURED, tp_seed};
 use twinpath_datapath::{Dataplane, Engine, Flow, Inserted, Instance, PinnedState, Table};
 use twinpath_firewall::tables::{self as firewall, Tracking};
 use twinpath_nat::tables::{Nat, Tables};
@@ -149,7 +149,7 @@ fn the_tables_hold_the_bytes_that_their_format_promises() {
 fn without_assured_bit(sample: &str) -> Vec<String> {
     let word = |text: &str| {
         let (at, word) = text.split_once('=')?;
-        let word = u64::from_str_radix(word, 16).ok()? & !(u64::from(TP_FIRM) << 28);
+        let word = u64::from_str_radix(word, 16).ok()? & !(u64::from(TP_ASSURED) << 28);
         (at.parse::<usize>().ok()? % 8 == 0).then(|| format!("{at}={word:x}"))
     };
     let line = |line: &str| match line.contains("_records ") {
@@ -211,20 +211,20 @@ fn a_table_of_another_size_catches_up_and_the_established_go_first() {
     };
     let find = |table: &Table, port, side: usize| table.get(&session(port)[side].into(), 1);
     let [old, large, small] = [100, 1000, 20].map(|size| dataplane.session_table(size).unwrap());
-    (0..50).for_each(|port| insert(&old, port, u32::from(port >= 40) * TP_FIRM));
+    (0..50).for_each(|port| insert(&old, port, u32::from(port >= 40) * TP_ASSURED));
     assert!(old.release_key(&find(&old, 0, 0).unwrap()));
 
     assert_eq!(large.catch_up_with(&old, 1), 0);
     assert!(find(&large, 0, 0).is_none() && find(&large, 0, 1).is_some());
     // Meanwhile one is established, and another opens.
     assert!(old.remove(&find(&old, 1, 0).unwrap()));
-    insert(&old, 1, TP_FIRM);
+    insert(&old, 1, TP_ASSURED);
     insert(&old, 50, 0);
     assert_eq!(
         (large.catch_up_with(&old, 1), large.entries(1).count()),
         (0, 51)
     );
-    assert_eq!(find(&large, 1, 1).unwrap().state(), TP_FIRM);
+    assert_eq!(find(&large, 1, 1).unwrap().state(), TP_ASSURED);
 
     small.catch_up_with(&old, 1);
     assert_eq!(small.entries(1).count(), 20);

@@ -263,7 +263,7 @@ impl Nat {
         for address in missing {
             let key = flow(0, NOBODY, SocketAddrV4::new(address, 0)).into();
             self.host
-                .insert([key; 2], layout::TP_FIRM, layout::TP_FOREVER, 0);
+                .insert([key; 2], layout::TP_ASSURED, layout::TP_FOREVER, 0);
         }
     }
 
@@ -370,7 +370,7 @@ fn forwards(dataplane: &Dataplane, forwards: &[Forward]) -> Result<Table> {
             flow(forward.protocol, forward.inside, NOBODY).into(),
             flow(forward.protocol, NOBODY, forward.outside).into(),
         ];
-        let inserted = table.insert(keys, layout::TP_FIRM, layout::TP_FOREVER, 0);
+        let inserted = table.insert(keys, layout::TP_ASSURED, layout::TP_FOREVER, 0);
         assert_eq!(inserted, Inserted::Yes, "forwards share no end");
     }
     Ok(table)

@@ -174,7 +174,7 @@ impl Compiler<'_> {
         self.conditions(pdr, raw);
         self.forwarding(pdr, raw, rest);
         self.meters(pdr, raw, rest);
-        raw.flags |= flag(is_usual(pdr, raw), layout::UPF_USUAL);
+        raw.flags |= flag(is_usual(pdr, raw), layout::UPF_FAST);
         rule
     }
 

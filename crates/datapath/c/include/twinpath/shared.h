@@ -142,7 +142,7 @@ tp_inline u64 *tp_shared_hold(struct tp_ctx *ctx, const struct tp_table *table,
 	tp_plain_set_key(&work->draft, key);
 	for (u32 i = 0; i < TP_VALUE_WORDS(zeroes); i++)
 		tp_store(&tp_shared_staged(ctx)[i], 0);
-	work->draft.control = tp_control(0, TP_FIRM, tp_shared_expiry(now, seconds));
+	work->draft.control = tp_control(0, TP_ASSURED, tp_shared_expiry(now, seconds));
 	work->now = now;
 	for (u32 i = 0; i < TP_SHARED_TRIES && index == TP_SHARED_CONTENDED; i++)
 		index = insert(ctx, 0);

@@ -40,7 +40,7 @@ tp_inline bool tp_table_pick(struct tp_ctx *ctx, const struct tp_table *table, u
 
 		tp_barrier();
 		if (!(control & TP_BUSY) &&
-		    (expiry <= now || (!(tp_control_state(control) & TP_FIRM) &&
+		    (expiry <= now || (!(tp_control_state(control) & TP_ASSURED) &&
 				       expiry < tp_control_expiry(victim->record.control)))) {
 			victim->record.control = control;
 			victim->index = index;

@@ -11,7 +11,7 @@
 #define TP_TABLE_ALIASES 128
 
 /* The lowest bit of a record's state: it is assured. A full table gives up only the others. */
-#define TP_FIRM 1
+#define TP_ASSURED 1
 
 /* An expiry that is never reached. */
 #define TP_FOREVER 0x0fffffff

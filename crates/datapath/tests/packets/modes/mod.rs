@@ -3,11 +3,11 @@
 mod cap;
 mod choice;
 mod dsr;
+mod fast_path;
 mod flood;
 mod host;
 mod shared;
 mod snat;
-mod steady;
 mod visits;
 
 use std::net::IpAddr;

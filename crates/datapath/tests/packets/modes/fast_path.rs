@@ -1,4 +1,4 @@
-//! The short cut of `session_steady.h`, against the whole way, which a tagged frame takes.
+//! The short cut of `session_fast_path.h`, against the whole way, which a tagged frame takes.
 
 use fastrand::Rng;
 use twinpath_datapath::{Flow, seconds};

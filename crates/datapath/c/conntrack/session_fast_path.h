@@ -8,11 +8,11 @@
 
 #include "session.h"
 
-#define SESSION_STEADY_L3 sizeof(struct tp_eth)
-#define SESSION_STEADY_L4 (SESSION_STEADY_L3 + sizeof(struct tp_ipv4))
-#define SESSION_STEADY_HEADERS                                                     \
-	{                                                                          \
-		.flow.family = 4, .l3 = SESSION_STEADY_L3, .l4 = SESSION_STEADY_L4 \
+#define SESSION_FAST_L3 sizeof(struct tp_eth)
+#define SESSION_FAST_L4 (SESSION_FAST_L3 + sizeof(struct tp_ipv4))
+#define SESSION_FAST_HEADERS                                                   \
+	{                                                                      \
+		.flow.family = 4, .l3 = SESSION_FAST_L3, .l4 = SESSION_FAST_L4 \
 	}
 
 /* Whether session_prefetch() has found an entry. It may be stale, which the record then shows. */
@@ -50,14 +50,14 @@ tp_inline u32 session_likeliest(struct tp_bucket *bucket, const struct session_w
 }
 
 /* What the short cut has found. */
-struct session_steady {
+struct session_fast {
 	struct tp_flow to; /* of a session whose packets are wrapped, the destination has no port */
 	u32 flags; /* for the packet's headers */
 };
 
 /* Whether a record has the packet's flow on this side. If so, `to` gets its translation. */
-tp_inline bool session_steady_match(const struct tp_flow *flow, struct tp_record *record, u32 kind,
-				    u32 side, bool may_wrap, struct tp_flow *to)
+tp_inline bool session_fast_match(const struct tp_flow *flow, struct tp_record *record, u32 kind,
+				  u32 side, bool may_wrap, struct tp_flow *to)
 {
 	u64 *word = record->word, ports = tp_load(&word[SESSION_PORTS]), differences;
 	u64 *source = &word[kind & SESSION_OWN_SOURCE ? SESSION_SOURCE : SESSION_CLIENT];
@@ -91,14 +91,14 @@ tp_inline bool session_steady_match(const struct tp_flow *flow, struct tp_record
  * expiry may change. `only_replies` leaves out the side that began it, and `may_wrap` lets in the
  * established sessions of direct return.
  */
-tp_inline bool session_follow_steady(struct tp_ctx *ctx, const struct session_table *sessions,
-				     struct tp_bucket *bucket,
-				     const struct session_timeouts *timeouts, u32 renewable,
-				     bool only_replies, bool may_wrap, struct session_steady *found)
+tp_inline bool session_follow_fast(struct tp_ctx *ctx, const struct session_table *sessions,
+				   struct tp_bucket *bucket,
+				   const struct session_timeouts *timeouts, u32 renewable,
+				   bool only_replies, bool may_wrap, struct session_fast *found)
 {
 	struct tp_headers *headers = tp_headers(ctx);
 	const struct tp_flow *flow = &headers->flow;
-	const struct tp_headers plain = SESSION_STEADY_HEADERS;
+	const struct tp_headers plain = SESSION_FAST_HEADERS;
 	struct tp_record *record;
 	u32 entry, now, state, renewed;
 	u8 protocol;
@@ -116,8 +116,8 @@ tp_inline bool session_follow_steady(struct tp_ctx *ctx, const struct session_ta
 	protocol = flow->protocol;
 	state = tp_control_state(control);
 	if ((control & TP_BUSY) | ((tp_control_kind(control) & ~SESSION_OWN_SOURCE) ^ protocol) ||
-	    !session_steady_match(flow, record, tp_control_kind(control), entry & 1,
-				  may_wrap && state == SESSION_ESTABLISHED, &found->to))
+	    !session_fast_match(flow, record, tp_control_kind(control), entry & 1,
+				may_wrap && state == SESSION_ESTABLISHED, &found->to))
 		return false;
 
 	now = tp_now_seconds(ctx);
@@ -126,7 +126,7 @@ tp_inline bool session_follow_steady(struct tp_ctx *ctx, const struct session_ta
 	if (protocol == TP_TCP) {
 		const struct tp_tcp *tcp = tcp_header(ctx, &plain);
 
-		if (!tcp || !tcp_is_usual(ctx, tcp, state, entry & 1, false))
+		if (!tcp || !tcp_may_skip_check(ctx, tcp, state, entry & 1, false))
 			return false;
 		renewable &= tcp_period_mask(session_timeout(timeouts, state, TP_TCP));
 	} else if (session_next_state(state, entry & 1, protocol, 0) != state) {
@@ -147,9 +147,9 @@ tp_inline bool session_follow_steady(struct tp_ctx *ctx, const struct session_ta
 }
 
 /* Then rewrites it. */
-tp_inline void session_rewrite_steady(struct tp_ctx *ctx, const struct session_steady *found)
+tp_inline void session_rewrite_fast(struct tp_ctx *ctx, const struct session_fast *found)
 {
-	struct tp_headers *headers = tp_headers(ctx), plain = SESSION_STEADY_HEADERS;
+	struct tp_headers *headers = tp_headers(ctx), plain = SESSION_FAST_HEADERS;
 	struct tp_flow *flow = &headers->flow;
 	const struct tp_flow *to = &found->to;
 

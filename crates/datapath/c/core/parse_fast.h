@@ -8,7 +8,7 @@
 
 #include <twinpath/checksum.h>
 
-struct tp_usual_ipv4 {
+struct tp_fast_ipv4 {
 	struct tp_eth eth;
 	/* Bytes, since a struct here would be padded for BPF. */
 	u8 ip[sizeof(struct tp_ipv4)];
@@ -16,8 +16,8 @@ struct tp_usual_ipv4 {
 };
 
 /* Gives tp_flow.word, or zero. `length` is what the IP header leaves for the transport. */
-tp_inline u64 tp_usual_transport(struct tp_ctx *ctx, const struct tp_udp *udp, u32 l4, u8 family,
-				 u32 protocol, u32 length)
+tp_inline u64 tp_fast_transport(struct tp_ctx *ctx, const struct tp_udp *udp, u32 l4, u8 family,
+				u32 protocol, u32 length)
 {
 	const struct tp_tcp *tcp;
 	u32 header;
@@ -36,7 +36,7 @@ tp_inline u64 tp_usual_transport(struct tp_ctx *ctx, const struct tp_udp *udp, u
 }
 
 /* `l3`, `l4` and `flags` in one store. */
-tp_inline void tp_usual_offsets(struct tp_headers *out, u32 l4, u32 end)
+tp_inline void tp_fast_offsets(struct tp_headers *out, u32 l4, u32 end)
 {
 	_Static_assert(offsetof(struct tp_headers, flags) == offsetof(struct tp_headers, l3) + 4,
 		       "");
@@ -48,8 +48,8 @@ tp_inline void tp_usual_offsets(struct tp_headers *out, u32 l4, u32 end)
  * These two read the packet at `l3`, whose header and eight bytes more are in the frame. They give
  * the offset of its end, or zero and leave `flow` as it was.
  */
-tp_inline u32 tp_usual_ipv4(struct tp_ctx *ctx, struct tp_flow *flow, const struct tp_ipv4 *ip,
-			    u32 l3, u32 limit)
+tp_inline u32 tp_fast_ipv4(struct tp_ctx *ctx, struct tp_flow *flow, const struct tp_ipv4 *ip,
+			   u32 l3, u32 limit)
 {
 	const u32 l4 = l3 + sizeof(*ip);
 	u32 end = l3 + tp_be16(ip->length_be);
@@ -62,15 +62,15 @@ tp_inline u32 tp_usual_ipv4(struct tp_ctx *ctx, struct tp_flow *flow, const stru
 	 * multiplied by its inverse modulo 2^64. */
 	if ((tp_sum_words(ip, 3) + src + dst) * 0xfffefffefffeffff >> 20)
 		return 0;
-	word = tp_usual_transport(ctx, (const void *)(ip + 1), l4, 4, ip->protocol, end - l4);
+	word = tp_fast_transport(ctx, (const void *)(ip + 1), l4, 4, ip->protocol, end - l4);
 	if (!word)
 		return 0;
 	*flow = (struct tp_flow){ { { src } }, { { dst } }, { word } };
 	return end;
 }
 
-tp_inline u32 tp_usual_ipv6(struct tp_ctx *ctx, struct tp_flow *flow, const struct tp_ipv6 *ip,
-			    u32 l3, u32 limit)
+tp_inline u32 tp_fast_ipv6(struct tp_ctx *ctx, struct tp_flow *flow, const struct tp_ipv6 *ip,
+			   u32 l3, u32 limit)
 {
 	const u32 l4 = l3 + sizeof(*ip);
 	u32 length = tp_be16(ip->payload_be);
@@ -78,7 +78,7 @@ tp_inline u32 tp_usual_ipv6(struct tp_ctx *ctx, struct tp_flow *flow, const stru
 
 	if ((ip->version_label_be & 0xf0) != 0x60 || l4 + length > limit)
 		return 0;
-	word = tp_usual_transport(ctx, (const void *)(ip + 1), l4, 6, ip->next, length);
+	word = tp_fast_transport(ctx, (const void *)(ip + 1), l4, 6, ip->next, length);
 	if (!word)
 		return 0;
 	*flow = (struct tp_flow){ { { ip->src_be[0], ip->src_be[1] } },
@@ -87,36 +87,35 @@ tp_inline u32 tp_usual_ipv6(struct tp_ctx *ctx, struct tp_flow *flow, const stru
 	return l4 + length;
 }
 
-tp_inline bool tp_parse_usual_ipv4(struct tp_ctx *ctx, const struct tp_usual_ipv4 *frame, u32 limit)
+tp_inline bool tp_parse_fast_ipv4(struct tp_ctx *ctx, const struct tp_fast_ipv4 *frame, u32 limit)
 {
 	struct tp_headers *out = tp_headers(ctx);
-	u32 end =
-		tp_usual_ipv4(ctx, &out->flow, (const void *)frame->ip, sizeof(frame->eth), limit);
+	u32 end = tp_fast_ipv4(ctx, &out->flow, (const void *)frame->ip, sizeof(frame->eth), limit);
 
 	if (end)
-		tp_usual_offsets(out, offsetof(struct tp_usual_ipv4, l4), end);
+		tp_fast_offsets(out, offsetof(struct tp_fast_ipv4, l4), end);
 	return end;
 }
 
-tp_inline bool tp_parse_usual_ipv6(struct tp_ctx *ctx, u32 limit)
+tp_inline bool tp_parse_fast_ipv6(struct tp_ctx *ctx, u32 limit)
 {
 	const u32 l3 = sizeof(struct tp_eth), l4 = l3 + sizeof(struct tp_ipv6);
 	const u8 *frame = tp_data(ctx, 0, l4 + sizeof(struct tp_udp));
 	struct tp_headers *out = tp_headers(ctx);
-	u32 end = frame ? tp_usual_ipv6(ctx, &out->flow, (const void *)(frame + l3), l3, limit) : 0;
+	u32 end = frame ? tp_fast_ipv6(ctx, &out->flow, (const void *)(frame + l3), l3, limit) : 0;
 
 	if (end)
-		tp_usual_offsets(out, l4, end);
+		tp_fast_offsets(out, l4, end);
 	return end;
 }
 
-tp_inline bool tp_parse_usual(struct tp_ctx *ctx, u32 limit)
+tp_inline bool tp_parse_fast(struct tp_ctx *ctx, u32 limit)
 {
-	const struct tp_usual_ipv4 *frame = tp_data(ctx, 0, sizeof(*frame));
+	const struct tp_fast_ipv4 *frame = tp_data(ctx, 0, sizeof(*frame));
 
 	if (!frame)
 		return false;
 	if (frame->eth.type_be == tp_be16(TP_ETH_IPV4))
-		return tp_parse_usual_ipv4(ctx, frame, limit);
-	return frame->eth.type_be == tp_be16(TP_ETH_IPV6) && tp_parse_usual_ipv6(ctx, limit);
+		return tp_parse_fast_ipv4(ctx, frame, limit);
+	return frame->eth.type_be == tp_be16(TP_ETH_IPV6) && tp_parse_fast_ipv6(ctx, limit);
 }

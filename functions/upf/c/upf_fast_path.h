@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
 /*
  * A short cut for the usual packet: one that goes into a tunnel over IPv4, or TCP or UDP that comes
- * out of one, by a rule with UPF_USUAL. It has fixed offsets and makes no call of ours.
+ * out of one, by a rule with UPF_FAST. It has fixed offsets and makes no call of ours.
  *
  * It judges nothing. Until a packet has paid its bit rate it has changed nothing either, and at
  * any doubt it leaves the packet to upf_any().
@@ -12,21 +12,21 @@
 #include "upf_meter.h"
 #include "upf_rewrite.h"
 
-#define UPF_UNUSUAL (-1)
+#define UPF_NOT_FAST (-1)
 
 /* What follows the Ethernet header. Without a container, it ends after `gtpu`. */
-struct upf_usual_tunnel {
+struct upf_fast_tunnel {
 	struct upf_outer4 outer;
 	struct gtpu gtpu;
 	struct gtpu_options options;
 	struct gtpu_unit container;
 } TP_WIRE;
 
-#define UPF_BARE ((u32)offsetof(struct upf_usual_tunnel, options))
-#define UPF_CONTAINED ((u32)sizeof(struct upf_usual_tunnel))
+#define UPF_BARE ((u32)offsetof(struct upf_fast_tunnel, options))
+#define UPF_CONTAINED ((u32)sizeof(struct upf_fast_tunnel))
 
 /* The scratch's key's first rule, or the empty one at place 0. */
-tp_inline const struct upf_rule *upf_usual_first_rule(struct tp_ctx *ctx)
+tp_inline const struct upf_rule *upf_fast_first_rule(struct tp_ctx *ctx)
 {
 	const struct upf_scratch *s = tp_scratch(ctx);
 	const struct upf_rule *rule;
@@ -40,8 +40,8 @@ tp_inline const struct upf_rule *upf_usual_first_rule(struct tp_ctx *ctx)
 }
 
 /* Open5GS puts a rule for router solicitations before every session's default, so it tries two. */
-tp_inline const struct upf_rule *upf_usual_rule(struct tp_ctx *ctx, const struct upf_rule *rule,
-						const struct tp_flow *flow, u32 qfi)
+tp_inline const struct upf_rule *upf_fast_rule(struct tp_ctx *ctx, const struct upf_rule *rule,
+					       const struct tp_flow *flow, u32 qfi)
 {
 	enum upf_match match = upf_try_rule(rule, flow, qfi);
 	const struct upf_session *session;
@@ -51,7 +51,7 @@ tp_inline const struct upf_rule *upf_usual_rule(struct tp_ctx *ctx, const struct
 		if (!rule || upf_try_rule(rule, flow, qfi) != UPF_MATCH)
 			return NULL;
 	}
-	if (tp_unlikely(!(rule->flags & UPF_USUAL)))
+	if (tp_unlikely(!(rule->flags & UPF_FAST)))
 		return NULL;
 	if (!(rule->flags & UPF_QUEUED))
 		return rule;
@@ -60,8 +60,8 @@ tp_inline const struct upf_rule *upf_usual_rule(struct tp_ctx *ctx, const struct
 }
 
 /* What upf_admit() does while the URRs are far from their marks. */
-tp_inline int upf_usual_admit(struct tp_ctx *ctx, const struct upf_rule *rule, u32 direction,
-			      u32 length)
+tp_inline int upf_fast_admit(struct tp_ctx *ctx, const struct upf_rule *rule, u32 direction,
+			     u32 length)
 {
 	const u32 *indices = rule->first_usages;
 	struct upf_usage *first = NULL, *second = NULL;
@@ -73,18 +73,18 @@ tp_inline int upf_usual_admit(struct tp_ctx *ctx, const struct upf_rule *rule, u
 	if (tp_likely(rule->urrs)) {
 		first = upf_usages_at(ctx, indices[0]);
 		if (tp_unlikely(!first || upf_is_near(first, length)))
-			return UPF_UNUSUAL;
+			return UPF_NOT_FAST;
 	}
 	if (tp_unlikely(rule->urrs > 1)) {
 		second = upf_usages_at(ctx, indices[1]);
 		if (!second || upf_is_near(second, length))
-			return UPF_UNUSUAL;
+			return UPF_NOT_FAST;
 	}
 	if (tp_likely(rule->qers)) {
 		u64 now = tp_now_ns(ctx) << UPF_TICK_BITS;
 
 		if (tp_unlikely(!bucket || !upf_pay(bucket, now, tp_settings(ctx)->burst, length)))
-			return UPF_UNUSUAL;
+			return UPF_NOT_FAST;
 	}
 	if (tp_likely(first) &&
 	    tp_unlikely(!upf_count_one(ctx, first, indices[0], direction, length)))
@@ -94,18 +94,18 @@ tp_inline int upf_usual_admit(struct tp_ctx *ctx, const struct upf_rule *rule, u
 	return TP_NEXT;
 }
 
-tp_inline int upf_usual_downlink(struct tp_ctx *ctx, const struct upf_rule *rule)
+tp_inline int upf_fast_downlink(struct tp_ctx *ctx, const struct upf_rule *rule)
 {
 	const struct tp_headers *headers = tp_headers(ctx);
 	u32 length = headers->end - headers->l3, room, sender;
-	struct upf_usual_tunnel *tunnel;
+	struct upf_fast_tunnel *tunnel;
 	int verdict;
 
-	rule = upf_usual_rule(ctx, rule, &headers->flow, UPF_NO_QFI);
+	rule = upf_fast_rule(ctx, rule, &headers->flow, UPF_NO_QFI);
 	if (tp_unlikely(!rule || headers->flags & TP_PARTIAL_CHECKSUM ||
 			length + UPF_CONTAINED > TP_MAX_IP_LENGTH))
-		return UPF_UNUSUAL;
-	verdict = upf_usual_admit(ctx, rule, UPF_DOWNLINK, length);
+		return UPF_NOT_FAST;
+	verdict = upf_fast_admit(ctx, rule, UPF_DOWNLINK, length);
 	if (tp_unlikely(verdict != TP_NEXT))
 		return verdict;
 	upf_pick_tx_queue(ctx, rule, UPF_NO_QFI);
@@ -130,8 +130,8 @@ tp_inline int upf_usual_downlink(struct tp_ctx *ctx, const struct upf_rule *rule
 }
 
 /* `size` is the tunnel's headers' and `family` the payload's. Both are constants. */
-tp_inline int upf_usual_unwrap(struct tp_ctx *ctx, const struct upf_rule *rule, u32 size, u8 family,
-			       u32 qfi, u32 end)
+tp_inline int upf_fast_unwrap(struct tp_ctx *ctx, const struct upf_rule *rule, u32 size, u8 family,
+			      u32 qfi, u32 end)
 {
 	const u32 l3 = UPF_ETH + size;
 	const u32 ip_size = family == 4 ? sizeof(struct tp_ipv4) : sizeof(struct tp_ipv6);
@@ -141,23 +141,23 @@ tp_inline int upf_usual_unwrap(struct tp_ctx *ctx, const struct upf_rule *rule, 
 	int verdict;
 
 	if (tp_unlikely(!frame))
-		return UPF_UNUSUAL;
-	end = family == 4 ? tp_usual_ipv4(ctx, flow, (const void *)(frame + l3), l3, end)
-			  : tp_usual_ipv6(ctx, flow, (const void *)(frame + l3), l3, end);
+		return UPF_NOT_FAST;
+	end = family == 4 ? tp_fast_ipv4(ctx, flow, (const void *)(frame + l3), l3, end)
+			  : tp_fast_ipv6(ctx, flow, (const void *)(frame + l3), l3, end);
 	if (tp_unlikely(!end))
-		return UPF_UNUSUAL;
-	rule = upf_usual_rule(ctx, rule, flow, qfi);
+		return UPF_NOT_FAST;
+	rule = upf_fast_rule(ctx, rule, flow, qfi);
 	if (tp_unlikely(!rule || !upf_owns(ctx, rule, family, &flow->src) ||
 			!upf_is_harmless(ctx, flow) || upf_may_outgrow_gateway(ctx, end - l3)))
-		return UPF_UNUSUAL;
-	verdict = upf_usual_admit(ctx, rule, 0, end - l3);
+		return UPF_NOT_FAST;
+	verdict = upf_fast_admit(ctx, rule, 0, end - l3);
 	if (tp_unlikely(verdict != TP_NEXT))
 		return verdict;
 	if (tp_unlikely(!upf_reframe(ctx, l3, end, 0, family == 4 ? TP_ETH_IPV4 : TP_ETH_IPV6)))
 		return tp_drop(ctx, NO_ROOM);
 	tp_keep_sender(ctx);
 	headers->flow = *flow;
-	tp_usual_offsets(headers, UPF_ETH + ip_size, end - size);
+	tp_fast_offsets(headers, UPF_ETH + ip_size, end - size);
 	headers->flags = TP_HAS_SENDER;
 	upf_direct(ctx, rule, false);
 	upf_pick_tx_queue(ctx, rule, qfi);
@@ -165,43 +165,43 @@ tp_inline int upf_usual_unwrap(struct tp_ctx *ctx, const struct upf_rule *rule, 
 	return TP_NEXT;
 }
 
-tp_inline int upf_usual_uplink(struct tp_ctx *ctx, const struct upf_rule *rule)
+tp_inline int upf_fast_uplink(struct tp_ctx *ctx, const struct upf_rule *rule)
 {
 	const struct {
-		struct upf_usual_tunnel tunnel;
+		struct upf_fast_tunnel tunnel;
 		u8 first; /* of the payload, behind a container */
 	} TP_WIRE *all = tp_data(ctx, UPF_ETH, sizeof(*all));
-	const struct upf_usual_tunnel *tunnel = (const void *)all;
+	const struct upf_fast_tunnel *tunnel = (const void *)all;
 	const struct tp_headers *headers = tp_headers(ctx);
 	u32 length, end, qfi;
 
 	if (tp_unlikely(headers->l4 != UPF_ETH + sizeof(struct tp_ipv4) || !all))
-		return UPF_UNUSUAL;
+		return UPF_NOT_FAST;
 	length = tp_be16(tunnel->gtpu.length_be);
 	end = UPF_ETH + UPF_BARE + length;
 	if (tp_unlikely(length + sizeof(struct gtpu_datagram) >
 			tp_be16(tunnel->outer.udp.length_be)))
-		return UPF_UNUSUAL;
+		return UPF_NOT_FAST;
 	if (tunnel->gtpu.flags == GTPU_VERSION)
 		return *(const u8 *)&tunnel->options >> 4 == 4
-			       ? upf_usual_unwrap(ctx, rule, UPF_BARE, 4, UPF_NO_QFI, end)
-			       : upf_usual_unwrap(ctx, rule, UPF_BARE, 6, UPF_NO_QFI, end);
+			       ? upf_fast_unwrap(ctx, rule, UPF_BARE, 4, UPF_NO_QFI, end)
+			       : upf_fast_unwrap(ctx, rule, UPF_BARE, 6, UPF_NO_QFI, end);
 	if (tp_unlikely(!(tunnel->gtpu.flags & GTPU_HAS_EXTENSION) ||
 			tunnel->options.next_type != GTPU_CONTAINER ||
 			tunnel->container.units != 1 || tunnel->container.next_type))
-		return UPF_UNUSUAL;
+		return UPF_NOT_FAST;
 	qfi = tunnel->container.content[1] & GTPU_QFI;
 	return tp_likely(all->first >> 4 == 4)
-		       ? upf_usual_unwrap(ctx, rule, UPF_CONTAINED, 4, qfi, end)
-		       : upf_usual_unwrap(ctx, rule, UPF_CONTAINED, 6, qfi, end);
+		       ? upf_fast_unwrap(ctx, rule, UPF_CONTAINED, 4, qfi, end)
+		       : upf_fast_unwrap(ctx, rule, UPF_CONTAINED, 6, qfi, end);
 }
 
-/* Gives a verdict, or UPF_UNUSUAL. */
-tp_inline int upf_usual(struct tp_ctx *ctx)
+/* Gives a verdict, or UPF_NOT_FAST. */
+tp_inline int upf_fast(struct tp_ctx *ctx)
 {
-	const struct upf_rule *rule = upf_usual_first_rule(ctx);
+	const struct upf_rule *rule = upf_fast_first_rule(ctx);
 
 	if (tp_unlikely(!rule || tp_settings(ctx)->skips_short_cut))
-		return UPF_UNUSUAL;
-	return upf_is_tunnelled(ctx) ? upf_usual_uplink(ctx, rule) : upf_usual_downlink(ctx, rule);
+		return UPF_NOT_FAST;
+	return upf_is_tunnelled(ctx) ? upf_fast_uplink(ctx, rule) : upf_fast_downlink(ctx, rule);
 }
