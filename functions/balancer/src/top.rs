@@ -9,7 +9,7 @@ use twinpath_core::status::{Part, Parts};
 use twinpath_datapath::{now_ns, seconds};
 
 use crate::status::{BackendStatus, BalancerStatus, state};
-use crate::tables::Balancer;
+use crate::tables::{Balancer, Roll};
 
 /// One backend of one service. The JSON has these field names.
 #[derive(Serialize, Deserialize)]
@@ -31,8 +31,8 @@ pub fn meter(functions: &Functions) -> Meter {
     Box::new(move |functions, stats, interval, limit| {
         let mut all = Vec::new();
         for (name, balancer) in functions.of::<Balancer>() {
-            let roll = rolls.get(name).map_or(&[][..], Vec::as_slice);
-            let opened = balancer.opened_since(roll, stats.now);
+            let opened =
+                balancer.opened_since(rolls.get(name).unwrap_or(&Roll::default()), stats.now);
             let Some((status, members)) = BalancerStatus::of(name, balancer, stats) else {
                 continue;
             };

@@ -151,14 +151,14 @@ impl Sessions for Nat {
 
     fn culprits(&self, resource: Resource, now: u32) -> Option<String> {
         let tables = self.tables();
-        let usage = || self.usage(now);
         match resource {
             Resource::Table => shares(&sample(&tables.sessions, now, |_| true)),
             Resource::Ports => {
                 let fill = |&((address, _), used): &(_, u64)| {
                     used * 1000 / u64::from(self.ports_on(address).max(1))
                 };
-                let ((address, protocol), _) = usage().outside.into_iter().max_by_key(fill)?;
+                let ((address, protocol), _) =
+                    self.ports_in_use(now).into_iter().max_by_key(fill)?;
                 let who = shares(&sample(&tables.mappings, now, |entry| {
                     let reply = Flow::from(entry.reverse_key());
                     (reply.protocol, reply.dst.ip()) == (protocol, address.into())
@@ -169,7 +169,10 @@ impl Sessions for Nat {
                 ))
             }
             Resource::Cap => {
-                let (host, _) = usage().inside.into_iter().max_by_key(|it| it.1)?;
+                let (host, _) = self
+                    .busiest_hosts(now)
+                    .into_iter()
+                    .max_by_key(|it| it.1[0])?;
                 Some(format!("flows from {host}"))
             }
         }

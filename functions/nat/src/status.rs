@@ -1,10 +1,9 @@
 //! The NATs' part of `status`, `replay` and the metrics. The JSON has these field names.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -12,7 +11,6 @@ use twinpath_cli::table::{Table, grouped};
 use twinpath_core::function::Functions;
 use twinpath_core::stats::Stats;
 use twinpath_core::status::{Part, Parts};
-use twinpath_datapath::Flow;
 use twinpath_rules::rule::{TCP, UDP};
 
 use crate::tables::Nat;
@@ -66,9 +64,9 @@ pub struct HostStatus {
 
 impl NatStatus {
     fn of(nat: &Nat, now: u32) -> Self {
-        let (usage, sessions) = (nat.usage(now), &nat.tables().sessions);
+        let (usage, sessions) = (nat.ports_in_use(now), &nat.tables().sessions);
         let addresses = nat.settings().addresses.iter().map(|&address| {
-            let used = |protocol| *usage.outside.get(&(address, protocol)).unwrap_or(&0);
+            let used = |protocol| *usage.get(&(address, protocol)).unwrap_or(&0);
             AddressStatus {
                 address,
                 shared: nat.shares(address),
@@ -78,36 +76,19 @@ impl NatStatus {
                 icmp: used(ICMP),
             }
         });
-        let mut counts = HashMap::<_, [u64; 2]>::new();
-        counts.extend(
-            usage
-                .inside
-                .iter()
-                .map(|(&host, &mappings)| (host, [mappings, 0])),
-        );
-        for session in sessions.entries(now) {
-            if let IpAddr::V4(host) = Flow::from(session.key()).src.ip() {
-                counts.entry(host).or_default()[1] += 1;
-            }
-        }
-        let hosts = counts
-            .into_iter()
-            .map(|(address, [mappings, sessions])| HostStatus {
-                address,
-                mappings,
-                sessions,
-            });
-        let mut hosts = Vec::from_iter(hosts);
-        let live = hosts.iter().map(|host| host.sessions).sum();
-        hosts.sort_by_key(|host| (Reverse(host.sessions.max(host.mappings)), host.address));
-        hosts.truncate(BUSIEST);
+        let hosts = nat.busiest_hosts(now).into_iter().take(BUSIEST);
+        let hosts = hosts.map(|(address, [mappings, sessions])| HostStatus {
+            address,
+            mappings,
+            sessions,
+        });
         Self {
-            sessions: live,
-            mappings: usage.outside.values().sum(),
+            sessions: sessions.entries(now).count() as u64,
+            mappings: usage.values().sum(),
             max_sessions: sessions.capacity(),
             evicted: sessions.evicted(),
             addresses: addresses.collect(),
-            hosts,
+            hosts: hosts.collect(),
         }
     }
 }

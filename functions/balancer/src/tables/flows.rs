@@ -7,7 +7,7 @@ use twinpath_datapath::layout::{self, tp_addr};
 use twinpath_datapath::{Entry, Flow};
 use twinpath_rules::rule::TCP;
 
-use super::{Balancer, Member, choices};
+use super::{Balancer, Member, Roll, choices};
 use crate::service::{Mode, Service};
 
 /// What a record says of its flow. `balancer_dsr.h` describes those of direct return.
@@ -56,7 +56,7 @@ fn either_version(raw: tp_addr) -> IpAddr {
 fn fingerprint(entry: &Entry) -> u64 {
     let words: [u64; 5] = bytemuck::cast(entry.key());
     let mix = |sum: u64, word| u64::wrapping_mul(sum.rotate_left(29) ^ word, 0x9e37_79b9_7f4a_7c15);
-    words.into_iter().fold(0, mix) | 1
+    words.into_iter().fold(0, mix)
 }
 
 impl Balancer {
@@ -81,20 +81,18 @@ impl Balancer {
     }
 
     /// Notes which sessions there are, for [`Self::opened_since`].
-    pub fn roll(&self, now: u32) -> Vec<u64> {
-        let mut roll = vec![0; self.sessions.capacity()];
-        for entry in self.sessions.entries(now) {
-            roll[entry.place()] = fingerprint(&entry);
-        }
-        roll
+    pub fn roll(&self, now: u32) -> Roll {
+        let sessions = self.sessions.entries(now);
+        Roll::of(sessions.map(|it| (it.place(), fingerprint(&it))))
     }
 
     /// How many of each backend's sessions are not on the `roll`.
-    pub fn opened_since(&self, roll: &[u64], now: u32) -> HashMap<Member, u64> {
+    pub fn opened_since(&self, roll: &Roll, now: u32) -> HashMap<Member, u64> {
         let mut opened = HashMap::new();
         for entry in self.served(now) {
-            if roll.get(entry.place()) != Some(&fingerprint(&entry)) {
-                *opened.entry(BalancedFlow::of(&entry).member).or_default() += 1;
+            let weight = roll.weight_if_new(entry.place(), fingerprint(&entry));
+            if let Some(weight) = weight {
+                *opened.entry(BalancedFlow::of(&entry).member).or_default() += weight;
             }
         }
         opened

@@ -4,6 +4,7 @@ mod caps;
 mod choices;
 mod flows;
 mod pinned;
+mod roll;
 mod shared;
 
 use std::collections::BTreeSet;
@@ -24,6 +25,7 @@ use twinpath_datapath::{Array, Dataplane, Error, Flow, Instance, Result, Table, 
 pub use self::choices::BackendState;
 pub use self::pinned::Past;
 use self::pinned::Visits;
+pub use self::roll::Roll;
 use crate::maglev;
 pub use crate::service::Member;
 use crate::service::{Affinity, Backend, Mode, Service};

@@ -2,8 +2,9 @@
 
 mod flush;
 mod pinned;
+mod usage;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::ops::RangeInclusive;
 
@@ -151,15 +152,6 @@ pub struct Nat {
     spare_ports: Array,
 }
 
-/// How many mappings there are.
-#[derive(Debug, Default)]
-pub struct Usage {
-    /// By outside address and protocol.
-    pub outside: BTreeMap<(Ipv4Addr, u8), u64>,
-    /// By inside address.
-    pub inside: HashMap<Ipv4Addr, u64>,
-}
-
 impl Nat {
     /// `tables` may be in use: their flows carry on. `interfaces` are in the order of the ports.
     /// Until [`Self::set_host`], the whole pool is taken to be the host's.
@@ -282,17 +274,6 @@ impl Nat {
         words.map(u64::count_ones).sum()
     }
 
-    /// The mappings at the second `now`.
-    pub fn usage(&self, now: u32) -> Usage {
-        let mut usage = Usage::default();
-        for mapping in self.tables.mappings.entries(now) {
-            let (protocol, inside, outside) = ends(&mapping);
-            *usage.outside.entry((*outside.ip(), protocol)).or_default() += 1;
-            *usage.inside.entry(*inside.ip()).or_default() += 1;
-        }
-        usage
-    }
-
     /// Ends the mappings, and their sessions, that these settings rule out: of an address that has
     /// left the pool or the inside, or with an end that a forward now has. Call it once no engine
     /// runs an earlier instance. Gives the number of sessions.
@@ -316,23 +297,6 @@ impl Nat {
             self.return_tickets(now);
         }
         end_in(&self.tables.sessions)
-    }
-
-    /// Removes the tickets that no mapping holds.
-    fn return_tickets(&self, now: u32) {
-        let Some(tickets) = &self.tables.tickets else {
-            return;
-        };
-        // In this order, so that the mapping of each ticket that is listed has been made.
-        let listed: Vec<_> = tickets.entries(now).collect();
-        let mappings = self.tables.mappings.entries(now);
-        let held: HashSet<_> = mappings.map(|m| (*ends(&m).1.ip(), m.note())).collect();
-        for ticket in listed {
-            let (_, number, _) = ends(&ticket);
-            if !held.contains(&(*number.ip(), number.port().to_be().into())) {
-                tickets.remove(&ticket);
-            }
-        }
     }
 }
 

@@ -95,7 +95,11 @@ fn race(ports: u16, check: fn(&BTreeSet<(SocketAddr, SocketAddr)>)) {
             in_workers.chain(in_xdp).collect()
         });
         check(&seen);
-        let most = nat.usage(seconds(now_ns)).inside.into_values().max();
+        let most = nat
+            .busiest_hosts(seconds(now_ns))
+            .into_iter()
+            .map(|it| it.1[0])
+            .max();
         assert!(most <= Some(CAP as u64), "{most:?}");
     }
 }
