@@ -9,6 +9,7 @@ mod commands;
 pub mod demo;
 pub mod functions;
 mod gtpu;
+mod harness;
 pub mod results;
 mod subscribers;
 pub mod wire;

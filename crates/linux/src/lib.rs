@@ -63,7 +63,6 @@ mod routes;
 mod signals;
 pub mod sockets;
 pub mod sockopt;
-mod stacking;
 pub mod sysctl;
 pub mod sysfs;
 mod tap;
@@ -74,6 +73,7 @@ mod tun;
 
 use std::net::IpAddr;
 
+pub use links::stacking::{Stack, Stacking, Tag};
 pub use links::{Link, LinkKind, Links, Macvlan, link_name, veth_peer};
 pub use lookup::{Lookup, Way};
 pub use mirror::Mirror;
@@ -89,7 +89,6 @@ pub use privileges::{Capability, privileges};
 pub use release::Kernel;
 pub use routes::{Route, Target};
 pub use signals::{Signals, without_signals};
-pub use stacking::{Stack, Stacking, Tag};
 pub use sysfs::queue_interrupts;
 pub use tap::{Tap, TapFault};
 pub use tun::{RouteError, Tun};

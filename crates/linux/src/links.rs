@@ -1,5 +1,7 @@
 //! Network interfaces and their addresses.
 
+pub(crate) mod stacking;
+
 use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::iter::successors;

@@ -5,10 +5,11 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use libc::{SOL_SOCKET, SOL_XDP, c_int, xdp_desc};
+use libc::{SOL_XDP, c_int, xdp_desc};
 
 use crate::error::require;
 use crate::ring::{Consumer, Producer, Ring};
+use crate::socket::prefer_busy_polling;
 use crate::{
     Error, Frame, Interface, Mode, Receiver, Result, Sender, Socket, Umem, UmemOptions, Wait, rx,
     sys,
@@ -17,8 +18,6 @@ use crate::{
 const MAX_RING: u32 = 1 << 20;
 /// How long the kernel may take to release a closed socket's queue and locked memory.
 const RELEASE_TIME: Duration = Duration::from_secs(2);
-/// Any value above zero turns busy polling on; a call that does not block polls once regardless.
-const BUSY_POLL_US: u32 = 20;
 
 /// How to make a socket.
 #[derive(Clone, Copy, Debug)]
@@ -437,13 +436,6 @@ unsafe fn ring<T: Copy>(
     // SAFETY: the kernel has just made this ring. It refuses a second of a kind, and any size
     // but a power of two.
     unsafe { Ring::map(fd, offset, layout, size) }
-}
-
-pub(crate) fn prefer_busy_polling(fd: BorrowedFd, on: bool, budget: u16) -> io::Result<()> {
-    sys::set_option(fd, SOL_SOCKET, libc::SO_PREFER_BUSY_POLL, on.into())?;
-    let microseconds = if on { BUSY_POLL_US } else { 0 };
-    sys::set_option(fd, SOL_SOCKET, libc::SO_BUSY_POLL, microseconds)?;
-    sys::set_option(fd, SOL_SOCKET, libc::SO_BUSY_POLL_BUDGET, budget.into())
 }
 
 fn memlock_limit() -> u64 {

@@ -4,8 +4,44 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::{fmt, io};
 
-use crate::bind::prefer_busy_polling;
-use crate::{Error, Interface, Result, Wait, sys};
+use libc::SOL_SOCKET;
+
+use crate::{Error, Interface, Result, sys};
+
+/// Any value above zero turns busy polling on; a call that does not block polls once regardless.
+const BUSY_POLL_US: u32 = 20;
+
+/// How to wait for a socket's packets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Wait {
+    /// Sleep in `poll`. An idle socket costs no CPU.
+    #[default]
+    Poll,
+    /// Watch the ring. It takes a whole core, and the driver needs another.
+    Spin,
+    /// Run the driver from this thread (`SO_PREFER_BUSY_POLL`). It takes a whole core. Interrupts
+    /// stay off only if the interface's `napi_defer_hard_irqs` and `gro_flush_timeout` are set;
+    /// see also [`Socket::napi_id`].
+    BusyPoll,
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            Self::Poll => "poll",
+            Self::Spin => "spin",
+            Self::BusyPoll => "busy-poll",
+        })
+    }
+}
+
+pub(crate) fn prefer_busy_polling(fd: BorrowedFd, on: bool, budget: u16) -> io::Result<()> {
+    sys::set_option(fd, SOL_SOCKET, libc::SO_PREFER_BUSY_POLL, on.into())?;
+    let microseconds = if on { BUSY_POLL_US } else { 0 };
+    sys::set_option(fd, SOL_SOCKET, libc::SO_BUSY_POLL, microseconds)?;
+    sys::set_option(fd, SOL_SOCKET, libc::SO_BUSY_POLL_BUDGET, budget.into())
+}
 
 /// How packets get between the NIC and the UMEM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

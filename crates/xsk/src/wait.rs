@@ -1,38 +1,13 @@
 //! Waiting for packets on several sockets at once.
 
+use std::hint;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
-use std::{fmt, hint};
 
-use crate::{Error, Receiver, Result, sys};
+use crate::{Error, Receiver, Result, Wait, sys};
 
 /// How often a thread that does not sleep spends a system call on the extra descriptor.
 const EVENT_INTERVAL: Duration = Duration::from_micros(200);
-
-/// How to wait for a socket's packets.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Wait {
-    /// Sleep in `poll`. An idle socket costs no CPU.
-    #[default]
-    Poll,
-    /// Watch the ring. It takes a whole core, and the driver needs another.
-    Spin,
-    /// Run the driver from this thread (`SO_PREFER_BUSY_POLL`). It takes a whole core. Interrupts
-    /// stay off only if the interface's `napi_defer_hard_irqs` and `gro_flush_timeout` are set;
-    /// see also [`Socket::napi_id`](crate::Socket::napi_id).
-    BusyPoll,
-}
-
-impl fmt::Display for Wait {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(match self {
-            Self::Poll => "poll",
-            Self::Spin => "spin",
-            Self::BusyPoll => "busy-poll",
-        })
-    }
-}
 
 /// Why a wait ended. Neither is set after a timeout, or a signal that interrupted a sleep.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

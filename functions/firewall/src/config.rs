@@ -1,12 +1,10 @@
 //! A firewall's section.
 
-use anyhow::Result;
-use twinpath_core::claims::{AllowSet, Claims};
 use twinpath_core::config::MAX_IDLE_SECONDS;
 use twinpath_core::config::choice::Choices;
 use twinpath_core::config::files::Disk;
 use twinpath_core::config::walk::Walker;
-use twinpath_core::function::{Build, Function, Parse, Section, counted};
+use twinpath_core::function::Parse;
 use twinpath_rules::load::Loader;
 use twinpath_rules::rule::Action;
 use twinpath_rules::set::RuleSet;
@@ -60,19 +58,5 @@ pub(crate) fn read(walker: &mut Walker, &Parse { table, earlier, .. }: &Parse) -
         rules: loader.finish(),
         tcp_idle_seconds,
         udp_idle_seconds,
-    }
-}
-
-impl Section for Settings {
-    fn claims(&self) -> Claims {
-        Claims::Filter(AllowSet::of(self.default, &self.rules.rules))
-    }
-
-    fn build(&self, build: &Build) -> Result<Box<dyn Function>> {
-        Ok(Box::new(crate::function::build(self, build)?))
-    }
-
-    fn describe(&self) -> Option<String> {
-        Some(counted(self.rules.rules.len(), "rule"))
     }
 }

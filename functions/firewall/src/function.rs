@@ -4,8 +4,11 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
 
 use anyhow::{Result, anyhow};
+use twinpath_core::claims::{AllowSet, Claims};
 use twinpath_core::config::{Errors, Interface};
-use twinpath_core::function::{self, Build, Filter, Function, Functions, Offloaded, RuleRef};
+use twinpath_core::function::{
+    self, Build, Filter, Function, Functions, Offloaded, RuleRef, Section, counted,
+};
 use twinpath_core::sessions::Sessions;
 use twinpath_core::status::Resource;
 use twinpath_datapath::{Dataplane, Instance, PinnedState, Table, Timeouts};
@@ -62,7 +65,7 @@ fn tracking(build: &Build) -> Result<Option<Tracking>> {
 }
 
 /// It keeps the added rules of the one before, and if its own rules are the same, their hits.
-pub fn build(settings: &Settings, build: &Build) -> Result<Loaded> {
+fn build(settings: &Settings, build: &Build) -> Result<Loaded> {
     static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     let (default, set, tracking) = (settings.default, &settings.rules, tracking(build)?);
     let tracks = tracking.as_ref().map(|it| (it.opens, it.timeouts));
@@ -191,5 +194,19 @@ impl Offloaded for Small {
 
     fn credit(&mut self) {
         self.credit();
+    }
+}
+
+impl Section for Settings {
+    fn claims(&self) -> Claims {
+        Claims::Filter(AllowSet::of(self.default, &self.rules.rules))
+    }
+
+    fn build(&self, build: &Build) -> Result<Box<dyn Function>> {
+        Ok(Box::new(self::build(self, build)?))
+    }
+
+    fn describe(&self) -> Option<String> {
+        Some(counted(self.rules.rules.len(), "rule"))
     }
 }

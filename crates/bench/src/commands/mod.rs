@@ -5,23 +5,21 @@ mod generate;
 mod io;
 mod output;
 mod report;
+mod result_file;
 mod serve;
 mod suite;
 
-use std::env;
 use std::io::{Write, sink, stdout};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::OnceLock;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use twinpath_cli::bench::{self, Demo, Functions, OtherDemo};
 use twinpath_cli::print_json;
 
+use crate::harness::PROGRAM;
 use crate::{demo, functions};
-
-static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
 
 /// Twinpath's benchmarks and demos, which `twinpath bench` and `twinpath demo` run.
 #[derive(Parser)]
@@ -55,14 +53,6 @@ pub fn main() -> ExitCode {
             None => demo::edge(seconds),
             Some(OtherDemo::Upf) => demo::upf(),
         },
-    })
-}
-
-/// The `twinpath` that demos and benchmarks start instances with.
-pub fn program() -> Result<PathBuf> {
-    Ok(match PROGRAM.get() {
-        Some(program) => program.clone(),
-        None => env::current_exe()?.with_file_name("twinpath"),
     })
 }
 

@@ -9,9 +9,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::text::plain;
-use super::{FORMAT, Outcome, Results, VERSION};
 use crate::functions::Report;
+use crate::results::{FORMAT, Outcome, Results, VERSION, plain};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_EXPERIMENTS: usize = 200;
@@ -50,7 +49,7 @@ impl Results {
         read().with_context(|| format!("cannot read results from {name}"))
     }
 
-    pub(super) fn parse(text: &str) -> Result<Self> {
+    pub(crate) fn parse(text: &str) -> Result<Self> {
         ensure!(!text.trim().is_empty(), "it is empty");
         serde_json::from_str::<IgnoredAny>(text).map_err(|error| match error.is_eof() {
             true => anyhow!("it is cut off at line {}", error.line()),

@@ -4,26 +4,17 @@
 //! saw. A demo has a folder; the files beside this one are for all of them.
 
 mod edge;
-pub(crate) mod host;
-pub(crate) mod instance;
-pub(crate) mod interrupt;
 mod pace;
 mod screen;
 mod upf;
-
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use nix::unistd::geteuid;
 
 pub use self::edge::run as edge;
-use self::interrupt::Interrupt;
 use self::screen::Screen;
 pub use self::upf::run as upf;
-
-/// How long to wait for what must happen. A busy machine can leave a thread without a CPU for many
-/// seconds, and only a demo that fails waits it out.
-const PATIENCE: Duration = Duration::from_secs(30);
+use crate::harness::interrupt::Interrupt;
 
 /// What every demo does first, before it has a thread or anything to clean up.
 fn begin() -> Result<(Screen, Interrupt)> {

@@ -8,6 +8,8 @@ use anyhow::{Context, Result, ensure};
 use twinpath_cli::table::grouped;
 use twinpath_core::status::Engines;
 
+use crate::harness::interrupt::Closed;
+
 /// The values are ANSI's.
 #[derive(Clone, Copy)]
 pub enum Style {
@@ -41,11 +43,6 @@ impl Check {
         }
     }
 }
-
-/// Nobody reads the output any more.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot write to standard output")]
-pub struct Closed;
 
 pub struct Screen {
     colour: bool,

@@ -26,8 +26,8 @@ use super::contest::{UserDriver, ns_per_packet};
 use super::traffic::{self, Flow};
 use super::upf::Direction::{self, Downlink, Uplink};
 use super::{Bench, balancer, firewall, moving, nat};
+use crate::harness::cpu;
 use crate::subscribers;
-use crate::wire::cpu;
 
 /// How often the cores try to run at the same time, in a round.
 const TRIES: usize = 4;

@@ -1,6 +1,7 @@
 //! Function cost as experiments of `bench suite`.
 
 use std::io;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -10,9 +11,9 @@ use super::contest::Effort;
 use super::cores::{self, Shared};
 use super::upf::{self, Direction};
 use super::{Bench, MAX_ENTRIES, balancer, block_list, firewall, nat, outcomes};
-use crate::demo::interrupt::Interrupt;
+use crate::harness::interrupt::Interrupt;
+use crate::harness::skip;
 use crate::results::Outcome;
-use crate::wire::{Experiment, Method, Point, skip};
 
 /// An experiment with no interface in the way, as data that another machine can be sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,23 +48,9 @@ impl Cost {
         }
     }
 
-    /// With a point for each table size.
-    pub(crate) fn experiment(self, sizes: &[u32]) -> Experiment {
-        let point = |&entries: &u32| Point {
-            at: Some(entries.into()),
-            ..Point::default()
-        };
-        let empty = outcomes::empty(self.workload());
-        Experiment {
-            name: empty.name,
-            title: empty.title,
-            parameter: empty.parameter,
-            baseline: empty.baseline,
-            notes: empty.notes,
-            points: sizes.iter().map(point).collect(),
-            cost: Some(self),
-            ..Experiment::default()
-        }
+    /// Its names and notes, without rows.
+    pub(crate) fn empty(self) -> Outcome {
+        outcomes::empty(self.workload())
     }
 
     /// Roughly the seconds that a point takes, if all its repeats have `trials` seconds.
@@ -76,16 +63,16 @@ impl Cost {
     pub(crate) fn measure(
         self,
         entries: usize,
-        method: &Method,
+        (repeats, trial): (u32, Duration),
         interrupt: &Interrupt,
     ) -> Result<Outcome> {
         ensure!(
-            (1..=MAX_ENTRIES).contains(&entries) && (1..=100).contains(&method.repeats),
+            (1..=MAX_ENTRIES).contains(&entries) && (1..=100).contains(&repeats),
             "the table size or the repeats are out of range"
         );
-        let seconds = method.trial.as_secs_f64();
+        let seconds = trial.as_secs_f64();
         let effort = Effort {
-            repeats: method.repeats as usize,
+            repeats: repeats as usize,
             rounds: ((5.0 * seconds) as usize).clamp(1, 15),
             laps: if seconds < 0.5 { 16 } else { 64 },
         };

@@ -28,8 +28,8 @@ use self::cores::Shared;
 pub use self::cost::Cost;
 pub use self::report::Report;
 use self::report::Row;
-use crate::demo::interrupt::Interrupt;
-use crate::wire::cpu;
+use crate::harness::cpu;
+use crate::harness::interrupt::Interrupt;
 
 /// The table sizes of a full run.
 pub const ENTRIES: [usize; 6] = [1, 1000, 10_000, 100_000, 1_000_000, 5_000_000];

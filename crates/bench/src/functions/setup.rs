@@ -11,9 +11,9 @@ use twinpath_upf::smf::{Incoming, Shape, Smf, SmfSession};
 use twinpath_upf::status::UpfStatus;
 
 use super::report::Setup;
-use crate::demo::host::{Host, roomy_socket};
-use crate::demo::instance::Instance;
-use crate::demo::interrupt::Interrupt;
+use crate::harness::host::{Host, roomy_socket};
+use crate::harness::instance::Instance;
+use crate::harness::interrupt::Interrupt;
 
 const SMF: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 4));
 const N4: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(127, 0, 0, 7), 8805);

@@ -26,7 +26,7 @@ pub(crate) fn available() -> Result<Vec<usize>> {
     Ok(cpus)
 }
 
-pub(super) fn cpu_set(cpus: &[usize]) -> Result<CpuSet> {
+pub fn cpu_set(cpus: &[usize]) -> Result<CpuSet> {
     let mut set = CpuSet::new();
     cpus.iter().try_for_each(|&cpu| set.set(cpu))?;
     Ok(set)
@@ -43,7 +43,7 @@ pub(crate) fn clock_ns(clock: ClockId) -> u64 {
 }
 
 /// Reads what some CPUs have done, for whichever program.
-pub(super) struct Meter {
+pub struct Meter {
     cpus: Vec<usize>,
     cycles: Option<Counter>,
     cache_misses: Option<Counter>,
@@ -51,7 +51,7 @@ pub(super) struct Meter {
 
 /// Sums over the CPUs, since some time.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Times {
+pub struct Times {
     wall_ns: u64,
     cpus: usize,
     /// Ticks: user, system, softirq, and none of those.

@@ -13,8 +13,7 @@ use twinpath_core::control::Client;
 use twinpath_lab::{ConfigFile, Namespace, Process, Signal};
 
 use super::PATIENCE;
-use super::interrupt::{Interrupt, Interrupted};
-use super::screen::Closed;
+use super::interrupt::{Closed, Interrupt, Interrupted};
 
 /// Millions of rules take their time.
 const TO_START: Duration = Duration::from_secs(300);
@@ -39,7 +38,7 @@ impl Instance {
         interrupt: &Interrupt,
         work: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
-        let command = namespace.command(crate::commands::program()?);
+        let command = namespace.command(super::program()?);
         let mut instance = Self::start(command, "demo", Self::folder("demo")?, config, interrupt)?;
         work(&instance)
             .and_then(|result| instance.stop().map(|()| result))

@@ -33,3 +33,8 @@ impl Interrupt {
 #[derive(Debug, thiserror::Error)]
 #[error("interrupted; nothing is left behind")]
 pub struct Interrupted;
+
+/// Nobody reads the output any more.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot write to standard output")]
+pub struct Closed;

@@ -4,7 +4,6 @@
 //! `#[serde(default)]`; any other change takes a new [`VERSION`], and a reader for the old one.
 
 mod compare;
-mod file;
 mod html;
 mod placement;
 mod plot;
@@ -17,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use self::compare::Comparison;
 pub use self::html::page;
 pub use self::placement::Advice;
-pub use self::text::figure;
+pub use self::text::{figure, plain};
 
 /// What the field `format` holds.
 pub const FORMAT: &str = "twinpath-bench";

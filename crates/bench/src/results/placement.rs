@@ -5,11 +5,11 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use twinpath_cli::bench::Mode;
 use twinpath_core::config::{Placement, Wait};
 
 use super::text::plain;
 use super::{Better, Machine, Metric, Outcome, Results, Row, Summary};
-use crate::wire::suite::Mode;
 
 /// One repeat has no spread, and wins only by more than this factor.
 const SINGLE_LEAD: f64 = 2.0;

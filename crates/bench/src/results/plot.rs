@@ -7,10 +7,10 @@ use plotters::coord::Shift;
 use plotters::element::DashedPathElement;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
+use twinpath_cli::bench::Mode;
 
 use super::text::{clipped, figure, plain};
 use super::{Better, Metric, Outcome, Row, Summary};
-use crate::wire::suite::Mode;
 
 const WIDTH: i32 = 560;
 const LINES_HEIGHT: i32 = 300;

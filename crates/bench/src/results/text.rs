@@ -22,7 +22,7 @@ pub fn figure(value: f64) -> String {
 }
 
 /// A file may be anybody's, so its control characters are shown and not sent to the terminal.
-pub(super) fn plain(text: &str) -> String {
+pub fn plain(text: &str) -> String {
     // These turn the text around, or are not allowed in XML.
     let is_odd = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}');
     let mut shown = String::with_capacity(text.len());

@@ -14,7 +14,7 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use twinpath_lab::scaled;
 
-use super::cpu;
+use crate::harness::cpu;
 
 /// For each CPU of the clients.
 const CONNECTIONS: usize = 64;

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use twinpath_lab::{Link, Mac, Namespace};
 
 use super::contender::{Running, Setup, Site, skip};
-use super::cpu::{self, Meter, Times};
 use super::testbed::{Layout, Ports, Spread};
 use super::tuning::{Tuning, driver_of, flow_table};
-use crate::demo::interrupt::Interrupt;
+use crate::harness::cpu::{self, Meter, Times};
+use crate::harness::interrupt::Interrupt;
 
 /// What the tester can ask of a device, here or on another machine. Dropping it ends the turn.
 pub(super) trait Device {

@@ -6,14 +6,15 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::contender::{Setup, Skipped};
+use super::contender::Setup;
 use super::measure::Measure;
 use super::progress::{Progress, planned};
 use super::rig::Rig;
 use super::stream::Stream;
 use super::testbed::{Layout, Testbed, require_root};
-use crate::demo::interrupt::{Interrupt, Interrupted};
 use crate::functions::Cost;
+use crate::harness::Skipped;
+use crate::harness::interrupt::{Interrupt, Interrupted};
 use crate::results::{FORMAT, Metric, Note, NoteKind, Outcome, Parameter, Results, Row, VERSION};
 
 /// Contenders under the same traffic, at each value of a parameter.
@@ -207,7 +208,7 @@ impl Runner<'_> {
         let (size, method, interrupt) = (entries as usize, self.method, &self.interrupt);
         let measured = interrupt.check().and_then(|()| match self.testbed {
             Testbed::Remote { server, .. } => server.cost(cost, size, method, interrupt),
-            _ => cost.measure(size, method, interrupt),
+            _ => cost.measure(size, (method.repeats, method.trial), interrupt),
         });
         let (kind, error) = match measured {
             Ok(point) => {

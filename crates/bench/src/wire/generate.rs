@@ -11,7 +11,7 @@ use super::contender::Task;
 use super::generator::Generator;
 use super::testbed::require_root;
 use super::{Contender, Fate, Layout, Offer, Ports, Rig, Setup, Stream, Tally, Testbed};
-use crate::demo::interrupt::Interrupt;
+use crate::harness::interrupt::Interrupt;
 use crate::results::figure;
 
 /// What came of it. The field names are those of the JSON, and are kept.

@@ -20,12 +20,12 @@ use twinpath_lab::{Link, Mac};
 use twinpath_xsk::{Frame, Interface, Mode, Receiver, Sender, SocketOptions, Umem, UmemOptions};
 
 use super::contender::attach;
-use super::cpu::{self, clock_ns};
 use super::frames::Frames;
 use super::stream::{Fate, Stream};
 use super::testbed::Layout;
 use super::tuning::{Tuning, driver_of};
-use crate::demo::interrupt::Interrupt;
+use crate::harness::cpu::{self, clock_ns};
+use crate::harness::interrupt::Interrupt;
 
 const BATCH: u64 = 64;
 const RING: u32 = 2048;

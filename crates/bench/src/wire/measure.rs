@@ -6,10 +6,10 @@ use std::sync::Arc;
 use anyhow::Result;
 use hdrhistogram::Histogram;
 
-use super::cpu::Usage;
 use super::experiment::Method;
 use super::generator::Offer;
 use super::rig::{Rig, Trial};
+use crate::harness::cpu::Usage;
 use crate::results::{Better, Metric};
 
 /// A search ends when its bounds are this close.

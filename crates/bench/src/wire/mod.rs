@@ -26,7 +26,6 @@
 
 mod clients;
 pub mod contender;
-pub(crate) mod cpu;
 mod device;
 mod directions;
 mod experiment;
@@ -45,8 +44,7 @@ mod testbed;
 mod tuning;
 mod workload;
 
-pub use self::contender::{Running, Setup, Site, skip};
-pub use self::cpu::Usage;
+pub use self::contender::{Running, Setup, Site};
 pub use self::directions::Directions;
 pub use self::experiment::{Contender, Experiment, Method, Point, run};
 pub use self::generator::{Offer, Tally};
@@ -55,3 +53,5 @@ pub use self::rig::{Rig, Trial};
 pub use self::stream::{Fate, Stream, Tunnel, Vary};
 pub use self::testbed::{Layout, Ports, Spread, Testbed};
 pub use self::workload::{Steering, Workload};
+pub use crate::harness::cpu::Usage;
+pub use crate::harness::skip;

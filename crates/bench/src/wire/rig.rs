@@ -6,13 +6,13 @@ use anyhow::{Result, ensure};
 use twinpath_lab::{Link, Mac};
 
 use super::contender::Setup;
-use super::cpu::Usage;
 use super::device::{Device, Loan, Started, Turn};
 use super::experiment::Contender;
 use super::generator::{Generator, Offer, Tally, settle};
 use super::stream::{Fate, Stream};
 use super::testbed::Testbed;
-use crate::demo::interrupt::Interrupt;
+use crate::harness::cpu::Usage;
+use crate::harness::interrupt::Interrupt;
 
 /// Fewer packets than this may be others' chatter, on a port that the generator does not reach.
 const CABLED: f64 = 100.0;

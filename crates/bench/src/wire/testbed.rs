@@ -12,11 +12,11 @@ use serde::{Deserialize, Serialize};
 use twinpath_lab::{Link, Namespace, Veth};
 
 use super::contender::skip;
-use super::cpu;
 use super::device::{Device, Local};
 use super::experiment::Contender;
 use super::remote::Server;
 use super::tuning::driver_of;
+use crate::harness::cpu;
 use crate::results::Machine;
 
 /// What a contender is given. For a fair comparison, all of a point have the same.

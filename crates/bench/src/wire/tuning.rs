@@ -16,7 +16,7 @@ use twinpath_linux::{Mount, process};
 use twinpath_xsk::Interface;
 
 use super::contender::skip;
-use super::cpu::cpu_set;
+use crate::harness::cpu::cpu_set;
 
 /// Changes to ports. Dropping it undoes them.
 #[derive(Default)]

@@ -9,7 +9,7 @@ use twinpath_lab::Namespace;
 
 use super::network::{ECHO_BACKEND_PORT, HTTP_BACKEND_PORT, is_blocked};
 use super::tally::SharedTally;
-use crate::demo::host::roomy_socket;
+use crate::harness::host::roomy_socket;
 
 /// Asks a backend for its name.
 pub const NAME_REQUEST: &str = "GET / HTTP/1.1\r\nHost: demo\r\nConnection: close\r\n\r\n";

@@ -11,9 +11,9 @@ use twinpath_lab::{Namespace, scaled};
 use super::backend::{ECHO_REQUEST, ECHO_RESPONSE, NAME_REQUEST, name_response};
 use super::network::{BACKEND_NAMES, ECHO_SERVICE, HTTP_SERVICE};
 use super::tally::SharedTally;
-use crate::demo::PATIENCE;
-use crate::demo::host::roomy_socket;
 use crate::demo::pace::{STEPS_PER_SECOND, Source};
+use crate::harness::PATIENCE;
+use crate::harness::host::roomy_socket;
 
 pub const STREAMS: usize = 8;
 /// Three segments.

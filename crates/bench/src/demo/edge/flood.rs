@@ -10,8 +10,8 @@ use twinpath_lab::{Mac, PacketPort};
 
 use super::network::{ECHO_SERVICE, random_blocked_address};
 use super::tally::SharedTally;
-use crate::demo::host::Host;
 use crate::demo::pace::{STEPS_PER_SECOND, Source};
+use crate::harness::host::Host;
 
 /// XDP stands in for a stalled worker long before this fills its socket's ring.
 pub const PACKETS_PER_SECOND: u64 = 1000;

@@ -20,11 +20,11 @@ use self::flood::Flood;
 use self::judge::Sample;
 use self::network::{BACKEND_NAMES, CONFIG, Network, PICTURE};
 use self::tally::SharedTally;
-use super::PATIENCE;
-use super::instance::Instance;
-use super::interrupt::Interrupt;
 use super::pace::{STEPS_PER_SECOND, Traffic};
 use super::screen::{Screen, Style};
+use crate::harness::PATIENCE;
+use crate::harness::instance::Instance;
+use crate::harness::interrupt::Interrupt;
 
 /// The firewall has one.
 const RULES: usize = 1;

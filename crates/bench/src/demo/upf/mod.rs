@@ -15,10 +15,10 @@ use twinpath_upf::status::UpfStatus;
 
 use self::network::{CONFIG, GNBS, Network, PICTURE, SERVER, SUBSCRIBER};
 use self::peers::{Arrival, Core, Gnb, Socket};
-use super::PATIENCE;
-use super::instance::Instance;
-use super::interrupt::Interrupt;
 use super::screen::{Check, Screen, Style};
+use crate::harness::PATIENCE;
+use crate::harness::instance::Instance;
+use crate::harness::interrupt::Interrupt;
 
 /// Between two datagrams.
 const STEP: Duration = Duration::from_millis(10);

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use anyhow::Result;
 use twinpath_lab::Namespace;
 
-use crate::demo::host::Host;
+use crate::harness::host::Host;
 
 pub const PICTURE: &str = "                                   SMF
                                     | PFCP

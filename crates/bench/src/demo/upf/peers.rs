@@ -13,10 +13,10 @@ use twinpath_upf::rules::{Subscriber, Tunnel};
 use twinpath_upf::smf::{Incoming, Shape, Smf, SmfSession};
 
 use super::network::{N3, N4, SERVER, SMF, SUBSCRIBER};
-use crate::demo::PATIENCE;
-use crate::demo::host::roomy_socket;
-use crate::demo::interrupt::Interrupt;
 use crate::gtpu::{self, Downlink};
+use crate::harness::PATIENCE;
+use crate::harness::host::roomy_socket;
+use crate::harness::interrupt::Interrupt;
 
 /// How long a signal may go unnoticed, and how long silence must last to count.
 const MOMENT: Duration = Duration::from_millis(100);

@@ -32,11 +32,12 @@ pub use self::instance::Mode;
 pub use self::testpmd::Dpdk;
 pub use self::upf_sockets::Behind;
 pub use self::xsk::{Sockets, Waiting};
-use super::cpu::cpu_set;
-pub use super::cpu::pin;
 use super::testbed::Layout;
 use super::{Directions, Steering, Workload};
-use crate::demo::interrupt::Interrupt;
+use crate::harness::cpu::cpu_set;
+pub use crate::harness::cpu::pin;
+use crate::harness::interrupt::Interrupt;
+pub use crate::harness::skip;
 
 /// A contender, as data that another machine can be sent and can trust.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -189,16 +190,6 @@ impl Site<'_> {
         command.stdin(Stdio::null()).process_group(0);
         Ok(command)
     }
-}
-
-/// The contender cannot run on this machine, which is nobody's fault.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Skipped(String);
-
-/// The error that has a contender left out, with this note.
-pub fn skip(why: impl Into<String>) -> anyhow::Error {
-    Skipped(why.into()).into()
 }
 
 /// Finds a peer's program, or skips it with the name of its Debian package.

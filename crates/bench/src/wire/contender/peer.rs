@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use twinpath_lab::{Process, Signal, scaled};
 
 use super::{Site, installed};
-use crate::demo::interrupt::Interrupt;
+use crate::harness::interrupt::Interrupt;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const LOG: &str = "log";

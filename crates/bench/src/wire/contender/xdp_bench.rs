@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 
 use super::peer::Peer;
 use super::{Running, Site, Task, installed, skip};
-use crate::demo::interrupt::Interrupted;
+use crate::harness::interrupt::Interrupted;
 
 struct XdpBench(Peer);
 

@@ -16,7 +16,7 @@ use hmac::{Hmac, Mac};
 use serde::Serialize;
 use sha2::Sha256;
 
-use crate::demo::interrupt::Interrupt;
+use crate::harness::interrupt::Interrupt;
 
 /// The last word is the protocol's version.
 const GREETING: &[u8; 16] = b"twinpath-bench 1";

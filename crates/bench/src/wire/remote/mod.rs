@@ -19,11 +19,11 @@ pub use self::channel::Secret;
 use self::channel::{Channel, Closed, Patience};
 pub use self::server::serve;
 use super::contender::skip;
-use super::cpu::Times;
 use super::device::{Device, Started, Turn};
 use super::experiment::Method;
-use crate::demo::interrupt::Interrupt;
 use crate::functions::Cost;
+use crate::harness::cpu::Times;
+use crate::harness::interrupt::Interrupt;
 use crate::results::{Machine, Outcome};
 
 /// To greet, and to show the secret.

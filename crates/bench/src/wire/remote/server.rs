@@ -10,8 +10,8 @@ use twinpath_lab::scaled;
 
 use super::channel::{Channel, Closed, Patience, Secret};
 use super::{HANDSHAKE, Reply, Request};
-use crate::demo::interrupt::{Interrupt, Interrupted};
-use crate::wire::contender::Skipped;
+use crate::harness::Skipped;
+use crate::harness::interrupt::{Interrupt, Interrupted};
 use crate::wire::device::{Device, Local};
 use crate::wire::testbed::{Ports, require_root};
 
@@ -91,7 +91,9 @@ fn answer(json: &[u8], device: &mut Local, ports: &Ports, interrupt: &Interrupt)
         Request::Start(turn) => json!(device.start(&turn, interrupt)?),
         Request::Times => json!(device.times()?),
         Request::Handled => json!(device.handled()?),
-        Request::Cost(cost, entries, method) => json!(cost.measure(entries, &method, interrupt)?),
+        Request::Cost(cost, entries, method) => {
+            json!(cost.measure(entries, (method.repeats, method.trial), interrupt)?)
+        }
         Request::Stop => {
             device.stop();
             Value::Null

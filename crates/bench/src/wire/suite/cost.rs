@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::Options;
 use crate::functions::{Cost, MAX_ENTRIES};
-use crate::wire::Experiment;
+use crate::wire::{Experiment, Point};
 
 const SWEEP: &[u32] = &[1, 1000, 10_000, 100_000, 1_000_000];
 
@@ -21,5 +21,19 @@ pub fn of(cost: Cost, options: &Options) -> Result<Experiment> {
         sizes.iter().all(fits),
         "a table has 1 to {MAX_ENTRIES} entries"
     );
-    Ok(cost.experiment(&sizes))
+    let point = |&entries: &u32| Point {
+        at: Some(entries.into()),
+        ..Point::default()
+    };
+    let empty = cost.empty();
+    Ok(Experiment {
+        name: empty.name,
+        title: empty.title,
+        parameter: empty.parameter,
+        baseline: empty.baseline,
+        notes: empty.notes,
+        points: sizes.iter().map(point).collect(),
+        cost: Some(cost),
+        ..Experiment::default()
+    })
 }

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::{Mode, Options};
+use crate::harness::cpu;
 use crate::results::{Better, Parameter};
 use crate::wire::clients::Clients;
 use crate::wire::contender::{Application, MEMCACHED};
-use crate::wire::cpu;
 use crate::wire::measure::percentiles;
 use crate::wire::network::{DEVICE, TESTER};
 use crate::wire::{

@@ -12,7 +12,7 @@ use twinpath_core::config::{Placement, Wait};
 use twinpath_core::status::{InterfaceStatus, Status};
 
 use super::{Running, Site, skip};
-use crate::demo::instance::Instance;
+use crate::harness::instance::Instance;
 use crate::wire::tuning::driver_of;
 use crate::wire::{Fate, Steering, Workload, network};
 
@@ -36,7 +36,7 @@ pub fn start(workload: &Workload, mode: Mode, site: &Site) -> Result<Box<dyn Run
     let folder = Instance::folder("bench")?;
     config::write_rules(workload, folder.path())?;
     let (command, config) = (
-        site.command(crate::commands::program()?)?,
+        site.command(crate::harness::program()?)?,
         config::text(workload, mode, site),
     );
     let instance = Instance::start(command, "bench", folder, &config, site.interrupt)?;

@@ -28,8 +28,8 @@ use self::container::Container;
 use self::relay::{Relay, Shared};
 use super::tool::Tool;
 use super::{Running, Site, pin, skip};
-use crate::demo::host::roomy_socket;
 use crate::gtpu;
+use crate::harness::host::roomy_socket;
 use crate::subscribers::{self, N3, POOL};
 use crate::wire::{Directions, network};
 

@@ -6,11 +6,10 @@ mod probe;
 use anyhow::Result;
 
 use super::{Mode, Options};
+use crate::harness::cpu;
 use crate::results::{Note, Parameter};
 use crate::wire::contender::{Behind, Task};
-use crate::wire::{
-    Contender, Directions, Experiment, Layout, Measure, Point, Setup, Workload, cpu,
-};
+use crate::wire::{Contender, Directions, Experiment, Layout, Measure, Point, Setup, Workload};
 
 /// What the link costs by itself.
 const FLOOR: &str = "bare XDP";
