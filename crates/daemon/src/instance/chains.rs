@@ -84,7 +84,7 @@ impl Instance {
     /// Loads the running chains again, and puts them to work in both engines.
     pub(super) fn renew_chains(&mut self) -> Result<()> {
         let plans = self.plan_chains(&self.config, &self.functions)?.into_iter();
-        let mut chains = plans.map(ChainPlan::load).collect::<Result<Vec<_>>>()?;
+        let mut chains: Vec<_> = self.in_background(|| plans.map(ChainPlan::load).collect())?;
         let swapped = swap(&mut self.ports, &mut chains);
         kernel::wait_for_programs()?;
         swapped?;
