@@ -3,13 +3,14 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Mutex;
 
-use libbpf_rs::{TC_INGRESS, TcHook, TcHookBuilder, libbpf_sys as bpf};
+use libbpf_rs::{ProgramHandle, TC_INGRESS, TcHook, TcHookBuilder, libbpf_sys as bpf};
 
 use super::pins::Link;
 use super::release::tells_features;
 use super::syscall::own;
-use super::{Chain, Program};
+use super::{Chain, Jump, Program};
 use crate::{Error, Result};
 
 // `NETDEV_XDP_ACT_*` in linux/netdev.h.
@@ -36,39 +37,81 @@ fn link(program: &Program, ifindex: u32, hook: u32, flags: u32, what: &str) -> R
     own(result, || what.into())
 }
 
-/// An XDP program on an interface.
-pub struct XdpLink(Link);
+/// The lasting XDP program on an interface, `engines/port.c`, and the chain that it leads to.
+pub struct XdpLink {
+    link: Link,
+    to_chain: Jump,
+    /// Until it has replaced the program of a release that attached its chains themselves.
+    unattached: Mutex<Option<Program>>,
+}
 
 impl XdpLink {
     /// Attaches `chain`, unless another program is in the way. The link is pinned if the chain is.
     ///
-    /// A link that a predecessor has left there is taken instead, and runs its old program until
+    /// A link that a predecessor has left there is taken instead, and runs its old chain until
     /// [`Self::replace`]. If it is generic, a native one fails as with a driver that has no XDP.
     pub fn attach(chain: &Chain, ifindex: u32, mode: XdpMode) -> Result<Self> {
         let (pins, what) = (chain.pins.as_ref(), "attach the XDP program");
-        match pins.and_then(|pins| Link::inherit_xdp(pins, ifindex, mode)) {
-            Some(Ok(link)) => return Ok(Self(link)),
-            Some(Err(cause)) => {
-                let what = what.into();
-                return Err(Error::System { what, cause });
-            }
-            None => {}
+        if let Some(link) = pins.and_then(|pins| Link::inherit_xdp(pins, ifindex, mode)) {
+            let what = what.into();
+            return Self::inherit(link.map_err(|cause| Error::System { what, cause })?);
         }
         let flags = match mode {
             XdpMode::Native => bpf::XDP_FLAGS_DRV_MODE,
             XdpMode::Generic => bpf::XDP_FLAGS_SKB_MODE,
         };
-        Link::new(
-            link(chain.head(), ifindex, bpf::BPF_XDP, flags, what)?,
-            pins,
-        )
-        .map(Self)
+        let (program, to_chain) = lasting_program()?;
+        to_chain.point_to(chain.head())?;
+        let fd = link(&program, ifindex, bpf::BPF_XDP, flags, what)?;
+        if let Some(pins) = pins {
+            pins.hold_jump_of(&program, to_chain.as_fd())?;
+        }
+        Ok(Self {
+            link: Link::new(fd, pins)?,
+            to_chain,
+            unattached: Mutex::default(),
+        })
     }
 
-    /// Swaps the program between two packets.
-    pub fn replace(&self, program: &Program) -> Result<()> {
-        self.0.replace(program, "replace the XDP program")
+    fn inherit(link: Link) -> Result<Self> {
+        let (unattached, to_chain) = match link.pinned_jump()? {
+            Some(map) => (None, Jump { map, _pin: None }),
+            None => lasting_program().map(|(program, jump)| (Some(program), jump))?,
+        };
+        Ok(Self {
+            link,
+            to_chain,
+            unattached: unattached.into(),
+        })
     }
+
+    /// Swaps the chain between two packets. The driver hears nothing of it.
+    pub fn replace(&self, head: &Program) -> Result<()> {
+        self.to_chain.point_to(head)?;
+        let mut unattached = self.unattached.lock().expect("nothing panics with it");
+        if let Some((program, pins)) = unattached.as_ref().zip(self.link.pins()) {
+            pins.hold_jump_of(program, self.to_chain.as_fd())?;
+            self.link.replace(program, "replace the XDP program")?;
+        }
+        *unattached = None;
+        self.link.adopt();
+        Ok(())
+    }
+}
+
+fn lasting_program() -> Result<(Program, Jump)> {
+    let (object, jump) = (
+        include_bytes!(concat!(env!("OUT_DIR"), "/port.bpf.o")),
+        Jump::new()?,
+    );
+    let program = Program::load(
+        "port",
+        object,
+        "tp_port",
+        &[],
+        &[("tp_chain", jump.as_fd())],
+    )?;
+    Ok((program, jump))
 }
 
 /// What a driver says it can do.
@@ -99,22 +142,10 @@ impl XdpFeatures {
     }
 }
 
-/// Whether the program with this id is the head of a chain. `None` if this process may not look.
+/// Whether the program with this id is twinpath's. `None` if this process may not look.
 pub fn is_chain(id: u32) -> Option<bool> {
-    // SAFETY: it takes no pointer.
-    let program = own(unsafe { bpf::bpf_prog_get_fd_by_id(id) }, String::new).ok()?;
-    let mut info = bpf::bpf_prog_info::default();
-    let mut size = size_of_val(&info) as u32;
-    // SAFETY: `info` has that size, and asks for none of the arrays.
-    let result = unsafe { bpf::bpf_prog_get_info_by_fd(program.as_raw_fd(), &mut info, &mut size) };
-    let name = info.name.map(|c| c.to_ne_bytes()[0]);
-    let heads = [
-        &b"tp_head\0"[..],
-        b"tp_tap\0",
-        b"tp_fallback\0",
-        b"tp_lower_head\0",
-    ];
-    (result == 0).then(|| heads.iter().any(|head| name.starts_with(head)))
+    let program = ProgramHandle::from_prog_id(id).ok()?;
+    Some(program.name().as_encoded_bytes().starts_with(b"tp_"))
 }
 
 /// Makes the frames that are written to a TAP device arrive at another interface.

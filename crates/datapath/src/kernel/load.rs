@@ -110,14 +110,18 @@ impl Program {
         })
     }
 
-    /// How much of the verifier's budget of a million instructions it took.
-    pub fn verified_instructions(&self) -> Result<u32> {
+    pub(super) fn describe(&self) -> Result<bpf::bpf_prog_info> {
         let mut info = bpf::bpf_prog_info::default();
         let mut size = size_of_val(&info) as u32;
         // SAFETY: the kernel writes `size` bytes at most, and follows no null pointer in `info`.
         let result =
             unsafe { bpf::bpf_prog_get_info_by_fd(self.0.as_raw_fd(), &mut info, &mut size) };
-        check(result, || "describe a BPF program".into()).map(|_| info.verified_insns)
+        check(result, || "describe a BPF program".into()).map(|_| info)
+    }
+
+    /// How much of the verifier's budget of a million instructions it took.
+    pub fn verified_instructions(&self) -> Result<u32> {
+        Ok(self.describe()?.verified_insns)
     }
 
     /// Runs an XDP program on `frame`, `repeat` times over, with no interface. Gives the last

@@ -42,7 +42,11 @@ impl Lane {
     /// # Safety
     /// Those frames point into memory that is the caller's alone.
     pub(super) unsafe fn run_lower(&mut self, chains: &[Chain], port: u16, count: u32) {
-        let ways = self.ways.as_ref().expect("a lower device has its table").span();
+        let ways = self
+            .ways
+            .as_ref()
+            .expect("a lower device has its table")
+            .span();
         let number = u32::from(port) - chains[0].stage.ports;
         assert!(number < ways.count);
         let lower = ways.base.cast::<tp_lower>().wrapping_add(number as usize);

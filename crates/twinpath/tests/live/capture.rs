@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use libbpf_rs::ProgramHandle;
 use twinpath_lab::{Process, Signal, require_program, require_root};
 
 use crate::fixture::*;
@@ -38,8 +39,16 @@ impl Capture {
     }
 }
 
-fn is_tapped(net: &Network) -> Result<bool> {
-    Ok(run(&net.host, "ip -d link show in0")?.contains(" name tp_tap "))
+/// The process holds the programs of the chains that run, and no others.
+fn is_tapped(twinpath: &Instance) -> Result<bool> {
+    let files = fs::read_dir(format!("/proc/{}/fdinfo", twinpath.process.id()))?;
+    let name = |file: fs::DirEntry| {
+        let info = fs::read_to_string(file.path()).ok()?;
+        let id = info.lines().find_map(|it| it.strip_prefix("prog_id:"))?;
+        let program = ProgramHandle::from_prog_id(id.trim().parse().ok()?).ok()?;
+        Some(program.name().to_owned())
+    };
+    Ok(files.flatten().filter_map(name).any(|it| it == "tp_tap"))
 }
 
 /// As the log has it.
@@ -127,21 +136,20 @@ fn a_stalled_reader_holds_up_no_packet(placement: &'static str) -> Result<()> {
 #[test]
 fn it_is_taken_out_however_its_client_ends() -> Result<()> {
     require_root!();
-    require_program!("ip");
     let net = Network::new()?;
     let mut twinpath = Instance::start(&net.host, &Config::balancer("kernel"))?;
     net.warm()?;
     let traffic = Steady::start(&net.client, &SERVICES[..1])?;
 
     let mut killed = Capture::start(&twinpath, "-w /dev/null", Stdio::null())?;
-    assert!(is_tapped(&net)?);
+    assert!(is_tapped(&twinpath)?);
     for placement in ["user", "hybrid", "kernel"] {
         twinpath.place(placement)?;
         traffic.advance()?;
     }
     killed.process.signal(Signal::SIGKILL)?;
     wait_for_ends(&twinpath, 1)?;
-    assert!(!is_tapped(&net)?);
+    assert!(!is_tapped(&twinpath)?);
 
     let full = twinpath.command("capture -w /dev/full").output()?;
     assert_fails(&full, &["cannot write /dev/full", "No space left"]);

@@ -8,7 +8,7 @@ use std::{fs, io};
 
 use libbpf_rs::libbpf_sys as bpf;
 
-use super::{LINKS, Pins, failed, list, locked, open, pin};
+use super::{JUMPS, LINKS, Pins, failed, list, locked, open, pin};
 use crate::Result;
 use crate::error::check;
 use crate::kernel::{Program, XdpMode};
@@ -23,9 +23,18 @@ fn describe(link: BorrowedFd<'_>) -> Result<bpf::bpf_link_info> {
 
 /// Removing the pin alone would detach it only some time later.
 fn remove(link: BorrowedFd<'_>, path: &Path) -> Result<()> {
+    let jump = jump_path(link, path)?;
     // SAFETY: it takes no pointer. It fails only for a kind of link that goes with its pin.
     unsafe { bpf::bpf_link_detach(link.as_raw_fd()) };
+    // Only an XDP link has one.
+    let _ = fs::remove_file(jump);
     fs::remove_file(path).map_err(failed("remove", path))
+}
+
+/// Where the program of the link that is pinned at `path` would have its program array.
+fn jump_path(link: BorrowedFd<'_>, path: &Path) -> Result<PathBuf> {
+    let folder = path.ancestors().nth(2).expect("it is in a folder of links");
+    Ok(folder.join(JUMPS).join(describe(link)?.prog_id.to_string()))
 }
 
 /// The mode in which an interface of this namespace runs the program with that id.
@@ -76,6 +85,10 @@ impl Found {
     /// Whether that interface is in this thread's network namespace.
     pub fn is_here(&self) -> bool {
         self.mode.is_some()
+    }
+
+    pub(super) fn jump_path(&self) -> Result<PathBuf> {
+        jump_path(self.fd.as_fd(), &self.path)
     }
 
     pub(super) fn remove(self) -> Result<()> {
@@ -148,8 +161,27 @@ impl Link {
         let result =
             unsafe { bpf::bpf_link_update(self.fd.as_raw_fd(), program, std::ptr::null()) };
         check(result, || what.into())?;
-        self.inherited.store(false, SeqCst);
+        self.adopt();
         Ok(())
+    }
+
+    /// For when it leads to this process's programs.
+    pub fn adopt(&self) {
+        self.inherited.store(false, SeqCst);
+    }
+
+    pub fn pins(&self) -> Option<&Pins> {
+        self.pin.as_ref().map(|(pins, _)| &**pins)
+    }
+
+    /// What [`Pins::hold_jump_of`] has pinned for its program.
+    pub fn pinned_jump(&self) -> Result<Option<OwnedFd>> {
+        let path = self
+            .pin
+            .as_ref()
+            .map(|(_, path)| jump_path(self.fd.as_fd(), path));
+        let path = path.transpose()?.filter(|it| it.exists());
+        path.as_deref().map(open).transpose()
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! links/ID    every XDP and TCX link
+//! jumps/ID    the program array of the lasting XDP program with that id, which leads to its chain
 //! runs/N/     the program arrays of one process, which the kernel would empty with its last user
 //! arrays/ID   what the pinned state names
 //! manifest    the pinned state's names and notes, as JSON in an array
@@ -29,15 +30,16 @@ use libbpf_rs::libbpf_sys as bpf;
 pub(super) use self::link::Link;
 pub use self::link::{Found, find_links};
 use super::syscall::own;
-use super::{TcHook, wait_for_programs};
+use super::{Program, TcHook, wait_for_programs};
 use crate::error::check;
 use crate::{Error, Result};
 
-/// Of the folder, the manifest, and the tables' bytes. The tests in `rules/tests/packets/pinned.rs`
+/// Of the folder, the manifest, and the tables' bytes. The tests in `tests/packets/pinned.rs`
 /// say when it must rise.
 pub const FORMAT: u32 = 1;
 
 const LINKS: &str = "links";
+const JUMPS: &str = "jumps";
 const RUNS: &str = "runs";
 /// In a run's folder: some link may lead to its programs.
 const LIVE: &str = "live";
@@ -113,8 +115,20 @@ impl Pins {
         let run = folder.join(RUNS).join((last + 1).to_string());
         make(&run)?;
         make(&folder.join(LINKS))?;
+        make(&folder.join(JUMPS))?;
+        let links = find_links(folder)?;
+        let used = links
+            .iter()
+            .map(Found::jump_path)
+            .collect::<Result<Vec<_>>>()?;
+        // One that a kill has left without its link would keep a chain's tables in memory.
+        for jump in list(&folder.join(JUMPS))? {
+            if !used.contains(&jump) {
+                fs::remove_file(&jump).map_err(failed("remove", &jump))?;
+            }
+        }
         Ok(Arc::new(Self {
-            inherited: Mutex::new(find_links(folder)?),
+            inherited: Mutex::new(links),
             folder: folder.into(),
             run,
             count: AtomicU64::new(0),
@@ -168,6 +182,18 @@ impl Pins {
         pin(map, &path)?;
         let pins = self.clone();
         Ok(Pin { pins, path })
+    }
+
+    /// Pins the program array of a lasting XDP program, until the link that has that goes.
+    pub(super) fn hold_jump_of(&self, program: &Program, map: BorrowedFd<'_>) -> Result<()> {
+        let path = self
+            .folder
+            .join(JUMPS)
+            .join(program.describe()?.id.to_string());
+        match path.exists() {
+            true => Ok(()),
+            false => pin(map, &path),
+        }
     }
 
     /// For before a link gets a program of this process.

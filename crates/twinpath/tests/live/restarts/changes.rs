@@ -184,7 +184,41 @@ fn interfaces_may_be_added_removed_or_replaced_meanwhile() -> Result<()> {
     let is_hooked = |line: &&str| !line.contains("LOOPBACK") && !line.contains(": twinpath");
     let (count, hooked) = (fs::read_dir(links)?.count(), all.lines().filter(is_hooked));
     assert!([2, 2 + hooked.count()].contains(&count), "{count}: {all}");
+    let jumps = bpffs.folder(&twinpath.file.name).join("jumps");
+    assert_eq!(fs::read_dir(jumps)?.count(), 2);
     Ok(())
+}
+
+/// Some drivers reset the NIC whenever its program is swapped.
+#[test]
+fn the_driver_keeps_one_program_through_every_change() -> Result<()> {
+    require_root!();
+    let (bpffs, net) = (Bpffs::new()?, Network::new()?);
+    let config = |backend| bpffs.pinning(favouring("kernel", backend), "detach");
+    let mut twinpath = Instance::start(&net.host, &config(0))?;
+    let program = || -> Result<u64> {
+        let link: serde_json::Value = run(&net.host, "ip -json link show in0")?.parse()?;
+        link[0]["xdp"]["prog"]["id"].as_u64().context("no program")
+    };
+    let first = program()?;
+    let serves = |backend| {
+        assert_eq!(
+            (net.udp(SERVICES[0])?.echo(16)?, program()?),
+            (backend, first)
+        );
+        anyhow::Ok(())
+    };
+    twinpath.reload(&config(1))?;
+    serves(1)?;
+    twinpath.file.write(&config(0))?;
+    for command in ["reload --confirm 60", "confirm"] {
+        succeed(&mut twinpath.command(command))?;
+        serves(0)?;
+    }
+    twinpath.place("user")?;
+    serves(0)?;
+    across(&net, &mut twinpath, &config(1), || Ok(()))?;
+    serves(1)
 }
 
 #[test]

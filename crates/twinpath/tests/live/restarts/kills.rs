@@ -96,7 +96,10 @@ fn kills(rounds: usize) -> Result<()> {
     // Nothing of the killed processes is left.
     let folder = bpffs.folder(&twinpath.file.name);
     let count = |name| fs::read_dir(folder.join(name)).map(Iterator::count);
-    assert_eq!([count("runs")?, count("arrays")?], [1, 22]);
+    assert_eq!(
+        [count("runs")?, count("arrays")?, count("jumps")?],
+        [1, 22, 2]
+    );
     // Those at TC are links only from Linux 6.6.
     assert!([2, 6].contains(&count("links")?));
     assert!(twinpath.stop(Signal::SIGTERM)?.success());
