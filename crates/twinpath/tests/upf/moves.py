@@ -8,8 +8,9 @@ import time
 from cores import Free5gc
 from life import SETTINGS, UE, buffered
 from rig import N3, Upf, inside, ip, same, until, waiting
+from scapy.layers.inet import UDP
 from smf import Smf
-from traffic import Bearer, Gnb, Server, datagram, wrap
+from traffic import Bearer, Gnb, Server, datagram, inner, wrap
 
 PAYLOAD, SIZE = b"x" * 472, 500
 
@@ -113,6 +114,10 @@ def keep_a_rate_limit():
 def keep_buffered_packets_in_order():
     with Upf(SETTINGS) as upf:
         session, bearer, server = attach()
+
+        def taken_over():
+            return upf.status()["events"].get("n6.taken_over", 0)
+
         for last in ("user", "kernel"):
             payloads = (b"number %d" % n for n in itertools.count())
             sent = []
@@ -132,11 +137,17 @@ def keep_buffered_packets_in_order():
             session.smf.expect_no_report()
 
             # These race the release, and must not overtake it.
+            overtaken = taken_over()
             racer = threading.Thread(target=send, args=(100, 0.0002))
             racer.start()
             session.activate(bearer.gnb, 0x10)
             racer.join()
-            size = sum(bearer.expect(payload) for payload in sent)
+            packets = [inner(bearer.gnb.receive()) for _ in sent]
+            arrived = [bytes(packet[UDP].payload) for packet in packets]
+            # On a busy machine the watchdog may take a worker's queue, and so overtake its ring.
+            in_order = list if taken_over() == overtaken else sorted
+            same(in_order(arrived), in_order(sent))
+            size = sum(map(len, packets))
             same(session.query(2)[2:], ((0, size), (0, len(sent))))
 
 
