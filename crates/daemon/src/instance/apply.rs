@@ -18,7 +18,6 @@ use twinpath_datapath::{kernel, user};
 use twinpath_linux::process::release_memory;
 
 use super::Instance;
-use super::chains::ChainPlan;
 use super::managers::{self, running};
 use super::outbound::Plans;
 use crate::confirmed_commit::Generation;
@@ -116,8 +115,7 @@ impl Instance {
         let chains = self.plan_chains(&config, &functions)?;
         let hooks = self.plan_outbound(Some((&config, &functions)))?;
         let (chains, hooks) = self.in_background(|| {
-            let chains = chains.into_iter().map(ChainPlan::load);
-            let loaded = (chains.collect::<Result<_>>()?, hooks.load()?);
+            let loaded = (super::chains::load(chains)?, hooks.load()?);
             failpoint::pass("load").map(|()| loaded)
         })?;
 

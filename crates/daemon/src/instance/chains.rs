@@ -32,7 +32,7 @@ pub(super) struct ChainFallback {
 }
 
 impl ChainPlan {
-    pub fn load(self) -> Result<Chain> {
+    fn load(self) -> Result<Chain> {
         let (dataplane, options) = (&*self.dataplane, self.options);
         let load = |it: &[_]| Chain::load(dataplane, &self.maps, options, it, &self.egress);
         let mut chain = load(&self.functions)?;
@@ -83,8 +83,18 @@ impl Instance {
 
     /// Loads the running chains again, and puts them to work in both engines.
     pub(super) fn renew_chains(&mut self) -> Result<()> {
-        let plans = self.plan_chains(&self.config, &self.functions)?.into_iter();
-        let mut chains: Vec<_> = self.in_background(|| plans.map(ChainPlan::load).collect())?;
+        let plans = self.plan_chains(&self.config, &self.functions)?;
+        let chains = self.in_background(|| load(plans))?;
+        self.run_chains(chains)
+    }
+
+    /// Likewise, and answers nothing meanwhile: a status must not tell of a change of the host that
+    /// packets do not meet yet.
+    pub(super) fn renew_chains_for_host(&mut self) -> Result<()> {
+        self.run_chains(load(self.plan_chains(&self.config, &self.functions)?)?)
+    }
+
+    fn run_chains(&mut self, mut chains: Vec<Chain>) -> Result<()> {
         let swapped = swap(&mut self.ports, &mut chains);
         kernel::wait_for_programs()?;
         swapped?;
@@ -93,6 +103,10 @@ impl Instance {
         }
         self.follow_fragments()
     }
+}
+
+pub(super) fn load(plans: Vec<ChainPlan>) -> Result<Vec<Chain>> {
+    plans.into_iter().map(ChainPlan::load).collect()
 }
 
 /// Gives each port its new chain, or none of them. `chains` gets those that are out of use.

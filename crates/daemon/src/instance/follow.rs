@@ -57,6 +57,10 @@ impl Instance {
     }
 
     fn try_follow_devices(&mut self) -> Result<()> {
+        // A tunnel that returns to the fast path must not meet an egress that still heeds a filter.
+        if self.routing.is_behind() && self.functions.tunnels().is_some() {
+            self.rebuild_routes()?;
+        }
         for at in 0..self.ports.len() {
             self.follow_device(at);
         }
@@ -76,7 +80,7 @@ impl Instance {
             self.following.due.close_sockets = false;
         }
         if self.following.due.chains {
-            self.renew_chains()?;
+            self.renew_chains_for_host()?;
             self.following.due.chains = false;
         }
         self.set_up_devices();

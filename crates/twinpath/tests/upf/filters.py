@@ -126,8 +126,9 @@ def nftables_sees_subscribers_unwrapped():
         upf.command("reload")
         assert not in_fast_path(bearers[0], servers[0])
         nft("delete table inet host")
-        settled(upf, "the UPF's packets take the fast path again", 2)
+        # No exchange is lost on the way back.
         until(lambda: in_fast_path(bearers[0], shut))
+        settled(upf, "the UPF's packets take the fast path again", 2)
 
 
 def nothing_is_forwarded_while_forwarding_is_off():
