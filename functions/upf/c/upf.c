@@ -380,14 +380,14 @@ tp_inline int upf_any_body(struct tp_ctx *ctx, u64 unused)
 	s->outer_end = headers->end;
 	s->sender = tp_keep_sender(ctx);
 	if (s->space == UPF_TEID) {
-		if (tp_settings(ctx)->steps_aside)
+		if (upf_is_aside(ctx) && !tp_settings(ctx)->is_slow_path)
 			return upf_step_aside(ctx);
 		if (!upf_open_tunnel(ctx, s))
 			return TP_DROP;
 	} else {
 		if (!upf_first_rule(ctx))
 			return upf_pool(ctx, 0) ? tp_drop(ctx, NO_SESSION) : TP_NEXT;
-		if (tp_settings(ctx)->steps_aside)
+		if (upf_is_aside(ctx) && !tp_settings(ctx)->is_slow_path)
 			return upf_step_aside(ctx);
 		s->payload = headers->l3;
 		s->end = headers->end;
@@ -419,9 +419,7 @@ tp_inline enum tp_verdict upf_act(struct tp_ctx *ctx)
 	if (tp_likely(verdict != UPF_NOT_FAST))
 		return verdict;
 	verdict = upf_any(ctx, 0);
-	if (tp_settings(ctx)->steps_aside && verdict == TP_BOUNCE)
-		return TP_BOUNCE;
-	return verdict == TP_NEXT || verdict == TP_PUNTED ? verdict : TP_DROP;
+	return verdict == TP_NEXT || verdict == TP_PUNTED || verdict == TP_BOUNCE ? verdict : TP_DROP;
 }
 
 TP_FUNCTION(.find = upf_find, .ahead = upf_ahead, .rounds = 2, .act = upf_act);

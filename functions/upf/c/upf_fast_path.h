@@ -201,7 +201,7 @@ tp_inline int upf_fast(struct tp_ctx *ctx)
 {
 	const struct upf_rule *rule = upf_fast_first_rule(ctx);
 
-	if (tp_unlikely(!rule || tp_settings(ctx)->skips_short_cut))
+	if (tp_unlikely(!rule || tp_settings(ctx)->is_slow_path || upf_is_aside(ctx)))
 		return UPF_NOT_FAST;
 	return upf_is_tunnelled(ctx) ? upf_fast_uplink(ctx, rule) : upf_fast_downlink(ctx, rule);
 }

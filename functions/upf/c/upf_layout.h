@@ -68,10 +68,8 @@ struct upf_settings {
 	u8 is_slow_path; /* this instance is the slow path's own, and obeys upf_slow_request */
 	u8 has_networks; /* more than one */
 	u8 has_gateways;
-	u8 steps_aside; /* the host's rules must see the packets, so the slow path gets them from Linux */
-	u8 skips_short_cut; /* either that, or `is_slow_path` */
 	u16 gateway_mtu; /* the least of the links to gateways; zero for none */
-	u32 unused;
+	u16 unused[3];
 	struct upf_addresses n3;
 	struct upf_addresses n4;
 	u64 has_tx_queues;

@@ -89,6 +89,15 @@ TP_ARRAY(upf_ids, struct upf_word);
 /* When the slow path may next be told of a packet that it should answer. */
 TP_ARRAY(upf_complaints, struct upf_word);
 TP_ARRAY(upf_slow_request, struct upf_slow_request);
+/* Not zero while the host's rules must see the packets. It changes under traffic. */
+TP_ARRAY(upf_aside, struct upf_word);
+
+tp_inline bool upf_is_aside(struct tp_ctx *ctx)
+{
+	const struct upf_word *aside = upf_aside_at(ctx, 0);
+
+	return tp_unlikely(!aside || tp_load(&aside->value));
+}
 
 tp_inline bool upf_is_tunnelled(struct tp_ctx *ctx)
 {

@@ -106,6 +106,9 @@ pub trait Manager: AsAny {
         Ok(Functions::default())
     }
 
+    /// A new egress stage has the packets of both engines.
+    fn follow_egress(&mut self) {}
+
     /// After any change of the host, once the devices have been followed.
     fn follow_host(&mut self, now: &Running) {}
 

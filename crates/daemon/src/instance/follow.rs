@@ -57,10 +57,6 @@ impl Instance {
     }
 
     fn try_follow_devices(&mut self) -> Result<()> {
-        // A tunnel that returns to the fast path must not meet an egress that still heeds a filter.
-        if self.routing.is_behind() && self.functions.tunnels().is_some() {
-            self.rebuild_routes()?;
-        }
         for at in 0..self.ports.len() {
             self.follow_device(at);
         }

@@ -326,6 +326,7 @@ impl Instance {
         if let Some(workers) = &self.workers {
             workers.set_chains(self.user_chains(&self.config, &self.functions)?);
         }
+        self.managers.iter_mut().for_each(|it| it.follow_egress());
         self.follow_fragments()?;
         hooked
     }

@@ -231,7 +231,7 @@ tp_inline u32 choose_passage(struct tp_ctx *ctx, u64 way)
 			return AS_IT_IS;
 		if (reason != SLOW_FILTER || way & WAY_LEAVING || tp_is_icmp_error(&headers->flow))
 			return SEND;
-		/* The UPF stands aside for the host's rules, and has not heard of them yet. */
+		/* The UPF steps aside for the host's rules, but was at this packet as they came. */
 		return flags & TP_IP_IN_IP ? DEFER_WRAP : NO_PASSAGE;
 	}
 	if (flags & TP_REWRITTEN && !(flags & TP_VIA))

@@ -3,6 +3,7 @@
 import json
 import pathlib
 import subprocess
+import threading
 import time
 
 from scapy.contrib import pfcp as p
@@ -126,9 +127,36 @@ def nftables_sees_subscribers_unwrapped():
         upf.command("reload")
         assert not in_fast_path(bearers[0], servers[0])
         nft("delete table inet host")
-        # No exchange is lost on the way back.
         until(lambda: in_fast_path(bearers[0], shut))
         settled(upf, "the UPF's packets take the fast path again", 2)
+
+
+def no_packet_is_lost_as_a_rule_comes_and_goes():
+    """The second subscriber is in no pool."""
+    gnb, server = Gnb(), Server()
+    rule = "chain forward { type filter hook forward priority 0; tcp dport 25 drop; }"
+    with Upf(SETTINGS) as upf:
+        smf, bearers = Smf("192.0.2.4", N3, "ran").associate(), []
+        for teid, ue in enumerate([UE, "198.19.7.7"], 1):
+            session = Open5gs(smf, ue)
+            session.activate(gnb, teid)
+            bearers.append(Bearer(ue, session.teid, gnb, teid, qfi=1))
+
+        def come_and_go(times):
+            nft(f"table inet host {{ {rule}; }}")
+            settled(upf, "the UPF's packets go through Linux", times)
+            nft("delete table inet host")
+            settled(upf, "take the fast path again", times)
+
+        for times, _ in enumerate(upf.placements(), 1):
+            until(lambda: in_fast_path(bearers[0], server))
+            changer = threading.Thread(target=come_and_go, args=[times])
+            changer.start()
+            while changer.is_alive():
+                for bearer in bearers:
+                    bearer.exchange(server)
+            same(log().count("take the fast path again"), times)
+            assert in_fast_path(bearers[1], server)
 
 
 def nothing_is_forwarded_while_forwarding_is_off():

@@ -128,6 +128,7 @@ scenarios! {
     }
     filters {
         nftables_sees_subscribers_unwrapped,
+        no_packet_is_lost_as_a_rule_comes_and_goes,
         nothing_is_forwarded_while_forwarding_is_off,
         tcp_passes_the_hosts_rules,
         a_gateway_gets_what_the_rules_allow,

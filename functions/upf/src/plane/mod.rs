@@ -132,8 +132,6 @@ impl Prepared {
             let mut raw = settings.raw(&parts.tables.index, ports);
             (raw.has_slow_path, raw.is_slow_path) =
                 (followers.is_some().into(), is_slow_path.into());
-            raw.steps_aside = (settings.steps_aside && !is_slow_path).into();
-            raw.skips_short_cut = raw.steps_aside | raw.is_slow_path;
             // Linux finds the gateway for the slow path.
             raw.has_gateways &= u8::from(!is_slow_path);
             parts
@@ -163,7 +161,8 @@ pub struct Plane {
     settings: Settings,
     instance: Instance,
     tables: Tables,
-    lasting: [(&'static str, Array); 3],
+    lasting: [(&'static str, Array); 4],
+    aside: Array,
     smfs: BTreeSet<IpAddr>,
     punts: Punts,
     runner: Option<Runner>,
@@ -206,7 +205,9 @@ impl Plane {
             ..Zeroable::zeroed()
         });
         let request = dataplane.array::<upf_slow_request>(1)?.share();
+        let aside = dataplane.array::<upf_word>(1)?.share();
         let lasting = [
+            ("upf_aside", aside.clone()),
             ("upf_ids", dataplane.array_of(&ids.collect::<Vec<_>>())?),
             ("upf_complaints", dataplane.array::<upf_word>(1)?.share()),
             ("upf_slow_request", request.clone()),
@@ -232,6 +233,7 @@ impl Plane {
             runner: runner.transpose()?,
             tables,
             lasting,
+            aside,
             punts,
             smfs: BTreeSet::new(),
             slow: slow::Slow::default(),
@@ -245,6 +247,12 @@ impl Plane {
 
     pub fn instance(&self) -> &Instance {
         &self.instance
+    }
+
+    /// While its first word is not zero, the fast path leaves all packets to Linux, which must bring
+    /// them to the slow path.
+    pub fn aside(&self) -> Array {
+        self.aside.clone()
     }
 
     /// Makes an instance with other settings, on the same tables and counters. Nothing changes yet.

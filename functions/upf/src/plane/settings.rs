@@ -41,8 +41,6 @@ pub struct Settings {
     /// Exceptions from those, from `guarded`, and from the SMFs and the tunnels' peers. The ports
     /// of GTP and PFCP stay closed.
     pub reachable: Vec<IpNet>,
-    /// The fast path leaves all to Linux, which must bring it to the slow path.
-    pub steps_aside: bool,
     /// By [`NetworkIndex`]; at least one.
     pub networks: Vec<Network>,
     /// By the port's index. A port that is missing has the default.
@@ -85,7 +83,6 @@ impl Default for Settings {
             local: Vec::new(),
             closed: Vec::new(),
             reachable: Vec::new(),
-            steps_aside: false,
             networks: vec![Network::default()],
             ports: Vec::new(),
             max_sessions: 65_536,

@@ -75,14 +75,18 @@ impl Manager for Upf {
         Ok(renewed)
     }
 
+    fn follow_egress(&mut self) {
+        self.switch.return_if_due();
+    }
+
     fn tick(&mut self, _: &Running) -> Result<bool> {
         self.thread.check()?;
         // A journal that could not be written is tried again.
         self.thread.shared().wake();
         self.resolve_gateways();
         self.mend(None)?;
-        let mut state = self.thread.turn();
-        Ok(std::mem::take(&mut state.strays_changed) && state.sides.has_policies)
+        // A filter may have come and gone before the control thread has looked.
+        Ok(self.switch.is_aside() && self.thread.turn().sides.aside.is_none())
     }
 
     fn faults(&self) -> Vec<String> {

@@ -20,6 +20,7 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
 use tracing::{debug, info, warn};
 use twinpath_core::config::Config;
 use twinpath_core::function::{Functions, Start};
@@ -29,7 +30,6 @@ use twinpath_host::{Links, Lookup, Route, Way, pool_error};
 
 pub use self::listing::{FarRule, ListedSession, Page, PdrRule, Pick, QerRule, Traffic};
 pub(crate) use self::offline::Offline;
-use self::routes::Strays;
 use self::sides::Sides;
 use self::sockets::Sockets;
 pub(crate) use self::stored::forget;
@@ -80,7 +80,12 @@ fn refit(dataplane: &Dataplane, node: &mut Node, upf: &config::Upf, sides: &Side
     Ok(differs)
 }
 
-fn report_aside(old: &Sides, new: &Sides) {
+fn strays(node: &Node) -> Vec<IpNet> {
+    node.plane().strays().keys().copied().collect()
+}
+
+fn follow_aside(switch: &aside::Switch, old: &Sides, new: &Sides) {
+    switch.follow(&new.exposure, new.aside.is_some());
     match (&new.aside, old.aside != new.aside) {
         (Some(aside::Reason::Ipsec(policy)), true) => warn!(
             "the IPsec policy `{policy}` may cover the UPF's packets, so all of them go through \
@@ -110,6 +115,7 @@ fn waiting(missing: &(&str, IpAddr)) -> String {
 /// A running UPF. Dropping it ends its thread, and takes its device and routes away.
 pub(crate) struct Upf {
     thread: Thread,
+    switch: Arc<aside::Switch>,
     lookup: Lookup,
     /// From a change's `prepare` to its `swap`.
     next: Option<Reload>,
@@ -131,7 +137,7 @@ impl Upf {
             return routes::clear_inherited(&config.name).map(|()| None);
         };
         let mut sockets = Sockets::open(&config.name, &settings)?;
-        let mut sides = Sides::find(&settings, config, host, &Strays::new());
+        let mut sides = Sides::find(&settings, config, host, Vec::new());
         // This finds a pool that is taken, before any session is restored.
         let pools = Vec::from_iter(settings.pools());
         (sockets.outlet.routes.tun.set_routes(&pools, &[])).map_err(pool_error)?;
@@ -148,12 +154,14 @@ impl Upf {
             let now = Instant::now();
             (node(dataplane, &settings, &sides, Some(lane), now)?, None)
         };
-        sides = Sides::find(&settings, config, host, node.plane().strays());
+        sides = Sides::find(&settings, config, host, strays(&node));
         refit(dataplane, &mut node, &settings, &sides)?;
-        (sockets.outlet).serve(&settings, &sides.needs, node.plane().strays())?;
+        (sockets.outlet).serve(&settings, &sides.sources, node.plane().strays())?;
         node.plane_mut().take_changed_strays();
-        report_aside(&Sides::default(), &sides);
+        let switch = aside::Switch::start(node.plane().aside(), host.filters);
+        follow_aside(&switch, &Sides::default(), &sides);
         Ok(Some(Self {
+            switch,
             thread: Thread::new(State {
                 node,
                 sockets,
@@ -161,7 +169,6 @@ impl Upf {
                 sides,
                 keeper,
                 refused: Default::default(),
-                strays_changed: false,
             })?,
             lookup: Lookup::new()?,
             next: None,
@@ -183,26 +190,24 @@ impl Upf {
         config: &Config,
         host: &Host,
     ) -> Result<Option<Instance>> {
-        let has_policies = !host.filters.policies().is_empty();
         self.mend(Some((host.links, host.routes)))?;
         // The thread need not wait for a walk of the routes.
         let (settings, strays) = {
             let state = self.thread.turn();
-            let strays = has_policies.then(|| state.node.plane().strays().clone());
-            (state.settings.clone(), strays.unwrap_or_default())
+            (state.settings.clone(), strays(&state.node))
         };
-        let sides = Sides::find(&settings, config, host, &strays);
+        let sides = Sides::find(&settings, config, host, strays);
         let state = &mut *self.thread.turn();
         let (node, outlet) = (&mut state.node, &mut state.sockets.outlet);
         outlet.known.clear();
         let renewed = refit(dataplane, node, &settings, &sides)?;
-        if outlet.routes.needs != sides.needs {
-            // The UPF must step aside even so. Mending tries again.
-            if let Err(cause) = outlet.serve(&settings, &sides.needs, node.plane().strays()) {
+        if outlet.routes.sources != sides.sources {
+            // Mending tries again.
+            if let Err(cause) = outlet.serve(&settings, &sides.sources, node.plane().strays()) {
                 outlet.routes.fail(&cause);
             }
         }
-        report_aside(&state.sides, &sides);
+        follow_aside(&self.switch, &state.sides, &sides);
         let (was, is) = (&state.sides.missing, &sides.missing);
         (is.iter().filter(|it| !was.contains(it))).for_each(|it| warn!("{}", waiting(it)));
         for (key, address) in was.iter().filter(|it| !is.contains(it)) {
@@ -287,12 +292,13 @@ impl Upf {
         config: &Config,
         host: &Host,
     ) -> Result<Reload> {
-        let strays = self.thread.turn().node.plane().strays().clone();
-        let sides = Sides::find(&settings, config, host, &strays);
+        let strays = strays(&self.thread.turn().node);
+        let sides = Sides::find(&settings, config, host, strays);
         let for_plane = settings::for_plane(&settings, &sides);
         Ok(Reload {
             plane: (self.thread.turn().node.plane()).prepare(dataplane, &for_plane)?,
             shared: self.thread.shared(),
+            switch: self.switch.clone(),
             sides,
             settings,
         })
@@ -340,6 +346,7 @@ struct Reload {
     plane: plane::Prepared,
     sides: Sides,
     shared: Arc<Shared>,
+    switch: Arc<aside::Switch>,
     settings: config::Upf,
 }
 
@@ -361,9 +368,9 @@ impl Reload {
         }
         node.reconfigure(settings::for_node(&self.settings, &self.sides))?;
         let (outlet, strays) = (&mut sockets.outlet, node.plane().strays());
-        let served = outlet.serve(&self.settings, &self.sides.needs, strays);
+        let served = outlet.serve(&self.settings, &self.sides.sources, strays);
         if let Err(error) = served.and_then(|()| swap()) {
-            if let Err(cause) = outlet.serve(settings, &sides.needs, strays) {
+            if let Err(cause) = outlet.serve(settings, &sides.sources, strays) {
                 outlet.routes.fail(&cause);
             }
             node.reconfigure(settings::for_node(settings, sides))?;
@@ -371,7 +378,7 @@ impl Reload {
         }
         let old = std::mem::replace(settings, self.settings);
         node.plane_mut().commit(self.plane);
-        report_aside(sides, &self.sides);
+        follow_aside(&self.switch, sides, &self.sides);
         *sides = self.sides;
         self.shared.wake();
         if !statics_changed {

@@ -1,8 +1,9 @@
 //! The TUN device, and the routes that the UPF keeps on the host.
 //!
-//! Each pool leads to the device. Behind that route stands a blackhole, which outlives the process,
-//! so that a subscriber's packet never takes the default route. Linux forwards the slow path's
-//! uplink, and so a rule leads each network's to its gateway.
+//! Each pool leads to the device, as does each subscriber outside the pools: the UPF may step aside
+//! at any moment. Behind that route stands a blackhole, which outlives the process, so that a
+//! subscriber's packet never takes the default route. Linux forwards the slow path's uplink, and so
+//! a rule leads each network's to its gateway.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -19,24 +20,15 @@ use crate::rules::NetworkIndex;
 /// The subscribers that are in no pool, with their networks.
 pub(super) type Strays = BTreeMap<IpNet, NetworkIndex>;
 
-/// What the routes follow from, beside the settings.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub(super) struct Needs {
-    /// Linux must have routes to the subscribers that are in no pool, even without a gateway.
-    pub strays: bool,
-    /// Those of `local` that the host has. Subscribers can answer only these.
-    pub sources: Vec<IpAddr>,
-}
-
 pub(super) struct Routes {
     pub tun: Tun,
     /// The device's, as the rules have it.
     name: String,
     mark: Mark,
     undo_entry: Option<UndoEntry>,
-    pub needs: Needs,
+    /// As in [`Sides`](super::Sides).
+    pub sources: Vec<IpAddr>,
     networks: Vec<config::Network>,
-    /// Those that have a route.
     strays: Strays,
     /// What could not be mended.
     pub failure: Option<String>,
@@ -63,7 +55,7 @@ impl Routes {
             ),
             tun,
             mark,
-            needs: Needs::default(),
+            sources: Vec::new(),
             networks: Vec::new(),
             strays: Strays::new(),
             failure: None,
@@ -84,11 +76,6 @@ impl Routes {
             ]);
         }
         routes
-    }
-
-    fn routes_strays(&self, network: NetworkIndex) -> bool {
-        let network = self.networks.get(usize::from(network));
-        self.needs.strays || network.is_some_and(|it| !it.gateways.is_empty())
     }
 
     fn pools(&self) -> impl Iterator<Item = (IpNet, NetworkIndex)> {
@@ -127,18 +114,12 @@ impl Routes {
     pub fn set(
         &mut self,
         networks: &[config::Network],
-        needs: Needs,
+        sources: &[IpAddr],
         strays: &Strays,
     ) -> Result<()> {
-        self.route_pools(networks, &needs.sources)?;
-        (self.networks, self.needs) = (networks.into(), needs);
-        let routed = strays
-            .iter()
-            .filter(|(_, network)| self.routes_strays(**network));
-        let routed = routed
-            .map(|(&prefix, &network)| (prefix, network))
-            .collect();
-        let old = std::mem::replace(&mut self.strays, routed);
+        self.route_pools(networks, sources)?;
+        (self.networks, self.sources) = (networks.into(), sources.into());
+        let old = std::mem::replace(&mut self.strays, strays.clone());
         for &prefix in old.keys().filter(|it| !self.strays.contains_key(it)) {
             self.tun.remove_route(prefix)?;
         }
@@ -160,7 +141,7 @@ impl Routes {
             (routes.iter().filter(own)).try_for_each(|it| self.mark.remove(it))?;
             self.tun.remove_route(prefix)?;
         }
-        let Some(network) = network.filter(|&it| self.routes_strays(it)) else {
+        let Some(network) = network else {
             return Ok(());
         };
         self.strays.insert(prefix, network);
@@ -202,7 +183,7 @@ impl Routes {
         let old = std::mem::replace(&mut self.name, name.unwrap_or_default());
         if missing || harm.is_some() || old != self.name || self.failure.is_some() {
             let (networks, strays) = (self.networks.clone(), self.strays.clone());
-            self.set(&networks, self.needs.clone(), &strays)?;
+            self.set(&networks, &self.sources.clone(), &strays)?;
         }
         for (pool, network) in self.pools() {
             missing |= self.add_beside(pool, network)?;

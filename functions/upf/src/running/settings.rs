@@ -30,7 +30,6 @@ pub(super) fn for_plane(upf: &config::Upf, sides: &Sides) -> plane::Settings {
         local: upf.local.clone(),
         closed: sides.closed.clone(),
         reachable: upf.reachable.clone(),
-        steps_aside: sides.aside.is_some(),
         networks: networks.collect(),
         ports: sides.ports.clone(),
         max_sessions: upf.max_sessions,

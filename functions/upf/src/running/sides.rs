@@ -8,10 +8,9 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use twinpath_core::config::{Config, Interface};
 use twinpath_core::host::{Host, exits};
-use twinpath_host::{Family, Link, everywhere, sysctl};
+use twinpath_host::{Link, everywhere};
 
 use super::aside;
-use super::routes::{Needs, Strays};
 use crate::config::{self, UPF};
 use crate::plane;
 
@@ -34,12 +33,11 @@ pub(super) struct Sides {
     pub closed: Vec<IpNet>,
     /// By interface: the port with `upf` that its packets arrive at.
     pub arrivals: BTreeMap<u32, u16>,
+    pub exposure: aside::Exposure,
     /// Why the UPF steps aside, if it does.
     pub aside: Option<aside::Reason>,
-    /// The host has IPsec policies, which may cover the next subscriber that is in no pool.
-    pub has_policies: bool,
-    /// What the host must route for it.
-    pub needs: Needs,
+    /// Those of `local` that the host has. Subscribers can answer only these.
+    pub sources: Vec<IpAddr>,
     /// By interface: the sources that PFCP is taken from there.
     doors: BTreeMap<u32, Vec<IpNet>>,
     /// PFCP is taken on every other interface.
@@ -185,7 +183,7 @@ impl Topology<'_> {
 
 impl Sides {
     /// `strays` are the subscribers that are in no pool.
-    pub fn find(upf: &config::Upf, config: &Config, host: &Host, strays: &Strays) -> Self {
+    pub fn find(upf: &config::Upf, config: &Config, host: &Host, strays: Vec<IpNet>) -> Self {
         let interfaces = &config.interfaces;
         let devices: Vec<_> = interfaces.iter().map(|it| host.link_of(it)).collect();
         let mut routed = BTreeMap::<_, Vec<_>>::new();
@@ -217,20 +215,11 @@ impl Sides {
         let mtus = n3_links.filter_map(|(link, _)| (*link)?.mtu.try_into().ok());
         let own = (upf.n3.iter().map(|&it| ("n3", it))).chain(upf.n4.iter().map(|&it| ("n4", it)));
         let arrival = |link: &Link| Some((link.ifindex, topology.port_of(link)? as u16));
-        let aside = aside::reason(upf, config, host, strays.keys().copied());
-        let checks_sources = |of| sysctl::get(Family::V4, of, "rp_filter").is_ok_and(|it| it != 0);
+        let exposure = aside::Exposure::of(upf, config, host, strays);
         let mut sides = Self {
-            needs: Needs {
-                strays: aside.is_some() || ["all", "default"].into_iter().any(checks_sources),
-                sources: upf
-                    .local
-                    .iter()
-                    .copied()
-                    .filter(|&it| host.has(it))
-                    .collect(),
-            },
-            aside,
-            has_policies: !host.filters.policies().is_empty(),
+            sources: Vec::from_iter(upf.local.iter().copied().filter(|&it| host.has(it))),
+            aside: exposure.reason(host.filters),
+            exposure,
             ports: Vec::new(),
             n3_mtu: mtus.min(),
             gateway_mtu: (upf.gateways().into_iter().flat_map(|it| host.exits_to(it)))

@@ -14,7 +14,7 @@ use tracing::debug;
 use twinpath_host::{Lookup, Way};
 use twinpath_linux::sockopt::set_option;
 
-use super::routes::{Needs, Routes, Strays};
+use super::routes::{Routes, Strays};
 use crate::config::{self, PFCP_PORT};
 use crate::n4::Datagram;
 use crate::plane::Wire;
@@ -187,8 +187,13 @@ impl Bound {
 
 impl Outlet {
     /// Routes the pools to the TUN, and their uplink to the gateways.
-    pub fn serve(&mut self, settings: &config::Upf, needs: &Needs, strays: &Strays) -> Result<()> {
-        self.routes.set(&settings.networks, needs.clone(), strays)
+    pub fn serve(
+        &mut self,
+        settings: &config::Upf,
+        sources: &[IpAddr],
+        strays: &Strays,
+    ) -> Result<()> {
+        self.routes.set(&settings.networks, sources, strays)
     }
 
     /// Whether `address` is the host's own; `None` if Linux does not tell.

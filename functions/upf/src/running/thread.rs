@@ -38,8 +38,6 @@ pub(super) struct State {
     /// There if a successor could restore the node.
     pub keeper: Option<Keeper>,
     pub refused: Refused,
-    /// A subscriber outside the pools has come or gone.
-    pub strays_changed: bool,
 }
 
 /// PFCP from where no SMF is expected.
@@ -255,7 +253,6 @@ impl State {
     fn route_strays(&mut self) {
         let routes = &mut self.sockets.outlet.routes;
         for prefix in self.node.plane_mut().take_changed_strays() {
-            self.strays_changed = true;
             let network = self.node.plane().strays().get(&prefix).copied();
             if let Err(cause) = routes.follow_stray(prefix, network) {
                 routes.fail(&cause);
