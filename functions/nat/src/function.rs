@@ -158,7 +158,7 @@ impl Sessions for Nat {
                     used * 1000 / u64::from(self.ports_on(address).max(1))
                 };
                 let ((address, protocol), _) =
-                    self.ports_in_use(now).into_iter().max_by_key(fill)?;
+                    self.usage(now).ports.into_iter().max_by_key(fill)?;
                 let who = shares(&sample(&tables.mappings, now, |entry| {
                     let reply = Flow::from(entry.reverse_key());
                     (reply.protocol, reply.dst.ip()) == (protocol, address.into())
@@ -169,10 +169,7 @@ impl Sessions for Nat {
                 ))
             }
             Resource::Cap => {
-                let (host, _) = self
-                    .busiest_hosts(now)
-                    .into_iter()
-                    .max_by_key(|it| it.1[0])?;
+                let (host, _) = self.usage(now).hosts.into_iter().max_by_key(|it| it.1[0])?;
                 Some(format!("flows from {host}"))
             }
         }

@@ -64,9 +64,9 @@ pub struct HostStatus {
 
 impl NatStatus {
     fn of(nat: &Nat, now: u32) -> Self {
-        let (usage, sessions) = (nat.ports_in_use(now), &nat.tables().sessions);
+        let (usage, sessions) = (nat.usage(now), &nat.tables().sessions);
         let addresses = nat.settings().addresses.iter().map(|&address| {
-            let used = |protocol| *usage.get(&(address, protocol)).unwrap_or(&0);
+            let used = |protocol| *usage.ports.get(&(address, protocol)).unwrap_or(&0);
             AddressStatus {
                 address,
                 shared: nat.shares(address),
@@ -76,15 +76,15 @@ impl NatStatus {
                 icmp: used(ICMP),
             }
         });
-        let hosts = nat.busiest_hosts(now).into_iter().take(BUSIEST);
-        let hosts = hosts.map(|(address, [mappings, sessions])| HostStatus {
+        let hosts = usage.hosts.iter().take(BUSIEST);
+        let hosts = hosts.map(|&(address, [mappings, sessions])| HostStatus {
             address,
             mappings,
             sessions,
         });
         Self {
-            sessions: sessions.entries(now).count() as u64,
-            mappings: usage.values().sum(),
+            sessions: usage.sessions,
+            mappings: usage.ports.values().sum(),
             max_sessions: sessions.capacity(),
             evicted: sessions.evicted(),
             addresses: addresses.collect(),

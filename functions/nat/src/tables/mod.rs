@@ -4,6 +4,7 @@ mod flush;
 mod pinned;
 mod usage;
 
+pub use self::usage::Usage;
 use std::collections::{BTreeSet, HashSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::ops::RangeInclusive;

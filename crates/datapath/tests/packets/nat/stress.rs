@@ -96,7 +96,8 @@ fn race(ports: u16, check: fn(&BTreeSet<(SocketAddr, SocketAddr)>)) {
         });
         check(&seen);
         let most = nat
-            .busiest_hosts(seconds(now_ns))
+            .usage(seconds(now_ns))
+            .hosts
             .into_iter()
             .map(|it| it.1[0])
             .max();
