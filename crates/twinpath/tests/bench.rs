@@ -39,6 +39,9 @@ fn every_workload_gives_its_figures() -> Result<()> {
         assert_eq!(entries(workload), [1, 1, 1000, 1000, 10_000, 10_000]);
     }
     assert_eq!(entries("balancer-dsr"), [1, 1000, 10_000]);
+    for workload in ["tcp-balancer", "tcp-dsr", "tcp-nat"] {
+        assert_eq!(entries(workload), [1000, 1000, 10_000, 10_000]);
+    }
     for workload in ["firewall-prefixes", "firewall-ranges"] {
         assert_eq!(entries(workload).len(), 2);
     }

@@ -15,6 +15,7 @@ use twinpath_datapath::{Dataplane, Instance, Table, Verdict};
 
 use super::Bench;
 use super::contest::Traffic;
+use super::moving;
 use super::traffic::{self, Flow, random_endpoint};
 
 pub(super) const SERVICE: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(203, 0, 113, 10), 80);
@@ -50,7 +51,7 @@ pub(super) fn clients(count: usize, rng: &mut Rng) -> Vec<Flow> {
     (0..count).map(client).collect()
 }
 
-/// With [`SERVICE`], and room for `entries` sessions.
+/// With [`SERVICE`] for UDP and TCP, and room for `entries` sessions.
 pub(super) fn compile(dataplane: &Dataplane, mode: Mode, entries: usize) -> Result<Balancer> {
     let first_backend = FIRST_BACKEND.ip().to_bits();
     let backends = (first_backend..)
@@ -62,15 +63,14 @@ pub(super) fn compile(dataplane: &Dataplane, mode: Mode, entries: usize) -> Resu
         sources: sources.filter(|_| mode != Mode::Dnat).collect(),
         ..Service::new(SERVICE.into(), Protocol::Udp, backends.collect())
     };
+    let services = [Protocol::Udp, Protocol::Tcp].map(|protocol| Service {
+        protocol,
+        ..service.clone()
+    });
     let sessions = dataplane.session_table(Table::capacity_for(entries as u32))?;
     let (timeouts, ports) = (Timeouts { tcp: 600, udp: 600 }, 1024..=u16::MAX);
     Ok(Balancer::compile_after(
-        dataplane,
-        &[service],
-        timeouts,
-        ports,
-        sessions,
-        None,
+        dataplane, &services, timeouts, ports, sessions, None,
     )?)
 }
 
@@ -120,24 +120,27 @@ fn wrapping(
     balancer: &Instance,
     flows: &[Flow],
 ) -> Result<()> {
-    let (dataplane, rng) = (&bench.dataplane, &mut Rng::with_seed(1));
-    let baseline = baseline(flows.len())?;
-    let plain = dataplane.array_of(&traffic::sequence(flows, rng))?;
-    let drive = |program| Driver::new(dataplane, program, &traffic::frame(), &plain);
-    let empty = bench::empty()?;
-    let yardstick = [drive(&baseline)?, drive(&empty)?];
+    let frame = traffic::frame_with(WRAPPED_PAYLOAD);
+    let plain = moving::varying(&frame, BENCH_FIELDS_OFFSET as usize);
+    let packet = |at: usize| bench_subscriber {
+        fields: flows[at].fields_with(WRAPPED_PAYLOAD),
+        ..plain
+    };
+    let sequence = traffic::shuffled(flows.len(), packet, &mut Rng::with_seed(2));
+    let frame = (&frame[..], BENCH_FIELDS_OFFSET as usize);
+    let yardstick = yardstick(&bench.dataplane, flows)?;
+    let repeats = bench.time_moving(balancer, frame, &sequence, &yardstick)?;
+    bench.record(workload, [flows.len(); 2], "hits", repeats)
+}
+
+/// Drivers of [`baseline`], with a session for each of `flows`, and of nothing.
+pub(super) fn yardstick(dataplane: &Dataplane, flows: &[Flow]) -> Result<[Driver; 2]> {
+    let plain = dataplane.array_of(&traffic::sequence(flows, &mut Rng::with_seed(1)))?;
+    let drive = |program| Driver::new(dataplane, &program, &traffic::frame(), &plain);
+    let yardstick = [drive(baseline(flows.len())?)?, drive(bench::empty()?)?];
     ensure!(
         yardstick[0].run(plain.count() as u32)? == Verdict::Bounce,
         "the baseline gave a wrong verdict"
     );
-    let packet = |at: usize| bench_subscriber {
-        fields: flows[at].fields_with(WRAPPED_PAYLOAD),
-        teid_be: 0,
-        unused: 0,
-    };
-    let sequence = traffic::shuffled(flows.len(), packet, rng);
-    let frame = traffic::frame_with(WRAPPED_PAYLOAD);
-    let frame = (&frame[..], BENCH_FIELDS_OFFSET as usize);
-    let repeats = bench.time_moving(balancer, frame, &sequence, &yardstick)?;
-    bench.record(workload, [flows.len(); 2], "hits", repeats)
+    Ok(yardstick)
 }

@@ -186,7 +186,8 @@ fn of_sessions(
     let (dataplane, frames) = (&bench.dataplane, directions.map(Direction::frame));
     let step = 1 + usize::from(directions[0] == directions[1]);
     let sequences = [0, 1].map(|core| {
-        let subscriber = |at| directions[core].subscriber((1 + at * step + core % step) as u32);
+        let numbered = directions[core].subscribers();
+        let subscriber = |at| numbered((1 + at * step + core % step) as u32);
         traffic::shuffled(entries / step, subscriber, &mut Rng::with_seed(core as u64))
     });
     let user = [0, 1].map(|core| {

@@ -12,6 +12,7 @@ mod outcomes;
 mod plugin;
 mod report;
 mod setup;
+mod tcp;
 mod traffic;
 mod upf;
 
@@ -150,6 +151,9 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         snat,
         dsr,
         nat,
+        tcp_balancer,
+        tcp_dsr,
+        tcp_nat,
         uplink,
         downlink,
         setup,
@@ -199,6 +203,15 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         [] => &[1000, large],
         given => given,
     };
+    for (name, mode) in [
+        (tcp_balancer, Some(Mode::Dnat)),
+        (tcp_dsr, Some(Mode::Dsr)),
+        (tcp_nat, None),
+    ] {
+        if let Some(name) = name {
+            (flows.iter()).try_for_each(|&it| tcp::connections(&mut bench, name, mode, it))?;
+        }
+    }
     if outside.is_some() {
         plugin::limiter(&mut bench, flows)?;
     }

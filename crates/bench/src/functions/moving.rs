@@ -9,12 +9,26 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use twinpath_datapath::bench::{self, Driver, LAP};
-use twinpath_datapath::layout::{BENCH_HEAD_SIZE, BENCH_TEID_OFFSET, bench_subscriber};
+use twinpath_datapath::layout::{
+    BENCH_HEAD_SIZE, BENCH_SEQUENCE_OFFSET, BENCH_TEID_OFFSET, bench_subscriber,
+};
 use twinpath_datapath::user::{self, BATCH, Lane};
 use twinpath_datapath::{Instance, Verdict};
 
 use super::Bench;
 use super::contest::{CHUNK, Chains, HEADROOM, run_batch};
+
+/// The parts of `frame` that a driver writes anew for each packet.
+pub(super) fn varying(frame: &[u8], fields_offset: usize) -> bench_subscriber {
+    fn read<T: bytemuck::Pod>(frame: &[u8], at: usize) -> T {
+        bytemuck::pod_read_unaligned(&frame[at..][..size_of::<T>()])
+    }
+    bench_subscriber {
+        fields: read(frame, fields_offset),
+        teid_be: read(frame, BENCH_TEID_OFFSET as usize),
+        sequence_be: read(frame, BENCH_SEQUENCE_OFFSET as usize),
+    }
+}
 
 /// The user engine's counterpart of [`Driver::restoring`].
 pub(super) struct UserDriver<'a> {
@@ -51,6 +65,10 @@ impl<'a> UserDriver<'a> {
                 };
                 put(0, head);
                 put(BENCH_TEID_OFFSET as usize, &next.teid_be.to_ne_bytes());
+                put(
+                    BENCH_SEQUENCE_OFFSET as usize,
+                    &next.sequence_be.to_ne_bytes(),
+                );
                 put(self.fields_offset, bytemuck::bytes_of(&next.fields));
             }
             run_batch(&mut self.lane, chain, &mut self.memory, self.frame.len());

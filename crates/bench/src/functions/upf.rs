@@ -14,6 +14,7 @@ use twinpath_upf::plane::Plane;
 
 use super::Bench;
 use super::contest::Effort;
+use super::moving;
 use super::traffic::{self, Flow, TTL};
 use crate::gtpu;
 use crate::subscribers::{GNB, N3, POOL, QFI, URR, address, plane};
@@ -55,16 +56,21 @@ impl Direction {
         (frame, fields_offset)
     }
 
-    pub fn subscriber(self, number: u32) -> bench_subscriber {
-        let subscriber = SocketAddrV4::new(address(number), 40_000);
-        let (src, dst) = match self {
-            Self::Uplink => (subscriber, SERVER),
-            Self::Downlink => (SERVER, subscriber),
-        };
-        bench_subscriber {
-            fields: Flow { src, dst }.fields_with(PAYLOAD.len()),
-            teid_be: number.to_be(),
-            unused: 0,
+    /// Gives the packet of the subscriber with a number.
+    pub fn subscribers(self) -> impl Fn(u32) -> bench_subscriber {
+        let (frame, fields_offset) = self.frame();
+        let plain = moving::varying(&frame, fields_offset);
+        move |number| {
+            let subscriber = SocketAddrV4::new(address(number), 40_000);
+            let (src, dst) = match self {
+                Self::Uplink => (subscriber, SERVER),
+                Self::Downlink => (SERVER, subscriber),
+            };
+            bench_subscriber {
+                fields: Flow { src, dst }.fields_with(PAYLOAD.len()),
+                teid_be: number.to_be(),
+                ..plain
+            }
         }
     }
 }
@@ -95,7 +101,8 @@ pub(super) fn sessions(
     let dataplane = &bench.dataplane;
     let mut plane = plane(dataplane, count as u32)?;
     let (frame, fields_offset) = direction.frame();
-    let subscriber = |at| direction.subscriber(at as u32 + 1);
+    let numbered = direction.subscribers();
+    let subscriber = |at| numbered(at as u32 + 1);
     let sequence = traffic::shuffled(count, subscriber, &mut Rng::with_seed(1));
     let figures = bench.time_moving(
         plane.instance(),

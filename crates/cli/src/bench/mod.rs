@@ -15,7 +15,7 @@ pub use self::generate::Generate;
 pub use self::mode::Mode;
 
 /// The workloads' names. A prefix of a name selects it.
-pub const WORKLOADS: [&str; 17] = [
+pub const WORKLOADS: [&str; 20] = [
     "firewall-exact",
     "firewall-prefixes",
     "firewall-ranges",
@@ -24,6 +24,9 @@ pub const WORKLOADS: [&str; 17] = [
     "balancer-snat",
     "balancer-dsr",
     "nat",
+    "tcp-balancer",
+    "tcp-dsr",
+    "tcp-nat",
     "upf-uplink",
     "upf-downlink",
     "upf-setup",

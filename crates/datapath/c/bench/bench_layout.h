@@ -32,10 +32,13 @@ struct bench_original {
 /* The TEID's place in a G-PDU over IPv4. In a plain UDP packet that is payload. */
 #define BENCH_TEID_OFFSET 46
 
+/* TCP's sequence number. Its flags are in the TEID's place. */
+#define BENCH_SEQUENCE_OFFSET 38
+
 struct bench_subscriber {
 	struct bench_fields fields;
 	u32 teid_be;
-	u32 unused;
+	u32 sequence_be;
 };
 
 /* The driver reads the clock once in this many packets. */

@@ -59,6 +59,7 @@ TP_SECTION("xdp") int restoring_driver(struct xdp_md *md)
 		return XDP_ABORTED;
 	__builtin_memcpy(head, frame->head, sizeof(frame->head));
 	*(u32 *)((u8 *)head + BENCH_TEID_OFFSET) = next->teid_be;
+	*(u32 *)((u8 *)head + BENCH_SEQUENCE_OFFSET) = next->sequence_be;
 	*fields = next->fields;
 	return run_subject(md, at);
 }
