@@ -419,7 +419,8 @@ tp_inline enum tp_verdict upf_act(struct tp_ctx *ctx)
 	if (tp_likely(verdict != UPF_NOT_FAST))
 		return verdict;
 	verdict = upf_any(ctx, 0);
-	return verdict == TP_NEXT || verdict == TP_PUNTED || verdict == TP_BOUNCE ? verdict : TP_DROP;
+	return verdict == TP_NEXT || verdict == TP_PUNTED || verdict == TP_BOUNCE ? verdict
+										  : TP_DROP;
 }
 
 TP_FUNCTION(.find = upf_find, .ahead = upf_ahead, .rounds = 2, .act = upf_act);

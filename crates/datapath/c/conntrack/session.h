@@ -64,6 +64,15 @@ tp_inline u8 session_tcp_flags(struct tp_ctx *ctx)
 	return tcp ? tcp->flags : 0;
 }
 
+tp_inline void session_prefetch(struct tp_ctx *ctx, const struct session_table *sessions)
+{
+	struct session_work *work = sessions->work(ctx);
+
+	work->aimed = tp_table_aim(ctx, &sessions->table, &work->place);
+	if (session_tcp_flags(ctx) & TCP_CONTROLS)
+		tp_prefetch(session_sequences(ctx, sessions, work->aimed >> 1));
+}
+
 /*
  * Finds the session of a packet whose key was prepared, and notes the packet in it. `before`, if
  * not NULL, gets what session_touch() gives; or SESSION_SUPERSEDED, with the ended session in `hit`.
@@ -134,6 +143,8 @@ session_open_for(struct tp_ctx *ctx, const struct session_table *sessions, bool 
 	for (u32 i = 0; i < SESSION_CONTENDED_TRIES && result == TP_CONTENDED; i++) {
 		if (sessions->pick && sessions->pick(ctx, for_host) != true)
 			return TP_FULL;
+		if (sessions->pick && tp_flow(ctx)->protocol == TP_TCP)
+			tp_fetch_early(session_sequences(ctx, sessions, work->insert.other.index));
 		if (!sessions->pick || sessions->claim(ctx, 0) == true)
 			result = sessions->insert(ctx, 0);
 	}

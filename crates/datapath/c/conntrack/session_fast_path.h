@@ -114,6 +114,14 @@ tp_inline bool session_follow_fast(struct tp_ctx *ctx, const struct session_tabl
 		return false;
 	control = tp_load_ordered(&record->control);
 	protocol = flow->protocol;
+	if (protocol == TP_TCP) {
+		const struct tp_tcp *tcp = tcp_header(ctx, &plain);
+
+		if (tp_unlikely(!tcp || tcp_asks_for_check(ctx, tcp))) {
+			tp_fetch_early(session_sequences(ctx, sessions, entry >> 1));
+			return false;
+		}
+	}
 	state = tp_control_state(control);
 	if ((control & TP_BUSY) | ((tp_control_kind(control) & ~SESSION_OWN_SOURCE) ^ protocol) ||
 	    !session_fast_match(flow, record, tp_control_kind(control), entry & 1,
@@ -124,9 +132,7 @@ tp_inline bool session_follow_fast(struct tp_ctx *ctx, const struct session_tabl
 	if (tp_control_expiry(control) <= now)
 		return false;
 	if (protocol == TP_TCP) {
-		const struct tp_tcp *tcp = tcp_header(ctx, &plain);
-
-		if (!tcp || !tcp_may_skip_check(ctx, tcp, state, entry & 1, false))
+		if (!tcp_may_skip_check(state, entry & 1, false))
 			return false;
 		renewable &= tcp_period_mask(session_timeout(timeouts, state, TP_TCP));
 	} else if (session_next_state(state, entry & 1, protocol, 0) != state) {

@@ -83,6 +83,7 @@ struct session_table {
 	{                                                                                     \
 		struct tp_insert *insert = &name##_work(ctx)->insert;                         \
 		tp_table_place_draft(ctx, &name##_table, insert);                             \
+		tp_fetch_early(name##_table.bucket(ctx, insert->place[1].bucket));            \
 		tp_barrier();                                                                 \
 		return !!tp_table_claim(ctx, &name##_table, insert);                          \
 	}                                                                                     \
@@ -109,13 +110,6 @@ tp_inline void session_prepare(struct tp_ctx *ctx, const struct session_table *s
 
 	tp_table_place(ctx, &sessions->table, key, place);
 	tp_table_prefetch_bucket(ctx, &sessions->table, place);
-}
-
-tp_inline void session_prefetch(struct tp_ctx *ctx, const struct session_table *sessions)
-{
-	struct session_work *work = sessions->work(ctx);
-
-	work->aimed = tp_table_aim(ctx, &sessions->table, &work->place);
 }
 
 /* Looks a key up that was not prepared, and changes nothing. */

@@ -90,16 +90,20 @@ tp_inline bool session_is_established(u32 state)
 	return (state & SESSION_ESTABLISHED) == SESSION_ESTABLISHED;
 }
 
-/*
- * Whether a segment may go unchecked, within a period. It then leaves the state as it is. A session
- * that has had no reply may be one whose replies take another way.
- */
-tp_inline bool tcp_may_skip_check(struct tp_ctx *ctx, const struct tp_tcp *tcp, u32 state, u32 side,
-				  bool one_way)
+/* Whether a segment is checked whatever its session's state. */
+tp_inline bool tcp_asks_for_check(struct tp_ctx *ctx, const struct tp_tcp *tcp)
 {
-	return !(tcp->flags & TCP_CONTROLS) &&
-	       (tp_likely(session_is_established(state)) || !(state | side | one_way)) &&
-	       tp_be32(tcp->sequence_be) % TCP_BLOCK + tcp_data_length(ctx, tcp) < TCP_BLOCK;
+	return tcp->flags & TCP_CONTROLS ||
+	       tp_be32(tcp->sequence_be) % TCP_BLOCK + tcp_data_length(ctx, tcp) >= TCP_BLOCK;
+}
+
+/*
+ * Whether any other segment may go unchecked, within a period. It then leaves the state as it is. A
+ * session that has had no reply may be one whose replies take another way.
+ */
+tp_inline bool tcp_may_skip_check(u32 state, u32 side, bool one_way)
+{
+	return tp_likely(session_is_established(state)) || !(state | side | one_way);
 }
 
 /* The low bits of the expiry that unchecked segments may change: a sixteenth of `timeout` at most. */

@@ -11,10 +11,18 @@
 #define SESSION_OVERTAKEN (-1) /* another lane has changed the session first */
 
 tp_inline int session_check_tcp(struct tp_ctx *ctx, u64 is_first);
+/* NULL in any table but that of SESSION_TCP(). */
+tp_inline struct tcp_sequences *session_sequences(struct tp_ctx *ctx,
+						  const struct session_table *table, u32 index);
 
 /* `one_way` says whether the replies of the session in `record` never pass here. */
 #define SESSION_TCP(name, one_way)                                                            \
 	TP_ARRAY(name##_tcp, struct tcp_sequences);                                           \
+	tp_inline struct tcp_sequences *session_sequences(                                    \
+		struct tp_ctx *ctx, const struct session_table *table, u32 index)             \
+	{                                                                                     \
+		return table == &name ? name##_tcp_at(ctx, index) : NULL;                     \
+	}                                                                                     \
 	tp_inline bool session_is_one_way(struct tp_ctx *ctx, const struct tp_record *record) \
 	{                                                                                     \
 		return one_way;                                                               \
@@ -132,8 +140,8 @@ tp_inline u32 session_touch_tcp(struct tp_ctx *ctx, const struct session_table *
 
 	if (!tcp)
 		return 0;
-	if (tp_likely(tcp_may_skip_check(ctx, tcp, state, hit->side,
-					 session_is_one_way(ctx, &hit->record)) &&
+	if (tp_likely(!tcp_asks_for_check(ctx, tcp) &&
+		      tcp_may_skip_check(state, hit->side, session_is_one_way(ctx, &hit->record)) &&
 		      change <= tcp_period_mask(timeout))) {
 		if (tp_likely(!change) ||
 		    !tp_table_touch(ctx, &sessions->table, hit, state, expiry))

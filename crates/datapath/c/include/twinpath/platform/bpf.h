@@ -189,6 +189,13 @@ tp_inline void tp_prefetch(const void *address)
 {
 }
 
+/* For a line that this packet will soon need. BPF has no prefetch, but loads overlap. */
+tp_inline void tp_fetch_early(const void *address)
+{
+	if (address)
+		(void)*(const volatile u8 *)address;
+}
+
 /* A native XDP frame can leave only by a driver that takes such frames. */
 tp_inline bool tp_can_send(struct tp_ctx *ctx, bool from_generic, bool takes_xdp_frames)
 {

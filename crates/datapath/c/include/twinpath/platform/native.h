@@ -127,6 +127,11 @@ tp_inline void tp_prefetch(const void *address)
 	__builtin_prefetch(address);
 }
 
+tp_inline void tp_fetch_early(const void *address)
+{
+	tp_prefetch(address);
+}
+
 /* Every port has a socket. */
 tp_inline bool tp_can_send(struct tp_ctx *ctx, bool from_generic, bool takes_xdp_frames)
 {
