@@ -62,7 +62,8 @@ impl Mapping {
         what: impl FnOnce() -> String,
     ) -> Result<Self> {
         let (flags, fd) = match &map {
-            Some(map) => (libc::MAP_SHARED, map.as_raw_fd()),
+            // Or a worker would fault on each page: newer kernels map an array lazily.
+            Some(map) => (libc::MAP_SHARED | libc::MAP_POPULATE, map.as_raw_fd()),
             None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1),
         };
         let (bytes, access) = (
