@@ -7,7 +7,8 @@ use twinpath_core::config::{self, Config};
 use twinpath_core::control::{Claim, Client};
 use twinpath_core::function::kinds;
 use twinpath_core::pinned::folder::{Folder, Mark};
-use twinpath_datapath::kernel::{self, TcHook, TcPlace, pins};
+use twinpath_datapath::kernel::{self, TcHook, TcPlace};
+use twinpath_datapath::pins;
 use twinpath_host::Links;
 use twinpath_host::netlink::Netlink;
 use twinpath_host::store::Store;
@@ -68,7 +69,7 @@ pub fn detach(name: &str, config: Option<&Config>) -> Result<Detached> {
             anyhow::anyhow!("{cause:#}\nhelp: run this with sudo, or as the instance's user")
         })?;
         let interfaces = links.iter().filter(|link| link.forwards()).count();
-        pins::remove_links(links)?;
+        kernel::remove_links(links)?;
         remove_shared_filters(name, &Links::dump(&Netlink::open()?)?, |_| false)?;
         kernel::wait_for_programs()?;
         anyhow::Ok(interfaces)

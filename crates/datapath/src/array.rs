@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bytemuck::Pod;
 use libbpf_rs::libbpf_sys as bpf;
 
-use crate::kernel::syscall::{MapShape, create_map, describe_map};
+use crate::bpf::syscall::{MapShape, create_map, describe_map};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -218,6 +218,13 @@ impl Array {
             base: self.0.base.as_ptr().cast(),
             count: self.0.len,
         }
+    }
+
+    pub(crate) fn memory(&self) -> Memory {
+        self.0
+            .map
+            .as_ref()
+            .map_or(Memory::Private, |_| Memory::Shared)
     }
 
     pub(crate) fn fd(&self) -> BorrowedFd<'_> {

@@ -9,7 +9,8 @@ use std::time::Duration;
 use bytemuck::Pod;
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys as bpf};
 
-use crate::kernel::{Jump, Program};
+use crate::jump::Jump;
+use crate::kernel::Program;
 use crate::layout::{
     baseline_key, baseline_rule, baseline_service, baseline_session, bench_cursor, bench_fields,
     bench_original, bench_subscriber,

@@ -3,16 +3,18 @@
 mod pinned;
 
 use std::mem::offset_of;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use crate::kernel::headroom::Headroom;
-use crate::kernel::pins::Pins;
-use crate::kernel::release::veth_loses_tx;
+use crate::allocator::Allocator;
+use crate::bpf::headroom::Headroom;
+use crate::bpf::release::veth_loses_tx;
+use crate::doorbell::Writer;
 use crate::layout::{self, tp_lane, tp_seed, tp_stage, tp_totals};
 use crate::lower::LowerTables;
-use crate::{Array, ArrayMut, Error, Memory, PinnedState, Result, Table, early, entry};
+use crate::pins::Pins;
+use crate::{Array, ArrayMut, Error, Memory, PinnedState, Result, Table, entry};
 
 /// Fragmented packets whose ports are remembered at once. Beyond that the oldest give way.
 const FRAGMENTED_PACKETS: u32 = 65_536;
@@ -85,53 +87,17 @@ pub struct Dataplane {
     pub(crate) lanes: Array,
     pub(crate) fragments: Table,
     pub(crate) deferred: Table,
-    pub(crate) early: Option<early::Writer>,
+    pub(crate) early: Option<Writer>,
     pub(crate) headroom: Option<Headroom>,
     pins: Option<Arc<Pins>>,
     restored: PinnedState,
     lowers: Option<LowerTables>,
 }
 
-/// Makes arrays, and the seeds of their hashes.
-pub(crate) struct Allocator {
-    pub(crate) memory: Memory,
-    /// Absent where senders must not be able to guess the seeds.
-    repeatable: Option<Mutex<fastrand::Rng>>,
-}
-
-impl Allocator {
-    fn repeatable(memory: Memory) -> Self {
-        let repeatable = Some(Mutex::new(fastrand::Rng::with_seed(1)));
-        Self { memory, repeatable }
-    }
-
-    pub(crate) fn seed(&self) -> tp_seed {
-        let mut seed = tp_seed { key: [0; 10] };
-        let bytes = bytemuck::bytes_of_mut(&mut seed);
-        match &self.repeatable {
-            Some(rng) => rng.lock().expect("nothing panics with it").fill(bytes),
-            None => {
-                // SAFETY: the kernel writes `bytes.len()` bytes at most, to `bytes`.
-                let got = unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), 0) };
-                assert_eq!(
-                    got,
-                    bytes.len() as isize,
-                    "getrandom gives 256 bytes without fail"
-                );
-            }
-        }
-        seed
-    }
-}
-
 impl Dataplane {
     /// For live traffic on `ports` ports, with up to `workers` workers.
     pub fn new(ports: usize, workers: usize) -> Result<Self> {
-        let allocator = Allocator {
-            memory: Memory::Shared,
-            repeatable: None,
-        };
-        Self::with(allocator, ports, workers)
+        Self::with(Allocator::secret(), ports, workers)
     }
 
     /// With the same seeds every time, so that even a full table evicts the same entries.
@@ -159,10 +125,10 @@ impl Dataplane {
         for (number, lane) in (0..).zip(lanes.iter_mut()) {
             lane.number = number;
         }
-        let deferred = match allocator.repeatable {
-            None => Table::allocate(&allocator, DEFERRED_FLOWS, false)?,
+        let deferred = match allocator.is_repeatable() {
+            false => Table::allocate(&allocator, DEFERRED_FLOWS, false)?,
             // With seeds of its own, so that replays do not depend on it.
-            Some(_) => {
+            true => {
                 let apart = Allocator::repeatable(allocator.memory);
                 Table::allocate(&apart, DEFERRED_FLOWS_OFFLINE, false)?
             }
@@ -209,7 +175,7 @@ impl Dataplane {
     /// Likewise, unless it has that room. Only what is made from now on knows of it.
     pub fn add_lowers(&mut self) -> Result<()> {
         if self.lowers.is_none() {
-            self.lowers = Some(LowerTables::new(self)?);
+            self.lowers = Some(LowerTables::new(self.memory(), self.ports, self.pins())?);
         }
         Ok(())
     }

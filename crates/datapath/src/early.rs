@@ -4,31 +4,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use bytemuck::Zeroable;
 
+use crate::doorbell::Writer;
 use crate::function::INGRESS;
 use crate::layout::{tp_addr, tp_flow, tp_punt_ring, tp_punt_slot};
-use crate::{Array, ArrayMut, Dataplane, Instance, Memory, Punt, Punts, Result, Ring, Table};
+use crate::{Array, ArrayMut, Dataplane, Instance, Memory, Punt, Punts, Result, Table};
 
 /// The fragments that fit into the ring.
 pub const SLOTS: u32 = 256;
 const LEASES: &str = "tp_early_leases";
-
-/// What the engines write to.
-pub(crate) struct Writer {
-    ring: Ring,
-    arrays: Vec<(String, Array)>,
-}
-
-impl Writer {
-    pub fn maps(&self) -> impl Iterator<Item = (&str, BorrowedFd<'_>)> {
-        let arrays = (self.arrays.iter()).map(|(name, array)| (name.as_str(), array.fd()));
-        arrays.chain(
-            self.ring
-                .doorbell
-                .ring_buffer()
-                .map(|fd| ("tp_early_bell", fd)),
-        )
-    }
-}
 
 /// The user engine's first stage.
 pub(crate) fn ingress(dataplane: &Dataplane) -> Result<Instance> {
@@ -45,7 +28,7 @@ pub(crate) fn ingress(dataplane: &Dataplane) -> Result<Instance> {
     };
     let arrays = dataplane.fragment_arrays().chain(early);
     let mut instance = Instance::new(dataplane, &INGRESS, &(), arrays)?;
-    instance.doorbell = dataplane.early.as_ref().map(|it| it.ring.doorbell.clone());
+    instance.doorbell = dataplane.early.as_ref().map(|it| it.doorbell.clone());
     Ok(instance)
 }
 
@@ -64,7 +47,10 @@ impl EarlyFragments {
         let ring = punts.ring();
         let arrays = ring.arrays("tp_early").into_iter();
         let arrays = arrays.chain([(LEASES.into(), leases.clone())]).collect();
-        dataplane.early = Some(Writer { ring, arrays });
+        dataplane.early = Some(Writer {
+            doorbell: ring.doorbell,
+            arrays,
+        });
         Ok(Self {
             punts,
             leases,

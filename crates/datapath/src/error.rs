@@ -31,7 +31,7 @@ pub enum Error {
     },
     /// Such a function's file cannot be used.
     #[error(transparent)]
-    Plugin(#[from] crate::plugin::Mistake),
+    Plugin(#[from] Mistake),
 }
 
 /// The result of setting the data path up.
@@ -74,4 +74,12 @@ fn cure(cause: &io::Error) -> &'static str {
         Some(libc::ENOMEM) => "\nhelp: free some memory, or configure smaller tables",
         _ => "",
     }
+}
+
+/// A cause and its cure, as they are shown to the user.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}\nhelp: {help}")]
+pub struct Mistake {
+    pub message: String,
+    pub help: String,
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use crate::doorbell::Doorbell;
 use crate::entry::{tp_function, tp_instance};
 use crate::layout::{self, tp_counters};
 use crate::made::{Made, intern};
-use crate::punt::Doorbell;
 use crate::{Array, Dataplane, Result};
 
 /// One C file, in both of its builds.

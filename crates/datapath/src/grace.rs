@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use crate::layout::tp_lane;
-use crate::{Array, Dataplane, Engine, Memory, Result, kernel};
+use crate::{Array, Dataplane, Engine, Memory, Result, bpf};
 
 fn phase(lanes: &Array, lane: usize) -> &AtomicU64 {
     &lanes.words()[(lane * size_of::<tp_lane>() + offset_of!(tp_lane, phase)) / 8]
@@ -67,7 +67,7 @@ impl Grace {
             }
         }
         match self.memory {
-            Memory::Shared => kernel::wait_for_programs(),
+            Memory::Shared => bpf::wait_for_programs(),
             Memory::Private => Ok(()),
         }
     }

@@ -9,22 +9,27 @@
 #![allow(unsafe_code)]
 
 mod address_filter;
+mod allocator;
 mod array;
 pub mod bench;
+mod bpf;
 mod clock;
 mod dataplane;
+mod doorbell;
 pub mod early;
 pub mod egress;
 mod error;
 mod flow;
 mod function;
 mod grace;
+mod jump;
 pub mod kernel;
 pub mod lease;
 pub mod lower;
 mod made;
 mod offline;
 mod pinned_state;
+pub mod pins;
 pub mod plugin;
 mod punt;
 pub mod rust;
@@ -35,6 +40,7 @@ pub mod tap;
 pub mod trial;
 pub mod trie;
 pub mod user;
+mod verdict;
 mod working_set;
 
 pub use array::{Array, ArrayMut, Memory};
@@ -50,8 +56,11 @@ pub use punt::{Punt, Punts, Ring};
 pub use sampler::FlowSampler;
 pub use session::Timeouts;
 pub use table::{Entry, Inserted, Table};
-pub use user::Verdict;
+pub use verdict::Verdict;
 pub use working_set::WorkingSet;
+
+/// The most frames in a batch.
+pub const BATCH: usize = entry::TP_BATCH as usize;
 
 /// The structs in shared memory, generated from the C headers.
 #[allow(missing_docs, non_camel_case_types, non_upper_case_globals)]

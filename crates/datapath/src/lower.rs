@@ -1,16 +1,17 @@
 //! The tables by which frames cross the devices beneath bonds and VLANs. See `core/lower.h`.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use libbpf_rs::libbpf_sys as bpf;
 pub use twinpath_linux::Tag;
 
-use crate::kernel::syscall::{MapShape, create_map};
-use crate::kernel::{Jump, Program};
+use crate::bpf::syscall::{MapShape, create_map};
+use crate::jump::Jump;
 use crate::layout::{self, tp_exit, tp_lower, tp_member, tp_queue};
-use crate::{Array, Dataplane, PortOptions, Result};
+use crate::pins::Pins;
+use crate::{Array, ArrayMut, Memory, Result};
 
 /// The most devices beneath the bonds and VLANs of one instance.
 pub const MAX_LOWERS: usize = layout::TP_MAX_LOWERS as usize;
@@ -44,7 +45,7 @@ pub struct LowerTables {
     pub(crate) ways: Array,
     pub(crate) exits: Array,
     /// By lower device, the frames that were dropped for a tag that XDP had not seen.
-    hidden: Array,
+    pub(crate) hidden: Array,
     pub(crate) queues: Array,
     pub(crate) sockets: OwnedFd,
     /// By interface, the head of its chain.
@@ -52,9 +53,8 @@ pub struct LowerTables {
 }
 
 impl LowerTables {
-    pub(crate) fn new(dataplane: &Dataplane) -> Result<Self> {
+    pub(crate) fn new(memory: Memory, interfaces: usize, pins: Option<&Arc<Pins>>) -> Result<Self> {
         let queues = layout::TP_MAX_LOWERS * layout::TP_LOWER_QUEUES;
-        let interfaces = dataplane.port_count();
         let shape = MapShape {
             kind: bpf::BPF_MAP_TYPE_XSKMAP,
             entries: queues,
@@ -62,12 +62,12 @@ impl LowerTables {
         };
         Ok(Self {
             first_port: interfaces as u16,
-            ways: dataplane.array::<tp_lower>(MAX_LOWERS)?.share(),
-            hidden: dataplane.array::<u64>(MAX_LOWERS)?.share(),
-            exits: dataplane.array::<tp_exit>(interfaces)?.share(),
-            queues: dataplane.array::<tp_queue>(queues as usize)?.share(),
+            ways: ArrayMut::<tp_lower>::new(memory, MAX_LOWERS)?.share(),
+            hidden: ArrayMut::<u64>::new(memory, MAX_LOWERS)?.share(),
+            exits: ArrayMut::<tp_exit>::new(memory, interfaces)?.share(),
+            queues: ArrayMut::<tp_queue>::new(memory, queues as usize)?.share(),
             sockets: create_map(c"tp_sockets", &shape, || "create a socket map".into())?,
-            chains: Arc::new(Jump::of(interfaces as u32)?.lasting(dataplane)?),
+            chains: Arc::new(Jump::of(interfaces as u32)?.lasting(pins)?),
         })
     }
 
@@ -135,39 +135,5 @@ impl LowerTables {
     /// How many frames of the lower device `lower` were dropped, as XDP had not seen their tags.
     pub fn hidden_tags(&self, lower: u16) -> u64 {
         self.hidden.read(lower.into())
-    }
-
-    /// Loads the program that drops those, for TC ingress of the port `options.index`.
-    pub fn tag_check(&self, dataplane: &Dataplane, options: PortOptions) -> Result<Program> {
-        self.load(dataplane, options, "tp_hidden_tags")
-    }
-
-    /// Loads the program for the lower device that is the port `options.index`.
-    pub(crate) fn program(&self, dataplane: &Dataplane, options: PortOptions) -> Result<Program> {
-        self.load(dataplane, options, "tp_lower_head")
-    }
-
-    fn load(&self, dataplane: &Dataplane, options: PortOptions, entry: &str) -> Result<Program> {
-        let object = include_bytes!(concat!(env!("OUT_DIR"), "/lower.bpf.o"));
-        let mut stage = dataplane.stage(
-            PortOptions {
-                index: 0,
-                ..options
-            },
-            false,
-        );
-        stage.port = options.index.into();
-        // A test run would give the note back as a part of the frame.
-        if crate::kernel::has_metadata() && !options.replay {
-            stage.flags |= layout::TP_STAGE_METADATA;
-        }
-        let constants = [(".rodata.stage", bytemuck::bytes_of(&stage))];
-        let maps = [
-            ("tp_chains", self.chains.as_fd()),
-            ("tp_lowers", self.ways.fd()),
-            ("tp_hidden", self.hidden.fd()),
-            ("tp_lanes", dataplane.lanes.fd()),
-        ];
-        Program::load("lower", object, entry, &constants, &maps)
     }
 }

@@ -11,7 +11,7 @@ use crate::{Array, Table};
 /// Tables, arrays and notes, by names such as `nat/NAME/sessions`. Clones share the memory.
 ///
 /// A name or a note may be added in any release. To change what one means takes a new
-/// [`FORMAT`](crate::kernel::pins::FORMAT).
+/// [`FORMAT`](crate::pins::FORMAT).
 #[derive(Clone, Default)]
 pub struct PinnedState {
     pub(crate) tables: BTreeMap<String, Table>,

@@ -10,21 +10,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bytemuck::{Pod, Zeroable};
 use libbpf_rs::libbpf_sys as bpf;
 
-use crate::kernel::syscall::own;
+use crate::bpf::syscall::own;
+use crate::doorbell::Doorbell;
 use crate::layout::{tp_punt_head, tp_punt_ring, tp_punt_slot};
 use crate::{Array, Dataplane, Error, Function, Grace, Instance, Memory, Result};
-
-/// What the engines ring: an eventfd for a worker, and a BPF ring buffer for XDP.
-pub(crate) struct Doorbell {
-    eventfd: OwnedFd,
-    ring_buffer: Option<OwnedFd>,
-}
-
-impl Doorbell {
-    pub fn ring_buffer(&self) -> Option<BorrowedFd<'_>> {
-        self.ring_buffer.as_ref().map(AsFd::as_fd)
-    }
-}
 
 /// libbpf's reader of a ring buffer.
 struct Reader(NonNull<bpf::ring_buffer>);

@@ -6,7 +6,7 @@ use std::ptr::null;
 use bytemuck::Zeroable;
 use libbpf_rs::libbpf_sys as bpf;
 
-use crate::kernel::syscall::own;
+use crate::bpf::syscall::own;
 use crate::kernel::{Program, TcHook, TcPlace};
 use crate::layout::{TP_FLOW_SAMPLES, tp_flow_sample};
 use crate::{Flow, Result};

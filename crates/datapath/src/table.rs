@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytemuck::Zeroable;
 
-use crate::dataplane::Allocator;
+use crate::allocator::Allocator;
 use crate::entry::{self, tp_entry, tp_table_handle};
 use crate::layout::{self, tp_addr, tp_bucket, tp_flow, tp_record, tp_table_head};
 use crate::{Array, ArrayMut, Result, raw_addr};

@@ -6,9 +6,10 @@ use std::sync::{Arc, mpsc};
 
 use libbpf_rs::{MapHandle, MapType, RingBuffer, RingBufferBuilder, libbpf_sys as bpf};
 
+use crate::bpf::Program;
 use crate::clock::monotonic_ns;
 use crate::entry::{self, tp_frame};
-use crate::kernel::{Jump, Program};
+use crate::jump::Jump;
 use crate::layout::{self, tp_tap_head, tp_tap_lane};
 use crate::rust::Resumes;
 use crate::{Array, Dataplane, Engine, Error, PortOptions, Result};

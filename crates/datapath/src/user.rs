@@ -5,27 +5,13 @@ mod lower;
 use std::alloc::{Layout, alloc_zeroed, handle_alloc_error};
 use std::ops::Range;
 
+pub use crate::BATCH;
 use crate::entry::{self, tp_batch, tp_frame, tp_instance};
 use crate::grace::Reading;
 use crate::layout::{self, tp_lane, tp_stage};
 use crate::rust::Resumes;
 use crate::tap::Tap;
-use crate::{Array, ArrayMut, Dataplane, Engine, Instance, Memory, PortOptions, Result};
-
-/// The most frames in a batch.
-pub const BATCH: usize = entry::TP_BATCH as usize;
-
-/// Where a frame goes when the chain is done with it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Drop,
-    /// To Linux, as if it had just arrived.
-    Linux,
-    /// Back out of the port that it came in by.
-    Bounce,
-    /// Out of another port.
-    Redirect,
-}
+use crate::{Array, ArrayMut, Dataplane, Engine, Instance, Memory, PortOptions, Result, Verdict};
 
 /// A frame on its way in.
 pub struct Buffer<'a> {

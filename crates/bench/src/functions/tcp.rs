@@ -73,7 +73,7 @@ fn pass(lane: &mut Lane, chain: &user::Chain, frame: &[u8]) -> Result<Option<Flo
         missing: 0,
         now_ns: now_ns(),
     };
-    let outcome = lane.run(chain, [buffer].into_iter()).next();
+    let outcome = lane.run(chain, [buffer]).next();
     let outcome = outcome.context("the user engine gave no verdict")?;
     ensure!(
         outcome.verdict == Verdict::Bounce,

@@ -12,7 +12,8 @@ use std::{fmt, thread};
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::Uid;
 use rustix::fs::{FlockOperation, flock};
-use twinpath_datapath::kernel::pins::{self, Found};
+use twinpath_datapath::kernel::remove_links;
+use twinpath_datapath::pins::{self, Found};
 use twinpath_linux::{NamespaceId, bpffs};
 
 use super::bpffs::{CURE, Outlook, outlook};
@@ -166,7 +167,7 @@ impl Folder {
 
     /// Takes its `links` off their interfaces, and empties it.
     pub fn clear(&self, links: Vec<Found>) -> Result<()> {
-        pins::remove_links(links)?;
+        remove_links(links)?;
         let remove = |entry: fs::DirEntry| match entry.file_type()?.is_dir() {
             true => fs::remove_dir_all(entry.path()),
             false => fs::remove_file(entry.path()),

@@ -1,6 +1,6 @@
 //! What an instance keeps in a bpffs, so that forwarding outlives its process.
 //!
-//! This module decides what is to become of a folder of pins. `kernel::pins` in the data path has
+//! This module decides what is to become of a folder of pins. `pins` in the data path has
 //! the pins themselves, and `instance/pinned.rs` the steps of an adoption.
 
 mod bpffs;
@@ -12,7 +12,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail};
 use tracing::{info, warn};
 use twinpath_datapath::Dataplane;
-use twinpath_datapath::kernel::pins::{FORMAT, Found, Pins};
+use twinpath_datapath::pins::{FORMAT, Found, Pins};
 use twinpath_linux::NamespaceId;
 
 pub use self::bpffs::{CURE, Outlook, outlook};

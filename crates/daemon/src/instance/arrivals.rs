@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail};
 use tracing::{info, warn};
 use twinpath_datapath::PinnedState;
-use twinpath_datapath::kernel::pins::find_links;
+use twinpath_datapath::pins::find_links;
 use twinpath_host::Link;
 
 use super::Instance;

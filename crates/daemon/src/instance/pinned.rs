@@ -94,11 +94,12 @@ impl Instance {
             let outbound: Vec<_> = hooks.names().collect();
             pinned.put_note(OUTBOUND, &outbound);
             self.catch_up(&pinned);
-            pins.take_over(|| {
+            let swap = || {
                 pins.publish(&pinned)?;
                 self.attach_outbound(hooks)?;
                 self.all_ports().into_iter().try_for_each(Port::take_over)
-            })?;
+            };
+            pins.take_over(swap, twinpath_datapath::kernel::remove_links)?;
             self.life.stays = true;
             for (table, lost) in self.catch_up(&pinned) {
                 warn!("{table} is smaller now, and had no room for {lost} of its records");

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use libbpf_rs::libbpf_sys as bpf;
 
 use crate::array::{ArrayMut, Memory};
-use crate::kernel::syscall::own;
+use crate::bpf::syscall::own;
 use crate::kernel::{Program, XdpMode};
 use crate::layout::{SINK_DELAYS, SINK_FLOWS, SINK_LANES, sink_control, sink_lane};
 use crate::{Array, Result};

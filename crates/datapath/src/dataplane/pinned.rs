@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Dataplane;
-use crate::kernel::pins::Pins;
+use crate::pins::Pins;
 use crate::{PinnedState, Result, Table};
 
 const FRAGMENTS: &str = "fragments";

@@ -7,23 +7,15 @@ use std::sync::Mutex;
 
 use libbpf_rs::{ProgramHandle, TC_INGRESS, TcHook, TcHookBuilder, libbpf_sys as bpf};
 
-use super::pins::Link;
-use super::release::tells_features;
-use super::syscall::own;
-use super::{Chain, Jump, Program};
+use super::{Chain, Jump, Program, XdpMode};
+use crate::bpf::release::tells_features;
+use crate::bpf::syscall::own;
+use crate::pins::Link;
 use crate::{Error, Result};
 
 // `NETDEV_XDP_ACT_*` in linux/netdev.h.
 const NDO_XMIT: u64 = 1 << 2;
 const XSK_ZEROCOPY: u64 = 1 << 3;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum XdpMode {
-    /// In the driver.
-    Native,
-    /// After it, on socket buffers.
-    Generic,
-}
 
 fn link(program: &Program, ifindex: u32, hook: u32, flags: u32, what: &str) -> Result<OwnedFd> {
     let options = bpf::bpf_link_create_opts {
@@ -75,7 +67,7 @@ impl XdpLink {
 
     fn inherit(link: Link) -> Result<Self> {
         let (unattached, to_chain) = match link.pinned_jump()? {
-            Some(map) => (None, Jump { map, _pin: None }),
+            Some(map) => (None, Jump::from(map)),
             None => lasting_program().map(|(program, jump)| (Some(program), jump))?,
         };
         Ok(Self {

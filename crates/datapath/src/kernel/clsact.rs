@@ -10,9 +10,9 @@ use std::sync::Arc;
 use libbpf_rs::{TC_H_CLSACT, TC_H_MIN_EGRESS, TC_H_MIN_INGRESS, libbpf_sys as bpf};
 use twinpath_linux::tc;
 
-use super::pins::Pins;
 use super::{Program, TcPlace};
 use crate::error::check;
+use crate::pins::Pins;
 use crate::{Error, Result};
 
 /// "twp", in the upper three bytes of a handle.

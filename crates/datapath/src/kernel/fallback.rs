@@ -30,7 +30,7 @@ impl Chain {
         deadline: &Deadline,
         previous: Option<Self>,
     ) -> Result<()> {
-        let jump = || Jump::new()?.lasting(dataplane);
+        let jump = || Jump::new()?.lasting(dataplane.pins());
         let (ahead, back) = (jump()?, jump()?);
         ahead.point_to(self.head())?;
         if let Some(previous) = previous {

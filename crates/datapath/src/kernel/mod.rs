@@ -1,89 +1,36 @@
 //! The kernel engine: a chain's BPF build, loaded and attached.
 
 mod attach;
-mod back_edges;
 mod clsact;
 mod fallback;
-pub(crate) mod headroom;
 mod load;
 mod outbound;
-pub mod pins;
 mod port;
-mod refusal;
-pub(crate) mod release;
-pub(crate) mod syscall;
 mod tc;
-mod verify;
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use libbpf_rs::libbpf_sys as bpf;
 
-pub use attach::{Reinjector, XdpFeatures, XdpLink, XdpMode, is_chain};
+pub use attach::{Reinjector, XdpFeatures, XdpLink, is_chain};
 pub use clsact::is_own_filter;
 pub use fallback::Deadline;
-pub use load::Program;
-pub(crate) use load::with_messages;
 pub use outbound::{Outbound, uplink_bypass};
 pub use port::{Dispatch, MAX_QUEUES, PortMaps, Progress, QUEUE_FRAMES, Selector, Takeovers};
-pub use syscall::{has_metadata, wait_for_programs};
-pub use tc::{TcHook, TcPlace};
+pub use tc::{TcHook, TcPlace, remove_links};
 
+use crate::bpf::syscall::{MapShape, create_map, set, set_fd};
+pub use crate::bpf::{Program, XdpMode, has_metadata, wait_for_programs};
 use crate::function::NOTHING;
+use crate::jump::Jump;
+use crate::pins;
 use crate::tap::Tap;
 use crate::{Dataplane, Instance, PortOptions, Result};
-use syscall::{MapShape, create_map, set, set_fd};
 
 /// Frames that can wait in the CPU map.
 const AFRESH_QUEUE: u32 = 4096;
-
-/// A map that holds the program that a tail call goes to. The kernel empties it when it is closed.
-pub(crate) struct Jump {
-    map: OwnedFd,
-    _pin: Option<pins::Pin>,
-}
-
-impl AsFd for Jump {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.map.as_fd()
-    }
-}
-
-impl Jump {
-    pub fn new() -> Result<Self> {
-        Self::of(1)
-    }
-
-    /// With room for several programs.
-    pub fn of(entries: u32) -> Result<Self> {
-        let shape = MapShape {
-            kind: bpf::BPF_MAP_TYPE_PROG_ARRAY,
-            entries,
-            ..MapShape::default()
-        };
-        let map = create_map(c"tp_jump", &shape, || "create a program array".into())?;
-        Ok(Self { map, _pin: None })
-    }
-
-    /// For one that forwarding depends on: pins it if `dataplane` is pinned.
-    pub fn lasting(self, dataplane: &Dataplane) -> Result<Self> {
-        let pin = dataplane.pins().map(|pins| pins.hold(self.as_fd()));
-        let _pin = pin.transpose()?;
-        Ok(Self { _pin, ..self })
-    }
-
-    pub fn point_to(&self, program: &Program) -> Result<()> {
-        set_fd(self.as_fd(), 0, program.as_fd(), "join two BPF programs")
-    }
-
-    /// From now on the tail call does nothing.
-    pub fn clear(&self) {
-        // SAFETY: the key has the size of this map's. It fails only if there is no program.
-        unsafe { bpf::bpf_map_delete_elem(self.map.as_raw_fd(), std::ptr::from_ref(&0u32).cast()) };
-    }
-}
 
 /// The egress stage, which all ports' chains end in.
 pub struct Egress {
@@ -116,8 +63,8 @@ impl Egress {
         let egress = Self {
             afresh: create_map(c"tp_afresh", &shape, || "create a CPU map".into())?,
             afresh_started: AtomicBool::new(false),
-            jump: Jump::new()?.lasting(dataplane)?,
-            ipsec: Jump::new()?.lasting(dataplane)?,
+            jump: Jump::new()?.lasting(dataplane.pins())?,
+            ipsec: Jump::new()?.lasting(dataplane.pins())?,
             tables: instance.clone().into(),
             options,
         };
@@ -184,7 +131,7 @@ impl Chain {
         };
         let (mut programs, mut jumps) = (Vec::new(), Vec::new());
         for (position, instance) in functions.iter().enumerate().rev() {
-            let next = Jump::new()?.lasting(dataplane)?;
+            let next = Jump::new()?.lasting(dataplane.pins())?;
             let jumps_to = [
                 ("tp_next", next.as_fd()),
                 ("tp_egress", egress.jump.as_fd()),
@@ -238,7 +185,7 @@ impl Chain {
 
     /// Gives it a new head, which copies the packets that the chain decides to `tap`.
     pub fn tap(&mut self, dataplane: &Dataplane, options: PortOptions, tap: &Tap) -> Result<()> {
-        let jump = Jump::new()?.lasting(dataplane)?;
+        let jump = Jump::new()?.lasting(dataplane.pins())?;
         jump.point_to(self.head())?;
         self.programs.push(tap.program(dataplane, options, &jump)?);
         self.jumps.push(jump);

@@ -35,7 +35,7 @@ impl Outbound {
         for (instance, object, entry) in
             steps.chain([(&*egress.tables, POSTROUTING, "tp_postrouting")])
         {
-            let next = Jump::new()?.lasting(dataplane)?;
+            let next = Jump::new()?.lasting(dataplane.pins())?;
             let mut stage = dataplane.stage(options, programs.is_empty());
             if !ethernet {
                 stage.flags |= TP_STAGE_NO_LINK_HEADER;

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use libbpf_rs::libbpf_sys as bpf;
 
-use super::syscall::{MapShape, create_map, set_fd};
 use super::{Jump, load};
+use crate::bpf::syscall::{MapShape, create_map, set_fd};
 use crate::layout::{self, tp_port_state, tp_queue, tp_split};
 use crate::{Array, Dataplane, Instance, PortOptions, Result};
 

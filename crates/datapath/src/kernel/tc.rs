@@ -7,8 +7,8 @@ use libbpf_rs::libbpf_sys as bpf;
 
 use super::Program;
 use super::clsact::Filter;
-use super::pins::{Link, Pins};
-use super::syscall::own;
+use crate::bpf::syscall::own;
+use crate::pins::{Found, Link, Pins};
 use crate::{Dataplane, Result};
 
 /// Where a program stands on an interface, which has one in each place at most.
@@ -113,4 +113,16 @@ impl TcHook {
     pub fn remove_stale(ifindex: u32, places: &[TcPlace]) -> Result<()> {
         (places.iter()).try_for_each(|&place| Filter::remove_stale(ifindex, place))
     }
+}
+
+/// Takes links off their interfaces, and with them the clsact filters of those in this namespace.
+pub fn remove_links(links: Vec<Found>) -> Result<()> {
+    for link in links {
+        if link.mode.is_some() {
+            TcHook::remove_stale(link.ifindex, &TcHook::OF_A_PORT)?;
+            TcHook::remove_stale(link.ifindex, &[TcPlace::Lower])?;
+        }
+        link.remove()?;
+    }
+    Ok(())
 }

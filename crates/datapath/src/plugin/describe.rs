@@ -234,7 +234,7 @@ fn counters(data: &[u8]) -> Result<Vec<Option<(String, bool)>>, Mistake> {
 
 /// `object` is the BPF half.
 pub(super) fn refuse_variables(object: &[u8]) -> Result<(), Mistake> {
-    let opened = crate::kernel::with_messages(|| ObjectBuilder::default().open_memory(object));
+    let opened = crate::bpf::with_messages(|| ObjectBuilder::default().open_memory(object));
     let opened = opened.map_err(super::compile::unlinkable)?;
     let sections = opened.maps().filter(|map| map.initial_value().is_some());
     let mut sections = sections.map(|map| text(Some(map.name())));
@@ -249,7 +249,7 @@ pub(super) fn refuse_variables(object: &[u8]) -> Result<(), Mistake> {
 
 /// `object` is the build by `describe.c`.
 pub(super) fn manifest(name: &str, object: &[u8]) -> Result<Manifest, Mistake> {
-    let (opened, btf) = crate::kernel::with_messages(|| {
+    let (opened, btf) = crate::bpf::with_messages(|| {
         Ok((
             ObjectBuilder::default().open_memory(object)?,
             Btf::from_raw("described", object)?,

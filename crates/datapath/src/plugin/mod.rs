@@ -21,16 +21,10 @@ pub use file::{Declared, FunctionFile, Manifest};
 pub use function::{Plugin, Setup, built_in_limiter};
 pub use store::{Row, Store};
 
+pub use crate::error::Mistake;
+
 /// The most entries of a table or an array.
 pub const MAX_ENTRIES: u32 = 1 << 24;
-
-/// A cause and its cure, as they are shown to the user.
-#[derive(Debug, thiserror::Error)]
-#[error("{message}\nhelp: {help}")]
-pub struct Mistake {
-    pub message: String,
-    pub help: String,
-}
 
 fn mistake(message: impl Into<String>, help: impl Into<String>) -> Mistake {
     Mistake {

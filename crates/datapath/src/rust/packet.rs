@@ -7,9 +7,9 @@ use std::{ptr, slice};
 
 use super::Stage;
 use super::resume::arrived;
+use crate::BATCH;
 use crate::entry::{tp_batch, tp_frame};
 use crate::layout::{self, tp_flow, tp_headers};
-use crate::user::BATCH;
 
 const TCP: u8 = 6;
 const UDP: u8 = 17;

@@ -110,7 +110,7 @@ impl Resumes {
     /// # Safety
     /// As for `tp_run_chain` with `whole`.
     pub unsafe fn run(&self, batch: &mut tp_batch, count: u32, whole: &[tp_instance]) {
-        let mut tickets = [None; crate::user::BATCH];
+        let mut tickets = [None; crate::BATCH];
         let tickets = &mut tickets[..count as usize];
         for (ticket, frame) in tickets.iter_mut().zip(&mut batch.frames) {
             // SAFETY: the frame's bytes are ours, as the caller promises.

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Entry, Table};
 use crate::layout::tcp_sequences;
-use crate::{Array, Dataplane, Result};
+use crate::{Array, ArrayMut, Result};
 
 /// `TP_GENERATION`.
 const GENERATION: u64 = 1 << 43;
@@ -17,15 +17,11 @@ fn life(entry: &Entry) -> u32 {
 impl Table {
     /// Its arrays, under the names that `SESSION_TABLE(name, ..)` and `SESSION_TCP(name, ..)` give
     /// them. A table that had no sequence numbers gets room for them.
-    pub fn arrays_with_tcp(
-        &self,
-        dataplane: &Dataplane,
-        name: &str,
-    ) -> Result<Vec<(String, Array)>> {
+    pub fn arrays_with_tcp(&self, name: &str) -> Result<Vec<(String, Array)>> {
         let sequences = match self.sequences.get() {
             Some(sequences) => sequences,
             None => {
-                let new = dataplane.array::<tcp_sequences>(self.capacity())?;
+                let new = ArrayMut::<tcp_sequences>::new(self.arrays[0].memory(), self.capacity())?;
                 self.sequences.get_or_init(|| new.share())
             }
         };

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use super::{Entry, Inserted, LINE, Table};
-use crate::dataplane::Allocator;
+use crate::allocator::Allocator;
 use crate::layout::{TP_ASSURED, TP_FOREVER, tp_flow};
 use crate::{Result, entry};
 

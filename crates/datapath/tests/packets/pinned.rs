@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use twinpath_balancer::service::Mode;
 use twinpath_balancer::tables::Balancer;
-use twinpath_datapath::kernel::pins::FORMAT;
 use twinpath_datapath::layout::{TP_ASSURED, tp_seed};
+use twinpath_datapath::pins::FORMAT;
 use twinpath_datapath::{Dataplane, Engine, Flow, Inserted, Instance, PinnedState, Table};
 use twinpath_firewall::tables::{self as firewall, Tracking};
 use twinpath_nat::tables::{Nat, Tables};

@@ -200,7 +200,7 @@ impl Balancer {
         let slots;
         (settings.service_seed, settings.service_slots, slots) =
             place_services(dataplane, &entries);
-        let mut arrays = sessions.arrays_with_tcp(dataplane, "sessions")?;
+        let mut arrays = sessions.arrays_with_tcp("sessions")?;
         arrays.push(("services".into(), dataplane.array_of(&slots)?));
         arrays.push(("maglev".into(), maglev.clone()));
         arrays.push(("backends".into(), dataplane.array_of(&backends)?));

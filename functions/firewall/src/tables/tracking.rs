@@ -35,7 +35,7 @@ pub(super) fn compile(
         Some(tracking) => tracking.connections.clone(),
         None => tables.dataplane.session_table(1)?,
     };
-    let arrays = connections.arrays_with_tcp(tables.dataplane, "fw_connections")?;
+    let arrays = connections.arrays_with_tcp("fw_connections")?;
     tables.shared.extend(arrays);
     Ok(())
 }

@@ -184,7 +184,7 @@ fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
     let connections = dataplane.session_table(1000).unwrap();
     let own = arrays.into_iter().map(|(name, array)| (name.into(), array));
     let added = twinpath_firewall::tables::added::Added::new(&dataplane).unwrap();
-    let connections = connections.arrays_with_tcp(&dataplane, "fw_connections");
+    let connections = connections.arrays_with_tcp("fw_connections");
     let arrays = own.chain(connections.unwrap()).chain(added.arrays());
     let arrays = arrays.chain(dataplane.fragment_arrays());
     let instance = Instance::new(&dataplane, &FIREWALL, &settings, arrays).unwrap();

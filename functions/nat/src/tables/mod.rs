@@ -204,7 +204,7 @@ impl Nat {
             ("host", &host),
         ];
         let mut arrays: Vec<_> = named.iter().flat_map(|(name, t)| t.arrays(name)).collect();
-        arrays.extend(tables.sessions.arrays_with_tcp(dataplane, "sessions")?);
+        arrays.extend(tables.sessions.arrays_with_tcp("sessions")?);
         arrays.extend([
             ("spare_ports".into(), spare_ports.clone()),
             ("realms".into(), dataplane.array_of(&realms)?),

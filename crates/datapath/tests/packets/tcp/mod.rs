@@ -404,7 +404,7 @@ fn a_table_of_another_size_gets_the_numbers_too() {
         c.open(c.next);
         for side in &mut c.twin.sides {
             let new = side.dataplane.session_table(100).unwrap();
-            new.arrays_with_tcp(&side.dataplane, "").unwrap();
+            new.arrays_with_tcp("").unwrap();
             assert_eq!(new.catch_up_with(&side.sessions, 0), 0);
             side.sessions = new;
         }

@@ -27,10 +27,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use libbpf_rs::libbpf_sys as bpf;
 
-pub(super) use self::link::Link;
+pub(crate) use self::link::Link;
 pub use self::link::{Found, find_links};
-use super::syscall::own;
-use super::{Program, TcHook, wait_for_programs};
+use crate::bpf::syscall::own;
+use crate::bpf::{Program, wait_for_programs};
 use crate::error::check;
 use crate::{Error, Result};
 
@@ -160,7 +160,11 @@ impl Pins {
 
     /// Runs `swap`, which is to put this process's programs into the inherited links that it has
     /// taken, and then removes all else of its predecessors. If that fails, all is left as it is.
-    pub fn take_over<E: From<Error>>(&self, swap: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
+    pub fn take_over<E: From<Error>>(
+        &self,
+        swap: impl FnOnce() -> Result<(), E>,
+        remove_links: fn(Vec<Found>) -> Result<()>,
+    ) -> Result<(), E> {
         self.go_live()?;
         self.leave();
         swap()?;
@@ -177,7 +181,7 @@ impl Pins {
     }
 
     /// Pins a map that only this process's programs use.
-    pub(super) fn hold(self: &Arc<Self>, map: BorrowedFd<'_>) -> Result<Pin> {
+    pub(crate) fn hold(self: &Arc<Self>, map: BorrowedFd<'_>) -> Result<Pin> {
         let path = self.run.join(self.count.fetch_add(1, SeqCst).to_string());
         pin(map, &path)?;
         let pins = self.clone();
@@ -185,7 +189,7 @@ impl Pins {
     }
 
     /// Pins the program array of a lasting XDP program, until the link that has that goes.
-    pub(super) fn hold_jump_of(&self, program: &Program, map: BorrowedFd<'_>) -> Result<()> {
+    pub(crate) fn hold_jump_of(&self, program: &Program, map: BorrowedFd<'_>) -> Result<()> {
         let path = self
             .folder
             .join(JUMPS)
@@ -215,7 +219,7 @@ impl Drop for Pins {
 }
 
 /// Removed when it is dropped, unless its pins are left.
-pub(super) struct Pin {
+pub(crate) struct Pin {
     pins: Arc<Pins>,
     path: PathBuf,
 }
@@ -226,18 +230,6 @@ impl Drop for Pin {
             let _ = fs::remove_file(&self.path);
         }
     }
-}
-
-/// Takes links off their interfaces, and with them the clsact filters of those in this namespace.
-pub fn remove_links(links: Vec<Found>) -> Result<()> {
-    for link in links {
-        if link.mode.is_some() {
-            TcHook::remove_stale(link.ifindex, &TcHook::OF_A_PORT)?;
-            TcHook::remove_stale(link.ifindex, &[super::TcPlace::Lower])?;
-        }
-        link.remove()?;
-    }
-    Ok(())
 }
 
 /// Removes an instance's folder, whose links must be off their interfaces. The link that names its

@@ -7,7 +7,7 @@ use twinpath_linux::Kernel;
 /// `None` if the version cannot be read.
 static KERNEL: LazyLock<Option<Kernel>> = LazyLock::new(|| Kernel::running().ok());
 
-pub(super) fn tells_features() -> bool {
+pub(crate) fn tells_features() -> bool {
     KERNEL.as_ref().is_none_or(Kernel::tells_xdp_features)
 }
 

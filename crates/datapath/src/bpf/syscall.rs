@@ -41,7 +41,7 @@ pub(crate) fn create_map(
     shape: &MapShape<'_>,
     what: impl FnOnce() -> String,
 ) -> Result<OwnedFd> {
-    super::load::catch_messages();
+    super::messages::catch_messages();
     let options = bpf::bpf_map_create_opts {
         sz: size_of::<bpf::bpf_map_create_opts>() as _,
         map_flags: shape.flags,
@@ -69,12 +69,12 @@ pub(crate) fn describe_map(map: BorrowedFd<'_>) -> Result<bpf::bpf_map_info> {
 }
 
 /// Stores a descriptor in a map of programs, sockets or maps.
-pub(super) fn set_fd(map: BorrowedFd<'_>, key: u32, fd: BorrowedFd<'_>, what: &str) -> Result<()> {
+pub(crate) fn set_fd(map: BorrowedFd<'_>, key: u32, fd: BorrowedFd<'_>, what: &str) -> Result<()> {
     set(map, key, fd.as_raw_fd() as u32, what)
 }
 
 /// For a map of the default shape.
-pub(super) fn set(map: BorrowedFd<'_>, key: u32, value: u32, what: &str) -> Result<()> {
+pub(crate) fn set(map: BorrowedFd<'_>, key: u32, value: u32, what: &str) -> Result<()> {
     let (key, value) = ((&raw const key).cast(), (&raw const value).cast());
     // SAFETY: in such a map, both the key and the value have four bytes.
     let result = unsafe { bpf::bpf_map_update_elem(map.as_raw_fd(), key, value, 0) };

@@ -12,7 +12,7 @@ use super::refusal::{self, Line};
 const LOG_BYTES: usize = 16 << 20;
 
 /// Loads `object`, which is prepared. If the verifier refuses it, the inner error explains why.
-pub(super) fn load(object: OpenObject) -> libbpf_rs::Result<Result<Object, String>> {
+pub(crate) fn load(object: OpenObject) -> libbpf_rs::Result<Result<Object, String>> {
     let program = object.progs().find(|program| program.autoload());
     let program = program.ok_or_else(|| std::io::Error::other("it has no such program"))?;
     let program = program.as_libbpf_object().as_ptr();

@@ -10,8 +10,8 @@ use libbpf_rs::libbpf_sys as bpf;
 
 use super::{JUMPS, LINKS, Pins, failed, list, locked, open, pin};
 use crate::Result;
+use crate::bpf::{Program, XdpMode};
 use crate::error::check;
-use crate::kernel::{Program, XdpMode};
 
 fn describe(link: BorrowedFd<'_>) -> Result<bpf::bpf_link_info> {
     let mut info = bpf::bpf_link_info::default();
@@ -55,9 +55,9 @@ pub struct Found {
     path: PathBuf,
     is_xdp: bool,
     /// In whichever namespace the interface is; zero if it has gone.
-    pub(super) ifindex: u32,
+    pub(crate) ifindex: u32,
     /// There for an XDP link in this namespace.
-    pub(super) mode: Option<XdpMode>,
+    pub(crate) mode: Option<XdpMode>,
 }
 
 impl Found {
@@ -87,11 +87,11 @@ impl Found {
         self.mode.is_some()
     }
 
-    pub(super) fn jump_path(&self) -> Result<PathBuf> {
+    pub(crate) fn jump_path(&self) -> Result<PathBuf> {
         jump_path(self.fd.as_fd(), &self.path)
     }
 
-    pub(super) fn remove(self) -> Result<()> {
+    pub(crate) fn remove(self) -> Result<()> {
         remove(self.fd.as_fd(), &self.path)
     }
 }
