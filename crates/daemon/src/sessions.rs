@@ -98,7 +98,7 @@ impl Source<'_> {
             translated_source: (source != forward.src).then_some(source),
             translated_destination: (destination != forward.dst).then_some(destination),
             state,
-            expires_seconds: entry.expiry() - now,
+            expires_seconds: entry.expiry() - now - 1,
         }
     }
 }

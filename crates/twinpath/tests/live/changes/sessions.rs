@@ -100,7 +100,7 @@ fn sessions_are_listed_filtered_paged_and_flushed() -> Result<()> {
     let mut tcp = net.tcp(BACKENDS[0][1])?;
     tcp.backend()?;
     udp.echo(16).and(udp.echo(16))?;
-    for (protocol, seconds) in [("tcp", 480..=501), ("udp", 31..=51)] {
+    for (protocol, seconds) in [("tcp", 480..=500), ("udp", 30..=50)] {
         let listed = sessions(&format!(
             "--function firewall --port 8081 --protocol {protocol}"
         ))?;
