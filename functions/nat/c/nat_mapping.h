@@ -86,11 +86,16 @@ tp_inline int nat_lease_body(struct tp_ctx *ctx, u64 change)
 }
 TP_COLD(nat_lease, nat_lease_body);
 
-/* Whether session_touch() has changed a session so that its mapping must know. */
+/* Whether session_touch() has assured, closed, reopened or prolonged a session. */
 tp_inline bool nat_lease_is_due(struct tp_ctx *ctx, u64 before)
 {
-	return before && ((u32)before ^ (u32)tp_scratch(ctx)->session.hit.record.control) >
-				 tp_settings(ctx)->lease_mask;
+	u64 after = tp_scratch(ctx)->session.hit.record.control;
+	u32 was = tp_control_state(before), is = tp_control_state(after);
+
+	return before &&
+	       (is & ~was & SESSION_ASSURED || session_is_closed(is) != session_is_closed(was) ||
+		tp_control_expiry(after) >
+			(tp_control_expiry(before) | tp_settings(ctx)->lease_mask));
 }
 
 /* An inside address always has the same outside one: RFC 4787, REQ-2. */

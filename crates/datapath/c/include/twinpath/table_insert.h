@@ -90,7 +90,7 @@ tp_inline bool tp_table_find_rival(struct tp_ctx *ctx, const struct tp_table *ta
 	tp_opaque(key);
 	tp_opaque(place);
 	tp_opaque(rival);
-	return tp_table_find(ctx, table, key, place, rival);
+	return tp_table_may_hold(ctx, table, place) && tp_table_find(ctx, table, key, place, rival);
 }
 
 tp_inline bool tp_table_has_rival(struct tp_ctx *ctx, const struct tp_table *table,
