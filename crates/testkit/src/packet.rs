@@ -22,6 +22,7 @@ pub const DESTINATION_OPTIONS: u8 = 60;
 pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
 pub const RST: u8 = 0x04;
+pub const PSH: u8 = 8;
 pub const ACK: u8 = 0x10;
 
 /// The sequence number that follows the SYN of a [`segment`].
@@ -89,6 +90,7 @@ pub fn tcp_header(flow: Flow, flags: u8, [sequence, ack]: [u32; 2]) -> TcpHeader
         fin: flags & FIN != 0,
         syn: flags & SYN != 0,
         rst: flags & RST != 0,
+        psh: flags & PSH != 0,
         ack: flags & ACK != 0,
         acknowledgment_number: ack,
         ..TcpHeader::new(flow.src.port(), flow.dst.port(), sequence, 8192)

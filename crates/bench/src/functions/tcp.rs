@@ -45,6 +45,7 @@ impl Segment {
             Self::Ack => {}
             Self::Fin => tcp.fin = true,
             Self::Data(nth) => {
+                tcp.psh = nth % 4 == 0;
                 (tcp.sequence_number, payload) = (FIRST_BYTE + nth * MSS as u32, &[0; MSS])
             }
         }

@@ -69,7 +69,7 @@ tp_inline void session_prefetch(struct tp_ctx *ctx, const struct session_table *
 	struct session_work *work = sessions->work(ctx);
 
 	work->aimed = tp_table_aim(ctx, &sessions->table, &work->place);
-	if (session_tcp_flags(ctx) & TCP_CONTROLS)
+	if (session_tcp_flags(ctx) & (TCP_CONTROLS | TCP_PUSH))
 		tp_prefetch(session_sequences(ctx, sessions, work->aimed >> 1));
 }
 

@@ -121,6 +121,10 @@ tp_inline bool session_follow_fast(struct tp_ctx *ctx, const struct session_tabl
 			tp_fetch_early(session_sequences(ctx, sessions, entry >> 1));
 			return false;
 		}
+		/* Now, so that both lines load at once. To another flow's record it is as a stray. */
+		if (tcp->flags & TCP_PUSH)
+			tcp_note_push(ctx, tcp, session_sequences(ctx, sessions, entry >> 1),
+				      entry);
 	}
 	state = tp_control_state(control);
 	if ((control & TP_BUSY) | ((tp_control_kind(control) & ~SESSION_OWN_SOURCE) ^ protocol) ||

@@ -7,6 +7,7 @@
  * space is cut into blocks of 64 KiB. A segment is checked if it reaches into the next block, which
  * its own header tells, so the block that each side is in is always known. It is checked too if it
  * has a SYN, FIN or RST, if its session is opening or closed, and once in each period of its expiry.
+ * A sender's last data before a pause has PSH. Its end is noted, so no stale RST fits after it.
  *
  * A segment that does not fit is kept as a claim. If the other side acknowledges it, it was true: a
  * new connection has the old one's ports, or much has passed by another way.
@@ -29,6 +30,7 @@
 #define TCP_SYN_TICKS 3
 
 #define TCP_CONTROLS (TP_TCP_SYN | TP_TCP_FIN | TP_TCP_RST)
+#define TCP_PUSH 0x08
 #define TCP_CLAIM_BY 0x40
 #define TCP_STATE 0xf
 #define TCP_KNOWN 0x10
@@ -136,10 +138,27 @@ tp_inline u32 tcp_block_end(const struct tcp_progress *side)
 	return side->end | (TCP_BLOCK - 1);
 }
 
-/* Whether a FIN or RST with this number can be the next that its side sends, or answers an ACK. */
+/* Whether a FIN or RST with this number can be the next that its side sends. */
 tp_inline bool tcp_is_next(const struct tcp_progress *side, u32 number)
 {
-	return tcp_within(number, side->end - 1, tcp_block_end(side)) || number == side->acked;
+	return tcp_within(number, side->end, tcp_block_end(side));
+}
+
+/* Or can answer an ACK, or leave a SYN or FIN uncounted. In mid-connection, that is a stale RST. */
+tp_inline bool tcp_may_be_next(const struct tcp_progress *side, u32 number)
+{
+	return tcp_is_next(side, number) || number == side->end - 1 || number == side->acked;
+}
+
+/* For a segment that goes unchecked. No stray can take its side out of the block. */
+tp_inline void tcp_note_push(struct tp_ctx *ctx, const struct tp_tcp *tcp,
+			     struct tcp_sequences *known, u32 side)
+{
+	u32 end = tp_be32(tcp->sequence_be) + tcp_data_length(ctx, tcp);
+
+	if (known &&
+	    tcp_within(end, known->side[side & 1].end, tcp_block_end(&known->side[side & 1])))
+		known->side[side & 1].end = end;
 }
 
 tp_inline bool tcp_is_close(u32 number, u32 to)
@@ -251,10 +270,14 @@ tp_inline u32 tcp_check_reset(const struct tcp_check *c)
 {
 	const struct tcp_segment *segment = &c->segment;
 	struct tcp_sequences *known = c->known;
-	bool fits = tcp_is_next(c->own, segment->first);
+	bool fits = tcp_may_be_next(c->own, segment->first);
 
 	if (!(known->history & TCP_KNOWN))
 		fits = !(c->state & SESSION_REPLIED);
+	/* Under direct return, the backend's challenge would not pass here. */
+	else if (c->state == SESSION_ESTABLISHED)
+		fits = c->one_way ? segment->first == c->own->end
+				  : tcp_is_next(c->own, segment->first);
 	else if (c->side && !(c->state & SESSION_REPLIED) && segment->flags & TP_TCP_ACK)
 		fits |= tcp_within(segment->ack, c->peer->acked, c->peer->end);
 	if (!fits)
@@ -309,8 +332,8 @@ tp_inline bool tcp_fits(const struct tcp_check *c)
 	if (c->side && !(c->state & SESSION_REPLIED))
 		return tcp_within(segment->ack, peer->acked,
 				  segment->flags & TP_TCP_SYN ? peer->end : tcp_block_end(peer));
-	if (segment->flags & TP_TCP_FIN && !tcp_is_next(own, segment->first) &&
-	    !tcp_is_next(own, segment->end - 1))
+	if (segment->flags & TP_TCP_FIN && !tcp_may_be_next(own, segment->first) &&
+	    !tcp_may_be_next(own, segment->end - 1))
 		return false;
 	if (segment->flags & TP_TCP_SYN &&
 	    !tcp_within(segment->end, own->end - TCP_BLOCK, own->end))

@@ -143,6 +143,9 @@ tp_inline u32 session_touch_tcp(struct tp_ctx *ctx, const struct session_table *
 	if (tp_likely(!tcp_asks_for_check(ctx, tcp) &&
 		      tcp_may_skip_check(state, hit->side, session_is_one_way(ctx, &hit->record)) &&
 		      change <= tcp_period_mask(timeout))) {
+		if (tcp->flags & TCP_PUSH)
+			tcp_note_push(ctx, tcp, session_sequences(ctx, sessions, hit->index),
+				      hit->side);
 		if (tp_likely(!change) ||
 		    !tp_table_touch(ctx, &sessions->table, hit, state, expiry))
 			return 0;

@@ -209,6 +209,28 @@ fn blind_segments_neither_end_a_session_nor_renew_it() {
 }
 
 #[test]
+fn a_stale_reset_does_not_end_a_connection_at_rest() {
+    everywhere(|c, _| {
+        for side in c.sides() {
+            c.open([10_000, 20_000]);
+            for _ in 0..8 {
+                c.send(side, ACK, 500);
+                c.send(side, ACK | PSH, 500);
+                c.send(1 - side, ACK, 0);
+            }
+            // A stray from another block moves nothing.
+            c.inject(side, ACK | PSH, [c.next[side] + BLOCK, 0], 10);
+            for behind in [1, 500, 5000, 8000, 8100] {
+                c.inject(side, RST, [c.next[side] - behind, 0], 0);
+                assert_eq!(c.state(), SESSION_ESTABLISHED);
+            }
+            c.send(side, RST, 0);
+            c.assert_closed();
+        }
+    });
+}
+
+#[test]
 fn the_answer_to_a_stray_does_not_make_it_true() {
     everywhere(|c, _| {
         c.open(c.next);
@@ -257,6 +279,9 @@ fn true_segments_close_a_session_after_any_transfer() {
             for side in c.sides() {
                 c.open([rng.u32(..), rng.u32(..)]);
                 c.transfer(rng.usize(..2), blocks);
+                if !c.two_way {
+                    c.send(CLIENT, ACK | PSH, 10);
+                }
                 c.send(side, RST, 0);
                 c.assert_closed();
             }
@@ -292,11 +317,13 @@ fn a_reset_that_its_receiver_challenges_is_undone() {
         let life = c.left();
         for goes_on in c.sides() {
             c.inject(CLIENT, RST, [c.next[CLIENT] + 500, 0], 0);
-            c.assert_closed();
+            // Under direct return no challenge would be seen.
+            assert_eq!(c.state() == SESSION_ESTABLISHED, !c.two_way);
             c.send(goes_on, ACK, 0);
             assert_eq!(c.look(), Some((SESSION_ESTABLISHED, life)));
         }
         // What was on its way when a true one was sent is no challenge.
+        c.send(CLIENT, ACK | PSH, 10);
         c.send(CLIENT, RST, 0);
         c.send(SERVER, ACK, 100);
         c.assert_closed();
