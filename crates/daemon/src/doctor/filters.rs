@@ -16,6 +16,7 @@ pub(super) fn of_interface(host: &HostFilters, link: &Link, privileged: bool) ->
         leaving: FAMILIES.into(),
         // That has checks of its own.
         routed: Vec::new(),
+        tunnels: false,
     };
     listing.add_filters(host, &crossing, false);
     let filters = listing.finish();

@@ -78,6 +78,15 @@ impl Instance {
                 arriving: families(|_| true),
                 leaving: Vec::new(),
                 routed: families(|it| it.mode != Mode::Dsr),
+                tunnels: it
+                    .chain
+                    .iter()
+                    .any(|name| match &self.functions.get(name).claims {
+                        Claims::Services(services) => {
+                            services.iter().any(|it| it.mode == Mode::Dsr)
+                        }
+                        claims => claims.tunnels().is_some(),
+                    }),
             }
         });
         let mut crossings = Vec::from_iter(crossings);
@@ -160,6 +169,7 @@ impl Instance {
                 .iter()
                 .any(|hop| at.devices.iter().any(|it| it.ifindex == hop.ifindex));
             at.arriving = Vec::from_iter(arrives.then(|| Family::of(way.packet.source.ip())));
+            at.tunnels &= arrives;
             at.routed.retain(|it| at.arriving.contains(it));
             at.leaving = Vec::from_iter(leaves.then(|| Family::of(destination)));
         }
@@ -197,6 +207,10 @@ impl Instance {
             Kind::PolicyRouting => counted("slow_no_route"),
             _ => counted("slow_host_filter"),
         });
+        // It does so too for a filter on another interface, or of the other IP version.
+        if filters.is_empty() && is_tunnelled && counted("slow_host_filter") {
+            return self.list_host_filters();
+        }
         filters
     }
 }

@@ -45,6 +45,7 @@ fn filtered(ifindex: u32, answers: Answers, mode: HostFilterMode) -> Device {
         ifindex,
         arrival: [0, 1].map(arrival),
         shaped: answers.leaving.map(|shaped| holds && shaped),
+        filters_tunnels: holds && answers.tunnels,
         rp_filter: answers.settings.rp_filter,
         ..Device::default()
     }

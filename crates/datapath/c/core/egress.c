@@ -306,6 +306,20 @@ tp_inline int pass_by(struct tp_ctx *ctx)
 	return flags & TP_REWRITTEN ? TO_LINUX(SLOW_NO_PORT) : TP_NEXT;
 }
 
+/*
+ * Under `host_filters = "ignore"` the UPF steps aside for IPsec alone. A downlink packet that no
+ * policy covers then goes straight to its device, past the rules.
+ */
+tp_inline int may_skip_forwarding_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct scratch *s = tp_scratch(ctx);
+
+	return !s->objection && tp_settings(ctx)->tun_ifindex && !is_on_last_hop(ctx) &&
+	       find_route(ctx, &tp_flow(ctx)->dst) != EGRESS_LOCAL &&
+	       !source_is_forged(ctx, &s->device);
+}
+TP_COLD(may_skip_forwarding, may_skip_forwarding_body);
+
 /* Leaves the device and any objection in the scratch, and gives TO_ROUTE; or settles the packet. */
 tp_inline int examine(struct tp_ctx *ctx, const struct egress_port *in)
 {
@@ -335,9 +349,13 @@ tp_inline int examine(struct tp_ctx *ctx, const struct egress_port *in)
 		if (!(headers->flags & (TP_ROUTE | TP_FOR_LINUX)))
 			return TP_NEXT;
 	}
-	/* The UPF's device goes with the process, and its routes do too. */
-	if (headers->flags & TP_FOR_LINUX)
-		return mirror_is_stale(ctx) ? tp_drop(ctx, NO_SLOW_PATH) : TO_LINUX(SLOW_FILTER);
+	if (headers->flags & TP_FOR_LINUX) {
+		/* The UPF's device goes with the process, and its routes do too. */
+		if (mirror_is_stale(ctx))
+			return tp_drop(ctx, NO_SLOW_PATH);
+		return TO_LINUX(SLOW_FILTER |
+				(may_skip_forwarding(ctx, 0) == true ? WAY_IS_PORT : 0));
+	}
 	if (!s->objection && is_filtered(ctx, &s->device))
 		s->objection = SLOW_FILTER;
 	if (!s->objection && s->device.flags & EGRESS_INDIRECT)

@@ -29,6 +29,7 @@ enum egress_flag {
 	EGRESS_INDIRECT = 1 << 10, /* a bridge or a VLAN, whose frames only Linux can judge */
 	EGRESS_IPSEC = 1 << 11, /* some policy protects packets */
 	EGRESS_NO_TUNNELS = 1 << 12, /* one protects the UPF's, which it must leave to Linux */
+	EGRESS_FILTERS_TUNNELS = 1 << 13, /* rules at an egress, which the detour would skip */
 };
 
 #define EGRESS_EITHER(flags) ((flags) | (flags) << 1)

@@ -106,13 +106,15 @@ tp_inline bool is_filtered(struct tp_ctx *ctx, const struct egress_device *devic
 {
 	u32 closed = tp_headers(ctx)->flags & TP_TUNNELLED ? 0 : EGRESS_CLOSED;
 
-	return device_has(device, EGRESS_FILTERED | closed, judged_family(ctx));
+	return device_has(device, EGRESS_FILTERED | closed, judged_family(ctx)) ||
+	       (device->flags & EGRESS_FILTERS_TUNNELS && tp_headers(ctx)->flags & TP_WRAPPED);
 }
 
 /* Whether the host has filters or IPsec for the packet to meet. Mostly one test tells. */
 tp_inline bool may_object(struct tp_ctx *ctx, const struct egress_device *port)
 {
-	return port->flags & (EGRESS_EITHER(EGRESS_FILTERED | EGRESS_CLOSED) | EGRESS_IPSEC) &&
+	return port->flags & (EGRESS_EITHER(EGRESS_FILTERED | EGRESS_CLOSED) | EGRESS_IPSEC |
+			      EGRESS_FILTERS_TUNNELS) &&
 	       (port->flags & EGRESS_IPSEC || is_filtered(ctx, port));
 }
 

@@ -200,12 +200,14 @@ tp_inline bool send_by_detour(struct tp_ctx *ctx, u64 way)
 {
 	const struct egress_port *in = ports_at(ctx, ctx->packet->port);
 	struct tp_headers *headers = tp_headers(ctx);
+	u32 ifindex = headers->flags & TP_FOR_LINUX ? tp_settings(ctx)->tun_ifindex
+						    : way >> WAY_IFINDEX_SHIFT;
 
 	/* No NIC finishes a checksum over fragments. This flag has the buffer made anew. */
 	if ((u8)way == SLOW_FRAGMENT && in && !in->generic)
 		headers->flags |= TP_TUNNELLED;
 	return strip_vlans(ctx) && tp_add_hops(ctx, -1) &&
-	       detour_ask(ctx, way >> WAY_IFINDEX_SHIFT, way >> WAY_MTU_SHIFT);
+	       detour_ask(ctx, ifindex, way >> WAY_MTU_SHIFT);
 }
 
 /* What the packet's way to Linux is to be. */

@@ -39,6 +39,8 @@ pub struct Device {
     pub arrival: [Arrival; 2],
     /// Likewise: a qdisc or a filter must see what leaves by it.
     pub shaped: [bool; 2],
+    /// Rules must see what arrives by it and is then wrapped.
+    pub filters_tunnels: bool,
     /// For IPv4.
     pub rp_filter: RpFilter,
 }
@@ -89,9 +91,10 @@ impl Device {
             _ => 0,
         };
         let indirect = layout::EGRESS_INDIRECT * u32::from(!is_direct);
+        let tunnels = layout::EGRESS_FILTERS_TUNNELS * u32::from(self.filters_tunnels);
         egress_device {
             mac: bytemuck::cast(self.mac),
-            flags: (by_family(0) | by_family(1) | rp_filter | indirect) as u16,
+            flags: (by_family(0) | by_family(1) | rp_filter | indirect | tunnels) as u16,
             ifindex: self.ifindex,
             unused: 0,
         }

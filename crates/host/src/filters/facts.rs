@@ -85,6 +85,8 @@ impl Filter {
 pub struct Answers {
     pub arriving: [bool; 2],
     pub leaving: [bool; 2],
+    /// The host has [a chain](Facts::egress_chains) that a tunnel from here may have to meet.
+    pub tunnels: bool,
     pub settings: Settings,
 }
 
@@ -92,6 +94,7 @@ impl Answers {
     pub const CLOSED: Self = Self {
         arriving: [true; 2],
         leaving: [true; 2],
+        tunnels: true,
         settings: Settings::CLOSED,
     };
 }
@@ -138,6 +141,11 @@ impl Facts {
         places.flat_map(|(met, _)| met).map(|&at| &self.filters[at])
     }
 
+    /// Netfilter's, on any device. Linux takes what a tc program has redirected past them.
+    pub(super) fn egress_chains(&self) -> impl Iterator<Item = &Filter> {
+        (self.filters.iter()).filter(|it| it.kind == Kind::Netfilter && it.side == Side::Leaving)
+    }
+
     pub fn answers(&self, ifindex: u32) -> Option<Answers> {
         let any = |side| {
             FAMILIES
@@ -147,6 +155,7 @@ impl Facts {
             settings: self.interfaces.get(&ifindex)?.1,
             arriving: any(Side::Arriving),
             leaving: any(Side::Leaving),
+            tunnels: self.egress_chains().next().is_some(),
         })
     }
 

@@ -153,6 +153,8 @@ pub struct Crossing<'a> {
     pub leaving: Vec<Family>,
     /// Those of `arriving` that need IP forwarding. Direct return does not.
     pub routed: Vec<Family>,
+    /// What arrives may be put into a tunnel.
+    pub tunnels: bool,
 }
 
 /// Gathers filters, each once.
@@ -181,6 +183,9 @@ impl Listing {
     pub fn add_filters(&mut self, host: &HostFilters, at: &Crossing, bypassed: bool) {
         for device in &at.devices {
             self.add_device(host, device, at, bypassed);
+        }
+        for chain in host.facts.egress_chains().filter(|_| at.tunnels) {
+            self.add(chain.kind, &chain.name, at.name, bypassed);
         }
     }
 

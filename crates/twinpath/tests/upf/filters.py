@@ -180,6 +180,42 @@ def nothing_is_forwarded_while_forwarding_is_off():
         until(lambda: in_fast_path(bearer, server))
 
 
+def the_uplink_follows_the_forwarding_of_the_n3_interface():
+    def switch(key, value):
+        pathlib.Path("/proc/sys/net/ipv4", key).write_text(str(value))
+
+    switch("ip_forward", 0)
+    switch("conf/n3/forwarding", 1)
+    switch("conf/n6/forwarding", 1)
+    gnb, server = Gnb(), Server()
+    with Upf(f'n3 = "{N3}"\n{POOLS}{static(UE, 1, gnb.address)}') as upf:
+        bearer = Bearer(UE, 1, gnb, 1, qfi=9)
+        for _ in upf.placements():
+            bearer.exchange(server, b"x" * 1452)
+        switch("conf/n3/forwarding", 0)
+        settled(upf, "the UPF's packets go through Linux")
+        for _ in upf.placements():
+            bearer.send(server, b"up")
+            server.send(UE, b"down")
+            bearer.expect(b"down")
+            server.expect_nothing()
+        switch("conf/n3/forwarding", 1)
+
+
+def tunnels_meet_an_egress_chain():
+    gnbs, server, ues = [Gnb(), Gnb("192.0.2.3")], Server(), [UE, "198.18.0.3"]
+    sessions = static(ues[0], 1, gnbs[0].address) + static(ues[1], 2, gnbs[1].address)
+    hook = 'type filter hook egress device "n3" priority 0'
+    with Upf(f'n3 = "{N3}"\n{POOLS}{sessions}') as upf:
+        until(lambda: in_fast_path(Bearer(UE, 1, gnbs[0], 1, qfi=9), server))
+        nft(f"table netdev host {{ chain out {{ {hook}; ip daddr {gnbs[0].address} drop; }}; }}")
+        settled(upf, "the UPF's packets go through Linux")
+        for _ in upf.placements():
+            server.send(UE, b"refused")
+            Bearer(ues[1], 2, gnbs[1], 2, qfi=9).exchange(server)
+            gnbs[0].expect_nothing()
+
+
 def tcp_passes_the_hosts_rules():
     """The firewall after `upf` would drop the tunnel, were it shown that."""
     be_strict()
@@ -278,6 +314,8 @@ def ignored_rules_stop_no_uplink_on_the_slow_path():
 
 
 def nothing_that_ipsec_covers_passes_in_the_clear():
+    """And all else passes, in spite of the rules that are to be ignored."""
+    nft("table inet host { chain forward { type filter hook forward priority 0; policy drop; }; }")
     gnb, other_gnb = Gnb(), Gnb("192.0.2.3")
     server, other_server = Server(), Server("198.51.100.3")
     other = "198.18.0.3"

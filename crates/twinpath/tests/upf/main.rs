@@ -130,6 +130,8 @@ scenarios! {
         nftables_sees_subscribers_unwrapped,
         no_packet_is_lost_as_a_rule_comes_and_goes,
         nothing_is_forwarded_while_forwarding_is_off,
+        the_uplink_follows_the_forwarding_of_the_n3_interface,
+        tunnels_meet_an_egress_chain,
         tcp_passes_the_hosts_rules,
         a_gateway_gets_what_the_rules_allow,
         ignored_rules_stop_no_uplink_on_the_slow_path,

@@ -89,7 +89,8 @@ impl Exposure {
             return Some(Reason::Ipsec(policy.name.clone()));
         }
         let arriving = (self.interfaces.iter().filter_map(|&it| answers(it))).any(|port| {
-            self.arriving.iter().any(|&it| port.arriving[it as usize])
+            port.tunnels
+                || self.arriving.iter().any(|&it| port.arriving[it as usize])
                 || (self.pooled.iter()).any(|&it| !port.settings.forwards[it as usize])
         });
         let leaving = (self.exits.iter())

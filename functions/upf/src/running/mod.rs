@@ -157,6 +157,7 @@ impl Upf {
         sides = Sides::find(&settings, config, host, strays(&node));
         refit(dataplane, &mut node, &settings, &sides)?;
         (sockets.outlet).serve(&settings, &sides.sources, node.plane().strays())?;
+        sockets.outlet.routes.set_forwarding(sides.forwards);
         node.plane_mut().take_changed_strays();
         let switch = aside::Switch::start(node.plane().aside(), host.filters);
         follow_aside(&switch, &Sides::default(), &sides);
@@ -200,6 +201,7 @@ impl Upf {
         let state = &mut *self.thread.turn();
         let (node, outlet) = (&mut state.node, &mut state.sockets.outlet);
         outlet.known.clear();
+        outlet.routes.set_forwarding(sides.forwards);
         let renewed = refit(dataplane, node, &settings, &sides)?;
         if outlet.routes.sources != sides.sources {
             // Mending tries again.
@@ -376,6 +378,7 @@ impl Reload {
             node.reconfigure(settings::for_node(settings, sides))?;
             return Err(error);
         }
+        outlet.routes.set_forwarding(self.sides.forwards);
         let old = std::mem::replace(settings, self.settings);
         node.plane_mut().commit(self.plane);
         follow_aside(&self.switch, sides, &self.sides);

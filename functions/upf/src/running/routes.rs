@@ -12,7 +12,9 @@ use anyhow::{Context, Result};
 use ipnet::IpNet;
 use tracing::{debug, info, warn};
 use twinpath_host::undo_log::{Change, UndoEntry};
-use twinpath_host::{Links, Mark, OwnRoute, Route, Target, Tun, everywhere, pool_error};
+use twinpath_host::{
+    Family, Links, Mark, OwnRoute, Route, Target, Tun, everywhere, pool_error, sysctl,
+};
 
 use crate::config;
 use crate::rules::NetworkIndex;
@@ -146,6 +148,17 @@ impl Routes {
         };
         self.strays.insert(prefix, network);
         self.add_stray(prefix, network)
+    }
+
+    /// Says whether Linux forwards the IPv4 that comes from the device. A write to `ip_forward`
+    /// undoes this. IPv6 has one switch for all devices.
+    pub fn set_forwarding(&self, on: bool) {
+        let (key, value) = (sysctl::key(Family::V4, &self.name, "forwarding"), on.into());
+        if sysctl::read(&key).is_ok_and(|it| it != value) {
+            if let Err(error) = sysctl::write(&key, value) {
+                warn!("cannot set {key} to {value}, for the UPF's slow path: {error}");
+            }
+        }
     }
 
     /// Notes that the routes are not as they should be, until [`Self::mend`] succeeds.

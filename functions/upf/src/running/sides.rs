@@ -6,9 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use twinpath_core::config::{Config, Interface};
+use twinpath_core::config::{Config, HostFilterMode, Interface};
 use twinpath_core::host::{Host, exits};
-use twinpath_host::{Link, everywhere};
+use twinpath_host::{Family, Link, everywhere};
 
 use super::aside;
 use crate::config::{self, UPF};
@@ -36,6 +36,8 @@ pub(super) struct Sides {
     pub exposure: aside::Exposure,
     /// Why the UPF steps aside, if it does.
     pub aside: Option<aside::Reason>,
+    /// Linux may forward the IPv4 uplink, as it would from the interfaces that tunnels arrive at.
+    pub forwards: bool,
     /// Those of `local` that the host has. Subscribers can answer only these.
     pub sources: Vec<IpAddr>,
     /// By interface: the sources that PFCP is taken from there.
@@ -212,6 +214,10 @@ impl Sides {
         let data = topology.data_links(&named.collect::<Vec<_>>());
         let [n3, n4] = [&upf.n3, &upf.n4].map(|addresses| topology.facing(addresses, &devices));
         let n3_links = devices.iter().zip(&n3).filter(|(_, n3)| **n3);
+        let is_open = |link: &Link| host.filters.forwards(link.ifindex, Family::V4);
+        let mut tunnel_ends = topology.ports.iter().zip(&n3).filter(|(_, n3)| **n3);
+        let forwards = config.dataplane.host_filters == HostFilterMode::Ignore
+            || tunnel_ends.all(|(link, _)| link.is_none_or(is_open));
         let mtus = n3_links.filter_map(|(link, _)| (*link)?.mtu.try_into().ok());
         let own = (upf.n3.iter().map(|&it| ("n3", it))).chain(upf.n4.iter().map(|&it| ("n4", it)));
         let arrival = |link: &Link| Some((link.ifindex, topology.port_of(link)? as u16));
@@ -220,6 +226,7 @@ impl Sides {
             sources: Vec::from_iter(upf.local.iter().copied().filter(|&it| host.has(it))),
             aside: exposure.reason(host.filters),
             exposure,
+            forwards,
             ports: Vec::new(),
             n3_mtu: mtus.min(),
             gateway_mtu: (upf.gateways().into_iter().flat_map(|it| host.exits_to(it)))

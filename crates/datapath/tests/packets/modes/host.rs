@@ -105,6 +105,20 @@ fn linux_sees_the_new_destination_and_the_old_source() {
 }
 
 #[test]
+fn an_egress_chain_has_linux_forward_what_is_wrapped_and_no_more() {
+    let chain = |port: &mut EgressPort| port.device.filters_tunnels = true;
+    let mut wraps = on_host(balancer(Mode::Dsr, 1), chain, |_| ());
+    let mut translates = on_host(balancer(Mode::Dnat, 1), chain, |_| ());
+    for (v, protocol) in kinds() {
+        let request = v.request(protocol, 1000);
+        let mut seen = v.to_backend(request, 1);
+        seen.dst.set_port(request.dst.port());
+        goes_to_linux(&mut wraps, &data(request), &data(seen), "slow_host_filter");
+        is_sent(&mut translates, &data(request));
+    }
+}
+
+#[test]
 fn linux_can_tell_a_visit_to_a_backend_from_the_service_s_flow() {
     let mut twin = on_host(balancer(Mode::Dnat, 1), filtered, |_| ());
     for (v, protocol) in kinds() {
