@@ -378,7 +378,6 @@ impl Reload {
             node.reconfigure(settings::for_node(settings, sides))?;
             return Err(error);
         }
-        outlet.routes.set_forwarding(self.sides.forwards);
         let old = std::mem::replace(settings, self.settings);
         node.plane_mut().commit(self.plane);
         follow_aside(&self.switch, sides, &self.sides);

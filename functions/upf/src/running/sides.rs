@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use twinpath_core::config::{Config, HostFilterMode, Interface};
+use twinpath_core::config::{Config, Interface};
 use twinpath_core::host::{Host, exits};
 use twinpath_host::{Family, Link, everywhere};
 
@@ -216,8 +216,7 @@ impl Sides {
         let n3_links = devices.iter().zip(&n3).filter(|(_, n3)| **n3);
         let is_open = |link: &Link| host.filters.forwards(link.ifindex, Family::V4);
         let mut tunnel_ends = topology.ports.iter().zip(&n3).filter(|(_, n3)| **n3);
-        let forwards = config.dataplane.host_filters == HostFilterMode::Ignore
-            || tunnel_ends.all(|(link, _)| link.is_none_or(is_open));
+        let forwards = tunnel_ends.all(|(link, _)| link.is_none_or(is_open));
         let mtus = n3_links.filter_map(|(link, _)| (*link)?.mtu.try_into().ok());
         let own = (upf.n3.iter().map(|&it| ("n3", it))).chain(upf.n4.iter().map(|&it| ("n4", it)));
         let arrival = |link: &Link| Some((link.ifindex, topology.port_of(link)? as u16));
