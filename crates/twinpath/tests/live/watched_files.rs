@@ -112,6 +112,10 @@ fn an_editors_rename_a_late_include_and_a_slow_writer() -> Result<()> {
     wait_for_open(&net, [false, true])?;
     download.write_all(blocking(0).as_bytes())?;
     drop(download);
+    // A late answer looks like none, so the probes alone could end the wait too soon.
+    eventually("it reloads", || {
+        Ok(twinpath.log().matches("INFO reloaded").count() == 3)
+    })?;
     wait_for_open(&net, [false, false])?;
     assert_eq!(twinpath.log().matches("is being written").count(), 1);
 
