@@ -137,7 +137,14 @@ pub fn udp(src: impl Into<SocketAddr>, dst: impl Into<SocketAddr>, data: &[u8]) 
 
 /// A packet from the middle of `flow`, of an odd length.
 pub fn data(flow: Flow) -> Ip {
-    segment(flow, ACK, b"some payload!")
+    segment(flow, ACK, PAYLOAD)
+}
+
+pub const PAYLOAD: &[u8] = b"some payload!";
+
+/// The RST of an end that has sent [`PAYLOAD`].
+pub fn reset_after_data(flow: Flow) -> Ip {
+    numbered(flow, RST, [NEXT + PAYLOAD.len() as u32, 0], b"")
 }
 
 /// A packet of `flow` that is `length` long, from its IP header on.

@@ -127,9 +127,9 @@ fn connections_end() {
     }
     twin.wait(122);
     twin.drops(&data(udp.reverse()), "rule");
-    twin.passes(&segment(tcp.reverse(), RST, b""));
+    twin.passes(&reset_after_data(tcp.reverse()));
     twin.drops(&segment(tcp.reverse(), SYN, b""), "rule");
-    twin.passes(&segment(tcp, RST, b""));
+    twin.passes(&reset_after_data(tcp));
     twin.drops(&data(tcp.reverse()), "rule");
 }
 

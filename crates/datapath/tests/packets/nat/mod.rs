@@ -56,8 +56,10 @@ fn forward(protocol: u8, port: u16, to: SocketAddr) -> Forward {
 
 /// A packet of `flow`. For ICMP it is an echo request, or with `SYN | ACK` the reply.
 fn packet(flow: Flow, flags: u8) -> Ip {
-    if flow.protocol != ICMP {
-        return segment(flow, flags, b"some payload!");
+    if (flow.protocol, flags) == (TCP, RST) {
+        return reset_after_data(flow);
+    } else if flow.protocol != ICMP {
+        return segment(flow, flags, PAYLOAD);
     }
     let (kind, asker) = match flags == SYN | ACK {
         true => (0, flow.dst),
