@@ -154,11 +154,16 @@ tp_inline bool tcp_may_be_next(const struct tcp_progress *side, u32 number)
 tp_inline void tcp_note_push(struct tp_ctx *ctx, const struct tp_tcp *tcp,
 			     struct tcp_sequences *known, u32 side)
 {
-	u32 end = tp_be32(tcp->sequence_be) + tcp_data_length(ctx, tcp);
+	struct tcp_progress *own;
+	u32 end;
 
-	if (known &&
-	    tcp_within(end, known->side[side & 1].end, tcp_block_end(&known->side[side & 1])))
-		known->side[side & 1].end = end;
+	if (!known)
+		return;
+	tp_barrier();
+	own = &known->side[side & 1];
+	end = tp_be32(tcp->sequence_be) + tcp_data_length(ctx, tcp);
+	if (tcp_is_next(own, end))
+		own->end = end;
 }
 
 tp_inline bool tcp_is_close(u32 number, u32 to)
@@ -270,16 +275,18 @@ tp_inline u32 tcp_check_reset(const struct tcp_check *c)
 {
 	const struct tcp_segment *segment = &c->segment;
 	struct tcp_sequences *known = c->known;
-	bool fits = tcp_may_be_next(c->own, segment->first);
+	bool fits;
 
+	/* Under direct return, the backend's challenge would not pass here. */
 	if (!(known->history & TCP_KNOWN))
 		fits = !(c->state & SESSION_REPLIED);
-	/* Under direct return, the backend's challenge would not pass here. */
 	else if (c->state == SESSION_ESTABLISHED)
 		fits = c->one_way ? segment->first == c->own->end
 				  : tcp_is_next(c->own, segment->first);
-	else if (c->side && !(c->state & SESSION_REPLIED) && segment->flags & TP_TCP_ACK)
-		fits |= tcp_within(segment->ack, c->peer->acked, c->peer->end);
+	else
+		fits = tcp_may_be_next(c->own, segment->first) ||
+		       (c->side && !(c->state & SESSION_REPLIED) && segment->flags & TP_TCP_ACK &&
+			tcp_within(segment->ack, c->peer->acked, c->peer->end));
 	if (!fits)
 		return 0;
 	if (!session_is_closed(c->state))
