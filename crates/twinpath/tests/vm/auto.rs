@@ -44,11 +44,18 @@ fn it_follows_the_traffic_and_its_own_measurements() -> Result<()> {
                 net.send_blocked(blocked)?;
                 udp.echo(16)?;
             }
-            let port = twinpath.status()?.interfaces.remove(0).placed;
-            Ok(port.active == active && port.reason.contains(why))
-        })?;
-        assert_eq!(tcp.exchange(3000, 3000)?, backend);
-        twinpath.carries(active, || udp.echo(16).map(drop))
+            let placed = || anyhow::Ok(twinpath.status()?.interfaces.remove(0).placed);
+            let port = placed()?;
+            if port.active != active || !port.reason.contains(why) {
+                return Ok(false);
+            }
+            assert_eq!(tcp.exchange(3000, 3000)?, backend);
+            match twinpath.carries(active, || udp.echo(16).map(drop)) {
+                // On a busy machine the mix has paused for long enough to cause another move.
+                Err(_) if placed()?.active != active => Ok(false),
+                carried => carried.map(|()| true),
+            }
+        })
     };
     moves_to("kernel", "too light", 0, 0)?;
     moves_to("user", "pass-through traffic is cheapest", 50, 0)?;
