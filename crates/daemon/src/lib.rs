@@ -9,6 +9,7 @@ pub mod capture;
 mod check;
 mod classes;
 mod confirmed_commit;
+mod conntrack_fixup;
 pub mod control;
 pub mod detach;
 pub mod doctor;

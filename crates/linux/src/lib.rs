@@ -16,7 +16,7 @@
 //! | to | use |
 //! |---|---|
 //! | follow interfaces, routes and neighbours | [`Mirror`], which holds [`Links`] and [`Route`]s |
-//! | ask Linux one question, or change something | [`Lookup`], or else [`netlink`] and [`tc`] |
+//! | ask Linux one question, or change something | [`Lookup`], or else [`netlink`], [`tc`] and [`conntrack`] |
 //! | read or change an interface's settings | [`ethtool`], [`sysctl`], [`sysfs`] |
 //! | give packets to Linux, or take them from it | [`Tap`], [`Tun`], [`PacketSocket`], [`LinkSocket`] |
 //! | see who else uses the network | [`sockets`], [`bpf`], [`sockopt`] |
@@ -42,6 +42,7 @@
 
 pub mod bpf;
 pub mod bpffs;
+pub mod conntrack;
 pub mod cpus;
 pub mod ethtool;
 mod links;
@@ -100,7 +101,7 @@ pub fn mac_text(mac: Mac) -> String {
     mac.map(|byte| format!("{byte:02x}")).join(":")
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Family {
     V4,

@@ -16,8 +16,8 @@ pub enum Way {
     Local,
     /// It is on the link of this interface.
     Neighbour(u32),
-    /// Through a router.
-    Far,
+    /// Through a router on the link of this interface.
+    Far(u32),
     /// Not at all.
     None,
 }
@@ -53,7 +53,7 @@ impl Lookup {
         let router = attrs.get(libc::RTA_GATEWAY).or(attrs.get(libc::RTA_VIA));
         Ok(match (header.kind, router, attrs.u32(libc::RTA_OIF)) {
             (RouteType::Unicast, None, Some(ifindex)) => Way::Neighbour(ifindex),
-            (RouteType::Unicast, ..) => Way::Far,
+            (RouteType::Unicast, _, ifindex) => Way::Far(ifindex.unwrap_or(0)),
             _ => Way::Local,
         })
     }

@@ -157,7 +157,7 @@ pub fn run(
                 .is_err();
         }
         if filters_changed || ticked {
-            instance.log_host_filters();
+            instance.follow_host_filters();
         }
         server.serve(|_| true, |request| instance.answer(request));
         (last_good.iter_mut()).for_each(|it| it.follow(&instance.config.sources));

@@ -1,6 +1,6 @@
 //! Which of the host's filters bear on what this instance forwards, and telling of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tracing::{info, warn};
 use twinpath_core::claims::{Claims, Mode, Service};
@@ -9,6 +9,7 @@ use twinpath_host::filters::{Crossing, FAMILIES, HostFilter, IpsecPolicy, Kind, 
 use twinpath_host::{Family, Link, Target};
 
 use super::Instance;
+use crate::conntrack_fixup::Ingresses;
 use crate::explain::{Explanation, Outcome, Tuple};
 use crate::ports::Port;
 
@@ -125,8 +126,28 @@ impl Instance {
         })
     }
 
-    /// Says what has changed since the last call.
-    pub(super) fn log_host_filters(&mut self) {
+    /// Acts on what has changed since the last call.
+    pub(super) fn follow_host_filters(&mut self) {
+        self.fix_up_conntrack();
+        self.log_host_filters();
+    }
+
+    pub(super) fn fix_up_conntrack(&mut self) {
+        let ignores = self.config.dataplane.host_filters == HostFilterMode::Ignore;
+        let slow_paths = self.managers.iter().filter_map(|it| it.slow_path());
+        let mut devices = BTreeSet::from_iter(slow_paths.map(|it| it.ifindex));
+        let mut fast = Ingresses::new();
+        for at in self.crossings() {
+            for ifindex in at.devices.iter().map(|it| it.ifindex) {
+                let is_fast = |it: &&Family| ignores || !self.host_filters.arriving(ifindex, **it);
+                fast.extend(at.arriving.iter().filter(is_fast).map(|&it| (ifindex, it)));
+                devices.insert(ifindex);
+            }
+        }
+        self.conntrack_fixup.follow(fast, devices);
+    }
+
+    fn log_host_filters(&mut self) {
         let filters = self.list_host_filters();
         // The routing tells of policy rules.
         let summaries = Summary::all(&filters).filter(|it| it.kind() != Kind::PolicyRouting);

@@ -59,6 +59,7 @@ use self::steering::Steer;
 use self::waiting::Waiting;
 use crate::auto::Auto;
 use crate::confirmed_commit::ConfirmedCommit;
+use crate::conntrack_fixup::ConntrackFixup;
 use crate::control::Server;
 use crate::fragments::Holder;
 use crate::guard::Guard;
@@ -92,6 +93,7 @@ struct Instance {
     routing: Routing,
     host_filters: HostFilters,
     logged_filters: host_filters::Logged,
+    conntrack_fixup: ConntrackFixup,
     functions: Functions,
     /// What they were told of the host's addresses.
     addresses: Resolved,
@@ -227,6 +229,7 @@ impl Instance {
             routing,
             host_filters,
             logged_filters: Default::default(),
+            conntrack_fixup: ConntrackFixup::start()?,
             addresses,
             functions,
             dataplane: dataplane.into(),
@@ -259,7 +262,7 @@ impl Instance {
         for warning in instance.set_up_host() {
             tracing::warn!("{warning}");
         }
-        instance.log_host_filters();
+        instance.follow_host_filters();
         instance.probe_steering();
         instance.prepare_placements(&placements)?;
         instance.take_over()?;
@@ -327,6 +330,7 @@ impl Instance {
             workers.set_chains(self.user_chains(&self.config, &self.functions)?);
         }
         self.managers.iter_mut().for_each(|it| it.follow_egress());
+        self.fix_up_conntrack();
         self.follow_fragments()?;
         hooked
     }
