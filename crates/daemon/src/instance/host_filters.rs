@@ -1,6 +1,7 @@
 //! Which of the host's filters bear on what this instance forwards, and telling of them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 
 use tracing::{info, warn};
 use twinpath_core::claims::{Claims, Mode, Service};
@@ -117,7 +118,28 @@ impl Instance {
                 listing.add(Kind::PolicyRouting, rule, at.name, bypassed);
             }
         }
-        listing.finish()
+        let mut filters = listing.finish();
+        if let Some(service) = self.service_across_versions() {
+            let judges = |it: &&mut HostFilter| {
+                !it.bypassed && matches!(it.kind, Kind::Netfilter | Kind::TcFilter | Kind::Unreadable)
+            };
+            for filter in filters.iter_mut().filter(judges) {
+                filter.help += &format!(
+                    ". No rule can judge a `dsr` packet for a backend of the other IP version, as \
+                     {service} has, so one that would meet them is dropped as `no_slow_path`"
+                );
+            }
+        }
+        filters
+    }
+
+    fn service_across_versions(&self) -> Option<SocketAddr> {
+        let services = self.functions.iter().flat_map(|(_, it)| match &it.claims {
+            Claims::Services(services) => &services[..],
+            _ => &[],
+        });
+        let crosses = |it: &&Service| (it.backends.iter()).any(|to| to.is_ipv4() != it.address.is_ipv4());
+        services.filter(crosses).map(|it| it.address).next()
     }
 
     pub(super) fn list_host_filters(&self) -> Vec<HostFilter> {
