@@ -18,8 +18,8 @@ use crate::{pcap, snapshot};
 
 /// Packets between two writes.
 const CHUNK: usize = 256;
-/// The chain's clock at the first packet.
-const START_NS: u64 = 1_000_000_000;
+/// The chain's clock at the first packet. In second zero, nothing could have expired.
+const START_NS: u64 = 2_000_000_000;
 /// The longest silence that the clock follows: longer than any timeout, and short enough that
 /// captures joined from different years fit the tables' 28 bits of seconds.
 const MAX_GAP_NS: u64 = 2_000_000 * 1_000_000_000;

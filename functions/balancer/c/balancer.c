@@ -71,17 +71,23 @@ tp_inline enum tp_verdict open_session(struct tp_ctx *ctx, u32 hash)
 	return tp_drop(ctx, NO_FREE_PORT);
 }
 
+tp_inline void note_reply(struct tp_ctx *ctx, const struct session_table *table)
+{
+	const struct tp_hit *hit = &table->work(ctx)->hit;
+
+	if (uses(ctx, BALANCER_SNAT) && hit->side &&
+	    !(tp_control_state(hit->record.control) & SESSION_ASSURED))
+		note_handshake(ctx, false);
+}
+
 tp_inline void translate(struct tp_ctx *ctx, const struct session_table *table)
 {
 	struct tp_flow to = session_translation(ctx, table);
 
 	tp_rewrite(ctx, &to);
-	if (!table->work(ctx)->hit.side)
-		return;
-	tp_headers(ctx)->flags |= TP_REPLY;
-	if (uses(ctx, BALANCER_SNAT) &&
-	    !(tp_control_state(table->work(ctx)->hit.record.control) & SESSION_ASSURED))
-		note_handshake(ctx, false);
+	if (table->work(ctx)->hit.side)
+		tp_headers(ctx)->flags |= TP_REPLY;
+	note_reply(ctx, table);
 }
 
 /* Gives 1 if it has chosen a backend, and drafted a session with it. */
@@ -241,11 +247,15 @@ tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 		struct session_fast fast = {};
 		int verdict;
 
+		/* Unless the short cut checks a segment, there is no reply to note. */
+		if (uses(ctx, BALANCER_SNAT))
+			tp_scratch(ctx)->session.hit.side = 0;
 		if (session_follow_fast(ctx, &sessions, bucket, &tp_settings(ctx)->timeouts,
 					TP_FOREVER, false, uses(ctx, BALANCER_DSR), &fast)) {
 			if (uses(ctx, BALANCER_DSR) && !fast.to.dport_be)
 				return wrap_fast(ctx, fast.to.dst.word[0]);
 			session_rewrite_fast(ctx, &fast);
+			note_reply(ctx, &sessions);
 			return TP_NEXT;
 		}
 		verdict = follow(ctx, 0);

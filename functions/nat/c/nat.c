@@ -59,18 +59,24 @@ tp_inline bool nat_came_from_outside(struct tp_ctx *ctx)
 	       !(tp_headers(ctx)->flags & TP_FORWARDED);
 }
 
-/* Translates `key` by the session in `hit`, whose mapping then learns of any change. */
-tp_inline int nat_use_session_body(struct tp_ctx *ctx, u64 unused)
+/* Tells the mapping of the session in `hit` of any change since `before`. It overwrites `hit`. */
+tp_inline void nat_follow_lease(struct tp_ctx *ctx)
 {
 	struct scratch *s = tp_scratch(ctx);
 	bool is_closed = session_is_closed(tp_control_state(s->session.hit.record.control));
 	bool was_closed = session_is_closed(tp_control_state(s->before));
 
-	s->key = session_translation(ctx, &sessions);
 	if (nat_lease_is_due(ctx, s->before))
 		nat_lease(ctx, is_closed == was_closed ? NAT_RENEW
 			       : is_closed	       ? NAT_LEAVE
 						       : NAT_JOIN);
+}
+
+/* Translates `key` by the session in `hit`. */
+tp_inline int nat_use_session_body(struct tp_ctx *ctx, u64 unused)
+{
+	tp_scratch(ctx)->key = session_translation(ctx, &sessions);
+	nat_follow_lease(ctx);
 	return NAT_DONE;
 }
 TP_COLD(nat_use_session, nat_use_session_body);
@@ -426,7 +432,7 @@ tp_inline void nat_ahead(struct tp_ctx *ctx, u32 round)
 		session_prefetch(ctx, &sessions);
 }
 
-/* What the short cut has declined: a fragment, a tagged frame, or a change that a mapping must know. */
+/* What the short cut has declined: a fragment, a tagged frame, or a renewal that a mapping must know. */
 tp_inline int nat_follow_ports_body(struct tp_ctx *ctx, u64 unused)
 {
 	return session_follow(ctx, &sessions, tp_flow(ctx), &tp_settings(ctx)->timeouts,
@@ -453,6 +459,11 @@ tp_inline enum tp_verdict nat_act(struct tp_ctx *ctx)
 						    settings->lease_mask,
 						    nat_came_from_outside(ctx), false, &fast))) {
 		session_rewrite_fast(ctx, &fast);
+		if (tp_unlikely(fast.before)) {
+			tp_scratch(ctx)->before = (u32)fast.before;
+			tp_scratch(ctx)->now = tp_now_seconds(ctx);
+			nat_follow_lease(ctx);
+		}
 		return TP_NEXT;
 	}
 	tp_scratch(ctx)->before = 0;

@@ -23,6 +23,8 @@
 #include "session_touch.h"
 
 #define SESSION_CONTENDED_TRIES 3
+/* As an expiry. Zero would say that the index no longer has the record. */
+#define SESSION_LONG_AGO 1
 
 /* Whether a flow is its own key. */
 tp_inline bool session_has_ports(const struct tp_flow *flow)
@@ -69,8 +71,19 @@ tp_inline void session_prefetch(struct tp_ctx *ctx, const struct session_table *
 	struct session_work *work = sessions->work(ctx);
 
 	work->aimed = tp_table_aim(ctx, &sessions->table, &work->place);
-	if (session_tcp_flags(ctx) & (TCP_CONTROLS | TCP_PUSH))
-		tp_prefetch(session_sequences(ctx, sessions, work->aimed >> 1));
+	if (tp_flow(ctx)->protocol == TP_TCP)
+		tp_prefetch(
+			session_sequences_if(ctx, sessions, work->aimed >> 1,
+					     session_tcp_flags(ctx) & (TCP_CONTROLS | TCP_PUSH)));
+}
+
+/* Has the session in `hit` expire, and leaves its record for session_revive(). */
+tp_inline void session_end(struct tp_ctx *ctx, const struct session_table *sessions)
+{
+	struct session_work *work = sessions->work(ctx);
+
+	tp_table_touch(ctx, &sessions->table, &work->hit, 0, SESSION_LONG_AGO);
+	work->insert.index = work->hit.index;
 }
 
 /*
@@ -97,7 +110,7 @@ tp_inline bool session_follow(struct tp_ctx *ctx, const struct session_table *se
 	if (tp_flow(ctx)->protocol == TP_TCP) {
 		old = session_touch_tcp(ctx, sessions, timeouts, now);
 		if (tp_unlikely(old == SESSION_SUPERSEDED)) {
-			sessions->remove(ctx, 0);
+			session_end(ctx, sessions);
 			if (before)
 				*before = old;
 			return false;
@@ -130,6 +143,32 @@ tp_inline void session_begin(struct tp_ctx *ctx, const struct session_table *ses
 }
 
 /*
+ * A connection from the ports of one that has ended mostly has the same record. That then begins a
+ * new life where it is. The index may be stale, as the record must prove to be such a one.
+ */
+tp_inline bool session_revive(struct tp_ctx *ctx, const struct session_table *sessions)
+{
+	struct session_work *work = sessions->work(ctx);
+	struct tp_record *record = sessions->table.record(ctx, work->insert.index);
+	const struct tp_record *draft = &work->insert.draft;
+	u64 control, differences;
+
+	if (!record)
+		return false;
+	control = tp_load_ordered(&record->control);
+	differences = (control ^ tp_control(tp_control_kind(draft->control), 0, SESSION_LONG_AGO)) %
+		      TP_GENERATION;
+	if (differences)
+		return false;
+#pragma unroll
+	for (u32 i = 0; i < TP_RECORD_WORDS; i++)
+		differences |= tp_load(&record->word[i]) ^ draft->word[i];
+	return !differences &&
+	       tp_cas(&record->control, control,
+		      (tp_control_generation(control) + TP_GENERATION) | draft->control) == control;
+}
+
+/*
  * Inserts the draft. `hit` then has the session after TP_INSERTED, and after TP_EXISTS that of the
  * lane which was quicker. After TP_CLASH, the caller may change the source port and try again.
  */
@@ -139,6 +178,8 @@ session_open_for(struct tp_ctx *ctx, const struct session_table *sessions, bool 
 	struct session_work *work = sessions->work(ctx);
 	int result = TP_CONTENDED;
 
+	if (sessions->pick && tp_flow(ctx)->protocol == TP_TCP && session_revive(ctx, sessions))
+		result = TP_INSERTED;
 #pragma nounroll
 	for (u32 i = 0; i < SESSION_CONTENDED_TRIES && result == TP_CONTENDED; i++) {
 		if (sessions->pick && sessions->pick(ctx, for_host) != true)

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
 /*
- * A short cut for most of the packets that are translated: IPv4 in a plain frame, of a session whose
- * state they leave as it is. It reads only the words of the record that it needs, and copies none.
+ * A short cut for most of the packets that are translated: IPv4 in a plain frame, of a live session.
+ * It reads only the words of the record that it needs, and copies it only for session_check_tcp().
  * It judges nothing: what it declines, session_follow() and tp_rewrite() take from the beginning.
  */
 #pragma once
@@ -53,6 +53,7 @@ tp_inline u32 session_likeliest(struct tp_bucket *bucket, const struct session_w
 struct session_fast {
 	struct tp_flow to; /* of a session whose packets are wrapped, the destination has no port */
 	u32 flags; /* for the packet's headers */
+	int before; /* from session_check_tcp(), if it was called. `hit` then has the session */
 };
 
 /* Whether a record has the packet's flow on this side. If so, `to` gets its translation. */
@@ -86,10 +87,25 @@ tp_inline bool session_fast_match(const struct tp_flow *flow, struct tp_record *
 	return !differences && ((u16)(ports >> 32) || (may_wrap && !side));
 }
 
+/* Checks a segment that has matched the record with this `control`. */
+tp_inline bool session_check_fast(struct tp_ctx *ctx, const struct session_table *sessions,
+				  struct tp_record *record, u32 entry, u64 control,
+				  struct session_fast *found)
+{
+	struct tp_hit *hit = &sessions->work(ctx)->hit;
+
+	hit->index = entry >> 1;
+	hit->side = entry & 1;
+	if (!tp_record_copy(record, &hit->record) || !tp_control_same(control, hit->record.control))
+		return false;
+	found->before = session_check_tcp(ctx, false);
+	return found->before != SESSION_SUPERSEDED && found->before != SESSION_OVERTAKEN;
+}
+
 /*
  * True if it has noted a TCP or UDP packet in its session. `renewable` has the low bits in which the
  * expiry may change. `only_replies` leaves out the side that began it, and `may_wrap` lets in the
- * established sessions of direct return.
+ * sessions of direct return.
  */
 tp_inline bool session_follow_fast(struct tp_ctx *ctx, const struct session_table *sessions,
 				   struct tp_bucket *bucket,
@@ -101,6 +117,7 @@ tp_inline bool session_follow_fast(struct tp_ctx *ctx, const struct session_tabl
 	const struct tp_headers plain = SESSION_FAST_HEADERS;
 	struct tp_record *record;
 	u32 entry, now, state, renewed;
+	bool needs_check = false;
 	u8 protocol;
 	u64 control;
 
@@ -117,27 +134,36 @@ tp_inline bool session_follow_fast(struct tp_ctx *ctx, const struct session_tabl
 	if (protocol == TP_TCP) {
 		const struct tp_tcp *tcp = tcp_header(ctx, &plain);
 
-		if (tp_unlikely(!tcp || tcp_asks_for_check(ctx, tcp))) {
-			tp_fetch_early(session_sequences(ctx, sessions, entry >> 1));
+		if (tp_unlikely(!tcp))
 			return false;
-		}
 		/* Now, so that both lines load at once. To another flow's record it is as a stray. */
-		if (tcp->flags & TCP_PUSH)
-			tcp_note_push(ctx, tcp, session_sequences(ctx, sessions, entry >> 1),
-				      entry);
+		if (tp_unlikely(tcp_asks_for_check(ctx, tcp))) {
+			tp_fetch_early(session_sequences(ctx, sessions, entry >> 1));
+			/* It will most likely need a new session. */
+			if ((tcp->flags & (TP_TCP_SYN | TP_TCP_ACK)) == TP_TCP_SYN)
+				return false;
+			needs_check = true;
+		} else {
+			session_note_push(ctx, sessions, tcp, entry >> 1, entry);
+		}
 	}
 	state = tp_control_state(control);
 	if ((control & TP_BUSY) | ((tp_control_kind(control) & ~SESSION_OWN_SOURCE) ^ protocol) ||
 	    !session_fast_match(flow, record, tp_control_kind(control), entry & 1,
-				may_wrap && state == SESSION_ESTABLISHED, &found->to))
+				may_wrap && (state == SESSION_ESTABLISHED || protocol == TP_TCP),
+				&found->to))
 		return false;
 
 	now = tp_now_seconds(ctx);
 	if (tp_control_expiry(control) <= now)
 		return false;
+	found->flags =
+		TP_REWRITTEN | (entry & 1) * TP_REPLY | (state & SESSION_REPLIED ? TP_TRACKED : 0);
 	if (protocol == TP_TCP) {
-		if (!tcp_may_skip_check(state, entry & 1, false))
-			return false;
+		if (tp_unlikely(
+			    needs_check ||
+			    !tcp_may_skip_check(state, entry & 1, may_wrap && !found->to.dport_be)))
+			return session_check_fast(ctx, sessions, record, entry, control, found);
 		renewable &= tcp_period_mask(session_timeout(timeouts, state, TP_TCP));
 	} else if (session_next_state(state, entry & 1, protocol, 0) != state) {
 		return false;
@@ -151,8 +177,6 @@ tp_inline bool session_follow_fast(struct tp_ctx *ctx, const struct session_tabl
 		   tp_cas(&record->control, control, control >> 32 << 32 | renewed) != control) {
 		return false;
 	}
-	found->flags =
-		TP_REWRITTEN | (entry & 1) * TP_REPLY | (state & SESSION_REPLIED ? TP_TRACKED : 0);
 	return true;
 }
 

@@ -150,22 +150,6 @@ tp_inline bool tcp_may_be_next(const struct tcp_progress *side, u32 number)
 	return tcp_is_next(side, number) || number == side->end - 1 || number == side->acked;
 }
 
-/* For a segment that goes unchecked. No stray can take its side out of the block. */
-tp_inline void tcp_note_push(struct tp_ctx *ctx, const struct tp_tcp *tcp,
-			     struct tcp_sequences *known, u32 side)
-{
-	struct tcp_progress *own;
-	u32 end;
-
-	if (!known)
-		return;
-	tp_barrier();
-	own = &known->side[side & 1];
-	end = tp_be32(tcp->sequence_be) + tcp_data_length(ctx, tcp);
-	if (tcp_is_next(own, end))
-		own->end = end;
-}
-
 tp_inline bool tcp_is_close(u32 number, u32 to)
 {
 	return tcp_within(number, to - 2 * TCP_BLOCK, to + 2 * TCP_BLOCK);

@@ -128,6 +128,36 @@ tp_inline int session_touch_checked(struct tp_ctx *ctx, const struct session_tab
 	return old;
 }
 
+/*
+ * The numbers of record `index` if `flags` is not zero, or else any that are in the
+ * cache. Which segments have PSH is as good as random, so a branch would cost more than the load.
+ */
+tp_inline struct tcp_sequences *
+session_sequences_if(struct tp_ctx *ctx, const struct session_table *sessions, u32 index, u32 flags)
+{
+	return session_sequences(ctx, sessions, index & -!!flags);
+}
+
+/* For a segment that goes unchecked. No stray can take its side out of the block. */
+tp_inline void session_note_push(struct tp_ctx *ctx, const struct session_table *sessions,
+				 const struct tp_tcp *tcp, u32 index, u32 side)
+{
+	u32 push = tcp->flags & TCP_PUSH, end, *nowhere = &sessions->work(ctx)->insert.now;
+	struct tcp_sequences *known;
+	struct tcp_progress *own;
+
+	/* BPF has no conditional move. */
+	if (!TP_PREFETCHES && !push)
+		return;
+	known = session_sequences_if(ctx, sessions, index, push);
+	if (!known)
+		return;
+	tp_barrier();
+	own = &known->side[side & 1];
+	end = tp_be32(tcp->sequence_be) + tcp_data_length(ctx, tcp);
+	*(tcp_is_next(own, end) & push / TCP_PUSH ? &own->end : nowhere) = end;
+}
+
 /* Notes a TCP segment in the session in `hit`, and gives what session_check_tcp() does. */
 tp_inline u32 session_touch_tcp(struct tp_ctx *ctx, const struct session_table *sessions,
 				const struct session_timeouts *timeouts, u32 now)
@@ -143,9 +173,7 @@ tp_inline u32 session_touch_tcp(struct tp_ctx *ctx, const struct session_table *
 	if (tp_likely(!tcp_asks_for_check(ctx, tcp) &&
 		      tcp_may_skip_check(state, hit->side, session_is_one_way(ctx, &hit->record)) &&
 		      change <= tcp_period_mask(timeout))) {
-		if (tcp->flags & TCP_PUSH)
-			tcp_note_push(ctx, tcp, session_sequences(ctx, sessions, hit->index),
-				      hit->side);
+		session_note_push(ctx, sessions, tcp, hit->index, hit->side);
 		if (tp_likely(!change) ||
 		    !tp_table_touch(ctx, &sessions->table, hit, state, expiry))
 			return 0;

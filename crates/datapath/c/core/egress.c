@@ -314,8 +314,8 @@ tp_inline int may_skip_forwarding_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct scratch *s = tp_scratch(ctx);
 
-	return !s->objection && tp_settings(ctx)->tun_ifindex && !is_on_last_hop(ctx) &&
-	       find_route(ctx, &tp_flow(ctx)->dst) != EGRESS_LOCAL &&
+	return is_ignored(ctx, &s->device) && !s->objection && tp_settings(ctx)->tun_ifindex &&
+	       !is_on_last_hop(ctx) && find_route(ctx, &tp_flow(ctx)->dst) != EGRESS_LOCAL &&
 	       !source_is_forged(ctx, &s->device);
 }
 TP_COLD(may_skip_forwarding, may_skip_forwarding_body);
