@@ -4,11 +4,12 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-/// Fails while the folder `TWINPATH_FAIL_POINTS` has a file of this name.
+/// Fails while the folder `TWINPATH_FAIL_POINTS` has a file of this name. For a pipe, it first waits
+/// until a writer has come and gone.
 pub(crate) fn pass(step: &str) -> Result<()> {
     if cfg!(debug_assertions) {
         let folder = std::env::var_os("TWINPATH_FAIL_POINTS");
-        let is_set = folder.is_some_and(|it| Path::new(&it).join(step).exists());
+        let is_set = folder.is_some_and(|it| std::fs::read(Path::new(&it).join(step)).is_ok());
         ensure!(!is_set, "a test has made the step `{step}` fail");
     }
     Ok(())

@@ -3,28 +3,29 @@
 mod devices;
 mod gateways;
 mod heartbeat;
+mod stage;
 mod tightening;
 mod uplink;
 
 use std::collections::{BTreeSet, HashMap};
-use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use anyhow::Result;
 use tracing::{debug, info, warn};
 use twinpath_core::claims::Tunnels;
-use twinpath_core::config::{Config, HostFilterMode, PolicyRules};
-use twinpath_datapath::egress::{self, Hop, Host, Neighbours};
+use twinpath_core::config::{Config, PolicyRules};
+use twinpath_datapath::egress::{self, Host, Neighbours};
 use twinpath_datapath::lease::Scope;
 use twinpath_datapath::{Dataplane, Instance, kernel};
 use twinpath_host::filters::HostFilters;
-use twinpath_host::{Links, Mac, Mirror, NeighbourKey, NextHop, Route, Target};
+use twinpath_linux::{Changes, Dump, Links, Mac, Mirror, NeighbourKey, Route};
 
 use self::devices::Devices;
 use self::gateways::Gateways;
 use self::heartbeat::Heartbeat;
-use self::tightening::{Tightener, covers_tunnels};
+use self::stage::{Stage, StagePlan};
+use self::tightening::{Basis, Tightener};
 use self::uplink::UplinkBypass;
 use crate::ports::Port;
 
@@ -41,8 +42,10 @@ pub(crate) struct Surroundings<'a> {
 }
 
 pub(crate) struct Routing {
-    mirror: Mirror,
-    neighbours: Neighbours,
+    /// `None` while another thread has it.
+    mirror: Option<Mirror>,
+    dump: Arc<Dump>,
+    neighbours: Arc<Neighbours>,
     /// Of the devices that the fast path sends by.
     ifindexes: BTreeSet<u32>,
     pub policy_rules: PolicyRules,
@@ -62,7 +65,7 @@ pub(crate) struct Routing {
 }
 
 impl Routing {
-    /// Until the first [`Self::rebuild`], every packet for the routes goes to Linux.
+    /// Until the first [`Self::adopt`], every packet for the routes goes to Linux.
     pub fn new(
         dataplane: &Dataplane,
         mirror: Mirror,
@@ -84,34 +87,39 @@ impl Routing {
             veth_warned: Vec::new(),
             gateways: Gateways::default(),
             _heartbeat: Heartbeat::start(neighbours.lease().clone())?,
-            mirror,
-            neighbours,
+            dump: mirror.last_dump().clone(),
+            mirror: Some(mirror),
+            neighbours: neighbours.into(),
             ifindexes,
             policy_rules,
             instance,
         };
-        for (key, neighbour) in routing.mirror.neighbours() {
+        for (key, neighbour) in routing.mirror().neighbours() {
             routing.set_neighbour(*key, Some(neighbour.mac));
         }
         Ok(routing)
     }
 
+    fn mirror(&self) -> &Mirror {
+        self.mirror.as_ref().expect("it is back from its dump")
+    }
+
     pub fn links(&self) -> &Links {
-        self.mirror.links()
+        &self.dump.links
     }
 
     pub fn routes(&self) -> &[Route] {
-        self.mirror.routes()
+        &self.dump.routes
     }
 
     /// The host's policy rules and VRFs, a sentence for each.
     pub fn policy(&self) -> &[String] {
-        self.mirror.policy()
+        &self.dump.policy
     }
 
-    /// Readable when [`Self::follow`] has work.
+    /// Readable when [`Self::listen`] has work.
     pub fn fd(&self) -> BorrowedFd<'_> {
-        self.mirror.as_fd()
+        self.mirror().as_fd()
     }
 
     fn set_neighbour(&self, (ifindex, address): NeighbourKey, mac: Option<Mac>) {
@@ -120,30 +128,41 @@ impl Routing {
         }
     }
 
-    /// Takes in what Linux has changed. True if that calls for [`Self::rebuild`].
-    pub fn follow(&mut self) -> Result<bool> {
-        let changes = self.mirror.update()?;
+    /// Takes in the neighbours that have changed. If more may have, it lends the mirror for a dump.
+    pub fn listen(&mut self) -> Result<Option<Mirror>> {
+        let mirror = self.mirror.as_mut().expect("it is back from its dump");
+        let changes = mirror.update_with(false)?;
+        self.follow(changes);
+        Ok(self.mirror.take_if(|it| it.is_dump_due()))
+    }
+
+    /// Gives the dump that it had before.
+    pub fn take_back(&mut self, mirror: Mirror) -> Arc<Dump> {
+        let dump = self.mirror.insert(mirror).last_dump().clone();
+        std::mem::replace(&mut self.dump, dump)
+    }
+
+    /// True if the changes call for a new stage.
+    pub fn follow(&mut self, changes: Changes) -> bool {
         for (key, mac) in changes.neighbours {
             self.set_neighbour(key, mac);
-            if let Some(mac) = mac {
-                self.gateways.hear(&self.mirror, key, mac);
+            if let Some((mac, mirror)) = mac.zip(self.mirror.as_ref()) {
+                self.gateways.hear(mirror, key, mac);
             }
         }
-        Ok(changes.routing)
+        changes.routing
     }
 
     /// For once a second. True if a port has changed in a way that Linux does not announce, which
-    /// calls for [`Self::rebuild`].
+    /// calls for a new stage.
     pub fn tick(&self, ports: &[Port]) -> bool {
         // Linux confirms a neighbour only when it sends to it itself.
         for key @ (ifindex, address) in self.neighbours.take_used() {
-            if self
-                .mirror
-                .neighbours()
+            if self.mirror().neighbours()
                 .get(&key)
                 .is_some_and(|neighbour| neighbour.stale)
             {
-                if let Err(error) = self.mirror.refresh(ifindex, address) {
+                if let Err(error) = self.mirror().refresh(ifindex, address) {
                     debug!("{error:#}");
                 }
             }
@@ -152,18 +171,13 @@ impl Routing {
         known.any(|(port, &did)| port.options.veth && port.takes_xdp_frames() == Some(!did))
     }
 
-    /// Whether the host's filters call for [`Self::rebuild`].
+    /// Whether the host's filters call for a new stage.
     pub fn is_behind(&self) -> bool {
         self.tightener.as_ref().is_some_and(|it| it.is_behind())
     }
 
-    /// Makes a new `instance`, and puts it to work in the kernel engine. Keep the result for as long
-    /// as the user engine has the old one.
-    pub fn rebuild(
-        &mut self,
-        dataplane: &Dataplane,
-        around: Surroundings,
-    ) -> Result<Option<Arc<Tightener>>> {
+    /// For the next stage, which [`Self::adopt`] is to get.
+    pub fn plan(&mut self, dataplane: &Arc<Dataplane>, around: Surroundings) -> StagePlan {
         let Surroundings {
             ports,
             tunnels,
@@ -172,61 +186,76 @@ impl Routing {
             ..
         } = around;
         self.report_policy();
-        self.gateways.follow_routes(&self.mirror);
+        let dump = self.dump.clone();
         let devices = Devices {
-            links: self.mirror.links(),
+            links: &dump.links,
             ports,
             filters,
             mode: config.dataplane.host_filters,
         };
         let described: Vec<_> = ports.iter().map(|port| devices.port(port)).collect();
-        let uppers = devices.uppers();
+        let (uppers, stand_ins) = (devices.uppers(), devices.stand_ins());
         let ways_out =
             (devices.links.iter()).filter_map(|it| Some((it.ifindex, devices.way_out(it)?)));
         let ways_out: HashMap<_, _> = ways_out.collect();
         let before = std::mem::replace(&mut self.ifindexes, ways_out.keys().copied().collect());
         self.follow_devices(&before);
-        let by_linux = self.policy_rules == PolicyRules::Linux && !self.mirror.policy().is_empty();
-        let scope = match self.mirror.policy() {
+        let by_linux = self.policy_rules == PolicyRules::Linux && !self.policy().is_empty();
+        let scope = match self.policy() {
             [] => Scope::AllTables,
             _ if by_linux => Scope::Mirrored,
             _ => Scope::MainTable,
         };
         let ifindexes: Vec<_> = ports.iter().map(|port| port.ifindex).collect();
         self.neighbours.lease().describe(scope, &ifindexes);
-        let gateways = tunnels.map_or(&[][..], |it| &it.gateways);
-        let essential = by_linux.then(|| essential(self.mirror.routes(), gateways));
-        let routes = essential.as_deref().unwrap_or(self.mirror.routes()).iter();
-        let routes = routes.map(|route| (route.prefix, self.target(&ways_out, &route.target)));
-        let n3 = tunnels.map_or(&[][..], |it| &it.ends);
-        let host = Host {
-            uppers,
-            policies: filters.policies(),
-            covers_tunnels: covers_tunnels(filters.policies(), n3),
-            tun: around.tun,
-            unhooked: around.unhooked,
-            is_starting: false,
-            lacks_routes: by_linux,
-        };
-        let instance = egress::instance(dataplane, &self.neighbours, &described, &host, routes)?;
-        let instance = instance.succeeding(&self.instance);
-        let tightener = Tightener::start(&instance, &devices, n3);
-        self.kernel.replace(dataplane, &instance)?;
-        self.instance = instance;
-        let old = self.tightener.replace(tightener);
-        let ignores = config.dataplane.host_filters == HostFilterMode::Ignore;
-        let tun = around.tun.filter(|_| ignores);
-        self.uplink.follow(dataplane, &self.instance, tun);
+        StagePlan {
+            dataplane: dataplane.clone(),
+            kernel: self.kernel.clone(),
+            previous: self.instance.clone(),
+            neighbours: self.neighbours.clone(),
+            dump,
+            ports: described,
+            ways_out,
+            host: Host {
+                uppers,
+                tun: around.tun,
+                unhooked: around.unhooked,
+                lacks_routes: by_linux,
+                ..Host::default()
+            },
+            basis: Basis {
+                facts: filters.facts().clone(),
+                publisher: filters.publisher(),
+                stand_ins,
+                mode: config.dataplane.host_filters,
+                n3: tunnels.map(|it| it.ends.clone()).unwrap_or_default(),
+            },
+            gateways: tunnels.map(|it| it.gateways.clone()).unwrap_or_default(),
+        }
+    }
 
+    /// Makes it the `instance`. Keep the result for as long as the user engine has the old one.
+    /// What arrives at `bypassing` is to skip the host's rules.
+    pub fn adopt(
+        &mut self,
+        dataplane: &Dataplane,
+        stage: Stage,
+        ports: &[Port],
+        bypassing: Option<u32>,
+    ) -> Option<Arc<Tightener>> {
+        self.instance = stage.instance;
+        self.uplink.follow(dataplane, &self.instance, bypassing);
+        let mirror = self.mirror.as_ref().expect("it is back from its dump");
+        self.gateways.follow_routes(mirror, stage.gateways);
         self.veth_warned.resize(ports.len(), false);
         for (port, warned) in ports.iter().zip(&mut self.veth_warned) {
-            let link = self.mirror.links().get(port.ifindex);
+            let link = self.dump.links.get(port.ifindex);
             if port.options.veth && !port.options.generic && link.is_some_and(|it| it.carrier) {
                 report_veth(port, warned);
             }
         }
-        self.takes_xdp_frames = described.iter().map(|port| port.takes_xdp_frames).collect();
-        Ok(old)
+        self.takes_xdp_frames = stage.ports.iter().map(|port| port.takes_xdp_frames).collect();
+        self.tightener.replace(stage.tightener)
     }
 
     /// Brings in the neighbours of the devices that it sends by now, and forgets all others.
@@ -234,7 +263,7 @@ impl Routing {
         if *before == self.ifindexes {
             return;
         }
-        for (&(ifindex, address), neighbour) in self.mirror.neighbours() {
+        for (&(ifindex, address), neighbour) in self.mirror().neighbours() {
             if !before.contains(&ifindex) {
                 self.set_neighbour((ifindex, address), Some(neighbour.mac));
             } else if !self.ifindexes.contains(&ifindex) {
@@ -243,30 +272,8 @@ impl Routing {
         }
     }
 
-    /// `ways_out` has the port of each device that the fast path sends by.
-    fn target(&self, ways_out: &HashMap<u32, u16>, target: &Target) -> egress::Target {
-        let hop = |hop: &NextHop| {
-            let link = self.links().get(hop.ifindex)?;
-            Some(Hop {
-                ifindex: hop.ifindex,
-                port: ways_out.get(&hop.ifindex).copied(),
-                gateway: hop.gateway,
-                mtu: hop.mtu.map_or(link.mtu, |mtu| mtu.min(link.mtu)),
-                weight: hop.weight,
-            })
-        };
-        match target {
-            Target::Local => egress::Target::Local,
-            Target::Linux => egress::Target::Linux,
-            Target::Via(hops) => {
-                let hops = hops.iter().map(hop).collect::<Option<_>>();
-                hops.map_or(egress::Target::Linux, egress::Target::Via)
-            }
-        }
-    }
-
     fn report_policy(&mut self) {
-        let now = (self.mirror.policy().to_vec(), self.policy_rules);
+        let now = (self.policy().to_vec(), self.policy_rules);
         if now == self.reported {
             return;
         }
@@ -284,21 +291,6 @@ impl Routing {
         }
         self.reported = now;
     }
-}
-
-/// What the fast path must know even while Linux does the routing: the host's own addresses, which
-/// subscribers are kept from, and the ways to `gateways`, which Linux would not send to.
-fn essential(routes: &[Route], gateways: &[IpAddr]) -> Vec<Route> {
-    let to_gateways = gateways.iter().filter_map(|gateway| {
-        let covering = routes.iter().filter(|route| route.prefix.contains(gateway));
-        let longest = covering.max_by_key(|route| route.prefix.prefix_len())?;
-        Some(Route {
-            prefix: (*gateway).into(),
-            target: longest.target.clone(),
-        })
-    });
-    let local = routes.iter().filter(|route| route.target == Target::Local);
-    local.cloned().chain(to_gateways).collect()
 }
 
 /// A veth silently drops what XDP sends through it, unless its peer is ready for that.

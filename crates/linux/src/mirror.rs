@@ -11,6 +11,7 @@ use std::io;
 use std::iter::successors;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -55,6 +56,14 @@ pub struct Changes {
     pub neighbours: Vec<(NeighbourKey, Option<Mac>)>,
 }
 
+/// What one dump has found. See the methods of [`Mirror`] that have these names.
+#[derive(Default, PartialEq)]
+pub struct Dump {
+    pub links: Links,
+    pub routes: Vec<Route>,
+    pub policy: Vec<String>,
+}
+
 /// The notifications that no dump has taken in yet.
 #[derive(Default)]
 struct Heard {
@@ -97,9 +106,7 @@ pub struct Mirror {
     /// When to dump though nothing is heard.
     recheck_at: Option<Instant>,
 
-    links: Links,
-    routes: Vec<Route>,
-    policy: Vec<String>,
+    last: Arc<Dump>,
     neighbours: Neighbours,
 }
 
@@ -123,9 +130,7 @@ impl Mirror {
             overflowed: false,
             rest_until: Instant::now(),
             recheck_at: None,
-            links: Links::default(),
-            routes: Vec::new(),
-            policy: Vec::new(),
+            last: Arc::default(),
             neighbours: Neighbours::default(),
         };
         for fd in [mirror.events.as_fd(), mirror.timer.as_fd()] {
@@ -148,7 +153,12 @@ impl Mirror {
     /// the time of one dump. Work that it puts off, or that failed, makes the
     /// descriptor readable again later, and no change goes unreported.
     pub fn update(&mut self) -> Result<Changes> {
-        let routing = self.catch_up();
+        self.update_with(true)
+    }
+
+    /// Likewise. Unless it `may_dump`, it is quick, and may leave [a dump due](Self::is_dump_due).
+    pub fn update_with(&mut self, may_dump: bool) -> Result<Changes> {
+        let routing = self.catch_up(may_dump);
         let timer = self.set_timer();
         let routing = timer
             .and(routing)
@@ -159,20 +169,28 @@ impl Mirror {
         })
     }
 
+    pub fn is_dump_due(&self) -> bool {
+        self.next_dump().is_some_and(|due| due <= Instant::now())
+    }
+
+    pub fn last_dump(&self) -> &Arc<Dump> {
+        &self.last
+    }
+
     pub fn links(&self) -> &Links {
-        &self.links
+        &self.last.links
     }
 
     /// One route a prefix, sorted, such that the longest match is Linux's
     /// answer under the default rules. Where none matches, Linux has no route.
     pub fn routes(&self) -> &[Route] {
-        &self.routes
+        &self.last.routes
     }
 
     /// A sentence for each policy rule and VRF that [`routes`](Self::routes)
     /// takes no account of. Empty on a plain host.
     pub fn policy(&self) -> &[String] {
-        &self.policy
+        &self.last.policy
     }
 
     /// The neighbours that have a usable MAC.
@@ -188,12 +206,12 @@ impl Mirror {
             .with_context(|| format!("cannot ask Linux to confirm the neighbour {address}"))
     }
 
-    fn catch_up(&mut self) -> io::Result<bool> {
+    fn catch_up(&mut self, may_dump: bool) -> io::Result<bool> {
         let earlier = self.listen()?;
         self.heard.anything |= earlier.anything;
         self.heard.prefixes.extend(earlier.prefixes);
         self.heard.removed.extend(earlier.removed);
-        if self.next_dump().is_some_and(|due| due <= Instant::now()) {
+        if may_dump && self.is_dump_due() {
             return Ok(self.dump_and_rest()? == Some(true));
         }
         Ok(false)
@@ -262,11 +280,11 @@ impl Mirror {
 
     fn dump(&mut self) -> io::Result<bool> {
         let mut links = Links::dump(&self.netlink)?;
-        links.count_returns(&self.links, &self.heard.removed);
+        links.count_returns(&self.last.links, &self.heard.removed);
         let policy = policy::dump(&self.netlink, &links)?;
         let (mut routes, expiry) = routes::dump(&self.netlink)?;
         // Linux makes the entries of a NOARP link without a word.
-        if self.neighbours_lost || links != self.links {
+        if self.neighbours_lost || links != self.last.links {
             self.neighbours.dump(&self.netlink)?;
             self.neighbours_lost = false;
         }
@@ -276,13 +294,16 @@ impl Mirror {
         let quiet = before.is_empty() && self.heard.is_empty();
         self.overflowed &= !quiet;
         if !quiet {
-            keep_skipped(&self.routes, &mut routes, [&before, &self.heard]);
+            keep_skipped(&self.last.routes, &mut routes, [&before, &self.heard]);
         }
         let wait = expiry.into_iter().chain((!quiet).then_some(SETTLE)).min();
         self.recheck_at = wait.map(|wait| Instant::now() + wait);
 
-        let changed = links != self.links || routes != self.routes || policy != self.policy;
-        (self.links, self.routes, self.policy) = (links, routes, policy);
+        let dump = Dump { links, routes, policy };
+        let changed = dump != *self.last;
+        if changed {
+            self.last = dump.into();
+        }
         Ok(changed)
     }
 }

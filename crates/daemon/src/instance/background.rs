@@ -13,11 +13,12 @@ use crate::control::{Call, Request};
 /// As the main thread has, on which a start compiles.
 const STACK_BYTES: usize = 8 << 20;
 
-/// Whether it may be answered while the next configuration is prepared.
-fn may_overtake(call: &Call) -> bool {
+/// Whether it may be answered meanwhile. A report must not tell of a change of the host that packets
+/// do not meet yet.
+fn may_overtake(call: &Call, is_unsettled: bool) -> bool {
     match call {
-        Call::Snapshot => true,
-        Call::Own(request) => matches!(request, Request::Explain(_)),
+        Call::Snapshot | Call::Own(Request::Explain(_)) => !is_unsettled,
+        Call::Own(_) => false,
         Call::Function(request) => request.may_overtake(),
     }
 }
@@ -32,6 +33,7 @@ impl Instance {
         let Some(server) = self.server.upgrade() else {
             return work();
         };
+        let is_unsettled = self.following.is_unsettled;
         // It is closed when the work ends, even by a panic.
         let (ended, working) = nix::unistd::pipe2(nix::fcntl::OFlag::O_CLOEXEC)?;
         thread::scope(|scope| {
@@ -45,7 +47,7 @@ impl Instance {
                 self.managers
                     .iter_mut()
                     .for_each(|it| it.wake(&self.functions));
-                server.serve(may_overtake, |request| self.answer(request));
+                server.serve(|it| may_overtake(it, is_unsettled), |request| self.answer(request));
                 let fds = [ended.as_fd(), server.fd()].into_iter();
                 let fds = fds.chain(self.managers.iter().filter_map(|it| it.fd()));
                 let mut fds = Vec::from_iter(fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));

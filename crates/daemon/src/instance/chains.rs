@@ -77,24 +77,15 @@ impl Instance {
     }
 
     /// Loads the running chain of one port.
-    pub(super) fn kernel_chain(&self, at: usize, options: PortOptions) -> Result<Chain> {
-        (self.plan_chain(at, options, &self.config, &self.functions)?).load()
+    pub(super) fn kernel_chain(&mut self, at: usize, options: PortOptions) -> Result<Chain> {
+        let plan = self.plan_chain(at, options, &self.config, &self.functions)?;
+        self.in_background(|| plan.load())
     }
 
     /// Loads the running chains again, and puts them to work in both engines.
     pub(super) fn renew_chains(&mut self) -> Result<()> {
         let plans = self.plan_chains(&self.config, &self.functions)?;
-        let chains = self.in_background(|| load(plans))?;
-        self.run_chains(chains)
-    }
-
-    /// Likewise, and answers nothing meanwhile: a status must not tell of a change of the host that
-    /// packets do not meet yet.
-    pub(super) fn renew_chains_for_host(&mut self) -> Result<()> {
-        self.run_chains(load(self.plan_chains(&self.config, &self.functions)?)?)
-    }
-
-    fn run_chains(&mut self, mut chains: Vec<Chain>) -> Result<()> {
+        let mut chains = self.in_background(|| load(plans))?;
         let swapped = swap(&mut self.ports, &mut chains);
         kernel::wait_for_programs()?;
         swapped?;

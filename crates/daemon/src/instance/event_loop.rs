@@ -98,7 +98,9 @@ pub fn run(
         }
         let host_changed = fds[2].any() == Some(true);
         let filters_changed = fds[3].any() == Some(true);
-        routes_stale |= filters_changed && instance.host_filters.follow();
+        instance.following.is_unsettled |= filters_changed && instance.host_filters.follow();
+        // A reload may settle it, but leaves the rest of following the host.
+        routes_stale |= instance.following.is_unsettled;
 
         instance.guard.tend();
         match signals.take()? {
@@ -112,7 +114,7 @@ pub fn run(
         (instance.managers.iter_mut()).for_each(|it| it.wake(&instance.functions));
         if host_changed {
             instance.mend_tags();
-            routes_stale |= instance.routing.follow().unwrap_or_else(|cause| {
+            routes_stale |= instance.update_mirror().unwrap_or_else(|cause| {
                 error!("cannot follow the host's changes: {cause:#}");
                 // The descriptor may well stay readable.
                 std::thread::sleep(TICK / 10);
@@ -141,16 +143,18 @@ pub fn run(
             instance.tend_nics();
             instance.mend_taps();
             instance.report_hidden_tags();
+            let mut needs_a_look = false;
             for wants_a_look in instance.each_manager(|it, now| it.tick(now)) {
-                routes_stale |= wants_a_look?;
+                needs_a_look |= wants_a_look?;
             }
             instance.store.retry();
             instance.pin_state();
             instance.undo_log.tend();
-            routes_stale |= instance.routing.tick(&instance.ports);
-            routes_stale |= instance.devices_need_a_look();
+            needs_a_look |= instance.routing.tick(&instance.ports);
+            instance.following.is_unsettled |= needs_a_look || instance.devices_need_a_look();
         }
-        if routes_stale || instance.routing.is_behind() {
+        instance.following.is_unsettled |= instance.routing.is_behind();
+        if routes_stale || instance.following.is_unsettled {
             routes_stale = instance
                 .follow_host()
                 .inspect_err(|cause| error!("{cause:#}"))

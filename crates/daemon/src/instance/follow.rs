@@ -25,6 +25,8 @@ pub(super) struct Following {
     /// The last attempt to follow the host has failed.
     failed: bool,
     pub due: Due,
+    /// The host's devices or filters have changed, and packets do not meet that yet.
+    pub is_unsettled: bool,
 }
 
 /// What changes of the devices have left to be done.
@@ -40,9 +42,25 @@ pub(super) struct Due {
 }
 
 impl Instance {
+    /// For when the mirror is readable. True if [`Self::follow_host`] has work.
+    pub(super) fn update_mirror(&mut self) -> Result<bool> {
+        let Some(mut mirror) = self.routing.listen()? else {
+            return Ok(false);
+        };
+        let changes = self.in_background(|| mirror.update());
+        let old = self.routing.take_back(mirror);
+        self.following.is_unsettled |= old.links != *self.routing.links();
+        let has_work = self.routing.follow(changes?);
+        // Even to free a full table takes long.
+        if has_work {
+            let _ = std::thread::Builder::new().spawn(|| drop(old));
+        }
+        Ok(has_work)
+    }
+
     /// Puts what the mirror now has to work: the devices, and then the routes.
     pub(super) fn follow_host(&mut self) -> Result<()> {
-        self.follow_devices()?;
+        self.settle_devices()?;
         self.each_manager(|it, now| it.follow_host(now));
         self.follow_addresses();
         Ok(())
@@ -50,8 +68,14 @@ impl Instance {
 
     /// Likewise, but it applies no configuration, and so may be a part of a reload.
     pub(super) fn follow_devices(&mut self) -> Result<()> {
+        self.following.is_unsettled = true;
+        self.settle_devices()
+    }
+
+    fn settle_devices(&mut self) -> Result<()> {
         let followed = self.try_follow_devices();
         self.following.failed = followed.is_err();
+        self.following.is_unsettled = false;
         self.follow_guard();
         followed
     }
@@ -76,7 +100,7 @@ impl Instance {
             self.following.due.close_sockets = false;
         }
         if self.following.due.chains {
-            self.renew_chains_for_host()?;
+            self.renew_chains()?;
             self.following.due.chains = false;
         }
         self.set_up_devices();
@@ -158,6 +182,7 @@ impl Instance {
         link: &Link,
         attach_point: AttachPoint,
     ) -> Result<()> {
+        self.following.is_unsettled = true;
         let mut options = self.ports[at].options;
         (options.stacked, options.generic) = (attach_point == AttachPoint::Beneath, false);
         let devices = stacks::devices(self.routing.links(), link, &attach_point);

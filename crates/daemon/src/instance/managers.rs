@@ -105,12 +105,17 @@ impl Instance {
     }
 
     /// For when no packet meets an earlier configuration. It logs `done`, and gives warnings.
-    pub(super) fn tidy_tables(&self, done: &str) -> Vec<String> {
+    pub(super) fn tidy_tables(&mut self, done: &str) -> Vec<String> {
         let mut remarks = Remarks {
             log: vec![done.into()],
             ..Remarks::default()
         };
-        kinds().for_each(|it| it.replaced(&self.functions, seconds(now_ns()), &mut remarks));
+        let functions = self.functions.clone();
+        let walked = self.in_background(|| {
+            kinds().for_each(|it| it.replaced(&functions, seconds(now_ns()), &mut remarks));
+            Ok(())
+        });
+        (remarks.warnings).extend(walked.err().map(|cause| format!("cannot tidy the tables: {cause:#}")));
         tracing::info!("{}", remarks.log.join("; "));
         remarks.warnings
     }

@@ -39,7 +39,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use twinpath_core::addresses::Resolved;
-use twinpath_core::config::Config;
+use twinpath_core::config::{Config, HostFilterMode};
 use twinpath_core::function::{Functions, Managers, Running};
 use twinpath_core::host::Host;
 use twinpath_core::status::Counts;
@@ -309,22 +309,20 @@ impl Instance {
     fn rebuild_routes(&mut self) -> Result<()> {
         // What the new routes defer must find its hook.
         let hooked = self.follow_outbound();
+        let slow_path = self.managers.iter().find_map(|it| it.slow_path());
+        let tun = slow_path.map(|it| it.ifindex);
         let around = Surroundings {
             ports: &self.ports,
             tunnels: self.functions.tunnels(),
             filters: &self.host_filters,
             config: &self.config,
-            tun: self
-                .managers
-                .iter()
-                .find_map(|it| it.slow_path())
-                .map(|it| it.ifindex),
+            tun,
             unhooked: self.postrouting.refused(),
         };
-        let _old_stage = self
-            .routing
-            .rebuild(&self.dataplane, around)
-            .context("cannot follow the routes")?;
+        let plan = self.routing.plan(&self.dataplane, around);
+        let stage = (self.in_background(|| plan.load())).context("cannot follow the routes")?;
+        let ignores = self.config.dataplane.host_filters == HostFilterMode::Ignore;
+        let _old_stage = (self.routing).adopt(&self.dataplane, stage, &self.ports, tun.filter(|_| ignores));
         self.classify();
         if let Some(workers) = &self.workers {
             workers.set_chains(self.user_chains(&self.config, &self.functions)?);

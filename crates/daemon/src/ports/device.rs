@@ -38,7 +38,7 @@ impl Attached {
     pub fn new(
         link: &Link,
         mut options: PortOptions,
-        load: impl Fn(PortOptions) -> Result<kernel::Chain>,
+        mut load: impl FnMut(PortOptions) -> Result<kernel::Chain>,
     ) -> Result<Self> {
         if options.stacked {
             let chain = load(options)?;

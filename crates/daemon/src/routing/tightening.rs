@@ -1,6 +1,6 @@
 //! Has an egress stage heed a new filter or policy as soon as it has been read.
 //!
-//! The control thread makes the next stage, but may be compiling for seconds, and packets would
+//! The control thread has the next stage made, but may be amid a reload for seconds, and packets would
 //! pass meanwhile. So the thread that reads the filters sets the flags of the running stage.
 
 use std::net::IpAddr;
@@ -10,16 +10,23 @@ use twinpath_core::claims;
 use twinpath_core::config::HostFilterMode;
 use twinpath_datapath::Instance;
 use twinpath_datapath::egress::{self, IpsecPolicy, Obstacles};
-use twinpath_host::filters::{Facts, Listener};
+use twinpath_host::filters::{Facts, Listener, Publisher};
 
-use super::devices::{Devices, StandIn};
+use super::devices::StandIn;
+
+/// What an egress stage knows of the host's filters.
+pub(super) struct Basis {
+    pub facts: Arc<Facts>,
+    pub publisher: Publisher,
+    pub stand_ins: Vec<StandIn>,
+    pub mode: HostFilterMode,
+    /// Where tunnels end.
+    pub n3: Vec<IpAddr>,
+}
 
 pub(crate) struct Tightener {
     stage: Instance,
-    stand_ins: Vec<StandIn>,
-    mode: HostFilterMode,
-    /// Where tunnels end.
-    n3: Vec<IpAddr>,
+    basis: Basis,
     heard: Mutex<Heard>,
 }
 
@@ -30,19 +37,17 @@ struct Heard {
 }
 
 impl Tightener {
-    /// `stage` was made from `devices`. It is followed until the result is dropped.
-    pub(super) fn start(stage: &Instance, devices: &Devices, n3: &[IpAddr]) -> Arc<Self> {
+    /// `stage` was made from `basis`. It is followed until the result is dropped.
+    pub(super) fn start(stage: &Instance, basis: Basis) -> Arc<Self> {
         let tightener = Arc::new(Self {
             stage: stage.clone(),
-            stand_ins: devices.stand_ins(),
-            mode: devices.mode,
-            n3: n3.into(),
             heard: Mutex::new(Heard {
-                facts: devices.filters.facts().clone(),
+                facts: basis.facts.clone(),
                 is_behind: false,
             }),
+            basis,
         });
-        devices.filters.subscribe(tightener.clone());
+        tightener.basis.publisher.subscribe(tightener.clone());
         tightener
     }
 
@@ -60,12 +65,12 @@ impl Listener for Tightener {
             return;
         }
         heard.is_behind = true;
-        let devices = self.stand_ins.iter();
+        let devices = self.basis.stand_ins.iter();
         let policies = IpsecPolicy::added(&old.policies, &facts.policies);
         let new = Obstacles {
-            devices: &Vec::from_iter(devices.filter_map(|it| it.device(facts, self.mode))),
+            devices: &Vec::from_iter(devices.filter_map(|it| it.device(facts, self.basis.mode))),
             policies: &policies,
-            covers_tunnels: covers_tunnels(&policies, &self.n3),
+            covers_tunnels: covers_tunnels(&policies, &self.basis.n3),
         };
         egress::tighten(&self.stage, &new);
     }

@@ -80,11 +80,21 @@ impl Following {
         Some(self.shared.newest.lock().unwrap().facts.clone())
     }
 
-    pub fn subscribe(&self, listener: &Arc<dyn Listener>) {
-        let mut newest = self.shared.newest.lock().unwrap();
+    pub fn publisher(&self) -> Publisher {
+        Publisher(self.shared.clone())
+    }
+}
+
+/// Any thread may have one.
+pub struct Publisher(Arc<Shared>);
+
+impl Publisher {
+    /// Tells `listener` the newest facts, and then each change, until its other owners drop it.
+    pub fn subscribe(&self, listener: Arc<dyn Listener>) {
+        let mut newest = self.0.newest.lock().unwrap();
         listener.hear(&newest.facts);
         newest.listeners.retain(|it| it.strong_count() > 0);
-        newest.listeners.push(Arc::downgrade(listener));
+        newest.listeners.push(Arc::downgrade(&listener));
     }
 }
 

@@ -28,7 +28,7 @@ use anyhow::{Context, Result};
 
 pub use self::facts::{Answers, FAMILIES, Facts};
 use self::following::Following;
-pub use self::following::Listener;
+pub use self::following::{Listener, Publisher};
 pub use self::ipsec::{Direction, IpsecPolicy};
 pub use self::netconf::RpFilter;
 pub use self::report::{Crossing, Listing};
@@ -74,9 +74,8 @@ impl HostFilters {
         &self.facts
     }
 
-    /// Tells `listener` the newest facts, and then each change, until its other owners drop it.
-    pub fn subscribe(&self, listener: Arc<dyn Listener>) {
-        self.following.subscribe(&listener);
+    pub fn publisher(&self) -> Publisher {
+        self.following.publisher()
     }
 
     pub fn answers(&self, ifindex: u32) -> Answers {

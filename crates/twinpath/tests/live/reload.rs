@@ -16,6 +16,7 @@ in_both_placements!(
     a_refused_reload_changes_nothing,
     a_step_that_fails_leaves_the_configuration_that_is_reported,
     bans_and_queries_overtake_a_slow_reload,
+    bans_overtake_a_change_of_the_routes,
     reloads_under_traffic_lose_nothing,
 );
 
@@ -234,4 +235,25 @@ fn reloads_under_traffic_lose_nothing(placement: &'static str) -> Result<()> {
         7
     );
     Ok(())
+}
+
+fn bans_overtake_a_change_of_the_routes(placement: &'static str) -> Result<()> {
+    let net = Network::new()?;
+    let file = ConfigFile::new(&Config::balancer(placement))?;
+    let mut program = net.host.command(PROGRAM);
+    program.env("TWINPATH_FAIL_POINTS", file.beside(""));
+    let twinpath = Instance::start_with(program, file)?;
+    twinpath.catch_up()?;
+    let step = twinpath.file.beside("egress");
+    nix::unistd::mkfifo(&step, nix::sys::stat::Mode::S_IRWXU)?;
+    run(&net.host, "ip route add blackhole 198.18.7.0/24")?;
+    // It opens once the instance is making the next stage, which goes on until it is closed.
+    let stalling = fs::File::create(&step)?;
+
+    net.udp(SERVICES[1])?.echo(16)?;
+    succeed(&mut twinpath.command("rule add 2001:db8:1::2"))?;
+    assert!(!net.udp(SERVICES[1])?.answers()?);
+    fs::remove_file(&step)?;
+    drop(stalling);
+    twinpath.catch_up()
 }

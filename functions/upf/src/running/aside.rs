@@ -121,7 +121,7 @@ impl Switch {
             has_had_reason: false,
         });
         let switch = Arc::new(Self { flag, heard });
-        filters.subscribe(switch.clone());
+        filters.publisher().subscribe(switch.clone());
         switch
     }
 
