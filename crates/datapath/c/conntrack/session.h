@@ -69,12 +69,14 @@ tp_inline u8 session_tcp_flags(struct tp_ctx *ctx)
 tp_inline void session_prefetch(struct tp_ctx *ctx, const struct session_table *sessions)
 {
 	struct session_work *work = sessions->work(ctx);
+	const struct tp_tcp *tcp;
 
 	work->aimed = tp_table_aim(ctx, &sessions->table, &work->place);
-	if (tp_flow(ctx)->protocol == TP_TCP)
-		tp_prefetch(
-			session_sequences_if(ctx, sessions, work->aimed >> 1,
-					     session_tcp_flags(ctx) & (TCP_CONTROLS | TCP_PUSH)));
+	tcp = tp_flow(ctx)->protocol == TP_TCP ? tcp_header(ctx, tp_headers(ctx)) : NULL;
+	if (tcp)
+		tp_prefetch(session_sequences_if(ctx, sessions, work->aimed >> 1,
+						 (tcp->flags & (TCP_CONTROLS | TCP_PUSH)) |
+							 tcp_ends_block(ctx, tcp)));
 }
 
 /* Has the session in `hit` expire, and leaves its record for session_revive(). */

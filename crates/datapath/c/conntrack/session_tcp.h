@@ -92,11 +92,15 @@ tp_inline bool session_is_established(u32 state)
 	return (state & SESSION_ESTABLISHED) == SESSION_ESTABLISHED;
 }
 
+tp_inline bool tcp_ends_block(struct tp_ctx *ctx, const struct tp_tcp *tcp)
+{
+	return tp_be32(tcp->sequence_be) % TCP_BLOCK + tcp_data_length(ctx, tcp) >= TCP_BLOCK;
+}
+
 /* Whether a segment is checked whatever its session's state. */
 tp_inline bool tcp_asks_for_check(struct tp_ctx *ctx, const struct tp_tcp *tcp)
 {
-	return tcp->flags & TCP_CONTROLS ||
-	       tp_be32(tcp->sequence_be) % TCP_BLOCK + tcp_data_length(ctx, tcp) >= TCP_BLOCK;
+	return tcp->flags & TCP_CONTROLS || tcp_ends_block(ctx, tcp);
 }
 
 /*
