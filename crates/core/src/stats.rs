@@ -5,7 +5,6 @@ use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::fmt::Display;
 
-use crate::function::{Functions, kinds};
 use crate::metrics::{Metric, Page, Value};
 use crate::status::{Fill, Part, Parts};
 
@@ -19,7 +18,7 @@ pub struct Stats<'a> {
     pub now: u32,
     /// How many of each function's rules to list.
     pub rules: usize,
-    /// The managers' [snapshots](crate::function::Manager::snapshot).
+    /// The managers' [snapshots](crate::manager::Manager::snapshot).
     pub snapshots: &'a [Box<dyn Any + Send>],
     /// `None` if there is no time to walk tables.
     pub walks: Option<&'a mut Walks>,
@@ -30,12 +29,6 @@ pub struct Stats<'a> {
 }
 
 impl<'a> Stats<'a> {
-    /// Has every kind report. Gives the tables.
-    pub fn gather(mut self, functions: &Functions) -> Vec<Fill> {
-        kinds().for_each(|kind| kind.stats(functions, &mut self));
-        self.tables
-    }
-
     /// What `walk` finds in the tables of the function `name` at a given second, or has found lately.
     pub fn walk<T: Any + Send + Clone>(
         &mut self,

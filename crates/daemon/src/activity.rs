@@ -6,7 +6,8 @@ use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use twinpath_core::function::{Meter, kinds};
+use twinpath_core::kind::gather;
+use twinpath_core::kind::{Meter, kinds};
 use twinpath_core::stats::{Interval, Stats, Walks};
 use twinpath_core::status::{Counts, EngineStatus, Engines, Fill, Parts, Placed};
 
@@ -100,7 +101,7 @@ impl Baseline {
             ..end.stats(&mut walks)
         };
         (self.meters.into_iter()).for_each(|it| it(&end.functions, &mut stats, interval, limit));
-        let tables = table_stats.with(|walks| end.stats(walks).gather(&end.functions));
+        let tables = table_stats.with(|walks| gather(end.stats(walks), &end.functions));
         let (before, status) = (self.snapshot.status, end.status);
         let interfaces = status.interfaces.into_iter().zip(&end.ports);
         let interfaces = interfaces.map(|(after, port)| {

@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use twinpath_core::config::Config;
-use twinpath_core::function::Functions;
 use twinpath_datapath::{Dataplane, Engine};
 
 /// Compiles the functions of `config`, to find what is beyond a limit, and describes each in a
@@ -12,6 +11,6 @@ pub fn check(mut config: Config) -> Result<Vec<String>> {
     let lines = sections.filter_map(|(name, it)| Some(format!("{name}: {}", it.describe()?)));
     let lines = lines.collect();
     config.functions.retain(|_, it| it.is_built_by_check());
-    Functions::offline(&Dataplane::offline(Engine::User)?, &config)?;
+    config.compile_offline(&Dataplane::offline(Engine::User)?)?;
     Ok(lines)
 }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 use twinpath_core::config::{Config, Placement, Sources};
 use twinpath_core::function::Functions;
+use twinpath_core::loading;
 use twinpath_core::status::{Then, Unconfirmed};
 use twinpath_datapath::kernel::Deadline;
 use twinpath_datapath::{Dataplane, now_ns};
@@ -81,7 +82,11 @@ pub(crate) fn to_start_with(config: Config, confirm: Option<u32>) -> Config {
     if confirm.is_some() || !store.has(MARK) || !store.has(PREVIOUS) {
         return config;
     }
-    let restore = || Sources::restore(store.records(PREVIOUS)?.context("it is empty")?);
+    let restore = || {
+        loading::load_copies(Sources::from_records(
+            store.records(PREVIOUS)?.context("it is empty")?,
+        )?)
+    };
     let path = store.path(PREVIOUS);
     match restore() {
         Ok(previous) => {

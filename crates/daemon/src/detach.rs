@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use twinpath_core::config::{self, Config};
 use twinpath_core::control::{Claim, Client};
-use twinpath_core::function::kinds;
+use twinpath_core::kind::kinds;
 use twinpath_core::pinned::folder::{Folder, Mark};
 use twinpath_datapath::kernel::{self, TcHook, TcPlace};
 use twinpath_datapath::pins;

@@ -97,7 +97,7 @@ pub fn by_config(mut config: Config, probe: &Probe) -> Result<Explanation> {
     let chain = &config.interfaces[0].chain;
     config.functions.retain(|name, _| chain.contains(name));
     let dataplane = Dataplane::offline(Engine::User)?;
-    let functions = Functions::offline(&dataplane, &config)?;
+    let functions = config.compile_offline(&dataplane)?;
     let scene = Scene {
         dataplane: &dataplane,
         config: &config,

@@ -7,7 +7,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use tracing::warn;
-use twinpath_core::config::{self, Config, Sources};
+use twinpath_core::config::{Config, Sources};
+use twinpath_core::loading;
 use twinpath_host::store::{Format, Journal, Store};
 
 const WATCHED: Format = Format {
@@ -51,7 +52,9 @@ pub(crate) fn to_start_with(config: Config) -> Config {
     let store = Store::new(&config.dataplane.state_dir, &config.name);
     let mend = || -> Result<_> {
         let stored = store.records(WATCHED)?.map(Sources::from_records);
-        (stored.transpose()?).map_or(Ok(None), |old| config.sources.load_unshrunk(&old))
+        let mended = (stored.transpose()?).and_then(|old| config.sources.unshrunk(&old));
+        let load = |(copies, signs)| Ok((loading::load_copies(copies)?, signs));
+        mended.map(load).transpose()
     };
     match mend() {
         Ok(Some((mended, signs))) => {
@@ -70,10 +73,10 @@ pub(crate) fn to_start_with(config: Config) -> Config {
 /// in a list, it gives the configuration with all lists as they last ran.
 pub fn despite_bad_lists(path: &Path, fault: anyhow::Error) -> Result<Config> {
     let mend = || {
-        let bare = config::load_without_lists(path)?;
+        let bare = loading::load_without_lists(path)?;
         let store = Store::new(&bare.dataplane.state_dir, &bare.name);
         let old = Sources::from_records(store.records(WATCHED).ok()??).ok()?;
-        old.load_beneath(path).ok()
+        loading::load_copies(old.beneath(path)).ok()
     };
     let Some(config) = mend() else {
         return Err(fault);

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use twinpath_core::config::Config;
 use twinpath_core::function::Functions;
+use twinpath_core::kind::gather;
 use twinpath_core::stats::{Stats, Walks};
 use twinpath_core::status::{Details, Verdicts};
 pub use twinpath_datapath::Engine;
@@ -102,7 +103,7 @@ pub fn replay(
         }
     }
     let dataplane = Dataplane::offline(options.engine)?;
-    let functions = Functions::offline(&dataplane, &config)?;
+    let functions = config.compile_offline(&dataplane)?;
     drop(config);
     preload(&functions, twinpath_datapath::seconds(START_NS))?;
     let mut engine = Offline::new(&dataplane, options.engine, &functions.chain(&chain))?;
@@ -168,7 +169,7 @@ pub fn replay(
         parts: Some(&mut details.functions),
         ..Stats::default()
     };
-    stats.gather(&functions);
+    gather(stats, &functions);
     Ok(Report {
         cut_off: end.with_context(reading)?,
         verdicts: Verdicts::of(&dataplane, 0, options.engine),

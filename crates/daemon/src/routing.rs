@@ -158,7 +158,9 @@ impl Routing {
     pub fn tick(&self, ports: &[Port]) -> bool {
         // Linux confirms a neighbour only when it sends to it itself.
         for key @ (ifindex, address) in self.neighbours.take_used() {
-            if self.mirror().neighbours()
+            if self
+                .mirror()
+                .neighbours()
                 .get(&key)
                 .is_some_and(|neighbour| neighbour.stale)
             {
@@ -254,7 +256,11 @@ impl Routing {
                 report_veth(port, warned);
             }
         }
-        self.takes_xdp_frames = stage.ports.iter().map(|port| port.takes_xdp_frames).collect();
+        self.takes_xdp_frames = stage
+            .ports
+            .iter()
+            .map(|port| port.takes_xdp_frames)
+            .collect();
         self.tightener.replace(stage.tightener)
     }
 

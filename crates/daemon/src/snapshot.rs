@@ -7,6 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
 use twinpath_core::function::Functions;
+use twinpath_core::kind::gather;
 use twinpath_core::stats::{Stats, Walks};
 use twinpath_core::status::{Details, Parts, Status, tally};
 use twinpath_datapath::kernel::Takeovers;
@@ -72,7 +73,7 @@ impl Snapshot {
         let mut stats = self.stats(&mut walks);
         stats.walks = stats.walks.filter(|_| rules.is_some());
         (stats.parts, stats.rules) = (Some(&mut parts), rules.unwrap_or(0));
-        stats.gather(&self.functions);
+        gather(stats, &self.functions);
         self.status.details.functions = parts;
         self.status
     }

@@ -78,14 +78,21 @@ pub fn loosen(connections: impl Iterator<Item = Strict>) -> io::Result<()> {
     let netlink = Netlink::of(NETLINK_NETFILTER)?;
     for connection in connections {
         // Each has the flags, and then their mask.
-        let flags = CTA_PROTOINFO_TCP_FLAGS.map(|it| attribute(it, &[IP_CT_TCP_FLAG_BE_LIBERAL; 2]));
+        let flags =
+            CTA_PROTOINFO_TCP_FLAGS.map(|it| attribute(it, &[IP_CT_TCP_FLAG_BE_LIBERAL; 2]));
         let mut tcp = flags.concat();
         // No ACK is valid until a SYN-ACK has been seen.
         if connection.is_unanswered {
-            tcp.extend(attribute(CTA_PROTOINFO_TCP_STATE, &[TCP_CONNTRACK_SYN_RECV]));
+            tcp.extend(attribute(
+                CTA_PROTOINFO_TCP_STATE,
+                &[TCP_CONNTRACK_SYN_RECV],
+            ));
         }
         let tcp = attribute(CTA_PROTOINFO_TCP | NLA_F_NESTED, &tcp);
-        let change = [connection.name, attribute(CTA_PROTOINFO | NLA_F_NESTED, &tcp)];
+        let change = [
+            connection.name,
+            attribute(CTA_PROTOINFO | NLA_F_NESTED, &tcp),
+        ];
         match netlink.request(IPCTNL_MSG_CT_NEW, 0, &change.concat()) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => {}

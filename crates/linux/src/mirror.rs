@@ -299,7 +299,11 @@ impl Mirror {
         let wait = expiry.into_iter().chain((!quiet).then_some(SETTLE)).min();
         self.recheck_at = wait.map(|wait| Instant::now() + wait);
 
-        let dump = Dump { links, routes, policy };
+        let dump = Dump {
+            links,
+            routes,
+            policy,
+        };
         let changed = dump != *self.last;
         if changed {
             self.last = dump.into();

@@ -8,7 +8,7 @@ use clap::builder::{PossibleValue, RangedU64ValueParser, TypedValueParser};
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use twinpath_cli::{Instance, bench};
 use twinpath_core::config::Placement;
-use twinpath_core::function::kinds;
+use twinpath_core::kind::kinds;
 use twinpath_daemon::{MAX_CONFIRM_SECONDS, replay};
 
 /// Network functions that run in XDP or over AF_XDP, and move between the two under traffic.

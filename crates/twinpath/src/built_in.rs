@@ -1,6 +1,6 @@
 //! The list of the built-in functions. Reports show them in this order.
 
-use twinpath_core::function::Kind;
+use twinpath_core::kind::Kind;
 
 /// What a program has before it adds any. This is no interface for other crates.
 #[doc(hidden)]

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use twinpath_core::config;
+use twinpath_core::loading;
 use twinpath_daemon::detach::{Detached, detach};
 
 #[derive(clap::Args)]
@@ -18,7 +18,7 @@ pub struct Args {
 }
 
 pub fn run(out: &mut impl Write, args: Args) -> Result<()> {
-    let config = args.config.map(config::load).transpose()?;
+    let config = args.config.map(loading::load).transpose()?;
     let config = config.map(|loaded| loaded.config);
     let configured = config.as_ref().map(|it| it.name.as_str());
     let name = args.name.as_deref().or(configured).unwrap_or("default");

@@ -67,7 +67,8 @@ use clap::FromArgMatches;
 use twinpath_cli::{complain, print_json};
 use twinpath_core::config::{self, Config};
 use twinpath_core::control::{Client, Ssh};
-use twinpath_core::function::kinds;
+use twinpath_core::kind::kinds;
+use twinpath_core::loading;
 use twinpath_daemon::control::Request;
 use twinpath_daemon::replay;
 
@@ -94,7 +95,7 @@ fn command_line() -> ExitCode {
 }
 
 fn load(path: &Path) -> Result<Config> {
-    let loaded = config::load(path)?;
+    let loaded = loading::load(path)?;
     loaded.warnings.iter().for_each(complain);
     Ok(loaded.config)
 }
@@ -126,7 +127,7 @@ fn execute(command: Command) -> Result<()> {
             let config = load(&file.config)?;
             let verified = verify.then(|| twinpath_plugin::verify(&config));
 
-            config.lint().iter().for_each(complain);
+            loading::lint(&config).iter().for_each(complain);
             let mut functions = twinpath_daemon::check(config)?;
             functions.extend(verified.transpose()?.unwrap_or_default());
             writeln!(out, "{} is valid", file.config.display())?;

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use twinpath_cli::table::{Table, counts, grouped};
-use twinpath_core::function::kinds;
+use twinpath_core::kind::kinds;
 use twinpath_core::status::{Details, Placed, Status};
 use twinpath_daemon::replay::Report;
 use twinpath_host::filters::{HostFilter, Summary};

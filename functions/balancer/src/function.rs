@@ -44,7 +44,7 @@ impl Section for Settings {
         let dataplane = build.dataplane;
         let (sessions, past) = match build.previous::<Balancer>() {
             Some(old) => (old.sessions().clone(), old.past()),
-            None => Balancer::restore(dataplane, build.name, build.config.dataplane.max_sessions)?,
+            None => Balancer::restore(dataplane, build.name, build.max_sessions)?,
         };
         let timeouts = Timeouts {
             tcp: self.tcp_idle_seconds,

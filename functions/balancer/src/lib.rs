@@ -24,8 +24,10 @@ use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use twinpath_core::config::walk::{Table, Walker};
 use twinpath_core::config::{Config, Diagnostic};
-use twinpath_core::control::Requests;
-use twinpath_core::function::{Functions, Kind, Manager, Meter, Parse, Remarks, Section, Start};
+use twinpath_core::function::{Functions, Section};
+use twinpath_core::kind::{Kind, Meter, Parse, Remarks};
+use twinpath_core::manager::{Manager, Start};
+use twinpath_core::request::Requests;
 use twinpath_core::stats::Stats;
 use twinpath_core::status::Parts;
 

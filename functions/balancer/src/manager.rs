@@ -5,7 +5,8 @@ use std::os::fd::BorrowedFd;
 
 use anyhow::Result;
 use tracing::warn;
-use twinpath_core::function::{Functions, Manager, Next, Running};
+use twinpath_core::function::Functions;
+use twinpath_core::manager::{Manager, Next, Running};
 use twinpath_datapath::PinnedState;
 use twinpath_host::Settings;
 use twinpath_host::store::Store;

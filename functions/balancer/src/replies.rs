@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use twinpath_core::claims::{Mode, Packets};
-use twinpath_core::function::Running;
+use twinpath_core::manager::Running;
 use twinpath_host::{Link, Target};
 
 use crate::tables::Balancer;

@@ -3,8 +3,10 @@
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use twinpath_core::control::{self, Daemon, done, labelled, reply};
-use twinpath_core::function::{Running, Sections};
+use twinpath_core::control::{done, labelled, reply};
+use twinpath_core::function::Sections;
+use twinpath_core::manager::Running;
+use twinpath_core::request::{self, Daemon};
 
 use crate::backends::Which;
 use crate::edits::{Edits, ListedBackend, Services};
@@ -43,7 +45,7 @@ fn balancers(daemon: &mut dyn Daemon) -> Result<(&mut Balancers, Running<'_>)> {
     Ok((managers.get().context("it has not started")?, now))
 }
 
-impl control::Request for Request {
+impl request::Request for Request {
     fn may_overtake(&self) -> bool {
         matches!(self, Self::Drain { .. })
     }

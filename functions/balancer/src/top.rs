@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 use twinpath_cli::table::{Table, grouped, rate};
-use twinpath_core::function::{Functions, Meter};
+use twinpath_core::function::Functions;
+use twinpath_core::kind::Meter;
 use twinpath_core::status::{Part, Parts};
 use twinpath_datapath::{now_ns, seconds};
 

@@ -4,7 +4,8 @@ use anyhow::Result;
 use twinpath_core::claims::Claims;
 use twinpath_core::config::choice::Choices;
 use twinpath_core::config::walk::Walker;
-use twinpath_core::function::{Build, Function, Kind, Parse, Section};
+use twinpath_core::function::{Build, Function, Section};
+use twinpath_core::kind::{Kind, Parse};
 use twinpath_datapath::{self as datapath, Dataplane, Instance, built_in, layout};
 
 /// What `macswap` does with a frame.

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use twinpath_core::claims::Claims;
 use twinpath_core::config::walk::Walker;
-use twinpath_core::function::{Build, Function, Kind, Parse, Section};
+use twinpath_core::function::{Build, Function, Section};
+use twinpath_core::kind::{Kind, Parse};
 use twinpath_datapath::{self as datapath, Dataplane, Instance, built_in};
 
 pub fn router(dataplane: &Dataplane) -> datapath::Result<Instance> {

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use twinpath_core::claims::Claims;
 use twinpath_core::config::walk::Walker;
-use twinpath_core::function::{Build, Function, Kind, Naming, Parse, Section};
+use twinpath_core::function::{Build, Function, Section};
+use twinpath_core::kind::{Kind, Naming, Parse};
 use twinpath_datapath::{self as datapath, Dataplane, Instance, built_in, layout};
 
 /// What `synthetic` spends on each packet.

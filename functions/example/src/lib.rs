@@ -11,8 +11,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use twinpath_core::claims::Claims;
 use twinpath_core::config::walk::Walker;
-use twinpath_core::control::{self, Client, Daemon, Requests};
-use twinpath_core::function::{Build, Function, Functions, Kind, Parse, Section};
+use twinpath_core::control::{self, Client};
+use twinpath_core::function::{Build, Function, Functions, Section};
+use twinpath_core::kind::{Kind, Parse};
+use twinpath_core::request::{self, Daemon, Requests};
 use twinpath_core::stats::Stats;
 use twinpath_core::status::Part;
 use twinpath_datapath::layout::ttl_settings;
@@ -108,7 +110,7 @@ enum Request {
     LeastTtl { function: String },
 }
 
-impl control::Request for Request {
+impl request::Request for Request {
     fn answer(self: Box<Self>, daemon: &mut dyn Daemon) -> Result<Value> {
         let Self::LeastTtl { function } = *self;
         let ttl = daemon

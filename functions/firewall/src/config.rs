@@ -4,7 +4,7 @@ use twinpath_core::config::MAX_IDLE_SECONDS;
 use twinpath_core::config::choice::Choices;
 use twinpath_core::config::files::Disk;
 use twinpath_core::config::walk::Walker;
-use twinpath_core::function::Parse;
+use twinpath_core::kind::Parse;
 use twinpath_rules::load::Loader;
 use twinpath_rules::rule::Action;
 use twinpath_rules::set::RuleSet;

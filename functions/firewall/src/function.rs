@@ -36,14 +36,14 @@ pub fn connections(functions: &Functions) -> Option<&Table> {
 
 /// No firewall tracks connections until one has `allow established`.
 fn tracking(build: &Build) -> Result<Option<Tracking>> {
-    let (config, name) = (build.config, build.name);
-    let firewalls = config.functions.of::<Settings>().map(|(_, it)| it);
+    let (sections, name) = (build.sections, build.name);
+    let firewalls = sections.of::<Settings>().map(|(_, it)| it);
     if !firewalls.clone().any(|it| it.rules.established().is_some()) {
         return Ok(None);
     }
     let connections = match connections(build.built).or(connections(build.old)) {
         Some(table) => table.clone(),
-        None => (build.dataplane).restore_sessions(PINNED_AS, config.dataplane.max_sessions)?,
+        None => (build.dataplane).restore_sessions(PINNED_AS, build.max_sessions)?,
     };
     let default = Timeouts::default();
     let timeouts = Timeouts {
@@ -53,10 +53,10 @@ fn tracking(build: &Build) -> Result<Option<Tracking>> {
     // Of firewalls in a row, only the last knows that the chain allows a flow.
     let ends_a_row = |interface: &Interface| {
         let mut rest = interface.chain.iter().skip_while(|other| *other != name);
-        let is_other = |next: &String| config.functions.get::<Settings>(next).is_none();
+        let is_other = |next: &String| sections.get::<Settings>(next).is_none();
         rest.next().is_some() && rest.next().is_none_or(is_other)
     };
-    let opens = config.interfaces.iter().any(ends_a_row);
+    let opens = build.interfaces.iter().any(ends_a_row);
     Ok(Some(Tracking {
         connections,
         opens,

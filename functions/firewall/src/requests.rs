@@ -4,8 +4,10 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tracing::debug;
-use twinpath_core::control::{self, Daemon, Ssh, labelled, reply};
-use twinpath_core::function::{Functions, Manager, Running};
+use twinpath_core::control::{Ssh, labelled, reply};
+use twinpath_core::function::Functions;
+use twinpath_core::manager::{Manager, Running};
+use twinpath_core::request::{self, Daemon};
 use twinpath_host::store::Store;
 use twinpath_rules::rule::Action;
 
@@ -80,7 +82,7 @@ pub enum Request {
     },
 }
 
-impl control::Request for Request {
+impl request::Request for Request {
     fn may_overtake(&self) -> bool {
         true
     }

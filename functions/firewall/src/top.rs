@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use twinpath_cli::table::{Table, rate};
-use twinpath_core::function::{Functions, Meter, RuleRef};
+use twinpath_core::function::{Functions, RuleRef};
+use twinpath_core::kind::Meter;
 use twinpath_core::status::{Part, Parts};
 
 use crate::function::Loaded;

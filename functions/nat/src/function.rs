@@ -38,12 +38,12 @@ impl Section for Settings {
     }
 
     fn build(&self, build: &Build) -> Result<Box<dyn Function>> {
-        let (dataplane, config) = (build.dataplane, build.config);
+        let dataplane = build.dataplane;
         let tables = match build.previous::<Nat>() {
             Some(old) => old.tables().clone(),
-            None => Tables::restore(dataplane, build.name, config.dataplane.max_sessions)?,
+            None => Tables::restore(dataplane, build.name, build.max_sessions)?,
         };
-        let interfaces: Vec<_> = config.interfaces.iter().map(|it| &*it.name).collect();
+        let interfaces: Vec<_> = build.interfaces.iter().map(|it| &*it.name).collect();
         Ok(Box::new(Nat::compile(
             dataplane,
             self.clone(),

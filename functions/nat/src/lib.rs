@@ -14,7 +14,9 @@ use std::io::Write;
 use anyhow::Result;
 use twinpath_core::config::Config;
 use twinpath_core::config::walk::{Table, Walker};
-use twinpath_core::function::{Functions, Kind, Manager, Naming, Parse, Remarks, Section, Start};
+use twinpath_core::function::{Functions, Section};
+use twinpath_core::kind::{Kind, Naming, Parse, Remarks};
+use twinpath_core::manager::{Manager, Start};
 use twinpath_core::stats::Stats;
 use twinpath_core::status::Parts;
 

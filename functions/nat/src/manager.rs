@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use tracing::error;
-use twinpath_core::function::{Functions, Manager, Running};
+use twinpath_core::function::Functions;
+use twinpath_core::manager::{Manager, Running};
 use twinpath_host::Settings;
 
 use crate::sharing::Sharing;

@@ -14,8 +14,9 @@ use std::io::Write;
 use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use twinpath_core::config::walk::Walker;
-use twinpath_core::control::Requests;
-use twinpath_core::function::{Functions, Kind, Naming, Parse, Remarks, Section};
+use twinpath_core::function::{Functions, Section};
+use twinpath_core::kind::{Kind, Naming, Parse, Remarks};
+use twinpath_core::request::Requests;
 use twinpath_core::stats::Stats;
 use twinpath_core::status::Parts;
 

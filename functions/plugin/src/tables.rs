@@ -7,8 +7,9 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use twinpath_core::control::{self, Daemon, reply};
+use twinpath_core::control::reply;
 use twinpath_core::function::Functions;
+use twinpath_core::request::{self, Daemon};
 use twinpath_core::stats::Stats;
 use twinpath_core::status::Part;
 use twinpath_datapath::plugin::{Row, Store};
@@ -49,7 +50,7 @@ pub enum Request {
     Table { table: String, action: Action },
 }
 
-impl control::Request for Request {
+impl request::Request for Request {
     fn only_reads(&self) -> bool {
         matches!(
             self,

@@ -3,7 +3,8 @@
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use twinpath_core::control::{self, Daemon, reply};
+use twinpath_core::control::reply;
+use twinpath_core::request::{self, Daemon};
 
 use crate::running::{Pick, Upf};
 
@@ -21,7 +22,7 @@ pub enum Request {
     },
 }
 
-impl control::Request for Request {
+impl request::Request for Request {
     fn may_overtake(&self) -> bool {
         true
     }

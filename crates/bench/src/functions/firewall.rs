@@ -9,7 +9,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail};
 use fastrand::Rng;
 use ipnet::{IpNet, Ipv4Net};
-use twinpath_core::config;
+use twinpath_core::loading;
 use twinpath_datapath::{Dataplane, Engine, Offline, Verdict, bench};
 use twinpath_firewall::tables::compile;
 use twinpath_rules::rule::{Action, Endpoint, Ports, Protocol, Rule, TCP, UDP};
@@ -234,7 +234,7 @@ pub(super) fn load(dataplane: &Dataplane, rules: usize) -> Result<Loading> {
     fs::write(&path, text)?;
 
     let start = Instant::now();
-    let sections = config::load(&path)?.config.functions;
+    let sections = loading::load(&path)?.config.functions;
     let Some(loaded) = sections.get::<twinpath_firewall::Settings>("firewall") else {
         bail!("the configuration has lost its firewall");
     };

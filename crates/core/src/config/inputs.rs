@@ -42,7 +42,7 @@ thread_local! {
 }
 
 impl Inputs {
-    /// Runs `work`, and gives the files that [`super::load`] has read in it, with or without errors.
+    /// Runs `work`, and gives the files that [a load](crate::loading::load) has read in it, with or without errors.
     ///
     /// That load fails if one of them is not as `self` has it, or changes while it is read.
     pub fn noting<T>(&self, work: impl FnOnce() -> T) -> (T, Self) {
@@ -96,8 +96,8 @@ pub fn check_unchanged() -> Result<(), Diagnostic> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::lists::including_a_list;
-    use crate::config::load;
+    use crate::loading::lists::including_a_list;
+    use crate::loading::load;
 
     #[test]
     fn a_file_that_changes_after_it_was_looked_at_fails_the_load() {

@@ -1,70 +1,37 @@
-//! The configuration file, as validated plain values. `docs/configuration.md` describes the keys.
+//! A configuration, and what a kind of function reads its section with. `docs/configuration.md`
+//! describes the keys, and [`loading`](crate::loading) reads a whole file.
 //!
 //! The TOML tree is walked by hand instead of through serde, so that one pass finds several
 //! errors, and each knows its place and its cure.
 
 pub mod address;
-pub mod choice;
 pub mod files;
-mod functions;
-mod inputs;
-#[cfg(test)]
-mod lists;
-mod metrics;
-mod restart;
-mod settings;
+pub(crate) mod inputs;
+pub(crate) mod metrics;
 mod shrunk;
-mod sources;
+pub(crate) mod sources;
 pub mod walk;
 mod watcher;
 
-use std::path::{Path, PathBuf};
-
-use twinpath_rules::diagnostic::Report;
+use anyhow::Result;
+use twinpath_datapath as datapath;
+use twinpath_rules::diagnostic::quote;
 pub use twinpath_rules::diagnostic::{Diagnostic, Errors};
 
-pub use self::choice::{
-    Attach, HostFilterMode, OnStop, Placement, PolicyRules, Sockets, Steering, UnknownChoice, Wait,
-};
-pub use self::functions::{is_built_in, section_of};
 pub use self::inputs::Inputs;
 pub use self::metrics::Metrics;
-pub use self::settings::check_name;
-pub use self::sources::{Sources, load_without_lists};
-use self::walk::Walker;
+pub use self::sources::Sources;
 pub use self::watcher::Watcher;
-use crate::function::{Sections, kinds};
+use crate::function::{Build, Functions, Sections};
+pub use crate::settings::*;
 
+const MAX_NAME_LEN: usize = 32;
 /// The most interfaces of one instance.
 pub const MAX_INTERFACES: usize = 256;
 /// The most functions in one chain.
 pub const MAX_CHAIN_LEN: usize = 8;
 /// The longest that a session may be silent.
 pub const MAX_IDLE_SECONDS: u32 = 1_000_000;
-
-/// Reads and validates the file at `path`, and the rule files that it includes.
-///
-/// It needs no privileges, and does not look at the host's interfaces or CPUs.
-pub fn load(path: impl AsRef<Path>) -> Result<Loaded, Errors> {
-    sources::begin(path.as_ref());
-    let document = files::read_document(path.as_ref())?;
-    let root = walk::parse(&document)?;
-    let mut report = Report::default();
-    let mut walker = Walker::new(&document, &mut report);
-    let mut config = settings::config(&mut walker, &root);
-    kinds().for_each(|kind| kind.review(&mut walker, &config));
-    inputs::check_unchanged()?;
-    let warnings = report.finish()?;
-    config.sources = sources::finish()?;
-    Ok(Loaded { config, warnings })
-}
-
-#[derive(Debug)]
-pub struct Loaded {
-    pub config: Config,
-    /// What the user should be shown all the same.
-    pub warnings: Vec<Diagnostic>,
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -93,72 +60,48 @@ impl Config {
         }
     }
 
-    pub fn lint(&self) -> Vec<Diagnostic> {
-        kinds().flat_map(|kind| kind.lint(self)).collect()
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Dataplane {
-    /// Of the interfaces that do not set their own.
-    pub placement: Placement,
-    /// Of the interfaces that do not set their own.
-    pub wait: Wait,
-    /// Of the interfaces that do not set their own.
-    pub cpus: Vec<usize>,
-    /// Whether sockets are kept under the kernel placement.
-    pub sockets: Sockets,
-    pub max_sessions: u32,
-    /// Whether forwarding outlives a stop.
-    pub on_stop: OnStop,
-    /// A bpffs.
-    pub pin_dir: PathBuf,
-    /// Has a folder for each instance's files.
-    pub state_dir: PathBuf,
-    /// Who routes on a host with policy rules or VRFs.
-    pub policy_rules: PolicyRules,
-    /// Who forwards what would meet the host's netfilter rules, qdiscs or tc filters.
-    pub host_filters: HostFilterMode,
-}
-
-impl Default for Dataplane {
-    fn default() -> Self {
-        Self {
-            placement: Placement::Auto,
-            wait: Wait::Auto,
-            cpus: Vec::new(),
-            sockets: Sockets::Auto,
-            max_sessions: 1_000_000,
-            on_stop: OnStop::Detach,
-            pin_dir: PathBuf::from("/sys/fs/bpf"),
-            state_dir: PathBuf::from("/var/lib/twinpath"),
-            policy_rules: PolicyRules::Linux,
-            host_filters: HostFilterMode::Linux,
+    /// Builds the sections that are not `built` yet. `old` is left working.
+    pub fn compile(
+        &self,
+        dataplane: &datapath::Dataplane,
+        old: &Functions,
+        mut built: Functions,
+    ) -> Result<Functions> {
+        for (name, section) in self.functions.iter() {
+            if built.find(name).is_none() {
+                let function = section.build(&Build {
+                    name,
+                    dataplane,
+                    max_sessions: self.dataplane.max_sessions,
+                    interfaces: &self.interfaces,
+                    sections: &self.functions,
+                    old,
+                    built: &built,
+                })?;
+                built.insert(name, function, section.claims(), old);
+            }
         }
+        Ok(built)
+    }
+
+    /// Builds all sections, with no instance running.
+    pub fn compile_offline(&self, dataplane: &datapath::Dataplane) -> Result<Functions> {
+        self.compile(dataplane, &Functions::default(), Functions::default())
     }
 }
 
-/// An interface, with what it inherits from [`Dataplane`] filled in.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Interface {
-    /// Linux's name for it.
-    pub name: String,
-    /// Keys of [`Config::functions`], in the order in which a packet meets them.
-    pub chain: Vec<String>,
-    pub placement: Placement,
-    pub wait: Wait,
-    /// The CPUs for its workers. Empty means those near the NIC.
-    pub cpus: Vec<usize>,
-    /// What its NIC is made to steer under `split`.
-    pub steering: Steering,
-    /// The first queue of pass-through traffic, if the operator does the steering.
-    pub pass_through_queue: Option<u16>,
-    /// Where its chain is attached, if it is a bond or a VLAN device.
-    pub attach: Attach,
-}
-
-impl Interface {
-    pub fn has(&self, function: &str) -> bool {
-        self.chain.iter().any(|name| name == function)
+/// Whether `name` can name an instance or a function. Such a name is safe as a file name.
+pub fn check_name(name: &str) -> Result<(), Diagnostic> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
+    let fits = (1..=MAX_NAME_LEN).contains(&name.len());
+    if fits && name.chars().all(allowed) && !name.starts_with(['.', '-']) {
+        return Ok(());
     }
+    Err(Diagnostic::error(
+        format!("{} cannot be a name", quote(name)),
+        format!(
+            "use 1 to {MAX_NAME_LEN} ASCII letters, digits, `_`, `-` and `.`, \
+             and begin with neither `-` nor `.`"
+        ),
+    ))
 }

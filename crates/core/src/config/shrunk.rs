@@ -69,8 +69,8 @@ impl Measure {
 mod tests {
     use std::fs;
 
-    use crate::config::lists::including_a_list;
-    use crate::config::load;
+    use crate::loading::lists::including_a_list;
+    use crate::loading::load;
 
     #[test]
     fn a_failed_download_is_told_from_an_edit() {

@@ -17,7 +17,6 @@ use twinpath_host::store::Journal;
 use twinpath_rules::diagnostic::Diagnostic;
 use twinpath_rules::load::Opened;
 
-use super::Config;
 use super::shrunk::Measure;
 
 /// A longer copy is in a temporary file without a name.
@@ -168,12 +167,12 @@ pub fn blank(path: &Path) -> Option<Opened> {
     })
 }
 
-/// The configuration at `root` with no rules from other files, if that is valid.
-pub fn load_without_lists(root: &Path) -> Option<Config> {
+/// Runs `load`, which finds every list empty.
+pub fn without_lists<T>(load: impl FnOnce() -> T) -> T {
     WITHOUT_LISTS.set(true);
-    let loaded = super::load(root);
+    let loaded = load();
     WITHOUT_LISTS.set(false);
-    Some(loaded.ok()?.config)
+    loaded
 }
 
 fn new_copy(path: &Path, canonical_path: &Path) -> Shared {
@@ -258,7 +257,7 @@ impl Sources {
         [index.map_err(Into::into)].into_iter().chain(pieces)
     }
 
-    /// The copies that gave `records`.
+    /// The copies that gave `records`. A load of them opens none of their files.
     pub fn from_records(mut records: impl Iterator<Item = Vec<u8>>) -> Result<Self> {
         let index = records.next().context("it is empty")?;
         let Index { root, files } = serde_json::from_slice(&index)?;
@@ -278,14 +277,9 @@ impl Sources {
         Ok(stored)
     }
 
-    /// Loads the configuration whose copies gave `records`. It opens none of its files.
-    pub fn restore(records: impl Iterator<Item = Vec<u8>>) -> Result<Config> {
-        Self::from_records(records)?.load()
-    }
-
-    /// Loads these files again, with the copies in `old` for those that look as if a download had
-    /// failed since. Gives the signs of that too, or `None` if there are none.
-    pub fn load_unshrunk(&self, old: &Self) -> Result<Option<(Config, Vec<Diagnostic>)>> {
+    /// The copies in `old` of the files that look as if a download had failed since, and the signs of
+    /// that. `None` if there are none.
+    pub fn unshrunk(&self, old: &Self) -> Option<(Self, Vec<Diagnostic>)> {
         let (paths, signs): (Vec<_>, Vec<_>) = self.shrunk_from(old).unzip();
         let copies = paths
             .into_iter()
@@ -295,16 +289,15 @@ impl Sources {
             files: copies.collect(),
             ..Self::default()
         };
-        let config = (!signs.is_empty()).then(|| substitutes.load());
-        Ok(config.transpose()?.map(|config| (config, signs)))
+        (!signs.is_empty()).then_some((substitutes, signs))
     }
 
-    /// Loads the file `root` as it is now, with these copies for the files that it names.
-    pub fn load_beneath(mut self, root: &Path) -> Result<Config> {
+    /// For a load of the file `root` as it is now, with these copies for the files that it names.
+    pub fn beneath(mut self, root: &Path) -> Self {
         self.files
             .remove(&std::mem::replace(&mut self.root, key(root)));
         self.restored = false;
-        self.load()
+        self
     }
 
     /// Whether both are of one load.
@@ -313,12 +306,13 @@ impl Sources {
         roots.is_some_and(|(own, other)| Arc::ptr_eq(&own.0, &other.0))
     }
 
-    fn load(self) -> Result<Config> {
+    /// Runs `load` on the root. It reads these copies in the place of their files.
+    pub(crate) fn standing_in<T>(self, load: impl FnOnce(&Path) -> T) -> T {
         let root = self.root.clone();
         STORED.set(Some(self));
-        let loaded = super::load(root);
+        let loaded = load(&root);
         STORED.set(None);
-        Ok(loaded.map_err(anyhow::Error::msg)?.config)
+        loaded
     }
 
     /// The files that look as if a download had failed since `old`, each with the sign of it.
@@ -335,14 +329,19 @@ mod tests {
     use std::fs;
 
     use super::*;
-    use crate::config::load;
+    use crate::config::Config;
+    use crate::loading::{load, load_copies};
+
+    fn restore(records: impl Iterator<Item = Vec<u8>>) -> Result<Config> {
+        load_copies(Sources::from_records(records)?)
+    }
 
     const MAIN: &str = "[[interface]]\nname = 'in0'\nchain = ['firewall']\n\
                         [firewall]\nrules = ['include list']\n";
 
     #[test]
     fn a_configuration_comes_back_without_its_files() -> Result<()> {
-        crate::config::lists::register();
+        crate::loading::lists::register();
         let folder = tempfile::tempdir()?;
         let comments = format!("#{:1000}\n", "").repeat(IN_MEMORY_BYTES / 1000);
         fs::write(folder.path().join("main.toml"), MAIN)?;
@@ -351,23 +350,23 @@ mod tests {
         let config = load(folder.path().join("main.toml")).unwrap().config;
         drop(folder);
         let mut records = config.sources.records().collect::<Result<Vec<_>>>()?;
-        let restored = Sources::restore(records.iter().cloned())?;
+        let restored = restore(records.iter().cloned())?;
         assert_eq!(restored, config);
         assert!(restored.sources.restored && !config.sources.restored);
 
         records.remove(3);
-        assert!(Sources::restore(records.into_iter()).is_err());
+        assert!(restore(records.into_iter()).is_err());
         Ok(())
     }
 
     /// These records are of version 1, and must be understood for ever.
     #[test]
     fn stored_copies_of_version_1_open() -> Result<()> {
-        crate::config::lists::register();
+        crate::loading::lists::register();
         let index = r#"{"root": "/nowhere/main.toml", "files": [
             {"path": "/nowhere/list", "canonical_path": "/nowhere/list", "bytes": 4, "rules": 1},
             {"path": "/nowhere/main.toml", "canonical_path": "/nowhere/main.toml", "bytes": 84, "rules": 0}]}"#;
-        let config = Sources::restore([index, "drop", MAIN].map(Vec::from).into_iter())?;
+        let config = restore([index, "drop", MAIN].map(Vec::from).into_iter())?;
         assert_eq!(config.interfaces[0].name, "in0");
         Ok(())
     }

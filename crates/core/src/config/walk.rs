@@ -10,7 +10,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 use twinpath_rules::diagnostic::{Diagnostic, Document, Report, quote, suggest};
 
-use super::choice::Choices;
+use crate::settings::choice::Choices;
 
 type Value<'a> = Spanned<DeValue<'a>>;
 

@@ -33,7 +33,7 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    /// Runs `load`. If `wanted`, it also watches the files that [`super::load`] reads in it.
+    /// Runs `load`. If `wanted`, it also watches the files that [a load](crate::loading::load) reads in it.
     pub fn of<T>(wanted: bool, load: impl FnOnce() -> T) -> (T, Option<Self>) {
         if !wanted {
             return (load(), None);

@@ -8,9 +8,8 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use twinpath_datapath::{Dataplane, Instance, Packet, PinnedState};
 
-use super::{AsAny, Build};
+use super::AsAny;
 use crate::claims::{Claims, Tunnels};
-use crate::config::Config;
 use crate::sessions::Sessions;
 
 #[allow(unused_variables)]
@@ -121,33 +120,6 @@ impl Compiled {
 pub struct Functions(BTreeMap<String, Arc<Compiled>>);
 
 impl Functions {
-    /// Builds the sections of `config` that are not `built` yet. `old` is left working.
-    pub fn compile(
-        dataplane: &Dataplane,
-        config: &Config,
-        old: &Self,
-        mut built: Self,
-    ) -> Result<Self> {
-        for (name, section) in config.functions.iter() {
-            if built.find(name).is_none() {
-                let function = section.build(&Build {
-                    name,
-                    dataplane,
-                    config,
-                    old,
-                    built: &built,
-                })?;
-                built.insert(name, function, section.claims(), old);
-            }
-        }
-        Ok(built)
-    }
-
-    /// Builds all sections, with no instance running.
-    pub fn offline(dataplane: &Dataplane, config: &Config) -> Result<Self> {
-        Self::compile(dataplane, config, &Self::default(), Self::default())
-    }
-
     /// Adds a function, which counts on from the one of that name in `old`.
     pub fn insert(&mut self, name: &str, function: Box<dyn Function>, claims: Claims, old: &Self) {
         let mut instance = function.instance().clone();

@@ -2,21 +2,17 @@
 //!
 //! | trait | there is one for | it lives |
 //! |---|---|---|
-//! | [`Kind`] | each type of function | as long as the program |
+//! | [`Kind`](crate::kind::Kind) | each type of function | as long as the program |
 //! | [`Section`] | each function in a configuration | until that is compiled |
 //! | [`Function`] | each of those, compiled | until a reload replaces it |
-//! | [`Manager`] | each kind that wants one, in a running instance | through reloads |
+//! | [`Manager`](crate::manager::Manager) | each kind that wants one, in a running instance | through reloads |
 
 mod compiled;
-mod kind;
-mod manager;
 mod section;
 
 use std::any::Any;
 
 pub use self::compiled::{Compiled, Filter, Function, Functions, HotRules, Offloaded, RuleRef};
-pub use self::kind::{Kind, Meter, Naming, Parse, Remarks, kinds, register};
-pub use self::manager::{Manager, Managers, Next, Running, SlowPath, Start};
 pub use self::section::{Build, Section, Sections};
 
 /// Lets a kind find its own types behind these traits.

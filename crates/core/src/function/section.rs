@@ -9,7 +9,7 @@ use twinpath_datapath::Dataplane;
 use super::{AsAny, Function, Functions};
 use crate::addresses::{Resolved, Resolver};
 use crate::claims::Claims;
-use crate::config::Config;
+use crate::settings::Interface;
 
 #[allow(unused_variables)]
 pub trait Section: Value + Debug + Send + Sync {
@@ -74,10 +74,13 @@ pub struct Build<'a> {
     /// The function's name in chains, and for its pins.
     pub name: &'a str,
     pub dataplane: &'a Dataplane,
-    pub config: &'a Config,
+    pub max_sessions: u32,
+    pub interfaces: &'a [Interface],
+    /// All of the configuration's.
+    pub sections: &'a Sections,
     /// Those that run now.
     pub old: &'a Functions,
-    /// Those of `config` that have been built already.
+    /// Those of `sections` that have been built already.
     pub built: &'a Functions,
 }
 

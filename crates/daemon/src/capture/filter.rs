@@ -1,7 +1,7 @@
 //! Picks packets by a firewall of one rule.
 
 use anyhow::{Context, Result, anyhow};
-use twinpath_core::function::kinds;
+use twinpath_core::kind::kinds;
 use twinpath_datapath::tap::Tapped;
 use twinpath_datapath::{Dataplane, Engine, Offline, Packet, Verdict};
 use twinpath_rules::rule::Rule;

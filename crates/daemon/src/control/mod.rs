@@ -5,7 +5,8 @@ mod server;
 
 use serde::{Deserialize, Serialize};
 use twinpath_core::config::Placement;
-use twinpath_core::control::{self, Ssh};
+use twinpath_core::control::Ssh;
+use twinpath_core::request;
 use twinpath_core::status::Status;
 
 pub(crate) use self::server::{Inbox, Server};
@@ -60,7 +61,7 @@ pub enum Request {
 pub(crate) enum Call {
     Snapshot,
     Own(Request),
-    Function(Box<dyn control::Request>),
+    Function(Box<dyn request::Request>),
 }
 
 #[derive(Debug, Serialize)]

@@ -17,7 +17,7 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::Uid;
 use strum::VariantNames;
 use twinpath_core::control::Claim;
-use twinpath_core::function::kinds;
+use twinpath_core::kind::kinds;
 
 use super::listener::{self, Connection};
 use super::{Call, Reply, Request};

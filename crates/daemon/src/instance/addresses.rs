@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use tracing::{error, info, warn};
 use twinpath_core::claims::Claims;
-use twinpath_core::control::Daemon;
+use twinpath_core::request::Daemon;
 use twinpath_datapath::{now_ns, seconds};
 
 use super::Instance;

@@ -13,7 +13,8 @@ use tracing::{error, info};
 use twinpath_core::addresses::Resolved;
 use twinpath_core::config::{Config, Interface, Placement};
 use twinpath_core::control::labelled;
-use twinpath_core::function::{Functions, Next};
+use twinpath_core::function::Functions;
+use twinpath_core::manager::Next;
 use twinpath_datapath::{kernel, user};
 use twinpath_linux::process::release_memory;
 
@@ -110,7 +111,7 @@ impl Instance {
         let (dataplane, old) = (self.dataplane.clone(), self.functions.or(kept));
         let functions = self.in_background(move || {
             failpoint::pass("compile")?;
-            Ok(Functions::compile(&dataplane, &fitted, &old, built)?.or(kept))
+            Ok(fitted.compile(&dataplane, &old, built)?.or(kept))
         })?;
         let chains = self.plan_chains(&config, &functions)?;
         let hooks = self.plan_outbound(Some((&config, &functions)))?;

@@ -47,7 +47,10 @@ impl Instance {
                 self.managers
                     .iter_mut()
                     .for_each(|it| it.wake(&self.functions));
-                server.serve(|it| may_overtake(it, is_unsettled), |request| self.answer(request));
+                server.serve(
+                    |it| may_overtake(it, is_unsettled),
+                    |request| self.answer(request),
+                );
                 let fds = [ended.as_fd(), server.fd()].into_iter();
                 let fds = fds.chain(self.managers.iter().filter_map(|it| it.fd()));
                 let mut fds = Vec::from_iter(fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use tracing::{error, info, warn};
-use twinpath_core::config::{self, Placement};
+use twinpath_core::config::Placement;
 use twinpath_core::control::{Ssh, labelled};
+use twinpath_core::loading;
 
 use super::Instance;
 use super::chains::ChainFallback;
@@ -75,7 +76,7 @@ impl Instance {
         ssh: Option<Ssh>,
         confirm: Option<u32>,
     ) -> Result<Vec<String>> {
-        self.reload_by(|path: &Path| config::load(path), ssh, confirm)
+        self.reload_by(|path: &Path| loading::load(path), ssh, confirm)
     }
 
     pub(super) fn reload_by(

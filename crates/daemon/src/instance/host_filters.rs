@@ -121,7 +121,8 @@ impl Instance {
         let mut filters = listing.finish();
         if let Some(service) = self.service_across_versions() {
             let judges = |it: &&mut HostFilter| {
-                !it.bypassed && matches!(it.kind, Kind::Netfilter | Kind::TcFilter | Kind::Unreadable)
+                !it.bypassed
+                    && matches!(it.kind, Kind::Netfilter | Kind::TcFilter | Kind::Unreadable)
             };
             for filter in filters.iter_mut().filter(judges) {
                 filter.help += &format!(
@@ -138,7 +139,8 @@ impl Instance {
             Claims::Services(services) => &services[..],
             _ => &[],
         });
-        let crosses = |it: &&Service| (it.backends.iter()).any(|to| to.is_ipv4() != it.address.is_ipv4());
+        let crosses =
+            |it: &&Service| (it.backends.iter()).any(|to| to.is_ipv4() != it.address.is_ipv4());
         services.filter(crosses).map(|it| it.address).next()
     }
 

@@ -3,9 +3,11 @@
 use anyhow::Result;
 use twinpath_core::addresses::Resolved;
 use twinpath_core::config::Config;
-use twinpath_core::control::Daemon;
-use twinpath_core::function::{Functions, Manager, Managers, Next, Remarks, Running, Start, kinds};
+use twinpath_core::function::Functions;
 use twinpath_core::host::{self, Host};
+use twinpath_core::kind::{Remarks, kinds};
+use twinpath_core::manager::{Manager, Managers, Next, Running, Start};
+use twinpath_core::request::Daemon;
 use twinpath_datapath::{kernel, now_ns, seconds};
 use twinpath_host::store::Store;
 
@@ -16,7 +18,7 @@ use crate::workers::Workers;
 /// An instance as a [`Running`]. Unlike a method, it leaves the other fields free to change.
 macro_rules! running {
     ($instance:ident) => {
-        twinpath_core::function::Running {
+        twinpath_core::manager::Running {
             dataplane: &$instance.dataplane,
             config: &$instance.config,
             functions: &$instance.functions,
@@ -115,7 +117,11 @@ impl Instance {
             kinds().for_each(|it| it.replaced(&functions, seconds(now_ns()), &mut remarks));
             Ok(())
         });
-        (remarks.warnings).extend(walked.err().map(|cause| format!("cannot tidy the tables: {cause:#}")));
+        (remarks.warnings).extend(
+            walked
+                .err()
+                .map(|cause| format!("cannot tidy the tables: {cause:#}")),
+        );
         tracing::info!("{}", remarks.log.join("; "));
         remarks.warnings
     }

@@ -40,8 +40,9 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use twinpath_core::addresses::Resolved;
 use twinpath_core::config::{Config, HostFilterMode};
-use twinpath_core::function::{Functions, Managers, Running};
+use twinpath_core::function::Functions;
 use twinpath_core::host::Host;
+use twinpath_core::manager::{Managers, Running};
 use twinpath_core::status::Counts;
 use twinpath_datapath::early::EarlyFragments;
 use twinpath_datapath::lower::MAX_LOWERS;
@@ -175,7 +176,7 @@ impl Instance {
         next.warnings
             .iter()
             .for_each(|warning| tracing::warn!("{warning}"));
-        let functions = Functions::compile(&dataplane, &next.config, &none, next.built)?;
+        let functions = next.config.compile(&dataplane, &none, next.built)?;
         drop(next.config);
         (managers.iter_mut()).try_for_each(|it| it.arm(&before, &functions))?;
         pinned::pin_tables(&dataplane, &functions)?;
@@ -322,7 +323,8 @@ impl Instance {
         let plan = self.routing.plan(&self.dataplane, around);
         let stage = (self.in_background(|| plan.load())).context("cannot follow the routes")?;
         let ignores = self.config.dataplane.host_filters == HostFilterMode::Ignore;
-        let _old_stage = (self.routing).adopt(&self.dataplane, stage, &self.ports, tun.filter(|_| ignores));
+        let _old_stage =
+            (self.routing).adopt(&self.dataplane, stage, &self.ports, tun.filter(|_| ignores));
         self.classify();
         if let Some(workers) = &self.workers {
             workers.set_chains(self.user_chains(&self.config, &self.functions)?);

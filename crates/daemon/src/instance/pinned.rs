@@ -3,7 +3,8 @@
 use anyhow::{Result, ensure};
 use tracing::{info, warn};
 use twinpath_core::config::{Config, OnStop, Placement};
-use twinpath_core::function::{Functions, kinds};
+use twinpath_core::function::Functions;
+use twinpath_core::kind::kinds;
 use twinpath_core::status::Pinned;
 use twinpath_datapath::{Dataplane, PinnedState, now_ns, seconds};
 

@@ -3,8 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use twinpath_core::config::{self, Errors, Inputs, Loaded};
+use twinpath_core::config::{Errors, Inputs};
 use twinpath_core::function::Functions;
+use twinpath_core::loading;
+use twinpath_core::loading::Loaded;
 
 use super::Instance;
 
@@ -41,7 +43,7 @@ impl Instance {
         let (running, mut read) = (self.config.sources.clone(), Inputs::default());
         let load = |path: &Path| {
             let loaded;
-            (loaded, read) = expected.noting(|| running.guarding(|| config::load(path)));
+            (loaded, read) = expected.noting(|| running.guarding(|| loading::load(path)));
             loaded
         };
         // It has logged its failure.

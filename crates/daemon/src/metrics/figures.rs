@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::time::Duration;
 
+use twinpath_core::kind::gather;
 use twinpath_core::metrics::Page;
 use twinpath_core::stats::Stats;
 use twinpath_core::status::{Details, Fill, InterfaceStatus};
@@ -59,7 +60,7 @@ pub(super) fn add(page: &mut Page, snapshot: &Snapshot, table_stats: &TableStats
             page: Some(&mut *page),
             ..snapshot.stats(walks)
         };
-        stats.gather(&snapshot.functions)
+        gather(stats, &snapshot.functions)
     });
     tables(page, fills);
     for (function, resource) in crate::pressure::resources(&snapshot.functions) {

@@ -42,7 +42,8 @@ pub(crate) struct Stage {
 impl StagePlan {
     pub fn load(self) -> Result<Stage> {
         failpoint::pass("egress")?;
-        let essential = (self.host.lacks_routes).then(|| essential(&self.dump.routes, &self.gateways));
+        let essential =
+            (self.host.lacks_routes).then(|| essential(&self.dump.routes, &self.gateways));
         let routes = essential.as_deref().unwrap_or(&self.dump.routes).iter();
         let routes = routes.map(|route| (route.prefix, self.target(&route.target)));
         let policies = &self.basis.facts.policies;
@@ -51,7 +52,13 @@ impl StagePlan {
             covers_tunnels: covers_tunnels(policies, &self.basis.n3),
             ..self.host.clone()
         };
-        let instance = egress::instance(&self.dataplane, &self.neighbours, &self.ports, &host, routes)?;
+        let instance = egress::instance(
+            &self.dataplane,
+            &self.neighbours,
+            &self.ports,
+            &host,
+            routes,
+        )?;
         let instance = instance.succeeding(&self.previous);
         let tightener = Tightener::start(&instance, self.basis);
         self.kernel.replace(&self.dataplane, &instance)?;

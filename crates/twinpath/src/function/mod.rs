@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde::de::DeserializeOwned;
-use twinpath_core::function::{Kind, register};
+use twinpath_core::kind::{Kind, register};
 use twinpath_plugin::rust::{self, Configured, Prototype, Run, Section};
 
 pub use self::error::Error;

@@ -93,7 +93,7 @@ mod tests {
 
     /// With control characters wherever there is text.
     fn hostile() -> Activity {
-        twinpath_core::function::register(crate::BUILT_IN.into());
+        twinpath_core::kind::register(crate::BUILT_IN.into());
         let text = "\x1b[2J\u{9b}\r\n\t漢";
         let rates = json!({"packets_per_second": 1234567, "dropped_per_second": 0.01,
             "passed_per_second": 0, "forwarded_per_second": 1, "via_linux_per_second": 0});

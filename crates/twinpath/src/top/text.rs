@@ -1,7 +1,7 @@
 //! The words and tables of `top`. Figures come first in a row, as a narrow screen cuts its end off.
 
 use twinpath_cli::table::{Table, grouped, rate};
-use twinpath_core::function::kinds;
+use twinpath_core::kind::kinds;
 use twinpath_core::status::Fill;
 use twinpath_daemon::activity::Activity;
 

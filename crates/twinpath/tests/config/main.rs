@@ -9,9 +9,9 @@ use std::path::Path;
 
 use twinpath_balancer::service::{Backend, Protocol};
 use twinpath_basic::{Demand, MacswapAction};
-use twinpath_core::config::{
-    self, Config, Dataplane, Loaded, Placement, PolicyRules, Sockets, Wait,
-};
+use twinpath_core::config::{self, Config, Dataplane, Placement, PolicyRules, Sockets, Wait};
+use twinpath_core::loading;
+use twinpath_core::loading::Loaded;
 use twinpath_rules::rule::Action;
 
 const IN0: &str = "[[interface]]\nname = \"in0\"\n";
@@ -59,8 +59,8 @@ action = "pass"
 "#;
 
 fn load_file(path: impl AsRef<Path>) -> Result<Loaded, config::Errors> {
-    twinpath_core::function::register(twinpath::BUILT_IN.into());
-    config::load(path)
+    twinpath_core::kind::register(twinpath::BUILT_IN.into());
+    loading::load(path)
 }
 
 fn load(bytes: impl AsRef<[u8]>) -> Result<Loaded, String> {

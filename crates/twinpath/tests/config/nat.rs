@@ -230,7 +230,7 @@ fn what_may_be_meant_draws_a_warning() {
     settings(&format!("{one}outside_interfaces = []"));
 
     let service = "[[balancer.service]]\naddress = '203.0.113.1:80'\nbackends = ['192.0.2.9']";
-    let lint = |outside| valid(&(chains("'balancer'", outside) + service)).lint();
+    let lint = |outside| loading::lint(&valid(&(chains("'balancer'", outside) + service)));
     assert_has(&lint("")[0].to_string(), &["replies that arrive at `out0`"]);
     assert_eq!(lint("'balancer'"), []);
 }
@@ -239,7 +239,7 @@ fn what_may_be_meant_draws_a_warning() {
 fn said(text: &str) -> String {
     match load(text) {
         Ok(Loaded { config, warnings }) => {
-            let all = warnings.into_iter().chain(config.lint());
+            let all = warnings.into_iter().chain(loading::lint(&config));
             all.map(|it| it.to_string()).collect()
         }
         Err(errors) => errors,

@@ -228,8 +228,8 @@ fn the_placement_follows_the_figures() -> Result<()> {
         let lines = advice.split("\n\n").next().unwrap();
         let file = folder.0.path().join("twinpath.toml");
         fs::write(&file, format!("{lines}\n[[interface]]\nname = 'in0'\n"))?;
-        twinpath_core::function::register(twinpath::BUILT_IN.into());
-        twinpath_core::config::load(&file)?;
+        twinpath_core::kind::register(twinpath::BUILT_IN.into());
+        twinpath_core::loading::load(&file)?;
     }
     assert_has(
         &folder.text("report open")?,

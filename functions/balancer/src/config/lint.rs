@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use twinpath_core::claims::{Claims, Mode, Packets};
 use twinpath_core::config::address::lint_interfaces;
 use twinpath_core::config::walk::{Table, Walker};
-use twinpath_core::config::{Config, Interface, section_of};
+use twinpath_core::config::{Config, Interface};
+use twinpath_core::loading::section_of;
 use twinpath_rules::diagnostic::{Diagnostic, quote};
 
 use super::Settings;

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use twinpath_core::config::MAX_IDLE_SECONDS;
 use twinpath_core::config::choice::Choices;
 use twinpath_core::config::walk::{Item, Table, Walker};
-use twinpath_core::function::Parse;
+use twinpath_core::kind::Parse;
 use twinpath_rules::diagnostic::quote;
 
 use crate::service::{Affinity, Backend, Mode, Protocol, Service};

@@ -7,7 +7,8 @@ use ipnet::IpNet;
 use twinpath_core::claims::{GTPU_PORT, Tunnels};
 use twinpath_core::config::address::lint_interfaces;
 use twinpath_core::config::walk::{Item, Table, Walker};
-use twinpath_core::config::{Config, Interface, section_of};
+use twinpath_core::config::{Config, Interface};
+use twinpath_core::loading::section_of;
 use twinpath_rules::diagnostic::{quote, suggest};
 use twinpath_rules::rule::UDP;
 

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use twinpath_core::config;
+use twinpath_core::loading;
 use twinpath_datapath::plugin;
 
 /// Write a project for a function of your own, in C
@@ -35,7 +36,7 @@ pub struct Build {
 
 fn function_name(name: &str) -> Result<String, String> {
     config::check_name(name).map_err(|why| why.to_string())?;
-    if config::is_built_in(name) {
+    if loading::is_built_in(name) {
         return Err("a built-in function has that name".into());
     }
     if name.contains('.') {

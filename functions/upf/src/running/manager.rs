@@ -3,7 +3,8 @@
 use std::any::Any;
 
 use anyhow::Result;
-use twinpath_core::function::{Functions, Manager, Next, Running, Section, SlowPath};
+use twinpath_core::function::{Functions, Section};
+use twinpath_core::manager::{Manager, Next, Running, SlowPath};
 use twinpath_datapath::PinnedState;
 use twinpath_host::{Family, Link, Links, Settings, sysctl};
 

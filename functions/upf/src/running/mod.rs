@@ -23,8 +23,9 @@ use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use tracing::{debug, info, warn};
 use twinpath_core::config::Config;
-use twinpath_core::function::{Functions, Start};
+use twinpath_core::function::Functions;
 use twinpath_core::host::Host;
+use twinpath_core::manager::Start;
 use twinpath_datapath::{Dataplane, Instance};
 use twinpath_host::{Links, Lookup, Route, Way, pool_error};
 

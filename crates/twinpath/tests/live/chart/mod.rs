@@ -8,7 +8,7 @@ use std::process::{Command, Output};
 
 use anyhow::Context;
 use serde_json::{Value, json};
-use twinpath_core::config;
+use twinpath_core::loading;
 use twinpath_lab::{Namespace, require_program, require_root};
 
 use self::control_plane::{ControlPlane, Tools, workspace};
@@ -33,9 +33,9 @@ fn template(tools: &Tools, values: &Value) -> Result<Output> {
     Ok(helm.output()?)
 }
 
-fn load(path: impl AsRef<std::path::Path>) -> Result<config::Loaded> {
-    twinpath_core::function::register(twinpath::BUILT_IN.into());
-    Ok(config::load(path)?)
+fn load(path: impl AsRef<std::path::Path>) -> Result<loading::Loaded> {
+    twinpath_core::kind::register(twinpath::BUILT_IN.into());
+    Ok(loading::load(path)?)
 }
 
 /// What twinpath makes of the rendered configuration, and the pod's digest of it.

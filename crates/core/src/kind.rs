@@ -9,12 +9,13 @@ use twinpath_host::store::Store;
 use twinpath_rules::diagnostic::Diagnostic;
 use twinpath_rules::rule::Rule;
 
-use super::{Functions, Manager, Section, Sections, Start};
 use crate::config::walk::{Item, Table, Walker};
 use crate::config::{Config, Interface};
-use crate::control::Requests;
+use crate::function::{Functions, Section, Sections};
+use crate::manager::{Manager, Start};
+use crate::request::Requests;
 use crate::stats::{Interval, Stats};
-use crate::status::Parts;
+use crate::status::{Fill, Parts};
 
 static KINDS: OnceLock<Vec<&'static dyn Kind>> = OnceLock::new();
 
@@ -25,6 +26,12 @@ pub fn register(kinds: Vec<&'static dyn Kind>) -> bool {
 
 pub fn kinds() -> impl Iterator<Item = &'static dyn Kind> + Clone {
     KINDS.get().expect("`main` registers them").iter().copied()
+}
+
+/// Has every kind report. Gives the tables.
+pub fn gather(mut stats: Stats, functions: &Functions) -> Vec<Fill> {
+    kinds().for_each(|kind| kind.stats(functions, &mut stats));
+    stats.tables
 }
 
 /// How a configuration asks for a function of some kind.

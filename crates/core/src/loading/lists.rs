@@ -6,10 +6,12 @@ use std::path::PathBuf;
 use twinpath_rules::load::Loader;
 use twinpath_rules::set::RuleSet;
 
-use super::files::Disk;
-use super::walk::Walker;
 use crate::claims::Claims;
-use crate::function::{self, Build, Function, Kind, Parse, Section};
+use crate::config::files::Disk;
+use crate::config::walk::Walker;
+use crate::function::{Build, Function, Section};
+use crate::kind;
+use crate::kind::{Kind, Parse};
 
 struct Lists;
 
@@ -38,7 +40,7 @@ impl Section for RuleSet {
 }
 
 pub fn register() {
-    function::register(vec![&Lists]);
+    kind::register(vec![&Lists]);
 }
 
 /// A folder, a configuration in it, and the path of the rules that it includes.

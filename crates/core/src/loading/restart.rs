@@ -2,28 +2,8 @@
 
 use twinpath_rules::diagnostic::quote;
 
-use super::{Attach, Config, Interface, Placement, Steering, Wait};
-use crate::function::kinds;
-
-impl Interface {
-    /// What a running instance has in the place of an interface that a reload has removed.
-    pub fn vacant() -> Self {
-        Self {
-            name: String::new(),
-            chain: Vec::new(),
-            placement: Placement::Kernel,
-            wait: Wait::Auto,
-            cpus: Vec::new(),
-            steering: Steering::Off,
-            pass_through_queue: None,
-            attach: Attach::Auto,
-        }
-    }
-
-    pub fn is_vacant(&self) -> bool {
-        self.name.is_empty()
-    }
-}
+use crate::config::{Config, Interface};
+use crate::kind::kinds;
 
 impl Config {
     /// The keys that differ in `new` and cannot be reloaded. Empty if a reload will do.

@@ -2,9 +2,10 @@
 
 use twinpath_rules::diagnostic::{quote, suggest};
 
-use super::walk::{Item, Table, Walker};
-use super::{Interface, MAX_CHAIN_LEN, check_name};
-use crate::function::{Kind, Naming, Parse, Sections, kinds};
+use crate::config::walk::{Item, Table, Walker};
+use crate::config::{Interface, MAX_CHAIN_LEN, check_name};
+use crate::function::Sections;
+use crate::kind::{Kind, Naming, Parse, kinds};
 
 /// The kinds whose name is also that of one function, and of its section.
 pub fn with_own_section() -> impl Iterator<Item = &'static dyn Kind> {

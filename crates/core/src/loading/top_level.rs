@@ -8,33 +8,16 @@ use twinpath_datapath::kernel::MAX_QUEUES;
 use twinpath_rules::diagnostic::{Diagnostic, quote};
 
 use super::functions::{Functions, with_own_section};
-use super::walk::{Item, Table, Walker};
-use super::{Attach, OnStop, Steering, metrics};
-use super::{
+use crate::config::walk::{Item, Table, Walker};
+use crate::config::{Attach, OnStop, Steering, check_name, metrics};
+use crate::config::{
     Config, Dataplane, HostFilterMode, Interface, MAX_INTERFACES, Placement, PolicyRules, Sockets,
     Wait,
 };
-use crate::function::kinds;
+use crate::kind::kinds;
 
-const MAX_NAME_LEN: usize = 32;
 const MAX_SESSIONS: u32 = 16_000_000;
 const MAX_CPU: u32 = libc::CPU_SETSIZE as u32 - 1;
-
-/// Whether `name` can name an instance or a function. Such a name is safe as a file name.
-pub fn check_name(name: &str) -> Result<(), Diagnostic> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
-    let fits = (1..=MAX_NAME_LEN).contains(&name.len());
-    if fits && name.chars().all(allowed) && !name.starts_with(['.', '-']) {
-        return Ok(());
-    }
-    Err(Diagnostic::error(
-        format!("{} cannot be a name", quote(name)),
-        format!(
-            "use 1 to {MAX_NAME_LEN} ASCII letters, digits, `_`, `-` and `.`, \
-             and begin with neither `-` nor `.`"
-        ),
-    ))
-}
 
 pub fn config(walker: &mut Walker, root: &Spanned<DeValue>) -> Config {
     let root = walker.open_table(Item::root(root)).unwrap_or_default();

@@ -8,9 +8,9 @@ use twinpath_datapath::{Dataplane, PinnedState};
 use twinpath_host::Settings;
 use twinpath_host::store::Store;
 
-use super::{AsAny, Functions};
 use crate::config::Config;
 use crate::control::Ssh;
+use crate::function::{AsAny, Functions};
 use crate::host::Host;
 
 pub struct Start<'a> {
@@ -19,7 +19,7 @@ pub struct Start<'a> {
     pub config: &'a Config,
     /// No interface has its device yet.
     pub host: &'a Host<'a>,
-    /// A worker's lane that no worker has, if the kind [needs one](super::Kind::needs_lane).
+    /// A worker's lane that no worker has, if the kind [needs one](crate::kind::Kind::needs_lane).
     pub lane: usize,
 }
 
@@ -131,7 +131,7 @@ pub trait Manager: AsAny {
     /// Takes that back, before `functions` meet packets.
     fn restore(&mut self, functions: &Functions, pinned: &PinnedState) {}
 
-    /// For a stop that leaves nothing, before [`Kind::forget`](super::Kind::forget).
+    /// For a stop that leaves nothing, before [`Kind::forget`](crate::kind::Kind::forget).
     fn detach(&mut self) {}
 
     /// Why the instance is not ready.
