@@ -99,8 +99,8 @@ pub trait Kind: Sync {
         Vec::new()
     }
 
-    /// Whether its manager runs packets through chains, and so needs [a lane](Start::lane).
-    fn needs_lane(&self, config: &Config) -> bool {
+    /// Whether its manager runs packets through chains, and so needs [a CPU slot](Start::cpu_slot).
+    fn needs_cpu_slot(&self, config: &Config) -> bool {
         false
     }
 

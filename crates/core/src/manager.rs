@@ -19,8 +19,8 @@ pub struct Start<'a> {
     pub config: &'a Config,
     /// No interface has its device yet.
     pub host: &'a Host<'a>,
-    /// A worker's lane that no worker has, if the kind [needs one](crate::kind::Kind::needs_lane).
-    pub lane: usize,
+    /// A worker's CPU slot that no worker has, if the kind [needs one](crate::kind::Kind::needs_cpu_slot).
+    pub cpu_slot: usize,
 }
 
 /// The instance, as it runs now. During the start it has no functions yet.

@@ -18,7 +18,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use tracing::debug;
 use twinpath_datapath::early::{EarlyFragments, SLOTS};
 use twinpath_datapath::kernel::Reinjector;
-use twinpath_datapath::user::{Buffer, Chain, Lane};
+use twinpath_datapath::user::{Buffer, Chain, CpuSlot};
 use twinpath_datapath::{Dataplane, Punt, Verdict, now_ns, seconds};
 use twinpath_host::{PacketSocket, Tap};
 
@@ -50,7 +50,7 @@ pub(crate) struct Holder {
 }
 
 impl Holder {
-    /// Nothing else may be using the lane of `worker`. No port's fragments are held yet.
+    /// Nothing else may be using the CPU slot of `worker`. No port's fragments are held yet.
     pub fn start(dataplane: &Dataplane, ring: EarlyFragments, worker: usize) -> Result<Self> {
         Tap::check()?;
         let inlets = Arc::<Mutex<Inlets>>::default();
@@ -59,7 +59,7 @@ impl Holder {
             inlets: inlets.clone(),
             held: VecDeque::new(),
             outlet: Outlet {
-                lane: Lane::new(dataplane, worker),
+                cpu_slot: CpuSlot::new(dataplane, worker),
                 socket: PacketSocket::open()?,
                 taps: BTreeMap::new(),
                 trailer: [&[0], &dataplane.reinject_mark()[..]].concat(),
@@ -145,7 +145,7 @@ impl Thread {
 }
 
 struct Outlet {
-    lane: Lane,
+    cpu_slot: CpuSlot,
     socket: PacketSocket,
     /// By the index of a port, from when a fragment has needed one.
     taps: BTreeMap<u32, (Tap, Reinjector)>,
@@ -162,7 +162,7 @@ impl Outlet {
             missing: 0,
             now_ns: now_ns(),
         };
-        let outcome = self.lane.run(&inlet.chain, [buffer]).next();
+        let outcome = self.cpu_slot.run(&inlet.chain, [buffer]).next();
         let outcome = outcome.expect("one for each buffer");
         let frame = &memory[outcome.frame];
         match outcome.verdict {

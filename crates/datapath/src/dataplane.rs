@@ -11,7 +11,7 @@ use crate::allocator::Allocator;
 use crate::bpf::headroom::Headroom;
 use crate::bpf::release::veth_loses_tx;
 use crate::doorbell::Writer;
-use crate::layout::{self, tp_lane, tp_seed, tp_stage, tp_totals};
+use crate::layout::{self, tp_cpu_slot, tp_seed, tp_stage, tp_totals};
 use crate::lower::LowerTables;
 use crate::pins::Pins;
 use crate::{Array, ArrayMut, Error, Memory, PinnedState, Result, Table, entry};
@@ -76,15 +76,15 @@ const FAULTS: [(layout::tp_fault, &str); layout::TP_FAULTS as usize - 1] = [
     (layout::TP_BAD_TRANSPORT, "bad_transport_header"),
 ];
 
-/// The lanes, the table of fragments, and the source of seeds.
+/// The CPU slots, the table of fragments, and the source of seeds.
 ///
-/// A lane is a CPU in the kernel engine or a worker in the user engine. The CPUs come first.
+/// A CPU slot is a CPU in the kernel engine or a worker in the user engine. The CPUs come first.
 pub struct Dataplane {
     allocator: Allocator,
     ports: usize,
     cpus: usize,
     reinject_mark: u64,
-    pub(crate) lanes: Array,
+    pub(crate) cpu_slots: Array,
     pub(crate) fragments: Table,
     pub(crate) deferred: Table,
     pub(crate) early: Option<Writer>,
@@ -118,12 +118,12 @@ impl Dataplane {
         let cpus = match allocator.memory {
             Memory::Shared => libbpf_rs::num_possible_cpus()
                 .map_err(|_| Error::last("read /sys/devices/system/cpu/possible"))?,
-            // These lanes stay idle, but tables are then as large as the kernel engine has them.
+            // These CPU slots stay idle, but tables are then as large as the kernel engine has them.
             Memory::Private => libbpf_rs::num_possible_cpus().unwrap_or(0),
         };
-        let mut lanes = ArrayMut::<tp_lane>::new(allocator.memory, cpus + workers)?;
-        for (number, lane) in (0..).zip(lanes.iter_mut()) {
-            lane.number = number;
+        let mut cpu_slots = ArrayMut::<tp_cpu_slot>::new(allocator.memory, cpus + workers)?;
+        for (number, cpu_slot) in (0..).zip(cpu_slots.iter_mut()) {
+            cpu_slot.number = number;
         }
         let deferred = match allocator.is_repeatable() {
             false => Table::allocate(&allocator, DEFERRED_FLOWS, false)?,
@@ -137,7 +137,7 @@ impl Dataplane {
             deferred,
             fragments: Table::allocate(&allocator, FRAGMENTED_PACKETS, false)?,
             reinject_mark: allocator.seed().key[0],
-            lanes: lanes.share(),
+            cpu_slots: cpu_slots.share(),
             early: None,
             headroom: None,
             pins: None,
@@ -226,9 +226,9 @@ impl Dataplane {
         self.allocator.memory
     }
 
-    /// The number of lanes. `tp_lane()` is below it.
-    pub fn lane_count(&self) -> usize {
-        self.lanes.count()
+    /// The number of CPU slots. `tp_lane()` is below it.
+    pub fn cpu_slot_count(&self) -> usize {
+        self.cpu_slots.count()
     }
 
     /// The number of ports that it has room for.
@@ -236,10 +236,10 @@ impl Dataplane {
         self.ports
     }
 
-    pub(crate) fn lanes_of(&self, engine: Engine) -> std::ops::Range<usize> {
+    pub(crate) fn cpu_slots_of(&self, engine: Engine) -> std::ops::Range<usize> {
         match engine {
             Engine::Kernel => 0..self.cpus,
-            Engine::User => self.cpus..self.lane_count(),
+            Engine::User => self.cpus..self.cpu_slot_count(),
         }
     }
 
@@ -276,12 +276,15 @@ impl Dataplane {
 
     /// What one engine has done with the packets of one port.
     pub fn totals(&self, port: u16, engine: Engine) -> Totals {
-        let within = offset_of!(tp_lane, totals) + usize::from(port) * size_of::<tp_totals>();
-        let lanes: Vec<tp_totals> = self
-            .lanes_of(engine)
-            .map(|lane| self.lanes.read_at(lane * size_of::<tp_lane>() + within))
+        let within = offset_of!(tp_cpu_slot, totals) + usize::from(port) * size_of::<tp_totals>();
+        let cpu_slots: Vec<tp_totals> = self
+            .cpu_slots_of(engine)
+            .map(|cpu_slot| {
+                self.cpu_slots
+                    .read_at(cpu_slot * size_of::<tp_cpu_slot>() + within)
+            })
             .collect();
-        let sum = |field: &dyn Fn(&tp_totals) -> u64| lanes.iter().map(field).sum();
+        let sum = |field: &dyn Fn(&tp_totals) -> u64| cpu_slots.iter().map(field).sum();
         let malformed = FAULTS.map(|(fault, name)| (name, sum(&|t| t.malformed[fault as usize])));
         let gone = ("chain_unloaded", sum(&|t| t.chain_gone));
         Totals {

@@ -53,14 +53,14 @@ fn static_str(name: *const c_char) -> Option<&'static str> {
     Some(name.to_str().expect("names are ASCII"))
 }
 
-/// With so many `rows` for each lane and port.
+/// With so many `rows` for each CPU slot and port.
 fn counter_array(dataplane: &Dataplane, rows: usize) -> Result<Array> {
-    let count = dataplane.lane_count() * dataplane.port_count() * rows;
+    let count = dataplane.cpu_slot_count() * dataplane.port_count() * rows;
     Ok(dataplane.array::<tp_counters>(count)?.share())
 }
 
 impl Function {
-    /// How many rows of counters it has for each lane and port.
+    /// How many rows of counters it has for each CPU slot and port.
     fn counter_rows(&self) -> usize {
         // SAFETY: it points to a constant.
         unsafe { *(self.native)().more_rows as usize + 1 }
@@ -76,7 +76,7 @@ impl Function {
     }
 }
 
-/// One of a function's counters, summed over the lanes.
+/// One of a function's counters, summed over the CPU slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Counter {
     pub name: &'static str,

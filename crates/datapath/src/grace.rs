@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::thread;
 use std::time::Duration;
 
-use crate::layout::tp_lane;
+use crate::layout::tp_cpu_slot;
 use crate::{Array, Dataplane, Engine, Memory, Result, bpf};
 
-fn phase(lanes: &Array, lane: usize) -> &AtomicU64 {
-    &lanes.words()[(lane * size_of::<tp_lane>() + offset_of!(tp_lane, phase)) / 8]
+fn phase(cpu_slots: &Array, cpu_slot: usize) -> &AtomicU64 {
+    &cpu_slots.words()[(cpu_slot * size_of::<tp_cpu_slot>() + offset_of!(tp_cpu_slot, phase)) / 8]
 }
 
 /// A worker's batch, while it lasts.
@@ -20,8 +20,8 @@ pub(crate) struct Reading<'a> {
 }
 
 impl<'a> Reading<'a> {
-    pub fn begin(lanes: &'a Array, lane: usize) -> Self {
-        let phase = phase(lanes, lane);
+    pub fn begin(cpu_slots: &'a Array, cpu_slot: usize) -> Self {
+        let phase = phase(cpu_slots, cpu_slot);
         let before = phase.fetch_or(1, Ordering::SeqCst);
         // Either a waiter sees the odd phase, or this batch sees what the waiter unlinked. On x86
         // the locked instruction has done that already.
@@ -41,17 +41,17 @@ impl Drop for Reading<'_> {
 /// Waits out the packets that are inside `upf`, in either engine.
 #[derive(Clone)]
 pub struct Grace {
-    lanes: Array,
+    cpu_slots: Array,
     workers: Range<usize>,
     memory: Memory,
 }
 
 impl Grace {
-    /// For the lanes of `dataplane`.
+    /// For the CPU slots of `dataplane`.
     pub fn new(dataplane: &Dataplane) -> Self {
         Self {
-            lanes: dataplane.lanes.clone(),
-            workers: dataplane.lanes_of(Engine::User),
+            cpu_slots: dataplane.cpu_slots.clone(),
+            workers: dataplane.cpu_slots_of(Engine::User),
             memory: dataplane.memory(),
         }
     }
@@ -59,8 +59,8 @@ impl Grace {
     /// Returns when every packet that was in a chain has left it, which takes some 20 ms.
     pub fn wait(&self) -> Result<()> {
         fence(Ordering::SeqCst);
-        for lane in self.workers.clone() {
-            let phase = phase(&self.lanes, lane);
+        for cpu_slot in self.workers.clone() {
+            let phase = phase(&self.cpu_slots, cpu_slot);
             let seen = phase.load(Ordering::Acquire);
             while seen % 2 == 1 && phase.load(Ordering::Acquire) == seen {
                 thread::sleep(Duration::from_micros(100));

@@ -1,6 +1,6 @@
 //! Runs frames through a chain in either engine, with no interface.
 
-use crate::user::{BATCH, Buffer, Lane};
+use crate::user::{BATCH, Buffer, CpuSlot};
 use crate::{Dataplane, Engine, Instance, PortOptions, Result, Verdict, egress, kernel, user};
 
 /// The kernel runs no shorter frame.
@@ -42,7 +42,7 @@ enum Runner {
         chains: Vec<user::Chain>,
         /// Which of them runs, or a lower device.
         port: u16,
-        lane: Lane,
+        cpu_slot: CpuSlot,
     },
 }
 
@@ -62,7 +62,7 @@ impl Offline {
         )
     }
 
-    /// On a certain port, and with routes. The user engine takes the first worker's lane.
+    /// On a certain port, and with routes. The user engine takes the first worker's CPU slot.
     pub fn with_egress(
         dataplane: &Dataplane,
         engine: Engine,
@@ -89,7 +89,7 @@ impl Offline {
             Engine::User => Runner::User {
                 chains: vec![user::Chain::new(dataplane, options, functions, egress)?],
                 port: 0,
-                lane: Lane::new(dataplane, 0),
+                cpu_slot: CpuSlot::new(dataplane, 0),
             },
         }))
     }
@@ -115,7 +115,7 @@ impl Offline {
             return Ok(Self(Runner::User {
                 chains: chains.map(build).collect::<Result<_>>()?,
                 port: lowers.port(0),
-                lane: Lane::new(dataplane, 0),
+                cpu_slot: CpuSlot::new(dataplane, 0),
             }));
         }
         let port = kernel::PortMaps::new(dataplane)?;
@@ -169,7 +169,11 @@ impl Offline {
                     verdicts.push(chain.head().run(&mut packet.bytes, 1)?);
                 }
             }
-            Runner::User { chains, port, lane } => {
+            Runner::User {
+                chains,
+                port,
+                cpu_slot,
+            } => {
                 // Allocations of the exact size, so that a sanitizer sees an overrun.
                 for packet in packets.iter_mut() {
                     packet.bytes = [&[0; HEADROOM][..], &packet.bytes].concat();
@@ -180,7 +184,7 @@ impl Offline {
                     missing: packet.missing,
                     now_ns: packet.now_ns,
                 });
-                for (outcome, packet) in lane.run_on(chains, *port, buffers).zip(packets) {
+                for (outcome, packet) in cpu_slot.run_on(chains, *port, buffers).zip(packets) {
                     packet.bytes.truncate(outcome.frame.end);
                     packet.bytes.drain(..outcome.frame.start);
                     verdicts.push(outcome.verdict);

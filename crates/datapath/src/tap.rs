@@ -10,7 +10,7 @@ use crate::bpf::Program;
 use crate::clock::monotonic_ns;
 use crate::entry::{self, tp_frame};
 use crate::jump::Jump;
-use crate::layout::{self, tp_tap_head, tp_tap_lane};
+use crate::layout::{self, tp_tap_cpu_slot, tp_tap_head};
 use crate::rust::Resumes;
 use crate::{Array, Dataplane, Engine, Error, PortOptions, Result};
 
@@ -60,7 +60,7 @@ pub struct Tapped {
 #[derive(Clone)]
 pub struct Tap {
     ring: Arc<MapHandle>,
-    lanes: Array,
+    cpu_slots: Array,
     queue: mpsc::SyncSender<Tapped>,
     lost: Arc<AtomicU64>,
 }
@@ -105,11 +105,11 @@ impl Tap {
         let mut builder = RingBufferBuilder::new();
         builder.add(&map, receive).map_err(failed)?;
         let ring = builder.build().map_err(failed)?;
-        let cpus = dataplane.lanes_of(Engine::Kernel).len();
+        let cpus = dataplane.cpu_slots_of(Engine::Kernel).len();
         let (sender, queue) = mpsc::sync_channel(QUEUE_PACKETS);
         let tap = Self {
             ring: Arc::new(map),
-            lanes: dataplane.array::<tp_tap_lane>(cpus)?.share(),
+            cpu_slots: dataplane.array::<tp_tap_cpu_slot>(cpus)?.share(),
             queue: sender,
             lost: Arc::default(),
         };
@@ -135,8 +135,8 @@ impl Tap {
         let maps: [(_, BorrowedFd<'_>); 4] = [
             ("tp_chain", chain.as_fd()),
             ("tp_tapped", self.ring.as_fd()),
-            ("tp_tap_lanes", self.lanes.fd()),
-            ("tp_lanes", dataplane.lanes.fd()),
+            ("tp_tap_slots", self.cpu_slots.fd()),
+            ("tp_cpu_slots", dataplane.cpu_slots.fd()),
         ];
         Program::load("tap", object, "tp_tap", &constants, &maps)
     }
@@ -193,8 +193,9 @@ impl Reader {
 
     /// The packets for which there was no room.
     pub fn lost(&self) -> u64 {
-        let lanes = &self.tap.lanes;
-        let lanes = (0..lanes.count()).map(|lane| lanes.read::<tp_tap_lane>(lane).lost);
-        lanes.sum::<u64>() + self.tap.lost.load(Relaxed)
+        let cpu_slots = &self.tap.cpu_slots;
+        let cpu_slots =
+            (0..cpu_slots.count()).map(|cpu_slot| cpu_slots.read::<tp_tap_cpu_slot>(cpu_slot).lost);
+        cpu_slots.sum::<u64>() + self.tap.lost.load(Relaxed)
     }
 }

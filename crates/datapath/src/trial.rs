@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use crate::entry::{tp_batch, tp_instance};
 use crate::layout::{self, fw_added_head, tp_punt_ring};
 use crate::made::Made;
-use crate::user::{Buffer, Chain, Lane};
+use crate::user::{Buffer, Chain, CpuSlot};
 use crate::{Array, Dataplane, Flow, Instance, Memory, PortOptions, Result};
 
 /// As XDP leaves in front of a frame.
@@ -132,7 +132,7 @@ pub fn run(
         missing: 0,
         now_ns,
     };
-    let outcome = Lane::apart(dataplane, 0)?.run(&chain, [buffer]).next();
+    let outcome = CpuSlot::apart(dataplane, 0)?.run(&chain, [buffer]).next();
     *frame = memory[outcome.expect("one for each frame").frame].to_vec();
     Ok(steps.try_iter().collect())
 }

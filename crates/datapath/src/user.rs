@@ -8,7 +8,7 @@ use std::ops::Range;
 pub use crate::BATCH;
 use crate::entry::{self, tp_batch, tp_frame, tp_instance};
 use crate::grace::Reading;
-use crate::layout::{self, tp_lane, tp_stage};
+use crate::layout::{self, tp_cpu_slot, tp_stage};
 use crate::rust::Resumes;
 use crate::tap::Tap;
 use crate::{Array, ArrayMut, Dataplane, Engine, Instance, Memory, PortOptions, Result, Verdict};
@@ -105,41 +105,44 @@ impl Chain {
 }
 
 /// What one worker runs batches in.
-pub struct Lane {
+pub struct CpuSlot {
     batch: Box<tp_batch>,
-    lanes: Array,
-    /// Which of `lanes` is ours.
+    cpu_slots: Array,
+    /// Which of `cpu_slots` is ours.
     place: usize,
     /// The lower devices' tables.
     ways: Option<Array>,
 }
 
-// SAFETY: between two calls of `run` the only pointer that counts is into `lanes`.
-unsafe impl Send for Lane {}
+// SAFETY: between two calls of `run` the only pointer that counts is into `cpu_slots`.
+unsafe impl Send for CpuSlot {}
 
-fn lane_number(dataplane: &Dataplane, worker: usize) -> usize {
-    let mut lanes = dataplane.lanes_of(Engine::User);
-    lanes.nth(worker).expect("a lane for each worker")
+fn cpu_slot_number(dataplane: &Dataplane, worker: usize) -> usize {
+    let mut cpu_slots = dataplane.cpu_slots_of(Engine::User);
+    cpu_slots.nth(worker).expect("a CPU slot for each worker")
 }
 
-impl Lane {
-    /// The lane of the `worker`th worker. Two threads in one lane would lose counts.
+impl CpuSlot {
+    /// The CPU slot of the `worker`th worker. Two threads in one CPU slot would lose counts.
     pub fn new(dataplane: &Dataplane, worker: usize) -> Self {
         Self {
             ways: dataplane.lowers().map(|lowers| lowers.ways.clone()),
-            ..Self::at(dataplane.lanes.clone(), lane_number(dataplane, worker))
+            ..Self::at(
+                dataplane.cpu_slots.clone(),
+                cpu_slot_number(dataplane, worker),
+            )
         }
     }
 
     /// Likewise, but its packets are left out of the totals, which have counted them before, and
     /// no [`Grace`](crate::Grace) waits for it.
     pub fn apart(dataplane: &Dataplane, worker: usize) -> Result<Self> {
-        let mut lane = ArrayMut::<tp_lane>::new(Memory::Private, 1)?;
-        lane[0].number = lane_number(dataplane, worker) as u64;
-        Ok(Self::at(lane.share(), 0))
+        let mut cpu_slot = ArrayMut::<tp_cpu_slot>::new(Memory::Private, 1)?;
+        cpu_slot[0].number = cpu_slot_number(dataplane, worker) as u64;
+        Ok(Self::at(cpu_slot.share(), 0))
     }
 
-    fn at(lanes: Array, place: usize) -> Self {
+    fn at(cpu_slots: Array, place: usize) -> Self {
         let layout = Layout::new::<tp_batch>();
         // SAFETY: the layout is not empty.
         let memory = unsafe { alloc_zeroed(layout) };
@@ -148,11 +151,15 @@ impl Lane {
         }
         // SAFETY: the global allocator made it for this type, of which zeroes are a value.
         let mut batch = unsafe { Box::from_raw(memory.cast::<tp_batch>()) };
-        batch.lane = lanes.span().base.cast::<tp_lane>().wrapping_add(place);
+        batch.cpu_slot = cpu_slots
+            .span()
+            .base
+            .cast::<tp_cpu_slot>()
+            .wrapping_add(place);
         batch.owner = std::process::id();
         Self {
             batch,
-            lanes,
+            cpu_slots,
             place,
             ways: None,
         }
@@ -214,7 +221,7 @@ impl Lane {
         });
         let _reading = chain
             .needs_grace
-            .then(|| Reading::begin(&self.lanes, self.place));
+            .then(|| Reading::begin(&self.cpu_slots, self.place));
         // SAFETY: the frames are ours, and the C stays between `floor` and `end`. `chain` keeps
         // its instances alive, and they begin with ingress and end with egress.
         unsafe {

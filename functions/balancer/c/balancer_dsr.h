@@ -51,13 +51,13 @@ tp_inline int infer_state_body(struct tp_ctx *ctx, u64 unused)
 TP_COLD(infer_state, infer_state_body);
 
 /*
- * Lanes take identifications in blocks, as they share both addresses with one another. A capture is
+ * CPU slots take identifications in blocks, as they share both addresses with one another. A capture is
  * run in one sequence, on whatever CPU.
  */
 tp_inline u16 next_id(struct tp_ctx *ctx)
 {
-	u32 lane = tp_stage(ctx)->flags & TP_STAGE_REPLAY ? 0 : tp_lane(ctx);
-	struct balancer_ids *all = wrap_ids_at(ctx, 0), *own = wrap_ids_at(ctx, 1 + lane);
+	u32 cpu_slot = tp_stage(ctx)->flags & TP_STAGE_REPLAY ? 0 : tp_lane(ctx);
+	struct balancer_ids *all = wrap_ids_at(ctx, 0), *own = wrap_ids_at(ctx, 1 + cpu_slot);
 
 	if (!all || !own)
 		return 0;

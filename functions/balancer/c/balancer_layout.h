@@ -75,7 +75,7 @@ struct balancer_hand {
 	u64 is_full; /* the last search found none at random */
 };
 
-/* Identifications for wrapped IPv4: the next block of all lanes, then each lane's last one. */
+/* Identifications for wrapped IPv4: the next block of all CPU slots, then each CPU slot's last one. */
 struct balancer_ids {
 	u64 next;
 	u64 unused[7];

@@ -15,13 +15,13 @@ enum {
 
 TP_SETTINGS(struct synthetic_settings);
 TP_ARRAY(synthetic_lines, struct synthetic_line);
-TP_ARRAY(synthetic_draws, struct synthetic_line); /* how many numbers each lane has drawn */
+TP_ARRAY(synthetic_draws, struct synthetic_line); /* how many numbers each CPU slot has drawn */
 TP_SCRATCH(u32); /* the packet's line */
 TP_COUNTERS([SYNTHETIC_RIGHT] = TP_COUNTS("right_sums"),
 	    [SYNTHETIC_WRONG] = TP_COUNTS("wrong_sums"),
 	    [SYNTHETIC_TOUCHED] = TP_COUNTS("lines_touched"));
 
-/* The lane's next number: a counter, scrambled so that no prefetcher finds a stride in it. */
+/* The CPU slot's next number: a counter, scrambled so that no prefetcher finds a stride in it. */
 tp_inline u64 synthetic_draw(struct tp_ctx *ctx)
 {
 	const u64 golden = 0x9e3779b97f4a7c15;
@@ -43,7 +43,7 @@ tp_inline void synthetic_find(struct tp_ctx *ctx)
 		tp_prefetch(synthetic_lines_at(ctx, *tp_scratch(ctx)));
 }
 
-/* Lanes that meet in a line may lose a count, which an atomic would charge every packet for. */
+/* CPU slots that meet in a line may lose a count, which an atomic would charge every packet for. */
 tp_inline void synthetic_touch(struct tp_ctx *ctx)
 {
 	struct synthetic_line *line = synthetic_lines_at(ctx, *tp_scratch(ctx));

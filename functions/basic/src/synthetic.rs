@@ -33,7 +33,7 @@ pub fn synthetic(dataplane: &Dataplane, demand: Demand) -> datapath::Result<Inst
         lines: kib * (1024 / size_of::<Line>() as u32),
     };
     let lines = dataplane.array::<Line>(settings.lines as usize)?.share();
-    let draws = dataplane.array::<Line>(dataplane.lane_count())?.share();
+    let draws = dataplane.array::<Line>(dataplane.cpu_slot_count())?.share();
     let arrays = [("synthetic_lines", lines), ("synthetic_draws", draws)];
     Instance::new(dataplane, &built_in::SYNTHETIC, &settings, arrays)
 }

@@ -59,7 +59,7 @@ TP_SCRATCH(struct fw_scratch);
 
 tp_inline u64 *fw_counter(struct tp_ctx *ctx, u32 verdict)
 {
-	u32 row = tp_lane(ctx) * tp_settings(ctx)->hits_per_lane;
+	u32 row = tp_lane(ctx) * tp_settings(ctx)->hits_per_cpu;
 
 	return fw_hits_at(ctx, row + (verdict >> FW_RANK_SHIFT));
 }
@@ -252,7 +252,7 @@ tp_inline void fw_count_ranked(struct tp_ctx *ctx, u32 verdict)
 		return;
 	if (TP_PREFETCHES && fw_is_due(verdict, tp_load(hits)))
 		fw_notice(ctx, FW_IN_RANKED, verdict >> FW_RANK_SHIFT);
-	if (tp_settings(ctx)->hits_per_lane)
+	if (tp_settings(ctx)->hits_per_cpu)
 		tp_store(hits, *hits + 1);
 	else
 		tp_add(hits, 1);
@@ -260,7 +260,7 @@ tp_inline void fw_count_ranked(struct tp_ctx *ctx, u32 verdict)
 
 tp_inline enum tp_verdict fw_obey_exact(struct tp_ctx *ctx, struct fw_tally *exact)
 {
-	u32 verdict = exact->verdict, row = tp_settings(ctx)->exact_hits_per_lane;
+	u32 verdict = exact->verdict, row = tp_settings(ctx)->exact_hits_per_cpu;
 	u64 *hits = row ? fw_exact_hits_at(ctx, tp_lane(ctx) * row + exact->hits) : &exact->hits;
 
 	if (tp_unlikely(!hits))

@@ -23,7 +23,7 @@ struct fw_exact_table {
 };
 
 struct fw_tally {
-	u64 hits; /* or with `exact_hits_per_lane`, its place in a lane's row of them */
+	u64 hits; /* or with `exact_hits_per_cpu`, its place in a CPU slot's row of them */
 	u32 verdict;
 	u32 rule; /* its index, for the control code */
 };
@@ -122,13 +122,13 @@ struct fw_settings {
 	u32 best_source;
 	u32 best_destination;
 	u32 best_tree;
-	u32 hits_per_lane; /* 0 if the lanes share their counters */
+	u32 hits_per_cpu; /* 0 if the CPU slots share their counters */
 	u32 default_drops;
 	u32 drops_unreadable; /* by its default, or by a rule that matches every packet */
 	u32 drops_any; /* by its default, or by some rule */
 	u32 tracking; /* enum fw_tracking */
 	u32 established; /* the verdict of `allow established`, or FW_NO_MATCH */
-	u32 exact_hits_per_lane; /* 0 if exact rules count in their entries */
+	u32 exact_hits_per_cpu; /* 0 if exact rules count in their entries */
 	u32 is_prefilter; /* it has the hot rules of another firewall, which follows it */
 	struct session_timeouts timeouts;
 	/* In the order of `best`. */

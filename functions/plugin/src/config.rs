@@ -35,9 +35,9 @@ pub fn read(walker: &mut Walker, path: Item, table: &Table) -> Option<Setup> {
     let stores: Vec<_> = manifest.stores.iter().map(|it| it.name.as_str()).collect();
     let sizes = table.get("sizes").and_then(|it| walker.table(it, &stores));
     for item in sizes.unwrap_or_default().entries {
-        let is_per_lane = (manifest.stores.iter()).any(|it| it.name == item.key && it.entries == 0);
-        if is_per_lane {
-            let message = format!("{} has an element for each lane", quote(item.key));
+        let is_per_cpu = (manifest.stores.iter()).any(|it| it.name == item.key && it.entries == 0);
+        if is_per_cpu {
+            let message = format!("{} has an element for each CPU and worker", quote(item.key));
             walker.error(item.key_span(), message, "remove its size");
         } else if let Some(entries) = walker.integer(item, 1..=MAX_ENTRIES) {
             setup.sizes.insert(item.key.to_owned(), entries);

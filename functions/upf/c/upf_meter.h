@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
-/* Bit rates and usage, on words that all lanes of both engines share. Nothing here waits. */
+/* Bit rates and usage, on words that all CPU slots of both engines share. Nothing here waits. */
 #pragma once
 
 #include "upf_state.h"
@@ -41,7 +41,7 @@ tp_inline bool upf_pay(struct upf_bucket *bucket, u64 now, u64 burst, u32 length
 
 	if (tp_unlikely(due > now + burst))
 		return false;
-	/* Idle time earns nothing. If this fails, another lane has just seen to that. */
+	/* Idle time earns nothing. If this fails, another CPU has just seen to that. */
 	if (due < now && tp_cas(&bucket->due, due, now + cost) == due)
 		return true;
 	if (tp_likely(tp_fetch_add(&bucket->due, cost) <= now + burst))
@@ -86,7 +86,7 @@ tp_inline int upf_rebase_body(struct tp_ctx *ctx, u64 place)
 	bytes = upf_widen(old_bytes, word, UPF_USAGE_BYTE_BITS);
 	packets = upf_widen(old_packets, (word - bytes) >> UPF_USAGE_BYTE_BITS,
 			    UPF_USAGE_PACKET_BITS);
-	/* A lane that was held up here must not move them back. */
+	/* A CPU slot that was held up here must not move them back. */
 	tp_cas(&usage->base_bytes[direction], old_bytes, bytes);
 	tp_cas(&rest->base_packets[direction], old_packets, packets);
 	return 0;

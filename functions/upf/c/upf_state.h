@@ -84,7 +84,7 @@ TP_ARRAY(upf_pools, struct tp_trie_slot);
 /* From a destination to its enum upf_limit. */
 TP_ARRAY(upf_limits, struct tp_trie_slot);
 TP_ARRAY(upf_suspects, u64);
-/* Each lane's next IPv4 identification. */
+/* Each CPU slot's next IPv4 identification. */
 TP_ARRAY(upf_ids, struct upf_word);
 /* When the slow path may next be told of a packet that it should answer. */
 TP_ARRAY(upf_complaints, struct upf_word);

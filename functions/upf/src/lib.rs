@@ -65,7 +65,7 @@ impl Kind for UpfKind {
         }
     }
 
-    fn needs_lane(&self, config: &Config) -> bool {
+    fn needs_cpu_slot(&self, config: &Config) -> bool {
         config::of(config).is_some()
     }
 

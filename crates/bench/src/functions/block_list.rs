@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use twinpath_cli::table::grouped;
 use twinpath_datapath::Verdict;
 use twinpath_datapath::bench::{self, Driver};
-use twinpath_datapath::user::Lane;
+use twinpath_datapath::user::CpuSlot;
 use twinpath_firewall::tables::compile;
 use twinpath_rules::rule::{Action, Rule};
 
@@ -152,7 +152,7 @@ fn time(
         drive(chains[1].kernel.head(), 1)?,
     ];
     let mut user = sequences.each_ref().map(|sequence| {
-        let mut driver = UserDriver::new(Lane::new(dataplane, 0), &frame, sequence);
+        let mut driver = UserDriver::new(CpuSlot::new(dataplane, 0), &frame, sequence);
         driver.skip(sequence.len() / 2);
         driver
     });

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use twinpath_datapath::bench::{self, Driver, LAP};
 use twinpath_datapath::kernel::{self, Program};
 use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, bench_fields};
-use twinpath_datapath::user::{self, BATCH, Buffer, Lane};
+use twinpath_datapath::user::{self, BATCH, Buffer, CpuSlot};
 use twinpath_datapath::{Engine, Instance, PortOptions, Verdict, egress, now_ns};
 
 use super::Bench;
@@ -48,7 +48,7 @@ pub(super) struct Chains {
 /// Runs the frames that have been written into `memory`, if there is a chain.
 #[inline]
 pub(super) fn run_batch(
-    lane: &mut Lane,
+    cpu_slot: &mut CpuSlot,
     chain: Option<&user::Chain>,
     memory: &mut [u8],
     length: usize,
@@ -62,26 +62,27 @@ pub(super) fn run_batch(
         missing: 0,
         now_ns,
     });
-    lane.run(chain, buffers)
+    cpu_slot
+        .run(chain, buffers)
         .for_each(|outcome| _ = black_box(outcome));
 }
 
 /// The user engine's counterpart of a [`Driver`].
 pub(super) struct UserDriver<'a> {
-    lane: Lane,
+    cpu_slot: CpuSlot,
     memory: Vec<u8>,
     length: usize,
     sequence: std::iter::Cycle<std::slice::Iter<'a, bench_fields>>,
 }
 
 impl<'a> UserDriver<'a> {
-    pub fn new(lane: Lane, frame: &[u8], sequence: &'a [bench_fields]) -> Self {
+    pub fn new(cpu_slot: CpuSlot, frame: &[u8], sequence: &'a [bench_fields]) -> Self {
         let mut memory = vec![0; BATCH * CHUNK];
         for chunk in memory.chunks_exact_mut(CHUNK) {
             chunk[HEADROOM..][..frame.len()].copy_from_slice(frame);
         }
         Self {
-            lane,
+            cpu_slot,
             memory,
             length: frame.len(),
             sequence: sequence.iter().cycle(),
@@ -102,7 +103,7 @@ impl<'a> UserDriver<'a> {
                 let at = HEADROOM + BENCH_FIELDS_OFFSET as usize;
                 chunk[at..][..size_of_val(fields)].copy_from_slice(bytemuck::bytes_of(fields));
             }
-            run_batch(&mut self.lane, chain, &mut self.memory, self.length);
+            run_batch(&mut self.cpu_slot, chain, &mut self.memory, self.length);
         }
         start.elapsed()
     }
@@ -195,7 +196,7 @@ impl Bench<'_> {
         let drive = |program| Driver::new(&self.dataplane, program, &frame, &shared);
         let empty = bench::empty()?;
         let (empty, baseline, kernel) = (drive(&empty)?, drive(baseline)?, drive(kernel)?);
-        let mut native = UserDriver::new(Lane::new(&self.dataplane, 0), &frame, &sequence);
+        let mut native = UserDriver::new(CpuSlot::new(&self.dataplane, 0), &frame, &sequence);
 
         let others = self.others(traffic.verdict);
         // Every flow once, which opens the sessions of a balancer.

@@ -17,7 +17,7 @@ use twinpath_balancer::service::Mode;
 use twinpath_cli::table::grouped;
 use twinpath_datapath::bench::{self, Driver, Pair};
 use twinpath_datapath::kernel::Program;
-use twinpath_datapath::user::{self, Lane};
+use twinpath_datapath::user::{self, CpuSlot};
 use twinpath_datapath::{Instance, Verdict};
 use twinpath_firewall::tables::compile;
 use twinpath_rules::rule::Action;
@@ -157,7 +157,7 @@ fn of_flows(
     let halves: [_; 2] = flows.split_at(flows.len() / 2).into();
     let sequences = halves.map(|half| traffic::sequence(half, &mut Rng::with_seed(1)));
     let user = [0, 1].map(|core| {
-        let mut driver = UserDriver::new(Lane::new(dataplane, core), &frame, &sequences[core]);
+        let mut driver = UserDriver::new(CpuSlot::new(dataplane, core), &frame, &sequences[core]);
         Box::new(move |chain: Option<&user::Chain>| driver.lap(chain)) as UserLap
     });
     let kernel = |core: usize, program: &Program| {
@@ -191,8 +191,8 @@ fn of_sessions(
         traffic::shuffled(entries / step, subscriber, &mut Rng::with_seed(core as u64))
     });
     let user = [0, 1].map(|core| {
-        let (lane, (frame, offset)) = (Lane::new(dataplane, core), &frames[core]);
-        let mut driver = moving::UserDriver::new(lane, (frame, *offset), &sequences[core]);
+        let (cpu_slot, (frame, offset)) = (CpuSlot::new(dataplane, core), &frames[core]);
+        let mut driver = moving::UserDriver::new(cpu_slot, (frame, *offset), &sequences[core]);
         Box::new(move |chain: Option<&user::Chain>| driver.lap(chain)) as UserLap
     });
     let kernel = |core: usize, program: &Program| {

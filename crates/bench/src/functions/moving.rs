@@ -12,7 +12,7 @@ use twinpath_datapath::bench::{self, Driver, LAP};
 use twinpath_datapath::layout::{
     BENCH_HEAD_SIZE, BENCH_SEQUENCE_OFFSET, BENCH_TEID_OFFSET, bench_subscriber,
 };
-use twinpath_datapath::user::{self, BATCH, Lane};
+use twinpath_datapath::user::{self, BATCH, CpuSlot};
 use twinpath_datapath::{Instance, Verdict};
 
 use super::Bench;
@@ -32,7 +32,7 @@ pub(super) fn varying(frame: &[u8], fields_offset: usize) -> bench_subscriber {
 
 /// The user engine's counterpart of [`Driver::restoring`].
 pub(super) struct UserDriver<'a> {
-    lane: Lane,
+    cpu_slot: CpuSlot,
     memory: Vec<u8>,
     frame: &'a [u8],
     fields_offset: usize,
@@ -41,12 +41,12 @@ pub(super) struct UserDriver<'a> {
 
 impl<'a> UserDriver<'a> {
     pub fn new(
-        lane: Lane,
+        cpu_slot: CpuSlot,
         (frame, fields_offset): (&'a [u8], usize),
         sequence: &'a [bench_subscriber],
     ) -> Self {
         Self {
-            lane,
+            cpu_slot,
             memory: vec![0; BATCH * CHUNK],
             frame,
             fields_offset,
@@ -71,7 +71,12 @@ impl<'a> UserDriver<'a> {
                 );
                 put(self.fields_offset, bytemuck::bytes_of(&next.fields));
             }
-            run_batch(&mut self.lane, chain, &mut self.memory, self.frame.len());
+            run_batch(
+                &mut self.cpu_slot,
+                chain,
+                &mut self.memory,
+                self.frame.len(),
+            );
         }
         start.elapsed()
     }
@@ -93,7 +98,8 @@ impl Bench<'_> {
         let drive = |program| Driver::restoring(dataplane, program, frame, fields_offset, &shared);
         let nothing = bench::empty()?;
         let (restoring, in_kernel) = (drive(&nothing)?, drive(kernel.head())?);
-        let mut native = UserDriver::new(Lane::new(dataplane, 0), (frame, fields_offset), sequence);
+        let mut native =
+            UserDriver::new(CpuSlot::new(dataplane, 0), (frame, fields_offset), sequence);
 
         let others = self.others(Verdict::Bounce);
         in_kernel.run(sequence.len() as u32)?;

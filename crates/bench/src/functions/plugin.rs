@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use twinpath_cli::table::grouped;
 use twinpath_datapath::bench::{self, Driver};
 use twinpath_datapath::plugin::{self, FunctionFile, Plugin, Setup};
-use twinpath_datapath::user::Lane;
+use twinpath_datapath::user::CpuSlot;
 use twinpath_datapath::{Engine, Instance, Verdict};
 
 use super::Bench;
@@ -116,7 +116,7 @@ fn time(
         .map_or(&empty, |chains| chains.kernel.head());
     let drive = |program| Driver::new(&bench.dataplane, program, &frame, &shared);
     let drivers = [drive(&empty)?, drive(ours.kernel.head())?, drive(rival)?];
-    let mut native = UserDriver::new(Lane::new(&bench.dataplane, 0), &frame, &sequence);
+    let mut native = UserDriver::new(CpuSlot::new(&bench.dataplane, 0), &frame, &sequence);
 
     let totals = || [Engine::Kernel, Engine::User].map(|engine| bench.dataplane.totals(0, engine));
     let counts = || {

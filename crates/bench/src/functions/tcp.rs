@@ -11,7 +11,7 @@ use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TcpHeader, TransportSlic
 use fastrand::Rng;
 use twinpath_balancer::service::Mode;
 use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, BENCH_HEAD_SIZE, bench_subscriber};
-use twinpath_datapath::user::{self, BATCH, Buffer, Lane};
+use twinpath_datapath::user::{self, BATCH, Buffer, CpuSlot};
 use twinpath_datapath::{Instance, Verdict, now_ns};
 
 use super::contest::{CHUNK, HEADROOM};
@@ -65,7 +65,7 @@ impl Segment {
 }
 
 /// Passes a segment, and gives the flow of its replies. Under direct return there is none.
-fn pass(lane: &mut Lane, chain: &user::Chain, frame: &[u8]) -> Result<Option<Flow>> {
+fn pass(cpu_slot: &mut CpuSlot, chain: &user::Chain, frame: &[u8]) -> Result<Option<Flow>> {
     let (mut memory, place) = ([0; CHUNK], HEADROOM..HEADROOM + frame.len());
     memory[place.clone()].copy_from_slice(frame);
     let buffer = Buffer {
@@ -74,7 +74,7 @@ fn pass(lane: &mut Lane, chain: &user::Chain, frame: &[u8]) -> Result<Option<Flo
         missing: 0,
         now_ns: now_ns(),
     };
-    let outcome = lane.run(chain, [buffer]).next();
+    let outcome = cpu_slot.run(chain, [buffer]).next();
     let outcome = outcome.context("the user engine gave no verdict")?;
     ensure!(
         outcome.verdict == Verdict::Bounce,
@@ -97,8 +97,11 @@ fn connect(
     function: &Instance,
     flows: &[Flow],
 ) -> Result<Vec<(Flow, Option<Flow>)>> {
-    let (chain, mut lane) = (bench.chains(function)?.user, Lane::new(&bench.dataplane, 0));
-    let mut pass = |segment: Segment, flow| pass(&mut lane, &chain, &segment.frame(flow));
+    let (chain, mut cpu_slot) = (
+        bench.chains(function)?.user,
+        CpuSlot::new(&bench.dataplane, 0),
+    );
+    let mut pass = |segment: Segment, flow| pass(&mut cpu_slot, &chain, &segment.frame(flow));
     let connect = |&flow: &Flow| {
         let reply = pass(Segment::Syn, flow)?;
         if let Some(reply) = reply {

@@ -79,7 +79,7 @@ pub struct Tally {
     pub delays: Option<Histogram<u64>>,
 }
 
-struct Lane {
+struct TxQueue {
     tx: Sender,
     /// Under zero-copy, the queue receives only while a fill ring has frames.
     _rx: Receiver,
@@ -90,7 +90,7 @@ struct Lane {
 struct Transmitter {
     frames: Frames,
     /// For each port, `queues` of them.
-    lanes: Vec<Lane>,
+    tx_queues: Vec<TxQueue>,
     queues: usize,
     umem: Umem,
     free: Vec<Frame>,
@@ -259,7 +259,7 @@ impl Transmitter {
         };
         let (umem, mut free) =
             memory.create(ports.len() as u32 * queues * (window as u32 + fill))?;
-        let mut lanes = Vec::new();
+        let mut tx_queues = Vec::new();
         for (port, interface) in ports.iter().zip(&interfaces) {
             for queue in 0..queues {
                 let options = SocketOptions::new().fill_ring(fill).tx_ring(RING);
@@ -269,7 +269,7 @@ impl Transmitter {
                     setsockopt(tx.socket(), sockopt::SndBufForce, &(16 << 20))
                         .context("cannot enlarge the generator's send buffer")?;
                 }
-                lanes.push(Lane {
+                tx_queues.push(TxQueue {
                     tx,
                     _rx: rx,
                     window,
@@ -280,7 +280,7 @@ impl Transmitter {
         }
         Ok(Self {
             frames,
-            lanes,
+            tx_queues,
             queues: queues as usize,
             umem,
             free,
@@ -328,7 +328,11 @@ impl Transmitter {
             }
         }
         let cpu_ns = clock_ns(ClockId::CLOCK_THREAD_CPUTIME_ID) - cpu_start;
-        while self.lanes.iter().any(|lane| lane.tx.queued() > 0) && monotonic_ns() < now + GRACE_NS
+        while self
+            .tx_queues
+            .iter()
+            .any(|tx_queue| tx_queue.tx.queued() > 0)
+            && monotonic_ns() < now + GRACE_NS
         {
             self.burst(0, trial, &mut tally, |_| None)?;
         }
@@ -351,14 +355,15 @@ impl Transmitter {
         tally: &mut Tally,
         mut time: impl FnMut(u64) -> Option<u32>,
     ) -> Result<u64> {
-        for lane in &mut self.lanes {
-            lane.tx.complete(&mut self.free);
+        for tx_queue in &mut self.tx_queues {
+            tx_queue.tx.complete(&mut self.free);
         }
         let mut sent = 0;
         while sent < count {
             let (stream, flow) = self.frames.peek();
-            let lane = &mut self.lanes[stream.port * self.queues + flow as usize % self.queues];
-            if lane.tx.in_flight() + lane.batch.len() == lane.window {
+            let tx_queue =
+                &mut self.tx_queues[stream.port * self.queues + flow as usize % self.queues];
+            if tx_queue.tx.in_flight() + tx_queue.batch.len() == tx_queue.window {
                 break;
             }
             let Some(mut frame) = self.free.pop() else {
@@ -369,12 +374,12 @@ impl Transmitter {
             let room = &mut self.umem.chunk_mut(&mut frame)[offset..];
             let len = self.frames.write(room, trial, time(sent));
             frame.set_len(len)?;
-            lane.batch.push(frame);
+            tx_queue.batch.push(frame);
             sent += 1;
         }
-        for lane in &mut self.lanes {
-            lane.tx.send(&mut lane.batch);
-            lane.tx.flush()?;
+        for tx_queue in &mut self.tx_queues {
+            tx_queue.tx.send(&mut tx_queue.batch);
+            tx_queue.tx.flush()?;
         }
         tally.sent += sent;
         Ok(sent)

@@ -14,7 +14,7 @@ use twinpath_datapath::PortOptions;
 use super::Instance;
 use crate::ports::{self, Port};
 
-/// Each place costs every function a row of counters for each lane.
+/// Each place costs every function a row of counters for each CPU slot.
 const SPARE_PORTS: usize = 32;
 
 pub(super) const MISSPELT: &str = "an interface that has its chain would lose it, so this may be a \

@@ -45,12 +45,12 @@ pub(super) fn ports<'a>(ports: &[Port], config: &'a Config) -> Vec<host::Port<'a
 }
 
 /// How many the managers need.
-pub(super) fn lanes(config: &Config) -> usize {
-    kinds().filter(|it| it.needs_lane(config)).count()
+pub(super) fn cpu_slots(config: &Config) -> usize {
+    kinds().filter(|it| it.needs_cpu_slot(config)).count()
 }
 
-/// Theirs begin at `lane`.
-pub(super) fn start(now: &Running, store: &Store, mut lane: usize) -> Result<Managers> {
+/// Theirs begin at `cpu_slot`.
+pub(super) fn start(now: &Running, store: &Store, mut cpu_slot: usize) -> Result<Managers> {
     let (
         mut all,
         Running {
@@ -66,9 +66,9 @@ pub(super) fn start(now: &Running, store: &Store, mut lane: usize) -> Result<Man
             store,
             config,
             host,
-            lane,
+            cpu_slot,
         })?);
-        lane += usize::from(kind.needs_lane(config));
+        cpu_slot += usize::from(kind.needs_cpu_slot(config));
     }
     Ok(Managers(all))
 }

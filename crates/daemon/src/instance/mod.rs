@@ -147,12 +147,12 @@ impl Instance {
         let devices: Vec<_> = links.iter().zip(&attach_points).map(beneath).collect();
         let firsts: Vec<_> = devices.iter().map(|all| all.first()).collect();
         let layout = Layout::new(&config.interfaces, &firsts)?;
-        // The lanes after the workers' are for the managers, and the last for early fragments.
-        let lanes = layout.lanes + managers::lanes(&config) + 1;
-        let mut dataplane = Dataplane::new(interfaces::room(links.len()), lanes)?;
+        // The CPU slots after the workers' are for the managers, and the last for early fragments.
+        let cpu_slots = layout.cpu_slots + managers::cpu_slots(&config) + 1;
+        let mut dataplane = Dataplane::new(interfaces::room(links.len()), cpu_slots)?;
         twinpath_core::pinned::pin(&mut dataplane, &config)?;
         let early = EarlyFragments::new(&mut dataplane)?;
-        let fragments = Holder::start(&dataplane, early, lanes - 1).map_err(Some);
+        let fragments = Holder::start(&dataplane, early, cpu_slots - 1).map_err(Some);
         let dataplane = dataplane
             .with_headroom_on(&ports::needing_headroom(&devices.concat()))?
             .with_lowers(attach_points.contains(&AttachPoint::Beneath))?;
@@ -171,7 +171,7 @@ impl Instance {
             functions: &none,
             host,
         };
-        let mut managers = managers::start(&before, &store, layout.lanes)?;
+        let mut managers = managers::start(&before, &store, layout.cpu_slots)?;
         let (next, addresses) = managers::prepare(&mut managers, &before, whole)?;
         next.warnings
             .iter()

@@ -12,7 +12,7 @@ use twinpath_xsk::{Interface, UmemOptions};
 const LINK_HEADER: u32 = 22;
 const LARGEST_FRAME: u32 = 4096;
 /// For interfaces that a reload adds, and that want other CPUs. Each takes room in every table
-/// that counts by lane.
+/// that counts by CPU slot.
 const SPARE_WORKERS: usize = 8;
 
 /// A worker keeps its CPU for the life of an instance, and the frames can grow.
@@ -20,7 +20,7 @@ pub(crate) struct Layout {
     /// The CPU of each worker. One that gets no queue is never started.
     pub cpus: Vec<usize>,
     /// How many workers there can ever be.
-    pub lanes: usize,
+    pub cpu_slots: usize,
     pub(super) ports: BTreeMap<u16, PortLayout>,
     pub(super) umem: UmemOptions,
 }
@@ -43,7 +43,7 @@ impl Layout {
     pub fn new(interfaces: &[config::Interface], devices: &[Option<&Link>]) -> Result<Self> {
         let mut layout = Self {
             cpus: Vec::new(),
-            lanes: usize::MAX,
+            cpu_slots: usize::MAX,
             ports: BTreeMap::new(),
             umem: UmemOptions::new(),
         };
@@ -54,7 +54,7 @@ impl Layout {
             }
         }
         let (taken, all) = (layout.cpus.len(), libbpf_rs::num_possible_cpus()?);
-        layout.lanes = (taken + SPARE_WORKERS).min(all).max(taken);
+        layout.cpu_slots = (taken + SPARE_WORKERS).min(all).max(taken);
         Ok(layout)
     }
 
@@ -71,7 +71,7 @@ impl Layout {
             chosen => usable(chosen).with_context(|| format!("in `cpus` of {name}"))?,
         };
         let new = cpus.iter().filter(|cpu| !self.cpus.contains(cpu)).count();
-        let spare = self.lanes - self.cpus.len();
+        let spare = self.cpu_slots - self.cpus.len();
         ensure!(
             settings.cpus.is_empty() || new <= spare,
             "the `cpus` of {name} need {new} more workers, and the instance has room for {spare}\n\
@@ -113,7 +113,7 @@ impl Layout {
 
     /// `None` if there is none, and no room for one.
     fn worker_on(&mut self, cpu: usize) -> Option<usize> {
-        if !self.cpus.contains(&cpu) && self.cpus.len() < self.lanes {
+        if !self.cpus.contains(&cpu) && self.cpus.len() < self.cpu_slots {
             self.cpus.push(cpu);
         }
         self.cpus.iter().position(|&known| known == cpu)

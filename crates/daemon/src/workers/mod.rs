@@ -18,7 +18,7 @@ use tracing::{info, warn};
 use twinpath_core::status::{Counts, Frames, tally};
 use twinpath_datapath::Dataplane;
 use twinpath_datapath::kernel::{MAX_QUEUES, QUEUE_FRAMES};
-use twinpath_datapath::user::{Chain, Lane};
+use twinpath_datapath::user::{Chain, CpuSlot};
 use twinpath_host::{self as host, Capability};
 use twinpath_xsk::{Interface, Mode, Sender, SocketOptions, Statistics, Umem, Wait};
 
@@ -148,7 +148,7 @@ impl Workers {
         };
         for (number, (queues, &cpu)) in work.into_iter().zip(&layout.cpus).enumerate() {
             if !queues.is_empty() {
-                workers.spawn(Lane::new(dataplane, number), number, cpu, queues)?;
+                workers.spawn(CpuSlot::new(dataplane, number), number, cpu, queues)?;
             }
         }
         for port in ports.iter().filter(|port| port.takes_sockets()) {
@@ -159,7 +159,13 @@ impl Workers {
         Ok(workers)
     }
 
-    fn spawn(&mut self, lane: Lane, number: usize, cpu: usize, queues: Vec<Queue>) -> Result<()> {
+    fn spawn(
+        &mut self,
+        cpu_slot: CpuSlot,
+        number: usize,
+        cpu: usize,
+        queues: Vec<Queue>,
+    ) -> Result<()> {
         let wake = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
         let line = Arc::new(Line {
             cpu,
@@ -175,7 +181,7 @@ impl Workers {
                 if let Err(error) = host::cpus::pin(cpu) {
                     warn!("a worker runs unpinned: {error:#}");
                 }
-                Worker::new(&shared, lane, number, queues).run(&its_line);
+                Worker::new(&shared, cpu_slot, number, queues).run(&its_line);
             });
         self.threads
             .push((line, thread.context("cannot start a worker")?));

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tracing::error;
 use twinpath_datapath::kernel::Progress;
-use twinpath_datapath::user::{BATCH, Buffer, Chain, Lane};
+use twinpath_datapath::user::{BATCH, Buffer, Chain, CpuSlot};
 use twinpath_datapath::{Verdict, now_ns};
 use twinpath_xsk::{Frame, Receiver};
 
@@ -46,7 +46,7 @@ impl Exit {
 
 pub(super) struct Worker<'a> {
     shared: &'a Shared,
-    lane: Lane,
+    cpu_slot: CpuSlot,
     queues: Vec<Queue>,
     /// This worker's usual one for each port, and then those that functions can pick.
     exits: Vec<Exit>,
@@ -59,7 +59,7 @@ pub(super) struct Worker<'a> {
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(shared: &'a Shared, lane: Lane, number: usize, queues: Vec<Queue>) -> Self {
+    pub fn new(shared: &'a Shared, cpu_slot: CpuSlot, number: usize, queues: Vec<Queue>) -> Self {
         let exits = (0..).zip(&shared.outlets).map(|(port, outlet)| {
             let own = queues.iter().find(|queue| queue.port == port);
             let own = own.map(|queue| queue.receiver.socket().queue() as usize);
@@ -80,7 +80,7 @@ impl<'a> Worker<'a> {
             batch: Vec::with_capacity(BATCH),
             free: Vec::with_capacity(pool::MOST_KEPT + BATCH + ports * TX_RING as usize),
             shared,
-            lane,
+            cpu_slot,
             queues,
         }
     }
@@ -157,7 +157,7 @@ impl<'a> Worker<'a> {
             missing: 0,
             now_ns,
         });
-        let outcomes = self.lane.run_on(chains, *port, buffers);
+        let outcomes = self.cpu_slot.run_on(chains, *port, buffers);
         for (mut frame, outcome) in self.batch.drain(..).zip(outcomes) {
             let placed = frame.set_packet(outcome.frame.start, outcome.frame.len());
             placed.expect("the chain keeps a frame inside its chunk");

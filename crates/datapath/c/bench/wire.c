@@ -9,12 +9,12 @@ char tp_license[] TP_SECTION("license") = "Dual MIT/GPL";
 TP_HELPER(ktime_get_ns, u64, void);
 
 TP_ARRAY(control, struct sink_control);
-TP_ARRAY(lanes, struct sink_lane);
+TP_ARRAY(cpu_slots, struct sink_cpu_slot);
 TP_ARRAY(latest, u64);
 TP_ARRAY(delays, u64);
 
 tp_inline void follow_order(struct tp_ctx *ctx, const struct sink_stamp *stamp,
-			    struct sink_lane *lane)
+			    struct sink_cpu_slot *cpu_slot)
 {
 	u64 *seen = latest_at(ctx, stamp->flow);
 
@@ -22,7 +22,7 @@ tp_inline void follow_order(struct tp_ctx *ctx, const struct sink_stamp *stamp,
 		return;
 	/* Sequence numbers wrap. */
 	if (*seen && (int)(stamp->sequence - (u32)*seen) < 0)
-		lane->reordered++;
+		cpu_slot->reordered++;
 	else
 		*seen = stamp->sequence;
 }
@@ -31,24 +31,25 @@ TP_SECTION("xdp") int sink(struct xdp_md *md)
 {
 	struct tp_ctx ctx = { .md = md };
 	struct sink_control *shared = control_at(&ctx, 0);
-	struct sink_lane *lane = lanes_at(&ctx, bpf_get_smp_processor_id() % SINK_LANES);
+	struct sink_cpu_slot *cpu_slot =
+		cpu_slots_at(&ctx, bpf_get_smp_processor_id() % SINK_CPU_SLOTS);
 	const struct sink_stamp *stamp;
 
-	if (!shared || !lane)
+	if (!shared || !cpu_slot)
 		return XDP_ABORTED;
 	stamp = tp_data(&ctx, tp_length(&ctx) - sizeof(*stamp), sizeof(*stamp));
 	if (!stamp || stamp->magic != STAMP_MAGIC) {
-		lane->unstamped++;
+		cpu_slot->unstamped++;
 		return shared->takes_all ? XDP_DROP : XDP_PASS;
 	}
 	if (stamp->trial != shared->trial)
 		return XDP_DROP;
 	if (stamp->flags & STAMP_STRAY) {
-		lane->strays++;
+		cpu_slot->strays++;
 		return XDP_DROP;
 	}
-	lane->received++;
-	follow_order(&ctx, stamp, lane);
+	cpu_slot->received++;
+	follow_order(&ctx, stamp, cpu_slot);
 	if (stamp->flags & STAMP_TIMED) {
 		u64 *delay = delays_at(&ctx, tp_fetch_add(&shared->delay_count, 1) % SINK_DELAYS);
 

@@ -4,7 +4,7 @@
 
 #include <twinpath/types.h>
 
-#define SINK_LANES 256
+#define SINK_CPU_SLOTS 256
 /* Order is followed in this many flows. */
 #define SINK_FLOWS 4096
 #define SINK_DELAYS 65536
@@ -34,7 +34,7 @@ struct sink_control {
 };
 
 /* One CPU's counts, on a cache line of their own. */
-struct sink_lane {
+struct sink_cpu_slot {
 	u64 received;
 	u64 reordered;
 	u64 strays;

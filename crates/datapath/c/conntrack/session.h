@@ -172,7 +172,7 @@ tp_inline bool session_revive(struct tp_ctx *ctx, const struct session_table *se
 
 /*
  * Inserts the draft. `hit` then has the session after TP_INSERTED, and after TP_EXISTS that of the
- * lane which was quicker. After TP_CLASH, the caller may change the source port and try again.
+ * CPU slot which was quicker. After TP_CLASH, the caller may change the source port and try again.
  */
 tp_inline enum tp_insert_result
 session_open_for(struct tp_ctx *ctx, const struct session_table *sessions, bool for_host)

@@ -8,7 +8,7 @@
 
 /* What session_check_tcp() gives in the place of a control word. */
 #define SESSION_SUPERSEDED 1 /* the segment needs a session of its own */
-#define SESSION_OVERTAKEN (-1) /* another lane has changed the session first */
+#define SESSION_OVERTAKEN (-1) /* another CPU has changed the session first */
 
 tp_inline int session_check_tcp(struct tp_ctx *ctx, u64 is_first);
 /* NULL in any table but that of SESSION_TCP(). */

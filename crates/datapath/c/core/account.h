@@ -21,9 +21,9 @@ tp_inline bool tp_needs_egress(struct tp_packet *packet, enum tp_verdict verdict
 	       (TP_REWRITTEN | TP_ROUTE | TP_UNSERVED | TP_LOOKALIKE | TP_PARTIAL_CHECKSUM);
 }
 
-tp_inline struct tp_totals *tp_totals(struct tp_lane *lane, const struct tp_packet *packet)
+tp_inline struct tp_totals *tp_totals(struct tp_cpu_slot *cpu_slot, const struct tp_packet *packet)
 {
-	return &lane->totals[packet->port];
+	return &cpu_slot->totals[packet->port];
 }
 
 /* Counts a packet's last verdict. TP_NEXT now means Linux. */

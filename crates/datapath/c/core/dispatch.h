@@ -20,14 +20,14 @@ TP_ARRAY(tp_split, struct tp_split);
 tp_inline u32 tp_queue_number(struct tp_ctx *ctx)
 {
 	u32 queue = ctx->md->rx_queue_index;
-	const struct tp_lane *lane;
+	const struct tp_cpu_slot *cpu_slot;
 
 	if (!(tp_stage(ctx)->flags & TP_STAGE_STACKED))
 		return queue;
-	lane = tp_lanes_at(ctx, bpf_get_smp_processor_id());
-	if (!lane || queue >= TP_LOWER_QUEUES)
+	cpu_slot = tp_cpu_slots_at(ctx, bpf_get_smp_processor_id());
+	if (!cpu_slot || queue >= TP_LOWER_QUEUES)
 		return -1;
-	return lane->packet.out_port % TP_MAX_LOWERS * TP_LOWER_QUEUES + queue;
+	return cpu_slot->packet.out_port % TP_MAX_LOWERS * TP_LOWER_QUEUES + queue;
 }
 
 /* NULL if the frame does not fit a socket. */

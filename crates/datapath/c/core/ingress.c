@@ -38,7 +38,7 @@ tp_inline int tp_take_metadata_body(struct tp_ctx *ctx, u64 unused)
 		flow->src = (struct tp_addr){ { ip->src_be[0], ip->src_be[1] } };
 		flow->dst = (struct tp_addr){ { ip->dst_be[0], ip->dst_be[1] } };
 	}
-	ctx->lane->totals[tp_stage(ctx)->port].preparsed++;
+	ctx->cpu_slot->totals[tp_stage(ctx)->port].preparsed++;
 	return true;
 }
 TP_COLD(tp_take_metadata, tp_take_metadata_body);
@@ -53,7 +53,7 @@ tp_inline enum tp_verdict ingress_act(struct tp_ctx *ctx)
 		fault = tp_ingress_after(ctx, length, is_parsed);
 	ctx->packet->port = tp_stage(ctx)->port;
 	if (tp_unlikely(fault)) {
-		tp_account_fault(tp_totals(ctx->lane, ctx->packet), fault);
+		tp_account_fault(tp_totals(ctx->cpu_slot, ctx->packet), fault);
 		return TP_DROP;
 	}
 	if (tp_likely(is_parsed) || !tp_lacks_its_first(ctx) || tp_hold(ctx, 0) != true)

@@ -74,7 +74,7 @@ tp_inline enum tp_verdict tp_lower_enter(struct tp_ctx *ctx, const struct tp_low
 		id %= TP_VLAN_IDS;
 		/* Linux skips tags of VLAN 0, and would take the frame past the next one's chain. */
 		if (tp_unlikely(!id) && tp_is_tag(frame->type_be) && (way = lower->guard)) {
-			struct tp_totals *totals = &ctx->lane->totals[(way - 1) % TP_MAX_PORTS];
+			struct tp_totals *totals = &ctx->cpu_slot->totals[(way - 1) % TP_MAX_PORTS];
 
 			tp_account_fault(totals, TP_BAD_VLANS);
 			totals->dropped++;

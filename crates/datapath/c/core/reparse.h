@@ -159,6 +159,6 @@ tp_inline enum tp_verdict tp_reparse(struct tp_ctx *ctx, u32 length, enum tp_ver
 	fault = tp_follow_change(ctx, tp_parse_frame(ctx, length | TP_PARSE_NO_FRAGMENTS));
 	if (!fault || verdict == TP_BOUNCE)
 		return verdict;
-	tp_account_fault(tp_totals(ctx->lane, ctx->packet), fault);
+	tp_account_fault(tp_totals(ctx->cpu_slot, ctx->packet), fault);
 	return TP_DROP;
 }

@@ -24,7 +24,7 @@ struct tp_tap_head {
 };
 
 /* Where a CPU keeps a frame while the chain changes it. */
-struct tp_tap_lane {
+struct tp_tap_cpu_slot {
 	u64 lost;
 	struct tp_tap_head head;
 	u8 bytes[TP_TAP_BYTES];

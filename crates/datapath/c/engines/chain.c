@@ -9,7 +9,7 @@ void tp_run_chain(struct tp_batch *batch, u32 first, u32 count, const struct tp_
 		  u32 stage_count)
 {
 	const struct tp_instance *egress = &stages[stage_count - 1];
-	struct tp_totals *totals = &batch->lane->totals[batch->stage.port], sum = { 0 };
+	struct tp_totals *totals = &batch->cpu_slot->totals[batch->stage.port], sum = { 0 };
 	struct tp_frame *frames = &batch->frames[first];
 	struct tp_frame *leaving[TP_BATCH];
 	u32 leavers = 0;
@@ -52,7 +52,7 @@ void tp_enter_lower(struct tp_batch *batch, u32 count, const struct tp_lower *lo
 	for (u32 i = 0; i < count; i++) {
 		struct tp_frame *frame = &batch->frames[i];
 		struct tp_ctx ctx = { .frame = frame,
-				      .lane = batch->lane,
+				      .cpu_slot = batch->cpu_slot,
 				      .packet = &frame->packet };
 
 		frame->verdict = tp_lower_enter(&ctx, lower, number, &arrivals[i]);

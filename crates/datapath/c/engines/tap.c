@@ -17,7 +17,7 @@ TP_HELPER(xdp_load_bytes, long, struct xdp_md *md, u32 offset, void *to, u32 len
 
 TP_MAP(tp_chain, BPF_MAP_TYPE_PROG_ARRAY, 4);
 TP_MAP(tp_tapped, BPF_MAP_TYPE_RINGBUF, 4);
-TP_ARRAY(tp_tap_lanes, struct tp_tap_lane);
+TP_ARRAY(tp_tap_slots, struct tp_tap_cpu_slot);
 
 __attribute__((noinline, weak)) int tp_call_chain(struct xdp_md *md)
 {
@@ -29,43 +29,43 @@ TP_SECTION("xdp") int tp_tap(struct xdp_md *md)
 {
 	u64 port = tp_stage_data.port, kept, dropped, passed, forwarded, delivered;
 	const volatile struct tp_totals *totals;
-	struct tp_tap_lane *lane;
+	struct tp_tap_cpu_slot *cpu_slot;
 	struct tp_ctx ctx;
 	int action;
 
 	if (!tp_enter(&ctx, md))
 		return XDP_ABORTED;
-	lane = tp_tap_lanes_at(&ctx, bpf_get_smp_processor_id());
-	if (!lane)
+	cpu_slot = tp_tap_slots_at(&ctx, bpf_get_smp_processor_id());
+	if (!cpu_slot)
 		return XDP_ABORTED;
-	lane->head.time_ns = bpf_ktime_get_ns();
-	lane->head.length = tp_length(&ctx);
-	lane->head.port = port;
+	cpu_slot->head.time_ns = bpf_ktime_get_ns();
+	cpu_slot->head.length = tp_length(&ctx);
+	cpu_slot->head.port = port;
 	/* From 1 to TP_TAP_BYTES, in a form whose bounds the verifier of Linux 6.1 can see. */
-	kept = (lane->head.length < TP_TAP_BYTES ? lane->head.length : TP_TAP_BYTES) - 1;
+	kept = (cpu_slot->head.length < TP_TAP_BYTES ? cpu_slot->head.length : TP_TAP_BYTES) - 1;
 	tp_opaque(kept);
 	kept = kept % TP_TAP_BYTES + 1;
-	bpf_xdp_load_bytes(md, 0, lane->bytes, kept);
+	bpf_xdp_load_bytes(md, 0, cpu_slot->bytes, kept);
 
-	totals = &ctx.lane->totals[port % TP_MAX_PORTS];
+	totals = &ctx.cpu_slot->totals[port % TP_MAX_PORTS];
 	dropped = totals->dropped;
 	passed = totals->passed;
 	forwarded = totals->forwarded;
 	delivered = totals->delivered;
 	action = tp_call_chain(md);
 	if (totals->dropped != dropped)
-		lane->head.fate = TP_FATE_DROPPED;
+		cpu_slot->head.fate = TP_FATE_DROPPED;
 	else if (totals->passed != passed)
-		lane->head.fate = TP_FATE_PASSED;
+		cpu_slot->head.fate = TP_FATE_PASSED;
 	else if (totals->delivered != delivered)
-		lane->head.fate = TP_FATE_DELIVERED;
+		cpu_slot->head.fate = TP_FATE_DELIVERED;
 	else if (totals->forwarded != forwarded)
-		lane->head.fate = TP_FATE_FORWARDED;
+		cpu_slot->head.fate = TP_FATE_FORWARDED;
 	else
 		return action; /* a worker gives, or gave, the verdict */
 
-	if (bpf_ringbuf_output(&tp_tapped, &lane->head, sizeof(lane->head) + kept,
+	if (bpf_ringbuf_output(&tp_tapped, &cpu_slot->head, sizeof(cpu_slot->head) + kept,
 			       BPF_RB_NO_WAKEUP))
-		lane->lost++;
+		cpu_slot->lost++;
 	return action;
 }

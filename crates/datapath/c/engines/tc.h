@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
 /*
  * What the programs at TC egress share. As in xdp.c each is joined to the next by a tail call.
- * Linux runs TC with soft interrupts off and never from within XDP, so the CPU's lane is free.
+ * Linux runs TC with soft interrupts off and never from within XDP, so the CPU's slot is free.
  */
 #pragma once
 

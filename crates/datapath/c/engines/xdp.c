@@ -31,7 +31,7 @@ tp_inline bool tp_send_with_headroom(struct tp_ctx *ctx, u32 ifindex)
 
 tp_inline int tp_finish(struct tp_ctx *ctx, enum tp_verdict verdict)
 {
-	tp_account(tp_totals(ctx->lane, ctx->packet), ctx->packet, verdict);
+	tp_account(tp_totals(ctx->cpu_slot, ctx->packet), ctx->packet, verdict);
 	switch (verdict) {
 	case TP_NEXT:
 #ifdef TP_IS_EGRESS
@@ -76,7 +76,7 @@ tp_inline int tp_go_on(struct tp_ctx *ctx, enum tp_verdict verdict)
 		TP_JUMP(ctx->md, tp_egress);
 	else
 		return tp_finish(ctx, verdict);
-	tp_totals(ctx->lane, ctx->packet)->chain_gone++;
+	tp_totals(ctx->cpu_slot, ctx->packet)->chain_gone++;
 	return tp_finish(ctx, TP_DROP);
 #endif
 }
@@ -113,7 +113,7 @@ tp_inline bool tp_admit(struct tp_ctx *ctx)
 	}
 	fault = tp_ingress(ctx, tp_length(ctx) + missing);
 	if (tp_unlikely(fault)) {
-		tp_account_fault(tp_totals(ctx->lane, ctx->packet), fault);
+		tp_account_fault(tp_totals(ctx->cpu_slot, ctx->packet), fault);
 		return false;
 	}
 	/* From here the verifier need not know how the frame was parsed. */
@@ -134,7 +134,7 @@ TP_SECTION("xdp") int tp_prefilter(struct xdp_md *md)
 		queue = tp_queue(&ctx);
 		if (queue && tp_enqueue(&ctx, queue))
 			return XDP_REDIRECT;
-		tp_totals(ctx.lane, ctx.packet)->chain_gone++;
+		tp_totals(ctx.cpu_slot, ctx.packet)->chain_gone++;
 	}
 	return tp_finish(&ctx, TP_DROP);
 }

@@ -8,7 +8,7 @@ use libbpf_rs::libbpf_sys as bpf;
 use crate::array::{ArrayMut, Memory};
 use crate::bpf::syscall::own;
 use crate::kernel::{Program, XdpMode};
-use crate::layout::{SINK_DELAYS, SINK_FLOWS, SINK_LANES, sink_control, sink_lane};
+use crate::layout::{SINK_CPU_SLOTS, SINK_DELAYS, SINK_FLOWS, sink_control, sink_cpu_slot};
 use crate::{Array, Result};
 
 static OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/wire.bpf.o"));
@@ -46,7 +46,7 @@ impl Attached {
 pub struct Sink {
     program: Program,
     control: Array,
-    lanes: Array,
+    cpu_slots: Array,
     latest: Array,
     delays: Array,
 }
@@ -57,19 +57,19 @@ impl Sink {
             Ok(ArrayMut::<T>::new(Memory::Shared, len as usize)?.share())
         }
         let control = array::<sink_control>(1)?;
-        let lanes = array::<sink_lane>(SINK_LANES)?;
+        let cpu_slots = array::<sink_cpu_slot>(SINK_CPU_SLOTS)?;
         let latest = array::<u64>(SINK_FLOWS)?;
         let delays = array::<u64>(SINK_DELAYS)?;
         let maps = [
             ("control", control.fd()),
-            ("lanes", lanes.fd()),
+            ("cpu_slots", cpu_slots.fd()),
             ("latest", latest.fd()),
             ("delays", delays.fd()),
         ];
         Ok(Self {
             program: Program::load("sink", OBJECT, "sink", &[], &maps)?,
             control,
-            lanes,
+            cpu_slots,
             latest,
             delays,
         })
@@ -95,13 +95,15 @@ impl Sink {
     }
 
     /// The counts since it was loaded.
-    pub fn totals(&self) -> sink_lane {
-        let mut sum: sink_lane = bytemuck::Zeroable::zeroed();
-        for lane in (0..self.lanes.count()).map(|at| self.lanes.read::<sink_lane>(at)) {
-            sum.received += lane.received;
-            sum.reordered += lane.reordered;
-            sum.strays += lane.strays;
-            sum.unstamped += lane.unstamped;
+    pub fn totals(&self) -> sink_cpu_slot {
+        let mut sum: sink_cpu_slot = bytemuck::Zeroable::zeroed();
+        for cpu_slot in
+            (0..self.cpu_slots.count()).map(|at| self.cpu_slots.read::<sink_cpu_slot>(at))
+        {
+            sum.received += cpu_slot.received;
+            sum.reordered += cpu_slot.reordered;
+            sum.strays += cpu_slot.strays;
+            sum.unstamped += cpu_slot.unstamped;
         }
         sum
     }

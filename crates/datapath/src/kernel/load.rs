@@ -30,7 +30,7 @@ pub(super) fn stage_of(
     more_maps: &[(&str, BorrowedFd<'_>)],
 ) -> Result<Program> {
     let fragments: Vec<_> = dataplane.fragments.arrays("tp_fragments").collect();
-    let mut maps = vec![("tp_lanes", dataplane.lanes.fd())];
+    let mut maps = vec![("tp_cpu_slots", dataplane.cpu_slots.fd())];
     maps.extend(
         fragments
             .iter()
@@ -108,7 +108,7 @@ impl LowerTables {
             ("tp_chains", self.chains.as_fd()),
             ("tp_lowers", self.ways.fd()),
             ("tp_hidden", self.hidden.fd()),
-            ("tp_lanes", dataplane.lanes.fd()),
+            ("tp_cpu_slots", dataplane.cpu_slots.fd()),
         ];
         Program::load("lower", object, entry, &constants, &maps)
     }

@@ -284,7 +284,7 @@ pub(super) fn manifest(name: &str, object: &[u8]) -> Result<Manifest, Mistake> {
     }
 
     let mut stores = Vec::new();
-    maps.retain(|name| name != "tp_counters" && name != "tp_lanes");
+    maps.retain(|name| name != "tp_counters" && name != "tp_cpu_slots");
     for (section, data) in &sections {
         if let Some(name) = section.strip_prefix(".rodata.table.") {
             stores.push(types.store(name, true, data)?);

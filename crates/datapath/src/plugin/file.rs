@@ -53,7 +53,7 @@ pub struct Manifest {
 pub struct Declared {
     /// As in the C.
     pub name: String,
-    /// Unless the configuration says otherwise. Zero gives an array one for each lane.
+    /// Unless the configuration says otherwise. Zero gives an array one for each CPU slot.
     pub entries: u32,
     /// An array has none.
     pub key: Option<Shape>,

@@ -49,7 +49,7 @@ impl Store {
         old: Option<&Self>,
     ) -> Result<Self> {
         let entries = if entries == 0 {
-            dataplane.lane_count() as u32
+            dataplane.cpu_slot_count() as u32
         } else {
             entries
         };

@@ -28,19 +28,19 @@ const CHANGED_FRAGMENTS: u32 = 1024;
 
 const HANDOVER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/handover.bpf.o"));
 
-/// One lane's copy of a function.
+/// One CPU slot's copy of a function.
 pub type Run = Box<dyn FnMut(Batch<'_>) + Send>;
 
-/// A function, from which each lane gets a copy.
+/// A function, from which each CPU slot gets a copy.
 pub trait Prototype: Send + Sync {
-    /// Called in the lane's thread, before its first batch and after a panic.
+    /// Called in the worker's thread, before its first batch and after a panic.
     fn copy(&self) -> Run;
 }
 
-/// Only its lane writes to it, and no other lane to its cache line.
+/// Only its worker writes to it, and no other to its cache line.
 #[derive(Default)]
 #[repr(align(64))]
-struct PerLane<T>(T);
+struct PerCpu<T>(T);
 
 /// One of a function's counters. Clones share the count.
 #[derive(Clone)]
@@ -48,20 +48,20 @@ pub struct Tally {
     pub name: String,
     /// Whether it is a reason for drops.
     pub drops: bool,
-    lanes: Arc<[PerLane<AtomicU64>]>,
+    cpu_slots: Arc<[PerCpu<AtomicU64>]>,
 }
 
 impl Tally {
     #[inline]
-    fn add(&self, lane: usize, amount: u64) {
-        let count = &self.lanes[lane].0;
+    fn add(&self, cpu_slot: usize, amount: u64) {
+        let count = &self.cpu_slots[cpu_slot].0;
         let sum = count.load(Ordering::Relaxed).wrapping_add(amount);
         count.store(sum, Ordering::Relaxed);
     }
 
-    /// Over all lanes and ports.
+    /// Over all CPU slots and ports.
     pub fn value(&self) -> u64 {
-        let counts = self.lanes.iter().map(|it| it.0.load(Ordering::Relaxed));
+        let counts = self.cpu_slots.iter().map(|it| it.0.load(Ordering::Relaxed));
         counts.fold(0, u64::wrapping_add)
     }
 }
@@ -70,7 +70,7 @@ impl Tally {
 pub struct Stage {
     name: String,
     prototype: Arc<dyn Prototype>,
-    copies: Box<[PerLane<Mutex<Option<Run>>>]>,
+    copies: Box<[PerCpu<Mutex<Option<Run>>>]>,
     tallies: Vec<Tally>,
     panicked: Tally,
     reports: panics::Reports,
@@ -89,14 +89,14 @@ impl Stage {
         counters: &[(String, bool)],
         old: Option<&Self>,
     ) -> Result<Arc<Self>> {
-        let lanes = 0..dataplane.lane_count();
+        let cpu_slots = 0..dataplane.cpu_slot_count();
         let tally = |name: &str, drops| {
             let mut known = old.into_iter().flat_map(Self::tallies);
             let known = known.find(|it| it.name == name && it.drops == drops);
             known.cloned().unwrap_or_else(|| Tally {
                 name: name.to_owned(),
                 drops,
-                lanes: lanes.clone().map(|_| PerLane::default()).collect(),
+                cpu_slots: cpu_slots.clone().map(|_| PerCpu::default()).collect(),
             })
         };
         let tallies = counters.iter().map(|(name, drops)| tally(name, *drops));
@@ -104,7 +104,7 @@ impl Stage {
         Ok(Arc::new(Self {
             name: name.to_owned(),
             prototype,
-            copies: lanes.clone().map(|_| PerLane::default()).collect(),
+            copies: cpu_slots.clone().map(|_| PerCpu::default()).collect(),
             tallies: tallies.collect(),
             panicked: tally("panicked", true),
             reports: panics::Reports::default(),
@@ -133,7 +133,7 @@ impl Stage {
     }
 
     fn run(&self, mut frames: packet::Frames<'_>) {
-        let copy = self.copies[frames.lane].0.lock();
+        let copy = self.copies[frames.cpu_slot].0.lock();
         let copy = &mut *copy.unwrap_or_else(PoisonError::into_inner);
         let outcome = catch(|| copy.get_or_insert_with(|| self.prototype.copy())(frames.batch()));
         if let Err(panic) = outcome {

@@ -40,12 +40,12 @@ struct Slot {
 struct Context<'a> {
     stage: &'a Stage,
     raw: *mut tp_batch,
-    lane: usize,
+    cpu_slot: usize,
 }
 
 /// The frames that have reached a stage. Their fates take effect in [`Self::finish`].
 pub(super) struct Frames<'a> {
-    pub lane: usize,
+    pub cpu_slot: usize,
     context: Context<'a>,
     slots: [Slot; BATCH],
     count: usize,
@@ -53,15 +53,24 @@ pub(super) struct Frames<'a> {
 
 impl<'a> Frames<'a> {
     /// # Safety
-    /// `raw`, its lane and its active frames, which are parsed, are the caller's alone for `'a`.
+    /// `raw`, its CPU slot and its active frames, which are parsed, are the caller's alone for `'a`.
     pub unsafe fn new(stage: &'a Stage, raw: *mut tp_batch) -> Self {
         // SAFETY: as the caller promises.
-        let (active, count, lane) =
-            unsafe { ((*raw).active, (*raw).active_count, (*(*raw).lane).number) };
-        let (lane, fate) = (lane as usize, Fate::Next);
+        let (active, count, cpu_slot) = unsafe {
+            (
+                (*raw).active,
+                (*raw).active_count,
+                (*(*raw).cpu_slot).number,
+            )
+        };
+        let (cpu_slot, fate) = (cpu_slot as usize, Fate::Next);
         Self {
-            lane,
-            context: Context { stage, raw, lane },
+            cpu_slot,
+            context: Context {
+                stage,
+                raw,
+                cpu_slot,
+            },
             // The frames are inside the batch, and so must be reached by way of `raw`.
             slots: active.map(|frame| Slot {
                 frame: raw.with_addr(frame.addr()).cast(),
@@ -88,7 +97,11 @@ impl<'a> Frames<'a> {
 
     /// Gives every frame its verdict, and leaves active those that go on.
     pub fn finish(self) {
-        let Context { stage, raw, lane } = self.context;
+        let Context {
+            stage,
+            raw,
+            cpu_slot,
+        } = self.context;
         let (mut active, mut kept) = ([ptr::null_mut(); BATCH], 0);
         for &Slot { frame, fate } in &self.slots[..self.count] {
             let verdict = match fate {
@@ -100,11 +113,11 @@ impl<'a> Frames<'a> {
                 Fate::Bounce => layout::TP_BOUNCE,
                 Fate::Malformed => layout::TP_DROP,
                 Fate::Drop(reason) => {
-                    stage.tallies[usize::from(reason)].add(lane, 1);
+                    stage.tallies[usize::from(reason)].add(cpu_slot, 1);
                     layout::TP_DROP
                 }
                 Fate::Panicked => {
-                    stage.panicked.add(lane, 1);
+                    stage.panicked.add(cpu_slot, 1);
                     layout::TP_DROP
                 }
             };
@@ -145,7 +158,7 @@ impl Batch<'_> {
 impl Context<'_> {
     #[inline]
     fn count(&self, counter: u16, amount: u64) {
-        self.stage.tallies[usize::from(counter)].add(self.lane, amount);
+        self.stage.tallies[usize::from(counter)].add(self.cpu_slot, amount);
     }
 }
 

@@ -130,8 +130,9 @@ impl Resumes {
                     for frame in &mut batch.frames[first as usize..][..run.len()] {
                         frame.verdict = layout::TP_DROP;
                     }
-                    // SAFETY: only this thread writes to the lane.
-                    let totals = unsafe { &mut (*batch.lane).totals[batch.stage.port as usize] };
+                    // SAFETY: only this thread writes to the CPU slot.
+                    let totals =
+                        unsafe { &mut (*batch.cpu_slot).totals[batch.stage.port as usize] };
                     totals.dropped += u64::from(count);
                     totals.chain_gone += u64::from(count);
                 }

@@ -1,6 +1,6 @@
 //! Runs a batch from a lower device: each interface's frames together, through its chain.
 
-use super::{BATCH, Chain, Lane};
+use super::{BATCH, Chain, CpuSlot};
 use crate::entry::{self, tp_frame};
 use crate::layout::{self, tp_arrival, tp_lower};
 
@@ -35,7 +35,7 @@ impl Saved {
     }
 }
 
-impl Lane {
+impl CpuSlot {
     /// Gives the first `count` frames their verdicts. `port` is a lower device, and `chains` are by
     /// interface.
     ///

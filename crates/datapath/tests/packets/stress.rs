@@ -14,7 +14,7 @@ use twinpath_balancer::tables::{Balancer, Timeouts};
 use twinpath_datapath::layout::{
     SESSION_ESTABLISHED, SESSION_REPLIED, TP_FOREVER, TP_OWNER_KERNEL, tp_bucket, tp_flow,
 };
-use twinpath_datapath::user::{self, BATCH, Buffer, Lane};
+use twinpath_datapath::user::{self, BATCH, Buffer, CpuSlot};
 use twinpath_datapath::{
     Dataplane, Engine, Entry, Flow, Inserted, Offline, Packet, PortOptions, Table, Verdict, egress,
     seconds,
@@ -197,14 +197,19 @@ impl Shared {
     }
 }
 
-pub fn run_in_lane(lane: &mut Lane, chain: &user::Chain, packets: &mut [Packet]) -> Vec<Verdict> {
+pub fn run_in_cpu_slot(
+    cpu_slot: &mut CpuSlot,
+    chain: &user::Chain,
+    packets: &mut [Packet],
+) -> Vec<Verdict> {
     let buffers = packets.iter_mut().map(|packet| Buffer {
         frame: 0..packet.bytes.len(),
         memory: &mut packet.bytes,
         missing: 0,
         now_ns: packet.now_ns,
     });
-    lane.run(chain, buffers)
+    cpu_slot
+        .run(chain, buffers)
         .map(|outcome| outcome.verdict)
         .collect()
 }
@@ -236,18 +241,20 @@ fn no_reader_sees_a_torn_or_missing_session() {
     let mut xdp = Offline::new(&dataplane, Engine::Kernel, &functions).unwrap();
     let egress = egress::offline(&dataplane).unwrap();
     let chain = &user::Chain::new(&dataplane, PortOptions::default(), &functions, &egress).unwrap();
-    let mut lanes: Vec<_> = (0..workers).map(|nth| Lane::new(&dataplane, nth)).collect();
+    let mut cpu_slots: Vec<_> = (0..workers)
+        .map(|nth| CpuSlot::new(&dataplane, nth))
+        .collect();
 
     let mut seeds = Rng::with_seed(1);
     for _ in 0..sized(100) {
         let start = &Barrier::new(workers + 2);
         thread::scope(|scope| {
-            for lane in &mut lanes {
+            for cpu_slot in &mut cpu_slots {
                 let mut rng = seeds.fork();
                 scope.spawn(move || {
                     start.wait();
                     shared.send(&mut rng, BATCHES_IN_A_WORKER, |packets| {
-                        run_in_lane(lane, chain, packets)
+                        run_in_cpu_slot(cpu_slot, chain, packets)
                     });
                 });
             }

@@ -171,7 +171,7 @@ fn settings_are_typed() -> Result<()> {
         ("label = 'abc'", "up to 2 bytes"),
         ("sizes.member = 5", "`members`"),
         ("sizes.members = 0", "from 1 to 16777216"),
-        ("sizes.lanes = 5", "for each lane"),
+        ("sizes.lanes = 5", "for each CPU and worker"),
     ] {
         let folder = folder_with(&PROBE, &format!("lease = 0x10\n{line}"));
         folder

@@ -185,7 +185,7 @@ impl Balancer {
             false => bytemuck::cast_slice(&choices),
         };
         let maglev = dataplane.array_of(choices)?;
-        let ids = dataplane.array::<balancer_ids>(1 + dataplane.lane_count())?;
+        let ids = dataplane.array::<balancer_ids>(1 + dataplane.cpu_slot_count())?;
         let hands = match settings.flags & layout::BALANCER_SNAT {
             0 => 1,
             _ => layout::BALANCER_PORT_HANDS,

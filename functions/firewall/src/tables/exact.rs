@@ -11,12 +11,12 @@ use twinpath_datapath::{Array, Dataplane, Flow, Instance};
 use twinpath_rules::rule::{Action, Endpoint, Ports, Protocol, Rule, SCTP, TCP, UDP};
 
 use super::perfect::Perfect;
-use super::ranked::{COUNTERS_PER_CACHE_LINE, MAX_PER_LANE_BYTES};
+use super::ranked::{COUNTERS_PER_CACHE_LINE, MAX_PER_CPU_BYTES};
 use super::{Error, Hit, Member, Tables};
 
 /// So few rules stay in a core's cache, unless other cores write to them. So they have a row of
-/// counters for each lane. Among more, that would be one more miss than counting in the entry.
-const MAX_COUNTED_BY_LANE: usize = 16_384;
+/// counters for each CPU slot. Among more, that would be one more miss than counting in the entry.
+const MAX_COUNTED_BY_CPU: usize = 16_384;
 const COUNTERS: &str = "fw_exact_hits";
 
 /// The 5-tuple, if this is such a rule.
@@ -99,7 +99,7 @@ pub struct Exact {
     v4: Array,
     v6: Array,
     counters: Array,
-    /// The length of a lane's row in `counters`, or 0 if the entries count.
+    /// The length of a CPU slot's row in `counters`, or 0 if the entries count.
     row: usize,
 }
 
@@ -110,13 +110,13 @@ impl Exact {
         v4: &[Member],
         v6: &[Member],
     ) -> Result<Self, Error> {
-        let lanes = tables.dataplane.lane_count();
+        let cpu_slots = tables.dataplane.cpu_slot_count();
         let row = (v4.len() + v6.len()).next_multiple_of(COUNTERS_PER_CACHE_LINE);
         let fits =
-            row <= MAX_COUNTED_BY_LANE && row * lanes * size_of::<u64>() <= MAX_PER_LANE_BYTES;
+            row <= MAX_COUNTED_BY_CPU && row * cpu_slots * size_of::<u64>() <= MAX_PER_CPU_BYTES;
         let row = if fits { row } else { 0 };
-        let counters = tables.dataplane.array::<u64>(row * lanes)?.share();
-        tables.settings.exact_hits_per_lane = row as u32;
+        let counters = tables.dataplane.array::<u64>(row * cpu_slots)?.share();
+        tables.settings.exact_hits_per_cpu = row as u32;
         tables.arrays.push((COUNTERS, counters.clone()));
         let [first4, first6] = [0, v4.len()].map(|column| fits.then_some(column));
         // A seed fails if two flows get the same 64 bits, which is next to never.
@@ -187,10 +187,10 @@ impl Exact {
             return entry;
         }
         let tally = entry.tally();
-        let lanes = self.counters.words()[tally.hits as usize..]
+        let cpu_slots = self.counters.words()[tally.hits as usize..]
             .iter()
             .step_by(self.row);
-        let hits = lanes.map(|hits| hits.load(Relaxed)).sum();
+        let hits = cpu_slots.map(|hits| hits.load(Relaxed)).sum();
         E::new(entry.key(), fw_tally { hits, ..tally })
     }
 }
@@ -203,7 +203,7 @@ struct Filled {
 }
 
 impl Filled {
-    /// `None` asks for another seed. `first_column` is where its rules begin in a lane's counters.
+    /// `None` asks for another seed. `first_column` is where its rules begin in a CPU slot's counters.
     fn new<E: Entry>(
         dataplane: &Dataplane,
         seed: &tp_seed,

@@ -8,9 +8,9 @@ use twinpath_rules::rule::{Action, Endpoint, Protocol, Rule};
 
 use super::{Error, Hit, Tables, lists};
 
-/// Beyond this, a row of counters for each lane would cost more in cache misses than atomic
+/// Beyond this, a row of counters for each CPU slot would cost more in cache misses than atomic
 /// additions to one row do.
-pub(super) const MAX_PER_LANE_BYTES: usize = 16 << 20;
+pub(super) const MAX_PER_CPU_BYTES: usize = 16 << 20;
 pub(super) const COUNTERS_PER_CACHE_LINE: usize = 8;
 
 /// A rule of a block list takes a third of the room of a [`Rule`].
@@ -62,13 +62,14 @@ impl Ranked {
         indices: &[u32],
     ) -> Result<Self, Error> {
         let row = indices.len().next_multiple_of(COUNTERS_PER_CACHE_LINE);
-        let lanes = tables.dataplane.lane_count();
-        let per_lane = row * lanes * size_of::<u64>() <= MAX_PER_LANE_BYTES;
-        let counters = tables
-            .dataplane
-            .array::<u64>(if per_lane { row * lanes } else { row })?;
+        let cpu_slots = tables.dataplane.cpu_slot_count();
+        let per_cpu = row * cpu_slots * size_of::<u64>() <= MAX_PER_CPU_BYTES;
+        let counters =
+            tables
+                .dataplane
+                .array::<u64>(if per_cpu { row * cpu_slots } else { row })?;
         let counters = counters.share();
-        tables.settings.hits_per_lane = if per_lane { row as u32 } else { 0 };
+        tables.settings.hits_per_cpu = if per_cpu { row as u32 } else { 0 };
         tables.arrays.push(("fw_hits", counters.clone()));
         let rules = indices
             .iter()
@@ -93,8 +94,10 @@ impl Ranked {
     }
 
     fn packets(&self, rank: usize) -> u64 {
-        let lanes = self.counters.words()[rank..].iter().step_by(self.row);
-        lanes.map(|counter| counter.load(Ordering::Relaxed)).sum()
+        let cpu_slots = self.counters.words()[rank..].iter().step_by(self.row);
+        cpu_slots
+            .map(|counter| counter.load(Ordering::Relaxed))
+            .sum()
     }
 
     pub fn hit(&self, rank: usize) -> Hit {
@@ -105,7 +108,7 @@ impl Ranked {
         }
     }
 
-    /// The rule of a counter in any lane's row.
+    /// The rule of a counter in any CPU slot's row.
     pub fn hit_by_counter(&self, counter: usize) -> Hit {
         self.hit(counter % self.row)
     }

@@ -26,7 +26,7 @@ use ipnet::IpNet;
 use serde::Serialize;
 use twinpath_datapath::built_in::UPF;
 use twinpath_datapath::layout::{tp_punt_ring, tp_punt_slot, upf_slow_request, upf_word};
-use twinpath_datapath::user::Lane;
+use twinpath_datapath::user::CpuSlot;
 use twinpath_datapath::{Array, Dataplane, Instance, Punts, Result};
 
 use crate::n4::{Buffered, Count, Event, NoResources, Seid, Usage, UserPlane, Watch};
@@ -173,7 +173,7 @@ pub struct Plane {
 }
 
 impl Plane {
-    /// `slow_worker` is a worker's lane that nothing else runs in. Without one there is no slow
+    /// `slow_worker` is a worker's CPU slot that nothing else runs in. Without one there is no slow
     /// path: a packet that should be buffered is dropped, and nothing is answered.
     ///
     /// # Panics
@@ -199,9 +199,9 @@ impl Plane {
         } else {
             Punts::new(dataplane, slow_worker.map_or(0, |_| PUNT_SLOTS))?
         };
-        // The lanes' identifications start far apart.
-        let ids = (0..dataplane.lane_count() as u64).map(|lane| upf_word {
-            value: lane * 0x9e37,
+        // The CPU slots' identifications start far apart.
+        let ids = (0..dataplane.cpu_slot_count() as u64).map(|cpu_slot| upf_word {
+            value: cpu_slot * 0x9e37,
             ..Zeroable::zeroed()
         });
         let request = dataplane.array::<upf_slow_request>(1)?.share();
@@ -225,7 +225,7 @@ impl Plane {
             slow_worker.map(|_| &[][..]),
         )?;
         let runner = first.chains.zip(slow_worker).map(|(chains, worker)| {
-            Lane::apart(dataplane, worker).map(|lane| Runner::new(chains, lane, request))
+            CpuSlot::apart(dataplane, worker).map(|cpu_slot| Runner::new(chains, cpu_slot, request))
         });
         let mut plane = Self {
             settings: first.settings,

@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 use twinpath_datapath::layout::{self, upf_note, upf_slow_request};
-use twinpath_datapath::user::{Buffer, Chain, Lane};
+use twinpath_datapath::user::{Buffer, Chain, CpuSlot};
 use twinpath_datapath::{Array, Dataplane, Instance, PortOptions, Result, Verdict, egress};
 
 const ETHERNET: usize = 14;
@@ -55,16 +55,16 @@ impl Chains {
 
 pub(super) struct Runner {
     pub chains: Chains,
-    lane: Lane,
+    cpu_slot: CpuSlot,
     request: Array,
     memory: Vec<u8>,
 }
 
 impl Runner {
-    pub fn new(chains: Chains, lane: Lane, request: Array) -> Self {
+    pub fn new(chains: Chains, cpu_slot: CpuSlot, request: Array) -> Self {
         Self {
             chains,
-            lane,
+            cpu_slot,
             request,
             memory: Vec::new(),
         }
@@ -96,7 +96,7 @@ impl Runner {
             now_ns,
         };
         let outcome = self
-            .lane
+            .cpu_slot
             .run(chain.unwrap_or(&self.chains.alone), [buffer])
             .next()?;
         let note = self.request.read::<upf_slow_request>(0).note;

@@ -47,10 +47,10 @@ fn node(
     dataplane: &Dataplane,
     settings: &config::Upf,
     sides: &Sides,
-    lane: Option<usize>,
+    cpu_slot: Option<usize>,
     now: Instant,
 ) -> Result<Node> {
-    let plane = Plane::new(dataplane, &settings::for_plane(settings, sides), lane)?;
+    let plane = Plane::new(dataplane, &settings::for_plane(settings, sides), cpu_slot)?;
     let mut node = Node::new(
         settings::for_node(settings, sides),
         plane,
@@ -131,7 +131,7 @@ impl Upf {
             store,
             config,
             host,
-            lane,
+            cpu_slot,
         }: &Start,
     ) -> Result<Option<Self>> {
         let Some(settings) = config::of(config).cloned() else {
@@ -148,12 +148,15 @@ impl Upf {
                 store,
                 settings: &settings,
                 sides: &sides,
-                lane,
+                cpu_slot,
             };
             start.node().map(|(node, keeper)| (node, Some(keeper)))?
         } else {
             let now = Instant::now();
-            (node(dataplane, &settings, &sides, Some(lane), now)?, None)
+            (
+                node(dataplane, &settings, &sides, Some(cpu_slot), now)?,
+                None,
+            )
         };
         sides = Sides::find(&settings, config, host, strays(&node));
         refit(dataplane, &mut node, &settings, &sides)?;

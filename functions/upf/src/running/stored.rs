@@ -105,7 +105,7 @@ pub(super) struct Start<'a> {
     pub store: &'a Store,
     pub settings: &'a config::Upf,
     pub sides: &'a Sides,
-    pub lane: usize,
+    pub cpu_slot: usize,
 }
 
 impl Start<'_> {
@@ -156,7 +156,7 @@ impl Start<'_> {
 
     fn anew(&self, recovery: SystemTime) -> Result<(Node, Keeper)> {
         let for_plane = settings::for_plane(self.settings, self.sides);
-        let plane = Plane::new(self.dataplane, &for_plane, Some(self.lane))?;
+        let plane = Plane::new(self.dataplane, &for_plane, Some(self.cpu_slot))?;
         let [token, first, second, ..] = self.dataplane.seed().key;
         let origin = Origin {
             version: JOURNAL.version,
@@ -200,7 +200,7 @@ impl Start<'_> {
             seed: origin.seed,
         };
         let for_plane = settings::for_plane(self.settings, self.sides);
-        let plane = Plane::adopt(self.dataplane, &for_plane, self.lane, &pinned)?;
+        let plane = Plane::adopt(self.dataplane, &for_plane, self.cpu_slot, &pinned)?;
         let mut node = self.make(plane, origin)?;
         let records = records()?.map(|mut record| record.split_off(HEAD.min(record.len())));
         node.resume(origin.secret, records, Instant::now())?;

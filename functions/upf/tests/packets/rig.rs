@@ -125,7 +125,7 @@ pub struct Rig {
     transcript: Vec<(Verdict, Vec<u8>)>,
 }
 
-/// Two lanes for tests' own threads come after the first worker's.
+/// Two CPU slots for tests' own threads come after the first worker's.
 pub const SLOW_WORKER: usize = 3;
 
 impl Rig {

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread;
 
-use twinpath_datapath::user::{BATCH, Buffer, Chain, Lane};
+use twinpath_datapath::user::{BATCH, Buffer, Chain, CpuSlot};
 use twinpath_datapath::{Engine, Offline, Packet, Verdict};
 use twinpath_upf::n4::{Seid, UserPlane};
 use twinpath_upf::rules::{Indices, Qer};
@@ -17,15 +17,15 @@ use crate::tables::nth_ue;
 /// The clock stands still.
 const NOW_NS: u64 = 1000 * MS;
 
-fn worker(rig: &Rig, nth: usize) -> (Chain, Lane) {
+fn worker(rig: &Rig, nth: usize) -> (Chain, CpuSlot) {
     let functions = [rig.plane.instance().clone()];
     let chain = Chain::new(&rig.dataplane, rig.port, &functions, &rig.egress).unwrap();
-    (chain, Lane::new(&rig.dataplane, nth))
+    (chain, CpuSlot::new(&rig.dataplane, nth))
 }
 
 enum Sender {
     Kernel(Offline),
-    Worker(Chain, Lane),
+    Worker(Chain, CpuSlot),
 }
 
 impl Sender {
@@ -33,7 +33,7 @@ impl Sender {
     fn all(rig: &Rig) -> Vec<Self> {
         let workers = [1, 2]
             .map(|nth| worker(rig, nth))
-            .map(|(chain, lane)| Self::Worker(chain, lane));
+            .map(|(chain, cpu_slot)| Self::Worker(chain, cpu_slot));
         let kernel = engines()
             .contains(&Engine::Kernel)
             .then(|| rig.chain(Engine::Kernel));
@@ -61,7 +61,7 @@ impl Sender {
                     .map(|(_, p)| p.bytes)
                     .collect()
             }
-            Self::Worker(chain, lane) => {
+            Self::Worker(chain, cpu_slot) => {
                 let mut memories = vec![[&[0; 128], frame].concat(); copies];
                 let buffers = memories.iter_mut().map(|memory| Buffer {
                     frame: 128..memory.len(),
@@ -69,7 +69,7 @@ impl Sender {
                     missing: 0,
                     now_ns: NOW_NS,
                 });
-                let outcomes = lane.run(chain, buffers).zip(&memories);
+                let outcomes = cpu_slot.run(chain, buffers).zip(&memories);
                 let left = outcomes.filter(|(outcome, _)| outcome.verdict == Verdict::Bounce);
                 left.map(|(outcome, memory)| memory[outcome.frame].to_vec())
                     .collect()
@@ -222,11 +222,11 @@ fn usage_stays_exact_beyond_the_width_of_its_word() {
     }
     let mut rig = Rig::new(&[Engine::User], &settings(), false);
     rig.install(&session());
-    let (chain, mut lane) = worker(&rig, 0);
+    let (chain, mut cpu_slot) = worker(&rig, 0);
     let head = &frame(&numbered(SERVER, UE, 65_000, 0))[..64];
     let (mut memories, batches) = ([[0; 192]; BATCH], 300_000);
     for _ in 0..batches {
-        lane.run(
+        cpu_slot.run(
             &chain,
             memories.iter_mut().map(|memory| {
                 memory[128..].copy_from_slice(head);

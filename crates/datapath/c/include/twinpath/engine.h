@@ -6,7 +6,7 @@
 
 #define TP_MAX_PORTS 256
 
-/* The packets of one port whose verdict one lane gave. */
+/* The packets of one port whose verdict one CPU slot gave. */
 struct tp_totals {
 	u64 dropped;
 	u64 passed;
@@ -18,10 +18,10 @@ struct tp_totals {
 };
 
 /*
- * A lane is whatever runs one packet at a time: a CPU in the kernel engine, a worker in the user
- * engine. Only the lane writes here, so counting needs no atomic instruction.
+ * A CPU slot is whatever runs one packet at a time: a CPU in the kernel engine, a worker in the user
+ * engine. Only the CPU slot writes here, so counting needs no atomic instruction.
  */
-struct tp_lane {
+struct tp_cpu_slot {
 	/* The kernel engine's packet. Off the stack, it survives tail calls, and the verifier
 	 * does not track its contents, so that paths through the parser merge again. */
 	struct tp_packet packet;
@@ -33,7 +33,8 @@ struct tp_lane {
 	struct tp_totals totals[TP_MAX_PORTS];
 };
 
-_Static_assert(offsetof(struct tp_lane, totals) % 64 == 0, "lanes must not share a cache line");
+_Static_assert(offsetof(struct tp_cpu_slot, totals) % 64 == 0,
+	       "CPU slots must not share a cache line");
 
 enum tp_stage_flag {
 	TP_STAGE_LAST = 1 << 0, /* no function follows */

@@ -120,10 +120,10 @@ tp_inline const struct tp_flow *tp_flow(struct tp_ctx *ctx)
 	return &ctx->packet->headers.flow;
 }
 
-/* The CPU or worker, from 0. No two packets are in one lane at once. */
+/* The CPU or worker, from 0. No two packets are in one CPU slot at once. */
 tp_inline u32 tp_lane(struct tp_ctx *ctx)
 {
-	return ctx->lane->number;
+	return ctx->cpu_slot->number;
 }
 
 tp_inline void tp_count(struct tp_ctx *ctx, u32 counter)

@@ -14,7 +14,7 @@
  * TP_SHARED_ARRAY(name, element type, entries or TP_PER_LANE)
  *   name_at(ctx, index)                   the element in place, or NULL beyond the end
  *
- * Other lanes use a value that is in place at the same time: change it with tp_add or tp_cas.
+ * Other CPU slots use a value that is in place at the same time: change it with tp_add or tp_cas.
  */
 #pragma once
 
@@ -101,14 +101,14 @@ tp_inline u64 *tp_shared_renew(struct tp_ctx *ctx, const struct tp_table *table,
 	if (!record)
 		return NULL;
 	old = hit.record.control;
-	/* If another lane was quicker to renew it, that will do. */
+	/* If another CPU was quicker to renew it, that will do. */
 	if (tp_unlikely(tp_control_expiry(old) < expiry) &&
 	    !tp_control_same(old, tp_cas(&record->control, old, (old & ~(u64)TP_FOREVER) | expiry)))
 		return NULL;
 	return tp_plain_value(record);
 }
 
-/* Gives the number of the record that has the draft's key now, whichever lane put it there. */
+/* Gives the number of the record that has the draft's key now, whichever CPU slot put it there. */
 tp_inline int tp_shared_insert(struct tp_ctx *ctx, const struct tp_table *table, u32 bytes)
 {
 	struct tp_insert *work = tp_shared_work(ctx);

@@ -269,7 +269,7 @@ tp_inline struct tp_record *tp_table_prefetch_record(struct tp_ctx *ctx,
 
 /*
  * Sets the state and expiry of a record that was hit, writing only if they change. False if
- * another lane changed them first: `hit` then has theirs, and the caller may try again.
+ * another CPU changed them first: `hit` then has theirs, and the caller may try again.
  */
 tp_inline bool tp_table_touch(struct tp_ctx *ctx, const struct tp_table *table, struct tp_hit *hit,
 			      u32 state, u32 expiry)

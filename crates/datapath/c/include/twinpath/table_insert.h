@@ -109,7 +109,7 @@ tp_inline bool tp_table_vacate(struct tp_ctx *ctx, const struct tp_table *table,
 		return true;
 	if (tp_control_expiry(work->other.record.control) > work->now)
 		return false;
-	/* If that fails, another insert took the record, or a lane with an older clock renewed it. */
+	/* If that fails, another insert took the record, or a CPU slot with an older clock renewed it. */
 	return tp_table_remove(ctx, table, &work->other) ||
 	       !tp_table_has_rival(ctx, table, work, side);
 }
@@ -136,7 +136,7 @@ tp_inline enum tp_insert_result tp_table_link(struct tp_ctx *ctx, const struct t
 	return TP_INSERTED;
 }
 
-/* Takes the record that was picked, and fills it. NULL if another lane was quicker. */
+/* Takes the record that was picked, and fills it. NULL if another CPU was quicker. */
 tp_inline struct tp_record *tp_table_claim(struct tp_ctx *ctx, const struct tp_table *table,
 					   struct tp_insert *work)
 {

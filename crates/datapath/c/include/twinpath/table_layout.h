@@ -63,7 +63,7 @@ enum tp_insert_result {
 	TP_EXISTS, /* another record has the first key */
 	TP_CLASH, /* another record has the second key */
 	TP_FULL,
-	TP_CONTENDED, /* a bucket stayed locked, or another lane took the record: try again */
+	TP_CONTENDED, /* a bucket stayed locked, or another CPU took the record: try again */
 };
 
 _Static_assert(sizeof(struct tp_bucket) == 64 && sizeof(struct tp_record) == 64, "a line each");

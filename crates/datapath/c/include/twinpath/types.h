@@ -123,7 +123,7 @@ struct tp_packet {
 	u32 unused;
 };
 
-/* A row of them. A function has as many rows for each lane and port as it needs. */
+/* A row of them. A function has as many rows for each CPU slot and port as it needs. */
 struct tp_counters {
 	u64 value[TP_ROW_COUNTERS];
 };

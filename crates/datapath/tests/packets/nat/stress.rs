@@ -5,12 +5,12 @@ use std::sync::Barrier;
 use std::thread;
 
 use fastrand::Rng;
-use twinpath_datapath::user::{self, BATCH, Lane};
+use twinpath_datapath::user::{self, BATCH, CpuSlot};
 use twinpath_datapath::{Dataplane, Engine, Offline, Packet, PortOptions, egress};
 use twinpath_lab::require_root;
 
 use super::*;
-use crate::stress::run_in_lane;
+use crate::stress::run_in_cpu_slot;
 use crate::twin::{SECOND_NS, sized};
 
 const CAP: usize = 60;
@@ -74,18 +74,22 @@ fn race(ports: u16, check: fn(&BTreeSet<(SocketAddr, SocketAddr)>)) {
     let mut xdp = Offline::new(&dataplane, Engine::Kernel, &functions).unwrap();
     let egress = egress::offline(&dataplane).unwrap();
     let chain = &user::Chain::new(&dataplane, PortOptions::default(), &functions, &egress).unwrap();
-    let mut lanes: Vec<_> = (0..workers).map(|nth| Lane::new(&dataplane, nth)).collect();
+    let mut cpu_slots: Vec<_> = (0..workers)
+        .map(|nth| CpuSlot::new(&dataplane, nth))
+        .collect();
 
     let mut seeds = Rng::with_seed(1);
     // Each round finds the mappings of the one before expired, and reuses their records.
     for round in 1..=sized(20) as u64 {
         let (now_ns, start) = (round * 400 * SECOND_NS, &Barrier::new(workers + 1));
         let seen: BTreeSet<_> = thread::scope(|scope| {
-            let threads = lanes.iter_mut().map(|lane| {
+            let threads = cpu_slots.iter_mut().map(|cpu_slot| {
                 let rng = seeds.fork();
                 scope.spawn(move || {
                     start.wait();
-                    send(rng, now_ns, |packets| run_in_lane(lane, chain, packets))
+                    send(rng, now_ns, |packets| {
+                        run_in_cpu_slot(cpu_slot, chain, packets)
+                    })
                 })
             });
             let threads: Vec<_> = threads.collect();

@@ -8,6 +8,7 @@ use std::process::{Command, Output};
 
 use anyhow::Context;
 use serde_json::{Value, json};
+use twinpath_core::config;
 use twinpath_core::loading;
 use twinpath_lab::{Namespace, require_program, require_root};
 

@@ -17,7 +17,7 @@ use std::thread::{self, JoinHandle};
 use anyhow::{Result, anyhow};
 use nix::sys::socket::{setsockopt, sockopt};
 use nix::{libc, setsockopt_impl, sockopt_impl};
-use twinpath_datapath::user::{Chain, Lane};
+use twinpath_datapath::user::{Chain, CpuSlot};
 use twinpath_datapath::{Dataplane, PortOptions, egress};
 use twinpath_lab::Mac;
 use twinpath_linux::Tun;
@@ -94,10 +94,10 @@ pub fn start(directions: Directions, behind: Behind, site: &Site) -> Result<Box<
         stop: AtomicBool::new(false),
     });
     let threads = (shifts.into_iter().enumerate()).map(|(at, (cpu, uplink, downlink))| {
-        let (shared, lane) = (shared.clone(), Lane::new(&dataplane, at));
+        let (shared, cpu_slot) = (shared.clone(), CpuSlot::new(&dataplane, at));
         thread::spawn(move || {
             pin(&[cpu])?;
-            Relay::new(shared, lane).run(uplink, downlink)
+            Relay::new(shared, cpu_slot).run(uplink, downlink)
         })
     });
     Ok(Box::new(UpfSockets {

@@ -12,7 +12,7 @@ use etherparse::{IpNumber, Ipv4Header, UdpHeader};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{MsgFlags, MultiHeaders, SockaddrIn, recvmmsg, sendmmsg};
-use twinpath_datapath::user::{BATCH, Buffer, Chain, Lane};
+use twinpath_datapath::user::{BATCH, Buffer, Chain, CpuSlot};
 use twinpath_datapath::{Verdict, now_ns};
 use twinpath_linux::Tun;
 
@@ -41,7 +41,7 @@ pub struct Shared {
 /// One thread's work.
 pub struct Relay {
     shared: Arc<Shared>,
-    lane: Lane,
+    cpu_slot: CpuSlot,
     slots: Box<[[u8; SLOT]; BATCH]>,
     /// Where in each slot its frame is.
     frames: Vec<Range<usize>>,
@@ -50,10 +50,10 @@ pub struct Relay {
 }
 
 impl Relay {
-    pub fn new(shared: Arc<Shared>, lane: Lane) -> Self {
+    pub fn new(shared: Arc<Shared>, cpu_slot: CpuSlot) -> Self {
         Self {
             shared,
-            lane,
+            cpu_slot,
             slots: Box::new([[0; SLOT]; BATCH]),
             frames: Vec::with_capacity(BATCH),
             received: MultiHeaders::preallocate(BATCH, None),
@@ -139,7 +139,7 @@ impl Relay {
             missing: 0,
             now_ns,
         });
-        let outcomes = self.lane.run(&self.shared.chain, buffers);
+        let outcomes = self.cpu_slot.run(&self.shared.chain, buffers);
         for (frame, outcome) in self.frames.iter_mut().zip(outcomes) {
             *frame = match outcome.verdict {
                 Verdict::Bounce => outcome.frame,

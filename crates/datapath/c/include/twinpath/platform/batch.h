@@ -19,7 +19,7 @@ struct tp_frame {
 /* Frames from one port. */
 struct tp_batch {
 	struct tp_stage stage;
-	struct tp_lane *lane;
+	struct tp_cpu_slot *cpu_slot;
 	u32 owner;
 	u32 active_count;
 	struct tp_frame *active[TP_BATCH]; /* those that the next function is to see, in order */

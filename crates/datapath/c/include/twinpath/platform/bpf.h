@@ -36,7 +36,7 @@ TP_HELPER(redirect_map, long, void *map, u64 key, u64 flags);
 
 struct tp_ctx {
 	TP_CONTEXT *md;
-	struct tp_lane *lane;
+	struct tp_cpu_slot *cpu_slot;
 	struct tp_packet *packet;
 };
 
@@ -95,14 +95,14 @@ struct tp_ctx {
 
 const volatile struct tp_stage tp_stage_data TP_SECTION(".rodata.stage");
 
-TP_ARRAY(tp_lanes, struct tp_lane);
+TP_ARRAY(tp_cpu_slots, struct tp_cpu_slot);
 
 tp_inline bool tp_enter(struct tp_ctx *ctx, TP_CONTEXT *md)
 {
 	ctx->md = md;
-	ctx->lane = tp_lanes_at(ctx, bpf_get_smp_processor_id());
-	ctx->packet = &ctx->lane->packet;
-	return tp_likely(ctx->lane);
+	ctx->cpu_slot = tp_cpu_slots_at(ctx, bpf_get_smp_processor_id());
+	ctx->packet = &ctx->cpu_slot->packet;
+	return tp_likely(ctx->cpu_slot);
 }
 
 tp_inline const volatile struct tp_stage *tp_stage(struct tp_ctx *ctx)
@@ -164,21 +164,21 @@ tp_inline u32 tp_length(struct tp_ctx *ctx)
 /* The helper costs as much as a lookup, so each CPU calls it once a timer tick. */
 tp_inline u64 tp_now_ns(struct tp_ctx *ctx)
 {
-	struct tp_lane *lane = ctx->lane;
+	struct tp_cpu_slot *cpu_slot = ctx->cpu_slot;
 	u64 jiffy, now;
 
 	if (tp_stage(ctx)->flags & TP_STAGE_REPLAY)
 		return ctx->packet->now_ns;
 	jiffy = bpf_jiffies64();
-	if (tp_unlikely(jiffy != lane->jiffy)) {
-		lane->jiffy = jiffy - 1;
+	if (tp_unlikely(jiffy != cpu_slot->jiffy)) {
+		cpu_slot->jiffy = jiffy - 1;
 		now = bpf_ktime_get_coarse_ns();
 		/* A tick moves the clock just after the jiffies. Until it has, ask again. */
-		lane->jiffy += (lane->now_ns - now) >> 63;
-		lane->now_ns = now;
+		cpu_slot->jiffy += (cpu_slot->now_ns - now) >> 63;
+		cpu_slot->now_ns = now;
 	}
 	tp_barrier();
-	return lane->now_ns;
+	return cpu_slot->now_ns;
 }
 
 tp_inline void tp_set_tx_queue(struct tp_ctx *ctx, u16 queue)

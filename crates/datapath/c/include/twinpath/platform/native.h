@@ -18,7 +18,7 @@ struct tp_ctx {
 	const struct tp_instance *instance;
 	struct tp_batch *batch;
 	struct tp_frame *frame;
-	struct tp_lane *lane;
+	struct tp_cpu_slot *cpu_slot;
 	struct tp_packet *packet;
 	u32 owner;
 };
@@ -54,7 +54,8 @@ __attribute__((unused)) static const u32 tp_settings_size;
 tp_inline struct tp_ctx tp_context(const struct tp_instance *instance, struct tp_batch *batch,
 				   struct tp_frame *frame)
 {
-	return (struct tp_ctx){ instance, batch, frame, batch->lane, &frame->packet, batch->owner };
+	return (struct tp_ctx){ instance,	 batch,		 frame,
+				batch->cpu_slot, &frame->packet, batch->owner };
 }
 
 /* The callee makes its context anew, or the caller would build one on the stack for each packet. */
