@@ -47,7 +47,6 @@ export CARGO_TARGET_DIR := $(CURDIR)/target
 export TWINPATH_CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/twinpath
 CARGO := scripts/cargo
 SANITIZE := --features twinpath-datapath/sanitize
-RELEASE := build --locked --release --package twinpath
 TWINPATH := target/release/twinpath
 RUST_EXAMPLE := examples/payload-matcher
 
@@ -61,8 +60,10 @@ test_under = $(CARGO) test --locked --workspace --no-fail-fast \
 # apt and Cargo each hold a lock, and tests want the CPUs first.
 .NOTPARALLEL:
 
+# A release must not obey the variables by which tests feign a load or a failure.
 build: deps-build
-	$(CARGO) $(RELEASE)
+	$(CARGO) build --locked --release --package twinpath
+	! grep -aoE 'TWINPATH_(AUTO_COSTS|LOAD_SCALE|FAIL_POINTS)' $(TWINPATH)
 
 demo: build
 	scripts/as-root $(TWINPATH) demo
@@ -91,16 +92,10 @@ check: deps-test lint
 golden: deps-test
 	UPDATE_EXPECT=1 $(call test_under,scripts/as-root) --test live -- golden
 
-# Tests spend much of their time waiting, and the release build has the CPUs then. That build
-# must not obey the variables by which tests on emulated NICs feign a load.
 test: deps-test lint
 	scripts/kube-fetch
-	$(CARGO) test --locked --workspace --no-run
-	nice -n 19 $(CARGO) $(RELEASE) --quiet & trap 'kill $$!' EXIT; \
-	$(call test_under,scripts/as-root); \
-	$(MAKE) --no-print-directory test-rust-example test-vm test-sanitize; \
-	trap - EXIT; wait $$!
-	! grep -aoE 'TWINPATH_(AUTO_COSTS|LOAD_SCALE|FAIL_POINTS)' $(TWINPATH)
+	$(call test_under,scripts/as-root)
+	$(MAKE) --no-print-directory test-rust-example test-vm test-sanitize
 
 # With the workspace's versions, profile and target folder, few other crates are built again.
 # Clippy stands in for the example's compiler, which spares a second pass over all of them.
