@@ -6,13 +6,15 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use twinpath_host::filters::HostFilters;
-use twinpath_host::{Link, Links, Route, Target};
+use twinpath_host::{Link, Links, NeighbourKey, Route, Target};
 
 use crate::config::Interface;
 
 pub struct Host<'a> {
     pub links: &'a Links,
     pub routes: &'a [Route],
+    /// Those of `routes`.
+    pub gateways: &'a BTreeSet<NeighbourKey>,
     pub filters: &'a HostFilters,
     pub ports: Vec<Port<'a>>,
 }
@@ -29,11 +31,7 @@ pub struct Port<'a> {
 
 /// The interfaces that a route leads out of.
 pub fn exits(route: &Route) -> impl Iterator<Item = u32> {
-    let hops = match &route.target {
-        Target::Via(hops) => &hops[..],
-        _ => &[],
-    };
-    hops.iter().map(|hop| hop.ifindex)
+    route.target.hops().iter().map(|hop| hop.ifindex)
 }
 
 impl Host<'_> {

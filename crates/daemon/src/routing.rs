@@ -112,6 +112,10 @@ impl Routing {
         &self.dump.routes
     }
 
+    pub fn gateways(&self) -> &BTreeSet<NeighbourKey> {
+        &self.dump.gateways
+    }
+
     /// The host's policy rules and VRFs, a sentence for each.
     pub fn policy(&self) -> &[String] {
         &self.dump.policy
@@ -248,7 +252,7 @@ impl Routing {
         self.instance = stage.instance;
         self.uplink.follow(dataplane, &self.instance, bypassing);
         let mirror = self.mirror.as_ref().expect("it is back from its dump");
-        self.gateways.follow_routes(mirror, stage.gateways);
+        self.gateways.follow_routes(mirror);
         self.veth_warned.resize(ports.len(), false);
         for (port, warned) in ports.iter().zip(&mut self.veth_warned) {
             let link = self.dump.links.get(port.ifindex);

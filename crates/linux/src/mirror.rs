@@ -6,7 +6,7 @@
 //! hops die and revive unannounced, and a notification does not say where a
 //! route stands among others of the same metric.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::iter::successors;
 use std::net::IpAddr;
@@ -56,11 +56,13 @@ pub struct Changes {
     pub neighbours: Vec<(NeighbourKey, Option<Mac>)>,
 }
 
-/// What one dump has found. See the methods of [`Mirror`] that have these names.
+/// What one dump has found. The methods of [`Mirror`] describe its parts.
 #[derive(Default, PartialEq)]
 pub struct Dump {
     pub links: Links,
     pub routes: Vec<Route>,
+    /// Those of `routes`.
+    pub gateways: BTreeSet<NeighbourKey>,
     pub policy: Vec<String>,
 }
 
@@ -299,9 +301,14 @@ impl Mirror {
         let wait = expiry.into_iter().chain((!quiet).then_some(SETTLE)).min();
         self.recheck_at = wait.map(|wait| Instant::now() + wait);
 
+        let hops = routes.iter().flat_map(|it| it.target.hops());
+        let mut gateways = BTreeSet::new();
+        // Unlike `collect`, this does not sort a million of them.
+        gateways.extend(hops.filter_map(|hop| Some((hop.ifindex, hop.gateway?))));
         let dump = Dump {
             links,
             routes,
+            gateways,
             policy,
         };
         let changed = dump != *self.last;

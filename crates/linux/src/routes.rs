@@ -50,6 +50,15 @@ pub enum Target {
     Via(Vec<NextHop>),
 }
 
+impl Target {
+    pub fn hops(&self) -> &[NextHop] {
+        match self {
+            Self::Via(hops) => hops,
+            _ => &[],
+        }
+    }
+}
+
 /// The tables of the default rules, in the order in which Linux tries them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Table {

@@ -25,7 +25,7 @@ pub(super) struct Following {
     /// The last attempt to follow the host has failed.
     failed: bool,
     pub due: Due,
-    /// The host's devices or filters have changed, and packets do not meet that yet.
+    /// The host's devices, filters or policy rules have changed, and packets do not meet that yet.
     pub is_unsettled: bool,
 }
 
@@ -49,7 +49,8 @@ impl Instance {
         };
         let changes = self.in_background(|| mirror.update());
         let old = self.routing.take_back(mirror);
-        self.following.is_unsettled |= old.links != *self.routing.links();
+        self.following.is_unsettled |=
+            old.links != *self.routing.links() || old.policy != self.routing.policy();
         let has_work = self.routing.follow(changes?);
         // Even to free a full table takes long.
         if has_work {

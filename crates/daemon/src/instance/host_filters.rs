@@ -7,7 +7,7 @@ use tracing::{info, warn};
 use twinpath_core::claims::{Claims, Mode, Service};
 use twinpath_core::config::{HostFilterMode, Interface, PolicyRules};
 use twinpath_host::filters::{Crossing, FAMILIES, HostFilter, IpsecPolicy, Kind, Listing, Summary};
-use twinpath_host::{Family, Link, Target};
+use twinpath_host::{Family, Link};
 
 use super::Instance;
 use crate::conntrack_fixup::Ingresses;
@@ -203,10 +203,7 @@ impl Instance {
         let routes = self.routing.routes().iter();
         let route = (routes.filter(|route| route.prefix.contains(&destination)))
             .max_by_key(|route| route.prefix.prefix_len());
-        let hops = match route.map(|route| &route.target) {
-            Some(Target::Via(hops)) => &hops[..],
-            _ => &[],
-        };
+        let hops = route.map_or(&[][..], |it| it.target.hops());
         let mut crossings = self.crossings();
         for at in &mut crossings {
             let arrives = at.name == way.interface;

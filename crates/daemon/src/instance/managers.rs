@@ -25,6 +25,7 @@ macro_rules! running {
             host: twinpath_core::host::Host {
                 links: $instance.routing.links(),
                 routes: $instance.routing.routes(),
+                gateways: $instance.routing.gateways(),
                 filters: &$instance.host_filters,
                 ports: super::managers::ports(&$instance.ports, &$instance.config),
             },

@@ -157,10 +157,11 @@ impl Instance {
             .with_headroom_on(&ports::needing_headroom(&devices.concat()))?
             .with_lowers(attach_points.contains(&AttachPoint::Beneath))?;
         let host_filters = HostFilters::start(&config.dataplane.pin_dir)?;
-        let (links_now, routes) = (mirror.links(), mirror.routes());
+        let dump = mirror.last_dump();
         let host = Host {
-            links: links_now,
-            routes,
+            links: &dump.links,
+            routes: &dump.routes,
+            gateways: &dump.gateways,
             filters: &host_filters,
             ports: Vec::new(),
         };

@@ -249,6 +249,7 @@ impl Instance {
             return Ok(());
         }
         let plans = self.plan_outbound(None)?;
-        self.attach_outbound(plans.load()?)
+        let plans = self.in_background(|| plans.load())?;
+        self.attach_outbound(plans)
     }
 }

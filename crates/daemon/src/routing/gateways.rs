@@ -1,31 +1,29 @@
 //! Logs that a gateway has another MAC address.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use tracing::info;
-use twinpath_host::{Mac, Mirror, NeighbourKey, Route, Target, mac_text};
+use twinpath_host::{Mac, Mirror, NeighbourKey, mac_text};
 
 /// The gateways of the routes, each with the address that it was last known by. That is kept
 /// while Linux has none, as it loses the old one before it learns the new.
 #[derive(Default)]
 pub(super) struct Gateways(HashMap<NeighbourKey, Option<Mac>>);
 
-pub(super) fn of(routes: &[Route]) -> HashSet<NeighbourKey> {
-    let hops = routes.iter().flat_map(|it| match &it.target {
-        Target::Via(hops) => &hops[..],
-        _ => &[],
-    });
-    (hops.filter_map(|hop| Some((hop.ifindex, hop.gateway?)))).collect()
-}
-
 impl Gateways {
     /// After a change of the routes.
-    pub fn follow_routes(&mut self, mirror: &Mirror, gateways: HashSet<NeighbourKey>) {
+    pub fn follow_routes(&mut self, mirror: &Mirror) {
         let known = |key| {
             let now = mirror.neighbours().get(&key).map(|it| it.mac);
             (key, now.or(self.0.get(&key).copied().flatten()))
         };
-        self.0 = gateways.into_iter().map(known).collect();
+        self.0 = mirror
+            .last_dump()
+            .gateways
+            .iter()
+            .copied()
+            .map(known)
+            .collect();
     }
 
     /// A neighbour has this address now.

@@ -1,15 +1,14 @@
 //! Makes an egress stage and gives it to the kernel engine, which with a full table takes seconds.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
 use twinpath_datapath::egress::{self, EgressPort, Hop, Host, Neighbours};
 use twinpath_datapath::{Dataplane, Instance, kernel};
-use twinpath_linux::{Dump, NeighbourKey, NextHop, Route, Target};
+use twinpath_linux::{Dump, NextHop, Route, Target};
 
-use super::gateways;
 use super::tightening::{Basis, Tightener, covers_tunnels};
 use crate::failpoint;
 
@@ -35,8 +34,6 @@ pub(crate) struct Stage {
     pub(super) instance: Instance,
     pub(super) tightener: Arc<Tightener>,
     pub(super) ports: Vec<EgressPort>,
-    /// Those of the routes.
-    pub(super) gateways: HashSet<NeighbourKey>,
 }
 
 impl StagePlan {
@@ -66,7 +63,6 @@ impl StagePlan {
             instance,
             tightener,
             ports: self.ports,
-            gateways: gateways::of(&self.dump.routes),
         })
     }
 

@@ -132,6 +132,7 @@ scenarios! {
         nothing_is_forwarded_while_forwarding_is_off,
         the_uplink_follows_the_forwarding_of_the_n3_interface,
         tunnels_meet_an_egress_chain,
+        explain_names_a_rule_of_the_other_ip_version,
         tcp_passes_the_hosts_rules,
         a_gateway_gets_what_the_rules_allow,
         ignored_rules_stop_no_uplink_on_the_slow_path,

@@ -137,14 +137,9 @@ impl<'a> Scene<'a> {
     }
 
     fn gateways_and_backends(&self) -> Vec<Vital> {
-        let (links, routes) = (self.host.links, self.host.routes);
+        let links = self.host.links;
         let host = |ifindex, peer: IpAddr| links.icmp_source(ifindex, Family::of(peer));
-        let hops = routes.iter().flat_map(|route| match &route.target {
-            Target::Via(hops) => &hops[..],
-            _ => &[],
-        });
-        let gateways = BTreeSet::from_iter(hops.filter_map(|it| Some((it.gateway?, it.ifindex))));
-        let gateways = gateways.into_iter().filter_map(|(gateway, ifindex)| {
+        let gateways = self.host.gateways.iter().filter_map(|&(ifindex, gateway)| {
             Some(Vital {
                 who: Who::Gateway,
                 packet: Vital::from_gateway(gateway, host(ifindex, gateway)?),
