@@ -6,6 +6,9 @@
 use std::fs;
 use std::sync::LazyLock;
 
+use nix::sys::time::TimeValLike;
+use nix::time::ClockId;
+
 const SECOND_NS: i64 = 1_000_000_000;
 
 /// By how much this process's clock is ahead of the kernel's.
@@ -30,24 +33,19 @@ fn monotonic_offset(offsets: &str) -> Option<i64> {
     Some(numbers.next()?? * SECOND_NS + numbers.next()??)
 }
 
-fn read(clock: libc::clockid_t) -> u64 {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: `time` is valid to write, and both clocks always exist.
-    unsafe { libc::clock_gettime(clock, &mut time) };
-    (time.tv_sec * SECOND_NS + time.tv_nsec - *OFFSET_NS) as u64
+fn read(clock: ClockId) -> u64 {
+    let time = clock.now().expect("both clocks always exist");
+    (time.num_nanoseconds() - *OFFSET_NS) as u64
 }
 
 /// The clock that both engines read: monotonic, as of the last timer tick.
 pub fn now_ns() -> u64 {
-    read(libc::CLOCK_MONOTONIC_COARSE)
+    read(ClockId::CLOCK_MONOTONIC_COARSE)
 }
 
 /// The same clock, to the nanosecond.
 pub fn monotonic_ns() -> u64 {
-    read(libc::CLOCK_MONOTONIC)
+    read(ClockId::CLOCK_MONOTONIC)
 }
 
 #[cfg(test)]

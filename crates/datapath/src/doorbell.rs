@@ -7,7 +7,7 @@ use crate::Array;
 
 /// What the engines ring: an eventfd for a worker, and a BPF ring buffer for XDP.
 pub(crate) struct Doorbell {
-    pub eventfd: OwnedFd,
+    pub eventfd: nix::sys::eventfd::EventFd,
     pub ring_buffer: Option<OwnedFd>,
 }
 

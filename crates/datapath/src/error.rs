@@ -40,10 +40,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 impl Error {
     /// The failure that the last system call left in `errno`.
     pub(crate) fn last(what: impl Into<String>) -> Self {
-        let cause = io::Error::last_os_error();
+        Self::system(what, io::Error::last_os_error())
+    }
+
+    pub(crate) fn system(what: impl Into<String>, cause: impl Into<io::Error>) -> Self {
         Self::System {
             what: what.into(),
-            cause,
+            cause: cause.into(),
         }
     }
 

@@ -2,13 +2,15 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::{Pod, Zeroable};
 use libbpf_rs::libbpf_sys as bpf;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::bpf::syscall::own;
 use crate::doorbell::Doorbell;
@@ -48,14 +50,6 @@ impl Drop for Reader {
     }
 }
 
-fn descriptor(result: c_int, what: &str) -> Result<OwnedFd> {
-    if result < 0 {
-        return Err(Error::last(what));
-    }
-    // SAFETY: the callers pass a new descriptor, which nothing else owns.
-    Ok(unsafe { OwnedFd::from_raw_fd(result) })
-}
-
 fn ring_buffer() -> Result<OwnedFd> {
     let (kind, name) = (bpf::BPF_MAP_TYPE_RINGBUF, c"tp_bell".as_ptr());
     // A whole number of pages, whatever their size.
@@ -81,7 +75,7 @@ pub struct Punts {
     slots: Array,
     doorbell: Arc<Doorbell>,
     reader: Option<Reader>,
-    epoll: OwnedFd,
+    epoll: Epoll,
 }
 
 /// The writers' end of [`Punts`].
@@ -119,12 +113,10 @@ impl Punts {
     /// With room for `slots` packets: a power of two, or 0 for a ring that takes nothing.
     pub fn new(dataplane: &Dataplane, slots: u32) -> Result<Self> {
         assert!(slots == 0 || slots.is_power_of_two());
-        // SAFETY: it takes no pointer.
-        let eventfd = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
-        let eventfd = descriptor(eventfd, "create an eventfd")?;
-        // SAFETY: likewise.
-        let epoll = unsafe { libc::epoll_create1(libc::EPOLL_CLOEXEC) };
-        let epoll = descriptor(epoll, "create an epoll instance")?;
+        let failed = |cause| Error::system("make a doorbell", cause);
+        let eventfd =
+            EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).map_err(failed)?;
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed)?;
         let shared = dataplane.memory() == Memory::Shared;
         let doorbell = Doorbell {
             eventfd,
@@ -134,12 +126,7 @@ impl Punts {
             .into_iter()
             .chain(doorbell.ring_buffer())
         {
-            let (epoll, fd, events) = (epoll.as_raw_fd(), fd.as_raw_fd(), libc::EPOLLIN as u32);
-            let mut event = libc::epoll_event { events, u64: 0 };
-            // SAFETY: `event` is valid for the call.
-            if unsafe { libc::epoll_ctl(epoll, libc::EPOLL_CTL_ADD, fd, &mut event) } < 0 {
-                return Err(Error::last("watch a doorbell"));
-            }
+            (epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, 0))).map_err(failed)?;
         }
         let ring = tp_punt_ring {
             slots,
@@ -237,9 +224,8 @@ impl Punts {
     /// Silences the doorbell, and asks for it to be rung.
     fn sleep(&mut self) {
         // A writer clears `asleep` before it rings, so the doorbell may sound while that is set.
-        let mut count = 0;
-        // SAFETY: `count` is valid to write. It fails only if nobody has rung.
-        unsafe { libc::eventfd_read(self.doorbell.eventfd.as_raw_fd(), &mut count) };
+        // This fails only if nobody has rung.
+        let _ = self.doorbell.eventfd.read();
         if let Some(reader) = &mut self.reader {
             reader.discard();
         }
@@ -250,6 +236,6 @@ impl Punts {
 
 impl AsFd for Punts {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+        self.epoll.0.as_fd()
     }
 }

@@ -18,6 +18,8 @@ use crate::{replies, sources};
 pub struct Balancers {
     pub backends: Backends,
     pub edits: Edits,
+    /// Those that packets meet, while `edits` is being put to work.
+    pub running_edits: Option<Edits>,
     /// The last warnings of replies that would not pass their balancer.
     untranslated: Vec<String>,
 }
@@ -27,6 +29,7 @@ impl Balancers {
         Ok(Self {
             backends: Backends::start()?,
             edits: Edits::load(store),
+            running_edits: None,
             untranslated: Vec::new(),
         })
     }

@@ -47,7 +47,7 @@ fn balancers(daemon: &mut dyn Daemon) -> Result<(&mut Balancers, Running<'_>)> {
 
 impl request::Request for Request {
     fn may_overtake(&self) -> bool {
-        matches!(self, Self::Drain { .. })
+        matches!(self, Self::Drain { .. } | Self::ListBackends)
     }
 
     fn answer(self: Box<Self>, daemon: &mut dyn Daemon) -> Result<Value> {
@@ -64,7 +64,8 @@ impl request::Request for Request {
             })?),
             Self::ListBackends => {
                 let (own, now) = balancers(daemon)?;
-                let backends = own.edits.list(&now.config.functions).collect();
+                let edits = own.running_edits.as_ref().unwrap_or(&own.edits);
+                let backends = edits.list(&now.config.functions).collect();
                 reply("backends", Listing { backends })
             }
             Self::Drain { backend, on } => {
@@ -88,10 +89,10 @@ fn edit(
     if !edits.differ(&own.edits) {
         return Ok(warnings);
     }
-    let before = std::mem::replace(&mut own.edits, edits);
+    own.running_edits = Some(std::mem::replace(&mut own.edits, edits));
     let applied = daemon.apply_again("the backends have changed");
     let (own, _) = balancers(daemon)?;
-    if applied.is_err() {
+    if let Some(before) = own.running_edits.take().filter(|_| applied.is_err()) {
         own.edits = before;
     } else {
         warnings.extend(labelled(Vec::from_iter(own.edits.save())));

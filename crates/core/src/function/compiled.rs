@@ -1,6 +1,7 @@
 //! The functions of a configuration, compiled.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -118,6 +119,12 @@ impl Compiled {
 /// By name. A clone has the same functions.
 #[derive(Clone, Default)]
 pub struct Functions(BTreeMap<String, Arc<Compiled>>);
+
+impl fmt::Debug for Functions {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_set().entries(self.0.keys()).finish()
+    }
+}
 
 impl Functions {
     /// Adds a function, which counts on from the one of that name in `old`.

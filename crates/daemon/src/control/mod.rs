@@ -6,6 +6,7 @@ mod server;
 use serde::{Deserialize, Serialize};
 use twinpath_core::config::Placement;
 use twinpath_core::control::Ssh;
+use twinpath_core::function::Functions;
 use twinpath_core::request;
 use twinpath_core::status::Status;
 
@@ -60,6 +61,7 @@ pub enum Request {
 /// What the control thread is asked.
 pub(crate) enum Call {
     Snapshot,
+    Functions,
     Own(Request),
     Function(Box<dyn request::Request>),
 }
@@ -88,6 +90,9 @@ pub(crate) enum Reply {
     /// From the control thread to the client's, which makes the reply of it.
     #[serde(skip)]
     Snapshot(Box<Snapshot>),
+    /// Likewise.
+    #[serde(skip)]
+    Functions(Functions),
     #[serde(untagged)]
     Function(serde_json::Value),
 }

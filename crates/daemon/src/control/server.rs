@@ -17,6 +17,7 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::Uid;
 use strum::VariantNames;
 use twinpath_core::control::Claim;
+use twinpath_core::function::Functions;
 use twinpath_core::kind::kinds;
 
 use super::listener::{self, Connection};
@@ -121,14 +122,19 @@ impl Inbox {
         }
     }
 
+    fn functions(&self) -> Result<Functions, Reply> {
+        match self.call(Call::Functions, Duration::MAX) {
+            Reply::Functions(functions) => Ok(functions),
+            refusal => Err(refusal),
+        }
+    }
+
     /// Does on the client's thread what need not hold up the control thread.
     fn answer(&self, call: Call) -> Result<Reply, Reply> {
         let request = match call {
             Call::Own(request) => request,
             Call::Function(request) if request.only_reads() => {
-                return Ok(Reply::Function(
-                    request.read(&self.snapshot(Duration::MAX)?.functions)?,
-                ));
+                return Ok(Reply::Function(request.read(&self.functions()?)?));
             }
             call => return Ok(self.call(call, Duration::MAX)),
         };
@@ -160,12 +166,12 @@ impl Inbox {
                 from,
                 limit,
             } => {
-                let functions = self.snapshot(Duration::MAX)?.functions;
+                let functions = self.functions()?;
                 let page = crate::sessions::page(&functions, &filter, from, limit);
                 Reply::Sessions(page?)
             }
             Request::FlushSessions { filter } => {
-                let functions = self.snapshot(Duration::MAX)?.functions;
+                let functions = self.functions()?;
                 let flushed = crate::sessions::flush(&functions, &filter);
                 Reply::Flushed { sessions: flushed? }
             }

@@ -18,6 +18,7 @@ const STACK_BYTES: usize = 8 << 20;
 fn may_overtake(call: &Call, is_unsettled: bool) -> bool {
     match call {
         Call::Snapshot | Call::Own(Request::Explain(_)) => !is_unsettled,
+        Call::Functions => true,
         Call::Own(_) => false,
         Call::Function(request) => request.may_overtake(),
     }

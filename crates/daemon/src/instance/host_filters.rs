@@ -135,10 +135,7 @@ impl Instance {
     }
 
     fn service_across_versions(&self) -> Option<SocketAddr> {
-        let services = self.functions.iter().flat_map(|(_, it)| match &it.claims {
-            Claims::Services(services) => &services[..],
-            _ => &[],
-        });
+        let services = self.functions.claims().flat_map(Claims::services);
         let crosses =
             |it: &&Service| (it.backends.iter()).any(|to| to.is_ipv4() != it.address.is_ipv4());
         services.filter(crosses).map(|it| it.address).next()

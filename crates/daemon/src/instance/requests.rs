@@ -11,6 +11,7 @@ impl Instance {
     pub(super) fn answer(&mut self, call: Call) -> Reply {
         let reply = match call {
             Call::Snapshot => Ok(Reply::Snapshot(Box::new(self.snapshot()))),
+            Call::Functions => Ok(Reply::Functions(self.functions.clone())),
             Call::Own(request) => self.answer_own(request),
             Call::Function(request) => request.answer(self).map(Reply::Function),
         };

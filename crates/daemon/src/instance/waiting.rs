@@ -19,17 +19,17 @@ const CALM_PPS: u64 = BUSY_PPS / 4;
 const CALM_SECONDS: u32 = 5;
 
 /// For how many more calm seconds `auto` busy-polls, after a second at `pps`.
-fn heat_after(heat: u32, pps: u64) -> u32 {
-    match pps >= if heat > 0 { CALM_PPS } else { BUSY_PPS } {
+fn hold_down_after(hold_down: u32, pps: u64) -> u32 {
+    match pps >= if hold_down > 0 { CALM_PPS } else { BUSY_PPS } {
         true => CALM_SECONDS,
-        false => heat.saturating_sub(1),
+        false => hold_down.saturating_sub(1),
     }
 }
 
 /// Of one port. Dropping it restores the host's settings.
 #[derive(Default)]
 pub(super) struct Waiting {
-    heat: u32,
+    hold_down: u32,
     /// The first queue that is busy-polled.
     busy_from: Option<u32>,
     /// As the log last said.
@@ -101,13 +101,13 @@ impl Instance {
         })
     }
 
-    fn busy_from(&self, port: &Port, heat: u32) -> Option<u32> {
+    fn busy_from(&self, port: &Port, hold_down: u32) -> Option<u32> {
         let mut workers = self.workers.iter();
         let has_sockets = workers.any(|it| it.has_sockets(port.options.index));
         self.wait_of(port).filter(|_| has_sockets)?;
         match (self.wait_asked(port), port.dispatch) {
             (Wait::BusyPoll, _) => Some(0),
-            (Wait::Auto, _) if heat == 0 => None,
+            (Wait::Auto, _) if hold_down == 0 => None,
             (Wait::Auto, Dispatch::User { select, .. }) => match select {
                 Selector::FromQueue(first) => Some(first.into()),
                 _ => Some(0),
@@ -133,7 +133,7 @@ impl Instance {
     pub(super) fn follow_waiting(&mut self) {
         for port in self.ports.iter().chain(&self.lowers.ports) {
             let at = usize::from(port.options.index);
-            let busy_from = self.busy_from(port, self.waiting[at].heat);
+            let busy_from = self.busy_from(port, self.waiting[at].hold_down);
             let cpus = self.interrupt_cpus(port, busy_from);
             let (asked, name) = (self.wait_asked(port), &port.name);
             let Some(link) = self.routing.links().get(port.ifindex) else {
@@ -174,9 +174,9 @@ impl Instance {
     pub(super) fn tend_waiting(&mut self) {
         for port in self.ports.iter().chain(&self.lowers.ports) {
             let at = usize::from(port.options.index);
-            let heat = heat_after(self.waiting[at].heat, self.user_pps(port));
-            let pays = heat > 0 && port.zero_copy == Some(true) && self.has_napi_id(port);
-            self.waiting[at].heat = if pays { heat } else { 0 };
+            let hold_down = hold_down_after(self.waiting[at].hold_down, self.user_pps(port));
+            let pays = hold_down > 0 && port.zero_copy == Some(true) && self.has_napi_id(port);
+            self.waiting[at].hold_down = if pays { hold_down } else { 0 };
 
             let (name, inert) = (&port.name, port.has_program() && self.is_inert(port));
             let waiting = &mut self.waiting[at];
@@ -203,9 +203,9 @@ mod tests {
         let rates = [
             199_000, 200_000, 50_000, 0, 0, 0, 0, 60_000, 0, 0, 0, 0, 0, 199_000,
         ];
-        let busy = rates.iter().scan(0, |heat, &pps| {
-            *heat = heat_after(*heat, pps);
-            Some(if *heat > 0 { 'B' } else { '-' })
+        let busy = rates.iter().scan(0, |hold_down, &pps| {
+            *hold_down = hold_down_after(*hold_down, pps);
+            Some(if *hold_down > 0 { 'B' } else { '-' })
         });
         assert_eq!(busy.collect::<String>(), "-BBBBBBBBBBB--");
     }

@@ -129,8 +129,8 @@ tp_inline int session_touch_checked(struct tp_ctx *ctx, const struct session_tab
 }
 
 /*
- * The numbers of record `index` if `flags` is not zero, or else any that are in the
- * cache. Which segments have PSH is as good as random, so a branch would cost more than the load.
+ * The numbers of record `index` if `flags` is not zero, or else any that are in the cache. Which
+ * segments have PSH is as good as random, so a branch would cost more than the load.
  */
 tp_inline struct tcp_sequences *
 session_sequences_if(struct tp_ctx *ctx, const struct session_table *sessions, u32 index, u32 flags)

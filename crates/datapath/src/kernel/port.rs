@@ -281,11 +281,6 @@ fn split_slot(address: IpAddr) -> usize {
 
 /// The kernel's timer tick, which is the resolution of its coarse clocks.
 fn jiffy() -> Duration {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: `time` is valid to write, and this clock always exists.
-    unsafe { libc::clock_getres(libc::CLOCK_MONOTONIC_COARSE, &mut time) };
-    Duration::from_nanos(time.tv_nsec as u64).max(Duration::from_millis(1))
+    let tick = nix::time::ClockId::CLOCK_MONOTONIC_COARSE.res();
+    Duration::from(tick.expect("this clock always exists")).max(Duration::from_millis(1))
 }

@@ -237,8 +237,7 @@ impl Drop for Pin {
 pub fn remove_folder(folder: &Path) -> Result<()> {
     let _ = fs::remove_file(folder.join("format"));
     fs::remove_dir_all(folder).map_err(failed("remove", folder))?;
-    // SAFETY: it takes no argument.
-    let user = unsafe { libc::geteuid() };
+    let user = nix::unistd::geteuid().as_raw();
     // The one above goes if it is empty, unless it was made for a service's user.
     let is_own = |parent: &&Path| parent.metadata().is_ok_and(|it| it.uid() == user);
     let _ = folder.parent().filter(is_own).map(fs::remove_dir);

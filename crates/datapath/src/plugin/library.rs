@@ -3,22 +3,14 @@
 use std::ffi::{CStr, CString, c_void};
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::{Mistake, mistake};
 use crate::entry::{tp_batch, tp_function, tp_instance};
 use crate::{Array, Dataplane, Result};
-
-/// A file in memory, which nobody else can change.
-fn memory_file() -> io::Result<File> {
-    // SAFETY: the name is a C string.
-    match unsafe { libc::memfd_create(c"twinpath-function".as_ptr(), libc::MFD_CLOEXEC) } {
-        -1 => Err(io::Error::last_os_error()),
-        // SAFETY: the descriptor is new, and ours.
-        fd => Ok(unsafe { File::from_raw_fd(fd) }),
-    }
-}
 
 struct Library {
     handle: *mut c_void,
@@ -35,7 +27,8 @@ impl Drop for Library {
 
 impl Library {
     fn open(bytes: &[u8]) -> io::Result<Self> {
-        let mut file = memory_file()?;
+        // Nobody else can change a file in memory.
+        let mut file = File::from(memfd_create(c"twinpath-function", MFdFlags::MFD_CLOEXEC)?);
         file.write_all(bytes)?;
         let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
         // SAFETY: none that can be checked. Whoever names a function's file trusts its code.

@@ -16,7 +16,7 @@ in_both_placements!(
     a_refused_reload_changes_nothing,
     a_step_that_fails_leaves_the_configuration_that_is_reported,
     bans_and_queries_overtake_a_slow_reload,
-    bans_overtake_a_change_of_the_routes,
+    bans_and_listings_overtake_a_change_of_the_routes,
     reloads_under_traffic_lose_nothing,
 );
 
@@ -201,6 +201,9 @@ fn bans_and_queries_overtake_a_slow_reload(placement: &'static str) -> Result<()
     assert!(is_banned()?);
     assert_eq!(net.udp(SERVICES[0])?.echo(16)?, 0);
     assert_eq!(twinpath.status()?.interfaces[0].placed.active, placement);
+    for listing in ["backend list", "sessions"] {
+        assert!(succeed(&mut twinpath.command(listing))?.contains(BACKENDS[0][0]));
+    }
     assert!(change.try_wait()?.is_none());
 
     reload.finish()?;
@@ -237,7 +240,7 @@ fn reloads_under_traffic_lose_nothing(placement: &'static str) -> Result<()> {
     Ok(())
 }
 
-fn bans_overtake_a_change_of_the_routes(placement: &'static str) -> Result<()> {
+fn bans_and_listings_overtake_a_change_of_the_routes(placement: &'static str) -> Result<()> {
     let net = Network::new()?;
     let file = ConfigFile::new(&Config::balancer(placement))?;
     let mut program = net.host.command(PROGRAM);
@@ -253,6 +256,7 @@ fn bans_overtake_a_change_of_the_routes(placement: &'static str) -> Result<()> {
     net.udp(SERVICES[1])?.echo(16)?;
     succeed(&mut twinpath.command("rule add 2001:db8:1::2"))?;
     assert!(!net.udp(SERVICES[1])?.answers()?);
+    assert!(succeed(&mut twinpath.command("sessions"))?.contains(SERVICES[1]));
     fs::remove_file(&step)?;
     drop(stalling);
     twinpath.catch_up()

@@ -144,7 +144,7 @@ fn flag(on: bool, flag: u32) -> u16 {
 }
 
 /// Whether the C's short cut can do all that the rule asks.
-fn is_usual(pdr: &Pdr, rule: &upf_rule) -> bool {
+fn suits_fast_path(pdr: &Pdr, rule: &upf_rule) -> bool {
     let (action, beyond) = match pdr.teid {
         Some(_) => (
             layout::UPF_UNWRAP,
@@ -174,7 +174,7 @@ impl Compiler<'_> {
         self.conditions(pdr, raw);
         self.forwarding(pdr, raw, rest);
         self.meters(pdr, raw, rest);
-        raw.flags |= flag(is_usual(pdr, raw), layout::UPF_FAST);
+        raw.flags |= flag(suits_fast_path(pdr, raw), layout::UPF_FAST);
         rule
     }
 

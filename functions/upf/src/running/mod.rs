@@ -252,7 +252,7 @@ impl Upf {
         } = &*self.thread.turn();
         let mut warnings: Vec<_> = sides.missing.iter().map(waiting).collect();
         if let Some(address) = settings.n4.iter().find(|it| !it.is_loopback()) {
-            if settings.pfcp_peers.is_empty() && sides.missing.is_empty() && !sides.has_doors() {
+            if settings.pfcp_peers.is_empty() && sides.missing.is_empty() && !sides.takes_pfcp() {
                 warnings.push(format!(
                     "{address} is reached only from data networks, so PFCP is taken from this host \
                      alone; list any other SMF in `pfcp_peers`"

@@ -41,7 +41,7 @@ pub(super) struct Sides {
     /// Those of `local` that the host has. Subscribers can answer only these.
     pub sources: Vec<IpAddr>,
     /// By interface: the sources that PFCP is taken from there.
-    doors: BTreeMap<u32, Vec<IpNet>>,
+    pfcp_sources: BTreeMap<u32, Vec<IpNet>>,
     /// PFCP is taken on every other interface.
     open_elsewhere: bool,
 }
@@ -144,30 +144,30 @@ impl Topology<'_> {
     }
 
     /// A listed SMF may speak from a data network, if it is there.
-    fn doors_for_listed(&self, data: &BTreeSet<u32>) -> BTreeMap<u32, Vec<IpNet>> {
-        let mut doors: BTreeMap<_, _> = data.iter().map(|&it| (it, Vec::new())).collect();
+    fn pfcp_sources_for_listed(&self, data: &BTreeSet<u32>) -> BTreeMap<u32, Vec<IpNet>> {
+        let mut pfcp_sources: BTreeMap<_, _> = data.iter().map(|&it| (it, Vec::new())).collect();
         for &peer in &self.upf.pfcp_peers {
             let after =
                 &self.host.routes[self.host.routes.partition_point(|it| it.prefix <= peer)..];
             let within = after.iter().take_while(|it| peer.contains(&it.prefix));
             for route in within.chain(self.host.route_to(peer)) {
                 for ifindex in exits(route) {
-                    let door = doors
+                    let sources = pfcp_sources
                         .get_mut(&ifindex)
                         .filter(|it| it.last() != Some(&peer));
-                    door.into_iter().for_each(|door| door.push(peer));
+                    sources.into_iter().for_each(|sources| sources.push(peer));
                 }
             }
         }
-        doors
+        pfcp_sources
     }
 
     /// Without a list: on an interface for N3 or N4 that is no data network's. If it is one too,
     /// then from the subnet of the N4 address, unless the downlink is all that the port is for.
-    fn doors_for_anybody(&self, data: &BTreeSet<u32>) -> BTreeMap<u32, Vec<IpNet>> {
+    fn pfcp_sources_for_anybody(&self, data: &BTreeSet<u32>) -> BTreeMap<u32, Vec<IpNet>> {
         let (n3, n4) = (&self.upf.n3, &self.upf.n4);
         let links = self.host.links.iter();
-        let doors = links
+        let pfcp_sources = links
             .filter(|it| holds(it, n3) || holds(it, n4))
             .map(|link| {
                 let sources = if !data.contains(&link.ifindex) {
@@ -179,7 +179,7 @@ impl Topology<'_> {
                 };
                 (link.ifindex, sources)
             });
-        doors.collect()
+        pfcp_sources.collect()
     }
 }
 
@@ -238,12 +238,12 @@ impl Sides {
             closed: topology.closed(&data),
             arrivals: host.links.iter().filter_map(arrival).collect(),
             open_elsewhere: !upf.pfcp_peers.is_empty(),
-            doors: match upf.pfcp_peers.is_empty() {
-                true => topology.doors_for_anybody(&data),
-                false => topology.doors_for_listed(&data),
+            pfcp_sources: match upf.pfcp_peers.is_empty() {
+                true => topology.pfcp_sources_for_anybody(&data),
+                false => topology.pfcp_sources_for_listed(&data),
             },
         };
-        let has_door = |link: &Link| match sides.doors.get(&link.ifindex) {
+        let takes_pfcp = |link: &Link| match sides.pfcp_sources.get(&link.ifindex) {
             Some(sources) => !sources.is_empty(),
             None => sides.open_elsewhere,
         };
@@ -254,7 +254,7 @@ impl Sides {
                 .filter(|it| devices[at].is_some_and(|port| carries(port, it)));
             plane::PortRole {
                 n3: n3[at] && interface.has(UPF),
-                n4: n4[at] && above.any(has_door),
+                n4: n4[at] && above.any(takes_pfcp),
                 network: network_of(interface),
             }
         });
@@ -263,13 +263,15 @@ impl Sides {
     }
 
     /// Whether another host could speak PFCP without being listed.
-    pub fn has_doors(&self) -> bool {
-        self.doors.values().any(|sources| !sources.is_empty())
+    pub fn takes_pfcp(&self) -> bool {
+        self.pfcp_sources
+            .values()
+            .any(|sources| !sources.is_empty())
     }
 
     /// Whether PFCP from another host is taken on this interface.
     pub fn admits(&self, ifindex: u32, source: IpAddr) -> bool {
-        match self.doors.get(&ifindex) {
+        match self.pfcp_sources.get(&ifindex) {
             Some(sources) => sources.iter().any(|it| it.contains(&source)),
             None => self.open_elsewhere,
         }

@@ -64,7 +64,7 @@ struct Entry {
     expiry_ns: u64,
 }
 
-struct Book {
+struct Index {
     table: Table,
     room: usize,
     last_serial: u64,
@@ -74,7 +74,7 @@ struct Book {
     expiries: BTreeSet<(u64, u64)>,
 }
 
-impl Book {
+impl Index {
     fn insert(
         &mut self,
         rule: Rule,
@@ -102,7 +102,7 @@ impl Book {
     }
 
     fn renew(&mut self, serial: u64, expiry_ns: u64) {
-        let entry = self.entries.get_mut(&serial).expect("it is in the book");
+        let entry = self.entries.get_mut(&serial).expect("it is in the index");
         let old = std::mem::replace(&mut entry.expiry_ns, expiry_ns);
         self.table.set_expiry(entry.place, expiry_ns);
         self.expiries.remove(&(old, serial));
@@ -110,7 +110,7 @@ impl Book {
     }
 
     fn remove(&mut self, serial: u64) {
-        let entry = self.entries.remove(&serial).expect("it is in the book");
+        let entry = self.entries.remove(&serial).expect("it is in the index");
         self.table.unlink(&entry.rule, entry.place);
         self.serials.remove(&entry.rule);
         self.expiries.remove(&(entry.expiry_ns, serial));
@@ -128,7 +128,7 @@ impl Book {
 
 /// The added rules of one firewall. Clones are the same rules.
 #[derive(Clone)]
-pub struct Added(Arc<Mutex<Book>>);
+pub struct Added(Arc<Mutex<Index>>);
 
 impl Added {
     /// With no rule, and room for [`MAX_ADDED`].
@@ -138,7 +138,7 @@ impl Added {
 
     /// With room for fewer.
     pub fn with_room(dataplane: &Dataplane, room: usize) -> twinpath_datapath::Result<Self> {
-        Ok(Self(Arc::new(Mutex::new(Book {
+        Ok(Self(Arc::new(Mutex::new(Index {
             table: Table::new(dataplane, room)?,
             room,
             last_serial: 0,
@@ -148,13 +148,13 @@ impl Added {
         }))))
     }
 
-    fn book(&self) -> MutexGuard<'_, Book> {
+    fn index(&self) -> MutexGuard<'_, Index> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Its arrays, by the names that the C gives them.
     pub fn arrays(&self) -> [(String, Array); 3] {
-        self.book().table.arrays()
+        self.index().table.arrays()
     }
 
     /// Whether `other` is a clone of this.
@@ -172,58 +172,58 @@ impl Added {
         rules: &[(Rule, u64)],
         mut wait_for_packets: impl FnMut(),
     ) -> Result<usize, Refusal> {
-        let mut book = self.book();
-        let before = book.last_serial;
+        let mut index = self.index();
+        let before = index.last_serial;
         for &(rule, expiry_ns) in rules {
-            if book.serials.contains_key(&rule) {
+            if index.serials.contains_key(&rule) {
                 continue;
             }
-            if let Err(refusal) = book.insert(rule, expiry_ns, &mut wait_for_packets) {
-                (before + 1..=book.last_serial).for_each(|serial| book.remove(serial));
+            if let Err(refusal) = index.insert(rule, expiry_ns, &mut wait_for_packets) {
+                (before + 1..=index.last_serial).for_each(|serial| index.remove(serial));
                 return Err(refusal);
             }
         }
         for (rule, expiry_ns) in rules {
-            let serial = book.serials[rule];
-            book.renew(serial, *expiry_ns);
+            let serial = index.serials[rule];
+            index.renew(serial, *expiry_ns);
         }
-        Ok((book.last_serial - before) as usize)
+        Ok((index.last_serial - before) as usize)
     }
 
     /// Gives whether it was there.
     pub fn remove(&self, rule: &Rule) -> bool {
-        let mut book = self.book();
-        let serial = book.serials.get(rule).copied();
-        serial.map(|serial| book.remove(serial)).is_some()
+        let mut index = self.index();
+        let serial = index.serials.get(rule).copied();
+        serial.map(|serial| index.remove(serial)).is_some()
     }
 
     /// Takes out the rules that have ended, which packets ignore already.
     pub fn sweep(&self, now_ns: u64) {
-        let mut book = self.book();
-        while let Some(&(_, serial)) = book.expiries.first().filter(|it| it.0 <= now_ns) {
-            book.remove(serial);
+        let mut index = self.index();
+        while let Some(&(_, serial)) = index.expiries.first().filter(|it| it.0 <= now_ns) {
+            index.remove(serial);
         }
     }
 
     /// How many there are, with those that have ended since the last [`Self::sweep`].
     pub fn count(&self) -> usize {
-        self.book().entries.len()
+        self.index().entries.len()
     }
 
     /// That rule, if it is there.
     pub fn get(&self, rule: &Rule) -> Option<Listed> {
-        let book = self.book();
-        let serial = *book.serials.get(rule)?;
-        Some(book.listed(serial, &book.entries[&serial]))
+        let index = self.index();
+        let serial = *index.serials.get(rule)?;
+        Some(index.listed(serial, &index.entries[&serial]))
     }
 
     /// In their order, from `serial` on. It holds up no change for longer than a page takes.
     pub fn list_from(&self, mut serial: u64) -> impl Iterator<Item = Listed> {
         const PAGE: usize = 1024;
         let pages = std::iter::from_fn(move || {
-            let book = self.book();
-            let entries = book.entries.range(serial..).take(PAGE);
-            let page = Vec::from_iter(entries.map(|(&serial, it)| book.listed(serial, it)));
+            let index = self.index();
+            let entries = index.entries.range(serial..).take(PAGE);
+            let page = Vec::from_iter(entries.map(|(&serial, it)| index.listed(serial, it)));
             serial = page.last()?.serial + 1;
             Some(page)
         });
@@ -234,9 +234,9 @@ impl Added {
     pub fn hit_in(&self, copy: &Instance) -> Option<Listed> {
         let head: fw_added_head = copy.array("fw_added_head").read(0);
         let place = head.witness as u32 & !layout::FW_ADDED_TRIAL;
-        let book = self.book();
-        let serial = book.table.serial(place as usize);
-        Some(book.listed(serial, book.entries.get(&serial)?))
+        let index = self.index();
+        let serial = index.table.serial(place as usize);
+        Some(index.listed(serial, index.entries.get(&serial)?))
     }
 
     pub(super) fn clear_hit_in(copy: &Instance) {
