@@ -175,6 +175,11 @@ impl Mirror {
         self.next_dump().is_some_and(|due| due <= Instant::now())
     }
 
+    /// Whether the next dump may find more changed than routes.
+    pub fn has_heard_of_devices(&self) -> bool {
+        self.heard.anything
+    }
+
     pub fn last_dump(&self) -> &Arc<Dump> {
         &self.last
     }

@@ -47,10 +47,13 @@ impl Instance {
         let Some(mut mirror) = self.routing.listen()? else {
             return Ok(false);
         };
+        let was_unsettled = self.following.is_unsettled;
+        self.following.is_unsettled |= mirror.has_heard_of_devices();
         let changes = self.in_background(|| mirror.update());
         let old = self.routing.take_back(mirror);
-        self.following.is_unsettled |=
-            old.links != *self.routing.links() || old.policy != self.routing.policy();
+        self.following.is_unsettled = was_unsettled
+            || old.links != *self.routing.links()
+            || old.policy != self.routing.policy();
         let has_work = self.routing.follow(changes?);
         // Even to free a full table takes long.
         if has_work {

@@ -165,6 +165,8 @@ fn each_interface_has_its_own() -> Result<()> {
     let net = Network::new()?;
     let twinpath = Instance::start(&net.host, &Config::balancer("kernel"))?;
     twinpath.place("user --interface out0")?;
+    net.warm()?;
+    twinpath.catch_up()?;
     net.use_services()?;
     let status = twinpath.status()?;
     assert_eq!(status.placed.active, "mixed");

@@ -217,10 +217,12 @@ def tunnels_meet_an_egress_chain():
 
 
 def explain_names_a_rule_of_the_other_ip_version():
-    with Upf(f'n3 = "{N3}"\n{POOLS}{static(UE, 1, Gnb().address)}') as upf:
+    gnb, server = Gnb(), Server()
+    with Upf(f'n3 = "{N3}"\n{POOLS}{static(UE, 1, gnb.address)}') as upf:
         nft("table ip6 host { chain guard { type filter hook forward priority 0; counter; }; }")
         settled(upf, "the UPF's packets go through Linux")
         same([it["name"] for it in explained(upf, 1)["host_filters"]], ["nftables chain ip6 host guard"])
+        Bearer(UE, 1, gnb, 1, qfi=9).exchange(server)
 
 
 def tcp_passes_the_hosts_rules():
