@@ -13,7 +13,7 @@ use crate::control::{Call, Request};
 /// As the main thread has, on which a start compiles.
 const STACK_BYTES: usize = 8 << 20;
 
-/// Whether it may be answered meanwhile. A report must not tell of a change of the host that packets
+/// Whether it may be answered meanwhile. A report must not tell of a change that packets
 /// do not meet yet.
 fn may_overtake(call: &Call, is_unsettled: bool) -> bool {
     match call {

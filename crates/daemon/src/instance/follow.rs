@@ -14,6 +14,9 @@ use super::{Instance, steering};
 use crate::ports::{self, Attached, News, Port};
 use crate::stacks::{self, AttachPoint};
 
+/// A report waits for a change of fewer routes to act. With more, that would take too long.
+const MANY_ROUTES: usize = 10_000;
+
 #[derive(Default)]
 pub(super) struct Following {
     /// The start is complete.
@@ -25,7 +28,7 @@ pub(super) struct Following {
     /// The last attempt to follow the host has failed.
     failed: bool,
     pub due: Due,
-    /// The host's devices, filters or policy rules have changed, and packets do not meet that yet.
+    /// A change is half done, and reports wait for the rest.
     pub is_unsettled: bool,
 }
 
@@ -48,13 +51,15 @@ impl Instance {
             return Ok(false);
         };
         let was_unsettled = self.following.is_unsettled;
-        self.following.is_unsettled |= mirror.has_heard_of_devices();
+        let is_quick = self.routing.routes().len() < MANY_ROUTES;
+        self.following.is_unsettled |= is_quick || mirror.has_heard_of_devices();
         let changes = self.in_background(|| mirror.update());
+        self.following.is_unsettled = was_unsettled;
         let old = self.routing.take_back(mirror);
-        self.following.is_unsettled = was_unsettled
+        let has_work = self.routing.follow(changes?);
+        self.following.is_unsettled |= (has_work && is_quick)
             || old.links != *self.routing.links()
             || old.policy != self.routing.policy();
-        let has_work = self.routing.follow(changes?);
         // Even to free a full table takes long.
         if has_work {
             let _ = std::thread::Builder::new().spawn(|| drop(old));
