@@ -88,15 +88,12 @@ fn assert_rests(twinpath: &Instance) -> Result<()> {
         let ticks = stat.split(' ').skip(13).take(2).map(str::parse::<u64>);
         anyhow::Ok(Duration::from_millis(10 * ticks.sum::<Result<u64, _>>()?))
     };
-    twinpath.catch_up()?;
-    let (start, before) = (Instant::now(), used()?);
-    thread::sleep(Duration::from_millis(1200));
-    let (used, elapsed) = (used()? - before, start.elapsed());
-    assert!(
-        used < elapsed / 10,
-        "it used {used:?} of CPU in {elapsed:?}"
-    );
-    Ok(())
+    // Linux may tell of a link's state a second late, and the routes are then loaded again.
+    eventually("the instance rests", || {
+        let (start, before) = (Instant::now(), used()?);
+        thread::sleep(Duration::from_millis(1200));
+        Ok(used()? - before < start.elapsed() / 10)
+    })
 }
 
 fn idling_costs_next_to_nothing(placement: &'static str) -> Result<()> {
