@@ -56,7 +56,7 @@ pub fn identifier<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
 }
 
 #[derive(clap::Args)]
-pub struct Instance {
+pub struct InstanceName {
     /// The instance, as its configuration names it
     #[arg(long, global = true, default_value = "default", value_parser = instance_name)]
     pub name: String,

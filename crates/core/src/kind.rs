@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::OnceLock;
 
 use anyhow::Result;
-use twinpath_datapath::{Dataplane, Instance};
+use twinpath_datapath::{Dataplane, FunctionInstance};
 use twinpath_host::store::Store;
 use twinpath_rules::diagnostic::Diagnostic;
 use twinpath_rules::rule::Rule;
@@ -134,7 +134,7 @@ pub trait Kind: Sync {
     }
 
     /// For `capture`: an instance that has only this rule, if the kind matches packets by rules.
-    fn matcher(&self, dataplane: &Dataplane, rule: Rule) -> Option<Result<Instance>> {
+    fn matcher(&self, dataplane: &Dataplane, rule: Rule) -> Option<Result<FunctionInstance>> {
         None
     }
 

@@ -8,7 +8,7 @@ use twinpath_core::config::Config;
 use twinpath_core::function::{Compiled, Functions, RuleRef};
 pub use twinpath_core::probe::{Probe, Tuple};
 use twinpath_datapath::trial::{self, Act, Copies};
-use twinpath_datapath::{Dataplane, Engine, Instance, egress, now_ns};
+use twinpath_datapath::{Dataplane, Engine, FunctionInstance, egress, now_ns};
 use twinpath_host::Mac;
 use twinpath_host::filters::HostFilter;
 
@@ -79,7 +79,7 @@ pub(crate) struct Scene<'a> {
     /// With the interfaces in the order of the ports.
     pub config: &'a Config,
     pub functions: &'a Functions,
-    pub egress: &'a Instance,
+    pub egress: &'a FunctionInstance,
     /// Of each port. There are none unless an instance runs.
     pub macs: Option<Vec<Mac>>,
 }
@@ -198,7 +198,7 @@ impl Step {
     }
 
     /// With what `copy` has counted.
-    fn counted(function: &str, copy: &Instance, port: u16) -> Self {
+    fn counted(function: &str, copy: &FunctionInstance, port: u16) -> Self {
         let mut step = Self::new(function, Verdict::Next);
         for counter in copy.counters(port).iter().filter(|it| it.value > 0) {
             match counter.drops {
@@ -210,7 +210,7 @@ impl Step {
     }
 
     /// With what only some kinds of function can tell.
-    fn refined(mut self, Compiled { function, .. }: &Compiled, copy: &Instance) -> Self {
+    fn refined(mut self, Compiled { function, .. }: &Compiled, copy: &FunctionInstance) -> Self {
         self.rule = function.hit_in(copy);
         // One that counts outside its instance is run only afresh, and has seen no other packet.
         for (name, drops, _) in function.counters().into_iter().filter(|it| it.2 > 0) {

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use anyhow::{Context, Result, anyhow, ensure};
 use twinpath_core::config::{self, Placement};
 use twinpath_datapath::kernel::{self, Dispatch, XdpFeatures};
-use twinpath_datapath::{Dataplane, Instance, PortOptions};
+use twinpath_datapath::{Dataplane, FunctionInstance, PortOptions};
 use twinpath_host::{Link, LinkKind, Links};
 
 pub(crate) use self::device::{Attached, Handover, News};
@@ -103,7 +103,7 @@ impl Port {
         egress: &kernel::Egress,
         link: &Link,
         options: PortOptions,
-        functions: &[Instance],
+        functions: &[FunctionInstance],
     ) -> Result<Self> {
         let maps = kernel::PortMaps::new(dataplane)?;
         maps.set_mtu(link.mtu);
@@ -122,7 +122,7 @@ impl Port {
         egress: &kernel::Egress,
         name: &str,
         mut options: PortOptions,
-        functions: &[Instance],
+        functions: &[FunctionInstance],
     ) -> Result<Self> {
         let maps = kernel::PortMaps::new(dataplane)?;
         (options.stacked, options.veth) = (false, false);

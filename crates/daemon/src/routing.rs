@@ -17,7 +17,7 @@ use twinpath_core::claims::Tunnels;
 use twinpath_core::config::{Config, PolicyRules};
 use twinpath_datapath::egress::{self, Host, Neighbours};
 use twinpath_datapath::lease::Scope;
-use twinpath_datapath::{Dataplane, Instance, kernel};
+use twinpath_datapath::{Dataplane, FunctionInstance, kernel};
 use twinpath_host::filters::HostFilters;
 use twinpath_linux::{Changes, Dump, Links, Mac, Mirror, NeighbourKey, Route};
 
@@ -60,7 +60,7 @@ pub(crate) struct Routing {
     veth_warned: Vec<bool>,
     gateways: Gateways,
     _heartbeat: Heartbeat,
-    pub instance: Instance,
+    pub instance: FunctionInstance,
     pub kernel: Arc<kernel::Egress>,
 }
 
@@ -101,7 +101,7 @@ impl Routing {
     }
 
     fn mirror(&self) -> &Mirror {
-        self.mirror.as_ref().expect("it is back from its dump")
+        at_home(self.mirror.as_ref())
     }
 
     pub fn links(&self) -> &Links {
@@ -134,8 +134,7 @@ impl Routing {
 
     /// Takes in the neighbours that have changed. If more may have, it lends the mirror for a dump.
     pub fn listen(&mut self) -> Result<Option<Mirror>> {
-        let mirror = self.mirror.as_mut().expect("it is back from its dump");
-        let changes = mirror.update_with(false)?;
+        let changes = at_home(self.mirror.as_mut()).update_with(false)?;
         self.follow(changes);
         Ok(self.mirror.take_if(|it| it.is_dump_due()))
     }
@@ -251,8 +250,7 @@ impl Routing {
     ) -> Option<Arc<Tightener>> {
         self.instance = stage.instance;
         self.uplink.follow(dataplane, &self.instance, bypassing);
-        let mirror = self.mirror.as_ref().expect("it is back from its dump");
-        self.gateways.follow_routes(mirror);
+        self.gateways.follow_routes(at_home(self.mirror.as_ref()));
         self.veth_warned.resize(ports.len(), false);
         for (port, warned) in ports.iter().zip(&mut self.veth_warned) {
             let link = self.dump.links.get(port.ifindex);
@@ -301,6 +299,10 @@ impl Routing {
         }
         self.reported = now;
     }
+}
+
+fn at_home<T>(mirror: Option<T>) -> T {
+    mirror.expect("the mirror is back from its dump")
 }
 
 /// A veth silently drops what XDP sends through it, unless its peer is ready for that.

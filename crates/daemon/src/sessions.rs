@@ -13,8 +13,9 @@ use twinpath_datapath::layout::{
     SESSION_ASSURED, SESSION_CLOSED, SESSION_ESTABLISHED, SESSION_REPLIED,
 };
 use twinpath_datapath::{Entry, Flow, now_ns, seconds};
+use twinpath_linux::conntrack::Established;
 use twinpath_rules::diagnostic::quote;
-use twinpath_rules::rule::TCP;
+use twinpath_rules::rule::{TCP, UDP};
 
 const MAX_PAGE: usize = 4096;
 
@@ -150,6 +151,33 @@ pub(crate) fn flush(functions: &Functions, filter: &Filter) -> Result<usize> {
     };
     let sources = sources(functions, filter.function.as_deref())?;
     Ok(sources.iter().map(flush).sum())
+}
+
+/// The answered TCP and UDP sessions, as Linux sees them on the slow path.
+pub(crate) fn established(functions: &Functions) -> impl Iterator<Item = Established> {
+    let now = seconds(now_ns());
+    let each = sources(functions, None).into_iter().flatten();
+    let sessions = each.flat_map(move |source| {
+        let (sessions, entries) = (source.sessions, source.sessions.table().entries(now));
+        let two_way = entries.filter(move |it| sessions.tunnel_of(it).is_none());
+        two_way.map(move |it| source.session(&it, now))
+    });
+    sessions.filter_map(|it| {
+        let Tuple {
+            protocol,
+            source,
+            destination,
+        } = it.packet;
+        let client = it.translated_source.filter(|it| it.ip() == source.ip());
+        (it.state == State::Established && [TCP, UDP].contains(&protocol)).then(|| Established {
+            protocol,
+            ends: [
+                client.unwrap_or(source),
+                it.translated_destination.unwrap_or(destination),
+            ],
+            seconds: it.expires_seconds,
+        })
+    })
 }
 
 /// Up to `limit` sessions, from 0 or from where an earlier page said.

@@ -11,7 +11,7 @@ use twinpath_core::kind::gather;
 use twinpath_core::stats::{Stats, Walks};
 use twinpath_core::status::{Details, Parts, Status, tally};
 use twinpath_datapath::kernel::Takeovers;
-use twinpath_datapath::{Counter, Dataplane, Engine, Instance, now_ns, seconds};
+use twinpath_datapath::{Counter, Dataplane, Engine, FunctionInstance, now_ns, seconds};
 use twinpath_host::process::own_cpu_time;
 use twinpath_xsk::Statistics;
 
@@ -23,7 +23,7 @@ pub(crate) struct Snapshot {
     pub status: Status,
     /// They stay mapped for as long as this lives, even past a reload.
     pub functions: Functions,
-    pub egress: Instance,
+    pub egress: FunctionInstance,
     /// Those of the managers.
     pub snapshots: Vec<Box<dyn Any + Send>>,
     /// In the order of the status's interfaces.
@@ -100,7 +100,7 @@ impl TableStats {
 pub(crate) fn counted(
     dataplane: &Dataplane,
     functions: &Functions,
-    egress: Option<&Instance>,
+    egress: Option<&FunctionInstance>,
 ) -> Details {
     let mut details = Details::default();
     for port in 0..dataplane.port_count() as u16 {

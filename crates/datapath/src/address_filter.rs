@@ -1,5 +1,7 @@
 //! Builds the filter that `c/include/twinpath/address_filter.h` reads.
 
+use std::net::IpAddr;
+
 use bytemuck::Zeroable;
 use ipnet::IpNet;
 
@@ -20,13 +22,20 @@ impl tp_address_filter {
                     filter.word.fill(u64::MAX);
                     return filter;
                 }
-                let words: [u32; 4] = bytemuck::cast(raw_addr(address));
-                let folded = words.into_iter().fold(0, |all, word| all ^ word);
-                let hash = u64::from(folded).wrapping_mul(TP_ADDRESS_FILTER_MIXER)
-                    >> (64 - TP_ADDRESS_FILTER_ORDER - 12);
-                filter.word[hash as usize >> 12] |= 1 << ((hash >> 6) % 64) | 1 << (hash % 64);
+                filter.add(fold(address));
             }
         }
         filter
     }
+
+    pub(crate) fn add(&mut self, folded: u32) {
+        let hash = u64::from(folded).wrapping_mul(TP_ADDRESS_FILTER_MIXER)
+            >> (64 - TP_ADDRESS_FILTER_ORDER - 12);
+        self.word[hash as usize >> 12] |= 1 << ((hash >> 6) % 64) | 1 << (hash % 64);
+    }
+}
+
+pub(crate) fn fold(address: IpAddr) -> u32 {
+    let words: [u32; 4] = bytemuck::cast(raw_addr(address));
+    words.into_iter().fold(0, |all, word| all ^ word)
 }

@@ -14,7 +14,7 @@ use crate::doorbell::Writer;
 use crate::layout::{self, tp_cpu_slot, tp_seed, tp_stage, tp_totals};
 use crate::lower::LowerTables;
 use crate::pins::Pins;
-use crate::{Array, ArrayMut, Error, Memory, PinnedState, Result, Table, entry};
+use crate::{Array, ArrayMut, Error, HostConntrack, Memory, PinnedState, Result, Table, entry};
 
 /// Fragmented packets whose ports are remembered at once. Beyond that the oldest give way.
 const FRAGMENTED_PACKETS: u32 = 65_536;
@@ -87,6 +87,7 @@ pub struct Dataplane {
     pub(crate) cpu_slots: Array,
     pub(crate) fragments: Table,
     pub(crate) deferred: Table,
+    host_conntrack: HostConntrack,
     pub(crate) early: Option<Writer>,
     pub(crate) headroom: Option<Headroom>,
     pins: Option<Arc<Pins>>,
@@ -135,6 +136,7 @@ impl Dataplane {
         };
         Ok(Self {
             deferred,
+            host_conntrack: HostConntrack::new(allocator.memory)?,
             fragments: Table::allocate(&allocator, FRAGMENTED_PACKETS, false)?,
             reinject_mark: allocator.seed().key[0],
             cpu_slots: cpu_slots.share(),
@@ -232,6 +234,10 @@ impl Dataplane {
     }
 
     /// The number of ports that it has room for.
+    pub fn host_conntrack(&self) -> &HostConntrack {
+        &self.host_conntrack
+    }
+
     pub fn port_count(&self) -> usize {
         self.ports
     }

@@ -24,9 +24,9 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    /// The C calls the doorbell `bell`.
-    pub fn maps(&self, bell: &'static str) -> impl Iterator<Item = (&str, BorrowedFd<'_>)> {
+    /// `name` is what the C calls the doorbell.
+    pub fn maps(&self, name: &'static str) -> impl Iterator<Item = (&str, BorrowedFd<'_>)> {
         let arrays = (self.arrays.iter()).map(|(name, array)| (name.as_str(), array.fd()));
-        arrays.chain(self.doorbell.ring_buffer().map(|fd| (bell, fd)))
+        arrays.chain(self.doorbell.ring_buffer().map(|fd| (name, fd)))
     }
 }

@@ -7,14 +7,14 @@ use bytemuck::Zeroable;
 use crate::doorbell::Writer;
 use crate::function::INGRESS;
 use crate::layout::{tp_addr, tp_flow, tp_punt_ring, tp_punt_slot};
-use crate::{Array, ArrayMut, Dataplane, Instance, Memory, Punt, Punts, Result, Table};
+use crate::{Array, ArrayMut, Dataplane, FunctionInstance, Memory, Punt, Punts, Result, Table};
 
 /// The fragments that fit into the ring.
 pub const SLOTS: u32 = 256;
 const LEASES: &str = "tp_early_leases";
 
 /// The user engine's first stage.
-pub(crate) fn ingress(dataplane: &Dataplane) -> Result<Instance> {
+pub(crate) fn ingress(dataplane: &Dataplane) -> Result<FunctionInstance> {
     fn unused<T: bytemuck::Pod>(name: &str) -> Result<(String, Array)> {
         Ok((name.into(), ArrayMut::<T>::new(Memory::Private, 1)?.share()))
     }
@@ -27,7 +27,7 @@ pub(crate) fn ingress(dataplane: &Dataplane) -> Result<Instance> {
         ],
     };
     let arrays = dataplane.fragment_arrays().chain(early);
-    let mut instance = Instance::new(dataplane, &INGRESS, &(), arrays)?;
+    let mut instance = FunctionInstance::new(dataplane, &INGRESS, &(), arrays)?;
     instance.doorbell = dataplane.early.as_ref().map(|it| it.doorbell.clone());
     Ok(instance)
 }

@@ -4,7 +4,7 @@ mod host;
 mod ipsec;
 
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use bytemuck::Zeroable;
 use ipnet::IpNet;
@@ -19,7 +19,7 @@ use crate::layout::{
     tp_address_filter, tp_exit, tp_flow,
 };
 use crate::lease::Lease;
-use crate::{Dataplane, Inserted, Instance, Result, Table, raw_addr, trie};
+use crate::{Dataplane, FunctionInstance, Inserted, Result, Table, raw_addr, trie};
 
 /// Neighbours beyond these are reached through Linux.
 const MAX_NEIGHBOURS: u32 = 65_536;
@@ -134,7 +134,7 @@ pub fn instance(
     ports: &[EgressPort],
     host: &Host,
     routes: impl IntoIterator<Item = (IpNet, Target)>,
-) -> Result<Instance> {
+) -> Result<FunctionInstance> {
     let mut hops = Vec::new();
     let mut rows = HashMap::new();
     let mut value = |target| match target {
@@ -174,6 +174,16 @@ pub fn instance(
     assemble(dataplane, settings, neighbours, ports, host, routes)
 }
 
+/// The addresses that `deferred_stand_in()` gives for an interface.
+pub fn stand_ins(ifindex: u32, ipv4: bool) -> IpNet {
+    let low = u32::from(ifindex as u16) << 8;
+    let prefix = u128::from(layout::EGRESS_STAND_IN_PREFIX.swap_bytes()) << 64;
+    match ipv4 {
+        true => IpNet::new_assert(Ipv4Addr::from(low).into(), 24),
+        false => IpNet::new_assert(Ipv6Addr::from(prefix | u128::from(low)).into(), 120),
+    }
+}
+
 /// Whether some address of a prefix could be the source of a forwarded IPv4 packet.
 fn has_ipv4_hosts(net: &IpNet) -> bool {
     let IpNet::V4(net) = net else { return false };
@@ -182,17 +192,17 @@ fn has_ipv4_hosts(net: &IpNet) -> bool {
 }
 
 /// An egress stage without routes, for a chain that has no interfaces.
-pub fn offline(dataplane: &Dataplane) -> Result<Instance> {
+pub fn offline(dataplane: &Dataplane) -> Result<FunctionInstance> {
     without_routes(dataplane, false)
 }
 
 /// Likewise, for a chain whose caller gives Linux what it sends. A packet gets back the source that
 /// it had, which is translated again as it leaves.
-pub fn for_linux(dataplane: &Dataplane) -> Result<Instance> {
+pub fn for_linux(dataplane: &Dataplane) -> Result<FunctionInstance> {
     without_routes(dataplane, true)
 }
 
-fn without_routes(dataplane: &Dataplane, feeds_linux: bool) -> Result<Instance> {
+fn without_routes(dataplane: &Dataplane, feeds_linux: bool) -> Result<FunctionInstance> {
     let settings = egress_settings {
         offline: 1,
         feeds_linux: feeds_linux.into(),
@@ -216,7 +226,7 @@ pub struct Obstacles<'a> {
 
 /// Has a running egress stage heed `new` at once. A new stage would take time to build and to
 /// verify, and packets would pass meanwhile.
-pub fn tighten(instance: &Instance, new: &Obstacles) {
+pub fn tighten(instance: &FunctionInstance, new: &Obstacles) {
     ipsec::append(instance, new.policies);
     let ipsec = ipsec_flags(!new.policies.is_empty(), new.covers_tunnels);
     for array in ["ports", "uppers"].map(|name| instance.array(name)) {
@@ -280,7 +290,7 @@ fn assemble(
     ports: &[EgressPort],
     host: &Host,
     routes: Routes,
-) -> Result<Instance> {
+) -> Result<FunctionInstance> {
     let mut uppers = Vec::new();
     let has_ipsec = host.policies.iter().any(|policy| policy.protects);
     let raw = |(number, port): (u16, &EgressPort)| {
@@ -318,10 +328,11 @@ fn assemble(
         ("uppers", dataplane.array_of(&uppers)?),
         ("icmp_limit", dataplane.array::<egress_limit>(1)?.share()),
         ("exits", exits),
+        dataplane.host_conntrack().array(),
     ];
     let arrays = (own.into_iter().map(|(name, array)| (name.into(), array)))
         .chain(neighbours.0.arrays("neighbours"))
         .chain(dataplane.deferred.arrays("deferred"))
         .chain(ipsec::arrays(dataplane, host.policies)?);
-    Instance::new(dataplane, &EGRESS, &settings, arrays)
+    FunctionInstance::new(dataplane, &EGRESS, &settings, arrays)
 }

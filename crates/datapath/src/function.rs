@@ -87,7 +87,7 @@ pub struct Counter {
 
 /// A function with its settings and arrays. Clones share them.
 #[derive(Clone)]
-pub struct Instance {
+pub struct FunctionInstance {
     pub(crate) function: &'static Function,
     /// A function that was made at run time, which then runs in the place of `function`.
     pub(crate) made: Option<Arc<Made>>,
@@ -99,7 +99,7 @@ pub struct Instance {
     pub(crate) needs_grace: bool,
 }
 
-impl Instance {
+impl FunctionInstance {
     /// Binds `arrays` to the function by the names that its C gives them.
     ///
     /// # Panics

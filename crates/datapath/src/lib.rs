@@ -1,7 +1,7 @@
 //! Twinpath's packet code, and typed access to its tables.
 //!
 //! The packet logic is the C in `c/`, built for BPF and for the host. A [`Dataplane`] holds what
-//! all chains share; an [`Instance`] is a function with its settings and arrays; [`kernel`] and
+//! all chains share; an [`FunctionInstance`] is a function with its settings and arrays; [`kernel`] and
 //! [`user`] run a chain of instances on the same memory.
 //!
 //! This crate is a part of the `twinpath` program, and no interface for others.
@@ -22,6 +22,7 @@ mod error;
 mod flow;
 mod function;
 mod grace;
+mod host_conntrack;
 mod jump;
 pub mod kernel;
 pub mod lease;
@@ -48,8 +49,9 @@ pub use clock::{monotonic_ns, now_ns};
 pub use dataplane::{Dataplane, Engine, PortOptions, Totals, seconds};
 pub use error::{Error, Result};
 pub use flow::{Flow, raw_addr};
-pub use function::{Counter, Function, Instance, built_in};
+pub use function::{Counter, Function, FunctionInstance, built_in};
 pub use grace::Grace;
+pub use host_conntrack::HostConntrack;
 pub use offline::{Offline, Packet};
 pub use pinned_state::PinnedState;
 pub use punt::{Punt, Punts, Ring};

@@ -10,7 +10,7 @@ use crate::layout::TP_ROW_COUNTERS;
 /// workers call it at once. A panic in it ends the process.
 pub(crate) type Run = dyn Fn(&tp_instance, &mut tp_batch) + Send + Sync;
 
-/// Such a function. [`Instance::made`](crate::Instance::made) puts it into chains.
+/// Such a function. [`FunctionInstance::made`](crate::FunctionInstance::made) puts it into chains.
 #[repr(C)]
 pub(crate) struct Made {
     /// First, so that `enter` finds the rest from it.

@@ -1,7 +1,9 @@
 //! Runs frames through a chain in either engine, with no interface.
 
 use crate::user::{BATCH, Buffer, CpuSlot};
-use crate::{Dataplane, Engine, Instance, PortOptions, Result, Verdict, egress, kernel, user};
+use crate::{
+    Dataplane, Engine, FunctionInstance, PortOptions, Result, Verdict, egress, kernel, user,
+};
 
 /// The kernel runs no shorter frame.
 const MIN_FRAME: usize = 14;
@@ -51,7 +53,11 @@ pub struct Offline(Runner);
 
 impl Offline {
     /// With no routes: a packet that would leave by them gets [`Verdict::Bounce`], as it is.
-    pub fn new(dataplane: &Dataplane, engine: Engine, functions: &[Instance]) -> Result<Self> {
+    pub fn new(
+        dataplane: &Dataplane,
+        engine: Engine,
+        functions: &[FunctionInstance],
+    ) -> Result<Self> {
         let egress = egress::offline(dataplane)?;
         Self::with_egress(
             dataplane,
@@ -67,8 +73,8 @@ impl Offline {
         dataplane: &Dataplane,
         engine: Engine,
         port: PortOptions,
-        functions: &[Instance],
-        egress: &Instance,
+        functions: &[FunctionInstance],
+        egress: &FunctionInstance,
     ) -> Result<Self> {
         let options = PortOptions {
             replay: true,
@@ -98,8 +104,8 @@ impl Offline {
     pub fn on_lower(
         dataplane: &Dataplane,
         engine: Engine,
-        chains: &[Vec<Instance>],
-        egress: &Instance,
+        chains: &[Vec<FunctionInstance>],
+        egress: &FunctionInstance,
     ) -> Result<Self> {
         let lowers = dataplane.lowers().expect("a dataplane with lower devices");
         let options = |index| PortOptions {

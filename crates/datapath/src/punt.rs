@@ -15,7 +15,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use crate::bpf::syscall::own;
 use crate::doorbell::Doorbell;
 use crate::layout::{tp_punt_head, tp_punt_ring, tp_punt_slot};
-use crate::{Array, Dataplane, Error, Function, Grace, Instance, Memory, Result};
+use crate::{Array, Dataplane, Error, Function, FunctionInstance, Grace, Memory, Result};
 
 /// libbpf's reader of a ring buffer.
 struct Reader(NonNull<bpf::ring_buffer>);
@@ -51,7 +51,7 @@ impl Drop for Reader {
 }
 
 fn ring_buffer() -> Result<OwnedFd> {
-    let (kind, name) = (bpf::BPF_MAP_TYPE_RINGBUF, c"tp_bell".as_ptr());
+    let (kind, name) = (bpf::BPF_MAP_TYPE_RINGBUF, c"tp_doorbell".as_ptr());
     // A whole number of pages, whatever their size.
     let bytes = 1 << 16;
     // SAFETY: the name is valid for the call, and there are no options.
@@ -88,16 +88,16 @@ pub struct Ring {
 }
 
 impl Ring {
-    /// As [`Instance::new`], for a function that punts into this ring.
+    /// As [`FunctionInstance::new`], for a function that punts into this ring.
     pub fn instance<S: Pod>(
         &self,
         dataplane: &Dataplane,
         function: &'static Function,
         settings: &S,
         mut arrays: Vec<(String, Array)>,
-    ) -> Result<Instance> {
+    ) -> Result<FunctionInstance> {
         arrays.extend(self.arrays("tp_punt"));
-        let mut instance = Instance::new(dataplane, function, settings, arrays)?;
+        let mut instance = FunctionInstance::new(dataplane, function, settings, arrays)?;
         instance.doorbell = Some(self.doorbell.clone());
         Ok(instance)
     }

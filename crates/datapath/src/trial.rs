@@ -8,7 +8,7 @@ use crate::entry::{tp_batch, tp_instance};
 use crate::layout::{self, fw_added_head, tp_punt_ring};
 use crate::made::Made;
 use crate::user::{Buffer, Chain, CpuSlot};
-use crate::{Array, Dataplane, Flow, Instance, Memory, PortOptions, Result};
+use crate::{Array, Dataplane, Flow, FunctionInstance, Memory, PortOptions, Result};
 
 /// As XDP leaves in front of a frame.
 const HEADROOM: usize = 192;
@@ -29,7 +29,7 @@ impl Copies {
 
     /// `instance` as it is now, with its counters at zero. An entry that an engine is writing
     /// meanwhile may be missed. The state of a function in Rust is not in arrays, and stays shared.
-    pub fn of(&mut self, instance: &Instance) -> Result<Instance> {
+    pub fn of(&mut self, instance: &FunctionInstance) -> Result<FunctionInstance> {
         let mut copy = instance.clone();
         for (slot, (name, array)) in copy.arrays.iter_mut().enumerate() {
             // They are large, and a copy of their head keeps a packet from writing to them.
@@ -69,7 +69,7 @@ impl Copies {
     }
 }
 
-impl Instance {
+impl FunctionInstance {
     /// The array that its C calls `name`.
     ///
     /// # Panics
@@ -108,15 +108,15 @@ pub struct Step {
 pub fn run(
     dataplane: &Dataplane,
     port: u16,
-    functions: &[Instance],
-    egress: &Instance,
+    functions: &[FunctionInstance],
+    egress: &FunctionInstance,
     frame: &mut Vec<u8>,
     now_ns: u64,
 ) -> Result<Vec<Step>> {
     let (sender, steps) = mpsc::channel();
     let stages = functions.iter().chain([egress]).enumerate();
     let stages =
-        stages.map(|(at, it)| Instance::made(dataplane, watched(at, it, &sender), &[], []));
+        stages.map(|(at, it)| FunctionInstance::made(dataplane, watched(at, it, &sender), &[], []));
     let stages = stages.collect::<Result<Vec<_>>>()?;
     let options = PortOptions {
         index: port,
@@ -138,7 +138,7 @@ pub fn run(
 }
 
 /// A function that runs `instance` on a batch of one, and reports on it.
-fn watched(stage: usize, instance: &Instance, steps: &mpsc::Sender<Step>) -> Arc<Made> {
+fn watched(stage: usize, instance: &FunctionInstance, steps: &mpsc::Sender<Step>) -> Arc<Made> {
     let (instance, steps) = (instance.clone(), steps.clone());
     let run = move |_: &tp_instance, batch: &mut tp_batch| {
         let native = instance.native();

@@ -11,7 +11,9 @@ use crate::grace::Reading;
 use crate::layout::{self, tp_cpu_slot, tp_stage};
 use crate::rust::Resumes;
 use crate::tap::Tap;
-use crate::{Array, ArrayMut, Dataplane, Engine, Instance, Memory, PortOptions, Result, Verdict};
+use crate::{
+    Array, ArrayMut, Dataplane, Engine, FunctionInstance, Memory, PortOptions, Result, Verdict,
+};
 
 /// A frame on its way in.
 pub struct Buffer<'a> {
@@ -42,7 +44,7 @@ pub struct Outcome {
 pub struct Chain {
     stage: tp_stage,
     native: Vec<tp_instance>,
-    _instances: Vec<Instance>,
+    _instances: Vec<FunctionInstance>,
     /// A function reads entries that are freed after a [`Grace`](crate::Grace).
     needs_grace: bool,
     resumes: Option<Resumes>,
@@ -60,14 +62,14 @@ impl Chain {
     pub fn new(
         dataplane: &Dataplane,
         port: PortOptions,
-        functions: &[Instance],
-        egress: &Instance,
+        functions: &[FunctionInstance],
+        egress: &FunctionInstance,
     ) -> Result<Self> {
         let mut instances = vec![crate::early::ingress(dataplane)?];
         instances.extend(functions.iter().chain([egress]).cloned());
         Ok(Self {
             stage: dataplane.stage(port, false),
-            native: instances.iter().map(Instance::native).collect(),
+            native: instances.iter().map(FunctionInstance::native).collect(),
             needs_grace: functions.iter().any(|f| f.needs_grace),
             resumes: Resumes::of(&instances),
             _instances: instances,

@@ -5,7 +5,7 @@
 
 use std::sync::atomic::Ordering;
 
-use crate::{Array, Instance};
+use crate::{Array, FunctionInstance};
 
 const SAMPLES: usize = 1024;
 const LINE_WORDS: usize = 8;
@@ -39,7 +39,7 @@ pub struct WorkingSet {
 }
 
 impl WorkingSet {
-    pub fn of(instance: &Instance) -> Self {
+    pub fn of(instance: &FunctionInstance) -> Self {
         // The first has the counters.
         let arrays = || instance.arrays.iter().skip(1).map(|(_, array)| array);
         let words: usize = arrays().map(|array| array.words().len()).sum();

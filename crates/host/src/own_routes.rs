@@ -4,16 +4,20 @@
 //! metric, and the first number of the tables.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use anyhow::{Context, Result, anyhow};
 use ipnet::IpNet;
 use netlink_packet_route::AddressFamily;
+use netlink_packet_route::neighbour::{NeighbourHeader, NeighbourState};
 use netlink_packet_route::route::{RouteHeader, RouteProtocol, RouteType};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleHeader};
 use serde::{Deserialize, Serialize};
-use twinpath_linux::netlink::{Attrs, Netlink, attribute, destination, encode, text};
+use tracing::warn;
+use twinpath_linux::netlink::{Attrs, Netlink, attribute, destination, encode, octets, text};
 use twinpath_linux::{OWN_TABLES, RouteError};
+
+use crate::undo_log::UndoEntry;
 
 /// For each mark.
 const TABLES: u32 = 512;
@@ -23,6 +27,8 @@ const RULE_PRIORITY: u32 = 1;
 const FRA_SRC: u16 = 2;
 const FRA_IIFNAME: u16 = 3;
 const FRA_TABLE: u16 = 15;
+/// The neighbour of an [`OwnRoute::Outlet`], for either IP version.
+const OUTLET: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0x7477, 0x696e, 0x7061, 0x7468);
 
 /// One route or rule. Tables count from 0 for each mark.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,6 +39,9 @@ pub enum OwnRoute {
     Gateway(IpAddr, u16),
     /// What comes from a prefix, by the interface of that name, goes by a table.
     Rule(IpNet, String, u16),
+    /// Leads out of the interface with this index, to a neighbour that needs no resolving, for a tc
+    /// program there to take over.
+    Outlet(IpNet, u32),
 }
 
 /// Tells an instance's routes and rules from all others.
@@ -66,11 +75,20 @@ pub fn everywhere(ipv4: bool) -> IpNet {
     }
 }
 
-fn octets(address: IpAddr) -> Vec<u8> {
-    match address {
-        IpAddr::V4(ip) => ip.octets().into(),
-        IpAddr::V6(ip) => ip.octets().into(),
-    }
+/// [`OUTLET`] on an interface. No bridge passes on a frame for its address, which 802.1D reserves.
+fn outlet(ifindex: u32) -> Vec<u8> {
+    let header = NeighbourHeader {
+        family: AddressFamily::Inet6,
+        ifindex,
+        state: NeighbourState::Permanent,
+        ..NeighbourHeader::default()
+    };
+    let parts = [
+        encode(&header),
+        attribute(libc::NDA_DST, &OUTLET.octets()),
+        attribute(libc::NDA_LLADDR, &[1, 0x80, 0xc2, 0, 0, 0xe]),
+    ];
+    parts.concat()
 }
 
 impl Mark {
@@ -89,23 +107,23 @@ impl Mark {
         nth.map(|nth| nth as u16)
     }
 
-    fn route(self, prefix: IpNet, table: u32, gateway: Option<IpAddr>) -> Vec<u8> {
+    /// `hop` has the attributes of its next hop. Without any, it is a blackhole.
+    fn route(self, prefix: IpNet, table: u32, hop: &[Vec<u8>]) -> Vec<u8> {
         let (address_family, destination) = destination(prefix.addr());
         let header = RouteHeader {
             address_family,
             destination_prefix_length: prefix.prefix_len(),
             protocol: RouteProtocol::Static,
-            kind: gateway.map_or(RouteType::BlackHole, |_| RouteType::Unicast),
+            kind: (hop.first()).map_or(RouteType::BlackHole, |_| RouteType::Unicast),
             ..RouteHeader::default()
         };
-        let metric = self.0 + u32::from(gateway.is_none());
-        let gateway = gateway.map(|it| attribute(libc::RTA_GATEWAY, &octets(it)));
+        let metric = self.0 + u32::from(hop.is_empty());
         let parts = [
             encode(&header),
             destination,
             attribute(libc::RTA_TABLE, &table.to_ne_bytes()),
             attribute(libc::RTA_PRIORITY, &metric.to_ne_bytes()),
-            gateway.unwrap_or_default(),
+            hop.concat(),
         ];
         parts.concat()
     }
@@ -116,11 +134,21 @@ impl Mark {
         match *route {
             OwnRoute::Blackhole(prefix, nth) => {
                 let table = nth.map_or(MAIN, |nth| self.table(nth));
-                (routes, self.route(prefix, table, None))
+                (routes, self.route(prefix, table, &[]))
             }
             OwnRoute::Gateway(gateway, nth) => {
                 let all = everywhere(gateway.is_ipv4());
-                (routes, self.route(all, self.table(nth), Some(gateway)))
+                let gateway = attribute(libc::RTA_GATEWAY, &octets(gateway));
+                (routes, self.route(all, self.table(nth), &[gateway]))
+            }
+            OwnRoute::Outlet(prefix, ifindex) => {
+                let via = [&(libc::AF_INET6 as u16).to_ne_bytes()[..], &OUTLET.octets()];
+                let gateway = match prefix {
+                    IpNet::V4(_) => attribute(libc::RTA_VIA, &via.concat()),
+                    IpNet::V6(_) => attribute(libc::RTA_GATEWAY, &OUTLET.octets()),
+                };
+                let hop = [gateway, attribute(libc::RTA_OIF, &ifindex.to_ne_bytes())];
+                (routes, self.route(prefix, MAIN, &hop))
             }
             OwnRoute::Rule(from, ref interface, nth) => {
                 let header = RuleHeader {
@@ -141,21 +169,32 @@ impl Mark {
         }
     }
 
+    /// Those of the route, and before them those of the neighbour that it needs.
+    fn messages(self, route: &OwnRoute) -> impl Iterator<Item = ([u16; 2], Vec<u8>)> {
+        let neighbour = match *route {
+            OwnRoute::Outlet(_, ifindex) => Some(outlet(ifindex)),
+            _ => None,
+        };
+        let neighbour = neighbour.map(|it| ([libc::RTM_NEWNEIGH, libc::RTM_DELNEIGH], it));
+        neighbour.into_iter().chain([self.message(route)])
+    }
+
     /// False if it was there.
     pub fn install(self, route: &OwnRoute) -> io::Result<bool> {
-        let ([new, _], body) = self.message(route);
-        Netlink::open()?.add(new, &body)
+        let netlink = Netlink::open()?;
+        (self.messages(route)).try_fold(false, |_, ([new, _], body)| netlink.add(new, &body))
     }
 
     /// One that is not there is no error.
     pub fn remove(self, route: &OwnRoute) -> io::Result<()> {
-        let ([_, delete], body) = self.message(route);
-        match Netlink::open()?.request(delete, 0, &body) {
-            Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENOENT)) => {
-                Ok(())
+        let netlink = Netlink::open()?;
+        for ([_, delete], body) in self.messages(route) {
+            match netlink.request(delete, 0, &body) {
+                Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENOENT)) => {}
+                removed => drop(removed?),
             }
-            removed => removed.map(drop),
         }
+        Ok(())
     }
 
     fn parse_route(self, payload: &[u8]) -> Option<OwnRoute> {
@@ -163,13 +202,14 @@ impl Mark {
         let attrs = Attrs::after(&header, payload);
         self.nth(attrs.u32(libc::RTA_PRIORITY)?)?;
         let nth = self.nth(attrs.u32(libc::RTA_TABLE)?);
-        if header.kind != RouteType::BlackHole {
-            return Some(OwnRoute::Gateway(attrs.ip(libc::RTA_GATEWAY)?, nth?));
-        }
         let all = everywhere(header.address_family == AddressFamily::Inet);
         let address = attrs.ip(libc::RTA_DST).unwrap_or(all.addr());
         let prefix = IpNet::new(address, header.destination_prefix_length).ok()?;
-        Some(OwnRoute::Blackhole(prefix, nth))
+        Some(match (header.kind, nth) {
+            (RouteType::BlackHole, _) => OwnRoute::Blackhole(prefix, nth),
+            (_, Some(nth)) => OwnRoute::Gateway(attrs.ip(libc::RTA_GATEWAY)?, nth),
+            (_, None) => OwnRoute::Outlet(prefix, attrs.u32(libc::RTA_OIF)?),
+        })
     }
 
     fn parse_rule(self, payload: &[u8]) -> Option<OwnRoute> {
@@ -204,12 +244,17 @@ impl Mark {
         Ok(found)
     }
 
+    /// For when their owner ends: removes them all, unless they are to outlive the process.
+    pub fn settle(self, entry: UndoEntry) {
+        entry.settle(|| (self.retain(|_| false)).unwrap_or_else(|it| warn!("{it:#}")));
+    }
+
     /// Removes all with this mark that are not `wanted`.
     pub fn retain(self, wanted: impl Fn(&OwnRoute) -> bool) -> Result<()> {
         let removed = self.list().and_then(|all| {
             let mut surplus = all.iter().filter(|it| !wanted(it));
             surplus.try_for_each(|it| self.remove(it))
         });
-        removed.context("cannot remove the UPF's routes")
+        removed.context("cannot remove twinpath's routes")
     }
 }

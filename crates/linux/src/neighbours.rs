@@ -5,13 +5,12 @@ use std::io;
 use std::net::IpAddr;
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
-use netlink_packet_route::AddressFamily;
 use netlink_packet_route::neighbour::{
     NeighbourExtFlags, NeighbourFlags, NeighbourHeader, NeighbourState,
 };
 
 use crate::Mac;
-use crate::netlink::{Attrs, Netlink, attribute, encode, ip_family};
+use crate::netlink::{Attrs, Netlink, attribute, destination, encode, ip_family, octets};
 
 const NDA_FLAGS_EXT: u16 = 15;
 
@@ -106,10 +105,8 @@ fn parse(payload: &[u8]) -> Option<(NeighbourKey, Option<Neighbour>)> {
 
 /// Has Linux treat a neighbour as if it had a packet for it.
 pub(crate) fn refresh(netlink: &Netlink, ifindex: u32, address: IpAddr) -> io::Result<()> {
-    let (family, destination) = match address {
-        IpAddr::V4(ip) => (AddressFamily::Inet, attribute(libc::NDA_DST, &ip.octets())),
-        IpAddr::V6(ip) => (AddressFamily::Inet6, attribute(libc::NDA_DST, &ip.octets())),
-    };
+    let family = destination(address).0;
+    let destination = attribute(libc::NDA_DST, &octets(address));
     let body = |flags| {
         let header = NeighbourHeader {
             family,

@@ -318,3 +318,10 @@ impl<'a> Attrs<'a> {
         parse_ip(self.get(kind)?).ok()
     }
 }
+
+pub fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(ip) => ip.octets().into(),
+        IpAddr::V6(ip) => ip.octets().into(),
+    }
+}

@@ -6,7 +6,7 @@
 //!
 //! ```
 //! use twinpath_basic::MacswapAction;
-//! use twinpath_datapath::{Dataplane, Instance, Offline, Verdict};
+//! use twinpath_datapath::{Dataplane, FunctionInstance, Offline, Verdict};
 //! use twinpath_testkit::engines::{agreed, engines, run};
 //! use twinpath_testkit::packet::{UDP, data, flow};
 //!

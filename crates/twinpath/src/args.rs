@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use clap::builder::{PossibleValue, RangedU64ValueParser, TypedValueParser};
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
-use twinpath_cli::{Instance, bench};
+use twinpath_cli::{InstanceName, bench};
 use twinpath_core::config::Placement;
 use twinpath_core::kind::kinds;
 use twinpath_daemon::{MAX_CONFIRM_SECONDS, replay};
@@ -89,7 +89,7 @@ pub enum Command {
     /// Show placement, rates, drops and tables of a running instance
     Status {
         #[command(flatten)]
-        instance: Instance,
+        instance: InstanceName,
         #[command(flatten)]
         figures: Figures,
     },
@@ -104,7 +104,7 @@ pub enum Command {
     /// Have a running instance read its configuration again; on an error nothing changes
     Reload {
         #[command(flatten)]
-        instance: Instance,
+        instance: InstanceName,
         /// Go back to what runs now, unless `twinpath confirm` comes within this time
         #[arg(long, value_name = "SECONDS", value_parser = time_to_confirm())]
         confirm: Option<u32>,
@@ -112,14 +112,14 @@ pub enum Command {
     /// Keep the configuration of a `run` or a `reload` with `--confirm`
     Confirm {
         #[command(flatten)]
-        instance: Instance,
+        instance: InstanceName,
     },
     /// List the connections that balancers, NATs and firewalls track, or end them
     Sessions(crate::sessions::Args),
     /// Show or change which engine runs the chains
     Placement {
         #[command(flatten)]
-        instance: Instance,
+        instance: InstanceName,
         #[command(subcommand)]
         command: Option<PlacementCommand>,
     },

@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use twinpath_cli::Instance;
+use twinpath_cli::InstanceName;
 use twinpath_core::control::Client;
 use twinpath_daemon::capture::{Block, Wish};
 
@@ -29,7 +29,7 @@ pub struct Args {
     /// Only those that match this firewall rule, less its `allow` or `drop`
     filter: Vec<String>,
     #[command(flatten)]
-    instance: Instance,
+    instance: InstanceName,
 }
 
 fn open(path: &Path) -> io::Result<File> {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::error::ErrorKind;
 use twinpath_cli::table::Table;
-use twinpath_cli::{Instance, identifier};
+use twinpath_cli::{InstanceName, identifier};
 use twinpath_core::control::Client;
 use twinpath_daemon::explain::{self, Explanation, Outcome, Probe, Step, Tuple, Verdict};
 
@@ -46,7 +46,7 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE", conflicts_with = "name")]
     config: Option<PathBuf>,
     #[command(flatten)]
-    instance: Instance,
+    instance: InstanceName,
     /// Print JSON
     #[arg(long)]
     json: bool,

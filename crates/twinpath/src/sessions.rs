@@ -5,7 +5,7 @@ use std::io::{BufWriter, Write};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use twinpath_cli::table::{Table, grouped};
-use twinpath_cli::{Instance, json_items};
+use twinpath_cli::{InstanceName, json_items};
 use twinpath_core::control::Client;
 use twinpath_daemon::control::Request;
 use twinpath_daemon::sessions::{self, Connection, Filter, Page, State};
@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(long, value_name = "COUNT")]
     limit: Option<usize>,
     #[command(flatten)]
-    instance: Instance,
+    instance: InstanceName,
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,

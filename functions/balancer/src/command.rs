@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::Subcommand;
-use twinpath_cli::Instance;
+use twinpath_cli::InstanceName;
 use twinpath_cli::table::{Table, grouped};
 use twinpath_core::control::Client;
 
@@ -25,7 +25,7 @@ const POLL: Duration = Duration::from_secs(1);
 #[command(name = "backend")]
 pub struct Args {
     #[command(flatten)]
-    instance: Instance,
+    instance: InstanceName,
     #[command(subcommand)]
     command: Command,
 }

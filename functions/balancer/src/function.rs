@@ -9,7 +9,7 @@ use twinpath_core::claims::{self, Claims};
 use twinpath_core::function::{Build, Function, Functions, Section, counted};
 use twinpath_core::sessions::{Sessions, commonest, sample, shares};
 use twinpath_core::status::Resource;
-use twinpath_datapath::{Entry, Flow, Instance, PinnedState, Table, Timeouts};
+use twinpath_datapath::{Entry, Flow, FunctionInstance, PinnedState, Table, Timeouts};
 use twinpath_host::Family;
 
 use crate::config::Settings;
@@ -81,7 +81,7 @@ impl Section for Settings {
 }
 
 impl Function for Balancer {
-    fn instance(&self) -> &Instance {
+    fn instance(&self) -> &FunctionInstance {
         self.instance()
     }
 

@@ -14,6 +14,7 @@ mod replies;
 mod requests;
 pub mod service;
 mod sources;
+mod stand_ins;
 pub mod status;
 pub mod tables;
 mod top;
@@ -53,7 +54,10 @@ impl Kind for BalancerKind {
     }
 
     fn start(&self, start: &Start) -> Result<Option<Box<dyn Manager>>> {
-        Ok(Some(Box::new(manager::Balancers::start(start.store)?)))
+        Ok(Some(Box::new(manager::Balancers::start(
+            start.store,
+            &start.config.name,
+        )?)))
     }
 
     fn replaced(&self, functions: &Functions, now: u32, remarks: &mut Remarks) {

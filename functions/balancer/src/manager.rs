@@ -13,6 +13,7 @@ use twinpath_host::store::Store;
 
 use crate::backends::Backends;
 use crate::edits::Edits;
+use crate::stand_ins::StandIns;
 use crate::{replies, sources};
 
 pub struct Balancers {
@@ -22,15 +23,17 @@ pub struct Balancers {
     pub running_edits: Option<Edits>,
     /// The last warnings of replies that would not pass their balancer.
     untranslated: Vec<String>,
+    stand_ins: StandIns,
 }
 
 impl Balancers {
-    pub fn start(store: &Store) -> Result<Self> {
+    pub fn start(store: &Store, instance: &str) -> Result<Self> {
         Ok(Self {
             backends: Backends::start()?,
             edits: Edits::load(store),
             running_edits: None,
             untranslated: Vec::new(),
+            stand_ins: StandIns::new(instance),
         })
     }
 }
@@ -48,6 +51,10 @@ impl Manager for Balancers {
 
     fn committed(&mut self, now: &Running) {
         self.backends.commit(now.functions);
+    }
+
+    fn reconcile(&mut self, now: &Running) -> Result<()> {
+        self.stand_ins.follow(now)
     }
 
     fn settle(&mut self, now: &Running, is_confirmed: bool) -> Vec<String> {
@@ -76,6 +83,7 @@ impl Manager for Balancers {
         let said = std::mem::replace(&mut self.untranslated, replies::untranslated(now));
         let new = self.untranslated.iter().filter(|it| !said.contains(it));
         new.for_each(|warning| warn!("{warning}"));
+        (self.stand_ins.follow(now)).unwrap_or_else(|cause| warn!("{cause:#}"));
     }
 
     fn tick(&mut self, now: &Running) -> Result<bool> {

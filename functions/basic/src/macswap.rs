@@ -6,7 +6,7 @@ use twinpath_core::config::choice::Choices;
 use twinpath_core::config::walk::Walker;
 use twinpath_core::function::{Build, Function, Section};
 use twinpath_core::kind::{Kind, Parse};
-use twinpath_datapath::{self as datapath, Dataplane, Instance, built_in, layout};
+use twinpath_datapath::{self as datapath, Dataplane, FunctionInstance, built_in, layout};
 
 /// What `macswap` does with a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ const ACTIONS: Choices<MacswapAction> = Choices {
     unavailable: &[],
 };
 
-pub fn macswap(dataplane: &Dataplane, action: MacswapAction) -> datapath::Result<Instance> {
+pub fn macswap(dataplane: &Dataplane, action: MacswapAction) -> datapath::Result<FunctionInstance> {
     let verdict = match action {
         MacswapAction::Tx => layout::TP_BOUNCE,
         MacswapAction::Drop => layout::TP_DROP,
@@ -38,7 +38,7 @@ pub fn macswap(dataplane: &Dataplane, action: MacswapAction) -> datapath::Result
     let settings = layout::macswap_settings {
         verdict: verdict.into(),
     };
-    Instance::without_arrays(dataplane, &built_in::MACSWAP, &settings)
+    FunctionInstance::without_arrays(dataplane, &built_in::MACSWAP, &settings)
 }
 
 pub struct MacswapKind;

@@ -5,10 +5,10 @@ use twinpath_core::claims::Claims;
 use twinpath_core::config::walk::Walker;
 use twinpath_core::function::{Build, Function, Section};
 use twinpath_core::kind::{Kind, Parse};
-use twinpath_datapath::{self as datapath, Dataplane, Instance, built_in};
+use twinpath_datapath::{self as datapath, Dataplane, FunctionInstance, built_in};
 
-pub fn router(dataplane: &Dataplane) -> datapath::Result<Instance> {
-    Instance::without_arrays(dataplane, &built_in::ROUTER, &())
+pub fn router(dataplane: &Dataplane) -> datapath::Result<FunctionInstance> {
+    FunctionInstance::without_arrays(dataplane, &built_in::ROUTER, &())
 }
 
 pub struct RouterKind;

@@ -5,7 +5,7 @@ use twinpath_core::claims::Claims;
 use twinpath_core::config::walk::Walker;
 use twinpath_core::function::{Build, Function, Section};
 use twinpath_core::kind::{Kind, Naming, Parse};
-use twinpath_datapath::{self as datapath, Dataplane, Instance, built_in, layout};
+use twinpath_datapath::{self as datapath, Dataplane, FunctionInstance, built_in, layout};
 
 /// What `synthetic` spends on each packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,7 +25,7 @@ impl Demand {
 }
 
 /// A demand beyond [`Demand::MAX`] is cut down to that.
-pub fn synthetic(dataplane: &Dataplane, demand: Demand) -> datapath::Result<Instance> {
+pub fn synthetic(dataplane: &Dataplane, demand: Demand) -> datapath::Result<FunctionInstance> {
     type Line = layout::synthetic_line;
     let kib = demand.memory_kib.min(Demand::MAX.memory_kib);
     let settings = layout::synthetic_settings {
@@ -35,7 +35,7 @@ pub fn synthetic(dataplane: &Dataplane, demand: Demand) -> datapath::Result<Inst
     let lines = dataplane.array::<Line>(settings.lines as usize)?.share();
     let draws = dataplane.array::<Line>(dataplane.cpu_slot_count())?.share();
     let arrays = [("synthetic_lines", lines), ("synthetic_draws", draws)];
-    Instance::new(dataplane, &built_in::SYNTHETIC, &settings, arrays)
+    FunctionInstance::new(dataplane, &built_in::SYNTHETIC, &settings, arrays)
 }
 
 pub struct SyntheticKind;

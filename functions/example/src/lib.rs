@@ -18,7 +18,7 @@ use twinpath_core::request::{self, Daemon, Requests};
 use twinpath_core::stats::Stats;
 use twinpath_core::status::Part;
 use twinpath_datapath::layout::ttl_settings;
-use twinpath_datapath::{Instance, built_in};
+use twinpath_datapath::{FunctionInstance, built_in};
 
 twinpath_core::metrics! {
     LEAST = "ttl_least" [function] "The least TTL that passes.";
@@ -84,7 +84,7 @@ impl Section for Settings {
 
     fn build(&self, build: &Build) -> Result<Box<dyn Function>> {
         let raw = ttl_settings { least: self.least };
-        let instance = Instance::without_arrays(build.dataplane, &built_in::TTL, &raw)?;
+        let instance = FunctionInstance::without_arrays(build.dataplane, &built_in::TTL, &raw)?;
         Ok(Box::new(Ttl {
             instance,
             settings: *self,
@@ -93,12 +93,12 @@ impl Section for Settings {
 }
 
 struct Ttl {
-    instance: Instance,
+    instance: FunctionInstance,
     settings: Settings,
 }
 
 impl Function for Ttl {
-    fn instance(&self) -> &Instance {
+    fn instance(&self) -> &FunctionInstance {
         &self.instance
     }
 }
@@ -133,5 +133,5 @@ struct Args {
     #[arg(default_value = "ttl")]
     function: String,
     #[command(flatten)]
-    instance: twinpath_cli::Instance,
+    instance: twinpath_cli::InstanceName,
 }

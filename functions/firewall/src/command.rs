@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
 use twinpath_cli::table::{Table, grouped};
-use twinpath_cli::{Instance, json_items};
+use twinpath_cli::{InstanceName, json_items};
 use twinpath_core::control::{Client, Ssh};
 
 use crate::added::{Changed, MAX_LIFETIME_SECONDS, RulesPage};
@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(long, global = true, value_name = "NAME")]
     function: Option<String>,
     #[command(flatten)]
-    instance: Instance,
+    instance: InstanceName,
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,

@@ -11,7 +11,7 @@ use twinpath_core::function::{
 };
 use twinpath_core::sessions::Sessions;
 use twinpath_core::status::Resource;
-use twinpath_datapath::{Dataplane, Instance, PinnedState, Table, Timeouts};
+use twinpath_datapath::{Dataplane, FunctionInstance, PinnedState, Table, Timeouts};
 use twinpath_rules::rule::Rule;
 use twinpath_rules::set::Origins;
 
@@ -111,7 +111,7 @@ impl Loaded {
 }
 
 impl Function for Loaded {
-    fn instance(&self) -> &Instance {
+    fn instance(&self) -> &FunctionInstance {
         self.rules.instance()
     }
 
@@ -133,11 +133,11 @@ impl Function for Loaded {
         Some(self.rules.clone())
     }
 
-    fn clear_hits_in(&self, copy: &Instance) {
+    fn clear_hits_in(&self, copy: &FunctionInstance) {
         Firewall::clear_hits_in(copy);
     }
 
-    fn hit_in(&self, copy: &Instance) -> Option<RuleRef> {
+    fn hit_in(&self, copy: &FunctionInstance) -> Option<RuleRef> {
         match self.rules.added().hit_in(copy) {
             Some(added) => Some(self.name_rule(None, &added.rule)),
             None => (self.rules.hit_in(copy)).map(|hit| self.name_rule(Some(hit.index), &hit.rule)),
@@ -184,7 +184,7 @@ impl function::HotRules for HotRules {
 }
 
 impl Offloaded for Small {
-    fn instance(&self) -> &Instance {
+    fn instance(&self) -> &FunctionInstance {
         self.instance()
     }
 

@@ -26,7 +26,7 @@ use twinpath_core::manager::{Manager, Start};
 use twinpath_core::request::Requests;
 use twinpath_core::stats::Stats;
 use twinpath_core::status::Parts;
-use twinpath_datapath::{Dataplane, Instance};
+use twinpath_datapath::{Dataplane, FunctionInstance};
 use twinpath_rules::rule::{Action, Rule};
 
 pub use self::config::Settings;
@@ -71,7 +71,7 @@ impl Kind for FirewallKind {
         top::show(parts)
     }
 
-    fn matcher(&self, dataplane: &Dataplane, rule: Rule) -> Option<Result<Instance>> {
+    fn matcher(&self, dataplane: &Dataplane, rule: Rule) -> Option<Result<FunctionInstance>> {
         let compiled = tables::compile(dataplane, Action::Allow, &[rule]);
         Some(compiled.map(|it| it.instance().clone()).map_err(Into::into))
     }

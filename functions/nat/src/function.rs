@@ -8,7 +8,7 @@ use twinpath_core::claims::{Claims, Pool};
 use twinpath_core::function::{Build, Function, Functions, Section, counted};
 use twinpath_core::sessions::{Sessions, sample, shares};
 use twinpath_core::status::Resource;
-use twinpath_datapath::{Entry, Flow, Instance, PinnedState, Table};
+use twinpath_datapath::{Entry, Flow, FunctionInstance, PinnedState, Table};
 use twinpath_host::Family;
 use twinpath_host::ports::ranges;
 use twinpath_rules::diagnostic::quote;
@@ -115,7 +115,7 @@ impl Section for Settings {
 }
 
 impl Function for Nat {
-    fn instance(&self) -> &Instance {
+    fn instance(&self) -> &FunctionInstance {
         self.instance()
     }
 

@@ -5,7 +5,7 @@ use twinpath_core::claims::Claims;
 use twinpath_core::config::Config;
 use twinpath_core::function::{Build, Function, Section};
 use twinpath_datapath::plugin::{FunctionFile, Plugin, Setup, Store};
-use twinpath_datapath::{Instance, PinnedState};
+use twinpath_datapath::{FunctionInstance, PinnedState};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings(pub Setup);
@@ -44,7 +44,7 @@ impl Section for Settings {
 pub struct Loaded(pub Plugin);
 
 impl Function for Loaded {
-    fn instance(&self) -> &Instance {
+    fn instance(&self) -> &FunctionInstance {
         self.0.instance()
     }
 

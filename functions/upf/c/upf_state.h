@@ -5,6 +5,7 @@
 #include <twinpath/punt.h>
 #include <twinpath/trie.h>
 
+#include "core/host_conntrack.h"
 #include "core/ingress.h"
 #include "upf_layout.h"
 
@@ -96,7 +97,8 @@ tp_inline bool upf_is_aside(struct tp_ctx *ctx)
 {
 	const struct upf_word *aside = upf_aside_at(ctx, 0);
 
-	return tp_unlikely(!aside || tp_load(&aside->value));
+	/* Of a connection that ends with FINs, the egress stage shows Linux the subscriber's. */
+	return tp_unlikely(!aside || tp_load(&aside->value) || conntrack_must_see(ctx, TP_TCP_RST));
 }
 
 tp_inline bool upf_is_tunnelled(struct tp_ctx *ctx)

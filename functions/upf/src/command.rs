@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use anyhow::Result;
 use clap::Subcommand;
 use twinpath_cli::table::{Table, grouped};
-use twinpath_cli::{Instance, identifier, json_items};
+use twinpath_cli::{InstanceName, identifier, json_items};
 use twinpath_core::control::Client;
 
 use crate::requests::Request;
@@ -18,7 +18,7 @@ use crate::running::{FarRule, ListedSession, Page, PdrRule, Pick, QerRule, Traff
 #[command(name = "upf")]
 pub struct Args {
     #[command(flatten)]
-    instance: Instance,
+    instance: InstanceName,
     #[command(subcommand)]
     command: UpfCommand,
 }

@@ -11,7 +11,7 @@ use twinpath_balancer::tables::{Balancer, Timeouts};
 use twinpath_datapath::bench::{self, Driver};
 use twinpath_datapath::kernel::Program;
 use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, baseline_service, bench_subscriber};
-use twinpath_datapath::{Dataplane, Instance, Table, Verdict};
+use twinpath_datapath::{Dataplane, FunctionInstance, Table, Verdict};
 
 use super::Bench;
 use super::contest::Traffic;
@@ -94,7 +94,7 @@ fn baseline(entries: usize) -> Result<Program> {
 pub(super) fn contest(
     bench: &mut Bench<'_>,
     name: &'static str,
-    function: &Instance,
+    function: &FunctionInstance,
     [hits, misses]: [&[Flow]; 2],
 ) -> Result<()> {
     let entries = hits.len();
@@ -117,7 +117,7 @@ pub(super) fn contest(
 fn wrapping(
     bench: &mut Bench<'_>,
     workload: &'static str,
-    balancer: &Instance,
+    balancer: &FunctionInstance,
     flows: &[Flow],
 ) -> Result<()> {
     let frame = traffic::frame_with(WRAPPED_PAYLOAD);

@@ -9,7 +9,7 @@ use twinpath_datapath::bench::{self, Driver, LAP};
 use twinpath_datapath::kernel::{self, Program};
 use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, bench_fields};
 use twinpath_datapath::user::{self, BATCH, Buffer, CpuSlot};
-use twinpath_datapath::{Engine, Instance, PortOptions, Verdict, egress, now_ns};
+use twinpath_datapath::{Engine, FunctionInstance, PortOptions, Verdict, egress, now_ns};
 
 use super::Bench;
 use super::traffic::{self, Flow};
@@ -139,7 +139,7 @@ impl Bench<'_> {
         (0..repeats).map(repeat).collect()
     }
 
-    pub(super) fn chains(&self, function: &Instance) -> Result<Chains> {
+    pub(super) fn chains(&self, function: &FunctionInstance) -> Result<Chains> {
         let (options, functions) = (PortOptions::default(), [function.clone()]);
         let egress = egress::offline(&self.dataplane)?;
         let user = user::Chain::new(&self.dataplane, options, &functions, &egress)?;
@@ -157,7 +157,7 @@ impl Bench<'_> {
     pub(super) fn contest(
         &mut self,
         (workload, entries): (&'static str, usize),
-        function: &Instance,
+        function: &FunctionInstance,
         baseline: &Program,
         traffic: [Traffic<'_>; 2],
     ) -> Result<()> {

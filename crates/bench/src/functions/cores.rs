@@ -18,7 +18,7 @@ use twinpath_cli::table::grouped;
 use twinpath_datapath::bench::{self, Driver, Pair};
 use twinpath_datapath::kernel::Program;
 use twinpath_datapath::user::{self, CpuSlot};
-use twinpath_datapath::{Instance, Verdict};
+use twinpath_datapath::{FunctionInstance, Verdict};
 use twinpath_firewall::tables::compile;
 use twinpath_rules::rule::Action;
 
@@ -93,7 +93,7 @@ type UserLap<'a> = Box<dyn FnMut(Option<&user::Chain>) -> Duration + Send + 'a>;
 struct Work<'a> {
     name: &'static str,
     entries: usize,
-    function: &'a Instance,
+    function: &'a FunctionInstance,
     verdict: Verdict,
     /// Makes a core's driver for a program.
     kernel: &'a dyn Fn(usize, &Program) -> twinpath_datapath::Result<Driver>,
@@ -149,7 +149,7 @@ pub(super) fn compare(bench: &mut Bench<'_>, function: Shared, entries: usize) -
 fn of_flows(
     bench: &Bench<'_>,
     name: &'static str,
-    function: &Instance,
+    function: &FunctionInstance,
     flows: &[Flow],
     verdict: Verdict,
 ) -> Result<Vec<Scaling>> {
@@ -179,7 +179,7 @@ fn of_flows(
 fn of_sessions(
     bench: &Bench<'_>,
     name: &'static str,
-    function: &Instance,
+    function: &FunctionInstance,
     entries: usize,
     directions: [Direction; 2],
 ) -> Result<Vec<Scaling>> {

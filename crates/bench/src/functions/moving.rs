@@ -13,7 +13,7 @@ use twinpath_datapath::layout::{
     BENCH_HEAD_SIZE, BENCH_SEQUENCE_OFFSET, BENCH_TEID_OFFSET, bench_subscriber,
 };
 use twinpath_datapath::user::{self, BATCH, CpuSlot};
-use twinpath_datapath::{Instance, Verdict};
+use twinpath_datapath::{FunctionInstance, Verdict};
 
 use super::Bench;
 use super::contest::{CHUNK, Chains, HEADROOM, run_batch};
@@ -87,7 +87,7 @@ impl Bench<'_> {
     /// packets must be forwarded.
     pub(super) fn time_moving(
         &self,
-        function: &Instance,
+        function: &FunctionInstance,
         (frame, fields_offset): (&[u8], usize),
         sequence: &[bench_subscriber],
         [baseline, empty]: &[Driver; 2],

@@ -11,7 +11,7 @@ use twinpath_cli::table::grouped;
 use twinpath_datapath::bench::{self, Driver};
 use twinpath_datapath::plugin::{self, FunctionFile, Plugin, Setup};
 use twinpath_datapath::user::CpuSlot;
-use twinpath_datapath::{Engine, Instance, Verdict};
+use twinpath_datapath::{Engine, FunctionInstance, Verdict};
 
 use super::Bench;
 use super::contest::UserDriver;
@@ -99,8 +99,8 @@ fn time(
     bench: &mut Bench<'_>,
     setup: &Setup,
     flows: usize,
-    function: &Instance,
-    twin: Option<&Instance>,
+    function: &FunctionInstance,
+    twin: Option<&FunctionInstance>,
 ) -> Result<()> {
     let rng = &mut Rng::with_seed(7);
     let all: Vec<_> = (0..flows).map(|_| Flow::random(rng)).collect();

@@ -12,7 +12,7 @@ use fastrand::Rng;
 use twinpath_balancer::service::Mode;
 use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, BENCH_HEAD_SIZE, bench_subscriber};
 use twinpath_datapath::user::{self, BATCH, Buffer, CpuSlot};
-use twinpath_datapath::{Instance, Verdict, now_ns};
+use twinpath_datapath::{FunctionInstance, Verdict, now_ns};
 
 use super::contest::{CHUNK, HEADROOM};
 use super::traffic::{self, Flow, TTL};
@@ -94,7 +94,7 @@ fn pass(cpu_slot: &mut CpuSlot, chain: &user::Chain, frame: &[u8]) -> Result<Opt
 /// Shakes hands for each of `flows`, and gives it with its replies' flow.
 fn connect(
     bench: &Bench<'_>,
-    function: &Instance,
+    function: &FunctionInstance,
     flows: &[Flow],
 ) -> Result<Vec<(Flow, Option<Flow>)>> {
     let (chain, mut cpu_slot) = (
@@ -143,7 +143,7 @@ fn visits(connections: &[(Flow, Option<Flow>)], rng: &mut Rng) -> Vec<bench_subs
 fn time(
     bench: &mut Bench<'_>,
     workload: &'static str,
-    function: &Instance,
+    function: &FunctionInstance,
     flows: &[Flow],
 ) -> Result<()> {
     let connections = connect(bench, function, flows)?;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use twinpath_datapath::{Dataplane, Instance, Packet, PinnedState};
+use twinpath_datapath::{Dataplane, FunctionInstance, Packet, PinnedState};
 
 use super::AsAny;
 use crate::claims::{Claims, Tunnels};
@@ -16,7 +16,7 @@ use crate::sessions::Sessions;
 #[allow(unused_variables)]
 pub trait Function: AsAny + Send + Sync {
     /// Its packet code, with the settings and tables.
-    fn instance(&self) -> &Instance;
+    fn instance(&self) -> &FunctionInstance;
 
     /// Whether its `outbound` step has work.
     fn has_outbound(&self) -> bool {
@@ -45,10 +45,10 @@ pub trait Function: AsAny + Send + Sync {
     }
 
     /// For `explain`, before the packet runs through a `copy` of its instance.
-    fn clear_hits_in(&self, copy: &Instance) {}
+    fn clear_hits_in(&self, copy: &FunctionInstance) {}
 
     /// And after that: the rule that has decided the packet.
-    fn hit_in(&self, copy: &Instance) -> Option<RuleRef> {
+    fn hit_in(&self, copy: &FunctionInstance) -> Option<RuleRef> {
         None
     }
 
@@ -62,8 +62,8 @@ pub trait Function: AsAny + Send + Sync {
 }
 
 /// For a function that is nothing more.
-impl Function for Instance {
-    fn instance(&self) -> &Instance {
+impl Function for FunctionInstance {
+    fn instance(&self) -> &FunctionInstance {
         self
     }
 }
@@ -97,7 +97,7 @@ pub trait HotRules {
 
 /// A small filter, which drops only what the large one would.
 pub trait Offloaded {
-    fn instance(&self) -> &Instance;
+    fn instance(&self) -> &FunctionInstance;
     fn drop_rules(&self) -> usize;
     /// Adds its new hits to those of the large one.
     fn credit(&mut self);
@@ -105,7 +105,7 @@ pub trait Offloaded {
 
 pub struct Compiled {
     /// The function's own, with the counters of the one that it has replaced.
-    pub instance: Instance,
+    pub instance: FunctionInstance,
     pub claims: Claims,
     pub function: Box<dyn Function>,
 }
@@ -149,7 +149,7 @@ impl Functions {
     }
 
     /// The instances of a validated chain.
-    pub fn chain(&self, names: &[String]) -> Vec<Instance> {
+    pub fn chain(&self, names: &[String]) -> Vec<FunctionInstance> {
         (names.iter().map(|name| self.get(name).instance.clone())).collect()
     }
 

@@ -23,7 +23,7 @@ pub fn section_of<'a>(root: &Table<'a>, name: &str) -> Option<Item<'a>> {
     named.or(root.get(name))
 }
 
-struct Instance<'a> {
+struct Named<'a> {
     name: &'a str,
     /// `None` for a `[function.NAME]`, whose keys tell.
     kind: Option<&'static dyn Kind>,
@@ -32,11 +32,11 @@ struct Instance<'a> {
 }
 
 /// Every function that a chain may name.
-pub struct Functions<'a>(Vec<Instance<'a>>);
+pub struct Functions<'a>(Vec<Named<'a>>);
 
 impl<'a> Functions<'a> {
     pub fn find(walker: &mut Walker, root: &Table<'a>) -> Self {
-        let instance = |name, kind, section| Instance {
+        let instance = |name, kind, section| Named {
             name,
             kind,
             section,
@@ -111,7 +111,7 @@ impl<'a> Functions<'a> {
     /// Reads every section, and gives those that some chain names.
     pub fn read(self, walker: &mut Walker, interfaces: &[Interface]) -> Sections {
         let mut sections = Sections::default();
-        for &Instance {
+        for &Named {
             name,
             kind,
             section: item,

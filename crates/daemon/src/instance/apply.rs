@@ -76,9 +76,7 @@ impl Instance {
         let prepared = self.prepare(config, kept, placements);
         let result = match prepared.and_then(|it| self.commit(it)) {
             Ok(warnings) => {
-                let was_unsettled = std::mem::replace(&mut self.following.is_unsettled, true);
-                let own = self.reconcile_commit(done);
-                self.following.is_unsettled = was_unsettled;
+                let own = self.unsettled_if(true, |it| it.reconcile_commit(done));
                 self.commit_interfaces(&before);
                 Ok(labelled([own, warnings, self.missing_chains()].concat()))
             }

@@ -19,7 +19,7 @@ pub(super) struct ChainPlan {
     egress: Arc<kernel::Egress>,
     maps: Arc<kernel::PortMaps>,
     options: PortOptions,
-    functions: Vec<datapath::Instance>,
+    functions: Vec<datapath::FunctionInstance>,
     fallback: Option<ChainFallback>,
     tap: Option<Tap>,
 }
@@ -28,7 +28,7 @@ pub(super) struct ChainPlan {
 pub(super) struct ChainFallback {
     pub deadline: Deadline,
     /// `None` for Linux.
-    pub functions: Option<Vec<datapath::Instance>>,
+    pub functions: Option<Vec<datapath::FunctionInstance>>,
 }
 
 impl ChainPlan {

@@ -45,23 +45,34 @@ pub(super) struct Due {
 }
 
 impl Instance {
+    /// Has reports wait for `work`, if it `unsettles`.
+    pub(super) fn unsettled_if<T>(
+        &mut self,
+        unsettles: bool,
+        work: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let before = self.following.is_unsettled;
+        self.following.is_unsettled |= unsettles;
+        let result = work(self);
+        self.following.is_unsettled = before;
+        result
+    }
+
     /// For when the mirror is readable. True if [`Self::follow_host`] has work.
     pub(super) fn update_mirror(&mut self) -> Result<bool> {
         let Some(mut mirror) = self.routing.listen()? else {
             return Ok(false);
         };
-        let was_unsettled = self.following.is_unsettled;
         let is_quick = self.routing.routes().len() < MANY_ROUTES;
-        self.following.is_unsettled |= is_quick || mirror.has_heard_of_devices();
-        let changes = self.in_background(|| mirror.update());
-        self.following.is_unsettled = was_unsettled;
+        let unsettles = is_quick || mirror.has_heard_of_devices();
+        let changes = self.unsettled_if(unsettles, |it| it.in_background(|| mirror.update()));
         let old = self.routing.take_back(mirror);
         let has_work = self.routing.follow(changes?);
         self.following.is_unsettled |= (has_work && is_quick)
             || old.links != *self.routing.links()
             || old.policy != self.routing.policy();
         // Even to free a full table takes long.
-        if has_work {
+        if has_work && !is_quick {
             let _ = std::thread::Builder::new().spawn(|| drop(old));
         }
         Ok(has_work)

@@ -1,7 +1,6 @@
 //! Which of the host's filters bear on what this instance forwards, and telling of them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
 
 use tracing::{info, warn};
 use twinpath_core::claims::{Claims, Mode, Service};
@@ -10,7 +9,7 @@ use twinpath_host::filters::{Crossing, FAMILIES, HostFilter, IpsecPolicy, Kind, 
 use twinpath_host::{Family, Link};
 
 use super::Instance;
-use crate::conntrack_fixup::Ingresses;
+use crate::conntrack_fixup::{FastPath, Ingresses};
 use crate::explain::{Explanation, Outcome, Tuple};
 use crate::ports::Port;
 
@@ -118,27 +117,7 @@ impl Instance {
                 listing.add(Kind::PolicyRouting, rule, at.name, bypassed);
             }
         }
-        let mut filters = listing.finish();
-        if let Some(service) = self.service_across_versions() {
-            let judges = |it: &&mut HostFilter| {
-                !it.bypassed
-                    && matches!(it.kind, Kind::Netfilter | Kind::TcFilter | Kind::Unreadable)
-            };
-            for filter in filters.iter_mut().filter(judges) {
-                filter.help += &format!(
-                    ". No rule can judge a `dsr` packet for a backend of the other IP version, as \
-                     {service} has, so one that would meet them is dropped as `no_slow_path`"
-                );
-            }
-        }
-        filters
-    }
-
-    fn service_across_versions(&self) -> Option<SocketAddr> {
-        let services = self.functions.claims().flat_map(Claims::services);
-        let crosses =
-            |it: &&Service| (it.backends.iter()).any(|to| to.is_ipv4() != it.address.is_ipv4());
-        services.filter(crosses).map(|it| it.address).next()
+        listing.finish()
     }
 
     pub(super) fn list_host_filters(&self) -> Vec<HostFilter> {
@@ -154,6 +133,10 @@ impl Instance {
     }
 
     pub(super) fn fix_up_conntrack(&mut self) {
+        (self.conntrack_fixup).follow(self.fast_path(), &self.functions);
+    }
+
+    pub(super) fn fast_path(&self) -> FastPath {
         let ignores = self.config.dataplane.host_filters == HostFilterMode::Ignore;
         let slow_paths = self.managers.iter().filter_map(|it| it.slow_path());
         let mut devices = BTreeSet::from_iter(slow_paths.map(|it| it.ifindex));
@@ -165,7 +148,11 @@ impl Instance {
                 devices.insert(ifindex);
             }
         }
-        self.conntrack_fixup.follow(fast, devices);
+        FastPath {
+            ingresses: fast,
+            devices,
+            ignores_rules: ignores,
+        }
     }
 
     fn log_host_filters(&mut self) {

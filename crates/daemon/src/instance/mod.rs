@@ -231,7 +231,7 @@ impl Instance {
             routing,
             host_filters,
             logged_filters: Default::default(),
-            conntrack_fixup: ConntrackFixup::start()?,
+            conntrack_fixup: ConntrackFixup::start(dataplane.host_conntrack())?,
             addresses,
             functions,
             dataplane: dataplane.into(),
@@ -311,6 +311,7 @@ impl Instance {
     fn rebuild_routes(&mut self) -> Result<()> {
         // What the new routes defer must find its hook.
         let hooked = self.follow_outbound();
+        self.conntrack_fixup.widen(&self.fast_path());
         let slow_path = self.managers.iter().find_map(|it| it.slow_path());
         let tun = slow_path.map(|it| it.ifindex);
         let around = Surroundings {

@@ -24,7 +24,7 @@ pub(super) struct Hook {
     /// The functions whose `outbound` steps run.
     names: Vec<String>,
     egress: Option<(TcHook, Arc<Outbound>)>,
-    detour: Option<TcHook>,
+    tc_redirect: Option<TcHook>,
 }
 
 impl Hook {
@@ -44,7 +44,7 @@ impl Hook {
         let mut unused = TcHook::OF_A_PORT.to_vec();
         unused.retain(|place| match place {
             TcPlace::Egress => self.egress.is_none(),
-            TcPlace::Ingress => self.detour.is_none(),
+            TcPlace::Ingress => self.tc_redirect.is_none(),
             _ => true,
         });
         TcHook::remove_stale(port.ifindex, &unused).with_context(|| format!("on {}", port.name))
@@ -66,8 +66,8 @@ struct Plan {
     /// If they are new.
     programs: Option<Arc<Outbound>>,
     /// What those are yet to be loaded from.
-    steps: Option<(PortOptions, Vec<datapath::Instance>)>,
-    detour: bool,
+    steps: Option<(PortOptions, Vec<datapath::FunctionInstance>)>,
+    tc_redirect: bool,
 }
 
 /// What all hooks are to have.
@@ -173,10 +173,10 @@ impl Instance {
                 .iter()
                 .map(|name| &functions.get(name).claims);
             let forwards = |it: &Claims| it.may_translate() || matches!(it, Claims::Routes);
-            let detour = claims.any(|it| it.wraps() || (ignores && forwards(it)));
-            // A detour's fragments go by the port's egress.
+            let tc_redirect = claims.any(|it| it.wraps() || (ignores && forwards(it)));
+            // A TC redirect's fragments go by the port's egress.
             let is_due = match hook.egress {
-                None => defers || detour || !names.is_empty(),
+                None => defers || tc_redirect || !names.is_empty(),
                 Some(_) => names != hook.names || (new.is_some() && !names.is_empty()),
             };
             let plain = (is_due && names.is_empty()).then(|| self.plain_outbound(Plain::Port));
@@ -186,7 +186,7 @@ impl Instance {
                 programs: plain.transpose()?,
                 steps: has_steps.then(|| (port.options, functions.chain(&names))),
                 names,
-                detour,
+                tc_redirect,
             });
         }
         Ok(Plans {
@@ -199,7 +199,7 @@ impl Instance {
 
     /// Puts loaded `plans` to work, each between two packets.
     pub(super) fn attach_outbound(&mut self, plans: Plans) -> Result<()> {
-        let (mut retired, mut detour) = (Vec::new(), None);
+        let (mut retired, mut tc_redirect) = (Vec::new(), None);
         let result = plans.ports.into_iter().try_for_each(|plan| {
             let (port, hook) = (&self.ports[plan.port], &mut self.hooks[plan.port]);
             let on = || format!("on {}", port.name);
@@ -216,12 +216,12 @@ impl Instance {
                 }
                 (_, None) => {}
             }
-            if plan.detour && hook.detour.is_none() {
-                let program = match &mut detour {
+            if plan.tc_redirect && hook.tc_redirect.is_none() {
+                let program = match &mut tc_redirect {
                     Some(program) => program,
-                    none => none.insert(self.routing.kernel.detour(&self.dataplane)?),
+                    none => none.insert(self.routing.kernel.tc_redirect(&self.dataplane)?),
                 };
-                hook.detour = Some(attach(program, TcPlace::Ingress)?);
+                hook.tc_redirect = Some(attach(program, TcPlace::Ingress)?);
             }
             if hook.names != plan.names {
                 let names = plan.names.join(", ");

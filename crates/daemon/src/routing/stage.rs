@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use twinpath_datapath::egress::{self, EgressPort, Hop, Host, Neighbours};
-use twinpath_datapath::{Dataplane, Instance, kernel};
+use twinpath_datapath::{Dataplane, FunctionInstance, kernel};
 use twinpath_linux::{Dump, NextHop, Route, Target};
 
 use super::tightening::{Basis, Tightener, covers_tunnels};
@@ -16,7 +16,7 @@ use crate::failpoint;
 pub(crate) struct StagePlan {
     pub(super) dataplane: Arc<Dataplane>,
     pub(super) kernel: Arc<kernel::Egress>,
-    pub(super) previous: Instance,
+    pub(super) previous: FunctionInstance,
     pub(super) neighbours: Arc<Neighbours>,
     pub(super) dump: Arc<Dump>,
     pub(super) ports: Vec<EgressPort>,
@@ -31,7 +31,7 @@ pub(crate) struct StagePlan {
 
 /// One that has the kernel engine's packets.
 pub(crate) struct Stage {
-    pub(super) instance: Instance,
+    pub(super) instance: FunctionInstance,
     pub(super) tightener: Arc<Tightener>,
     pub(super) ports: Vec<EgressPort>,
 }

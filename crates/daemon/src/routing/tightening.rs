@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use twinpath_core::claims;
 use twinpath_core::config::HostFilterMode;
-use twinpath_datapath::Instance;
+use twinpath_datapath::FunctionInstance;
 use twinpath_datapath::egress::{self, IpsecPolicy, Obstacles};
 use twinpath_host::filters::{Facts, Listener, Publisher};
 
@@ -25,7 +25,7 @@ pub(super) struct Basis {
 }
 
 pub(crate) struct Tightener {
-    stage: Instance,
+    stage: FunctionInstance,
     basis: Basis,
     heard: Mutex<Heard>,
 }
@@ -38,7 +38,7 @@ struct Heard {
 
 impl Tightener {
     /// `stage` was made from `basis`. It is followed until the result is dropped.
-    pub(super) fn start(stage: &Instance, basis: Basis) -> Arc<Self> {
+    pub(super) fn start(stage: &FunctionInstance, basis: Basis) -> Arc<Self> {
         let tightener = Arc::new(Self {
             stage: stage.clone(),
             heard: Mutex::new(Heard {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tracing::warn;
 use twinpath_datapath::kernel::{self, TcHook, TcPlace};
-use twinpath_datapath::{Dataplane, Instance};
+use twinpath_datapath::{Dataplane, FunctionInstance};
 
 /// With the index of its device.
 #[derive(Default)]
@@ -11,7 +11,7 @@ pub(super) struct UplinkBypass(Option<(u32, TcHook)>);
 
 impl UplinkBypass {
     /// Gives `tun` the program for this egress `stage`. Without one, Linux forwards the uplink.
-    pub fn follow(&mut self, dataplane: &Dataplane, stage: &Instance, tun: Option<u32>) {
+    pub fn follow(&mut self, dataplane: &Dataplane, stage: &FunctionInstance, tun: Option<u32>) {
         let old = self.0.take();
         let attach = |tun| -> Result<_> {
             let program = kernel::uplink_bypass(dataplane, stage)?;

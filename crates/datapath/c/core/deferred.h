@@ -15,6 +15,8 @@
 #include <twinpath/rewrite.h>
 #include <twinpath/table_insert.h>
 
+#include "egress_layout.h"
+
 /* Linux holds a packet for three seconds while it resolves a neighbour. */
 #define DEFERRED_SECONDS 8
 
@@ -32,7 +34,8 @@ enum {
 
 /*
  * A state: the packet is for direct return. The value is its service, in the place of the backend
- * that it is addressed to, and the tunnel's MTU. The tunnel's source has a record of its own.
+ * that it is addressed to, and the tunnel's MTU. The tunnel's source has a record of its own. If the
+ * packet is addressed to a stand-in, its flow with DEFERRED_OWN has the backend.
  */
 #define DEFERRED_WRAP 2
 
@@ -81,6 +84,18 @@ tp_inline struct tp_record *deferred_draft(struct tp_ctx *ctx, const struct tp_f
 tp_inline struct tp_flow deferred_tunnel(const struct tp_flow *flow)
 {
 	return (struct tp_flow){ .dst = flow->dst, .word = tp_flow_word(0, 0, flow->family, 0, 0) };
+}
+
+/*
+ * Linux cannot route a packet to a backend of the other IP version. It routes this address out of the
+ * same interface instead. Its last byte, the `tag`, keeps a client's flows to two services apart.
+ */
+tp_inline struct tp_addr deferred_stand_in(u8 family, u32 ifindex, u8 tag)
+{
+	u64 low = tp_be32((u32)(u16)ifindex << 8 | tag);
+
+	return (struct tp_addr){ { family == 4 ? low : EGRESS_STAND_IN_PREFIX,
+				   family == 4 ? 0 : low << 32 } };
 }
 
 /* Gives 1 if a record has the draft's key. It is then in `insert.other`. */

@@ -3,6 +3,7 @@
 #include "egress_state.h"
 
 #include "host_checks.h"
+#include "host_conntrack.h"
 #include "icmp.h"
 #include "neighbour.h"
 #include "slow_path.h"
@@ -360,6 +361,8 @@ tp_inline int examine(struct tp_ctx *ctx, const struct egress_port *in)
 		s->objection = SLOW_FILTER;
 	if (!s->objection && s->device.flags & EGRESS_INDIRECT)
 		s->objection = SLOW_NO_PORT;
+	if (!s->objection && conntrack_must_see(ctx, TP_TCP_FIN | TP_TCP_RST))
+		s->objection = SLOW_CLOSE;
 	s->towards = flow->dst;
 	if (headers->flags & TP_VIA) {
 		if (find_route(ctx, &flow->dst) == EGRESS_LOCAL)
@@ -418,7 +421,8 @@ tp_inline enum tp_verdict egress_route(struct tp_ctx *ctx)
 
 	if (tp_unlikely(tp_headers(ctx)->flags & (TP_VIA | TP_UNSERVED | TP_FOR_LINUX) ||
 			!trip.in || may_object(ctx, &trip.in->own) ||
-			!is_addressed_to(ctx, &trip.in->own) || mirror_is_stale(ctx))) {
+			!is_addressed_to(ctx, &trip.in->own) || mirror_is_stale(ctx) ||
+			conntrack_must_see(ctx, TP_TCP_FIN | TP_TCP_RST))) {
 		outcome = examine_rarely(ctx, 0);
 		if (outcome == TO_ROUTE)
 			outcome = route_rarely(ctx, mirror_is_stale(ctx));

@@ -27,6 +27,7 @@ enum {
 	RP_FILTER,
 	NO_SERVICE,
 	NO_SLOW_PATH,
+	SLOW_CLOSE,
 };
 
 TP_COUNTERS(
@@ -43,4 +44,5 @@ TP_COUNTERS(
 	[SLOW_RP_FILTER] = TP_COUNTS("slow_rp_filter"),
 	[PAST_FILTERS] = TP_COUNTS("resolved_past_filters"),
 	[IPSEC_REQUIRED] = TP_DROPS("ipsec_required"), [RP_FILTER] = TP_DROPS("rp_filter"),
-	[NO_SERVICE] = TP_DROPS("no_service"), [NO_SLOW_PATH] = TP_DROPS("no_slow_path"));
+	[NO_SERVICE] = TP_DROPS("no_service"), [NO_SLOW_PATH] = TP_DROPS("no_slow_path"),
+	[SLOW_CLOSE] = TP_COUNTS("slow_to_close"));

@@ -15,6 +15,9 @@
 /* The most devices above one port whose frames it knows. */
 #define EGRESS_MAX_UPPERS 64
 
+/* The first word of deferred_stand_in() for IPv6: 100:0:0:1::/64, the dummy prefix of RFC 9780. */
+#define EGRESS_STAND_IN_PREFIX 0x0100000000000001ull
+
 /* In a neighbour's state: a packet went to it since the control code last looked. */
 #define EGRESS_NEIGHBOUR_USED 2
 
@@ -29,7 +32,7 @@ enum egress_flag {
 	EGRESS_INDIRECT = 1 << 10, /* a bridge or a VLAN, whose frames only Linux can judge */
 	EGRESS_IPSEC = 1 << 11, /* some policy protects packets */
 	EGRESS_NO_TUNNELS = 1 << 12, /* one protects the UPF's, which it must leave to Linux */
-	EGRESS_FILTERS_TUNNELS = 1 << 13, /* rules at an egress, which the detour would skip */
+	EGRESS_FILTERS_TUNNELS = 1 << 13, /* rules at an egress, which a TC redirect would skip */
 };
 
 #define EGRESS_EITHER(flags) ((flags) | (flags) << 1)

@@ -4,7 +4,7 @@
 
 #include <twinpath/ip_in_ip.h>
 
-#include "detour_tc.h"
+#include "tc_redirect.h"
 
 TP_HELPER(get_hash_recalc, u32, struct __sk_buff *skb);
 TP_HELPER(get_prandom_u32, u32, void);
@@ -23,20 +23,40 @@ tp_inline const struct tp_addr *postrouting_value(struct tp_ctx *ctx)
 		->insert.other.record.word[DEFERRED_VALUE];
 }
 
+/* Gives 1 if `seen` is for a stand-in on this interface. It then gets the backend, and its family. */
+tp_inline int postrouting_find_backend_body(struct tp_ctx *ctx, u64 unused)
+{
+	struct tp_flow *seen = &deferred_work(ctx)->seen;
+	u8 tag = seen->family == 4 ? seen->dst.word[0] >> 24 : seen->dst.word[1] >> 56;
+	struct tp_addr stand_in = deferred_stand_in(seen->family, ctx->md->ifindex, tag);
+
+	if (!tp_addr_equal(&seen->dst, &stand_in))
+		return false;
+	deferred_draft(ctx, seen, DEFERRED_OWN);
+	if (deferred_find(ctx, 0) != true)
+		return false;
+	seen->dst = *postrouting_value(ctx);
+	seen->family ^= 4 ^ 6;
+	return true;
+}
+TP_COLD(postrouting_find_backend, postrouting_find_backend_body);
+
 /* Wraps a packet for the backend in `seen`, now that Linux has let it through. Gives a verdict. */
 tp_inline int postrouting_wrap_body(struct tp_ctx *ctx, u64 mtu)
 {
 	struct deferred_work *work = deferred_work(ctx);
 	struct tp_headers *headers = tp_headers(ctx);
-	struct tp_outer outer = { .family = headers->flow.family, .ttl = TP_TUNNEL_TTL };
+	bool is_across = postrouting_find_backend(ctx, 0) == true;
+	struct tp_outer outer = { .family = work->seen.family, .ttl = TP_TUNNEL_TTL };
 	u64 flags = BPF_F_ADJ_ROOM_FIXED_GSO;
 	bool ipv4 = outer.family == 4, fits;
+	struct tp_eth *eth;
 
 	work->seen = deferred_tunnel(&work->seen);
 	if (!postrouting_find(ctx) || !tp_inherit_fields(ctx, &outer))
 		return tp_drop(ctx, NO_SLOW_PATH);
 	outer.payload = headers->end - headers->l3;
-	outer.protocol = tp_ip_protocol(outer.family);
+	outer.protocol = tp_ip_protocol(headers->flow.family);
 	outer.label = ipv4 ? bpf_get_prandom_u32() : bpf_get_hash_recalc(ctx->md);
 	fits = ctx->md->gso_size || outer.payload + tp_ip_size(outer.family) <= mtu;
 	/* Offloads need the mark of a tunnel, and a buffer that has it cannot be cut into fragments. */
@@ -49,15 +69,20 @@ tp_inline int postrouting_wrap_body(struct tp_ctx *ctx, u64 mtu)
 	headers->flags = TP_REWRITTEN | TP_TUNNELLED | TP_WRAPPED | TP_DEFERRED;
 	if (!tp_write_outer(ctx, &outer))
 		return tp_drop(ctx, NO_SLOW_PATH);
-	if (fits)
+	/* A stand-in's frame has no true neighbour's address. */
+	if (fits && (!is_across || !headers->l3))
 		return TP_NEXT;
-	if (headers->l3 != sizeof(struct tp_eth) || !detour_ask(ctx, ctx->md->ifindex, mtu))
+	eth = tp_data(ctx, 0, sizeof(*eth));
+	if (!eth || headers->l3 != sizeof(*eth) || (is_across && !fits))
 		return tp_drop(ctx, TOO_BIG);
+	eth->type_be = tp_be16(ipv4 ? TP_ETH_IPV4 : TP_ETH_IPV6);
+	if (!tc_redirect_ask(ctx, ctx->md->ifindex, mtu))
+		return tp_drop(ctx, NO_SLOW_PATH);
 	return TP_REDIRECT;
 }
 TP_COLD(postrouting_wrap, postrouting_wrap_body);
 
-/* Gives a verdict. After TP_REDIRECT the frame has a request for detour(). */
+/* Gives a verdict. After TP_REDIRECT the frame has a request for tc_redirect(). */
 tp_inline int postrouting_translate_body(struct tp_ctx *ctx, u64 unused)
 {
 	struct deferred_work *work = deferred_work(ctx);

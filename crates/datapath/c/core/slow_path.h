@@ -2,9 +2,10 @@
 /* Gives Linux a packet that the fast path may not send, or cannot. */
 #pragma once
 
+#include <twinpath/address_filter.h>
 #include <twinpath/ip_in_ip.h>
 
-#include "detour.h"
+#include "tc_redirect_request.h"
 #include "egress_state.h"
 
 #define DEFER_TRIES 3
@@ -75,24 +76,25 @@ tp_inline bool defer(struct tp_ctx *ctx, const struct tp_flow *key, u32 own, u32
 }
 
 /*
- * Leaves the record by which `seen` becomes `sent`. With an `mtu`, it is then to be wrapped.
- * Gives 1 if it is there.
+ * Leaves the record by which `seen` becomes `sent`. With an MTU in `how`, it is then to be wrapped.
+ * Above that may be DEFERRED_OWN. Gives 1 if it is there.
  */
-tp_inline int defer_flow_body(struct tp_ctx *ctx, u64 mtu)
+tp_inline int defer_flow_body(struct tp_ctx *ctx, u64 how)
 {
 	struct deferred_work *work = deferred_work(ctx);
+	u32 mtu = (u16)how, own = how >> 16 & DEFERRED_OWN;
 	const struct tp_addr *address = mtu ? &work->sent.dst : &work->sent.src;
 	struct tp_flow *portless = &work->insert.key[1];
 	u32 state = mtu ? DEFERRED_WRAP : 0;
 
-	if (!defer(ctx, &work->seen, 0, state, address, mtu ?: work->sent.word))
+	if (!defer(ctx, &work->seen, own, state, address, mtu ?: work->sent.word))
 		return false;
 	if (!(tp_headers(ctx)->flags & TP_LATER_FRAGMENT))
 		return true;
 	/* Linux may drop or delay the first fragment, and then nothing tells this one's ports. */
 	*portless = work->seen;
 	portless->word = portless->word >> 32 << 32;
-	return defer(ctx, portless, 0, state, address, mtu);
+	return defer(ctx, portless, own, state, address, mtu);
 }
 TP_COLD(defer_flow, defer_flow_body);
 
@@ -151,24 +153,40 @@ tp_inline int defer_source_body(struct tp_ctx *ctx, u64 has_hook)
 }
 TP_COLD(defer_source, defer_source_body);
 
+/* Leaves the backend in `seen` to a record, and puts its stand-in there. Gives 1 if it could. */
+tp_inline int defer_backend_body(struct tp_ctx *ctx, u64 ifindex)
+{
+	struct deferred_work *work = deferred_work(ctx);
+	const struct tp_flow *arrived = &ctx->packet->arrived;
+	u8 tag = tp_fold_address(&arrived->dst) * 0x9e3779b1 >> 24;
+
+	work->sent.dst = work->seen.dst;
+	work->seen.dst = deferred_stand_in(arrived->family, ifindex, tag);
+	return ifindex && defer_flow(ctx, DEFERRED_OWN << 16 | 0xffff) == true;
+}
+TP_COLD(defer_backend, defer_backend_body);
+
 /*
  * Unwraps a packet for direct return, and addresses it to its backend, so that the host's rules see
  * what they would under `dnat`. Gives 0 if that cannot be done.
  */
-tp_inline int defer_wrap_body(struct tp_ctx *ctx, u64 mtu)
+tp_inline int defer_wrap_body(struct tp_ctx *ctx, u64 way)
 {
 	struct deferred_work *work = deferred_work(ctx);
 	struct tp_headers *headers = tp_headers(ctx);
 	struct tp_flow *tunnel = &work->insert.key[1];
+	bool is_across = headers->flow.family != ctx->packet->arrived.family;
 
-	if (headers->flow.family != ctx->packet->arrived.family)
-		return false;
 	*tunnel = deferred_tunnel(&headers->flow);
 	if (!defer(ctx, tunnel, 0, 0, &headers->flow.src, 0))
 		return false;
-	work->sent = work->seen = ctx->packet->arrived;
+	work->seen = ctx->packet->arrived;
 	work->seen.dst = headers->flow.dst;
-	if (!tp_unwrap(ctx) || !tp_add_hops(ctx, 1) || defer_flow(ctx, mtu) != true)
+	if (!tp_unwrap(ctx) || !tp_add_hops(ctx, 1) ||
+	    (is_across && defer_backend(ctx, way >> WAY_IFINDEX_SHIFT) != true))
+		return false;
+	work->sent = ctx->packet->arrived;
+	if (defer_flow(ctx, (u16)(way >> WAY_MTU_SHIFT)) != true)
 		return false;
 	work->sent = work->seen;
 	deferred_rewrite(ctx, false);
@@ -196,7 +214,7 @@ tp_inline int cancel_deferred_body(struct tp_ctx *ctx, u64 unused)
 TP_COLD(cancel_deferred, cancel_deferred_body);
 
 /* Has TC send the packet, which has then made its hop here. */
-tp_inline bool send_by_detour(struct tp_ctx *ctx, u64 way)
+tp_inline bool send_by_tc(struct tp_ctx *ctx, u64 way)
 {
 	const struct egress_port *in = ports_at(ctx, ctx->packet->port);
 	struct tp_headers *headers = tp_headers(ctx);
@@ -207,7 +225,7 @@ tp_inline bool send_by_detour(struct tp_ctx *ctx, u64 way)
 	if ((u8)way == SLOW_FRAGMENT && in && !in->generic)
 		headers->flags |= TP_TUNNELLED;
 	return strip_vlans(ctx) && tp_add_hops(ctx, -1) &&
-	       detour_ask(ctx, ifindex, way >> WAY_MTU_SHIFT);
+	       tc_redirect_ask(ctx, ifindex, way >> WAY_MTU_SHIFT);
 }
 
 /* What the packet's way to Linux is to be. */
@@ -270,11 +288,11 @@ tp_inline int hand_over_body(struct tp_ctx *ctx, u64 way)
 	if (passage & DEFER_SOURCE)
 		done = defer_source(ctx, has_hook) == true;
 	else if (passage & DEFER_WRAP)
-		done = has_hook && defer_wrap(ctx, (u16)(way >> WAY_MTU_SHIFT)) == true;
+		done = has_hook && defer_wrap(ctx, way) == true;
 	if (done && passage & SEND)
-		done = send_by_detour(ctx, way);
+		done = send_by_tc(ctx, way);
 	else if (done && passage & ARRIVE_AT_TUN)
-		done = detour_ask(ctx, settings->tun_ifindex, DETOUR_ARRIVE);
+		done = tc_redirect_ask(ctx, settings->tun_ifindex, TC_REDIRECT_ARRIVE);
 	if (!done || passage & NO_PASSAGE)
 		return tp_drop(ctx, NO_SLOW_PATH);
 	if (passage & SEND && way & WAY_IGNORED)

@@ -2,7 +2,7 @@
 /*
  * The egress stage's two programs at TC. One parses what Linux sends out of an interface, makes the
  * translations that were deferred, and leads to the functions' `outbound` steps. The other is at a
- * port's ingress, and takes the frames that ask for a detour.
+ * port's ingress, and takes the frames that ask for a TC redirect.
  */
 #define TP_AT_TC
 #include "../core/egress_counters.h"
@@ -70,8 +70,8 @@ TP_SECTION("tc") int tp_postrouting(struct __sk_buff *skb)
 	if (!tp_enter(&ctx, skb))
 		return TC_ACT_UNSPEC;
 	ctx.packet->port = tp_stage(&ctx)->port;
-	if (detour_is_asked(&ctx))
-		return detour(&ctx, 0);
+	if (tc_redirect_is_asked(&ctx))
+		return tc_redirect(&ctx, 0);
 	/* It is not for twinpath to judge what Linux sends. */
 	if (!tp_parse_outbound(&ctx))
 		return TC_ACT_UNSPEC;
@@ -84,15 +84,15 @@ TP_SECTION("tc") int tp_postrouting(struct __sk_buff *skb)
 	tp_barrier();
 	if (may_be_due)
 		verdict = postrouting_translate(&ctx, 0);
-	return verdict == TP_REDIRECT ? detour(&ctx, 0) : tp_go_on(&ctx, verdict);
+	return verdict == TP_REDIRECT ? tc_redirect(&ctx, 0) : tp_go_on(&ctx, verdict);
 }
 
-TP_SECTION("tc") int tp_detour(struct __sk_buff *skb)
+TP_SECTION("tc") int tp_tc_redirect(struct __sk_buff *skb)
 {
 	struct tp_ctx ctx = { .md = skb };
 
-	if (!detour_is_asked(&ctx) || !tp_enter(&ctx, skb))
+	if (!tc_redirect_is_asked(&ctx) || !tp_enter(&ctx, skb))
 		return TC_ACT_UNSPEC;
 	ctx.packet->port = tp_stage(&ctx)->port;
-	return detour(&ctx, 0);
+	return tc_redirect(&ctx, 0);
 }

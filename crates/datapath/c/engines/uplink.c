@@ -9,7 +9,7 @@
 
 #include <twinpath/ip_in_ip.h>
 
-#include "../core/detour_tc.h"
+#include "../core/tc_redirect.h"
 #include "../core/egress_layout.h"
 #include "../core/ingress_tc.h"
 #include "../core/ipsec.h"
@@ -44,7 +44,7 @@ tp_inline bool needs_linux(struct tp_ctx *ctx)
 
 tp_inline int split_body(struct tp_ctx *ctx, u64 mtu)
 {
-	return detour_split(ctx, 0, mtu, BPF_F_INGRESS);
+	return tc_redirect_split(ctx, 0, mtu, BPF_F_INGRESS);
 }
 TP_COLD(split, split_body);
 
@@ -52,7 +52,7 @@ TP_COLD(split, split_body);
 tp_inline int fragment(struct tp_ctx *ctx, u32 mtu)
 {
 #pragma nounroll
-	for (u32 i = 0; i < DETOUR_MAX_PIECES && tp_flow(ctx)->family == 4; i++) {
+	for (u32 i = 0; i < TC_REDIRECT_MAX_PIECES && tp_flow(ctx)->family == 4; i++) {
 		int rest = split(ctx, mtu);
 
 		if (rest < 0)
@@ -66,7 +66,7 @@ tp_inline int fragment(struct tp_ctx *ctx, u32 mtu)
 tp_inline int bypass_body(struct tp_ctx *ctx, u64 unused)
 {
 	struct bpf_redir_neigh hop = {};
-	u32 ifindex = detour_route(ctx, 0, tp_flow(ctx)->family == 4, &hop);
+	u32 ifindex = tc_redirect_route(ctx, 0, tp_flow(ctx)->family == 4, &hop);
 	u32 length = tp_headers(ctx)->end, mtu = 0;
 
 	if (!ifindex || is_port(ctx, ifindex) != true ||
@@ -79,7 +79,7 @@ tp_inline int bypass_body(struct tp_ctx *ctx, u64 unused)
 	/* The neighbour layer wants an Ethernet header to replace. */
 	if ((ctx->md->len > length && bpf_skb_change_tail(ctx->md, length, 0)) ||
 	    bpf_skb_change_head(ctx->md, sizeof(struct tp_eth), 0))
-		return detour_drop(ctx, NO_SLOW_PATH);
+		return tc_redirect_drop(ctx, NO_SLOW_PATH);
 	return bpf_redirect_neigh(ifindex, &hop, sizeof(hop), 0);
 }
 TP_COLD(bypass, bypass_body);

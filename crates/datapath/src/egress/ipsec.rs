@@ -9,7 +9,7 @@ use ipnet::IpNet;
 
 use crate::flow::family;
 use crate::layout::{self, ipsec_candidate, ipsec_policy, ipsec_recent};
-use crate::{Array, Dataplane, Instance, Result, raw_addr, trie};
+use crate::{Array, Dataplane, FunctionInstance, Result, raw_addr, trie};
 
 /// The packets that a policy is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -164,7 +164,7 @@ pub(super) fn arrays(
 }
 
 /// Has a running stage try `policies` before those that it was made with.
-pub(super) fn append(instance: &Instance, policies: &[IpsecPolicy]) {
+pub(super) fn append(instance: &FunctionInstance, policies: &[IpsecPolicy]) {
     let array = instance.array("ipsec_recent");
     let free = (0..array.count()).filter(|&at| array.read::<ipsec_recent>(at).family == 0);
     for (at, policy) in free.zip(policies) {
@@ -183,7 +183,7 @@ pub(super) fn append(instance: &Instance, policies: &[IpsecPolicy]) {
 }
 
 /// Whether a stage was made with a policy that protects.
-pub(crate) fn has_ipsec(instance: &Instance) -> bool {
+pub(crate) fn has_ipsec(instance: &FunctionInstance) -> bool {
     let array = instance.array("ipsec_policies");
     (0..array.count()).any(|at| array.read::<ipsec_policy>(at).protects != 0)
 }

@@ -5,12 +5,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use crate::bpf::{Program, has_metadata, verify};
 use crate::layout::{TP_STAGE_METADATA, TP_STAGE_STACKED, tp_stage};
 use crate::lower::LowerTables;
-use crate::{Dataplane, Instance, PortOptions, Result};
+use crate::{Dataplane, FunctionInstance, PortOptions, Result};
 
 /// Loads an instance as a stage of a chain.
 pub(super) fn stage(
     dataplane: &Dataplane,
-    instance: &Instance,
+    instance: &FunctionInstance,
     entry: &str,
     stage: &tp_stage,
     more_maps: &[(&str, BorrowedFd<'_>)],
@@ -23,7 +23,7 @@ pub(super) fn stage(
 /// Likewise, from any build of its function.
 pub(super) fn stage_of(
     dataplane: &Dataplane,
-    instance: &Instance,
+    instance: &FunctionInstance,
     object: &[u8],
     entry: &str,
     stage: &tp_stage,
@@ -46,12 +46,12 @@ pub(super) fn stage_of(
         .doorbell
         .as_ref()
         .and_then(|doorbell| doorbell.ring_buffer());
-    maps.extend(doorbell.map(|fd| ("tp_punt_bell", fd)));
+    maps.extend(doorbell.map(|fd| ("tp_punt_doorbell", fd)));
     maps.extend(
         dataplane
             .early
             .iter()
-            .flat_map(|it| it.maps("tp_early_bell")),
+            .flat_map(|it| it.maps("tp_early_doorbell")),
     );
     maps.extend(
         dataplane

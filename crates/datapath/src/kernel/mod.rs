@@ -27,7 +27,7 @@ use crate::function::NOTHING;
 use crate::jump::Jump;
 use crate::pins;
 use crate::tap::Tap;
-use crate::{Dataplane, Instance, PortOptions, Result};
+use crate::{Dataplane, FunctionInstance, PortOptions, Result};
 
 /// Frames that can wait in the CPU map.
 const AFRESH_QUEUE: u32 = 4096;
@@ -38,7 +38,7 @@ pub struct Egress {
     /// To the last step at TC egress.
     ipsec: Jump,
     /// The first instance. The programs at TC need only those arrays that its successors share.
-    tables: Box<Instance>,
+    tables: Box<FunctionInstance>,
     options: PortOptions,
     /// A CPU map, whose one entry is a kernel thread, and so is made only for a veth.
     afresh: OwnedFd,
@@ -46,14 +46,14 @@ pub struct Egress {
 }
 
 impl Egress {
-    pub fn new(dataplane: &Dataplane, instance: &Instance) -> Result<Self> {
+    pub fn new(dataplane: &Dataplane, instance: &FunctionInstance) -> Result<Self> {
         Self::with(dataplane, instance, PortOptions::default())
     }
 
     /// Likewise, for a chain that takes its time from a capture if `options` say so.
     pub(crate) fn with(
         dataplane: &Dataplane,
-        instance: &Instance,
+        instance: &FunctionInstance,
         options: PortOptions,
     ) -> Result<Self> {
         let shape = MapShape {
@@ -73,7 +73,7 @@ impl Egress {
     }
 
     /// Loads `instance`, and sends every packet from now on through it.
-    pub fn replace(&self, dataplane: &Dataplane, instance: &Instance) -> Result<Program> {
+    pub fn replace(&self, dataplane: &Dataplane, instance: &FunctionInstance) -> Result<Program> {
         let stage = dataplane.stage(self.options, true);
         let maps = [("tp_afresh", self.afresh.as_fd())];
         let program = load::stage(dataplane, instance, "tp_link", &stage, &maps)?;
@@ -114,7 +114,7 @@ impl Chain {
         dataplane: &Dataplane,
         port: &PortMaps,
         options: PortOptions,
-        functions: &[Instance],
+        functions: &[FunctionInstance],
         egress: &Egress,
     ) -> Result<Self> {
         if options.veth && !options.replay {
@@ -122,11 +122,11 @@ impl Chain {
         }
         let stand_in;
         let functions = if functions.is_empty() {
-            stand_in = [Instance::without_arrays(dataplane, &NOTHING, &())?];
+            stand_in = [FunctionInstance::without_arrays(dataplane, &NOTHING, &())?];
             &stand_in
         } else {
             // The first function in Rust hands every packet over.
-            let mut parts = functions.split_inclusive(Instance::is_rust);
+            let mut parts = functions.split_inclusive(FunctionInstance::is_rust);
             parts.next().expect("there is a function")
         };
         let (mut programs, mut jumps) = (Vec::new(), Vec::new());

@@ -1,10 +1,10 @@
-//! The programs at TC: what follows Linux's forwarding, and the detour past it.
+//! The programs at TC: what follows Linux's forwarding, and the tc_redirect past it.
 
 use std::os::fd::AsFd;
 
 use super::{Egress, Jump, Program, load};
 use crate::layout::TP_STAGE_NO_LINK_HEADER;
-use crate::{Dataplane, Instance, PortOptions, Result};
+use crate::{Dataplane, FunctionInstance, PortOptions, Result};
 
 const POSTROUTING: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/postrouting.bpf.o"));
 const IPSEC: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/ipsec_out.bpf.o"));
@@ -27,7 +27,7 @@ impl Outbound {
         egress: &Egress,
         options: PortOptions,
         ethernet: bool,
-        functions: &[Instance],
+        functions: &[FunctionInstance],
     ) -> Result<Self> {
         let steps = (functions.iter())
             .filter_map(|instance| Some((instance, instance.function.outbound?, "tp_out_link")));
@@ -68,15 +68,19 @@ impl Outbound {
 }
 
 impl Egress {
-    /// The program for a port's TC ingress hook, which carries out this stage's detours.
-    pub fn detour(&self, dataplane: &Dataplane) -> Result<Program> {
+    /// The program for a port's TC ingress hook, which carries out this stage's tc_redirects.
+    pub fn tc_redirect(&self, dataplane: &Dataplane) -> Result<Program> {
         let stage = dataplane.stage(self.options, true);
-        let (tables, entry) = (&self.tables, "tp_detour");
+        let (tables, entry) = (&self.tables, "tp_tc_redirect");
         load::stage_of(dataplane, tables, POSTROUTING, entry, &stage, &[])
     }
 
     /// Has what is translated at TC egress meet the IPsec policies of `instance`, if it has any.
-    pub(super) fn follow_ipsec(&self, dataplane: &Dataplane, instance: &Instance) -> Result<()> {
+    pub(super) fn follow_ipsec(
+        &self,
+        dataplane: &Dataplane,
+        instance: &FunctionInstance,
+    ) -> Result<()> {
         if !crate::egress::has_ipsec(instance) {
             self.ipsec.clear();
             return Ok(());
@@ -90,7 +94,7 @@ impl Egress {
 }
 
 /// The program for the TC ingress hook of the UPF's TUN device, with the tables of an egress `stage`.
-pub fn uplink_bypass(dataplane: &Dataplane, stage: &Instance) -> Result<Program> {
+pub fn uplink_bypass(dataplane: &Dataplane, stage: &FunctionInstance) -> Result<Program> {
     let options = dataplane.stage(PortOptions::default(), true);
     load::stage_of(dataplane, stage, UPLINK, "tp_uplink", &options, &[])
 }

@@ -12,7 +12,7 @@ use libbpf_rs::libbpf_sys as bpf;
 use super::{Jump, load};
 use crate::bpf::syscall::{MapShape, create_map, set_fd};
 use crate::layout::{self, tp_port_state, tp_queue, tp_split};
-use crate::{Array, Dataplane, Instance, PortOptions, Result};
+use crate::{Array, Dataplane, FunctionInstance, PortOptions, Result};
 
 /// The most receive queues of one port that can have a socket.
 pub const MAX_QUEUES: u32 = 1024;
@@ -159,7 +159,7 @@ impl PortMaps {
         &self,
         dataplane: &Dataplane,
         options: PortOptions,
-        firewall: &Instance,
+        firewall: &FunctionInstance,
     ) -> Result<()> {
         // It sends nothing, and so need not look at checksums.
         let options = PortOptions {

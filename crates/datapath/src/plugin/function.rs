@@ -8,7 +8,7 @@ use super::library::Native;
 use super::{FunctionFile, Store};
 use crate::function::{LIMITER, REPARSE};
 use crate::made::{Made, Run};
-use crate::{Dataplane, Engine, Instance, Result, kernel};
+use crate::{Dataplane, Engine, FunctionInstance, Result, kernel};
 
 /// A function's file, and what a configuration says of it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,7 +58,7 @@ impl Setup {
 
 /// An instance, with its tables and arrays.
 pub struct Plugin {
-    instance: Instance,
+    instance: FunctionInstance,
     stores: Vec<Store>,
     emptied: Vec<String>,
 }
@@ -106,7 +106,7 @@ impl Plugin {
         let counters = manifest.counters.iter();
         let counters = counters.map(|it| it.as_ref().map(|(name, drops)| (name.as_str(), *drops)));
         let made = Made::new(&manifest.name, counters, Some(setup.file.bpf.clone()), run);
-        let instance = Instance::made(dataplane, made, &settings, arrays)?;
+        let instance = FunctionInstance::made(dataplane, made, &settings, arrays)?;
         Ok(Self {
             instance,
             stores,
@@ -114,7 +114,7 @@ impl Plugin {
         })
     }
 
-    pub fn instance(&self) -> &Instance {
+    pub fn instance(&self) -> &FunctionInstance {
         &self.instance
     }
 
@@ -131,7 +131,7 @@ impl Plugin {
 /// Runs the native code on a batch, and then parses each frame again.
 fn user_stage(dataplane: &Dataplane, name: &str, native: Native) -> Result<Box<Run>> {
     let last_words = LastWords::of(name);
-    let parser = Instance::new(dataplane, &REPARSE, &(), dataplane.fragment_arrays())?;
+    let parser = FunctionInstance::new(dataplane, &REPARSE, &(), dataplane.fragment_arrays())?;
     Ok(Box::new(move |instance, batch| {
         let given = (batch.active, batch.active_count);
         // SAFETY: the chain gives the instance that `Plugin::with` has made for this code.
@@ -144,10 +144,10 @@ fn user_stage(dataplane: &Dataplane, name: &str, native: Native) -> Result<Box<R
 }
 
 /// The example `rate-limiter` as a built-in function, to be timed beside the plugin `setup`.
-pub fn built_in_limiter(dataplane: &Dataplane, setup: &Setup) -> Result<Instance> {
+pub fn built_in_limiter(dataplane: &Dataplane, setup: &Setup) -> Result<FunctionInstance> {
     let stores = Plugin::new(dataplane, setup, None)?.stores;
     let settings: u64 = bytemuck::pod_read_unaligned(&setup.settings);
-    Instance::new(
+    FunctionInstance::new(
         dataplane,
         &LIMITER,
         &settings,

@@ -18,7 +18,7 @@ use crate::entry::{tp_batch, tp_instance};
 use crate::function::REPARSE;
 use crate::layout;
 use crate::made::Made;
-use crate::{Dataplane, Instance, Result};
+use crate::{Dataplane, FunctionInstance, Result};
 
 /// The reasons for drops that every such function has, beside its own.
 pub const RESERVED_COUNTERS: [&str; 3] = ["no_room", "no_worker", "panicked"];
@@ -76,7 +76,7 @@ pub struct Stage {
     reports: panics::Reports,
     /// Parses a frame that the function has changed. It has a table of fragments of its own, so
     /// that no other function sees the change in a later fragment before its turn.
-    parser: Instance,
+    parser: FunctionInstance,
 }
 
 impl Stage {
@@ -108,12 +108,17 @@ impl Stage {
             tallies: tallies.collect(),
             panicked: tally("panicked", true),
             reports: panics::Reports::default(),
-            parser: Instance::new(dataplane, &REPARSE, &(), fragments.arrays("tp_fragments"))?,
+            parser: FunctionInstance::new(
+                dataplane,
+                &REPARSE,
+                &(),
+                fragments.arrays("tp_fragments"),
+            )?,
         }))
     }
 
     /// What stands for it in the chains of either engine.
-    pub fn instance(self: &Arc<Self>, dataplane: &Dataplane) -> Result<Instance> {
+    pub fn instance(self: &Arc<Self>, dataplane: &Dataplane) -> Result<FunctionInstance> {
         let mut counters = [None; 2];
         counters[layout::HANDOVER_NO_WORKER as usize] = Some(("no_worker", true));
         counters[layout::HANDOVER_NO_ROOM as usize] = Some(("no_room", true));
@@ -124,7 +129,7 @@ impl Stage {
         };
         let made = Made::new("handover", counters, Some(HANDOVER.into()), Box::new(run));
         let ticket: [u64; 2] = bytemuck::cast(resume::new_ticket());
-        Instance::made(dataplane, made, &ticket, [])
+        FunctionInstance::made(dataplane, made, &ticket, [])
     }
 
     /// Its counters. Those of the hand-over are its instance's.

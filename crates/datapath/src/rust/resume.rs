@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::Instance;
+use crate::FunctionInstance;
 use crate::entry::{self, tp_batch, tp_frame, tp_instance};
 use crate::layout::{self, handover_note, handover_ticket, tp_flow, tp_packet};
 
@@ -38,7 +38,7 @@ pub(super) fn new_ticket() -> handover_ticket {
     }
 }
 
-impl Instance {
+impl FunctionInstance {
     /// Whether it is a function in Rust, at which the kernel engine's part of a chain ends.
     pub fn is_rust(&self) -> bool {
         self.ticket().is_some()
@@ -56,14 +56,14 @@ impl Instance {
 struct Tail {
     ticket: u64,
     native: Vec<tp_instance>,
-    stages: Vec<Instance>,
+    stages: Vec<FunctionInstance>,
 }
 
 impl Tail {
-    fn new(ticket: u64, stages: &[Instance]) -> Self {
+    fn new(ticket: u64, stages: &[FunctionInstance]) -> Self {
         Self {
             ticket,
-            native: stages.iter().map(Instance::native).collect(),
+            native: stages.iter().map(FunctionInstance::native).collect(),
             stages: stages.to_vec(),
         }
     }
@@ -85,7 +85,7 @@ pub(crate) struct Resumes {
 
 impl Resumes {
     /// For a chain of these stages. `None` in a program that has no functions in Rust.
-    pub fn of(stages: &[Instance]) -> Option<Self> {
+    pub fn of(stages: &[FunctionInstance]) -> Option<Self> {
         let mut places = stages.iter().enumerate();
         let tail = places.find_map(|(at, stage)| Some(Tail::new(stage.ticket()?, &stages[at..])));
         Some(Self {

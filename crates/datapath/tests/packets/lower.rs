@@ -2,7 +2,9 @@
 
 use twinpath_basic::MacswapAction;
 use twinpath_datapath::lower::{Arrival, LowerTables, Member, Tag};
-use twinpath_datapath::{Dataplane, Engine, Flow, Instance, Memory, Offline, Packet, Verdict};
+use twinpath_datapath::{
+    Dataplane, Engine, Flow, FunctionInstance, Memory, Offline, Packet, Verdict,
+};
 use twinpath_firewall::tables as firewall;
 use twinpath_rules::rule::Action;
 
@@ -28,7 +30,7 @@ struct Rig {
     engine: Engine,
     dataplane: Dataplane,
     offline: Offline,
-    egress: Instance,
+    egress: FunctionInstance,
 }
 
 /// Frames arrive at lower device 0.

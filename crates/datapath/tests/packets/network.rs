@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use ipnet::IpNet;
 use twinpath_balancer::service::{Backend, Protocol, Service};
 use twinpath_datapath::egress::{self, Device, EgressPort, Hop, Host, Neighbours, Target};
-use twinpath_datapath::{Dataplane, Flow, Instance};
+use twinpath_datapath::{Dataplane, Flow, FunctionInstance};
 
 use crate::frames::{MACS, TCP, UDP, flow};
 
@@ -174,7 +174,7 @@ pub fn routed(
     dataplane: &Dataplane,
     adjust: fn(&mut EgressPort),
     adjust_host: fn(&mut Host),
-) -> (Instance, Neighbours) {
+) -> (FunctionInstance, Neighbours) {
     let neighbours = Neighbours::new(dataplane).unwrap();
     for (port, network) in [(0, CLIENTS), (1, BACKENDS), (2, NO_XDP_FRAMES)] {
         for (v, host) in VERSIONS

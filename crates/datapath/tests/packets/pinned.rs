@@ -8,7 +8,7 @@ use twinpath_balancer::service::Mode;
 use twinpath_balancer::tables::Balancer;
 use twinpath_datapath::layout::{TP_ASSURED, tp_seed};
 use twinpath_datapath::pins::FORMAT;
-use twinpath_datapath::{Dataplane, Engine, Flow, Inserted, Instance, PinnedState, Table};
+use twinpath_datapath::{Dataplane, Engine, Flow, FunctionInstance, Inserted, PinnedState, Table};
 use twinpath_firewall::tables::{self as firewall, Tracking};
 use twinpath_nat::tables::{Nat, Tables};
 use twinpath_rules::rule::Action;
@@ -25,7 +25,7 @@ const DEFERRED: &str = "deferred";
 /// Sends `packets` through a function, and lists every word of its tables that is not zero.
 fn sample(
     title: &str,
-    function: impl Fn(&Dataplane, &mut PinnedState) -> Instance,
+    function: impl Fn(&Dataplane, &mut PinnedState) -> FunctionInstance,
     packets: impl IntoIterator<Item = Ip>,
 ) -> String {
     let (plan, mut pinned) = (Plan::of([]), PinnedState::default());

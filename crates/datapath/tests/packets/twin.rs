@@ -9,7 +9,8 @@ use twinpath_balancer::tables::{BackendState, Balancer, SOURCE_PORTS, Timeouts};
 use twinpath_basic::{Demand, MacswapAction};
 use twinpath_datapath::egress::{self, EgressPort, Host, Neighbours};
 use twinpath_datapath::{
-    Dataplane, Engine, Flow, Instance, Offline, Packet, PortOptions, Table, Verdict, seconds,
+    Dataplane, Engine, Flow, FunctionInstance, Offline, Packet, PortOptions, Table, Verdict,
+    seconds,
 };
 use twinpath_firewall::tables as firewall;
 use twinpath_rules::rule::{Action, Rule};
@@ -91,8 +92,8 @@ pub struct Side {
     pub sessions: Table,
     pub neighbours: Option<Neighbours>,
     pub offline: Offline,
-    pub egress: Instance,
-    pub functions: Vec<Instance>,
+    pub egress: FunctionInstance,
+    pub functions: Vec<FunctionInstance>,
     balancers: Vec<Balancer>,
 }
 
@@ -101,7 +102,7 @@ fn compile(
     plan: &Plan,
     sessions: &Table,
     old: &[Balancer],
-) -> (Vec<Instance>, Vec<Balancer>) {
+) -> (Vec<FunctionInstance>, Vec<Balancer>) {
     let mut balancers = Vec::new();
     let instance = |stage: &Stage| match stage {
         Stage::Firewall(rules) => {
@@ -138,8 +139,8 @@ fn load(
     dataplane: &Dataplane,
     engine: Engine,
     plan: &Plan,
-    functions: &[Instance],
-    egress: &Instance,
+    functions: &[FunctionInstance],
+    egress: &FunctionInstance,
 ) -> Offline {
     let port = PortOptions {
         veth: plan.veth,
@@ -303,7 +304,7 @@ impl Twin {
     }
 
     /// Replaces the chain with what `make` gives for each engine.
-    pub fn set_chain(&mut self, mut make: impl FnMut(&Side) -> Vec<Instance>) {
+    pub fn set_chain(&mut self, mut make: impl FnMut(&Side) -> Vec<FunctionInstance>) {
         for side in &mut self.sides {
             side.functions = make(side);
             side.offline = load(

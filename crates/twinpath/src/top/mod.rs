@@ -9,7 +9,7 @@ use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use twinpath_cli::Instance;
+use twinpath_cli::InstanceName;
 use twinpath_core::control::Client;
 use twinpath_daemon::activity::{Activity, MILLISECONDS};
 use twinpath_daemon::control::Request;
@@ -17,7 +17,7 @@ use twinpath_daemon::control::Request;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    instance: Instance,
+    instance: InstanceName,
     /// Measure rates over this long, 0.1 to 10
     #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = interval)]
     interval: Duration,

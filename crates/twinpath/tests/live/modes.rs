@@ -150,5 +150,15 @@ fn linux_unwraps_direct_return_and_answers_the_client_itself() -> Result<()> {
         twinpath.place(placement)?;
         twinpath.carries(placement, || net.use_services())?;
     }
+    require_program!("nft");
+    let chain = "chain guard { type filter hook forward priority 0; oifname != out0 drop; }";
+    succeed((net.host.command("nft")).arg(format!("table inet host {{ {chain}; }}")))?;
+    twinpath.wait_for_log("netfilter")?;
+    for placement in ["user", "kernel"] {
+        twinpath.place(placement)?;
+        let before = twinpath.count("egress.slow_host_filter")?;
+        net.use_services()?;
+        assert!(twinpath.count("egress.slow_host_filter")? > before);
+    }
     Ok(())
 }

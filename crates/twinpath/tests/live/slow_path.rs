@@ -18,6 +18,7 @@ in_both_placements!(
     the_rules_see_inside_addresses_and_every_translation_works,
     what_linux_answers_is_translated,
     direct_return_meets_the_rules_unwrapped,
+    direct_return_to_the_other_ip_version_meets_the_rules,
     a_direct_flow_is_not_taken_for_a_service_s,
     ignored_rules_stop_nothing_that_the_fast_path_cannot_send,
     a_source_is_translated_on_any_way_out,
@@ -166,14 +167,17 @@ struct TunnelEnd(Socket, bool);
 
 impl TunnelEnd {
     fn open(net: &Network, ipv4: bool) -> Result<Self> {
-        let (domain, protocol) = match ipv4 {
-            true => (Domain::IPV4, libc::IPPROTO_IPIP),
-            false => (Domain::IPV6, libc::IPPROTO_IPV6),
-        };
+        match ipv4 {
+            true => Self::of(net, Domain::IPV4, libc::IPPROTO_IPIP),
+            false => Self::of(net, Domain::IPV6, libc::IPPROTO_IPV6),
+        }
+    }
+
+    fn of(net: &Network, domain: Domain, protocol: i32) -> Result<Self> {
         let open = || Socket::new(domain, Type::RAW, Some(Protocol::from(protocol)));
         let socket = net.servers.run(open)?;
         socket.set_read_timeout(Some(scaled(PATIENCE)))?;
-        Ok(Self(socket, ipv4))
+        Ok(Self(socket, domain == Domain::IPV4))
     }
 
     /// Checks that the next packet is a datagram for `service`, one hop on. Gives its payload.
@@ -205,10 +209,16 @@ impl TunnelEnd {
     }
 }
 
+const TUNNEL_ENDS: [&str; 2] = ["198.51.100.2", "2001:db8:2::2"];
+
 fn wrapping(placement: &'static str) -> Config {
+    wrapping_for(placement, TUNNEL_ENDS)
+}
+
+fn wrapping_for(placement: &'static str, backends: [&str; 2]) -> Config {
     let mut config = Config::chain(placement, &["balancer"]);
     config.interfaces.pop();
-    for (at, backend) in ["198.51.100.2", "2001:db8:2::2"].into_iter().enumerate() {
+    for (at, backend) in backends.into_iter().enumerate() {
         for address in [FRONTS[at], SNAT_FRONTS[at]] {
             config.tables += &service(address, &[backend]);
         }
@@ -254,6 +264,48 @@ fn direct_return_meets_the_rules_unwrapped(placement: &'static str) -> Result<()
     }
     tunnel(&net, &ends)?;
     assert_eq!(twinpath.count("egress.slow_host_filter")?, 5);
+    Ok(())
+}
+
+fn direct_return_to_the_other_ip_version_meets_the_rules(placement: &'static str) -> Result<()> {
+    require_program!("nft");
+    require_program!("ip");
+    let net = network()?;
+    let ends = [
+        TunnelEnd::of(&net, Domain::IPV6, libc::IPPROTO_IPIP)?,
+        TunnelEnd::of(&net, Domain::IPV4, libc::IPPROTO_IPV6)?,
+    ];
+    net.client_link.set_offload(Offload::TxChecksum, true)?;
+    let rules = "udp dport 81 reject\niifname in0 oifname out0 accept";
+    forward_chain(&net.host, "drop", rules)?;
+    let routes = || {
+        let lines = ["ip route", "ip -6 route", "ip neighbour show nud permanent"];
+        Result::<Vec<_>>::from_iter(lines.map(|it| run(&net.host, it)))
+    };
+    let (before, [ipv4, ipv6]) = (routes()?, TUNNEL_ENDS);
+    let config = wrapping_for(placement, [ipv6, ipv4]);
+    let mut twinpath = Instance::start(&net.host, &config)?;
+    let is_judged = || {
+        for (at, end) in ends.iter().enumerate() {
+            let refusal = net.udp(SNAT_FRONTS[at])?.error()?;
+            assert_eq!(refusal, ErrorKind::ConnectionRefused);
+            net.udp(FRONTS[at])?.send(b"allowed")?;
+            assert_eq!(end.next(FRONTS[at])?, b"allowed");
+        }
+        anyhow::Ok(())
+    };
+    is_judged()?;
+
+    twinpath.reload(&wrapping(placement))?;
+    assert_eq!(routes()?, before);
+    twinpath.reload(&config)?;
+    let with_stand_ins = routes()?;
+    run(&net.host, "ip neighbour flush dev out0 nud all")?;
+    run(&net.host, "ip route flush protocol static")?;
+    eventually("they are back", || Ok(routes()? == with_stand_ins))?;
+    is_judged()?;
+    twinpath.stop(Signal::SIGTERM)?;
+    assert_eq!(routes()?, before);
     Ok(())
 }
 

@@ -2,6 +2,8 @@
 
 import json
 import pathlib
+import socket
+import struct
 import subprocess
 import threading
 import time
@@ -11,7 +13,7 @@ from scapy.contrib import pfcp as p
 from cores import ACCESS, CORE, Free5gc, Open5gs, far, pdr, towards, tunnel
 from life import POOLS, SETTINGS, UE, UE_V6, sleep_and_wake, solicit_router
 from restarts import Pinned
-from rig import CONFIG, N3, TWINPATH, Upf, ip, log, same, tap, until, waiting
+from rig import CONFIG, N3, PATIENCE, TWINPATH, Upf, inside, ip, log, same, tap, until, waiting
 from sizes import attach_handset, static, transfer
 from smf import Session, Smf
 from traffic import SERVER_PORT, Bearer, Gnb, Server, datagram, wrap
@@ -240,6 +242,32 @@ def tcp_passes_the_hosts_rules():
                 assert max(transfer(address)) <= 1360
             with upf.dropping(1):
                 gnb.send(wrap(1, datagram(UE, "198.51.100.2", b"the firewall's")))
+
+
+def conntrack_sees_the_end_of_a_connection_that_it_knows():
+    def states():
+        return subprocess.check_output("conntrack -L -p tcp".split(), text=True, stderr=subprocess.DEVNULL)
+
+    nft("table inet own { chain input { type filter hook input priority 0; ct state new accept; }; }")
+    gnb = Gnb()
+    with Upf(f'n3 = "{N3}"\n{POOLS}{static([UE, UE_V6], 1, gnb.address)}') as upf:
+        attach_handset(gnb, 1)
+        with inside("dn"):
+            listener = socket.create_server(("198.51.100.2", 0))
+        for times, _ in enumerate(upf.placements(), 1):
+            nft(RULES)
+            settled(upf, "the UPF's packets go through Linux", times)
+            with inside("ue"):
+                clients = [socket.create_connection(listener.getsockname(), PATIENCE) for _ in range(2)]
+            servers = [listener.accept()[0] for _ in clients]
+            nft("delete table inet host")
+            settled(upf, "take the fast path again", times)
+            same(states().count("ESTABLISHED"), 2)
+            transfer("198.51.100.2")
+            clients[0].close()
+            servers[1].setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            servers[1].close()
+            until(lambda: "ESTABLISHED" not in states())
 
 
 def a_gateway_gets_what_the_rules_allow():

@@ -55,6 +55,7 @@ fn scenario(module: &str, function: &str) -> Result<()> {
     require_program!("ethtool");
     require_program!("ping");
     require_program!("nft");
+    require_program!("conntrack");
     if !have_scapy() {
         return Ok(());
     }
@@ -134,6 +135,7 @@ scenarios! {
         tunnels_meet_an_egress_chain,
         explain_names_a_rule_of_the_other_ip_version,
         tcp_passes_the_hosts_rules,
+        conntrack_sees_the_end_of_a_connection_that_it_knows,
         a_gateway_gets_what_the_rules_allow,
         ignored_rules_stop_no_uplink_on_the_slow_path,
         nothing_that_ipsec_covers_passes_in_the_clear,

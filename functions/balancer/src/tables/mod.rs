@@ -20,7 +20,7 @@ use twinpath_datapath::layout::{
     self, balancer_backend, balancer_choices, balancer_ids, balancer_service, balancer_settings,
     balancer_source, session_timeouts, tp_address_filter, tp_flow, tp_seed,
 };
-use twinpath_datapath::{Array, Dataplane, Error, Flow, Instance, Result, Table, raw_addr};
+use twinpath_datapath::{Array, Dataplane, Error, Flow, FunctionInstance, Result, Table, raw_addr};
 
 pub use self::choices::BackendState;
 pub use self::pinned::Past;
@@ -54,7 +54,7 @@ const _: () = assert!(maglev::TABLE_SIZE == layout::BALANCER_MAGLEV_SIZE as usiz
 pub const SOURCE_PORTS: RangeInclusive<u16> = 16_384..=29_999;
 
 pub struct Balancer {
-    instance: Instance,
+    instance: FunctionInstance,
     sessions: Table,
     services: Vec<Service>,
     source_ports: RangeInclusive<u16>,
@@ -211,7 +211,7 @@ impl Balancer {
         arrays.push(("displaced".into(), displaced.clone()));
         arrays.push(("cap_slots".into(), cap_slots.clone()));
         Ok(Self {
-            instance: Instance::new(dataplane, &BALANCER, &settings, arrays)?,
+            instance: FunctionInstance::new(dataplane, &BALANCER, &settings, arrays)?,
             sessions,
             services: services.to_vec(),
             source_ports,
@@ -224,7 +224,7 @@ impl Balancer {
         })
     }
 
-    pub fn instance(&self) -> &Instance {
+    pub fn instance(&self) -> &FunctionInstance {
         &self.instance
     }
 

@@ -10,7 +10,7 @@ use anyhow::Result;
 use etherparse::{IpNumber, PacketBuilder};
 use twinpath_core::probe::{Probe, Tuple};
 use twinpath_datapath::trial::{self, Act, Copies};
-use twinpath_datapath::{Dataplane, Instance, egress, now_ns};
+use twinpath_datapath::{Dataplane, FunctionInstance, egress, now_ns};
 use twinpath_rules::rule::Rule;
 use twinpath_rules::set::Origins;
 
@@ -186,7 +186,7 @@ pub(crate) fn warnings(
     Ok(warnings)
 }
 
-fn by_default(copy: &Instance) -> u64 {
+fn by_default(copy: &FunctionInstance) -> u64 {
     let counters = copy.counters(0).into_iter();
     (counters
         .filter(|it| it.name == "default")
@@ -198,7 +198,7 @@ fn by_default(copy: &Instance) -> u64 {
 fn culprit(
     firewall: &Firewall,
     origins: &Origins,
-    copy: &Instance,
+    copy: &FunctionInstance,
     vital: &Vital,
 ) -> Option<String> {
     if let Some(hit) = firewall.added().hit_in(copy) {

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use twinpath_datapath::layout::{
     self, fw_exact_table, fw_exact4, fw_exact6, fw_tally, tp_flow, tp_seed,
 };
-use twinpath_datapath::{Array, Dataplane, Flow, Instance};
+use twinpath_datapath::{Array, Dataplane, Flow, FunctionInstance};
 use twinpath_rules::rule::{Action, Endpoint, Ports, Protocol, Rule, SCTP, TCP, UDP};
 
 use super::perfect::Perfect;
@@ -142,7 +142,7 @@ impl Exact {
     }
 
     /// Those of a copy of its firewall's instance.
-    pub fn in_copy(&self, copy: &Instance) -> Self {
+    pub fn in_copy(&self, copy: &FunctionInstance) -> Self {
         Self {
             v4: copy.array(fw_exact4::SLOTS).clone(),
             v6: copy.array(fw_exact6::SLOTS).clone(),
@@ -152,7 +152,7 @@ impl Exact {
     }
 
     /// Not while an engine runs on it.
-    pub fn clear_hits_in(copy: &Instance) {
+    pub fn clear_hits_in(copy: &FunctionInstance) {
         match copy.array(COUNTERS).words() {
             // An array is never empty.
             [_] => {

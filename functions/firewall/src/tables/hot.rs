@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use twinpath_datapath::{Array, Dataplane, Instance, layout};
+use twinpath_datapath::{Array, Dataplane, FunctionInstance, layout};
 use twinpath_rules::rule::{Action, Endpoint, ICMPV4, ICMPV6, Protocol, Rule};
 
 use super::{Error, Firewall, Hit, Tables, build};
@@ -104,7 +104,7 @@ pub struct Small {
 }
 
 impl Small {
-    pub fn instance(&self) -> &Instance {
+    pub fn instance(&self) -> &FunctionInstance {
         self.firewall.instance()
     }
 

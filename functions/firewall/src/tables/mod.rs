@@ -14,7 +14,7 @@ mod trial;
 
 use twinpath_datapath::built_in::FIREWALL;
 use twinpath_datapath::layout::{self, fw_settings};
-use twinpath_datapath::{Array, Dataplane, Instance, trie};
+use twinpath_datapath::{Array, Dataplane, FunctionInstance, trie};
 use twinpath_rules::rule::{Action, Rule};
 
 use added::Added;
@@ -101,7 +101,7 @@ pub struct Hit {
 
 /// Compiled rules, and their hit counters.
 pub struct Firewall {
-    instance: Instance,
+    instance: FunctionInstance,
     counts: Counts,
     exact: Exact,
     ranked: Ranked,
@@ -299,7 +299,7 @@ fn build(
     };
     let shared_bytes = shared.iter().map(|(_, array)| array.bytes()).sum();
     let own = arrays.into_iter().map(|(name, array)| (name.into(), array));
-    let instance = Instance::new(dataplane, &FIREWALL, &settings, own.chain(shared))?;
+    let instance = FunctionInstance::new(dataplane, &FIREWALL, &settings, own.chain(shared))?;
     Ok(Firewall {
         instance,
         counts,
@@ -317,7 +317,7 @@ fn build(
 
 impl Firewall {
     /// What goes into a chain.
-    pub fn instance(&self) -> &Instance {
+    pub fn instance(&self) -> &FunctionInstance {
         &self.instance
     }
 

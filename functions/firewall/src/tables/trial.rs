@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use twinpath_datapath::Instance;
+use twinpath_datapath::FunctionInstance;
 
 use super::added::Added;
 use super::exact::Exact;
@@ -10,7 +10,7 @@ use super::{Firewall, Hit};
 
 impl Firewall {
     /// Sets the hits of every rule in `copy` to zero.
-    pub fn clear_hits_in(copy: &Instance) {
+    pub fn clear_hits_in(copy: &FunctionInstance) {
         let counters = copy.array("fw_hits").words().iter();
         (counters.filter(|hits| hits.load(Relaxed) != 0)).for_each(|hits| hits.store(0, Relaxed));
         Exact::clear_hits_in(copy);
@@ -18,7 +18,7 @@ impl Firewall {
     }
 
     /// A rule of its own that has been hit in `copy` since then.
-    pub fn hit_in(&self, copy: &Instance) -> Option<Hit> {
+    pub fn hit_in(&self, copy: &FunctionInstance) -> Option<Hit> {
         let mut counters = copy.array("fw_hits").words().iter();
         match counters.position(|hits| hits.load(Relaxed) != 0) {
             Some(counter) => Some(self.ranked.hit_by_counter(counter)),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use twinpath_datapath::{Dataplane, Engine, Instance, Offline, Verdict};
+use twinpath_datapath::{Dataplane, Engine, FunctionInstance, Offline, Verdict};
 use twinpath_firewall::tables::added::{Added, MAX_ADDED, MAX_ALIKE, MAX_SHAPES, NEVER, Refusal};
 use twinpath_firewall::tables::{self as firewall, Firewall, HotRules};
 use twinpath_rules::rule::{Action, Rule};
@@ -34,7 +34,7 @@ impl Rig {
         }
     }
 
-    fn load(&self, instance: &Instance) -> Vec<Offline> {
+    fn load(&self, instance: &FunctionInstance) -> Vec<Offline> {
         let load = |&engine| Offline::new(&self.dataplane, engine, std::slice::from_ref(instance));
         let loaded = self.engines.iter().map(load);
         loaded

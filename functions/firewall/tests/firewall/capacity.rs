@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use fastrand::Rng;
 use twinpath_datapath::built_in::FIREWALL;
 use twinpath_datapath::layout::{self, fw_cell, fw_exact_table, fw_settings, fw_tree};
-use twinpath_datapath::{Array, Dataplane, Engine, Instance, Offline};
+use twinpath_datapath::{Array, Dataplane, Engine, FunctionInstance, Offline};
 use twinpath_firewall::tables::{self as firewall, Error, Limit};
 use twinpath_rules::rule::{Action, Rule};
 
@@ -187,7 +187,7 @@ fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
     let connections = connections.arrays_with_tcp("fw_connections");
     let arrays = own.chain(connections.unwrap()).chain(added.arrays());
     let arrays = arrays.chain(dataplane.fragment_arrays());
-    let instance = Instance::new(&dataplane, &FIREWALL, &settings, arrays).unwrap();
+    let instance = FunctionInstance::new(&dataplane, &FIREWALL, &settings, arrays).unwrap();
     let chain = [instance.clone(), instance];
     let offline =
         Offline::new(&dataplane, Engine::Kernel, &chain).unwrap_or_else(|e| panic!("{e}"));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use twinpath_datapath::{Dataplane, Engine, Instance, Offline, Verdict, WorkingSet};
+use twinpath_datapath::{Dataplane, Engine, FunctionInstance, Offline, Verdict, WorkingSet};
 use twinpath_firewall::tables::{self as firewall, Firewall, HotRules, MAX_HOT_RULES};
 use twinpath_rules::rule::{Action, Rule};
 
@@ -15,7 +15,7 @@ use crate::model::Packet;
 fn run(
     dataplane: &Dataplane,
     engine: Engine,
-    firewall: &Instance,
+    firewall: &FunctionInstance,
     packets: &[Packet],
 ) -> Vec<bool> {
     let mut chain = Offline::new(dataplane, engine, std::slice::from_ref(firewall)).unwrap();

@@ -13,7 +13,7 @@ use ipnet::{IpNet, Ipv4Net};
 use twinpath_datapath::built_in::NAT;
 use twinpath_datapath::layout::{self, nat_address, nat_settings, session_timeouts};
 use twinpath_datapath::{
-    Array, Dataplane, Entry, Flow, Inserted, Instance, Result, Table, raw_addr, trie,
+    Array, Dataplane, Entry, Flow, FunctionInstance, Inserted, Result, Table, raw_addr, trie,
 };
 
 /// Fragmented packets that have an id at once. Beyond that the oldest give way.
@@ -146,7 +146,7 @@ impl Tables {
 }
 
 pub struct Nat {
-    instance: Instance,
+    instance: FunctionInstance,
     settings: Settings,
     tables: Tables,
     host: Table,
@@ -212,7 +212,7 @@ impl Nat {
         ]);
         let raw = raw_settings(dataplane, &settings, interfaces);
         let nat = Self {
-            instance: Instance::new(dataplane, &NAT, &raw, arrays)?,
+            instance: FunctionInstance::new(dataplane, &NAT, &raw, arrays)?,
             settings,
             tables,
             host,
@@ -223,7 +223,7 @@ impl Nat {
         Ok(nat)
     }
 
-    pub fn instance(&self) -> &Instance {
+    pub fn instance(&self) -> &FunctionInstance {
         &self.instance
     }
 

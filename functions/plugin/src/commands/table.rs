@@ -6,7 +6,7 @@ use std::io::{self, BufWriter, Write};
 use anyhow::Result;
 use serde_json::Value;
 use twinpath_cli::table::{Table, grouped};
-use twinpath_cli::{Instance, json_items};
+use twinpath_cli::{InstanceName, json_items};
 use twinpath_core::control::Client;
 
 use crate::tables::{Action, Listing, Request, TableStatus};
@@ -16,7 +16,7 @@ use crate::tables::{Action, Listing, Request, TableStatus};
 #[command(name = "table")]
 pub struct Args {
     #[command(flatten)]
-    instance: Instance,
+    instance: InstanceName,
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,

@@ -9,7 +9,7 @@ use twinpath_core::claims::Claims;
 use twinpath_core::config::walk::Walker;
 use twinpath_core::function::{self, Build};
 use twinpath_core::kind::{Kind, Naming, Parse};
-use twinpath_datapath::Instance;
+use twinpath_datapath::FunctionInstance;
 pub use twinpath_datapath::rust::expect_notes;
 use twinpath_datapath::rust::{Stage, catch};
 
@@ -63,13 +63,13 @@ impl function::Section for Function {
 }
 
 struct Loaded {
-    instance: Instance,
+    instance: FunctionInstance,
     configured: Arc<dyn Configured>,
     stage: Arc<Stage>,
 }
 
 impl function::Function for Loaded {
-    fn instance(&self) -> &Instance {
+    fn instance(&self) -> &FunctionInstance {
         &self.instance
     }
 

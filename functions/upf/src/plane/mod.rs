@@ -27,7 +27,7 @@ use serde::Serialize;
 use twinpath_datapath::built_in::UPF;
 use twinpath_datapath::layout::{tp_punt_ring, tp_punt_slot, upf_slow_request, upf_word};
 use twinpath_datapath::user::CpuSlot;
-use twinpath_datapath::{Array, Dataplane, Instance, Punts, Result};
+use twinpath_datapath::{Array, Dataplane, FunctionInstance, Punts, Result};
 
 use crate::n4::{Buffered, Count, Event, NoResources, Seid, Usage, UserPlane, Watch};
 use crate::rules::{NetworkIndex, Rules, Tunnel};
@@ -98,12 +98,12 @@ struct Parts<'a> {
 /// New settings, ready for [`Plane::commit`].
 pub struct Prepared {
     settings: Settings,
-    instance: Instance,
+    instance: FunctionInstance,
     chains: Option<Chains>,
 }
 
 impl Prepared {
-    pub fn instance(&self) -> &Instance {
+    pub fn instance(&self) -> &FunctionInstance {
         &self.instance
     }
 
@@ -112,8 +112,8 @@ impl Prepared {
         dataplane: &Dataplane,
         settings: &Settings,
         parts: &Parts<'_>,
-        old: Option<&Instance>,
-        followers: Option<&[Vec<Instance>]>,
+        old: Option<&FunctionInstance>,
+        followers: Option<&[Vec<FunctionInstance>]>,
     ) -> Result<Self> {
         let own = [
             (
@@ -138,7 +138,7 @@ impl Prepared {
                 .punts
                 .ring()
                 .instance(dataplane, &UPF, &raw, arrays.clone())
-                .map(Instance::needing_grace)
+                .map(FunctionInstance::needing_grace)
         };
         let mut instance = make(&settings.ports, false)?;
         if let Some(old) = old {
@@ -159,9 +159,9 @@ impl Prepared {
 /// The `upf` function's tables and slow path. One thread has all of it.
 pub struct Plane {
     settings: Settings,
-    instance: Instance,
+    instance: FunctionInstance,
     tables: Tables,
-    lasting: [(&'static str, Array); 4],
+    lasting: [(&'static str, Array); 5],
     aside: Array,
     smfs: BTreeSet<IpAddr>,
     punts: Punts,
@@ -208,6 +208,7 @@ impl Plane {
         let aside = dataplane.array::<upf_word>(1)?.share();
         let lasting = [
             ("upf_aside", aside.clone()),
+            dataplane.host_conntrack().array(),
             ("upf_ids", dataplane.array_of(&ids.collect::<Vec<_>>())?),
             ("upf_complaints", dataplane.array::<upf_word>(1)?.share()),
             ("upf_slow_request", request.clone()),
@@ -245,7 +246,7 @@ impl Plane {
         Ok(plane)
     }
 
-    pub fn instance(&self) -> &Instance {
+    pub fn instance(&self) -> &FunctionInstance {
         &self.instance
     }
 
@@ -296,7 +297,7 @@ impl Plane {
     pub fn set_followers(
         &mut self,
         dataplane: &Dataplane,
-        followers: &[Vec<Instance>],
+        followers: &[Vec<FunctionInstance>],
     ) -> Result<()> {
         if let Some(runner) = &mut self.runner {
             runner.chains = runner.chains.with(dataplane, followers)?;

@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 use twinpath_datapath::layout::{self, upf_note, upf_slow_request};
 use twinpath_datapath::user::{Buffer, Chain, CpuSlot};
-use twinpath_datapath::{Array, Dataplane, Instance, PortOptions, Result, Verdict, egress};
+use twinpath_datapath::{Array, Dataplane, FunctionInstance, PortOptions, Result, Verdict, egress};
 
 const ETHERNET: usize = 14;
 /// For the longest tunnel header, and for whatever follows `upf`.
@@ -21,16 +21,20 @@ pub(super) struct SlowRequest {
 
 /// The slow path's instance of `upf`, with each port's followers.
 pub(super) struct Chains {
-    upf: Instance,
-    pub followers: Vec<Vec<Instance>>,
+    upf: FunctionInstance,
+    pub followers: Vec<Vec<FunctionInstance>>,
     by_port: Vec<Chain>,
     alone: Chain,
 }
 
 impl Chains {
-    pub fn new(dataplane: &Dataplane, upf: Instance, followers: &[Vec<Instance>]) -> Result<Self> {
+    pub fn new(
+        dataplane: &Dataplane,
+        upf: FunctionInstance,
+        followers: &[Vec<FunctionInstance>],
+    ) -> Result<Self> {
         let egress = egress::for_linux(dataplane)?;
-        let chain = |index: usize, rest: &[Instance]| {
+        let chain = |index: usize, rest: &[FunctionInstance]| {
             let port = PortOptions {
                 index: index as u16,
                 ..PortOptions::default()
@@ -48,7 +52,7 @@ impl Chains {
         })
     }
 
-    pub fn with(&self, dataplane: &Dataplane, followers: &[Vec<Instance>]) -> Result<Self> {
+    pub fn with(&self, dataplane: &Dataplane, followers: &[Vec<FunctionInstance>]) -> Result<Self> {
         Self::new(dataplane, self.upf.clone(), followers)
     }
 }

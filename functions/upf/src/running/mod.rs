@@ -26,7 +26,7 @@ use twinpath_core::config::Config;
 use twinpath_core::function::Functions;
 use twinpath_core::host::Host;
 use twinpath_core::manager::Start;
-use twinpath_datapath::{Dataplane, Instance};
+use twinpath_datapath::{Dataplane, FunctionInstance};
 use twinpath_host::{Links, Lookup, Route, Way, pool_error};
 
 pub use self::listing::{FarRule, ListedSession, Page, PdrRule, Pick, QerRule, Traffic};
@@ -194,7 +194,7 @@ impl Upf {
         dataplane: &Dataplane,
         config: &Config,
         host: &Host,
-    ) -> Result<Option<Instance>> {
+    ) -> Result<Option<FunctionInstance>> {
         self.mend(Some((host.links, host.routes)))?;
         // The thread need not wait for a walk of the routes.
         let (settings, strays) = {
@@ -398,7 +398,7 @@ impl Reload {
     }
 }
 
-fn followers(config: &Config, functions: &Functions) -> Vec<Vec<Instance>> {
+fn followers(config: &Config, functions: &Functions) -> Vec<Vec<FunctionInstance>> {
     let after_upf = |chain: &[String]| {
         let place = chain.iter().position(|name| name == UPF);
         place.map_or(Vec::new(), |at| functions.chain(&chain[at + 1..]))

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use twinpath_core::function::Function;
-use twinpath_datapath::{Dataplane, Instance, Packet};
+use twinpath_datapath::{Dataplane, FunctionInstance, Packet};
 
 use super::{Node, Sides};
 use crate::config::{self, PFCP_PORT};
@@ -15,13 +15,13 @@ use crate::status::UpfStatus;
 
 pub(crate) struct Offline {
     node: Mutex<Node>,
-    instance: Instance,
+    instance: FunctionInstance,
     /// Stands for 0 on the chain's clock.
     start: Instant,
 }
 
 impl Function for Offline {
-    fn instance(&self) -> &Instance {
+    fn instance(&self) -> &FunctionInstance {
         &self.instance
     }
 

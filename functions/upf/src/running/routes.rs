@@ -222,8 +222,7 @@ impl Routes {
 impl Drop for Routes {
     fn drop(&mut self) {
         if let Some(undo_entry) = self.undo_entry.take() {
-            undo_entry
-                .settle(|| (self.mark.retain(|_| false)).unwrap_or_else(|it| warn!("{it:#}")));
+            self.mark.settle(undo_entry);
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use twinpath_datapath::{
-    Dataplane, Engine, Instance, Offline, Packet, PortOptions, Verdict, egress,
+    Dataplane, Engine, FunctionInstance, Offline, Packet, PortOptions, Verdict, egress,
 };
 use twinpath_testkit::engines::{dataplane, run};
 pub use twinpath_testkit::engines::{engines, sized};
@@ -115,8 +115,8 @@ pub struct Rig {
     pub wire: Sent,
     pub now_ns: u64,
     pub port: PortOptions,
-    pub egress: Instance,
-    pub followers: Vec<Instance>,
+    pub egress: FunctionInstance,
+    pub followers: Vec<FunctionInstance>,
     /// The engines that take packets, in turns.
     engines: Vec<Engine>,
     /// Loaded at the next packet, if there are none.

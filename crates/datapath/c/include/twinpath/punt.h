@@ -24,7 +24,7 @@ struct tp_punt_writer {
 #define TP_PUNT_RING(name)                                                                    \
 	TP_ARRAY(name##_ring, struct tp_punt_ring);                                           \
 	TP_ARRAY(name##_slots, struct tp_punt_slot);                                          \
-	TP_BELL(name##_bell, name##_wake);                                                    \
+	TP_DOORBELL(name##_doorbell, name##_wake);                                            \
 	static const struct tp_punt_writer name##_writer = { name##_ring_at, name##_slots_at, \
 							     name##_wake }
 
@@ -37,7 +37,7 @@ TP_HELPER(ringbuf_output, long, void *map, void *data, u64 size, u64 flags);
 #endif
 TP_HELPER(load_bytes, long, TP_CONTEXT *md, u32 offset, void *to, u32 length);
 
-#define TP_BELL(map, wake)                                                                \
+#define TP_DOORBELL(map, wake)                                                            \
 	TP_MAP(map, BPF_MAP_TYPE_RINGBUF, 4);                                             \
 	tp_inline void wake(const struct tp_punt_ring *ring)                              \
 	{                                                                                 \
@@ -57,7 +57,7 @@ tp_inline void tp_copy_out(struct tp_ctx *ctx, u32 offset, u8 *to, u64 length)
 #else
 int eventfd_write(int fd, u64 value);
 
-#define TP_BELL(map, wake)                                   \
+#define TP_DOORBELL(map, wake)                               \
 	tp_inline void wake(const struct tp_punt_ring *ring) \
 	{                                                    \
 		eventfd_write(ring->eventfd, 1);             \

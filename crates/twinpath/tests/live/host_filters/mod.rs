@@ -5,6 +5,7 @@ mod conversations;
 mod differential;
 mod obeying;
 pub mod packets;
+mod returning;
 mod telling;
 
 use twinpath_host::filters::{Kind, Summary};

@@ -1,12 +1,11 @@
 //! Each kind of filter, as it comes and goes, under each function that forwards.
 
-use std::net::{TcpListener, UdpSocket};
+use std::net::UdpSocket;
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 use twinpath_host::filters::Kind;
 use twinpath_lab::{Namespace, require_program, scaled};
-use twinpath_linux::conntrack::Strict;
 
 use super::packets::Datagram;
 use super::{fast_and_via_linux, ignoring, nft, wait_for_filters};
@@ -15,7 +14,6 @@ use crate::fixture::*;
 in_both_placements!(
     an_nftables_rule_holds,
     a_rule_holds_during_a_reload,
-    connections_outlive_what_conntrack_has_missed,
     an_iptables_legacy_rule_holds,
     an_ingress_chain_holds,
     a_shaper_holds,
@@ -32,13 +30,13 @@ const FORBIDDEN: &str = "198.51.100.2:7001";
 const FORBIDDEN_SERVICE: &str = "203.0.113.10:7001";
 
 /// A chain that forwards, and where the client sends to reach the echo server and [`FORBIDDEN`].
-struct Forwarder {
-    config: Config,
-    open: &'static str,
+pub(super) struct Forwarder {
+    pub config: Config,
+    pub open: &'static str,
     forbidden: &'static str,
 }
 
-fn forwarders(placement: &'static str) -> [Forwarder; 3] {
+pub(super) fn forwarders(placement: &'static str) -> [Forwarder; 3] {
     let open = BACKENDS[0][1];
     let routed = |function, tables: &str| Forwarder {
         config: Config {
@@ -166,49 +164,6 @@ fn a_rule_holds_during_a_reload(placement: &'static str) -> Result<()> {
     reload.finish()?;
     // The control thread has never seen the rule, and must lift it all the same.
     twinpath.wait_for_fast("the router", || net.udp(router.open)?.answers())
-}
-
-fn connections_outlive_what_conntrack_has_missed(placement: &'static str) -> Result<()> {
-    require_program!("nft");
-    let net = Network::new()?;
-    let chains = "table inet host {
-        chain input { type filter hook input priority 0; ct state established accept; }
-        chain guard { type filter hook forward priority 0; }; }";
-    nft(&net.host, chains)?;
-    let [.., it] = forwarders(placement);
-    let twinpath = Instance::start(&net.host, &it.config)?;
-    let filter = || {
-        nft(&net.host, "add rule inet host guard ct state invalid drop")?;
-        wait_for_filters(&twinpath, &[Kind::Netfilter])
-    };
-    let exchange = |tcp: &mut Tcp| tcp.exchange(400_000, 400_000);
-    let strict = || anyhow::Ok(net.host.run(Strict::all)?.len());
-
-    // The backend is unresolved, so conntrack sees the SYN and no more.
-    let mut first = net.tcp(it.open)?;
-    exchange(&mut first)?;
-    filter()?;
-    exchange(&mut first)?;
-
-    let mut second = net.tcp(it.open)?;
-    let own = net.host.run(|| TcpListener::bind((HOST[0], 7002)))?;
-    let _own = net.tcp(&own.local_addr()?.to_string())?;
-    twinpath.reload(&it.config)?;
-    exchange(&mut second)?;
-    assert_eq!(strict()?, 2);
-    nft(&net.host, "flush chain inet host guard")?;
-    wait_for_filters(&twinpath, &[])?;
-    exchange(&mut second)?;
-    filter()?;
-    exchange(&mut second)?;
-
-    let mut third = net.tcp(it.open)?;
-    for config in [ignoring(&it.config), it.config] {
-        twinpath.reload(&config)?;
-        exchange(&mut third)?;
-    }
-    assert_eq!(strict()?, 1, "the host's own stays so");
-    Ok(())
 }
 
 fn an_iptables_legacy_rule_holds(placement: &'static str) -> Result<()> {

@@ -159,27 +159,3 @@ fn its_own_programs_and_its_predecessors_are_not_the_hosts() -> Result<()> {
     assert!(!twinpath.log().contains("TCX"));
     Ok(())
 }
-
-#[test]
-fn a_backend_that_no_rule_can_judge_is_named() -> Result<()> {
-    require_root!();
-    require_program!("nft");
-    let net = Network::new()?;
-    nft(&net.host, CHAIN)?;
-    let config = |backend| Config {
-        tables: format!(
-            "[[balancer.service]]\naddress = '{}'\nprotocol = 'udp'\nmode = 'dsr'\n\
-             source = ['198.51.100.1', '2001:db8:2::1']\nbackends = ['{backend}']",
-            SERVICES[0]
-        ),
-        ..Config::chain("kernel", &["balancer"])
-    };
-    let twinpath = Instance::start(&net.host, &config("2001:db8:2::2"))?;
-    let status = || succeed(&mut twinpath.command("status"));
-    for text in [status()?, twinpath.log()] {
-        assert_says(&text, &["of the other IP version, as 203.0.113.10:80 has"]);
-    }
-    twinpath.reload(&config("198.51.100.2"))?;
-    assert!(!status()?.contains("other IP version"));
-    Ok(())
-}

@@ -64,7 +64,7 @@ fn is_sent(twin: &mut Twin, ip: &Ip) {
 
 /// Gives the packet of a frame that asks TC to send it by `port`.
 #[track_caller]
-fn takes_a_detour(twin: &mut Twin, ip: &Ip, port: u16) -> Vec<u8> {
+fn is_redirected_at_tc(twin: &mut Twin, ip: &Ip, port: u16) -> Vec<u8> {
     let (verdict, frame) = twin.send_frame(ip.frame());
     let request = [&1500u16.to_ne_bytes()[..], &ifindex(port).to_ne_bytes()].concat();
     assert_eq!((verdict, &frame[6..12]), (Verdict::Linux, &request[..]));
@@ -182,7 +182,10 @@ fn ignored_filters_do_not_get_a_packet_whose_neighbour_is_unknown() {
         let request = v.request(protocol, 1000);
         let expected = data(v.to_backend(request, COLD)).with(|ip| ip.ttl -= 1);
         let tagged = data(request).with(|ip| ip.tags = 1);
-        assert_eq!(takes_a_detour(&mut twin, &tagged, 1), expected.packet());
+        assert_eq!(
+            is_redirected_at_tc(&mut twin, &tagged, 1),
+            expected.packet()
+        );
     }
     assert_eq!(twin.count("resolved_past_filters"), 4);
 }
@@ -194,7 +197,7 @@ fn a_tunnel_never_meets_linux_s_check_of_its_source() {
         let mut twin = on_host(balancer(Mode::Dsr, COLD), port, |_| ());
         for v in VERSIONS {
             let inner = data(v.request(UDP, 1000));
-            let outer = takes_a_detour(&mut twin, &inner, 1);
+            let outer = is_redirected_at_tc(&mut twin, &inner, 1);
             assert!(outer.ends_with(&inner.with(|ip| ip.ttl -= 1).packet()));
         }
     }
@@ -479,7 +482,7 @@ fn the_programs_at_tc_take_less_than_half_of_the_verifier_s_budget() {
     };
     let outbound = [load(true, &functions[..]), load(false, &[])];
     let others = [
-        stage.detour(dataplane),
+        stage.tc_redirect(dataplane),
         stage.replace(dataplane, egress),
         kernel::uplink_bypass(dataplane, egress),
     ];

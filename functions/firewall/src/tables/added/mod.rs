@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use twinpath_datapath::layout::{self, fw_added_head};
-use twinpath_datapath::{Array, Dataplane, Instance};
+use twinpath_datapath::{Array, Dataplane, FunctionInstance};
 use twinpath_rules::rule::Rule;
 
 use self::table::Table;
@@ -231,7 +231,7 @@ impl Added {
     }
 
     /// The one that has decided a packet in `copy`, a trial's copy of the firewall.
-    pub fn hit_in(&self, copy: &Instance) -> Option<Listed> {
+    pub fn hit_in(&self, copy: &FunctionInstance) -> Option<Listed> {
         let head: fw_added_head = copy.array("fw_added_head").read(0);
         let place = head.witness as u32 & !layout::FW_ADDED_TRIAL;
         let index = self.index();
@@ -239,7 +239,7 @@ impl Added {
         Some(index.listed(serial, index.entries.get(&serial)?))
     }
 
-    pub(super) fn clear_hit_in(copy: &Instance) {
+    pub(super) fn clear_hit_in(copy: &FunctionInstance) {
         let array = copy.array("fw_added_head");
         let mut head: fw_added_head = array.read(0);
         head.witness = layout::FW_ADDED_TRIAL.into();

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
 /*
  * How the egress stage asks TC for what XDP cannot do, and Linux's forwarding must not: see
- * detour_tc.h. The request takes the place of the frame's MAC addresses. A frame that no program
+ * tc_redirect.h. The request takes the place of the frame's MAC addresses. A frame that no program
  * takes is then addressed to nobody, and Linux drops it.
  */
 #pragma once
@@ -9,9 +9,9 @@
 #include "deferred.h"
 
 /* As an MTU: the packet is not to be sent, but to arrive at the device. */
-#define DETOUR_ARRIVE 0
+#define TC_REDIRECT_ARRIVE 0
 
-struct detour_request {
+struct tc_redirect_request {
 	struct tp_mac secret;
 	u16 mtu;
 	u16 ifindex[2]; /* low half first; zero to have Linux's routes asked */
@@ -19,7 +19,7 @@ struct detour_request {
 } TP_WIRE;
 
 /* A unicast address that no sender can know. It lasts as long as the table, through restarts. */
-tp_inline bool detour_secret(struct tp_ctx *ctx, struct tp_mac *secret)
+tp_inline bool tc_redirect_secret(struct tp_ctx *ctx, struct tp_mac *secret)
 {
 	const struct tp_table_head *head = deferred_head_at(ctx, 0);
 	u64 key;
@@ -32,11 +32,11 @@ tp_inline bool detour_secret(struct tp_ctx *ctx, struct tp_mac *secret)
 }
 
 /* The frame must have an Ethernet header without tags. */
-tp_inline bool detour_ask(struct tp_ctx *ctx, u32 ifindex, u16 mtu)
+tp_inline bool tc_redirect_ask(struct tp_ctx *ctx, u32 ifindex, u16 mtu)
 {
-	struct detour_request *request = tp_data(ctx, 0, sizeof(*request));
+	struct tc_redirect_request *request = tp_data(ctx, 0, sizeof(*request));
 
-	if (!request || !detour_secret(ctx, &request->secret))
+	if (!request || !tc_redirect_secret(ctx, &request->secret))
 		return false;
 	request->mtu = mtu;
 	request->ifindex[0] = ifindex;
