@@ -51,9 +51,7 @@ void tp_enter_lower(struct tp_batch *batch, u32 count, const struct tp_lower *lo
 		__builtin_prefetch(batch->frames[i].start, 1);
 	for (u32 i = 0; i < count; i++) {
 		struct tp_frame *frame = &batch->frames[i];
-		struct tp_ctx ctx = { .frame = frame,
-				      .cpu_slot = batch->cpu_slot,
-				      .packet = &frame->packet };
+		struct tp_ctx ctx = tp_context(NULL, batch, frame);
 
 		frame->verdict = tp_lower_enter(&ctx, lower, number, &arrivals[i]);
 	}
@@ -63,7 +61,7 @@ void tp_leave_lower(struct tp_batch *batch, u32 count, const struct tp_arrival *
 {
 	for (u32 i = 0; i < count; i++) {
 		struct tp_frame *frame = &batch->frames[i];
-		struct tp_ctx ctx = { .frame = frame, .packet = &frame->packet };
+		struct tp_ctx ctx = tp_context(NULL, batch, frame);
 
 		frame->verdict = tp_lower_leave(&ctx, &arrivals[i], port, frame->verdict);
 	}

@@ -7,12 +7,13 @@
 #define TP_SUM_BLOCK_WORDS 16
 #define TP_SUM_MAX_BLOCKS 64
 
-/* Folds a sum of less than 2^47 into 16 bits. */
+/*
+ * Folds a sum of less than 2^48 into 16 bits. The factor times 65535 is -1 modulo 2^64, so the
+ * product has the remainder in each quarter, less the quotient, which borrows only from zero.
+ */
 tp_inline u16 tp_fold(u64 sum)
 {
-	sum = (sum & 0xffff) + (sum >> 16);
-	sum = (sum & 0xffff) + (sum >> 16);
-	return sum + (sum >> 16);
+	return sum * 0x0001000100010001 >> 48;
 }
 
 /* A macro, since clang unrolls a loop only if its count is known before inlining. */

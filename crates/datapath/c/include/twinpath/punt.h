@@ -66,7 +66,7 @@ int eventfd_write(int fd, u64 value);
 
 tp_inline void tp_copy_out(struct tp_ctx *ctx, u32 offset, u8 *to, u64 length)
 {
-	__builtin_memcpy(to, ctx->frame->start + offset, length);
+	__builtin_memcpy(to, ctx->start + offset, length);
 }
 #endif
 

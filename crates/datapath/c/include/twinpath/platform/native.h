@@ -21,6 +21,9 @@ struct tp_ctx {
 	struct tp_cpu_slot *cpu_slot;
 	struct tp_packet *packet;
 	u32 owner;
+	/* Copies of the frame's. No store to the packet can change these, so a bound is checked once. */
+	u32 length;
+	u8 *start;
 };
 
 /* Tentative definitions: those that the function does not fill stay zero. */
@@ -51,11 +54,24 @@ __attribute__((unused)) static const u32 tp_settings_size;
 	}                                                     \
 	static const u32 tp_settings_size = sizeof(type)
 
+tp_inline void tp_copy_bounds(struct tp_ctx *ctx)
+{
+	ctx->start = ctx->frame->start;
+	ctx->length = ctx->frame->end - ctx->frame->start;
+}
+
 tp_inline struct tp_ctx tp_context(const struct tp_instance *instance, struct tp_batch *batch,
 				   struct tp_frame *frame)
 {
-	return (struct tp_ctx){ instance,	 batch,		 frame,
-				batch->cpu_slot, &frame->packet, batch->owner };
+	struct tp_ctx ctx = { .instance = instance,
+			      .batch = batch,
+			      .frame = frame,
+			      .cpu_slot = batch->cpu_slot,
+			      .packet = &frame->packet,
+			      .owner = batch->owner };
+
+	tp_copy_bounds(&ctx);
+	return ctx;
 }
 
 /* The callee makes its context anew, or the caller would build one on the stack for each packet. */
@@ -69,7 +85,9 @@ tp_inline struct tp_ctx tp_context(const struct tp_instance *instance, struct tp
 	}                                                                                     \
 	tp_inline int name(struct tp_ctx *ctx, u64 value)                                     \
 	{                                                                                     \
-		return name##_apart(ctx->instance, ctx->batch, ctx->frame, value);            \
+		int result = name##_apart(ctx->instance, ctx->batch, ctx->frame, value);      \
+		tp_copy_bounds(ctx);                                                          \
+		return result;                                                                \
 	}                                                                                     \
 	_Static_assert(1, "")
 
@@ -85,13 +103,13 @@ tp_inline u32 tp_owner(struct tp_ctx *ctx)
 
 tp_inline u32 tp_length(struct tp_ctx *ctx)
 {
-	return ctx->frame->end - ctx->frame->start;
+	return ctx->length;
 }
 
 tp_inline void *tp_data(struct tp_ctx *ctx, u64 offset, u64 size)
 {
-	__builtin_assume(ctx->frame->start);
-	return tp_likely(offset + size <= tp_length(ctx)) ? ctx->frame->start + offset : NULL;
+	__builtin_assume(ctx->start);
+	return tp_likely(offset + size <= tp_length(ctx)) ? ctx->start + offset : NULL;
 }
 
 /* Like the kernel, neither of these leaves less than an Ethernet header. */
@@ -99,9 +117,10 @@ tp_inline bool tp_move_head(struct tp_ctx *ctx, int delta)
 {
 	struct tp_frame *frame = ctx->frame;
 
-	if (delta < frame->floor - frame->start || delta > (int)tp_length(ctx) - 14)
+	if (delta < frame->floor - ctx->start || delta > (int)tp_length(ctx) - 14)
 		return false;
-	frame->start += delta;
+	frame->start = ctx->start += delta;
+	ctx->length -= delta;
 	return true;
 }
 
@@ -109,7 +128,8 @@ tp_inline bool tp_trim(struct tp_ctx *ctx, u32 length)
 {
 	if (length < 14 || length > tp_length(ctx))
 		return false;
-	ctx->frame->end = ctx->frame->start + length;
+	ctx->frame->end = ctx->start + length;
+	ctx->length = length;
 	return true;
 }
 
