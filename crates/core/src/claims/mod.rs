@@ -10,7 +10,6 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use ipnet::{IpNet, Ipv4Net};
-use twinpath_datapath::layout::UPF_GTPU_PORT;
 use twinpath_host::Family;
 use twinpath_host::filters::{Direction, IpsecPolicy};
 use twinpath_rules::rule::{TCP, UDP};
@@ -18,7 +17,7 @@ use twinpath_rules::rule::{TCP, UDP};
 pub use self::allow_set::{AllowSet, Packets};
 
 /// Where tunnels end.
-pub const GTPU_PORT: u16 = UPF_GTPU_PORT as u16;
+pub const GTPU_PORT: u16 = 2152;
 
 #[derive(Clone)]
 pub enum Claims {

@@ -72,11 +72,13 @@ tp_inline void session_prefetch(struct tp_ctx *ctx, const struct session_table *
 	const struct tp_tcp *tcp;
 
 	work->aimed = tp_table_aim(ctx, &sessions->table, &work->place);
-	tcp = tp_flow(ctx)->protocol == TP_TCP ? tcp_header(ctx, tp_headers(ctx)) : NULL;
-	if (tcp)
-		tp_prefetch(session_sequences_if(ctx, sessions, work->aimed >> 1,
-						 (tcp->flags & (TCP_CONTROLS | TCP_PUSH)) |
-							 tcp_ends_block(ctx, tcp)));
+	if (tp_flow(ctx)->protocol != TP_TCP)
+		return;
+	tcp = tcp_header(ctx, tp_headers(ctx));
+	if (tp_unlikely(!tcp))
+		return;
+	work->glance = tcp_glance(ctx, tcp);
+	tp_prefetch(session_sequences_if(ctx, sessions, work->aimed >> 1, work->glance.signs));
 }
 
 /* Has the session in `hit` expire, and leaves its record for session_revive(). */

@@ -133,18 +133,21 @@ tp_inline bool session_follow_fast(struct tp_ctx *ctx, const struct session_tabl
 	protocol = flow->protocol;
 	if (protocol == TP_TCP) {
 		const struct tp_tcp *tcp = tcp_header(ctx, &plain);
+		struct tcp_glance glance;
 
 		if (tp_unlikely(!tcp))
 			return false;
+		glance = TP_PREFETCHES ? sessions->work(ctx)->glance : tcp_glance(ctx, tcp);
+		tp_opaque(glance.signs);
 		/* Now, so that both lines load at once. To another flow's record it is as a stray. */
-		if (tp_unlikely(tcp_asks_for_check(ctx, tcp))) {
+		if (tp_unlikely(tcp_asks_for_check(glance))) {
 			tp_fetch_early(session_sequences(ctx, sessions, entry >> 1));
 			/* It will most likely need a new session. */
 			if ((tcp->flags & (TP_TCP_SYN | TP_TCP_ACK)) == TP_TCP_SYN)
 				return false;
 			needs_check = true;
 		} else {
-			session_note_push(ctx, sessions, tcp, entry >> 1, entry);
+			session_note_push(ctx, sessions, glance, entry >> 1, entry);
 		}
 	}
 	state = tp_control_state(control);
@@ -155,6 +158,14 @@ tp_inline bool session_follow_fast(struct tp_ctx *ctx, const struct session_tabl
 		return false;
 
 	now = tp_now_seconds(ctx);
+	/* Any but a stream's first segment in a second. BPF has no stack to spare for this. */
+	if (TP_PREFETCHES && protocol == TP_TCP && !needs_check &&
+	    tp_likely((u32)control ==
+		      tp_control(0, SESSION_ESTABLISHED,
+				 session_expiry(timeouts, SESSION_ESTABLISHED, TP_TCP, now)))) {
+		found->flags = TP_REWRITTEN | (entry & 1) * TP_REPLY | TP_TRACKED;
+		return tp_load_ordered(&record->control) == control;
+	}
 	if (tp_control_expiry(control) <= now)
 		return false;
 	found->flags =

@@ -14,6 +14,7 @@ struct session_work {
 	union {
 		struct tp_insert insert;
 		struct tp_headers quoted;
+		struct tcp_glance glance; /* from session_prefetch() */
 		struct {
 			/* An insert works out its keys only once a record has been picked. */
 			u8 draft_and_victim[offsetof(struct tp_insert, key)];

@@ -50,6 +50,12 @@ struct tcp_segment {
 	u32 flags;
 };
 
+/* All that matters of the usual segment. */
+struct tcp_glance {
+	u32 end; /* of its data */
+	u32 signs; /* TCP_CONTROLS and TCP_PUSH; and high bits, if it reaches into the next block */
+};
+
 /* A segment, and the session that it has hit. */
 struct tcp_check {
 	struct tcp_segment segment;
@@ -92,15 +98,18 @@ tp_inline bool session_is_established(u32 state)
 	return (state & SESSION_ESTABLISHED) == SESSION_ESTABLISHED;
 }
 
-tp_inline bool tcp_ends_block(struct tp_ctx *ctx, const struct tp_tcp *tcp)
+tp_inline struct tcp_glance tcp_glance(struct tp_ctx *ctx, const struct tp_tcp *tcp)
 {
-	return tp_be32(tcp->sequence_be) % TCP_BLOCK + tcp_data_length(ctx, tcp) >= TCP_BLOCK;
+	u32 first = tp_be32(tcp->sequence_be), end = first + tcp_data_length(ctx, tcp);
+
+	return (struct tcp_glance){ end, (tcp->flags & (TCP_CONTROLS | TCP_PUSH)) |
+						 ((first ^ end) & -TCP_BLOCK) };
 }
 
 /* Whether a segment is checked whatever its session's state. */
-tp_inline bool tcp_asks_for_check(struct tp_ctx *ctx, const struct tp_tcp *tcp)
+tp_inline bool tcp_asks_for_check(struct tcp_glance glance)
 {
-	return tcp->flags & TCP_CONTROLS || tcp_ends_block(ctx, tcp);
+	return glance.signs & ~TCP_PUSH;
 }
 
 /*

@@ -140,9 +140,9 @@ session_sequences_if(struct tp_ctx *ctx, const struct session_table *sessions, u
 
 /* For a segment that goes unchecked. No stray can take its side out of the block. */
 tp_inline void session_note_push(struct tp_ctx *ctx, const struct session_table *sessions,
-				 const struct tp_tcp *tcp, u32 index, u32 side)
+				 struct tcp_glance glance, u32 index, u32 side)
 {
-	u32 push = tcp->flags & TCP_PUSH, end, *nowhere = &sessions->work(ctx)->insert.now;
+	u32 push = glance.signs, *nowhere = &sessions->work(ctx)->insert.now;
 	struct tcp_sequences *known;
 	struct tcp_progress *own;
 
@@ -154,8 +154,7 @@ tp_inline void session_note_push(struct tp_ctx *ctx, const struct session_table 
 		return;
 	tp_barrier();
 	own = &known->side[side & 1];
-	end = tp_be32(tcp->sequence_be) + tcp_data_length(ctx, tcp);
-	*(tcp_is_next(own, end) & push / TCP_PUSH ? &own->end : nowhere) = end;
+	*(tcp_is_next(own, glance.end) & push / TCP_PUSH ? &own->end : nowhere) = glance.end;
 }
 
 /* Notes a TCP segment in the session in `hit`, and gives what session_check_tcp() does. */
@@ -170,10 +169,10 @@ tp_inline u32 session_touch_tcp(struct tp_ctx *ctx, const struct session_table *
 
 	if (!tcp)
 		return 0;
-	if (tp_likely(!tcp_asks_for_check(ctx, tcp) &&
+	if (tp_likely(!tcp_asks_for_check(tcp_glance(ctx, tcp)) &&
 		      tcp_may_skip_check(state, hit->side, session_is_one_way(ctx, &hit->record)) &&
 		      change <= tcp_period_mask(timeout))) {
-		session_note_push(ctx, sessions, tcp, hit->index, hit->side);
+		session_note_push(ctx, sessions, tcp_glance(ctx, tcp), hit->index, hit->side);
 		if (tp_likely(!change) ||
 		    !tp_table_touch(ctx, &sessions->table, hit, state, expiry))
 			return 0;

@@ -439,7 +439,7 @@ tp_inline enum tp_verdict pretend_to_route(struct tp_ctx *ctx)
 {
 	u32 flags = tp_headers(ctx)->flags;
 
-	if (tp_settings(ctx)->feeds_linux &&
+	if (tp_unlikely(tp_settings(ctx)->feeds_linux) &&
 	    (flags & (TP_REWRITTEN | TP_WRAPPED | TP_VIA)) == TP_REWRITTEN &&
 	    defer_source(ctx, true) != true)
 		return tp_drop(ctx, NO_SLOW_PATH);

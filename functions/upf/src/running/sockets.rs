@@ -11,6 +11,7 @@ use nix::sys::socket::{
 };
 use socket2::{Domain, Socket, Type};
 use tracing::debug;
+use twinpath_core::claims::GTPU_PORT;
 use twinpath_host::{Lookup, Way};
 use twinpath_linux::sockopt::set_option;
 
@@ -24,7 +25,6 @@ use crate::rules::NetworkIndex;
 pub(super) const MAX_DATAGRAM_BYTES: usize = 1 << 16;
 /// Of the addresses that Linux has been asked about.
 const MAX_REMEMBERED: usize = 1 << 16;
-const GTPU_PORT: u16 = 2152;
 /// Linux doubles it. That holds over a second of requests, at 10,000 a second.
 const BUFFER_BYTES: usize = 16 << 20;
 const UDP_NO_CHECK6_RX: libc::c_int = 102;
