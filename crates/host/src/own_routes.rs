@@ -169,32 +169,30 @@ impl Mark {
         }
     }
 
-    /// Those of the route, and before them those of the neighbour that it needs.
-    fn messages(self, route: &OwnRoute) -> impl Iterator<Item = ([u16; 2], Vec<u8>)> {
-        let neighbour = match *route {
-            OwnRoute::Outlet(_, ifindex) => Some(outlet(ifindex)),
-            _ => None,
-        };
-        let neighbour = neighbour.map(|it| ([libc::RTM_NEWNEIGH, libc::RTM_DELNEIGH], it));
-        neighbour.into_iter().chain([self.message(route)])
-    }
-
     /// False if it was there.
     pub fn install(self, route: &OwnRoute) -> io::Result<bool> {
-        let netlink = Netlink::open()?;
-        (self.messages(route)).try_fold(false, |_, ([new, _], body)| netlink.add(new, &body))
+        let (netlink, ([new, _], body)) = (Netlink::open()?, self.message(route));
+        if let OwnRoute::Outlet(_, ifindex) = *route {
+            let flags = (libc::NLM_F_CREATE | libc::NLM_F_REPLACE) as u16;
+            netlink.request(libc::RTM_NEWNEIGH, flags, &outlet(ifindex))?;
+        }
+        netlink.add(new, &body)
     }
 
     /// One that is not there is no error.
     pub fn remove(self, route: &OwnRoute) -> io::Result<()> {
-        let netlink = Netlink::open()?;
-        for ([_, delete], body) in self.messages(route) {
-            match netlink.request(delete, 0, &body) {
-                Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENOENT)) => {}
-                removed => drop(removed?),
+        let (netlink, ([_, kind], body)) = (Netlink::open()?, self.message(route));
+        let delete = |kind, body: &[u8]| match netlink.request(kind, 0, body) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENOENT)) => {
+                Ok(())
             }
+            removed => removed.map(drop),
+        };
+        delete(kind, &body)?;
+        match *route {
+            OwnRoute::Outlet(_, ifindex) => delete(libc::RTM_DELNEIGH, &outlet(ifindex)),
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     fn parse_route(self, payload: &[u8]) -> Option<OwnRoute> {

@@ -71,8 +71,11 @@ tp_inline int follow_displaced_body(struct tp_ctx *ctx, u64 unused)
 	/* A true successor's numbers may pass by those of the old connection. */
 	work->other = *tp_flow(ctx);
 	current = look_up(ctx, 0) == true ? sessions_tcp_at(ctx, work->hit.index) : NULL;
-	if (current && tcp_is_close(segment.first, current->side[0].end))
+	if (current && tcp_is_close(segment.first, current->side[0].end)) {
+		if (TP_PREFETCHES)
+			session_prefetch(ctx, &sessions);
 		return false;
+	}
 	slot->end = segment.end;
 	draft_direct(ctx, &slot->backend);
 	return true;

@@ -88,6 +88,7 @@ impl Manager for Balancers {
 
     fn tick(&mut self, now: &Running) -> Result<bool> {
         self.backends.tick(now.functions);
+        self.stand_ins.mend(now.host.links);
         Ok(false)
     }
 

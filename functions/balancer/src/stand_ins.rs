@@ -10,7 +10,7 @@ use twinpath_core::claims::Claims;
 use twinpath_core::manager::Running;
 use twinpath_datapath::egress::stand_ins;
 use twinpath_host::undo_log::{Change, UndoEntry};
-use twinpath_host::{Mark, OwnRoute};
+use twinpath_host::{Links, Mark, OwnRoute};
 
 pub struct StandIns {
     mark: Mark,
@@ -18,8 +18,8 @@ pub struct StandIns {
     undo_entry: Option<UndoEntry>,
     /// `None` until it has followed the host.
     wanted: Option<BTreeSet<OwnRoute>>,
-    /// Those that the log has named.
-    refused: BTreeSet<OwnRoute>,
+    /// As the log has told of them.
+    refusals: Vec<String>,
 }
 
 impl StandIns {
@@ -28,7 +28,7 @@ impl StandIns {
         Self {
             undo_entry: UndoEntry::inherited(&Change::Routes(mark)),
             wanted: None,
-            refused: BTreeSet::new(),
+            refusals: Vec::new(),
             mark,
         }
     }
@@ -47,22 +47,28 @@ impl StandIns {
         let undo_entry = self.undo_entry.take();
         self.undo_entry = (!wanted.is_empty())
             .then(|| undo_entry.unwrap_or_else(|| UndoEntry::new(Change::Routes(self.mark))));
-        for route in &wanted {
-            match (self.mark.install(route), route) {
-                (Err(cause), &OwnRoute::Outlet(prefix, exit))
-                    if self.refused.insert(route.clone()) =>
-                {
-                    let name = now.host.links.get(exit).map_or("", |it| &it.name);
-                    warn!(
-                        "{name}: cannot route {prefix}: {cause}; if the host has rules, `dsr` needs \
-                         IPv6 enabled here to reach backends of the other IP version"
-                    );
-                }
-                _ => {}
-            }
-        }
         self.wanted = Some(wanted);
+        self.mend(now.host.links);
         Ok(())
+    }
+
+    /// For once a second.
+    pub fn mend(&mut self, links: &Links) {
+        let refusal = |route| {
+            let (Err(cause), &OwnRoute::Outlet(prefix, exit)) = (self.mark.install(route), route)
+            else {
+                return None;
+            };
+            Some(format!(
+                "{}: cannot route {prefix}: {cause}; if the host has rules, `dsr` needs IPv6 enabled \
+                 here to reach backends of the other IP version",
+                links.get(exit)?.name
+            ))
+        };
+        let refusals = Vec::from_iter(self.wanted.iter().flatten().filter_map(refusal));
+        let new = refusals.iter().filter(|it| !self.refusals.contains(it));
+        new.for_each(|refusal| warn!("{refusal}"));
+        self.refusals = refusals;
     }
 }
 

@@ -7,14 +7,17 @@
 struct session_work {
 	struct tp_place place;
 	union {
-		u32 aimed; /* what session_prefetch() has found, until `act` looks anything up */
+		/* What session_prefetch() has found, until `act` looks anything up. */
+		struct {
+			u32 aimed;
+			struct tcp_glance glance;
+		};
 		struct tp_hit hit;
 	};
 	struct tp_flow other; /* the reverse key of a new session, or the key of a quoted packet */
 	union {
 		struct tp_insert insert;
 		struct tp_headers quoted;
-		struct tcp_glance glance; /* from session_prefetch() */
 		struct {
 			/* An insert works out its keys only once a record has been picked. */
 			u8 draft_and_victim[offsetof(struct tp_insert, key)];

@@ -142,7 +142,7 @@ session_sequences_if(struct tp_ctx *ctx, const struct session_table *sessions, u
 tp_inline void session_note_push(struct tp_ctx *ctx, const struct session_table *sessions,
 				 struct tcp_glance glance, u32 index, u32 side)
 {
-	u32 push = glance.signs, *nowhere = &sessions->work(ctx)->insert.now;
+	u32 push = glance.signs, nowhere;
 	struct tcp_sequences *known;
 	struct tcp_progress *own;
 
@@ -154,7 +154,11 @@ tp_inline void session_note_push(struct tp_ctx *ctx, const struct session_table 
 		return;
 	tp_barrier();
 	own = &known->side[side & 1];
-	*(tcp_is_next(own, glance.end) & push / TCP_PUSH ? &own->end : nowhere) = glance.end;
+	if (TP_PREFETCHES)
+		tp_store(tcp_is_next(own, glance.end) & push / TCP_PUSH ? &own->end : &nowhere,
+			 glance.end);
+	else if (tcp_is_next(own, glance.end))
+		own->end = glance.end;
 }
 
 /* Notes a TCP segment in the session in `hit`, and gives what session_check_tcp() does. */

@@ -28,6 +28,7 @@ enum {
 	NO_SERVICE,
 	NO_SLOW_PATH,
 	SLOW_CLOSE,
+	REDIRECT,
 };
 
 TP_COUNTERS(
@@ -45,4 +46,4 @@ TP_COUNTERS(
 	[PAST_FILTERS] = TP_COUNTS("resolved_past_filters"),
 	[IPSEC_REQUIRED] = TP_DROPS("ipsec_required"), [RP_FILTER] = TP_DROPS("rp_filter"),
 	[NO_SERVICE] = TP_DROPS("no_service"), [NO_SLOW_PATH] = TP_DROPS("no_slow_path"),
-	[SLOW_CLOSE] = TP_COUNTS("slow_to_close"));
+	[SLOW_CLOSE] = TP_COUNTS("slow_to_close"), [REDIRECT] = TP_DROPS("icmp_redirect"));

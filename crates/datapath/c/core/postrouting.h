@@ -82,6 +82,39 @@ tp_inline int postrouting_wrap_body(struct tp_ctx *ctx, u64 mtu)
 }
 TP_COLD(postrouting_wrap, postrouting_wrap_body);
 
+/* RFC 792, RFC 4861 4.5. */
+tp_inline bool postrouting_is_redirect(const struct tp_flow *flow)
+{
+	return flow->protocol == tp_icmp_protocol(flow->family) &&
+	       flow->icmp_type == (flow->family == 4 ? 5 : 137);
+}
+
+/*
+ * Gives 1 if a redirect is about a translated packet. It would name a backend, or lead a host past
+ * NAT, so Linux's own NAT drops those too.
+ */
+tp_inline int postrouting_would_mislead_body(struct tp_ctx *ctx, u64 unused)
+{
+	struct deferred_work *work = deferred_work(ctx);
+	u32 quote = tp_headers(ctx)->l4 + sizeof(struct tp_icmp);
+
+	/* Two addresses, maybe the target's link address, and the head of the quote's option. */
+	if (tp_flow(ctx)->family == 6) {
+		const u8 *option = tp_data(ctx, quote + 2 * sizeof(struct tp_addr), 1);
+
+		quote += 2 * sizeof(struct tp_addr) + (option && *option == 2 ? 16 : 8);
+	}
+	if (tp_parse_ip(ctx, &work->quoted, tp_flow(ctx)->family, quote, TP_NO_LIMIT))
+		return false;
+	tp_barrier();
+	deferred_draft(ctx, &work->quoted.flow, 0);
+	if (deferred_find(ctx, 0) == true)
+		return true;
+	work->seen = tp_flow_reverse(&work->quoted.flow);
+	return postrouting_find(ctx);
+}
+TP_COLD(postrouting_would_mislead, postrouting_would_mislead_body);
+
 /* Gives a verdict. After TP_REDIRECT the frame has a request for tc_redirect(). */
 tp_inline int postrouting_translate_body(struct tp_ctx *ctx, u64 unused)
 {
@@ -90,6 +123,8 @@ tp_inline int postrouting_translate_body(struct tp_ctx *ctx, u64 unused)
 	bool is_error = deferred_read_quote(ctx, 0) == true && postrouting_find(ctx);
 	u32 value;
 
+	if (postrouting_is_redirect(tp_flow(ctx)) && postrouting_would_mislead(ctx, 0) == true)
+		return tp_drop(ctx, REDIRECT);
 	if (!is_error) {
 		work->seen = *tp_flow(ctx);
 		if (!postrouting_find(ctx))
@@ -113,7 +148,7 @@ tp_inline int postrouting_translate_body(struct tp_ctx *ctx, u64 unused)
 }
 TP_COLD(postrouting_translate, postrouting_translate_body);
 
-/* Of the host's own packets, only an error or a reset can answer one that was translated. */
+/* Of the host's own packets, only an error, a redirect or a reset can answer one that was translated. */
 tp_inline bool postrouting_may_be_due(struct tp_ctx *ctx)
 {
 	const struct tp_headers *headers = tp_headers(ctx);
@@ -122,7 +157,7 @@ tp_inline bool postrouting_may_be_due(struct tp_ctx *ctx)
 	if (headers->flags & TP_FORWARDED)
 		return headers->flow.family;
 	if (headers->flow.protocol != TP_TCP)
-		return tp_is_icmp_error(&headers->flow);
+		return tp_is_icmp_error(&headers->flow) || postrouting_is_redirect(&headers->flow);
 	tcp = tp_data(ctx, headers->l4, sizeof(*tcp));
 	return tcp && tcp->flags & TP_TCP_RST;
 }

@@ -19,6 +19,7 @@ in_both_placements!(
     what_linux_answers_is_translated,
     direct_return_meets_the_rules_unwrapped,
     direct_return_to_the_other_ip_version_meets_the_rules,
+    linux_redirects_nobody_to_a_backend,
     a_direct_flow_is_not_taken_for_a_service_s,
     ignored_rules_stop_nothing_that_the_fast_path_cannot_send,
     a_source_is_translated_on_any_way_out,
@@ -300,12 +301,41 @@ fn direct_return_to_the_other_ip_version_meets_the_rules(placement: &'static str
     assert_eq!(routes()?, before);
     twinpath.reload(&config)?;
     let with_stand_ins = routes()?;
-    run(&net.host, "ip neighbour flush dev out0 nud all")?;
-    run(&net.host, "ip route flush protocol static")?;
-    eventually("they are back", || Ok(routes()? == with_stand_ins))?;
-    is_judged()?;
+    for harm in [
+        "ip neighbour flush dev out0 nud all",
+        "ip route flush protocol static",
+    ] {
+        run(&net.host, harm)?;
+        net.udp(SNAT_FRONTS[0])?.send(b"meanwhile")?;
+        eventually("they are back", || Ok(routes()? == with_stand_ins))?;
+        is_judged()?;
+    }
     twinpath.stop(Signal::SIGTERM)?;
     assert_eq!(routes()?, before);
+    Ok(())
+}
+
+/// The client is on the backends' link.
+fn linux_redirects_nobody_to_a_backend(placement: &'static str) -> Result<()> {
+    require_program!("nft");
+    let net = network()?;
+    forward_chain(&net.host, "accept", "counter")?;
+    let config = balancing(placement, ["198.51.100.9:80", "[2001:db8:2::9]:80"]);
+    let twinpath = Instance::start(&net.host, &config)?;
+    for front in FRONTS {
+        let udp = Udp::connect(&net.servers, front)?;
+        let before = twinpath.count("egress.icmp_redirect")?;
+        eventually("Linux has tried", || {
+            udp.send(b"by way of the host")?;
+            Ok(twinpath.count("egress.icmp_redirect")? > before)
+        })?;
+    }
+    let counters = run(&net.servers, "nstat -asz IcmpInRedirects Icmp6InRedirects")?;
+    let values = counters
+        .lines()
+        .skip(1)
+        .map(|it| it.split_whitespace().nth(1));
+    assert_eq!(Vec::from_iter(values), [Some("0"); 2]);
     Ok(())
 }
 
