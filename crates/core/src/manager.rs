@@ -47,9 +47,9 @@ pub struct SlowPath {
     pub yields_to: Option<String>,
 }
 
-/// A change of the configuration calls [`prepare`](Self::prepare), [`arm`](Self::arm),
+/// A start or a change of the configuration calls [`prepare`](Self::prepare), [`arm`](Self::arm),
 /// [`swap`](Self::swap), [`committed`](Self::committed) and [`reconcile`](Self::reconcile). If one
-/// of the first three fails, it calls [`withdraw`](Self::withdraw). A start has nothing to swap.
+/// of the first three fails, it calls [`withdraw`](Self::withdraw). A start just ends.
 ///
 /// A `Vec<String>` is of warnings, unless it says otherwise.
 #[allow(unused_variables)]
@@ -59,7 +59,8 @@ pub trait Manager: AsAny {
         Ok(())
     }
 
-    /// Gives the `next` functions its state, just before they meet packets.
+    /// Gives the `next` functions its state, or what a predecessor has [pinned](Self::pin), just
+    /// before they meet packets.
     fn arm(&mut self, now: &Running, next: &Functions) -> Result<()> {
         Ok(())
     }
@@ -78,11 +79,6 @@ pub trait Manager: AsAny {
 
     /// What else must follow them. It is tried again each second until it succeeds.
     fn reconcile(&mut self, now: &Running) -> Result<()> {
-        Ok(())
-    }
-
-    /// For a start, once this process's programs have the packets.
-    fn serve(&mut self) -> Result<()> {
         Ok(())
     }
 
@@ -127,9 +123,6 @@ pub trait Manager: AsAny {
 
     /// Adds its part to what the next process is to find.
     fn pin(&self, functions: &Functions, pinned: &mut PinnedState) {}
-
-    /// Takes that back, before `functions` meet packets.
-    fn restore(&mut self, functions: &Functions, pinned: &PinnedState) {}
 
     /// For a stop that leaves nothing, before [`Kind::forget`](crate::kind::Kind::forget).
     fn detach(&mut self) {}

@@ -35,6 +35,9 @@ pub struct Status {
     pub unsaved: BTreeMap<String, String>,
     /// The tables, pools and caps that evict or refuse flows.
     pub pressure: Vec<Pressure>,
+    /// A change is half done, so packets may not meet all that this says yet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub settling: bool,
     /// Since the start.
     pub reloads_failed: u64,
     /// Why an interface that lacks its chain would not be held shut, in a sentence.

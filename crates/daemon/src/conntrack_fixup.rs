@@ -80,13 +80,19 @@ impl ConntrackFixup {
         })
     }
 
-    /// For before the fast path becomes `next`. Until conntrack's table has been read, any connection
-    /// may be in it.
-    pub fn widen(&self, next: &FastPath) {
-        let is_wider = !next.ingresses.is_subset(&self.last.ingresses);
-        if is_wider && !next.ignores_rules && conntrack::count() > 0 {
+    /// For before the fast path may forward more. Until conntrack's table has been read, any
+    /// connection may be in it.
+    pub fn widen(&self, ignores_rules: bool) {
+        if !ignores_rules && conntrack::count() > 0 {
             self.widenings.0.fetch_add(1, SeqCst);
             self.closing.set_all();
+        }
+    }
+
+    /// Likewise, where it is known to become `next`.
+    pub fn widen_to(&self, next: &FastPath) {
+        if !next.ingresses.is_subset(&self.last.ingresses) {
+            self.widen(next.ignores_rules);
         }
     }
 

@@ -7,8 +7,8 @@ use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use twinpath_core::config::{self, Placement};
+use twinpath_datapath::PortOptions;
 use twinpath_datapath::kernel::{self, Dispatch, XdpFeatures};
-use twinpath_datapath::{Dataplane, FunctionInstance, PortOptions};
 use twinpath_host::{Link, LinkKind, Links};
 
 pub(crate) use self::device::{Attached, Handover, News};
@@ -69,7 +69,8 @@ pub(crate) fn needing_headroom(links: &[Link]) -> Vec<u32> {
 pub(crate) struct Port {
     /// `None` while it has no device.
     link: Option<Hold>,
-    chain: kernel::Chain,
+    /// `None` until it has had one. It has one without a device too, so that a fault shows at once.
+    chain: Option<kernel::Chain>,
     seen: Seen,
     pub maps: Arc<kernel::PortMaps>,
     pub name: String,
@@ -97,68 +98,17 @@ pub(crate) struct Port {
 }
 
 impl Port {
-    /// Attaches `functions` in the kernel placement.
-    pub fn attach(
-        dataplane: &Dataplane,
-        egress: &kernel::Egress,
-        link: &Link,
-        options: PortOptions,
-        functions: &[FunctionInstance],
-    ) -> Result<Self> {
-        let maps = kernel::PortMaps::new(dataplane)?;
-        maps.set_mtu(link.mtu);
-        let load = |options| {
-            Ok(kernel::Chain::load(
-                dataplane, &maps, options, functions, egress,
-            )?)
-        };
-        let attached = Attached::new(link, options, load)?;
-        Ok(Self::with(maps, link, attached))
-    }
-
-    /// One that has no device yet. Its chain is loaded all the same, so that a fault shows now.
-    pub fn absent(
-        dataplane: &Dataplane,
-        egress: &kernel::Egress,
-        name: &str,
-        mut options: PortOptions,
-        functions: &[FunctionInstance],
-    ) -> Result<Self> {
-        let maps = kernel::PortMaps::new(dataplane)?;
-        (options.stacked, options.veth) = (false, false);
-        let nowhere = Attached {
-            link: Hold::LowerDevices,
-            chain: kernel::Chain::load(dataplane, &maps, options, functions, egress)?,
-            options,
-            zero_copy: Some(false),
-        };
-        let mut port = Self::with(maps, &Link::default(), nowhere);
-        port.release();
-        port.forget_device(name);
-        Ok(port)
-    }
-
-    /// The `number`th of the devices beneath bonds and VLANs.
-    pub fn lower(
-        dataplane: &Dataplane,
-        number: u16,
-        link: &Link,
-        attached: Attached,
-    ) -> Result<Self> {
-        let maps = kernel::PortMaps::of_lower(dataplane, number)?;
-        Ok(Self::with(maps, link, attached))
-    }
-
-    fn with(maps: kernel::PortMaps, link: &Link, attached: Attached) -> Self {
+    /// One that has no device and no name yet.
+    pub fn absent(maps: kernel::PortMaps, options: PortOptions) -> Self {
         Self {
-            link: Some(attached.link),
-            chain: attached.chain,
-            seen: Seen::of(link),
+            link: None,
+            chain: None,
+            seen: Seen::default(),
             maps: maps.into(),
-            name: link.name.clone(),
-            ifindex: link.ifindex,
-            queues: link.rx_queues,
-            options: attached.options,
+            name: String::new(),
+            ifindex: 0,
+            queues: 1,
+            options,
             placement: Placement::Kernel,
             active: Placement::Kernel,
             moves: 0,
@@ -167,25 +117,28 @@ impl Port {
             classes: Classes::default(),
             mix: Mix::new(),
             watch: Watch::default(),
-            zero_copy: attached.zero_copy,
+            zero_copy: Some(false),
             no_such_tx_queue: Arc::default(),
         }
     }
 
     /// Puts its chain into a link that it has inherited, which until now ran a predecessor's.
     pub fn take_over(&self) -> Result<()> {
-        let replaced = self.link.iter().try_for_each(|it| it.replace(&self.chain));
-        replaced.with_context(|| format!("on {}", self.name))
+        self.run(&self.chain)
     }
 
     /// Puts `chain` in the place of the one that runs, and leaves that one in `chain`.
-    pub fn swap(&mut self, chain: &mut kernel::Chain) -> Result<()> {
-        if let Some(link) = &self.link {
-            link.replace(chain)
-                .with_context(|| format!("on {}", self.name))?;
-        }
+    pub fn swap(&mut self, chain: &mut Option<kernel::Chain>) -> Result<()> {
+        self.run(chain)?;
         std::mem::swap(&mut self.chain, chain);
         Ok(())
+    }
+
+    fn run(&self, chain: &Option<kernel::Chain>) -> Result<()> {
+        let (Some(link), Some(chain)) = (&self.link, chain) else {
+            return Ok(());
+        };
+        (link.replace(chain)).with_context(|| format!("on {}", self.name))
     }
 
     /// Whether its device has its program, and so is the one for its sockets.

@@ -50,6 +50,7 @@ struct Episode {
 }
 
 /// It reads only counters. A thread of its own walks a table, once for each time of pressure.
+#[derive(Default)]
 pub(crate) struct PressureWatch {
     losses: BTreeMap<Key, u64>,
     episodes: BTreeMap<Key, Episode>,

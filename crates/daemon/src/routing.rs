@@ -65,20 +65,11 @@ pub(crate) struct Routing {
 }
 
 impl Routing {
-    /// Until the first [`Self::adopt`], every packet for the routes goes to Linux.
-    pub fn new(
-        dataplane: &Dataplane,
-        mirror: Mirror,
-        ifindexes: BTreeSet<u32>,
-        policy_rules: PolicyRules,
-    ) -> Result<Self> {
+    /// It has no routes until the first [`Self::adopt`].
+    pub fn new(dataplane: &Dataplane, mirror: Mirror, policy_rules: PolicyRules) -> Result<Self> {
         let neighbours = Neighbours::new(dataplane)?;
-        let host = Host {
-            is_starting: true,
-            ..Host::default()
-        };
-        let instance = egress::instance(dataplane, &neighbours, &[], &host, [])?;
-        let routing = Self {
+        let instance = egress::instance(dataplane, &neighbours, &[], &Host::default(), [])?;
+        Ok(Self {
             kernel: kernel::Egress::new(dataplane, &instance)?.into(),
             reported: (Vec::new(), policy_rules),
             takes_xdp_frames: Vec::new(),
@@ -90,14 +81,10 @@ impl Routing {
             dump: mirror.last_dump().clone(),
             mirror: Some(mirror),
             neighbours: neighbours.into(),
-            ifindexes,
+            ifindexes: BTreeSet::new(),
             policy_rules,
             instance,
-        };
-        for (key, neighbour) in routing.mirror().neighbours() {
-            routing.set_neighbour(*key, Some(neighbour.mac));
-        }
-        Ok(routing)
+        })
     }
 
     fn mirror(&self) -> &Mirror {

@@ -152,13 +152,8 @@ impl Dataplane {
     }
 
     /// Has the kernel engine see to it that frames leave these interfaces with room before them,
-    /// which virtio-net needs and a queue with a zero-copy socket does not give.
-    pub fn with_headroom_on(mut self, ifindexes: &[u32]) -> Result<Self> {
-        self.set_headroom_on(ifindexes)?;
-        Ok(self)
-    }
-
-    /// Likewise, for the programs that are loaded from now on.
+    /// which virtio-net needs and a queue with a zero-copy socket does not give. It holds for the
+    /// programs that are loaded from now on.
     pub fn set_headroom_on(&mut self, ifindexes: &[u32]) -> Result<()> {
         if !ifindexes.is_empty() {
             self.headroom = Some(Headroom::new(ifindexes)?);
@@ -166,15 +161,7 @@ impl Dataplane {
         Ok(())
     }
 
-    /// Makes room for bonds and VLANs, if they are `wanted`.
-    pub fn with_lowers(mut self, wanted: bool) -> Result<Self> {
-        if wanted {
-            self.add_lowers()?;
-        }
-        Ok(self)
-    }
-
-    /// Likewise, unless it has that room. Only what is made from now on knows of it.
+    /// Makes room for bonds and VLANs, unless it has that. Only what is made from now on knows of it.
     pub fn add_lowers(&mut self) -> Result<()> {
         if self.lowers.is_none() {
             self.lowers = Some(LowerTables::new(self.memory(), self.ports, self.pins())?);

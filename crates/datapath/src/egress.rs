@@ -161,7 +161,6 @@ pub fn instance(
         own: tp_address_filter::of(own.map(|&(net, _)| net)),
         tun_ifindex: host.tun.unwrap_or(0).into(),
         has_all_routes: (fits && !host.lacks_routes).into(),
-        has_hooks: (!host.is_starting).into(),
         ..Zeroable::zeroed()
     };
     let has_all_sources = sources().any(|(net, _)| net.prefix_len() == 0)

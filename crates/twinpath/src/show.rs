@@ -35,6 +35,12 @@ pub fn status(out: &mut impl Write, status: &Status) -> Result<()> {
     if let Some(pinned) = &status.pinned {
         writeln!(out, "pinned in {}", pinned.path.escape_debug())?;
     }
+    if status.settling {
+        writeln!(
+            out,
+            "a change is being applied, and may not be in effect yet"
+        )?;
+    }
     if let Some(unconfirmed) = status.unconfirmed {
         writeln!(out, "warning: {unconfirmed}")?;
     }

@@ -46,6 +46,9 @@ impl Manager for Balancers {
 
     fn arm(&mut self, now: &Running, next: &Functions) -> Result<()> {
         self.backends.prepare(now.functions, next);
+        if now.dataplane.is_adopting() {
+            self.backends.restore(next, now.dataplane.restored());
+        }
         Ok(())
     }
 
@@ -102,10 +105,6 @@ impl Manager for Balancers {
 
     fn pin(&self, functions: &Functions, pinned: &mut PinnedState) {
         self.backends.pin_into(functions, pinned);
-    }
-
-    fn restore(&mut self, functions: &Functions, pinned: &PinnedState) {
-        self.backends.restore(functions, pinned);
     }
 
     fn snapshot(&self) -> Option<Box<dyn Any + Send>> {

@@ -36,14 +36,12 @@ pub(crate) struct Auto {
 }
 
 impl Auto {
-    pub fn new(functions: &Functions) -> Self {
-        let mut auto = Self {
+    pub fn new() -> Self {
+        Self {
             state: State::default(),
             meter: Meter::new(),
             tables: Vec::new(),
-        };
-        auto.follow(functions);
-        auto
+        }
     }
 
     /// Samples the tables of these functions from now on.

@@ -9,7 +9,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -30,7 +30,8 @@ const FORM: &str = "a request is one line of JSON, of up to 64 KiB";
 /// Of a firewall's rules by their hits. A ranking cannot come in pages, so it has a limit.
 const MAX_RANKED: usize = 100_000;
 
-type Waiting = (Call, mpsc::Sender<Reply>);
+/// With when it was made.
+type Waiting = (Call, Instant, mpsc::Sender<Reply>);
 
 /// The way from the clients' threads to the control thread.
 pub(crate) struct Inbox {
@@ -84,18 +85,25 @@ impl Server {
         self.inbox.doorbell.as_fd()
     }
 
-    /// Answers the requests that wait now and are `due`, in their order. `answer` may call this too.
-    pub fn serve(&self, due: impl Fn(&Call) -> bool, mut answer: impl FnMut(Call) -> Reply) {
+    /// Answers the requests that wait now and are `due` after so long, in their order. `answer` may
+    /// call this too.
+    pub fn serve(
+        &self,
+        due: impl Fn(&Call, Duration) -> bool,
+        mut answer: impl FnMut(Call) -> Reply,
+    ) {
         // It fails if nothing is new.
         let _ = self.inbox.doorbell.read();
         self.waiting.borrow_mut().extend(self.calls.try_iter());
         let next = || {
             let mut waiting = self.waiting.borrow_mut();
-            let at = waiting.iter().position(|(request, _)| due(request))?;
+            let at = waiting
+                .iter()
+                .position(|(call, made, _)| due(call, made.elapsed()))?;
             waiting.remove(at)
         };
         let count = self.waiting.borrow().len();
-        for (request, caller) in std::iter::from_fn(next).take(count) {
+        for (request, _, caller) in std::iter::from_fn(next).take(count) {
             // The caller may have given up.
             let _ = caller.send(answer(request));
         }
@@ -106,8 +114,8 @@ impl Inbox {
     /// Has the control thread answer.
     fn call(&self, request: Call, patience: Duration) -> Reply {
         let (caller, reply) = mpsc::channel();
-        let delivered =
-            self.calls.send((request, caller)).is_ok() && self.doorbell.write(1).is_ok();
+        let delivered = self.calls.send((request, Instant::now(), caller)).is_ok()
+            && self.doorbell.write(1).is_ok();
         let reply = delivered
             .then(|| reply.recv_timeout(patience).ok())
             .flatten();

@@ -1,8 +1,9 @@
 //! Puts a changed configuration to work, whole or not at all.
 //!
-//! A reload, a rollback, and a change of backends or addresses all take three steps:
+//! A start, a take-over, a reload, a rollback, and a change of backends or addresses all take three
+//! steps:
 //!
-//! 1. `prepare` compiles and loads, in the background. No packet meets what it makes.
+//! 1. `build` compiles and `prepare` loads, in the background. No packet meets what they make.
 //! 2. `commit` swaps the programs. On an error it swaps them back.
 //! 3. `reconcile` brings the rest along. The change holds by then, so what fails is tried again.
 
@@ -11,7 +12,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use tracing::{error, info};
 use twinpath_core::addresses::Resolved;
-use twinpath_core::config::{Config, Interface, Placement};
+use twinpath_core::config::{Config, HostFilterMode, Interface, Placement};
 use twinpath_core::control::labelled;
 use twinpath_core::function::Functions;
 use twinpath_core::manager::Next;
@@ -25,18 +26,23 @@ use crate::confirmed_commit::Generation;
 use crate::failpoint;
 use crate::ports::Port;
 
-/// A configuration that no packet has met yet.
-struct Prepared {
+/// A configuration that has compiled.
+pub(super) struct Built {
     /// With only its rebuilt sections.
-    config: Config,
-    functions: Functions,
+    pub config: Config,
+    pub functions: Functions,
     addresses: Resolved,
+    warnings: Vec<String>,
+}
+
+/// One that is loaded too, and that no packet has met yet.
+pub(super) struct Prepared {
+    pub built: Built,
     /// By port, as are the next two.
     placements: Vec<Placement>,
-    chains: Vec<kernel::Chain>,
+    chains: Vec<Option<kernel::Chain>>,
     user_chains: Arc<[user::Chain]>,
-    hooks: Plans,
-    warnings: Vec<String>,
+    pub hooks: Plans,
 }
 
 /// What is yet to follow the configuration that was last committed.
@@ -73,10 +79,13 @@ impl Instance {
         done: &str,
     ) -> Result<Vec<String>> {
         let before = self.config.interfaces.clone();
-        let prepared = self.prepare(config, kept, placements);
+        let prepared = (self.stage_interfaces(&config, placements.is_some()))
+            .and_then(|()| self.build(config, kept))
+            .and_then(|built| self.prepare(built, placements));
         let result = match prepared.and_then(|it| self.commit(it)) {
             Ok(warnings) => {
-                let own = self.unsettled_if(true, |it| it.reconcile_commit(done));
+                self.review_tags();
+                let own = self.unsettled_if(true, |it| it.reconcile_commit(Some(done)));
                 self.commit_interfaces(&before);
                 Ok(labelled([own, warnings, self.missing_chains()].concat()))
             }
@@ -91,15 +100,8 @@ impl Instance {
         result
     }
 
-    fn prepare(
-        &mut self,
-        whole: Config,
-        kept: &Functions,
-        placements: Option<Vec<Placement>>,
-    ) -> Result<Prepared> {
+    pub(super) fn build(&mut self, whole: Config, kept: &Functions) -> Result<Built> {
         let config = whole.rebuilt();
-        self.stage_interfaces(&config, placements.is_some())?;
-        super::steering::check_queues(&self.ports, &config.interfaces)?;
         let (next, addresses) = managers::prepare(&mut self.managers, &running!(self), whole)?;
         let Next {
             config: fitted,
@@ -113,8 +115,24 @@ impl Instance {
             failpoint::pass("compile")?;
             Ok(fitted.compile(&dataplane, &old, built)?.or(kept))
         })?;
-        let chains = self.plan_chains(&config, &functions)?;
-        let hooks = self.plan_outbound(Some((&config, &functions)))?;
+        Ok(Built {
+            config,
+            functions,
+            addresses,
+            warnings,
+        })
+    }
+
+    /// Each interface of `built` must have its port.
+    pub(super) fn prepare(
+        &mut self,
+        built: Built,
+        placements: Option<Vec<Placement>>,
+    ) -> Result<Prepared> {
+        let (config, functions) = (&built.config, &built.functions);
+        super::steering::check_queues(&self.ports, &config.interfaces)?;
+        let chains = self.plan_chains(config, functions)?;
+        let hooks = self.plan_outbound(Some((config, functions)))?;
         let (chains, hooks) = self.in_background(|| {
             let loaded = (super::chains::load(chains)?, hooks.load()?);
             failpoint::pass("load").map(|()| loaded)
@@ -123,35 +141,49 @@ impl Instance {
         // From here on no ban or health result comes in, which the new functions would miss.
         self.confirmed_commit.arm(true);
         let now = running!(self);
-        (self.managers.iter_mut()).try_for_each(|it| it.arm(&now, &functions))?;
-        self.pin_state_with(&config, &functions)?;
-        let placements = placements.unwrap_or_else(|| self.placements_under(&config));
+        (self.managers.iter_mut()).try_for_each(|it| it.arm(&now, functions))?;
+        self.pin_state_with(config, functions)?;
+        let placements = placements.unwrap_or_else(|| self.placements_under(config));
         self.prepare_placements(&placements)?;
         // No packet may meet the old firewall in XDP, and the rest of the new chain in a worker.
         self.set_skips(&vec![false; self.ports.len()])?;
-        let user_chains = self.user_chains(&config, &functions)?;
-        self.expect_handovers(&functions, &user_chains)?;
+        let user_chains = self.user_chains(config, functions)?;
+        self.expect_handovers(functions, &user_chains)?;
         failpoint::pass("prepare")?;
         Ok(Prepared {
-            config,
-            functions,
-            addresses,
+            built,
             placements,
             chains,
             user_chains,
             hooks,
-            warnings,
         })
     }
 
-    /// Gives warnings.
-    fn commit(&mut self, mut new: Prepared) -> Result<Vec<String>> {
+    /// Gives warnings. A predecessor's programs cannot be put back: if a take-over fails here,
+    /// each interface has its old chain or its new one.
+    pub(super) fn commit(&mut self, mut new: Prepared) -> Result<Vec<String>> {
+        let (built, undoes) = (new.built, !self.dataplane.is_adopting());
+        let (old, settings) = (&self.config.dataplane, &built.config.dataplane);
+        // At a start, the routes have been loaded for these tunnels.
+        let mut needs_routes = (built.functions.tunnels().is_some() && self.following.started)
+            || (old.host_filters, old.policy_rules)
+                != (settings.host_filters, settings.policy_rules);
+        if built.config.interfaces != self.config.interfaces {
+            self.conntrack_fixup
+                .widen(settings.host_filters == HostFilterMode::Ignore);
+        }
+
         // A new backend's first reply must find the hook there.
+        let unhooked = self.postrouting.refused();
         let hooked = (self.attach_outbound(new.hooks)).and_then(|()| failpoint::pass("hooks"));
-        let swap = &mut || super::chains::swap(&mut self.ports, &mut new.chains);
+        needs_routes |= unhooked != self.postrouting.refused();
+        let swap = &mut || super::chains::swap(&mut self.ports, &mut new.chains, undoes);
         let swapped = hooked.and_then(|()| self.managers.swap(swap));
         log(kernel::wait_for_programs().map_err(Into::into));
-        let warnings = swapped.inspect_err(|_| log(self.restore_outbound()))?;
+        if swapped.is_err() && undoes {
+            log(self.restore_outbound());
+        }
+        let warnings = swapped?;
 
         if let Some(workers) = &self.workers {
             // What the old chains have handed over is finished by them.
@@ -160,28 +192,25 @@ impl Instance {
             }
             workers.set_chains(new.user_chains);
         }
-        let (old, settings) = (&self.config.dataplane, &new.config.dataplane);
-        self.behind.routes |= new.functions.tunnels().is_some()
-            || (old.host_filters, old.policy_rules)
-                != (settings.host_filters, settings.policy_rules);
-        self.routing.policy_rules = settings.policy_rules;
-        (self.functions, self.config) = (new.functions, new.config);
+        self.behind.routes |= needs_routes;
+        self.routing.policy_rules = built.config.dataplane.policy_rules;
+        (self.functions, self.config) = (built.functions, built.config);
         for (port, placement) in self.ports.iter_mut().zip(new.placements) {
             port.placement = placement;
         }
-        self.addresses = new.addresses;
-        Ok([warnings, new.warnings].concat())
+        self.addresses = built.addresses;
+        Ok([warnings, built.warnings].concat())
     }
 
-    /// For right after a commit. Gives warnings.
-    fn reconcile_commit(&mut self, done: &str) -> Vec<String> {
+    /// For right after a commit. Gives warnings. `done` is for the log, unless the tables are new.
+    pub(super) fn reconcile_commit(&mut self, done: Option<&str>) -> Vec<String> {
         self.each_manager(|it, now| it.committed(now));
         self.auto.follow(&self.functions);
         self.classify();
         self.probe_steering();
-        self.review_tags();
         self.reconcile_config();
-        let lost = self.tidy_tables(done);
+        self.follow_host_filters();
+        let lost = done.map(|it| self.tidy_tables(it)).unwrap_or_default();
         let mut warnings = Vec::from_iter(self.behind.failure.clone());
         warnings.extend(self.set_up_host());
         warnings.extend(lost);

@@ -57,6 +57,7 @@ impl Instance {
             }
             let arrival = self.ports[at].arrival();
             match self.attach(at, &link) {
+                Ok(()) if !self.following.started => {}
                 Ok(()) => info!("{} {arrival}, and has its chain", link.name),
                 Err(error) => self.refuse(at, &link, error),
             }

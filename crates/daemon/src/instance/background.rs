@@ -3,6 +3,7 @@
 use std::os::fd::AsFd;
 use std::panic::resume_unwind;
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -13,11 +14,16 @@ use crate::control::{Call, Request};
 /// As the main thread has, on which a start compiles.
 const STACK_BYTES: usize = 8 << 20;
 
-/// Whether it may be answered meanwhile. A report must not tell of a change that packets
-/// do not meet yet.
-fn may_overtake(call: &Call, is_unsettled: bool) -> bool {
+/// How long a report waits for a change that is half done. A debug build may run under emulation,
+/// where all takes a hundred times as long.
+const SETTLING: Duration = Duration::from_millis(if cfg!(debug_assertions) { 5000 } else { 50 });
+/// How often such reports are looked at, in milliseconds.
+const LOOK_AGAIN: u8 = 10;
+
+/// Whether it may be answered meanwhile.
+fn may_overtake(call: &Call, may_report: bool) -> bool {
     match call {
-        Call::Snapshot | Call::Own(Request::Explain(_)) => !is_unsettled,
+        Call::Snapshot | Call::Own(Request::Explain(_)) => may_report,
         Call::Functions => true,
         Call::Own(_) => false,
         Call::Function(request) => request.may_overtake(),
@@ -49,13 +55,19 @@ impl Instance {
                     .iter_mut()
                     .for_each(|it| it.wake(&self.functions));
                 server.serve(
-                    |it| may_overtake(it, is_unsettled),
+                    |it, waited| may_overtake(it, !is_unsettled || waited >= SETTLING),
                     |request| self.answer(request),
                 );
                 let fds = [ended.as_fd(), server.fd()].into_iter();
                 let fds = fds.chain(self.managers.iter().filter_map(|it| it.fd()));
                 let mut fds = Vec::from_iter(fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
-                if poll(&mut fds, PollTimeout::NONE).is_ok() && fds[0].any() == Some(true) {
+                if poll(
+                    &mut fds,
+                    PollTimeout::from(is_unsettled.then_some(LOOK_AGAIN)),
+                )
+                .is_ok()
+                    && fds[0].any() == Some(true)
+                {
                     return thread.join().unwrap_or_else(|panic| resume_unwind(panic));
                 }
             }

@@ -86,7 +86,7 @@ impl Instance {
     pub(super) fn renew_chains(&mut self) -> Result<()> {
         let plans = self.plan_chains(&self.config, &self.functions)?;
         let mut chains = self.in_background(|| load(plans))?;
-        let swapped = swap(&mut self.ports, &mut chains);
+        let swapped = swap(&mut self.ports, &mut chains, true);
         kernel::wait_for_programs()?;
         swapped?;
         if let Some(workers) = &self.workers {
@@ -96,16 +96,17 @@ impl Instance {
     }
 }
 
-pub(super) fn load(plans: Vec<ChainPlan>) -> Result<Vec<Chain>> {
-    plans.into_iter().map(ChainPlan::load).collect()
+pub(super) fn load(plans: Vec<ChainPlan>) -> Result<Vec<Option<Chain>>> {
+    plans.into_iter().map(|it| it.load().map(Some)).collect()
 }
 
-/// Gives each port its new chain, or none of them. `chains` gets those that are out of use.
-pub(super) fn swap(ports: &mut [Port], chains: &mut [Chain]) -> Result<()> {
+/// Gives each port its new chain. After an error none has it, if this `undoes` itself. `chains`
+/// gets those that are out of use.
+pub(super) fn swap(ports: &mut [Port], chains: &mut [Option<Chain>], undoes: bool) -> Result<()> {
     for at in 0..chains.len() {
         let passed = failpoint::pass(&format!("swap-{at}"));
         if let Err(error) = passed.and_then(|()| ports[at].swap(&mut chains[at])) {
-            for (port, old) in ports.iter_mut().zip(&mut chains[..at]) {
+            for (port, old) in ports.iter_mut().zip(&mut chains[..at]).filter(|_| undoes) {
                 port.swap(old)?;
             }
             return Err(error);

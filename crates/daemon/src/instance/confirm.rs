@@ -59,9 +59,6 @@ impl Instance {
 
     /// For when the start is complete.
     pub(super) fn settle_start(&mut self) {
-        if self.confirmed_commit.pending().is_some() {
-            self.renew_fallbacks();
-        }
         self.confirmed_commit.wind();
         let mut warnings = self.settle();
         warnings.extend(self.locked_out(Ssh::of_caller()));

@@ -163,7 +163,7 @@ pub fn run(
         if filters_changed || ticked {
             instance.follow_host_filters();
         }
-        server.serve(|_| true, |request| instance.answer(request));
+        server.serve(|_, _| true, |request| instance.answer(request));
         (last_good.iter_mut()).for_each(|it| it.follow(&instance.config.sources));
         if instance.must_abandon(false) {
             break None;

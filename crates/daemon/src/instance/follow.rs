@@ -28,7 +28,7 @@ pub(super) struct Following {
     /// The last attempt to follow the host has failed.
     failed: bool,
     pub due: Due,
-    /// A change is half done, and reports wait for the rest.
+    /// A change is half done, and reports wait a little for the rest.
     pub is_unsettled: bool,
 }
 

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use tracing::{error, info};
 use twinpath_core::config::{Config, Interface, MAX_INTERFACES, Placement};
 use twinpath_datapath::PortOptions;
+use twinpath_datapath::kernel::PortMaps;
 
 use super::Instance;
 use crate::ports::{self, Port};
@@ -136,16 +137,14 @@ impl Instance {
     }
 
     /// Gives `interface` a vacant place or the next new one, with an empty chain.
-    fn occupy(&mut self, at: usize, interface: &Interface) -> Result<()> {
+    pub(super) fn occupy(&mut self, at: usize, interface: &Interface) -> Result<()> {
         if at == self.ports.len() {
             let options = PortOptions {
                 index: at as u16,
                 socket_frame_max: self.layout.frame_max(),
                 ..PortOptions::default()
             };
-            let egress = &self.routing.kernel;
-            let port = Port::absent(&self.dataplane, egress, &interface.name, options, &[])?;
-            self.ports.push(port);
+            (self.ports).push(Port::absent(PortMaps::new(&self.dataplane)?, options));
             self.steer.push(Default::default());
             self.hooks.push(Default::default());
             self.lowers.reasons.push(None);

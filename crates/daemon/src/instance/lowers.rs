@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow};
 use tracing::{info, warn};
 use twinpath_core::status::PortStatus;
 use twinpath_datapath::PortOptions;
-use twinpath_datapath::kernel::{Dispatch, TcHook, TcPlace};
+use twinpath_datapath::kernel::{Dispatch, PortMaps, TcHook, TcPlace};
 use twinpath_datapath::lower::{Arrival, MAX_LOWERS, Member};
 use twinpath_host::{Link, LinkKind};
 use twinpath_xsk::Interface;
@@ -64,15 +64,6 @@ pub(super) fn reason(link: &Link, attach_point: &AttachPoint) -> Option<String> 
 }
 
 impl LowerDevices {
-    pub fn new(links: &[Option<Link>], attach_points: &[AttachPoint]) -> Self {
-        let all = links.iter().zip(attach_points);
-        let reasons = all.map(|(link, attach_point)| reason(link.as_ref()?, attach_point));
-        Self {
-            reasons: reasons.collect(),
-            ..Self::default()
-        }
-    }
-
     pub fn find(&self, ifindex: u32) -> Option<usize> {
         self.ports.iter().position(|port| port.ifindex == ifindex)
     }
@@ -292,14 +283,12 @@ impl Instance {
             Some(handover) => handover.complete(&self.dataplane, index)?,
             None => Attached::lower(&self.dataplane, link, options)?,
         };
-        match self.lowers.ports.get_mut(at) {
-            Some(port) => port.take(link, attached),
-            None => {
-                let port = Port::lower(&self.dataplane, at as u16, link, attached)?;
-                self.lowers.ports.push(port);
-                self.lowers.loads.push(Load::default());
-            }
+        if at == self.lowers.ports.len() {
+            let maps = PortMaps::of_lower(&self.dataplane, at as u16)?;
+            self.lowers.ports.push(Port::absent(maps, options));
+            self.lowers.loads.push(Load::default());
         }
+        self.lowers.ports[at].take(link, attached);
         self.layout.share(interface, index);
         if let Ok(device) = Interface::by_name(&link.name) {
             self.fit_frames_to(&device);

@@ -9,7 +9,6 @@ use twinpath_core::kind::{Remarks, kinds};
 use twinpath_core::manager::{Manager, Managers, Next, Running, Start};
 use twinpath_core::request::Daemon;
 use twinpath_datapath::{kernel, now_ns, seconds};
-use twinpath_host::store::Store;
 
 use super::Instance;
 use crate::ports::Port;
@@ -50,26 +49,12 @@ pub(super) fn cpu_slots(config: &Config) -> usize {
     kinds().filter(|it| it.needs_cpu_slot(config)).count()
 }
 
-/// Theirs begin at `cpu_slot`.
-pub(super) fn start(now: &Running, store: &Store, mut cpu_slot: usize) -> Result<Managers> {
-    let (
-        mut all,
-        Running {
-            dataplane,
-            config,
-            host,
-            ..
-        },
-    ) = (Vec::new(), now);
+/// Their CPU slots begin at that of `start`.
+pub(super) fn start(mut start: Start) -> Result<Managers> {
+    let mut all = Vec::new();
     for kind in kinds() {
-        all.extend(kind.start(&Start {
-            dataplane,
-            store,
-            config,
-            host,
-            cpu_slot,
-        })?);
-        cpu_slot += usize::from(kind.needs_cpu_slot(config));
+        all.extend(kind.start(&start)?);
+        start.cpu_slot += usize::from(kind.needs_cpu_slot(start.config));
     }
     Ok(Managers(all))
 }

@@ -28,18 +28,6 @@ pub(super) struct Hook {
 }
 
 impl Hook {
-    /// The hooks of `ports`, less what a killed instance has left there, unless that is adopted.
-    pub fn cleared(dataplane: &Dataplane, ports: &[Port]) -> Result<Vec<Self>> {
-        let clear = |port: &Port| {
-            let hook = Self::default();
-            if !dataplane.is_adopting() {
-                hook.clear_stale(port)?;
-            }
-            Ok(hook)
-        };
-        ports.iter().map(clear).collect()
-    }
-
     fn clear_stale(&self, port: &Port) -> Result<()> {
         let mut unused = TcHook::OF_A_PORT.to_vec();
         unused.retain(|place| match place {
@@ -112,7 +100,7 @@ fn put_services_before_pools(names: &mut [String], functions: &Functions) {
 }
 
 impl Instance {
-    /// For the end of an adoption.
+    /// Removes the filters that an earlier process left where this one has none.
     pub(super) fn clear_stale_hooks(&self) -> Result<()> {
         (self.hooks.iter().zip(&self.ports)).try_for_each(|(hook, port)| hook.clear_stale(port))
     }
@@ -244,10 +232,6 @@ impl Instance {
 
     /// Has the hooks follow the host's routes and interfaces.
     pub(super) fn follow_outbound(&mut self) -> Result<()> {
-        // They change together with the chains.
-        if self.dataplane.is_adopting() {
-            return Ok(());
-        }
         let plans = self.plan_outbound(None)?;
         let plans = self.in_background(|| plans.load())?;
         self.attach_outbound(plans)

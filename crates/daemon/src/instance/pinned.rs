@@ -6,9 +6,11 @@ use twinpath_core::config::{Config, OnStop, Placement};
 use twinpath_core::function::Functions;
 use twinpath_core::kind::kinds;
 use twinpath_core::status::Pinned;
-use twinpath_datapath::{Dataplane, PinnedState, now_ns, seconds};
+use twinpath_datapath::pins::Pins;
+use twinpath_datapath::{PinnedState, now_ns, seconds};
 
 use super::Instance;
+use super::apply::Prepared;
 use crate::ports::Port;
 
 /// The functions that run on what Linux sends.
@@ -17,41 +19,28 @@ const OUTBOUND: &str = "outbound";
 #[derive(Default)]
 pub(super) struct Life {
     /// It began with a predecessor's pins.
-    adopted: bool,
+    pub adopted: bool,
     /// Its programs are to stay when it is dropped, as after an error or a panic.
     stays: bool,
     /// Why the state could not be pinned last time, so that this is logged once.
     failure: Option<String>,
 }
 
-fn tables(dataplane: &Dataplane, functions: &[&Functions]) -> PinnedState {
-    let mut pinned = PinnedState::default();
-    dataplane.pin_into(&mut pinned);
-    functions.iter().for_each(|it| it.pin_into(&mut pinned));
-    pinned
-}
-
-/// Pins the tables of a first start, before a packet can reach them.
-pub(super) fn pin_tables(dataplane: &Dataplane, functions: &Functions) -> Result<()> {
-    match dataplane.pins().filter(|pins| !pins.is_adopting()) {
-        Some(pins) => Ok(pins.publish(&tables(dataplane, &[functions]))?),
-        None => Ok(()),
-    }
-}
-
 impl Instance {
     /// With the tables of `next` too, which is about to get packets.
     fn pinned_state(&self, next: Option<&Functions>) -> PinnedState {
-        let all: Vec<_> = [&self.functions].into_iter().chain(next).collect();
-        let mut pinned = tables(&self.dataplane, &all);
-        (self.managers.iter()).for_each(|it| it.pin(&self.functions, &mut pinned));
+        let mut pinned = PinnedState::default();
+        self.dataplane.pin_into(&mut pinned);
+        ([&self.functions].into_iter().chain(next)).for_each(|it| it.pin_into(&mut pinned));
+        let latest = next.unwrap_or(&self.functions);
+        (self.managers.iter()).for_each(|it| it.pin(latest, &mut pinned));
         let outbound: Vec<_> = self.hooks.iter().flat_map(|hook| hook.names()).collect();
         pinned.put_note(OUTBOUND, &outbound);
         self.pin_interfaces(&mut pinned);
         pinned
     }
 
-    /// For a reload, before it swaps the chains.
+    /// For before `next` gets packets. A predecessor's pins stay as they are until the take-over.
     pub(super) fn pin_state_with(&self, config: &Config, next: &Functions) -> Result<()> {
         let Some(pins) = self.dataplane.pins() else {
             ensure!(
@@ -61,7 +50,10 @@ impl Instance {
             );
             return Ok(());
         };
-        Ok(pins.publish(&self.pinned_state(Some(next)))?)
+        if !pins.is_adopting() {
+            pins.publish(&self.pinned_state(Some(next)))?;
+        }
+        Ok(())
     }
 
     /// Brings what a successor would find up to date. For after a change, and once a second.
@@ -83,36 +75,13 @@ impl Instance {
         names.is_some_and(|names| names.contains(function))
     }
 
-    /// Ends a start, when all else that can fail is done: puts this process's programs in the place
-    /// of any predecessor's, each between two packets.
-    pub(super) fn take_over(&mut self) -> Result<()> {
-        let pins = self.dataplane.pins().filter(|it| it.is_adopting()).cloned();
-        if let Some(pins) = pins {
-            (self.managers.iter_mut())
-                .for_each(|it| it.restore(&self.functions, self.dataplane.restored()));
-            let hooks = self.plan_outbound(None)?.load()?;
-            let mut pinned = self.pinned_state(None);
-            let outbound: Vec<_> = hooks.names().collect();
-            pinned.put_note(OUTBOUND, &outbound);
-            self.catch_up(&pinned);
-            let swap = || {
-                pins.publish(&pinned)?;
-                self.attach_outbound(hooks)?;
-                self.all_ports().into_iter().try_for_each(Port::take_over)
-            };
-            pins.take_over(swap, twinpath_datapath::kernel::remove_links)?;
-            self.life.stays = true;
-            for (table, lost) in self.catch_up(&pinned) {
-                warn!("{table} is smaller now, and had no room for {lost} of its records");
-            }
-            self.clear_stale_hooks()?;
-            self.dataplane_mut().end_adoption();
-            self.life.adopted = true;
-
-            // The configuration may have changed, as at a reload.
-            let lost = self.tidy_tables("adopted: this process's programs have the packets now");
-            lost.iter().for_each(|text| warn!("{text}"));
-        }
+    /// The commit of a start, which puts this process's programs in the place of any predecessor's,
+    /// each between two packets. Gives warnings.
+    pub(super) fn take_over(&mut self, prepared: Prepared) -> Result<Vec<String>> {
+        let warnings = match self.dataplane.pins().filter(|it| it.is_adopting()).cloned() {
+            Some(pins) => self.adopt(&pins, prepared)?,
+            None => self.commit(prepared)?,
+        };
         self.life.stays = true;
         self.clear_stale_postrouting()?;
         self.undo_log.end_loosening();
@@ -121,7 +90,27 @@ impl Instance {
                 .unwrap_or_else(|cause| warn!("{cause:#}"));
         }
         self.pin_state();
-        Ok(())
+        Ok(warnings)
+    }
+
+    fn adopt(&mut self, pins: &Pins, prepared: Prepared) -> Result<Vec<String>> {
+        let mut pinned = self.pinned_state(Some(&prepared.built.functions));
+        pinned.put_note(OUTBOUND, &Vec::from_iter(prepared.hooks.names()));
+        self.catch_up(&pinned);
+        let mut warnings = Vec::new();
+        let swap = || {
+            pins.publish(&pinned)?;
+            warnings = self.commit(prepared)?;
+            self.lowers.ports.iter().try_for_each(Port::take_over)
+        };
+        pins.take_over(swap, twinpath_datapath::kernel::remove_links)?;
+        (self.life.stays, self.life.adopted) = (true, true);
+        for (table, lost) in self.catch_up(&pinned) {
+            warn!("{table} is smaller now, and had no room for {lost} of its records");
+        }
+        self.clear_stale_hooks()?;
+        self.dataplane_mut().end_adoption();
+        Ok(warnings)
     }
 
     /// Copies the sessions into those tables of `pinned` whose size has changed. Gives the tables

@@ -118,6 +118,7 @@ impl Instance {
             unguarded: self.guard.failure().map(str::to_owned),
             no_address: self.address_faults().collect(),
             pressure: self.pressure.status(),
+            settling: self.following.is_unsettled,
             reloads_failed: self.reloads_failed,
             unconfirmed: self.confirmed_commit.status(),
             details,

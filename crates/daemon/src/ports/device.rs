@@ -27,10 +27,10 @@ impl Hold {
 
 /// A device with a chain on it.
 pub(crate) struct Attached {
-    pub(super) link: Hold,
-    pub(super) chain: kernel::Chain,
-    pub(super) options: PortOptions,
-    pub(super) zero_copy: Option<bool>,
+    link: Hold,
+    chain: kernel::Chain,
+    options: PortOptions,
+    zero_copy: Option<bool>,
 }
 
 impl Attached {
@@ -97,7 +97,7 @@ impl Attached {
 
 /// The link of a port that is becoming its own lower device, and the chain that runs there
 /// meanwhile.
-pub(crate) struct Handover(Hold, kernel::Chain, PortOptions, Option<bool>);
+pub(crate) struct Handover(Hold, Option<kernel::Chain>, PortOptions, Option<bool>);
 
 impl Handover {
     /// Puts a lower device's program into the link, between two packets.
@@ -159,7 +159,7 @@ pub(crate) struct News {
 impl Port {
     /// Gives a port that has no device the one that `attached` was made on.
     pub fn take(&mut self, link: &Link, attached: Attached) {
-        (self.link, self.chain) = (Some(attached.link), attached.chain);
+        (self.link, self.chain) = (Some(attached.link), Some(attached.chain));
         (self.options, self.zero_copy) = (attached.options, attached.zero_copy);
         (self.name, self.ifindex) = (link.name.clone(), link.ifindex);
         self.seen = Seen::of(link);
@@ -171,7 +171,7 @@ impl Port {
     /// own device is one.
     pub fn hand_over(&mut self, chain: kernel::Chain) -> Result<Option<Handover>> {
         chain.enter()?;
-        let (was, last) = (self.options, std::mem::replace(&mut self.chain, chain));
+        let (was, last) = (self.options, self.chain.replace(chain));
         self.options.stacked = true;
         let link = self.link.replace(Hold::LowerDevices);
         Ok(link.map(|link| Handover(link, last, was, self.zero_copy)))

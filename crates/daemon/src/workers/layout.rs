@@ -40,14 +40,15 @@ impl PortLayout {
 
 impl Layout {
     /// `devices` is by interface: the first that is to have its sockets, if that exists.
-    pub fn new(interfaces: &[config::Interface], devices: &[Option<&Link>]) -> Result<Self> {
+    pub fn new(interfaces: &[config::Interface], devices: &[Option<Link>]) -> Result<Self> {
         let mut layout = Self {
             cpus: Vec::new(),
             cpu_slots: usize::MAX,
             ports: BTreeMap::new(),
             umem: UmemOptions::new(),
         };
-        for (port, (settings, &device)) in (0..).zip(interfaces.iter().zip(devices)) {
+        for (port, (settings, device)) in (0..).zip(interfaces.iter().zip(devices)) {
+            let device = device.as_ref();
             layout.plan(port, settings, device)?;
             if let Some(Ok(interface)) = device.map(|it| Interface::by_name(&it.name)) {
                 layout.suit(&interface);

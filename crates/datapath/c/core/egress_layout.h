@@ -43,8 +43,7 @@ struct egress_settings {
 	struct tp_address_filter own; /* the host's IPv4 addresses */
 	u64 tun_ifindex; /* where subscribers' packets are routed to, or zero */
 	u32 has_all_routes; /* else Linux routes, and the trie has little but the host's addresses */
-	u16 has_hooks; /* postrouting.c sees what Linux sends */
-	u16 feeds_linux; /* with `offline`: whoever runs the chain gives Linux what it sends */
+	u32 feeds_linux; /* with `offline`: whoever runs the chain gives Linux what it sends */
 };
 
 /* A route with several next hops has a row of these, in proportion to their weights. */

@@ -269,7 +269,7 @@ tp_inline int hand_over_body(struct tp_ctx *ctx, u64 way)
 {
 	const struct egress_settings *settings = tp_settings(ctx);
 	const struct egress_port *in = ports_at(ctx, ctx->packet->port);
-	bool has_hook = settings->has_hooks && !(way & WAY_LACKS_HOOK), done = true;
+	bool has_hook = !(way & WAY_LACKS_HOOK), done = true;
 	u32 reason = (u8)way, passage;
 
 	/* A tag is of use to Linux only if it has devices for VLANs, and fatal otherwise. */

@@ -44,8 +44,8 @@ fn member(lower: u16) -> Member {
 
 impl Rig {
     fn new(engine: Engine) -> Self {
-        let dataplane = Dataplane::repeatable(Memory::Shared, PORTS.into(), 1).unwrap();
-        let dataplane = dataplane.with_lowers(true).unwrap();
+        let mut dataplane = Dataplane::repeatable(Memory::Shared, PORTS.into(), 1).unwrap();
+        dataplane.add_lowers().unwrap();
         let dropping = |rule: &str| {
             let rules = [rule.parse().unwrap()];
             let firewall = firewall::compile_with(&dataplane, Action::Allow, &rules, None);

@@ -16,7 +16,7 @@ in_both_placements!(
     a_refused_reload_changes_nothing,
     a_step_that_fails_leaves_the_configuration_that_is_reported,
     bans_and_queries_overtake_a_slow_reload,
-    bans_and_listings_overtake_a_change_of_the_routes,
+    bans_and_queries_overtake_a_change_of_the_routes,
     reloads_under_traffic_lose_nothing,
 );
 
@@ -240,7 +240,7 @@ fn reloads_under_traffic_lose_nothing(placement: &'static str) -> Result<()> {
     Ok(())
 }
 
-fn bans_and_listings_overtake_a_change_of_the_routes(placement: &'static str) -> Result<()> {
+fn bans_and_queries_overtake_a_change_of_the_routes(placement: &'static str) -> Result<()> {
     let net = Network::new()?;
     let file = ConfigFile::new(&Config::balancer(placement))?;
     let mut program = net.host.command(PROGRAM);
@@ -257,7 +257,12 @@ fn bans_and_listings_overtake_a_change_of_the_routes(placement: &'static str) ->
     succeed(&mut twinpath.command("rule add 2001:db8:1::2"))?;
     assert!(!net.udp(SERVICES[1])?.answers()?);
     assert!(succeed(&mut twinpath.command("sessions"))?.contains(SERVICES[1]));
+    let is_settling =
+        || anyhow::Ok(succeed(&mut twinpath.command("status"))?.contains("being applied"));
+    assert!(is_settling()?);
     fs::remove_file(&step)?;
     drop(stalling);
-    twinpath.catch_up()
+    twinpath.catch_up()?;
+    assert!(!is_settling()?);
+    Ok(())
 }

@@ -39,10 +39,7 @@ impl Manager for Upf {
     }
 
     fn reconcile(&mut self, now: &Running) -> Result<()> {
-        self.follow(now.dataplane, now.config, now.functions)
-    }
-
-    fn serve(&mut self) -> Result<()> {
+        self.follow(now.dataplane, now.config, now.functions)?;
         self.thread.start()
     }
 

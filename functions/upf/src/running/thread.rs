@@ -105,7 +105,11 @@ impl Thread {
         Ok(Self { shared, handle })
     }
 
+    /// Unless it runs already.
     pub fn start(&mut self) -> Result<()> {
+        if self.handle.is_some() {
+            return Ok(());
+        }
         let (state, doorbell) = (self.shared.turn(), &self.shared.doorbell);
         let mut sources = Vec::new();
         for (source, fd) in state

@@ -2,6 +2,7 @@
 
 mod changes;
 mod detach;
+mod failures;
 mod kills;
 mod places;
 mod subscribers;

@@ -138,14 +138,9 @@ fn linux_can_tell_a_visit_to_a_backend_from_the_service_s_flow() {
 
 #[test]
 fn a_source_that_nothing_would_translate_later_is_not_let_out() {
-    let no_hook: [fn(&mut Host); 2] = [
-        |host| host.unhooked = vec![ifindex(1)],
-        |host| host.is_starting = true,
-    ];
-    for host in no_hook {
-        let mut twin = on_host(balancer(Mode::Snat, COLD), |_| (), host);
-        twin.drops(&data(V4.request(UDP, 1000)), "no_slow_path");
-    }
+    let no_hook = |host: &mut Host| host.unhooked = vec![ifindex(1)];
+    let mut twin = on_host(balancer(Mode::Snat, COLD), |_| (), no_hook);
+    twin.drops(&data(V4.request(UDP, 1000)), "no_slow_path");
 }
 
 #[test]
