@@ -46,8 +46,8 @@ fn a_first_start_leaves_nothing() -> Result<()> {
 fn a_take_over_leaves_a_whole_chain_on_each_interface() -> Result<()> {
     require_root!();
     let (bpffs, net) = (Bpffs::new()?, Network::new()?);
-    let mut twinpath = Instance::start(&net.host, &only(&bpffs, 0))?;
     net.warm()?;
+    let mut twinpath = Instance::start(&net.host, &only(&bpffs, 0))?;
     let mut connection = net.tcp(SERVICES[0])?;
     let mut runs = |backend: usize| {
         assert_eq!(net.udp(SERVICES[0])?.echo(16)?, backend as u8);
