@@ -32,15 +32,7 @@ impl Allocator {
         let bytes = bytemuck::bytes_of_mut(&mut seed);
         match &self.repeatable {
             Some(rng) => rng.lock().expect("nothing panics with it").fill(bytes),
-            None => {
-                // SAFETY: the kernel writes `bytes.len()` bytes at most, to `bytes`.
-                let got = unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), 0) };
-                assert_eq!(
-                    got,
-                    bytes.len() as isize,
-                    "getrandom gives 256 bytes without fail"
-                );
-            }
+            None => getrandom::fill(bytes).expect("Linux has random numbers"),
         }
         seed
     }

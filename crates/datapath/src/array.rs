@@ -1,14 +1,16 @@
 //! Arrays that BPF programs and this process both address.
 
 use std::marker::PhantomData;
+use std::num::NonZeroUsize;
 use std::ops::{Deref, DerefMut};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::ptr::{self, NonNull};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::Pod;
 use libbpf_rs::libbpf_sys as bpf;
+use nix::sys::mman::{self, MapFlags, ProtFlags};
 
 use crate::bpf::syscall::{MapShape, create_map, describe_map};
 use crate::{Error, Result};
@@ -61,19 +63,20 @@ impl Mapping {
         len: u32,
         what: impl FnOnce() -> String,
     ) -> Result<Self> {
-        let (flags, fd) = match &map {
-            // Or a worker would fault on each page: newer kernels map an array lazily.
-            Some(map) => (libc::MAP_SHARED | libc::MAP_POPULATE, map.as_raw_fd()),
-            None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1),
+        let Some(bytes) = NonZeroUsize::new(len as usize * element_size) else {
+            return Err(Error::system(what(), nix::Error::EINVAL));
         };
-        let (bytes, access) = (
-            len as usize * element_size,
-            libc::PROT_READ | libc::PROT_WRITE,
-        );
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // Populated, or a worker would fault on each page: newer kernels map an array lazily.
+        let shared = MapFlags::MAP_SHARED | MapFlags::MAP_POPULATE;
         // SAFETY: a new mapping, at an address of the kernel's choice.
-        let base = unsafe { libc::mmap(ptr::null_mut(), bytes, access, flags, fd, 0) };
-        let base = NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED);
-        let base = base.ok_or_else(|| Error::last(what()))?;
+        let base = unsafe {
+            match &map {
+                Some(map) => mman::mmap(None, bytes, access, shared, map, 0),
+                None => mman::mmap_anonymous(None, bytes, access, MapFlags::MAP_PRIVATE),
+            }
+        };
+        let base = base.map_err(|cause| Error::system(what(), cause))?.cast();
         Ok(Self {
             base,
             len,
@@ -90,7 +93,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is the range that `of` mapped, and nothing borrows it any more.
-        unsafe { libc::munmap(self.base.as_ptr().cast(), self.bytes()) };
+        let _ = unsafe { mman::munmap(self.base.cast(), self.bytes()) };
     }
 }
 
