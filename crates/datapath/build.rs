@@ -37,6 +37,7 @@ fn main() {
         bpf(&out, "postrouting", "engines/postrouting.c"),
         bpf(&out, "uplink", "engines/uplink.c"),
         bpf(&out, "port", "engines/port.c"),
+        bpf(&out, "pass", "engines/pass.c"),
         bpf(&out, "fallback", "engines/fallback.c"),
         bpf(&out, "headroom", "engines/headroom.c"),
         bpf(&out, "sampler", "engines/sampler.c"),

@@ -78,6 +78,10 @@ impl Instance {
 
     /// Loads the running chain of one port.
     pub(super) fn kernel_chain(&mut self, at: usize, options: PortOptions) -> Result<Chain> {
+        // That of a start is empty, and is replaced before it need count or reach a socket.
+        if !self.following.started && !options.stacked {
+            return Ok(Chain::passing(&self.dataplane)?);
+        }
         let plan = self.plan_chain(at, options, &self.config, &self.functions)?;
         self.in_background(|| plan.load())
     }

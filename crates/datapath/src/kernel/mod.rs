@@ -159,6 +159,17 @@ impl Chain {
         })
     }
 
+    /// One that passes all to Linux, and costs the verifier nothing. It cannot [enter](Self::enter).
+    pub fn passing(dataplane: &Dataplane) -> Result<Self> {
+        let object = include_bytes!(concat!(env!("OUT_DIR"), "/pass.bpf.o"));
+        Ok(Self {
+            pins: dataplane.pins().cloned(),
+            programs: vec![Program::load("pass", object, "tp_pass", &[], &[])?],
+            jumps: Vec::new(),
+            entrance: None,
+        })
+    }
+
     /// For a bond or a VLAN, instead of attaching it: has its lower devices run it from now on.
     pub fn enter(&self) -> Result<()> {
         let (chains, interface) = self.entrance.as_ref().expect("a stacked interface's chain");
