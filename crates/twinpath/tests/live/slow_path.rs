@@ -121,7 +121,10 @@ fn the_rules_see_inside_addresses_and_every_translation_works(
     let refusal = net.udp("198.51.100.2:1")?.error()?;
     assert_eq!(refusal, ErrorKind::ConnectionRefused);
     assert_eq!(twinpath.slow()?, twinpath.count("egress.slow_host_filter")?);
-    assert_eq!(twinpath.status()?.details.drops.len(), 0);
+    // A hairpin leaves by the link that it came by, for which Linux makes redirects.
+    let mut drops = twinpath.status()?.details.drops;
+    drops.remove("egress.icmp_redirect");
+    assert!(drops.is_empty(), "{drops:?}");
     Ok(())
 }
 
