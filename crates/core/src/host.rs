@@ -1,18 +1,16 @@
 //! The host's devices, routes and filters, with the chains that an instance has on them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::iter::successors;
 use std::net::IpAddr;
 
-use ipnet::IpNet;
 use twinpath_host::filters::HostFilters;
-use twinpath_host::{Link, Links, NeighbourKey, Route, Target};
+use twinpath_host::{Link, Links, NeighbourKey, Route, Routes, Target};
 
 use crate::config::Interface;
 
 pub struct Host<'a> {
     pub links: &'a Links,
-    pub routes: &'a [Route],
+    pub routes: &'a Routes,
     /// Those of `routes`.
     pub gateways: &'a BTreeSet<NeighbourKey>,
     pub filters: &'a HostFilters,
@@ -30,7 +28,7 @@ pub struct Port<'a> {
 }
 
 /// The interfaces that a route leads out of.
-pub fn exits(route: &Route) -> impl Iterator<Item = u32> {
+pub fn exits(route: Route<'_>) -> impl Iterator<Item = u32> {
     route.target.hops().iter().map(|hop| hop.ifindex)
 }
 
@@ -52,7 +50,7 @@ impl Host<'_> {
 
     /// Where the route to each of `addresses` leads, if there is one.
     pub fn targets(&self, addresses: &BTreeSet<IpAddr>) -> BTreeMap<IpAddr, &Target> {
-        let target = |&it: &IpAddr| Some((it, &self.route_to(it.into())?.target));
+        let target = |&it: &IpAddr| Some((it, self.routes.route_to(it.into())?.target));
         addresses.iter().filter_map(target).collect()
     }
 
@@ -63,20 +61,15 @@ impl Host<'_> {
         attached.or_else(|| self.links.named(&interface.name).ok())
     }
 
-    /// The longest route that holds all of `prefix`.
-    pub fn route_to(&self, prefix: IpNet) -> Option<&Route> {
-        successors(Some(prefix), IpNet::supernet).find_map(|net| {
-            let at = self.routes.binary_search_by_key(&net, |it| it.prefix);
-            Some(&self.routes[at.ok()?])
-        })
-    }
-
     /// The interfaces that the host reaches an address by.
     pub fn exits_to(&self, address: IpAddr) -> impl Iterator<Item = u32> {
-        self.route_to(address.into()).into_iter().flat_map(exits)
+        self.routes
+            .route_to(address.into())
+            .into_iter()
+            .flat_map(exits)
     }
 
     pub fn has(&self, address: IpAddr) -> bool {
-        (self.route_to(address.into())).is_some_and(|it| it.target == Target::Local)
+        (self.routes.route_to(address.into())).is_some_and(|it| *it.target == Target::Local)
     }
 }

@@ -1,6 +1,7 @@
 //! Keeps the egress stage's tables equal to Linux's routes and neighbours.
 
 mod devices;
+mod feed;
 mod gateways;
 mod heartbeat;
 mod stage;
@@ -10,6 +11,7 @@ mod uplink;
 use std::collections::{BTreeSet, HashMap};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tracing::{debug, info, warn};
@@ -19,15 +21,22 @@ use twinpath_datapath::egress::{self, Host, Neighbours};
 use twinpath_datapath::lease::Scope;
 use twinpath_datapath::{Dataplane, FunctionInstance, kernel};
 use twinpath_host::filters::HostFilters;
-use twinpath_linux::{Changes, Dump, Links, Mac, Mirror, NeighbourKey, Route};
+use twinpath_linux::{Changes, Links, Mac, Mirror, NeighbourKey, Routes, Snapshot};
 
 use self::devices::Devices;
+use self::feed::{Feed, Outlook};
 use self::gateways::Gateways;
 use self::heartbeat::Heartbeat;
-use self::stage::{Stage, StagePlan};
-use self::tightening::{Basis, Tightener};
+use self::stage::{Stage, StagePlan, Upkeep};
+use self::tightening::Basis;
 use self::uplink::UplinkBypass;
 use crate::ports::Port;
+
+/// The functions are shown new routes only so often.
+const ROUTES_REST: Duration = Duration::from_millis(50);
+/// Some walk all of them. So with many, the rest is also this many times as long as that took.
+const REST_FACTOR: u32 = 50;
+const MAX_REST_PER_ROUTE: Duration = Duration::from_micros(5);
 
 /// What the egress stage goes by, beside the mirror.
 pub(crate) struct Surroundings<'a> {
@@ -43,8 +52,11 @@ pub(crate) struct Surroundings<'a> {
 
 pub(crate) struct Routing {
     /// `None` while another thread has it.
-    mirror: Option<Mirror>,
-    dump: Arc<Dump>,
+    feed: Option<Feed>,
+    /// What the instance goes by. The stage may have newer routes.
+    seen: Snapshot,
+    rest_until: Instant,
+    has_new_routes: bool,
     neighbours: Arc<Neighbours>,
     /// Of the devices that the fast path sends by.
     ifindexes: BTreeSet<u32>,
@@ -54,7 +66,7 @@ pub(crate) struct Routing {
     /// What `instance` was told of each port.
     takes_xdp_frames: Vec<bool>,
     /// That of `instance`, once it has ports.
-    tightener: Option<Arc<Tightener>>,
+    upkeep: Option<Upkeep>,
     uplink: UplinkBypass,
     /// By port: the log has said that XDP may be unable to send through it.
     veth_warned: Vec<bool>,
@@ -73,13 +85,15 @@ impl Routing {
             kernel: kernel::Egress::new(dataplane, &instance)?.into(),
             reported: (Vec::new(), policy_rules),
             takes_xdp_frames: Vec::new(),
-            tightener: None,
+            upkeep: None,
             uplink: UplinkBypass::default(),
             veth_warned: Vec::new(),
             gateways: Gateways::default(),
             _heartbeat: Heartbeat::start(neighbours.lease().clone())?,
-            dump: mirror.last_dump().clone(),
-            mirror: Some(mirror),
+            seen: mirror.snapshot(),
+            rest_until: Instant::now(),
+            has_new_routes: false,
+            feed: Some(Feed::new(mirror)),
             neighbours: neighbours.into(),
             ifindexes: BTreeSet::new(),
             policy_rules,
@@ -88,24 +102,24 @@ impl Routing {
     }
 
     fn mirror(&self) -> &Mirror {
-        at_home(self.mirror.as_ref())
+        &at_home(self.feed.as_ref()).mirror
     }
 
     pub fn links(&self) -> &Links {
-        &self.dump.links
+        &self.seen.links
     }
 
-    pub fn routes(&self) -> &[Route] {
-        &self.dump.routes
+    pub fn routes(&self) -> &Routes {
+        &self.seen.routes
     }
 
     pub fn gateways(&self) -> &BTreeSet<NeighbourKey> {
-        &self.dump.gateways
+        &self.seen.gateways
     }
 
     /// The host's policy rules and VRFs, a sentence for each.
     pub fn policy(&self) -> &[String] {
-        &self.dump.policy
+        &self.seen.policy
     }
 
     /// Readable when [`Self::listen`] has work.
@@ -119,28 +133,81 @@ impl Routing {
         }
     }
 
-    /// Takes in the neighbours that have changed. If more may have, it lends the mirror for a dump.
-    pub fn listen(&mut self) -> Result<Option<Mirror>> {
-        let changes = at_home(self.mirror.as_mut()).update_with(false)?;
+    /// Readable when [`Self::listen_meanwhile`] has work.
+    pub fn events(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.feed.as_ref()?.mirror.events())
+    }
+
+    pub fn has_heard_of_devices(&self) -> bool {
+        self.mirror().has_heard_of_devices()
+    }
+
+    pub fn is_quick_to_dump(&self) -> bool {
+        self.mirror().is_quick_to_dump()
+    }
+
+    /// Puts changes of routes and neighbours to work. If a dump is due, it lends the feed for that.
+    pub fn listen(&mut self) -> Result<Option<Feed>> {
+        let is_near = self.is_quick_to_dump();
+        let changes = at_home(self.feed.as_mut()).update(false, is_near)?;
         self.follow(changes);
-        Ok(self.mirror.take_if(|it| it.is_dump_due()))
+        Ok(self.feed.take_if(|it| it.mirror.is_dump_due()))
     }
 
-    /// Gives the dump that it had before.
-    pub fn take_back(&mut self, mirror: Mirror) -> Arc<Dump> {
-        let dump = self.mirror.insert(mirror).last_dump().clone();
-        std::mem::replace(&mut self.dump, dump)
+    /// Likewise, while other work keeps any dump waiting.
+    pub fn listen_meanwhile(&mut self) -> Result<()> {
+        if let Some(feed) = &mut self.feed {
+            let changes = feed.update(false, false)?;
+            self.follow(changes);
+        }
+        Ok(())
     }
 
-    /// True if the changes call for a new stage.
-    pub fn follow(&mut self, changes: Changes) -> bool {
+    /// After the dump that gave `changes`. True if the devices have changed.
+    pub fn take_back(&mut self, feed: Feed, changes: Result<Changes>) -> Result<bool> {
+        self.feed = Some(feed);
+        let changes = changes?;
+        let devices = changes.devices;
+        self.follow(changes);
+        if devices {
+            self.look();
+        }
+        Ok(devices)
+    }
+
+    fn follow(&mut self, changes: Changes) {
+        self.has_new_routes |= changes.routes;
         for (key, mac) in changes.neighbours {
             self.set_neighbour(key, mac);
-            if let Some((mac, mirror)) = mac.zip(self.mirror.as_ref()) {
-                self.gateways.hear(mirror, key, mac);
+            if let Some(mac) = mac {
+                (self.gateways).hear(&at_home(self.feed.as_ref()).mirror, key, mac);
             }
         }
-        changes.routing
+    }
+
+    /// Shows the instance any new routes, if that is due. True if it has.
+    pub fn look_at_routes(&mut self) -> bool {
+        // They may belong to a device or an address that only the next dump will bring.
+        let is_due = self.has_new_routes
+            && !self.has_heard_of_devices()
+            && Instant::now() >= self.rest_until;
+        if is_due {
+            self.look();
+        }
+        is_due
+    }
+
+    /// Says how long the functions `took` to follow those.
+    pub fn rest(&mut self, took: Duration) {
+        let most = MAX_REST_PER_ROUTE * self.routes().count() as u32;
+        self.rest_until = Instant::now() + ROUTES_REST + (took * REST_FACTOR).min(most);
+    }
+
+    fn look(&mut self) {
+        let mirror = &at_home(self.feed.as_ref()).mirror;
+        self.seen = mirror.snapshot();
+        self.has_new_routes = false;
+        self.gateways.follow_routes(mirror, &self.seen.gateways);
     }
 
     /// For once a second. True if a port has changed in a way that Linux does not announce, which
@@ -163,9 +230,9 @@ impl Routing {
         known.any(|(port, &did)| port.options.veth && port.takes_xdp_frames() == Some(!did))
     }
 
-    /// Whether the host's filters call for a new stage.
+    /// Whether the host's filters or routes call for a new stage.
     pub fn is_behind(&self) -> bool {
-        self.tightener.as_ref().is_some_and(|it| it.is_behind())
+        self.upkeep.as_ref().is_some_and(Upkeep::wants_a_successor)
     }
 
     /// For the next stage, which [`Self::adopt`] is to get.
@@ -178,24 +245,26 @@ impl Routing {
             ..
         } = around;
         self.report_policy();
-        let dump = self.dump.clone();
         let devices = Devices {
-            links: &dump.links,
+            links: &self.seen.links,
             ports,
             filters,
             mode: config.dataplane.host_filters,
         };
         let described: Vec<_> = ports.iter().map(|port| devices.port(port)).collect();
         let (uppers, stand_ins) = (devices.uppers(), devices.stand_ins());
-        let ways_out =
-            (devices.links.iter()).filter_map(|it| Some((it.ifindex, devices.way_out(it)?)));
-        let ways_out: HashMap<_, _> = ways_out.collect();
-        let before = std::mem::replace(&mut self.ifindexes, ways_out.keys().copied().collect());
+        let links = devices.links.iter();
+        let devices =
+            HashMap::from_iter(links.map(|it| (it.ifindex, (it.mtu, devices.way_out(it)))));
+        let ways_out = devices
+            .iter()
+            .filter_map(|(&ifindex, (_, port))| port.map(|_| ifindex));
+        let before = std::mem::replace(&mut self.ifindexes, ways_out.collect());
         self.follow_devices(&before);
-        let by_linux = self.policy_rules == PolicyRules::Linux && !self.policy().is_empty();
+        let heeds_policy = self.policy_rules == PolicyRules::Linux;
         let scope = match self.policy() {
             [] => Scope::AllTables,
-            _ if by_linux => Scope::Mirrored,
+            _ if heeds_policy => Scope::Mirrored,
             _ => Scope::MainTable,
         };
         let ifindexes: Vec<_> = ports.iter().map(|port| port.ifindex).collect();
@@ -205,14 +274,16 @@ impl Routing {
             kernel: self.kernel.clone(),
             previous: self.instance.clone(),
             neighbours: self.neighbours.clone(),
-            dump,
+            follower: at_home(self.feed.as_mut()).subscribe(Outlook {
+                devices,
+                gateways: tunnels.map(|it| it.gateways.clone()).unwrap_or_default(),
+                heeds_policy,
+            }),
             ports: described,
-            ways_out,
             host: Host {
                 uppers,
                 tun: around.tun,
                 unhooked: around.unhooked,
-                lacks_routes: by_linux,
                 ..Host::default()
             },
             basis: Basis {
@@ -222,7 +293,6 @@ impl Routing {
                 mode: config.dataplane.host_filters,
                 n3: tunnels.map(|it| it.ends.clone()).unwrap_or_default(),
             },
-            gateways: tunnels.map(|it| it.gateways.clone()).unwrap_or_default(),
         }
     }
 
@@ -234,13 +304,13 @@ impl Routing {
         stage: Stage,
         ports: &[Port],
         bypassing: Option<u32>,
-    ) -> Option<Arc<Tightener>> {
+    ) -> Option<Upkeep> {
         self.instance = stage.instance;
         self.uplink.follow(dataplane, &self.instance, bypassing);
-        self.gateways.follow_routes(at_home(self.mirror.as_ref()));
+        (self.gateways).follow_routes(&at_home(self.feed.as_ref()).mirror, &self.seen.gateways);
         self.veth_warned.resize(ports.len(), false);
         for (port, warned) in ports.iter().zip(&mut self.veth_warned) {
-            let link = self.dump.links.get(port.ifindex);
+            let link = self.seen.links.get(port.ifindex);
             if port.options.veth && !port.options.generic && link.is_some_and(|it| it.carrier) {
                 report_veth(port, warned);
             }
@@ -250,7 +320,7 @@ impl Routing {
             .iter()
             .map(|port| port.takes_xdp_frames)
             .collect();
-        self.tightener.replace(stage.tightener)
+        self.upkeep.replace(stage.upkeep)
     }
 
     /// Brings in the neighbours of the devices that it sends by now, and forgets all others.

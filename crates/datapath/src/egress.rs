@@ -1,30 +1,30 @@
 //! The tables of the egress stage: routes, ports, neighbours, and what the host has in the way.
 
+mod fib;
 mod host;
 mod ipsec;
 
-use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Zeroable;
 use ipnet::IpNet;
 
+pub use self::fib::Fib;
 pub use self::host::{Arrival, Device, Host, RpFilter, Upper};
 pub(crate) use self::ipsec::has_ipsec;
 pub use self::ipsec::{Direction, IpsecPolicy};
 use crate::flow::family;
 use crate::function::EGRESS;
 use crate::layout::{
-    self, egress_device, egress_hop, egress_limit, egress_port, egress_settings, tp_addr,
-    tp_address_filter, tp_exit, tp_flow,
+    self, egress_device, egress_hop, egress_limit, egress_port, egress_settings, tp_addr, tp_exit,
+    tp_flow, tp_trie_slot,
 };
 use crate::lease::Lease;
-use crate::{Dataplane, FunctionInstance, Inserted, Result, Table, raw_addr, trie};
+use crate::{Array, Dataplane, FunctionInstance, Inserted, Result, Table, raw_addr};
 
 /// Neighbours beyond these are reached through Linux.
 const MAX_NEIGHBOURS: u32 = 65_536;
-/// The finest share of a multipath route's flows that a hop can get is one in this many.
-const MAX_ROW: u64 = layout::EGRESS_MAX_ROW as u64;
 
 /// An interface that chains run on.
 #[derive(Clone, Copy, Debug, Default)]
@@ -57,7 +57,7 @@ pub struct Hop {
     pub weight: u32,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Target {
     /// To this host.
     Local,
@@ -126,8 +126,7 @@ impl Neighbours {
     }
 }
 
-/// An egress stage with these ports and routes. Routes beyond what a trie holds are a case for
-/// Linux, and as any of them might be the longest match, so are all others then.
+/// An egress stage whose routes do not change.
 pub fn instance(
     dataplane: &Dataplane,
     neighbours: &Neighbours,
@@ -135,42 +134,16 @@ pub fn instance(
     host: &Host,
     routes: impl IntoIterator<Item = (IpNet, Target)>,
 ) -> Result<FunctionInstance> {
-    let mut hops = Vec::new();
-    let mut rows = HashMap::new();
-    let mut value = |target| match target {
-        Target::Local => layout::EGRESS_LOCAL,
-        Target::Linux => layout::EGRESS_LINUX,
-        Target::Via(ways) => *rows.entry(ways).or_insert_with_key(|ways: &Vec<Hop>| {
-            let first = hops.len() as u32;
-            hops.extend(row(ways, ports, host));
-            layout::EGRESS_FIRST_HOP + first
-        }),
-    };
-    let mut prefixes: Vec<_> = routes
-        .into_iter()
-        .map(|(net, target)| (net, value(target)))
-        .collect();
-    let fits = prefixes.len() <= trie::MAX_PREFIXES && hops.len() < trie::MAX_VALUE as usize;
-    if !fits {
-        // What is for this host stays known, as guarded packets must not get there.
-        prefixes.retain(|&(_, value)| value == layout::EGRESS_LOCAL);
-    }
-    let sources = || prefixes.iter().filter(|(net, _)| has_ipv4_hosts(net));
-    let own = sources().filter(|(_, value)| *value == layout::EGRESS_LOCAL);
-    let settings = egress_settings {
-        own: tp_address_filter::of(own.map(|&(net, _)| net)),
-        tun_ifindex: host.tun.unwrap_or(0).into(),
-        has_all_routes: (fits && !host.lacks_routes).into(),
-        ..Zeroable::zeroed()
-    };
-    let has_all_sources = sources().any(|(net, _)| net.prefix_len() == 0)
-        && sources().all(|(_, value)| *value != layout::EGRESS_LINUX);
-    let routes = Routes {
-        hops,
-        prefixes,
-        has_all_sources,
-    };
-    assemble(dataplane, settings, neighbours, ports, host, routes)
+    let all = Vec::from_iter(routes);
+    let local = Vec::from_iter(all.iter().filter(|it| it.1 == Target::Local).cloned());
+    let fib = Fib::new(
+        dataplane,
+        neighbours,
+        (ports, host),
+        &local,
+        Some(all.into_iter()),
+    )?;
+    Ok(fib.instance().clone())
 }
 
 /// The addresses that `deferred_stand_in()` gives for an interface.
@@ -181,13 +154,6 @@ pub fn stand_ins(ifindex: u32, ipv4: bool) -> IpNet {
         true => IpNet::new_assert(Ipv4Addr::from(low).into(), 24),
         false => IpNet::new_assert(Ipv6Addr::from(prefix | u128::from(low)).into(), 120),
     }
-}
-
-/// Whether some address of a prefix could be the source of a forwarded IPv4 packet.
-fn has_ipv4_hosts(net: &IpNet) -> bool {
-    let IpNet::V4(net) = net else { return false };
-    let [first, last] = [net.network(), net.broadcast()].map(|it| it.octets()[0]);
-    (first..=last).any(|byte| !matches!(byte, 0 | 127 | 224..))
 }
 
 /// An egress stage without routes, for a chain that has no interfaces.
@@ -208,7 +174,11 @@ fn without_routes(dataplane: &Dataplane, feeds_linux: bool) -> Result<FunctionIn
         ..Zeroable::zeroed()
     };
     let (neighbours, host) = (Neighbours::with_room(dataplane, 1)?, Host::default());
-    let routes = Routes::default();
+    let routes = Routes {
+        trie: dataplane.array::<tp_trie_slot>(1)?.share(),
+        hops: dataplane.array::<egress_hop>(1)?.share(),
+        has_all_sources: false,
+    };
     assemble(dataplane, settings, &neighbours, &[], &host, routes)
 }
 
@@ -228,14 +198,21 @@ pub struct Obstacles<'a> {
 pub fn tighten(instance: &FunctionInstance, new: &Obstacles) {
     ipsec::append(instance, new.policies);
     let ipsec = ipsec_flags(!new.policies.is_empty(), new.covers_tunnels);
+    add_flags(instance, |ifindex| {
+        let same = new.devices.iter().filter(|it| it.ifindex == ifindex);
+        same.fold(ipsec, |all, it| all | it.raw(true, false).flags)
+    });
+}
+
+/// Sets more flags of a running stage's devices. Two threads may do so at once.
+fn add_flags(instance: &FunctionInstance, flags_of: impl Fn(u32) -> u16) {
     for array in ["ports", "uppers"].map(|name| instance.array(name)) {
-        // A port begins with its device.
+        // A port begins with its device, and that with its address and flags.
         let stride = array.element_size() / size_of::<egress_device>();
         for at in (0..array.count()).map(|element| element * stride) {
-            let mut known: egress_device = array.read(at);
-            let same = new.devices.iter().filter(|it| it.ifindex == known.ifindex);
-            known.flags |= same.fold(ipsec, |all, it| all | it.raw(true, false).flags);
-            array.write(at, &known);
+            let flags = flags_of(array.read::<egress_device>(at).ifindex);
+            let word = &array.words()[at * size_of::<egress_device>() / 8];
+            word.fetch_or(bytemuck::cast([0, 0, 0, flags]), Relaxed);
         }
     }
 }
@@ -245,39 +222,9 @@ fn ipsec_flags(protects: bool, covers_tunnels: bool) -> u16 {
     (layout::EGRESS_IPSEC * u32::from(protects) | tunnels) as u16
 }
 
-/// Each of `ways`, as often as its weight says.
-fn row(ways: &[Hop], ports: &[EgressPort], host: &Host) -> Vec<egress_hop> {
-    let total: u64 = ways.iter().map(|way| u64::from(way.weight)).sum();
-    let copies = |way: &Hop| match ways.len() {
-        1 => 1,
-        _ => (u64::from(way.weight) * total.min(MAX_ROW) / total).max(1) as usize,
-    };
-    let length = ways.iter().map(copies).sum::<usize>() as u32;
-    let mac = |way: &Hop| {
-        let port = ports.get(usize::from(way.port?))?;
-        let mut uppers = host.uppers.iter().map(|upper| &upper.device);
-        let upper = uppers.find(|it| it.ifindex == way.ifindex && port.ifindex != way.ifindex);
-        Some(upper.unwrap_or(&port.device).mac)
-    };
-    let raw = |way: &Hop| egress_hop {
-        gateway: way.gateway.map_or(tp_addr::zeroed(), raw_addr),
-        gateway_family: way.gateway.map_or(0, |gateway| family(gateway).into()),
-        ifindex: way.ifindex,
-        mtu: way.mtu,
-        row: length,
-        port: way.port.unwrap_or(layout::EGRESS_NO_PORT as u16),
-        mac: bytemuck::cast(mac(way).unwrap_or_default()),
-        lacks_hook: host.unhooked.contains(&way.ifindex).into(),
-    };
-    ways.iter()
-        .flat_map(|way| std::iter::repeat_n(raw(way), copies(way)))
-        .collect()
-}
-
-#[derive(Default)]
 struct Routes {
-    hops: Vec<egress_hop>,
-    prefixes: Vec<(IpNet, u32)>,
+    trie: Array,
+    hops: Array,
     /// Every IPv4 host has a route.
     has_all_sources: bool,
 }
@@ -318,11 +265,10 @@ fn assemble(
         Some(lowers) => lowers.exits.clone(),
         None => dataplane.array::<tp_exit>(1)?.share(),
     };
-    let trie = trie::longest_prefix(routes.prefixes);
     let own = [
         ("mirror_lease", neighbours.lease().0.clone()),
-        ("routes", dataplane.array_of(&trie)?),
-        ("hops", dataplane.array_of(&routes.hops)?),
+        ("routes", routes.trie),
+        ("hops", routes.hops),
         ("ports", dataplane.array_of(&ports)?),
         ("uppers", dataplane.array_of(&uppers)?),
         ("icmp_limit", dataplane.array::<egress_limit>(1)?.share()),

@@ -7,15 +7,15 @@
 //! let mut mirror = Mirror::new()?;
 //! let forwards = sysctl::forwarding(mirror.links().named("eth0")?, Family::V4)?;
 //! // Later, whenever poll(2) finds the mirror's descriptor readable:
-//! if mirror.update()?.routing {
-//!     println!("{} routes", mirror.routes().len());
+//! if mirror.update()?.routes {
+//!     println!("{} routes", mirror.routes().count());
 //! }
 //! # anyhow::Ok(())
 //! ```
 //!
 //! | to | use |
 //! |---|---|
-//! | follow interfaces, routes and neighbours | [`Mirror`], which holds [`Links`] and [`Route`]s |
+//! | follow interfaces, routes and neighbours | [`Mirror`], which holds [`Links`] and [`Routes`] |
 //! | ask Linux one question, or change something | [`Lookup`], or else [`netlink`], [`tc`] and [`conntrack`] |
 //! | read or change an interface's settings | [`ethtool`], [`sysctl`], [`sysfs`] |
 //! | give packets to Linux, or take them from it | [`Tap`], [`Tun`], [`PacketSocket`], [`LinkSocket`] |
@@ -77,7 +77,7 @@ use std::net::IpAddr;
 pub use links::stacking::{Stack, Stacking, Tag};
 pub use links::{Link, LinkKind, Links, Macvlan, link_name, veth_peer};
 pub use lookup::{Lookup, Way};
-pub use mirror::{Changes, Dump, Mirror};
+pub use mirror::{Changes, Mirror, News, Snapshot};
 pub use mount::Mount;
 pub use namespace::NamespaceId;
 pub use neighbours::{Neighbour, NeighbourKey};
@@ -88,7 +88,7 @@ pub use peer::peer_has;
 pub use policy::OWN_TABLES;
 pub use privileges::{Capability, privileges};
 pub use release::Kernel;
-pub use routes::{Route, Target};
+pub use routes::{Route, Routes, Target};
 pub use signals::{Signals, without_signals};
 pub use sysfs::queue_interrupts;
 pub use tap::{Tap, TapFault};

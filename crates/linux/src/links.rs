@@ -284,7 +284,7 @@ pub(crate) fn removed(payload: &[u8]) -> Option<u32> {
     (header.interface_family == AddressFamily::Unspec).then_some(header.index)
 }
 
-fn parse_link(payload: &[u8]) -> Option<Link> {
+pub(crate) fn parse_link(payload: &[u8]) -> Option<Link> {
     let header = LinkHeader::parse(payload).ok()?;
     let attrs = Attrs::after(&header, payload);
     let kind = match attrs.nested(libc::IFLA_LINKINFO).get(libc::IFLA_INFO_KIND) {

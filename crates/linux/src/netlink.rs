@@ -205,11 +205,15 @@ impl Subscription {
     /// Calls `each` with the type and payload of the waiting notifications.
     /// Returns whether any were lost.
     pub fn drain(&mut self, mut each: impl FnMut(u16, &[u8])) -> io::Result<bool> {
+        self.drain_with_flags(|kind, _, payload| each(kind, payload))
+    }
+
+    /// Likewise, with each one's flags after its type.
+    pub fn drain_with_flags(&mut self, mut each: impl FnMut(u16, u16, &[u8])) -> io::Result<bool> {
         for _ in 0..MAX_DRAIN_DATAGRAMS {
             match receive(&self.socket, &mut self.datagram, libc::MSG_DONTWAIT) {
-                Ok(()) => {
-                    messages(&self.datagram).for_each(|m| each(m.message_type(), m.payload()))
-                }
+                Ok(()) => messages(&self.datagram)
+                    .for_each(|m| each(m.message_type(), m.flags(), m.payload())),
                 Err(error) => match error.raw_os_error() {
                     // After ENOBUFS the kernel drops in silence until the queue is empty.
                     Some(libc::EAGAIN) => return Ok(std::mem::take(&mut self.overflowed)),

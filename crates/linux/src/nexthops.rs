@@ -9,10 +9,12 @@ use netlink_packet_route::route::{RouteHeader, RouteNextHopFlags};
 
 use crate::netlink::{Attrs, Netlink};
 
+pub(crate) const RTM_NEWNEXTHOP: u16 = 104;
+pub(crate) const RTM_DELNEXTHOP: u16 = 105;
 const RTM_GETNEXTHOP: u16 = 106;
 const RTA_VIA: u16 = 18;
 const RTA_ENCAP: u16 = 22;
-const RTA_NH_ID: u16 = 30;
+pub(crate) const RTA_NH_ID: u16 = 30;
 const RTAX_MTU: u16 = 2;
 const NHA_ID: u16 = 1;
 const NHA_GROUP: u16 = 2;
@@ -23,7 +25,7 @@ const NHA_ENCAP: u16 = 8;
 const RECORD_BYTES: usize = 8;
 
 /// One way out for a route.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NextHop {
     pub ifindex: u32,
     /// None if the destination is on the link. An IPv4 route may have an IPv6 gateway.
@@ -34,6 +36,7 @@ pub struct NextHop {
     pub mtu: Option<u32>,
 }
 
+#[derive(PartialEq)]
 enum Object {
     Hop(NextHop),
     /// Ids and weights.
@@ -42,6 +45,7 @@ enum Object {
 
 /// The nexthop objects that plainly forward: no blackholes and no tunnels.
 /// None is dead, as Linux deletes an object when its link loses the carrier.
+#[derive(Default)]
 pub(crate) struct Nexthops(HashMap<u32, Object>);
 
 impl Nexthops {
@@ -53,9 +57,34 @@ impl Nexthops {
         Ok(Self(objects))
     }
 
-    /// The live next hops of a unicast route; None if any of them takes more
-    /// than a new Ethernet header.
-    pub fn of_route(&self, header: &RouteHeader, attrs: Attrs) -> Option<Vec<NextHop>> {
+    /// Takes in a notification. Gives the object's id, unless it is as it was.
+    pub fn apply(&mut self, kind: u16, payload: &[u8]) -> Option<u32> {
+        let id = Attrs(payload.get(RECORD_BYTES..)?).u32(NHA_ID)?;
+        let old = self.0.remove(&id);
+        if kind == RTM_NEWNEXTHOP {
+            self.0.extend(parse_object(payload));
+        }
+        (kind == RTM_DELNEXTHOP || old.as_ref() != self.0.get(&id)).then_some(id)
+    }
+
+    pub fn use_device(&self, ifindex: u32) -> bool {
+        (self.0.values()).any(|it| matches!(it, Object::Hop(hop) if hop.ifindex == ifindex))
+    }
+
+    /// Whether some group has this object in it.
+    pub fn is_member(&self, id: u32) -> bool {
+        let has_it = |members: &[(u32, u32)]| members.iter().any(|it| it.0 == id);
+        (self.0.values()).any(|it| matches!(it, Object::Group(members) if has_it(members)))
+    }
+
+    /// The live next hops of a unicast route; None if any of them takes more than a new Ethernet
+    /// header. `devices` gets those that a multipath route names.
+    pub fn of_route(
+        &self,
+        header: &RouteHeader,
+        attrs: Attrs,
+        devices: &mut Vec<u32>,
+    ) -> Option<Vec<NextHop>> {
         let mut hops = Vec::new();
         if let Some(id) = attrs.u32(RTA_NH_ID) {
             // The route repeats its object's hops only under nexthop_compat_mode.
@@ -64,8 +93,9 @@ impl Nexthops {
             while let Some(&[l0, l1, flags, weight, i0, i1, i2, i3]) = rest.first_chunk() {
                 let length = usize::from(u16::from_ne_bytes([l0, l1]));
                 let attrs = Attrs(rest.get(RECORD_BYTES..length)?);
+                let ifindex = u32::from_ne_bytes([i0, i1, i2, i3]);
+                devices.push(ifindex);
                 if is_live(flags) {
-                    let ifindex = u32::from_ne_bytes([i0, i1, i2, i3]);
                     hops.push(parse_hop(ifindex, u32::from(weight) + 1, attrs)?);
                 }
                 rest = &rest[length..];

@@ -69,7 +69,7 @@ pub(crate) fn vrfs(links: &Links) -> impl Iterator<Item = String> {
         })
 }
 
-fn is_own_rule(payload: &[u8]) -> bool {
+pub(crate) fn is_own_rule(payload: &[u8]) -> bool {
     let attrs = Attrs::after(&RuleHeader::default(), payload);
     let table = attrs.u32(FRA_TABLE);
     attrs.get(FRA_IIFNAME).is_some() && table.is_some_and(|table| OWN_TABLES.contains(&table))

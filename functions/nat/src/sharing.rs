@@ -9,7 +9,7 @@ use tracing::{info, warn};
 use twinpath_core::function::Functions;
 use twinpath_host::ports::{self, Ports, RESERVED, between, ends, flat, give_back};
 use twinpath_host::undo_log::{Change, UndoEntry};
-use twinpath_host::{Links, Route, Target};
+use twinpath_host::{Links, Routes};
 use twinpath_rules::rule::TCP;
 
 use crate::function::nats;
@@ -42,7 +42,7 @@ pub(crate) struct Sharing {
     warnings: Vec<String>,
 }
 
-fn addresses(nats: &[&Nat], links: &Links, routes: &[Route]) -> BTreeSet<Ipv4Addr> {
+fn addresses(nats: &[&Nat], links: &Links, routes: &Routes) -> BTreeSet<Ipv4Addr> {
     let own = links.iter().flat_map(|link| &link.addresses);
     let own = own.filter_map(|own| match own.net.addr() {
         IpAddr::V4(address) => Some(address),
@@ -50,11 +50,8 @@ fn addresses(nats: &[&Nat], links: &Links, routes: &[Route]) -> BTreeSet<Ipv4Add
     });
     let own: BTreeSet<_> = own.collect();
     // A route of the type `local` gives the host a whole prefix.
-    let local = routes
-        .iter()
-        .filter(|it| matches!(it.target, Target::Local));
-    let local: Vec<_> = local.filter(|it| it.prefix.prefix_len() < 32).collect();
-    let is_local = |ip: Ipv4Addr| local.iter().any(|it| it.prefix.contains(&IpAddr::V4(ip)));
+    let local = Vec::from_iter(routes.local().filter(|it| it.prefix_len() < 32));
+    let is_local = |ip: Ipv4Addr| local.iter().any(|it| it.contains(&IpAddr::V4(ip)));
     let pool = nats.iter().flat_map(|nat| &nat.settings().addresses);
     let shared = pool.filter(|&&ip| own.contains(&ip) || is_local(ip));
     let all = shared.chain(&own).take(HOST_ADDRESSES as usize / 2);
@@ -91,13 +88,13 @@ impl Sharing {
     }
 
     /// Tells NATs that have just been compiled about the host, before they see a packet.
-    pub fn start(&mut self, functions: &Functions, links: &Links, routes: &[Route]) -> Result<()> {
+    pub fn start(&mut self, functions: &Functions, links: &Links, routes: &Routes) -> Result<()> {
         let nats: Vec<_> = nats(functions).collect();
         self.divide(&nats, addresses(&nats, links, routes))
     }
 
     /// Follows the host's changes. For once a second.
-    pub fn follow(&mut self, functions: &Functions, links: &Links, routes: &[Route]) -> Result<()> {
+    pub fn follow(&mut self, functions: &Functions, links: &Links, routes: &Routes) -> Result<()> {
         let nats: Vec<_> = nats(functions).collect();
         if nats.is_empty() && self.added.is_empty() {
             return Ok(());

@@ -31,8 +31,8 @@ fn may_overtake(call: &Call, may_report: bool) -> bool {
 }
 
 impl Instance {
-    /// Gives the result of `work`. Meanwhile the running functions get health results, bans and
-    /// queries, so call it only while those are the ones that have the packets.
+    /// Gives the result of `work`. Meanwhile the running functions get routes, health results, bans
+    /// and queries, so call it only while those are the ones that have the packets.
     pub(super) fn in_background<T: Send>(
         &mut self,
         work: impl FnOnce() -> Result<T> + Send,
@@ -50,7 +50,10 @@ impl Instance {
                 work()
             });
             let thread = thread.context("cannot start a thread")?;
+            // After an error Linux routes, and the main loop tries again.
+            let mut listens = true;
             loop {
+                listens = listens && self.routing.listen_meanwhile().is_ok();
                 self.managers
                     .iter_mut()
                     .for_each(|it| it.wake(&self.functions));
@@ -59,6 +62,7 @@ impl Instance {
                     |request| self.answer(request),
                 );
                 let fds = [ended.as_fd(), server.fd()].into_iter();
+                let fds = fds.chain(self.routing.events().filter(|_| listens));
                 let fds = fds.chain(self.managers.iter().filter_map(|it| it.fd()));
                 let mut fds = Vec::from_iter(fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
                 if poll(

@@ -79,7 +79,7 @@ pub fn run(
 
     let mut next_tick = Instant::now() + TICK;
     let mut next_pulse = Instant::now() + PULSE;
-    let (mut routes_stale, mut last_failure) = (false, None);
+    let (mut host_stale, mut last_failure) = (false, None);
     // None if the start was not confirmed.
     let signal = loop {
         let fds = [
@@ -100,7 +100,7 @@ pub fn run(
         let filters_changed = fds[3].any() == Some(true);
         instance.following.is_unsettled |= filters_changed && instance.host_filters.follow();
         // A reload may settle it, but leaves the rest of following the host.
-        routes_stale |= instance.following.is_unsettled;
+        host_stale |= instance.following.is_unsettled;
 
         instance.guard.tend();
         match signals.take()? {
@@ -113,12 +113,10 @@ pub fn run(
         }
         (instance.managers.iter_mut()).for_each(|it| it.wake(&instance.functions));
         if host_changed {
-            instance.mend_tags();
-            routes_stale |= instance.update_mirror().unwrap_or_else(|cause| {
+            instance.update_mirror().unwrap_or_else(|cause| {
                 error!("cannot follow the host's changes: {cause:#}");
                 // The descriptor may well stay readable.
                 std::thread::sleep(TICK / 10);
-                false
             });
         }
         if Instant::now() >= next_pulse {
@@ -153,9 +151,15 @@ pub fn run(
             needs_a_look |= instance.routing.tick(&instance.ports);
             instance.following.is_unsettled |= needs_a_look || instance.devices_need_a_look();
         }
+        if instance.routing.look_at_routes() {
+            let began = Instant::now();
+            let followed = instance.unsettled_if(true, Instance::follow_routes);
+            instance.routing.rest(began.elapsed());
+            instance.following.is_unsettled |= followed.unwrap_or(true);
+        }
         instance.following.is_unsettled |= instance.routing.is_behind();
-        if routes_stale || instance.following.is_unsettled {
-            routes_stale = instance
+        if host_stale || instance.following.is_unsettled {
+            host_stale = instance
                 .follow_host()
                 .inspect_err(|cause| error!("{cause:#}"))
                 .is_err();

@@ -14,9 +14,6 @@ use super::{Instance, steering};
 use crate::ports::{self, Attached, News, Port};
 use crate::stacks::{self, AttachPoint};
 
-/// A report waits for a change of fewer routes to act. With more, that would take too long.
-const MANY_ROUTES: usize = 10_000;
-
 #[derive(Default)]
 pub(super) struct Following {
     /// The start is complete.
@@ -58,24 +55,42 @@ impl Instance {
         result
     }
 
-    /// For when the mirror is readable. True if [`Self::follow_host`] has work.
-    pub(super) fn update_mirror(&mut self) -> Result<bool> {
-        let Some(mut mirror) = self.routing.listen()? else {
-            return Ok(false);
+    /// For when the mirror is readable.
+    pub(super) fn update_mirror(&mut self) -> Result<()> {
+        let is_quick = self.routing.is_quick_to_dump();
+        let due = self.routing.listen();
+        let heard_of_devices = match &due {
+            Ok(Some(feed)) => feed.mirror.has_heard_of_devices(),
+            _ => self.routing.has_heard_of_devices(),
         };
-        let is_quick = self.routing.routes().len() < MANY_ROUTES;
-        let unsettles = is_quick || mirror.has_heard_of_devices();
-        let changes = self.unsettled_if(unsettles, |it| it.in_background(|| mirror.update()));
-        let old = self.routing.take_back(mirror);
-        let has_work = self.routing.follow(changes?);
-        self.following.is_unsettled |= (has_work && is_quick)
-            || old.links != *self.routing.links()
-            || old.policy != self.routing.policy();
-        // Even to free a full table takes long.
-        if has_work && !is_quick {
-            let _ = std::thread::Builder::new().spawn(|| drop(old));
+        if heard_of_devices {
+            self.mend_tags();
         }
-        Ok(has_work)
+        let Some(mut feed) = due? else { return Ok(()) };
+        let changes = self.unsettled_if(is_quick || heard_of_devices, |it| {
+            it.in_background(|| feed.update(true, is_quick))
+        });
+        self.following.is_unsettled |= self.routing.take_back(feed, changes)?;
+        Ok(())
+    }
+
+    /// Shows the functions the routes that packets already go by. True if that has made work for
+    /// [`Self::follow_host`].
+    pub(super) fn follow_routes(&mut self) -> Result<bool> {
+        let unhooked = self.postrouting.refused();
+        self.refit_functions()?;
+        self.follow_outbound()?;
+        self.each_manager(|it, now| it.follow_host(now));
+        Ok(self.following.due.chains || unhooked != self.postrouting.refused())
+    }
+
+    fn refit_functions(&mut self) -> Result<()> {
+        for renewed in self.each_manager(|it, now| it.refit(now)) {
+            let renewed = renewed?;
+            self.following.due.chains |= renewed.iter().next().is_some();
+            self.functions = renewed.or(&self.functions);
+        }
+        Ok(())
     }
 
     /// Puts what the mirror now has to work: the devices, and then the routes.
@@ -110,11 +125,7 @@ impl Instance {
         self.follow_lowers()?;
         self.follow_tags();
         self.follow_sockets();
-        for renewed in self.each_manager(|it, now| it.refit(now)) {
-            let renewed = renewed?;
-            self.following.due.chains |= renewed.iter().next().is_some();
-            self.functions = renewed.or(&self.functions);
-        }
+        self.refit_functions()?;
         if self.following.due.close_sockets {
             self.close_sockets()?;
             self.following.due.close_sockets = false;

@@ -184,9 +184,7 @@ impl Instance {
         let changes = way.steps.iter().filter_map(|step| step.becomes);
         let forms = Vec::from_iter([way.packet].into_iter().chain(changes));
         let destination = forms[forms.len() - 1].destination.ip();
-        let routes = self.routing.routes().iter();
-        let route = (routes.filter(|route| route.prefix.contains(&destination)))
-            .max_by_key(|route| route.prefix.prefix_len());
+        let route = self.routing.routes().route_to(destination.into());
         let hops = route.map_or(&[][..], |it| it.target.hops());
         let mut crossings = self.crossings();
         for at in &mut crossings {

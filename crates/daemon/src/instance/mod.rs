@@ -145,8 +145,8 @@ impl Instance {
         Ok(chains.collect::<Result<_, _>>()?)
     }
 
-    /// Gives the kernel engine the routes that the mirror now has. Keep the result for as long as
-    /// the user engine has the old ones.
+    /// Gives the kernel engine a new egress stage. Keep the result for as long as the user engine
+    /// has the old one.
     fn load_routes(&mut self, functions: &Functions) -> Result<impl Sized + use<>> {
         let slow_path = self.managers.iter().find_map(|it| it.slow_path());
         let tun = slow_path.map(|it| it.ifindex);

@@ -82,15 +82,15 @@ impl Instance {
         let early = EarlyFragments::new(&mut dataplane)?;
         let fragments = Holder::start(&dataplane, early, cpu_slots - 1).map_err(Some);
         let host_filters = HostFilters::start(&config.dataplane.pin_dir)?;
-        let dump = mirror.last_dump();
+        let now = mirror.snapshot();
         let managers = managers::start(Start {
             dataplane: &dataplane,
             store: &store,
             config: &config,
             host: &Host {
-                links: &dump.links,
-                routes: &dump.routes,
-                gateways: &dump.gateways,
+                links: &now.links,
+                routes: &now.routes,
+                gateways: &now.gateways,
                 filters: &host_filters,
                 ports: Vec::new(),
             },

@@ -31,7 +31,7 @@ impl Instance {
         Ok(())
     }
 
-    /// For whenever Linux announces anything, as it does a change of offloads.
+    /// For whenever Linux announces a device, as it does a change of offloads.
     pub(super) fn mend_tags(&mut self) {
         for ifindex in self.tags.shown.clone() {
             let is_ours = self.all_ports().iter().any(|it| it.ifindex == ifindex);

@@ -1,6 +1,6 @@
 //! Logs that a gateway has another MAC address.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use tracing::info;
 use twinpath_host::{Mac, Mirror, NeighbourKey, mac_text};
@@ -12,18 +12,12 @@ pub(super) struct Gateways(HashMap<NeighbourKey, Option<Mac>>);
 
 impl Gateways {
     /// After a change of the routes.
-    pub fn follow_routes(&mut self, mirror: &Mirror) {
+    pub fn follow_routes(&mut self, mirror: &Mirror, gateways: &BTreeSet<NeighbourKey>) {
         let known = |key| {
             let now = mirror.neighbours().get(&key).map(|it| it.mac);
             (key, now.or(self.0.get(&key).copied().flatten()))
         };
-        self.0 = mirror
-            .last_dump()
-            .gateways
-            .iter()
-            .copied()
-            .map(known)
-            .collect();
+        self.0 = gateways.iter().copied().map(known).collect();
     }
 
     /// A neighbour has this address now.

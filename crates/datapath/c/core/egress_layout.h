@@ -7,7 +7,8 @@
 /* What the routes' trie gives: one of these, or a route's first hop plus EGRESS_FIRST_HOP. */
 #define EGRESS_LINUX 0
 #define EGRESS_LOCAL 1
-#define EGRESS_FIRST_HOP 2
+#define EGRESS_UNKNOWN 2 /* Linux routes, and the trie has little but the host's addresses */
+#define EGRESS_FIRST_HOP 3
 
 #define EGRESS_NO_PORT 0xffff
 /* The most hops in the row of a multipath route that are searched for an interface. */
@@ -42,8 +43,7 @@ struct egress_settings {
 	u64 stacked; /* some interface is a bond or a VLAN */
 	struct tp_address_filter own; /* the host's IPv4 addresses */
 	u64 tun_ifindex; /* where subscribers' packets are routed to, or zero */
-	u32 has_all_routes; /* else Linux routes, and the trie has little but the host's addresses */
-	u32 feeds_linux; /* with `offline`: whoever runs the chain gives Linux what it sends */
+	u64 feeds_linux; /* with `offline`: whoever runs the chain gives Linux what it sends */
 };
 
 /* A route with several next hops has a row of these, in proportion to their weights. */

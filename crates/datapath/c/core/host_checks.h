@@ -72,8 +72,8 @@ tp_inline int source_passes_body(struct tp_ctx *ctx, u64 device)
 		return false;
 	if (!(device & (EGRESS_RP_LOOSE | EGRESS_RP_STRICT)))
 		return true;
-	if (found == EGRESS_LINUX)
-		return !tp_settings(ctx)->has_all_routes;
+	if (found < EGRESS_FIRST_HOP)
+		return found == EGRESS_UNKNOWN;
 	return !(device & EGRESS_RP_STRICT) || route_leaves_by(ctx, found, device >> 32, false);
 }
 TP_COLD(source_passes, source_passes_body);

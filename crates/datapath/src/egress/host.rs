@@ -67,8 +67,6 @@ pub struct Host<'a> {
     pub tun: Option<u32>,
     /// Interfaces at which a source that was deferred would not be translated.
     pub unhooked: Vec<u32>,
-    /// Linux routes by policy rules, and most routes are left out.
-    pub lacks_routes: bool,
 }
 
 impl Device {

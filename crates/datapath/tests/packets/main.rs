@@ -5,6 +5,7 @@
 mod chain;
 mod egress;
 mod fairness;
+mod fib;
 mod lower;
 mod network;
 mod parser;

@@ -34,7 +34,7 @@ fn links_are_described() {
             .unwrap()
             .success()
     );
-    assert!(settle(&mut mirror).routing);
+    assert!(settle(&mut mirror).devices);
 
     let links = mirror.links();
     let link = |name| links.named(name).unwrap();
@@ -123,7 +123,8 @@ fn only_real_changes_are_reported() {
         neigh replace 10.0.1.7 lladdr 02:00:00:00:00:07 dev e1 nud stale");
     assert_eq!(settle(&mut mirror), Changes::default());
     host.ip("route del 198.18.0.0/16 via 10.0.1.2");
-    assert!(settle(&mut mirror).routing);
+    let changes = settle(&mut mirror);
+    assert!(changes.routes && !changes.devices);
 }
 
 #[test]
@@ -144,7 +145,7 @@ fn policy_rules_are_reported() {
         .status
         .success()
     );
-    assert!(follow(&mut mirror, |mirror| mirror.policy().len() == 4).routing);
+    assert!(follow(&mut mirror, |mirror| mirror.policy().len() == 4).devices);
     assert_eq!(
         mirror.policy(),
         [
@@ -242,7 +243,7 @@ fn an_overflow_by_100k_routes_loses_nothing() {
     host.ip("neigh add 10.0.1.7 lladdr 02:00:00:00:00:07 dev e1");
     let mut mirror = host.mirror();
     settle(&mut mirror);
-    let before = mirror.routes().len();
+    let before = mirror.routes().count();
     let mut script = String::new();
     for n in 0..ROUTES {
         script += &format!(
@@ -267,7 +268,7 @@ fn an_overflow_by_100k_routes_loses_nothing() {
     );
 
     let changes = follow(&mut mirror, |mirror| {
-        mirror.routes().len() == before + ROUTES as usize
+        mirror.routes().count() == before + ROUTES as usize
     });
     let key = |address| (host.links[1].index(), ip(address));
     assert_eq!(
@@ -277,5 +278,46 @@ fn an_overflow_by_100k_routes_loses_nothing() {
 
     // Linux announces none of these removals.
     host.ip("address del 10.0.2.1/24 dev e2");
-    follow(&mut mirror, |mirror| mirror.routes().len() < before);
+    follow(&mut mirror, |mirror| mirror.routes().count() < before);
+}
+
+#[test]
+fn among_many_routes_a_device_that_none_uses_leaves_them_alone() {
+    let host = host!();
+    let route = |n| {
+        format!(
+            "route add {} via 10.0.2.2\n",
+            std::net::Ipv4Addr::from(0xc612_0000_u32 + n)
+        )
+    };
+    host.ip(&(0..10_000).map(route).collect::<String>());
+    let mut mirror = host.mirror();
+    settle(&mut mirror);
+    let mut hear = |commands| {
+        host.ip(commands);
+        // The listener hears once of the notifications, once of a dump, and amid one of the routes.
+        let (mut calls, mut was_behind) = (0, false);
+        while is_readable(&mirror, scaled(Duration::from_millis(500))) {
+            let mut count = 0;
+            let tell = |news: News| (count, was_behind) = (count + 1, was_behind || news.is_behind);
+            mirror.update_with(true, tell).unwrap();
+            calls = count.max(calls);
+        }
+        (
+            calls > 2,
+            was_behind,
+            mirror.links().named("br0").is_ok(),
+            mirror.routes().count() > 10_000,
+        )
+    };
+    assert_eq!(hear("link add br0 type bridge"), (false, false, true, true));
+    assert_eq!(
+        hear("link set e2 txqueuelen 77"),
+        (false, false, true, true)
+    );
+    assert_eq!(
+        hear("address add 10.0.2.9/24 dev e2"),
+        (true, false, true, true)
+    );
+    assert_eq!(hear("link set e2 down"), (true, true, true, false));
 }

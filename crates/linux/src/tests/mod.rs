@@ -117,7 +117,8 @@ fn follow(mirror: &mut Mirror, mut done: impl FnMut(&Mirror) -> bool) -> Changes
             "the mirror did not catch up"
         );
         let changes = mirror.update().unwrap();
-        all.routing |= changes.routing;
+        all.devices |= changes.devices;
+        all.routes |= changes.routes;
         all.neighbours.extend(changes.neighbours);
     }
     all
@@ -137,12 +138,5 @@ fn ip(text: &str) -> IpAddr {
 
 /// The longest match.
 fn lookup<'a>(mirror: &'a Mirror, address: &str) -> Option<&'a Target> {
-    let address = ip(address);
-    let matches = mirror
-        .routes()
-        .iter()
-        .filter(|route| route.prefix.contains(&address));
-    matches
-        .max_by_key(|route| route.prefix.prefix_len())
-        .map(|route| &route.target)
+    Some(mirror.routes().route_to(ip(address).into())?.target)
 }

@@ -378,7 +378,7 @@ fn churn_during_a_dump_loses_no_other_route() {
             let churning = scope.spawn(|| host.ip(&churn));
             while !churning.is_finished() {
                 if is_readable(&mirror, Duration::from_millis(10))
-                    && mirror.update().unwrap().routing
+                    && mirror.update().unwrap().routes
                 {
                     let kept = mirror
                         .routes()
@@ -391,5 +391,67 @@ fn churn_during_a_dump_loses_no_other_route() {
         mirror.update().unwrap();
     }
     settle(&mut mirror);
-    assert!(mirror.routes() == host.mirror().routes());
+    assert!(mirror.routes().iter().eq(host.mirror().routes().iter()));
+}
+
+#[test]
+fn without_a_dump_the_routes_are_right_or_left_to_linux() {
+    let mut verdicts = BTreeSet::new();
+    for seed in 1..=3 {
+        let host = host!();
+        let (mut mirror, mut rng, mut history) = (host.mirror(), Rng::with_seed(seed), Vec::new());
+        for round in 0..200 {
+            history.push(random_change(&mut rng, &host));
+            let right = host.mirror();
+            let mut is_behind = false;
+            (mirror.update_with(false, |news| is_behind = news.is_behind)).unwrap();
+            let addresses = PREFIXES.iter().flatten().map(|(_, address)| *address);
+            for address in addresses.filter(|_| !is_behind) {
+                let [said, real] = [&mirror, &right].map(|it| lookup(it, address));
+                assert!(
+                    said == real || said == Some(&Target::Linux),
+                    "seed {seed}: {address} goes to {real:?}, not {said:?}, after\n{}",
+                    history.join("\n"),
+                );
+            }
+            verdicts.insert(is_behind);
+            if is_behind || round % 4 == 0 {
+                mirror = host.mirror();
+            }
+        }
+    }
+    assert_eq!(verdicts.len(), 2);
+}
+
+#[test]
+fn what_a_routing_daemon_does_needs_no_dump() {
+    let host = host!();
+    let mut mirror = host.mirror();
+    settle(&mut mirror);
+    for commands in [
+        "route add 198.18.1.0/24 via 10.0.1.2 metric 20",
+        "route add blackhole 198.18.1.0/24 metric 10",
+        "route del 198.18.1.0/24 metric 10",
+        "route replace 198.18.1.0/24 metric 20 nexthop via 10.0.1.2 nexthop via 10.0.2.2",
+        "nexthop add id 1 via 10.0.3.2 dev e3\nroute replace 198.18.1.0/24 metric 20 nhid 1",
+        "route del 198.18.1.0/24\nnexthop del id 1",
+        "route add 2001:db8::/48 nexthop via fd00:1::2 nexthop via fd00:2::2",
+        "route replace 2001:db8::/48 via fd00:3::2",
+        "route del 2001:db8::/48",
+    ] {
+        host.ip(commands);
+        let mut changed = Vec::new();
+        let tell = |news: News| {
+            assert!(!news.is_behind, "{commands}");
+            changed.extend_from_slice(news.changed);
+        };
+        assert!(mirror.update_with(false, tell).unwrap().routes);
+        assert_eq!(changed.len(), 1, "{commands}");
+        assert!(!is_readable(&mirror, Duration::ZERO), "{commands}");
+        let right = host.mirror();
+        assert!(
+            mirror.routes().iter().eq(right.routes().iter()),
+            "{commands}"
+        );
+    }
 }

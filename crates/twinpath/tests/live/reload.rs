@@ -249,7 +249,7 @@ fn bans_and_queries_overtake_a_change_of_the_routes(placement: &'static str) -> 
     twinpath.catch_up()?;
     let step = twinpath.file.beside("egress");
     nix::unistd::mkfifo(&step, nix::sys::stat::Mode::S_IRWXU)?;
-    run(&net.host, "ip route add blackhole 198.18.7.0/24")?;
+    run(&net.host, "ip address add 198.18.7.1/32 dev lo")?;
     // It opens once the instance is making the next stage, which goes on until it is closed.
     let stalling = fs::File::create(&step)?;
 

@@ -11,6 +11,7 @@ in_both_placements!(
     ping_and_tcp_are_routed,
     the_end_of_the_ttl_is_reported,
     routes_and_neighbours_are_followed,
+    no_old_route_is_used_while_a_reload_compiles,
     multipath_routes_use_every_hop,
     a_neighbour_that_changed_its_mac_is_found_again,
     policy_rules_are_reported_and_obeyed,
@@ -118,6 +119,52 @@ fn routes_and_neighbours_are_followed(placement: &'static str) -> Result<()> {
         })?;
     }
     Ok(())
+}
+
+fn no_old_route_is_used_while_a_reload_compiles(placement: &'static str) -> Result<()> {
+    require_program!("ip");
+    let net = Network::new()?;
+    let wire = add_gateways(&net)?;
+    let ((distant, hosts), back) = (DISTANT[0], BACK[0]);
+    run(
+        &net.host,
+        &format!("ip nexthop add id 1 via {back}10 dev out0"),
+    )?;
+    run(&net.host, &format!("ip route add {distant} nhid 1"))?;
+    net.host.set_sysctl("net.ipv4.nexthop_compat_mode", "0")?;
+    let file = ConfigFile::new(&Config::chain(placement, &["router"]))?;
+    let mut program = net.host.command(PROGRAM);
+    program.env("TWINPATH_FAIL_POINTS", file.beside(""));
+    let twinpath = Instance::start_with(program, file)?;
+    twinpath.catch_up()?;
+    let goes =
+        |host: &str, gateway| Ok(gateway_to(&net, &wire, &format!("{hosts}{host}"))? == gateway);
+
+    let step = twinpath.file.beside("compile");
+    nix::unistd::mkfifo(&step, nix::sys::stat::Mode::S_IRWXU)?;
+    let mut reload = twinpath
+        .command("reload")
+        .stderr(std::process::Stdio::null())
+        .spawn()?;
+    // It opens once the instance compiles, which goes on until it is closed.
+    let stalling = std::fs::File::create(&step)?;
+    net.host
+        .add_route(&format!("{hosts}1/32"), &format!("{back}11"))?;
+    twinpath.wait_for_fast("the new route", || goes("1", 1))?;
+
+    // Linux announces no route for this, so only a dump could tell.
+    let before = twinpath.slow()?;
+    run(
+        &net.host,
+        &format!("ip nexthop replace id 1 via {back}11 dev out0"),
+    )?;
+    eventually("Linux routes", || goes("2", 1))?;
+    assert!(twinpath.slow()? > before);
+
+    std::fs::remove_file(&step)?;
+    drop(stalling);
+    reload.wait()?;
+    twinpath.wait_for_fast("all routes again", || goes("2", 1))
 }
 
 fn multipath_routes_use_every_hop(placement: &'static str) -> Result<()> {

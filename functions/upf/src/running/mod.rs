@@ -27,7 +27,7 @@ use twinpath_core::function::Functions;
 use twinpath_core::host::Host;
 use twinpath_core::manager::Start;
 use twinpath_datapath::{Dataplane, FunctionInstance};
-use twinpath_host::{Links, Lookup, Route, Way, pool_error};
+use twinpath_host::{Links, Lookup, Way, pool_error};
 
 pub use self::listing::{FarRule, ListedSession, Page, PdrRule, Pick, QerRule, Traffic};
 pub(crate) use self::offline::Offline;
@@ -223,7 +223,7 @@ impl Upf {
         Ok(renewed.then(|| node.plane().instance().clone()))
     }
 
-    fn mend(&self, host: Option<(&Links, &[Route])>) -> Result<()> {
+    fn mend(&self, host: Option<(&Links, &twinpath_host::Routes)>) -> Result<()> {
         let mut state = self.thread.turn();
         let routes = &mut state.sockets.outlet.routes;
         let ifindex = routes.tun.ifindex();

@@ -12,9 +12,7 @@ use anyhow::{Context, Result};
 use ipnet::IpNet;
 use tracing::{debug, info, warn};
 use twinpath_host::undo_log::{Change, UndoEntry};
-use twinpath_host::{
-    Family, Links, Mark, OwnRoute, Route, Target, Tun, everywhere, pool_error, sysctl,
-};
+use twinpath_host::{Family, Links, Mark, OwnRoute, Target, Tun, everywhere, pool_error, sysctl};
 
 use crate::config;
 use crate::rules::NetworkIndex;
@@ -171,7 +169,7 @@ impl Routes {
     }
 
     /// Puts back what has been taken away. `host` is the mirror's view, which may be behind.
-    pub fn mend(&mut self, host: Option<(&Links, &[Route])>) {
+    pub fn mend(&mut self, host: Option<(&Links, &twinpath_host::Routes)>) {
         match self.try_mend(host) {
             Err(cause) => self.fail(&cause),
             Ok(()) if self.failure.take().is_some() => info!("the UPF's routes are whole again"),
@@ -179,7 +177,7 @@ impl Routes {
         }
     }
 
-    fn try_mend(&mut self, host: Option<(&Links, &[Route])>) -> Result<()> {
+    fn try_mend(&mut self, host: Option<(&Links, &twinpath_host::Routes)>) -> Result<()> {
         let link = host.and_then(|(links, _)| links.get(self.tun.ifindex()));
         let mut name = self.tun.name()?;
         let harm = if name.is_none() {
@@ -203,8 +201,8 @@ impl Routes {
         }
         if let Some((_, routes)) = host {
             for (&prefix, &network) in &self.strays {
-                let at = routes.binary_search_by_key(&prefix, |it| it.prefix);
-                if !at.is_ok_and(|at| matches!(routes[at].target, Target::Via(_))) {
+                let route = routes.route_to(prefix).filter(|it| it.prefix == prefix);
+                if !route.is_some_and(|it| matches!(it.target, Target::Via(_))) {
                     self.add_stray(prefix, network)?;
                 }
             }

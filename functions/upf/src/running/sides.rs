@@ -147,10 +147,9 @@ impl Topology<'_> {
     fn pfcp_sources_for_listed(&self, data: &BTreeSet<u32>) -> BTreeMap<u32, Vec<IpNet>> {
         let mut pfcp_sources: BTreeMap<_, _> = data.iter().map(|&it| (it, Vec::new())).collect();
         for &peer in &self.upf.pfcp_peers {
-            let after =
-                &self.host.routes[self.host.routes.partition_point(|it| it.prefix <= peer)..];
-            let within = after.iter().take_while(|it| peer.contains(&it.prefix));
-            for route in within.chain(self.host.route_to(peer)) {
+            let within = self.host.routes.overlapping(peer);
+            let within = within.filter(|it| peer.contains(&it.prefix));
+            for route in within.chain(self.host.routes.route_to(peer)) {
                 for ifindex in exits(route) {
                     let sources = pfcp_sources
                         .get_mut(&ifindex)
@@ -189,7 +188,7 @@ impl Sides {
         let interfaces = &config.interfaces;
         let devices: Vec<_> = interfaces.iter().map(|it| host.link_of(it)).collect();
         let mut routed = BTreeMap::<_, Vec<_>>::new();
-        for route in host.routes {
+        for route in host.routes.iter() {
             for ifindex in exits(route) {
                 let prefixes = routed.entry(ifindex).or_default();
                 prefixes.extend((prefixes.len() <= MAX_INNER_ROUTES).then_some(route.prefix));

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
 /*
- * Longest-prefix match, in a trie that src/trie.rs has built:
+ * Longest-prefix match, in a trie that src/trie/ has built:
  *
  *	TP_ARRAY(routes, struct tp_trie_slot);
  *	u32 value = tp_trie_lookup(ctx, routes_at, &flow->dst, flow->family);

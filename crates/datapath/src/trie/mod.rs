@@ -1,5 +1,7 @@
 //! Builds the longest-prefix-match trie that `c/include/twinpath/trie.h` walks.
 
+pub(crate) mod live;
+
 use ipnet::IpNet;
 
 use crate::layout;
@@ -27,9 +29,11 @@ const MAX_GUARD_WIDTH: u32 = (1 << layout::TP_TRIE_WIDTH_BITS) - 1;
 pub fn longest_prefix(
     prefixes: impl IntoIterator<Item = (IpNet, u32)>,
 ) -> Vec<layout::tp_trie_slot> {
-    build(prefixes, |sorted| {
-        sorted.dedup_by_key(|prefix| (prefix.bits, prefix.length))
-    })
+    build(prefixes, one_of_each)
+}
+
+fn one_of_each(sorted: &mut Vec<Prefix>) {
+    sorted.dedup_by_key(|prefix| (prefix.bits, prefix.length));
 }
 
 /// A trie that gives an address the lowest value among its prefixes, or 0 if it has none.
@@ -54,37 +58,29 @@ pub fn lowest_value(prefixes: impl IntoIterator<Item = (IpNet, u32)>) -> Vec<lay
     })
 }
 
-/// `thin_out` leaves no prefix twice.
+/// Sorted, for each IP version.
+fn families(prefixes: impl IntoIterator<Item = (IpNet, u32)>) -> [Vec<Prefix>; 2] {
+    let mut families = [Vec::new(), Vec::new()];
+    for (net, value) in prefixes {
+        assert!(value <= MAX_VALUE, "a trie's value is out of range");
+        let (family, prefix) = Prefix::of(net, value);
+        families[family].push(prefix);
+    }
+    let count = families[0].len() + families[1].len();
+    assert!(count <= MAX_PREFIXES, "too many prefixes for a trie");
+    families.iter_mut().for_each(|it| it.sort_unstable());
+    families
+}
+
 fn build(
     prefixes: impl IntoIterator<Item = (IpNet, u32)>,
     thin_out: impl Fn(&mut Vec<Prefix>),
 ) -> Vec<layout::tp_trie_slot> {
-    let mut families = [Vec::new(), Vec::new()];
-    for (net, value) in prefixes {
-        assert!(value <= MAX_VALUE, "a trie's value is out of range");
-        let (family, bits) = match net {
-            IpNet::V4(net) => (0, u128::from(net.network().to_bits()) << 96),
-            IpNet::V6(net) => (1, net.network().to_bits()),
-        };
-        let length = net.prefix_len().into();
-        families[family].push(Prefix {
-            bits,
-            length,
-            value,
-        });
-    }
-    let count = families[0].len() + families[1].len();
-    assert!(count <= MAX_PREFIXES, "too many prefixes for a trie");
-
     // The first slot holds the roots.
-    let mut builder = Builder {
-        cells: vec![0; CELLS_PER_SLOT],
-    };
-    for (family, mut prefixes) in families.into_iter().enumerate() {
-        prefixes.sort_unstable();
-        thin_out(&mut prefixes);
-        builder.cells[family] = builder.subtree(&prefixes, 0, 0);
-    }
+    let mut builder = Builder::after(0);
+    builder.cells.resize(CELLS_PER_SLOT, 0);
+    let roots = builder.roots(prefixes, thin_out);
+    builder.cells[..roots.len()].copy_from_slice(&roots);
     let slots = builder.cells.chunks_exact(CELLS_PER_SLOT);
     slots
         .map(|cells| bytemuck::pod_read_unaligned(bytemuck::cast_slice(cells)))
@@ -100,6 +96,23 @@ struct Prefix {
 }
 
 impl Prefix {
+    /// With the number of its root.
+    fn of(net: IpNet, value: u32) -> (usize, Self) {
+        let (family, bits) = match net {
+            IpNet::V4(net) => (0, u128::from(net.network().to_bits()) << 96),
+            IpNet::V6(net) => (1, net.network().to_bits()),
+        };
+        let length = net.prefix_len().into();
+        (
+            family,
+            Self {
+                bits,
+                length,
+                value,
+            },
+        )
+    }
+
     fn window(&self, depth: u32, width: u32) -> u64 {
         (self.bits << depth >> (128 - width)) as u64
     }
@@ -114,10 +127,29 @@ impl Prefix {
 }
 
 struct Builder {
+    /// Where `cells` will begin in the trie.
+    base: usize,
     cells: Vec<u32>,
 }
 
 impl Builder {
+    fn after(base: usize) -> Self {
+        let cells = Vec::new();
+        Self { base, cells }
+    }
+
+    /// `thin_out` leaves no prefix twice.
+    fn roots(
+        &mut self,
+        prefixes: impl IntoIterator<Item = (IpNet, u32)>,
+        thin_out: impl Fn(&mut Vec<Prefix>),
+    ) -> [u32; 2] {
+        families(prefixes).map(|mut sorted| {
+            thin_out(&mut sorted);
+            self.subtree(&sorted, 0, 0)
+        })
+    }
+
     /// The cell for `prefixes`, which share `depth` bits. An address that is in
     /// none of them gets the cell `outside`.
     fn subtree(&mut self, prefixes: &[Prefix], depth: u32, outside: u32) -> u32 {
@@ -144,28 +176,41 @@ impl Builder {
             outside,
         };
         self.cells[start..start + CELLS_PER_SLOT].copy_from_slice(bytemuck::cast_slice(&[guard]));
-        link(start, width) | layout::TP_TRIE_GUARD
+        link(self.base + start, width) | layout::TP_TRIE_GUARD
     }
 
-    fn branch(&mut self, mut prefixes: &[Prefix], depth: u32, width: u32, outside: u32) -> u32 {
-        let start = self.cells.len();
-        self.cells.resize(start + (1 << width), outside);
+    fn branch(&mut self, prefixes: &[Prefix], depth: u32, width: u32, outside: u32) -> u32 {
+        let (start, mut cells) = (self.cells.len(), vec![outside; 1 << width]);
+        self.cells.resize(start + cells.len(), 0);
+        self.spread(prefixes, depth, width, 0, &mut cells);
+        self.cells[start..][..cells.len()].copy_from_slice(&cells);
+        link(self.base + start, width)
+    }
+
+    /// Enters `prefixes` into `cells`, which are those of a branch from `first_cell` on.
+    fn spread(
+        &mut self,
+        mut prefixes: &[Prefix],
+        depth: u32,
+        width: u32,
+        first_cell: usize,
+        cells: &mut [u32],
+    ) {
         while let Some(first) = prefixes.first() {
             let window = first.window(depth, width);
-            let cell = start + window as usize;
+            let cell = window as usize - first_cell;
             if let Some(spare) = (depth + width).checked_sub(first.length) {
-                self.cells[cell..cell + (1 << spare)].fill(first.cell());
+                cells[cell..cell + (1 << spare)].fill(first.cell());
                 prefixes = &prefixes[1..];
             } else {
                 let below = prefixes
                     .iter()
                     .take_while(|p| p.window(depth, width) == window);
                 let (below, rest) = prefixes.split_at(below.count());
-                self.cells[cell] = self.subtree(below, depth + width, self.cells[cell]);
+                cells[cell] = self.subtree(below, depth + width, cells[cell]);
                 prefixes = rest;
             }
         }
-        link(start, width)
     }
 }
 
