@@ -35,7 +35,7 @@ pub struct Running<'a> {
 /// A configuration that is about to be compiled.
 pub struct Next {
     pub config: Config,
-    /// The functions that managers have built, in the place of their sections' own `build`.
+    /// The functions that stay or that managers have built, whose sections are not built.
     pub built: Functions,
     pub warnings: Vec<String>,
 }

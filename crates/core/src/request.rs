@@ -37,9 +37,9 @@ pub trait Daemon {
     /// Likewise, with a call that returns once no packet is in a chain that it entered before.
     fn running_with_wait(&mut self) -> (&mut Managers, Running<'_>, Box<dyn Fn() + '_>);
 
-    /// Builds the rebuilt sections again, and puts them to work. `done` is for the log. Gives
-    /// [labelled](crate::control::labelled) warnings.
-    fn apply_again(&mut self, done: &str) -> Result<Vec<String>>;
+    /// Builds the rebuilt sections of these `names` again, and puts them to work. `done` is for the
+    /// log. Gives [labelled](crate::control::labelled) warnings.
+    fn apply_again(&mut self, names: &[String], done: &str) -> Result<Vec<String>>;
 
     /// Brings what the next process would find up to date.
     fn pin_state(&mut self);

@@ -169,6 +169,10 @@ impl Array {
         Ok(describe_map(self.fd())?.id)
     }
 
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// The number of elements, which is at least 1.
     pub fn count(&self) -> usize {
         self.0.len as usize

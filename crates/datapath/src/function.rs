@@ -182,6 +182,12 @@ impl FunctionInstance {
         self
     }
 
+    /// Whether the programs that were loaded for one would do for the other.
+    pub fn is_same(&self, other: &Self) -> bool {
+        let mut arrays = self.arrays.iter().zip(&other.arrays).skip(1);
+        Arc::ptr_eq(&self.settings, &other.settings) && arrays.all(|(a, b)| a.1.is_same(&b.1))
+    }
+
     /// Counts on from where the instance that this one replaces has got to, if it is of the same
     /// function.
     pub fn succeeding(mut self, old: &Self) -> Self {

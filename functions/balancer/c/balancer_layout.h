@@ -9,8 +9,8 @@
 #define BALANCER_MAGLEV_SIZE 65537
 /* A service is in one of this many slots from where its hash points. */
 #define BALANCER_SERVICE_PROBES 4
-/* The choice in every slot of a service whose backends take no new flows. */
-#define BALANCER_NOBODY 0xffff
+/* The heir in a service whose backends take no new flows. */
+#define BALANCER_NOBODY 0xffffffff
 #define BALANCER_ID_BLOCK 64
 #define BALANCER_PORT_HANDS 16384
 #define BALANCER_VISITS 65536
@@ -26,6 +26,12 @@ enum balancer_flag {
 	BALANCER_CAPPED = 1 << 4,
 };
 
+/* The filters of the backends' addresses. They have those that have been removed too. */
+enum balancer_filter {
+	BALANCER_DNAT_BACKENDS,
+	BALANCER_OTHER_BACKENDS,
+};
+
 struct balancer_settings {
 	struct tp_seed service_seed;
 	struct tp_seed maglev_seed; /* the same on every machine */
@@ -38,30 +44,25 @@ struct balancer_settings {
 	u32 ports;
 	struct tp_addr tunnel_sources[2]; /* IPv4, IPv6 */
 	struct tp_address_filter addresses; /* the services' */
-	/* These two have the backends that have been removed too. */
-	struct tp_address_filter dnat_backends;
-	struct tp_address_filter other_backends;
 };
 
 struct balancer_service {
 	struct tp_flow key; /* without a source; all zero in an empty slot */
-	u32 maglev; /* where its table begins, in choices; a multiple of four */
+	u32 maglev; /* where its table begins, in words */
 	u32 first_backend;
 	u32 first_source;
-	u16 sources;
+	u8 sources;
+	u8 slot_order; /* a slot of that table has two to this power of bits */
 	u16 flags;
 	u32 first_slot; /* of those for its cap */
 	u32 cap; /* on its sessions, or zero */
 };
 
-/* Backends, counted from the service's first. The control code changes them under traffic. */
-struct balancer_choices {
-	u16 backend[4];
-};
-
+/* The control code changes these and the tables under traffic: see src/tables/rows.rs. */
 struct balancer_backend {
 	struct tp_addr address;
-	u64 port_be; /* zero under direct return */
+	u32 port_be; /* zero under direct return */
+	u32 heir; /* unless zero, one more than the backend that gets its new flows */
 };
 
 /* As session_set_source() takes it. */

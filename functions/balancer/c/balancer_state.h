@@ -68,7 +68,8 @@ tp_inline struct tp_flow balancer_key(struct tp_ctx *ctx, const struct tp_table 
 
 SESSION_TABLE(sessions, balancer_key, SESSION_BY_SERVICE);
 TP_ARRAY(services, struct balancer_service);
-TP_ARRAY(maglev, struct balancer_choices);
+/* Each slot has a backend, counted from the service's first. */
+TP_ARRAY(maglev, u64);
 TP_ARRAY(backends, struct balancer_backend);
 
 /* Gives 1 if the key in `other` has a session, which is then in `hit`. */
@@ -119,11 +120,14 @@ tp_inline u64 choice_hash(struct tp_ctx *ctx, const struct balancer_service *ser
 tp_inline const struct balancer_backend *
 choose_backend(struct tp_ctx *ctx, const struct balancer_service *service, u64 hash)
 {
-	u32 at = service->maglev + tp_hash_range(hash, BALANCER_MAGLEV_SIZE), choice;
-	const struct balancer_choices *choices = maglev_at(ctx, at / 4);
+	u32 bit = tp_hash_range(hash, BALANCER_MAGLEV_SIZE) << service->slot_order, choice, heir;
+	const u64 *word = maglev_at(ctx, service->maglev + bit / 64);
+	const struct balancer_backend *backend;
 
-	if (!choices)
+	if (!word)
 		return NULL;
-	choice = tp_load(&choices->backend[at % 4]);
-	return choice == BALANCER_NOBODY ? NULL : backends_at(ctx, service->first_backend + choice);
+	choice = tp_load(word) >> bit % 64 & ((1 << (1 << service->slot_order)) - 1);
+	backend = backends_at(ctx, service->first_backend + choice);
+	heir = backend ? tp_load(&backend->heir) : 0;
+	return tp_unlikely(heir) ? backends_at(ctx, heir - 1) : backend;
 }

@@ -16,12 +16,14 @@
  * the place of an earlier, which its next packet renews. The first has the last end of all.
  */
 TP_ARRAY(visits, u64);
+TP_ARRAY(backend_filters, struct tp_address_filter);
 
 /* Spares the call to what cannot be one. */
 tp_inline bool may_be_visit(struct tp_ctx *ctx)
 {
-	return tp_filter_may_hold(&tp_settings(ctx)->dnat_backends,
-				  tp_fold_address(&tp_flow(ctx)->dst));
+	const struct tp_address_filter *filter = backend_filters_at(ctx, BALANCER_DNAT_BACKENDS);
+
+	return filter && tp_filter_may_hold(filter, tp_fold_address(&tp_flow(ctx)->dst));
 }
 
 /*
@@ -30,12 +32,14 @@ tp_inline bool may_be_visit(struct tp_ctx *ctx)
  */
 tp_inline void mark_lookalike(struct tp_ctx *ctx)
 {
-	const struct tp_address_filter *filter = &tp_settings(ctx)->other_backends;
 	const struct tp_flow *flow = tp_flow(ctx);
+	const struct tp_address_filter *filter;
 
-	if (uses(ctx, BALANCER_SNAT | BALANCER_DSR) &&
-	    (tp_filter_may_hold(filter, tp_fold_address(&flow->dst)) ||
-	     tp_filter_may_hold(filter, tp_fold_address(&flow->src))))
+	if (!uses(ctx, BALANCER_SNAT | BALANCER_DSR))
+		return;
+	filter = backend_filters_at(ctx, BALANCER_OTHER_BACKENDS);
+	if (filter && (tp_filter_may_hold(filter, tp_fold_address(&flow->dst)) ||
+		       tp_filter_may_hold(filter, tp_fold_address(&flow->src))))
 		tp_headers(ctx)->flags |= TP_LOOKALIKE;
 }
 

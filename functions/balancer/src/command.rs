@@ -86,9 +86,9 @@ impl From<WhichServices> for Services {
     }
 }
 
-fn backends(client: &Client) -> Result<Vec<ListedBackend>> {
+fn backends(client: &Client, backend: Option<Which>) -> Result<Vec<ListedBackend>> {
     client
-        .ask(&Request::ListBackends)
+        .ask(&Request::ListBackends { backend })
         .map(|it: Listing| it.backends)
 }
 
@@ -142,9 +142,8 @@ fn add(
         })?
         .iter())
     .for_each(twinpath_cli::complain);
-    let added = backends(client)?.into_iter().filter(|it| {
-        address.names(it.address)
-            && it.origin != Origin::Removed
+    let added = backends(client, Some(address))?.into_iter().filter(|it| {
+        it.origin != Origin::Removed
             && of.service.is_none_or(|service| service == it.service)
             && (of.protocol.as_ref()).is_none_or(|name| *name == it.protocol)
     });
@@ -155,7 +154,7 @@ fn add(
 }
 
 fn list(out: &mut dyn Write, client: &Client, json: bool) -> Result<()> {
-    let (backends, balancers) = (backends(client)?, balancers(client)?);
+    let (backends, balancers) = (backends(client, None)?, balancers(client)?);
     let mut known = HashMap::new();
     for (function, balancer) in &balancers {
         let each = balancer.backends.iter();

@@ -13,7 +13,7 @@ use twinpath_host::store::{Format, Store};
 
 use crate::backends::Which;
 use crate::config::{MAX_BACKENDS, MAX_SERVICE_BACKENDS, Settings};
-use crate::service::{Backend, Mode, Service};
+use crate::service::{Backend, Mode, Protocol, Service};
 
 const MAX_WEIGHT: u16 = 1000;
 const DOCUMENT: Format = Format {
@@ -74,10 +74,10 @@ pub struct ListedBackend {
     pub origin: Origin,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Key {
     service: SocketAddr,
-    protocol: String,
+    protocol: Protocol,
     address: SocketAddr,
 }
 
@@ -85,7 +85,7 @@ impl Key {
     fn new(service: &Service, address: SocketAddr) -> Self {
         Self {
             service: service.address,
-            protocol: service.protocol.to_string(),
+            protocol: service.protocol,
             address,
         }
     }
@@ -176,12 +176,9 @@ impl Edits {
     /// Those of a service that the file does not list, with their weights.
     fn added_to<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = (SocketAddr, u16)> {
         let first = Key::new(service, ([0; 4], 0).into());
-        let its = self
-            .edits
-            .range(first.clone()..)
-            .take_while(move |(key, _)| {
-                (key.service, &key.protocol) == (first.service, &first.protocol)
-            });
+        let its = self.edits.range(first..).take_while(move |(key, _)| {
+            (key.service, key.protocol) == (first.service, first.protocol)
+        });
         let added = its.filter_map(|(key, weight)| Some((key.address, (*weight)?)));
         added.filter(|(address, _)| !lists(service, *address))
     }
@@ -275,11 +272,9 @@ impl Edits {
                 ));
             }
         }
-        let serving = self
-            .list(sections)
-            .filter(|it| it.origin != Origin::Removed);
+        let serving = services_of(sections).map(|(_, it)| self.edited(it).0.backends.len());
         ensure!(
-            serving.count() <= MAX_BACKENDS,
+            serving.sum::<usize>() <= MAX_BACKENDS,
             "an instance has at most {MAX_BACKENDS} backends"
         );
         Ok(warnings)
@@ -315,7 +310,11 @@ impl Edits {
         Ok(warnings)
     }
 
-    pub fn list<'a>(&'a self, sections: &'a Sections) -> impl Iterator<Item = ListedBackend> {
+    pub fn list<'a>(
+        &'a self,
+        sections: &'a Sections,
+        only: Option<Which>,
+    ) -> impl Iterator<Item = ListedBackend> {
         services_of(sections).flat_map(move |(function, service)| {
             let listed =
                 service
@@ -327,6 +326,7 @@ impl Edits {
                     });
             let added = self.added_to(service);
             let all = listed.chain(added.map(|(address, weight)| (address, weight, Origin::Added)));
+            let all = all.filter(move |it| only.is_none_or(|only| only.names(it.0)));
             all.map(move |(address, weight, origin)| ListedBackend {
                 function: function.clone(),
                 service: service.address,
@@ -341,7 +341,7 @@ impl Edits {
     /// That the file lists backends which get no flows.
     pub fn reminder(&self, sections: &Sections) -> Option<String> {
         let it = self
-            .list(sections)
+            .list(sections, None)
             .find(|it| it.origin == Origin::Removed)?;
         Some(format!(
             "`backend remove` keeps {} out of {} {}; delete it from the file, or \
@@ -356,7 +356,7 @@ impl Edits {
         self.edits.retain(|key, weight| {
             let services = services_of(sections).map(|(_, it)| it);
             let mut its = services.filter(|it| it.address == key.service);
-            let service = its.find(|it| it.protocol.to_string() == key.protocol);
+            let service = its.find(|it| it.protocol == key.protocol);
             if service.is_none() && weight.is_some() {
                 warnings.push(format!(
                     "the added backend {} is forgotten, as {} {} has gone",
@@ -384,8 +384,7 @@ mod tests {
             {"service": "203.0.113.10:80", "protocol": "tcp", "address": "198.51.100.3:81", "weight": 2}]}"#;
         std::fs::write(folder.path().join("backends.json"), sample)?;
         let backends = vec![Backend::new("198.51.100.2:80".parse()?)];
-        let tcp = crate::service::Protocol::Tcp;
-        let service = Service::new("203.0.113.10:80".parse()?, tcp, backends);
+        let service = Service::new("203.0.113.10:80".parse()?, Protocol::Tcp, backends);
         let (edited, _) = Edits::load(&Store::new(folder.path(), "")).edited(&service);
         let left = edited.backends.iter().map(|it| (it.address, it.weight));
         assert_eq!(Vec::from_iter(left), [("198.51.100.3:81".parse()?, 2)]);

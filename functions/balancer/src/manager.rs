@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 
 use anyhow::Result;
 use tracing::warn;
-use twinpath_core::function::Functions;
+use twinpath_core::function::{Functions, Section};
 use twinpath_core::manager::{Manager, Next, Running};
 use twinpath_datapath::PinnedState;
 use twinpath_host::Settings;
@@ -14,6 +14,7 @@ use twinpath_host::store::Store;
 use crate::backends::Backends;
 use crate::edits::Edits;
 use crate::stand_ins::StandIns;
+use crate::tables::{Balancer, SOURCE_PORTS};
 use crate::{replies, sources};
 
 pub struct Balancers {
@@ -41,7 +42,18 @@ impl Balancers {
 impl Manager for Balancers {
     fn prepare(&mut self, now: &Running, next: &mut Next) -> Result<()> {
         next.warnings.extend(self.edits.apply(&mut next.config));
-        sources::settle_ports(&mut next.config, now.host.links)
+        sources::settle_ports(&mut next.config, now.host.links)?;
+        // A reload leaves the old tables alone, as XDP may have to fall back to them.
+        let edited = next.config.functions.of::<crate::Settings>();
+        for (name, settings) in edited.filter(|_| self.running_edits.is_some()) {
+            let old = now.functions.get(name).downcast::<Balancer>();
+            let ports = settings.source_ports.clone().unwrap_or(SOURCE_PORTS);
+            let old = old.filter(|it| it.source_ports() == ports);
+            if let Some(new) = old.and_then(|it| it.with_backends(&settings.services)) {
+                (next.built).insert(name, Box::new(new), settings.claims(), now.functions);
+            }
+        }
+        Ok(())
     }
 
     fn arm(&mut self, now: &Running, next: &Functions) -> Result<()> {
@@ -49,6 +61,17 @@ impl Manager for Balancers {
         if now.dataplane.is_adopting() {
             self.backends.restore(next, now.dataplane.restored());
         }
+        Ok(())
+    }
+
+    fn swap(&mut self, swap: &mut dyn FnMut() -> Result<()>) -> Result<Vec<String>> {
+        let swapped = swap();
+        self.backends.swapped(swapped.is_ok());
+        swapped.map(|()| Vec::new())
+    }
+
+    fn withdraw(&mut self, _: &Running) -> Result<()> {
+        self.backends.swapped(false);
         Ok(())
     }
 

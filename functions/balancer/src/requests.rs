@@ -11,6 +11,7 @@ use twinpath_core::request::{self, Daemon};
 use crate::backends::Which;
 use crate::edits::{Edits, ListedBackend, Services};
 use crate::manager::Balancers;
+use crate::tables::Balancer;
 
 #[derive(Debug, Serialize, Deserialize, strum::VariantNames)]
 #[serde(tag = "command", rename_all = "snake_case")]
@@ -27,7 +28,9 @@ pub enum Request {
         #[serde(flatten)]
         services: Services,
     },
-    ListBackends,
+    ListBackends {
+        backend: Option<Which>,
+    },
     Drain {
         backend: Which,
         on: bool,
@@ -47,7 +50,7 @@ fn balancers(daemon: &mut dyn Daemon) -> Result<(&mut Balancers, Running<'_>)> {
 
 impl request::Request for Request {
     fn may_overtake(&self) -> bool {
-        matches!(self, Self::Drain { .. } | Self::ListBackends)
+        matches!(self, Self::Drain { .. } | Self::ListBackends { .. })
     }
 
     fn answer(self: Box<Self>, daemon: &mut dyn Daemon) -> Result<Value> {
@@ -62,10 +65,10 @@ impl request::Request for Request {
             Self::RemoveBackend { backend, services } => done(edit(daemon, |it, file| {
                 it.remove(file, backend, &services)
             })?),
-            Self::ListBackends => {
+            Self::ListBackends { backend } => {
                 let (own, now) = balancers(daemon)?;
                 let edits = own.running_edits.as_ref().unwrap_or(&own.edits);
-                let backends = edits.list(&now.config.functions).collect();
+                let backends = edits.list(&now.config.functions, backend).collect();
                 reply("backends", Listing { backends })
             }
             Self::Drain { backend, on } => {
@@ -90,7 +93,9 @@ fn edit(
         return Ok(warnings);
     }
     own.running_edits = Some(std::mem::replace(&mut own.edits, edits));
-    let applied = daemon.apply_again("the backends have changed");
+    let names = now.functions.of::<Balancer>().map(|(name, _)| name.clone());
+    let names = Vec::from_iter(names);
+    let applied = daemon.apply_again(&names, "the backends have changed");
     let (own, _) = balancers(daemon)?;
     if let Some(before) = own.running_edits.take().filter(|_| applied.is_err()) {
         own.edits = before;

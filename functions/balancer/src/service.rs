@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 pub use twinpath_core::claims::Mode;
 use twinpath_rules::rule::{TCP, UDP};
 
@@ -12,7 +13,8 @@ use crate::health::Check;
 /// A backend of a service: the protocol, the service's address and the backend's.
 pub type Member = (u8, SocketAddr, SocketAddr);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Protocol {
     Tcp,
     Udp,
@@ -60,7 +62,7 @@ impl Backend {
 }
 
 /// What a backend is chosen by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Affinity {
     /// The whole flow.
     None,

@@ -148,6 +148,31 @@ impl Functions {
         Self((others.0.clone().into_iter().chain(self.0.clone())).collect())
     }
 
+    pub fn without(mut self, names: &[String]) -> Self {
+        self.0.retain(|name, _| !names.contains(name));
+        self
+    }
+
+    /// Whether these functions are the very ones that `old` has.
+    pub fn stays(&self, old: &Self, names: &[String]) -> bool {
+        let stays = |name| Some(Arc::ptr_eq(self.0.get(name)?, old.0.get(name)?));
+        names.iter().all(|name| stays(name) == Some(true))
+    }
+
+    /// Whether the programs that were loaded for these functions would do for those of `other`.
+    pub fn run_as(&self, other: &Self, names: &[String]) -> bool {
+        let is_same = |name| {
+            Some(
+                self.find(name)?
+                    .instance
+                    .is_same(&other.find(name)?.instance),
+            )
+        };
+        names
+            .iter()
+            .all(|name| is_same(name.as_str()) == Some(true))
+    }
+
     /// The instances of a validated chain.
     pub fn chain(&self, names: &[String]) -> Vec<FunctionInstance> {
         (names.iter().map(|name| self.get(name).instance.clone())).collect()

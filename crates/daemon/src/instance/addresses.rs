@@ -25,7 +25,8 @@ impl Instance {
             return;
         }
         let before = self.sources();
-        if let Err(cause) = self.apply_again("the host's addresses have changed") {
+        let all = Vec::from_iter(self.config.functions.iter().map(|(name, _)| name.clone()));
+        if let Err(cause) = self.apply_again(&all, "the host's addresses have changed") {
             error!("cannot follow the host's addresses: {cause:#}");
         }
         let after = self.sources();

@@ -26,6 +26,15 @@ use crate::confirmed_commit::Generation;
 use crate::failpoint;
 use crate::ports::Port;
 
+/// The functions that a change does not build.
+#[derive(Default)]
+pub(super) struct Kept {
+    /// For the sections that its configuration leaves out.
+    earlier: Functions,
+    /// Running ones, which the change does not concern.
+    stay: Functions,
+}
+
 /// A configuration that has compiled.
 pub(super) struct Built {
     /// With only its rebuilt sections.
@@ -59,22 +68,29 @@ impl Instance {
     pub(super) fn apply_generation(
         &mut self,
         mut ran: Generation,
+        stay: Functions,
         done: &str,
     ) -> Result<Vec<String>> {
         let ports = self.ports.len();
         (ran.config.interfaces).resize(ports, Interface::vacant());
         ran.placements.resize(ports, Placement::Kernel);
-        self.apply(ran.config, &ran.functions, Some(ran.placements), done)
+        let earlier = ran.functions;
+        self.apply(
+            ran.config,
+            Kept { earlier, stay },
+            Some(ran.placements),
+            done,
+        )
     }
 
     /// Returns once no packet meets the old configuration, with the warnings for the caller. After
     /// an error the old one runs on.
     ///
-    /// The functions that `config` leaves out are those of `kept`. `placements` overrule its own.
+    /// `placements` overrule those of `config`.
     pub(super) fn apply(
         &mut self,
         config: Config,
-        kept: &Functions,
+        kept: Kept,
         placements: Option<Vec<Placement>>,
         done: &str,
     ) -> Result<Vec<String>> {
@@ -100,9 +116,11 @@ impl Instance {
         result
     }
 
-    pub(super) fn build(&mut self, whole: Config, kept: &Functions) -> Result<Built> {
+    pub(super) fn build(&mut self, whole: Config, kept: Kept) -> Result<Built> {
         let config = whole.rebuilt();
-        let (next, addresses) = managers::prepare(&mut self.managers, &running!(self), whole)?;
+        let (stay, kept) = ((kept.stay, &self.addresses), &kept.earlier);
+        let (next, addresses) =
+            managers::prepare(&mut self.managers, &running!(self), whole, stay)?;
         let Next {
             config: fitted,
             built,
@@ -131,8 +149,8 @@ impl Instance {
     ) -> Result<Prepared> {
         let (config, functions) = (&built.config, &built.functions);
         super::steering::check_queues(&self.ports, &config.interfaces)?;
-        let chains = self.plan_chains(config, functions)?;
-        let hooks = self.plan_outbound(Some((config, functions)))?;
+        let chains = self.plan_new_chains(config, functions)?;
+        let hooks = self.plan_outbound(config, functions, &self.functions)?;
         let (chains, hooks) = self.in_background(|| {
             let loaded = (super::chains::load(chains)?, hooks.load()?);
             failpoint::pass("load").map(|()| loaded)
@@ -165,7 +183,13 @@ impl Instance {
         let (built, undoes) = (new.built, !self.dataplane.is_adopting());
         let (old, settings) = (&self.config.dataplane, &built.config.dataplane);
         // At a start, the routes have been loaded for these tunnels.
-        let mut needs_routes = (built.functions.tunnels().is_some() && self.following.started)
+        let tunnels = built
+            .functions
+            .iter()
+            .filter(|(_, it)| it.claims.tunnels().is_some());
+        let tunnels = Vec::from_iter(tunnels.map(|(name, _)| name.clone()));
+        let mut needs_routes = (!built.functions.stays(&self.functions, &tunnels)
+            && self.following.started)
             || (old.host_filters, old.policy_rules)
                 != (settings.host_filters, settings.policy_rules);
         if built.config.interfaces != self.config.interfaces {

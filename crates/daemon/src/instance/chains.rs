@@ -33,6 +33,7 @@ pub(super) struct ChainFallback {
 
 impl ChainPlan {
     fn load(self) -> Result<Chain> {
+        failpoint::pass("verify")?;
         let (dataplane, options) = (&*self.dataplane, self.options);
         let load = |it: &[_]| Chain::load(dataplane, &self.maps, options, it, &self.egress);
         let mut chain = load(&self.functions)?;
@@ -48,14 +49,24 @@ impl ChainPlan {
 }
 
 impl Instance {
-    /// One for each port.
-    pub(super) fn plan_chains(
+    /// By port. `None` for one whose loaded chain will do.
+    pub(super) fn plan_new_chains(
         &self,
         config: &Config,
         functions: &Functions,
-    ) -> Result<Vec<ChainPlan>> {
-        let ports = self.ports.iter().enumerate();
-        (ports.map(|(at, port)| self.plan_chain(at, port.options, config, functions))).collect()
+    ) -> Result<Vec<Option<ChainPlan>>> {
+        // A chain holds the one that it may fall back to.
+        let may_stay = self.following.started && self.confirmed_commit.pending().is_none();
+        let plan = |(at, port): (usize, &Port)| {
+            let names = &config.interfaces[at].chain;
+            let stays = may_stay
+                && !port.is_gone()
+                && *names == self.config.interfaces[at].chain
+                && functions.run_as(&self.functions, names);
+            let plan = (!stays).then(|| self.plan_chain(at, port.options, config, functions));
+            plan.transpose()
+        };
+        self.ports.iter().enumerate().map(plan).collect()
     }
 
     fn plan_chain(
@@ -88,7 +99,15 @@ impl Instance {
 
     /// Loads the running chains again, and puts them to work in both engines.
     pub(super) fn renew_chains(&mut self) -> Result<()> {
-        let plans = self.plan_chains(&self.config, &self.functions)?;
+        let plan = |(at, port): (usize, &Port)| {
+            (self.plan_chain(at, port.options, &self.config, &self.functions)).map(Some)
+        };
+        let plans = self
+            .ports
+            .iter()
+            .enumerate()
+            .map(plan)
+            .collect::<Result<_>>()?;
         let mut chains = self.in_background(|| load(plans))?;
         let swapped = swap(&mut self.ports, &mut chains, true);
         kernel::wait_for_programs()?;
@@ -100,19 +119,25 @@ impl Instance {
     }
 }
 
-pub(super) fn load(plans: Vec<ChainPlan>) -> Result<Vec<Option<Chain>>> {
-    plans.into_iter().map(|it| it.load().map(Some)).collect()
+pub(super) fn load(plans: Vec<Option<ChainPlan>>) -> Result<Vec<Option<Chain>>> {
+    (plans
+        .into_iter()
+        .map(|it| it.map(ChainPlan::load).transpose()))
+    .collect()
 }
 
-/// Gives each port its new chain. After an error none has it, if this `undoes` itself. `chains`
+/// Gives each port its new chain, if any. After an error none has it, if this `undoes` itself. `chains`
 /// gets those that are out of use.
 pub(super) fn swap(ports: &mut [Port], chains: &mut [Option<Chain>], undoes: bool) -> Result<()> {
-    for at in 0..chains.len() {
+    let due = Vec::from_iter(chains.iter().map(Option::is_some));
+    let mut exchange = |at: usize| match due[at] {
+        true => ports[at].swap(&mut chains[at]),
+        false => Ok(()),
+    };
+    for at in 0..due.len() {
         let passed = failpoint::pass(&format!("swap-{at}"));
-        if let Err(error) = passed.and_then(|()| ports[at].swap(&mut chains[at])) {
-            for (port, old) in ports.iter_mut().zip(&mut chains[..at]).filter(|_| undoes) {
-                port.swap(old)?;
-            }
+        if let Err(error) = passed.and_then(|()| exchange(at)) {
+            (0..at).filter(|_| undoes).try_for_each(&mut exchange)?;
             return Err(error);
         }
     }

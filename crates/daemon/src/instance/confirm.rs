@@ -132,7 +132,7 @@ impl Instance {
         warn!("the reload was not confirmed; the files stay as they are, for the next one to read");
         self.confirmed_commit.arm(true);
         self.confirmed_commit.rolling_back = true;
-        let applied = self.apply_generation(previous, "rolled back");
+        let applied = self.apply_generation(previous, Default::default(), "rolled back");
         self.confirmed_commit.rolling_back = false;
         if let Err(cause) = applied {
             error!("the rollback has failed: {cause:#}");

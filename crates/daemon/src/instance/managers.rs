@@ -59,16 +59,20 @@ pub(super) fn start(mut start: Start) -> Result<Managers> {
     Ok(Managers(all))
 }
 
-/// Fits `config` to the host, and to what commands have changed.
+/// Fits `config` to the host, and to what commands have changed. The functions of `stay` need not be
+/// built, unless the host's addresses are no longer `known`.
 pub(super) fn prepare(
     managers: &mut Managers,
     now: &Running,
     mut config: Config,
+    (stay, known): (Functions, &Resolved),
 ) -> Result<(Next, Resolved)> {
     let addresses = config.functions.resolve(now.host.links);
     let mut next = Next {
         config,
-        built: Functions::default(),
+        built: Some(stay)
+            .filter(|_| addresses.answers == known.answers)
+            .unwrap_or_default(),
         warnings: Vec::new(),
     };
     (managers.iter_mut()).try_for_each(|it| it.prepare(now, &mut next))?;
@@ -128,8 +132,9 @@ impl Daemon for Instance {
         (&mut self.managers, running!(self), Box::new(wait))
     }
 
-    fn apply_again(&mut self, done: &str) -> Result<Vec<String>> {
-        let applied = self.apply_generation(self.generation(), done);
+    fn apply_again(&mut self, names: &[String], done: &str) -> Result<Vec<String>> {
+        let stay = self.functions.clone().without(names);
+        let applied = self.apply_generation(self.generation(), stay, done);
         self.confirmed_commit.arm(false);
         applied
     }

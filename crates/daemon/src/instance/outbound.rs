@@ -125,10 +125,13 @@ impl Instance {
                 .any(|port| arriving(port, Family::V4) || arriving(port, Family::V6))
     }
 
-    /// Plans the hooks' programs: all of them for `new` functions, else those of the hooks that
-    /// the host now gives more to do.
-    pub(super) fn plan_outbound(&self, new: Option<(&Config, &Functions)>) -> Result<Plans> {
-        let (config, functions) = new.unwrap_or((&self.config, &self.functions));
+    /// Plans the hooks' programs, except those that will do as they were `loaded`.
+    pub(super) fn plan_outbound(
+        &self,
+        config: &Config,
+        functions: &Functions,
+        loaded: &Functions,
+    ) -> Result<Plans> {
         let running = |name| {
             self.inherits_outbound(name) || self.hooks.iter().any(|hook| hook.names.contains(name))
         };
@@ -165,7 +168,7 @@ impl Instance {
             // A TC redirect's fragments go by the port's egress.
             let is_due = match hook.egress {
                 None => defers || tc_redirect || !names.is_empty(),
-                Some(_) => names != hook.names || (new.is_some() && !names.is_empty()),
+                Some(_) => names != hook.names || !functions.run_as(loaded, &names),
             };
             let plain = (is_due && names.is_empty()).then(|| self.plain_outbound(Plain::Port));
             let has_steps = is_due && !names.is_empty();
@@ -226,13 +229,13 @@ impl Instance {
 
     /// Undoes the plans of a reload that has failed.
     pub(super) fn restore_outbound(&mut self) -> Result<()> {
-        let plans = self.plan_outbound(Some((&self.config, &self.functions)))?;
+        let plans = self.plan_outbound(&self.config, &self.functions, &Functions::default())?;
         self.attach_outbound(plans.load()?)
     }
 
     /// Has the hooks follow the host's routes and interfaces.
     pub(super) fn follow_outbound(&mut self) -> Result<()> {
-        let plans = self.plan_outbound(None)?;
+        let plans = self.plan_outbound(&self.config, &self.functions, &self.functions)?;
         let plans = self.in_background(|| plans.load())?;
         self.attach_outbound(plans)
     }

@@ -4,11 +4,11 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use twinpath_core::config::{Errors, Inputs};
-use twinpath_core::function::Functions;
 use twinpath_core::loading;
 use twinpath_core::loading::Loaded;
 
 use super::Instance;
+use super::apply::Kept;
 
 /// Reads the files, in the background.
 pub(super) trait Load: FnOnce(&Path) -> Result<Loaded, Errors> + Send {}
@@ -33,7 +33,7 @@ impl Instance {
             );
         }
         self.number_interfaces(&mut config)?;
-        let more = self.apply(config, &Functions::default(), None, "reloaded")?;
+        let more = self.apply(config, Kept::default(), None, "reloaded")?;
         Ok((warnings.iter().map(ToString::to_string).chain(more)).collect())
     }
 

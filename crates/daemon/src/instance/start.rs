@@ -19,7 +19,7 @@ use twinpath_host::store::Store;
 use twinpath_host::undo_log::UndoLog;
 use twinpath_host::{self as host, Capability, Mirror};
 
-use super::apply::Built;
+use super::apply::{Built, Kept};
 use super::report::Rates;
 use super::{Instance, interfaces, managers};
 use crate::auto::Auto;
@@ -37,7 +37,7 @@ impl Instance {
     pub(super) fn start(whole: Config, path: PathBuf, confirm: Option<u32>) -> Result<Self> {
         let mut instance = Self::empty(whole.rebuilt(), path, confirm)?;
         // Attaching resets some NICs, so a configuration that does not compile fails first.
-        let built = instance.build(whole, &Functions::default())?;
+        let built = instance.build(whole, Kept::default())?;
         instance.stage_start(&built)?;
         let prepared = instance.prepare(built, None)?;
         let warnings = instance.take_over(prepared)?;

@@ -328,6 +328,17 @@ impl Twin {
         })
     }
 
+    /// Gives the first balancer other backends, as a command does. False if they do not fit.
+    pub fn edit(&mut self, services: &[Service]) -> bool {
+        let fits = self.sides.iter_mut().map(|side| {
+            let edited = side.balancers[0].with_backends(services)?;
+            edited.steer(|_, _| BackendState::default());
+            side.balancers[0] = edited;
+            Some(())
+        });
+        engines::agreed(fits).is_some()
+    }
+
     /// Replaces the chain with one balancer, as a reload does. Gives the sessions that it ended.
     pub fn reload(&mut self, services: Vec<Service>) -> usize {
         self.plan.chain = vec![Stage::Balancer(services)];

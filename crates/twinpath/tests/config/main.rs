@@ -303,7 +303,7 @@ fn each_limit_holds_to_the_unit() {
     let cases: [(usize, &dyn Fn(usize) -> String); 5] = [
         (256, &interfaces),
         (8, &chain),
-        (1024, &services),
+        (16_384, &services),
         (1024, &backends),
         (65_535, &total),
     ];

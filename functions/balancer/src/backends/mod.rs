@@ -23,7 +23,7 @@ use self::health::{Health, Target};
 pub(crate) use self::states::BackendStates;
 use crate::function::balancers;
 use crate::service::{Backend, Service};
-use crate::tables::{BackendState, Member};
+use crate::tables::{BackendState, Balancer, Member};
 
 /// Names backends in a command: all on one host, or those with one port too.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -73,6 +73,8 @@ pub(crate) struct Backends {
     drained: HashSet<Member>,
     /// A packet may have chosen a backend just before it fell, and opened its session after.
     sweep_again: bool,
+    /// Those that are about to have the packets.
+    next: Option<Functions>,
 }
 
 fn members(functions: &Functions) -> impl Iterator<Item = (&Service, &Backend)> {
@@ -84,6 +86,10 @@ fn target(service: &Service, backend: &Backend) -> Option<Target> {
     let check = service.health.clone()?;
     let address = check.address(backend.address);
     Some(Target { address, check })
+}
+
+fn shares_tables(balancer: &Balancer, running: &Functions) -> bool {
+    balancers(running).any(|it| it.instance().is_same(balancer.instance()))
 }
 
 fn move_flows(functions: &Functions) -> usize {
@@ -98,6 +104,7 @@ impl Backends {
             health: Targets::new(),
             drained: HashSet::new(),
             sweep_again: false,
+            next: None,
         })
     }
 
@@ -105,26 +112,41 @@ impl Backends {
     /// running service waits for its first probe; any other is presumed to be up.
     pub fn prepare(&mut self, old: &Functions, new: &Functions) {
         self.forget_all_but(old);
-        let running: HashSet<_> = members(old).map(|(s, _)| (s.protocol, s.address)).collect();
-        let earlier: HashMap<_, _> = members(old)
-            .map(|(service, backend)| (service.member(backend), target(service, backend)))
-            .collect();
+        let running = balancers(old).flat_map(|it| it.services());
+        let running = running.filter(|it| !it.backends.is_empty());
+        let running = HashMap::<_, _>::from_iter(running.map(|it| ((it.protocol, it.address), it)));
         for (service, backend) in members(new) {
-            let Some(target) = target(service, backend) else {
-                continue;
-            };
+            let wanted = target(service, backend).filter(|it| !self.health.contains_key(it));
+            let Some(wanted) = wanted else { continue };
             let presumed = |up| Health {
                 up,
                 ..Health::default()
             };
-            let health = match earlier.get(&service.member(backend)) {
-                Some(Some(earlier)) => self.health[earlier].clone(),
-                Some(None) => presumed(true),
-                None => presumed(!running.contains(&(service.protocol, service.address))),
-            };
-            self.health.entry(target).or_insert(health);
+            let running = running.get(&(service.protocol, service.address));
+            let earlier = running.and_then(|service| {
+                let same = service
+                    .backends
+                    .iter()
+                    .find(|it| it.address == backend.address)?;
+                Some(
+                    self.health(service, same)
+                        .cloned()
+                        .unwrap_or_else(|| presumed(true)),
+                )
+            });
+            let health = earlier.unwrap_or_else(|| presumed(running.is_none()));
+            self.health.insert(wanted, health);
         }
-        self.steer(new);
+        self.steer(balancers(new).filter(|it| !shares_tables(it, old)));
+        self.next = Some(new.clone());
+    }
+
+    /// For when the chains have been swapped, or could not be. The balancers that have no chain of
+    /// their own to be swapped in change now.
+    pub fn swapped(&mut self, has_succeeded: bool) {
+        if let Some(next) = self.next.take().filter(|_| has_succeeded) {
+            self.steer(balancers(&next));
+        }
     }
 
     /// Probes the backends of `functions`, which now has all packets, and no others.
@@ -136,8 +158,8 @@ impl Backends {
     fn forget_all_but(&mut self, functions: &Functions) {
         let targets: HashSet<_> = members(functions).flat_map(|(s, b)| target(s, b)).collect();
         self.health.retain(|target, _| targets.contains(target));
-        let members: HashSet<_> = members(functions).map(|(s, b)| s.member(b)).collect();
-        self.drained.retain(|member| members.contains(member));
+        let members = members(functions).map(|(s, b)| s.member(b));
+        self.drained = members.filter(|it| self.drained.contains(it)).collect();
     }
 
     fn health(&self, service: &Service, backend: &Backend) -> Option<&Health> {
@@ -145,13 +167,13 @@ impl Backends {
     }
 
     /// Gives whether some flows may have to move.
-    fn steer(&self, functions: &Functions) -> bool {
+    fn steer<'a>(&self, balancers: impl Iterator<Item = &'a Balancer>) -> bool {
         let state = |service: &Service, backend: &Backend| BackendState {
             down: self.health(service, backend).is_some_and(|it| !it.up),
             drained: self.drained.contains(&service.member(backend)),
         };
         let mut must_move = false;
-        for balancer in balancers(functions) {
+        for balancer in balancers {
             let change = balancer.steer(state);
             must_move |= change.must_move;
             for Service {
@@ -193,7 +215,7 @@ impl Backends {
     }
 
     fn apply(&mut self, functions: &Functions) {
-        if self.steer(functions) {
+        if self.steer(balancers(functions)) {
             move_flows(functions);
             self.sweep_again = true;
         }

@@ -6,6 +6,7 @@ use twinpath_core::function::Functions;
 use twinpath_datapath::PinnedState;
 
 use super::{Backends, members, target};
+use crate::function::balancers;
 use crate::tables::Member;
 
 const DRAINED: &str = "backends/drained";
@@ -38,6 +39,6 @@ impl Backends {
                 health.up = false;
             }
         }
-        self.steer(functions);
+        self.steer(balancers(functions));
     }
 }

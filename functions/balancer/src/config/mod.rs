@@ -5,6 +5,7 @@ pub mod lint;
 mod modes;
 mod shared;
 
+use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use crate::service::{Affinity, Backend, Mode, Protocol, Service};
 use crate::tables::Timeouts;
 
 /// The most services, over all balancers.
-pub const MAX_SERVICES: usize = 1024;
+pub const MAX_SERVICES: usize = 16_384;
 /// The most backends of one service.
 pub const MAX_SERVICE_BACKENDS: usize = 1024;
 /// The most backends, over all services.
@@ -76,13 +77,13 @@ pub fn read(walker: &mut Walker, &Parse { table, earlier, .. }: &Parse) -> Setti
     let tcp_idle_seconds = seconds("tcp_idle_seconds").unwrap_or(Timeouts::default().tcp);
     let udp_idle_seconds = seconds("udp_idle_seconds").unwrap_or(Timeouts::default().udp);
 
-    let mut services = Vec::new();
+    let (mut services, mut seen) = (Vec::new(), HashSet::new());
     for item in walker.list(table.get("service")) {
         totals.services += 1;
         if !walker.within(item, totals.services, MAX_SERVICES, "services") {
             break;
         }
-        services.extend(service(walker, item, &services, totals));
+        services.extend(service(walker, item, (&services, &mut seen), totals));
     }
     Settings {
         services,
@@ -95,7 +96,7 @@ pub fn read(walker: &mut Walker, &Parse { table, earlier, .. }: &Parse) -> Setti
 fn service(
     walker: &mut Walker,
     item: Item,
-    earlier: &[Service],
+    (earlier, seen): (&[Service], &mut HashSet<(SocketAddr, Protocol)>),
     totals: &mut Totals,
 ) -> Option<Service> {
     let keys = [
@@ -122,8 +123,7 @@ fn service(
     let protocol = protocol?;
     let health = (table.get("health")).and_then(|item| health::read(walker, item, protocol));
 
-    let is_same = |other: &Service| (other.address, other.protocol) == (address, protocol);
-    if earlier.iter().any(is_same) {
+    if !seen.insert((address, protocol)) {
         walker.error(
             address_item.span(),
             format!("the {protocol} service {address} appears twice"),

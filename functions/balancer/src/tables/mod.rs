@@ -5,27 +5,31 @@ mod choices;
 mod flows;
 mod pinned;
 mod roll;
+mod rows;
 mod shared;
 
 use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use bytemuck::Zeroable;
 pub use twinpath_datapath::Timeouts;
 use twinpath_datapath::built_in::BALANCER;
 use twinpath_datapath::layout::{
-    self, balancer_backend, balancer_choices, balancer_ids, balancer_service, balancer_settings,
-    balancer_source, session_timeouts, tp_address_filter, tp_flow, tp_seed,
+    self, balancer_ids, balancer_service, balancer_settings, balancer_source, session_timeouts,
+    tp_address_filter, tp_flow, tp_seed,
 };
 use twinpath_datapath::{Array, Dataplane, Error, Flow, FunctionInstance, Result, Table, raw_addr};
 
 pub use self::choices::BackendState;
+use self::choices::Recipe;
 pub use self::pinned::Past;
 use self::pinned::Visits;
 pub use self::roll::Roll;
+use self::rows::{Layout, Rows};
 use crate::maglev;
 pub use crate::service::Member;
 use crate::service::{Affinity, Backend, Mode, Service};
@@ -59,7 +63,10 @@ pub struct Balancer {
     services: Vec<Service>,
     source_ports: RangeInclusive<u16>,
     settings: balancer_settings,
-    maglev: Array,
+    rows: Arc<Rows>,
+    /// The rows of each service's backends.
+    seats: Vec<Vec<u16>>,
+    backend_filters: Array,
     cap_slots: Array,
     visits: Visits,
     displaced: Array,
@@ -128,33 +135,24 @@ impl Balancer {
             tunnel_sources: past.tunnel_sources(),
             ..Zeroable::zeroed()
         };
-        let mut choices: Vec<u16> = Vec::new();
-        let (mut entries, mut backends, mut sources) = (Vec::new(), Vec::new(), Vec::new());
-        let states = |service: &Service| vec![BackendState::default(); service.backends.len()];
+        let (mut entries, mut rows, mut sources) = (Vec::new(), Layout::default(), Vec::new());
+        let states = healthy(services);
+        let in_order = |service: &Service| Vec::from_iter(0..service.backends.len() as u16);
+        let seats = Vec::from_iter(services.iter().map(in_order));
         let mut cap_slots = 0;
-        for service in services {
+        for (service, (states, seats)) in services.iter().zip(states.iter().zip(&seats)) {
             let cap = caps::slots(service, &sessions);
             settings.flags |= flags(service);
             entries.push(balancer_service {
                 key: service_key(service),
-                maglev: choices.len() as u32,
-                first_backend: backends.len() as u32,
                 first_source: sources.len() as u32,
-                sources: service.sources.len() as u16,
+                sources: service.sources.len() as u8,
                 flags: flags(service) as u16,
                 first_slot: cap_slots,
                 cap,
+                ..rows.add(service, Recipe::new(service, states, seats))
             });
             cap_slots += cap;
-            let takers = choices::takers(service, &states(service));
-            choices.extend(choices::table(service, &takers));
-            backends.extend(service.backends.iter().map(|backend| balancer_backend {
-                address: raw_addr(backend.address.ip()),
-                port_be: match service.mode {
-                    Mode::Dsr => 0,
-                    _ => backend.address.port().to_be().into(),
-                },
-            }));
             for &address in &service.sources {
                 if service.mode == Mode::Dsr {
                     settings.tunnel_sources[usize::from(address.is_ipv6())] = raw_addr(address);
@@ -165,26 +163,18 @@ impl Balancer {
         }
         let addresses = BTreeSet::from_iter(services.iter().map(|service| service.address.ip()));
         settings.addresses = tp_address_filter::of(addresses.iter().map(|&it| it.into()));
-        [settings.dnat_backends, settings.other_backends] = [0, 1].map(|at| {
-            let own = services
-                .iter()
-                .filter(|it| usize::from(it.mode != Mode::Dnat) == at);
-            let backends = own.flat_map(|it| &it.backends);
-            let mut filter = tp_address_filter::of(backends.map(|it| it.address.ip().into()));
-            (filter.word.iter_mut().zip(past.backends[at])).for_each(|(word, old)| *word |= old);
-            filter
-        });
+        let backend_filters = match past.backend_filters {
+            Some(filters) => filters,
+            None => dataplane.array::<tp_address_filter>(2)?.share(),
+        };
+        add_backends(&backend_filters, services);
         let any = layout::BALANCER_ANY_PROTOCOL as u8;
         entries.extend(addresses.iter().map(|&it| shared::entry(any, it, 0, 0)));
         if services.iter().any(|service| service.shared.is_some()) {
             settings.flags |= layout::BALANCER_SHARED;
-            entries.extend(shared::entries(services, &mut backends));
+            entries.extend(shared::entries(services, &mut rows.backends));
         }
-        let choices: &[balancer_choices] = match choices.is_empty() {
-            true => &[],
-            false => bytemuck::cast_slice(&choices),
-        };
-        let maglev = dataplane.array_of(choices)?;
+        let rows = rows.build(dataplane, past.rows.as_deref())?;
         let ids = dataplane.array::<balancer_ids>(1 + dataplane.cpu_slot_count())?;
         let hands = match settings.flags & layout::BALANCER_SNAT {
             0 => 1,
@@ -202,8 +192,9 @@ impl Balancer {
             place_services(dataplane, &entries);
         let mut arrays = sessions.arrays_with_tcp("sessions")?;
         arrays.push(("services".into(), dataplane.array_of(&slots)?));
-        arrays.push(("maglev".into(), maglev.clone()));
-        arrays.push(("backends".into(), dataplane.array_of(&backends)?));
+        arrays.push(("maglev".into(), rows.maglev.clone()));
+        arrays.push(("backends".into(), rows.backends.clone()));
+        arrays.push(("backend_filters".into(), backend_filters.clone()));
         arrays.push(("sources".into(), dataplane.array_of(&sources)?));
         arrays.push(("wrap_ids".into(), ids.share()));
         arrays.push(("port_hands".into(), hands.share()));
@@ -216,11 +207,51 @@ impl Balancer {
             services: services.to_vec(),
             source_ports,
             settings,
-            maglev,
+            rows,
+            seats,
+            backend_filters,
             cap_slots,
             visits,
             displaced,
-            states: Mutex::new(services.iter().map(states).collect()),
+            states: Mutex::new(states),
+        })
+    }
+
+    /// One with the same instance and other backends, which packets meet from its first
+    /// [`Self::steer`]. `None` if more than backends differ, or they do not fit.
+    pub fn with_backends(&self, services: &[Service]) -> Option<Self> {
+        // The table of services has entries for the backends of those that are shared.
+        if services.len() != self.services.len() || services.iter().any(|it| it.shared.is_some()) {
+            return None;
+        }
+        let seat = |(nth, (old, new)): (usize, (&Service, &Service))| {
+            if old == new {
+                return Some(self.seats[nth].clone());
+            }
+            let backends = old.backends.clone();
+            let is_alike = *old
+                == Service {
+                    backends,
+                    ..new.clone()
+                };
+            is_alike.then(|| self.rows.seat(nth, new))?
+        };
+        let seats = self.services.iter().zip(services).enumerate().map(seat);
+        let seats = seats.collect::<Option<_>>()?;
+        add_backends(&self.backend_filters, services);
+        Some(Self {
+            instance: self.instance.clone(),
+            sessions: self.sessions.clone(),
+            services: services.to_vec(),
+            source_ports: self.source_ports.clone(),
+            settings: self.settings,
+            rows: self.rows.clone(),
+            seats,
+            backend_filters: self.backend_filters.clone(),
+            cap_slots: self.cap_slots.clone(),
+            visits: self.visits.clone(),
+            displaced: self.displaced.clone(),
+            states: Mutex::new(healthy(services)),
         })
     }
 
@@ -245,21 +276,14 @@ impl Balancer {
         self.states.lock().expect("no holder panics")
     }
 
-    /// Gives new flows to the backends whose state allows it. It rewrites tables under traffic,
-    /// where each slot is at all times the old choice or the new.
+    /// Gives new flows to the backends whose state allows it.
     pub fn steer(&self, state: impl Fn(&Service, &Backend) -> BackendState) -> Steered<'_> {
         let (mut steered, mut all) = (Steered::default(), self.states());
-        for (nth, (service, old)) in self.services.iter().zip(all.iter_mut()).enumerate() {
+        let mut recipes = Vec::new();
+        for ((service, old), seats) in self.services.iter().zip(all.iter_mut()).zip(&self.seats) {
             let backends = service.backends.iter();
             let new: Vec<_> = backends.map(|it| state(service, it)).collect();
-            let takers = choices::takers(service, &new);
-            if takers != choices::takers(service, old) {
-                let table = choices::table(service, &takers);
-                for (at, four) in (nth * choices::SLOTS / 4..).zip(table.chunks_exact(4)) {
-                    let backend = four.try_into().expect("four");
-                    self.maglev.write(at, &balancer_choices { backend });
-                }
-            }
+            recipes.push(Recipe::new(service, &new, seats));
             let kept = choices::keepers(service, old).into_iter();
             let mut keepers = kept.zip(choices::keepers(service, &new));
             steered.must_move |= keepers.any(|(kept, keeps)| kept && !keeps);
@@ -268,7 +292,28 @@ impl Balancer {
             }
             *old = new;
         }
+        self.rows.follow(recipes);
         steered
+    }
+}
+
+fn healthy(services: &[Service]) -> Vec<Vec<BackendState>> {
+    let states = |service: &Service| vec![BackendState::default(); service.backends.len()];
+    services.iter().map(states).collect()
+}
+
+/// An instance that has `filters` too may be running, to which more addresses do no harm.
+fn add_backends(filters: &Array, services: &[Service]) {
+    // In the order of `enum balancer_filter`.
+    let more = [true, false].map(|is_dnat| {
+        let own = services
+            .iter()
+            .filter(|it| (it.mode == Mode::Dnat) == is_dnat);
+        let backends = own.flat_map(|it| &it.backends);
+        tp_address_filter::of(backends.map(|it| it.address.ip().into())).word
+    });
+    for (word, &more) in filters.words().iter().zip(more.as_flattened()) {
+        word.fetch_or(more, Relaxed);
     }
 }
 

@@ -1,17 +1,21 @@
 //! What a balancer needs of the one before it, in this process or in a predecessor.
 
+use std::sync::Arc;
+
 use twinpath_datapath::layout::{self, tp_addr, tp_seed};
 use twinpath_datapath::{Array, Dataplane, PinnedState, Result, Table};
 
 use super::Balancer;
+use super::rows::Rows;
 
 /// What sessions may still need after their services have gone.
 #[derive(Clone, Default)]
 pub struct Past {
     pub(super) flags: u32,
     tunnel_sources: [[u64; 2]; 2],
-    /// The filters of those under `dnat`, and of the others.
-    pub(super) backends: [[u64; 1 << layout::TP_ADDRESS_FILTER_ORDER]; 2],
+    pub(super) backend_filters: Option<Array>,
+    /// For the tables that it has made.
+    pub(super) rows: Option<Arc<Rows>>,
     pub(super) visits: Option<Visits>,
     pub(super) displaced: Option<Array>,
 }
@@ -45,10 +49,8 @@ impl Balancer {
         Past {
             flags: self.settings.flags,
             tunnel_sources: bytemuck::cast(self.settings.tunnel_sources),
-            backends: [
-                self.settings.dnat_backends.word,
-                self.settings.other_backends.word,
-            ],
+            backend_filters: Some(self.backend_filters.clone()),
+            rows: Some(self.rows.clone()),
             visits: Some(self.visits.clone()),
             displaced: Some(self.displaced.clone()),
         }

@@ -59,6 +59,7 @@ pub(super) fn entries(
         rows.push(balancer_backend {
             address: raw_addr(service.address.ip()),
             port_be: service.address.port().to_be().into(),
+            heir: 0,
         });
     }
     entries

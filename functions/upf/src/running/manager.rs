@@ -13,7 +13,8 @@ use crate::config::{self, UPF};
 
 impl Manager for Upf {
     fn prepare(&mut self, now: &Running, next: &mut Next) -> Result<()> {
-        let Some(settings) = config::of(&next.config) else {
+        let Some(settings) = config::of(&next.config).filter(|_| next.built.find(UPF).is_none())
+        else {
             return Ok(());
         };
         let instance = if now.functions.find(UPF).is_some() {

@@ -52,7 +52,37 @@ fn backends_come_and_go(placement: &'static str) -> Result<()> {
     Ok(())
 }
 
-in_both_placements!(backends_come_and_go);
+fn a_command_loads_no_program(placement: &'static str) -> Result<()> {
+    let net = Network::new()?;
+    let [old, new] = BACKENDS[0];
+    let config = Config {
+        tables: service(SERVICES[0], &[old]),
+        ..Config::balancer(placement)
+    };
+    let file = ConfigFile::new(&config)?;
+    let mut program = net.host.command(PROGRAM);
+    program.env("TWINPATH_FAIL_POINTS", file.beside(""));
+    let twinpath = Instance::start_with(program, file)?;
+    net.warm()?;
+    twinpath.catch_up()?;
+    let backend = || net.udp(SERVICES[0])?.echo(16);
+
+    // One that fails changes nothing, though the tables are the running ones.
+    let step = twinpath.file.beside("swap-1");
+    fs::write(&step, "")?;
+    assert!(order(&twinpath, &format!("backend remove {old}")).is_err());
+    assert_eq!(backend()?, 0);
+    fs::remove_file(step)?;
+
+    fs::write(twinpath.file.beside("verify"), "")?;
+    order(&twinpath, &format!("backend add {new}"))?;
+    order(&twinpath, &format!("backend remove {old}"))?;
+    twinpath.carries(placement, || backend().map(|it| assert_eq!(it, 1)))?;
+    assert!(order(&twinpath, "reload").is_err());
+    Ok(())
+}
+
+in_both_placements!(backends_come_and_go, a_command_loads_no_program);
 
 #[test]
 fn a_wrong_backend_changes_nothing() -> Result<()> {

@@ -1,7 +1,9 @@
 //! Affinity, and backends that fail or drain.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use twinpath_balancer::service::{Affinity, Mode};
 use twinpath_balancer::tables::BackendState;
@@ -9,6 +11,7 @@ use twinpath_datapath::Flow;
 
 use super::*;
 use crate::frames::*;
+use crate::network::Version::V4;
 use crate::twin::Twin;
 
 const DOWN: BackendState = BackendState {
@@ -127,5 +130,94 @@ fn when_all_are_down_all_are_used_but_never_one_that_drains() {
     for kind @ (v, protocol) in kinds() {
         twin.drops(&data(v.request(protocol, 3000)), "no_backend");
         assert_eq!(hosts(&mut twin, kind, 1000..1030), [1, 2].into());
+    }
+}
+
+/// Where each of some hundred new flows goes, without leaving a session.
+fn choices(twin: &mut Twin, service: &Service) -> Vec<Option<SocketAddr>> {
+    twin.wait(10_000);
+    let client = V4.host(CLIENTS, 1);
+    let choose = |port| {
+        let request = flow(UDP, (client, port), service.address);
+        twin.send_frame(data(request).frame());
+        twin.session(request).map(|it| it.dst)
+    };
+    (1000..1200).map(choose).collect()
+}
+
+fn with_ports(service_port: u16, ports: impl IntoIterator<Item = u16>) -> Service {
+    let backends = ports
+        .into_iter()
+        .map(|port| (V4.host(BACKENDS, 1), port).into());
+    let mut service = service(V4.request(UDP, 0), backends);
+    service.address.set_port(service_port);
+    service
+}
+
+#[test]
+fn backends_that_change_in_place_are_chosen_as_by_a_new_balancer() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    // For each width of a slot.
+    for size in [0, 12, 13, 204, 205] {
+        let mut ports = Vec::from_iter(1..=size);
+        let start = |ports: &[u16]| {
+            Plan::of([Stage::Balancer(vec![with_ports(80, ports.to_vec())])]).start()
+        };
+        let mut twin = start(&ports);
+        for new in [1000, 1001, 1000] {
+            ports.retain(|&it| it != new && rng.u8(..4) > 0);
+            ports.insert(rng.usize(..=ports.len()), new);
+            let service = with_ports(80, ports.clone());
+            assert!(twin.edit(std::slice::from_ref(&service)), "{size}");
+            let expected = choices(&mut start(&ports), &service);
+            assert!(
+                expected
+                    .iter()
+                    .all(|it| ports.contains(&it.unwrap().port()))
+            );
+            assert_eq!(choices(&mut twin, &service), expected, "{size}");
+        }
+        assert!(!twin.edit(&[with_ports(80, 2000..2500)]));
+        assert!(twin.edit(&[with_ports(80, [])]));
+        assert_eq!(
+            BTreeSet::from_iter(choices(&mut twin, &with_ports(80, []))),
+            [None].into()
+        );
+    }
+}
+
+#[test]
+fn a_backend_of_many_services_gets_no_more_flows_before_their_tables_are_made() {
+    let services =
+        |ports: &[u16]| Vec::from_iter((1..=24).map(|it| with_ports(it, ports.to_vec())));
+    let (before, after) = (services(&[1, 2, 3]), services(&[1, 3]));
+    let mut twin = Plan::of([Stage::Balancer(before)]).start();
+    let last = after.last().unwrap();
+    let expected = choices(
+        &mut Plan::of([Stage::Balancer(vec![last.clone()])]).start(),
+        last,
+    );
+    assert!(twin.edit(&after));
+    // The engines have tables of their own, which are not made at the same moment.
+    let deadline = Instant::now() + Duration::from_secs(120);
+    for side in &mut twin.sides {
+        for round in 0.. {
+            let chosen = (1000..1200).map(|port| {
+                let request = flow(UDP, (V4.host(CLIENTS, 1), port), last.address);
+                let (_, frame) = side.send(&data(request));
+                u16::from_be_bytes([frame[36], frame[37]])
+            });
+            let chosen = Vec::from_iter(chosen);
+            assert!(chosen.iter().all(|it| [1, 3].contains(it)), "{chosen:?}");
+            if chosen.iter().eq(&Vec::from_iter(
+                expected.iter().map(|it| it.unwrap().port()),
+            )) {
+                break;
+            }
+            assert!(Instant::now() < deadline, "no table after {round} rounds");
+            side.sessions
+                .entries(0)
+                .for_each(|it| _ = side.sessions.remove(&it));
+        }
     }
 }
