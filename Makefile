@@ -28,6 +28,8 @@
 #                     measure what opening and closing a socket costs a queue's traffic
 #   make bench-restarts
 #                     measure what a stop and the next start cost traffic, with and without zero-copy
+#   make bench-changes
+#                     measure what changes of routes and backends cost, beside the last release
 #   make bench-placement
 #                     measure each placement's CPU time on veths, over a run whose mix changes
 
@@ -49,14 +51,16 @@ CARGO := scripts/cargo
 SANITIZE := --features twinpath-datapath/sanitize
 TWINPATH := target/release/twinpath
 RUST_EXAMPLE := examples/payload-matcher
+IDLE_LOG := target/idle-work.log
 
 # $(call test_under,COMMAND) runs each test binary as an argument of COMMAND.
 test_under = $(CARGO) test --locked --workspace --no-fail-fast \
 	--config 'target."cfg(unix)".runner = "$(1)"'
 
-.PHONY: build demo soak bench bench-sockets bench-restarts bench-placement
+.PHONY: build demo soak bench bench-sockets bench-restarts bench-changes bench-placement
 .PHONY: lint check golden test test-sanitize test-vm test-vm-bonds test-guest
-.PHONY: deb image test-boot test-node test-rust-example deps-build deps-deb deps-image deps-lint deps-test
+.PHONY: deb image test-boot test-node build-rust-example test-rust-example
+.PHONY: deps-build deps-deb deps-image deps-lint deps-test
 # apt and Cargo each hold a lock, and tests want the CPUs first.
 .NOTPARALLEL:
 
@@ -92,18 +96,25 @@ check: deps-test lint
 golden: deps-test
 	UPDATE_EXPECT=1 $(call test_under,scripts/as-root) --test live -- golden
 
+# The tests of the program wait half of their time, so work that minds no delay runs beside them.
+# The pipe carries nothing. It keeps both in the foreground, where Ctrl-C reaches them.
 test: deps-test lint
 	scripts/kube-fetch
-	$(call test_under,scripts/as-root)
-	$(MAKE) --no-print-directory test-rust-example test-vm test-sanitize
+	$(CARGO) test --locked --workspace --no-run
+	trap 'cat $(IDLE_LOG)' EXIT; \
+		chrt --idle 0 $(MAKE) --no-print-directory build-rust-example test-sanitize &>$(IDLE_LOG) | \
+		$(call test_under,scripts/as-root)
+	$(MAKE) --no-print-directory test-rust-example test-vm
 
 # With the workspace's versions, profile and target folder, few other crates are built again.
 # Clippy stands in for the example's compiler, which spares a second pass over all of them.
-test-rust-example: deps-test deps-lint
+build-rust-example: deps-test deps-lint
 	cp Cargo.lock $(RUST_EXAMPLE)/
 	$(CARGO) fmt --check --manifest-path $(RUST_EXAMPLE)/Cargo.toml
 	RUSTC_WORKSPACE_WRAPPER=clippy-driver \
 		$(CARGO) rustc --manifest-path $(RUST_EXAMPLE)/Cargo.toml -- -D warnings
+
+test-rust-example: build-rust-example
 	TWINPATH_RUST_EXAMPLE=$(CARGO_TARGET_DIR)/debug/payload-matcher \
 		$(call test_under,scripts/as-root) --test live -- --ignored rust::example
 
@@ -162,6 +173,11 @@ bench-restarts: deps-test
 			--config "target.'cfg(unix)'.runner = '$(COUNTING_GUEST) $$nic latest'" \
 			-- --ignored --nocapture what_a_restart_costs; \
 	done
+
+bench-changes: deps-test build
+	old=$$(scripts/old-release); TWINPATH_OLD_PROGRAM=$$old TWINPATH_PROGRAM=$(CURDIR)/$(TWINPATH) \
+		$(call test_under,scripts/as-root) --test live -- \
+		--ignored --nocapture --test-threads=1 changes::timing:: | grep -o 'cost: .*'
 
 bench-placement: deps-test
 	$(call test_under,scripts/as-root) --test live -- --ignored --nocapture cost:: | grep '^cost:'

@@ -6,6 +6,7 @@ mod fail2ban;
 mod lockout;
 mod rules;
 mod sessions;
+mod timing;
 
 use std::io::Write;
 use std::process::{Output, Stdio};
