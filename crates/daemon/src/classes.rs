@@ -29,13 +29,13 @@ impl Classes {
     pub fn of(chain: &[String], functions: &Functions, links: &Links, ports: &[u32]) -> Self {
         let own = links.iter().flat_map(|link| &link.addresses);
         let mut local: BTreeMap<_, _> = own.map(|own| (own.net.addr(), Vec::new())).collect();
-        let is_here = |address: IpAddr| {
-            links.iter().any(|link| {
-                let nested = leads_to_containers(link, links, ports);
-                let mut nets = link.addresses.iter().map(|own| own.net);
-                nets.any(|net| net.addr() == address || nested && net.contains(&address))
-            })
-        };
+        let mut here = Vec::new();
+        for link in links.iter().filter(|it| !it.addresses.is_empty()) {
+            let nested = leads_to_containers(link, links, ports);
+            let nets = link.addresses.iter().map(|own| own.net);
+            here.extend(nets.map(|net| if nested { net } else { net.addr().into() }));
+        }
+        let is_here = |address: IpAddr| here.iter().any(|net| net.contains(&address));
 
         let (mut through, mut forwards) = (Vec::new(), false);
         let mut pass =

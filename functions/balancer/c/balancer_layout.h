@@ -24,6 +24,7 @@ enum balancer_flag {
 	BALANCER_DSR = 1 << 2,
 	BALANCER_SHARED = 1 << 3,
 	BALANCER_CAPPED = 1 << 4,
+	BALANCER_DNAT = 1 << 5,
 };
 
 /* The filters of the backends' addresses. They have those that have been removed too. */

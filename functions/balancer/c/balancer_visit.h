@@ -21,8 +21,11 @@ TP_ARRAY(backend_filters, struct tp_address_filter);
 /* Spares the call to what cannot be one. */
 tp_inline bool may_be_visit(struct tp_ctx *ctx)
 {
-	const struct tp_address_filter *filter = backend_filters_at(ctx, BALANCER_DNAT_BACKENDS);
+	const struct tp_address_filter *filter;
 
+	if (!(tp_settings(ctx)->flags & BALANCER_DNAT))
+		return false;
+	filter = backend_filters_at(ctx, BALANCER_DNAT_BACKENDS);
 	return filter && tp_filter_may_hold(filter, tp_fold_address(&tp_flow(ctx)->dst));
 }
 

@@ -1,5 +1,6 @@
 //! Works out what each placement means for a port, and moves the packets there.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -180,14 +181,16 @@ impl Instance {
     pub(super) fn classify(&mut self) {
         let ifindexes: Vec<_> = self.ports.iter().map(|port| port.ifindex).collect();
         let (config, links) = (&self.config, self.routing.links());
+        let mut by_chain = HashMap::new();
         for (port, interface) in self.ports.iter_mut().zip(&config.interfaces) {
-            let classes = Classes::of(&interface.chain, &self.functions, links, &ifindexes);
-            if classes != port.classes {
+            let of = || Classes::of(&interface.chain, &self.functions, links, &ifindexes);
+            let classes = by_chain.entry(&interface.chain).or_insert_with(of);
+            if *classes != port.classes {
                 port.maps
                     .set_local(classes.local.iter().map(|(&address, through)| {
                         (address, through.iter().map(|through| through.ports.clone()))
                     }));
-                port.classes = classes;
+                port.classes = classes.clone();
             }
         }
     }

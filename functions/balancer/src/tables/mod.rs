@@ -319,7 +319,7 @@ fn add_backends(filters: &Array, services: &[Service]) {
 
 fn flags(service: &Service) -> u32 {
     let mode = match service.mode {
-        Mode::Dnat => 0,
+        Mode::Dnat => layout::BALANCER_DNAT,
         Mode::Snat => layout::BALANCER_SNAT,
         Mode::Dsr => layout::BALANCER_DSR,
     };

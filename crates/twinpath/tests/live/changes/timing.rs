@@ -126,23 +126,20 @@ fn churn(host: &Namespace, table: &[IpNet], stops: &AtomicBool) -> Result<()> {
     })
 }
 
-/// From before `ip route add blackhole` to the last echo.
-fn blackhole_lag(net: &Network) -> Result<Duration> {
-    let (udp, route) = (
-        net.udp(BACKENDS[0][0])?,
-        format!("blackhole {}2/32", BACK[0]),
-    );
-    let patient = Instant::now();
-    while !udp.answers()? {
-        ensure!(patient.elapsed() < CUT_OFF, "the route does not come back");
-    }
+/// From before `ip route add blackhole` to the last echo, for a new server of this `number`.
+fn blackhole_lag(net: &Network, number: u8) -> Result<Duration> {
+    let address = format!("{}{number}", BACK[0]);
+    net.server_link.add_address(&format!("{address}/24"))?;
+    let server = format!("{address}:7");
+    let _server = Servers::on(&net.servers, [(0, server.as_str())])?;
+    let udp = net.udp(&server)?;
+    udp.echo(16)?;
     let began = Instant::now();
-    run(&net.host, &format!("ip route add {route}"))?;
+    run(&net.host, &format!("ip route add blackhole {address}"))?;
     let mut lag = began.elapsed();
     while (udp.answers()? || udp.answers()?) && lag < CUT_OFF {
         lag = began.elapsed();
     }
-    run(&net.host, &format!("ip route del {route}"))?;
     Ok(lag)
 }
 
@@ -153,9 +150,12 @@ fn what_routes_cost() -> Result<()> {
     ip_batch(&net.host, |route| {
         table.iter().try_for_each(|&it| route("add", it))
     })?;
-    let lags = || {
-        (0..REPEATS)
-            .map(|_| blackhole_lag(&net))
+    let mut numbers = 20..;
+    let mut lags = || {
+        numbers
+            .by_ref()
+            .take(REPEATS)
+            .map(|it| blackhole_lag(&net, it))
             .collect::<Result<_>>()
     };
     println!(
