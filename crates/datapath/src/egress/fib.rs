@@ -48,15 +48,14 @@ impl Fib {
     ) -> Result<Self> {
         let mut hops = Hops::new(ports, host);
         let (mut is_whole, mut has_default, mut has_holes) = (all.is_some(), false, false);
-        let mut all = all.into_iter().flatten();
+        let (few, mut all) = (hops.essential(essential), all.into_iter().flatten());
         let prefixes = all.by_ref().take(trie::MAX_PREFIXES).map(|(net, target)| {
             has_default |= has_ipv4_hosts(&net) && net.prefix_len() == 0;
             has_holes |= has_ipv4_hosts(&net) && target == Target::Linux;
             (net, hops.value(target))
         });
-        let mut trie = LiveTrie::new(dataplane, prefixes, essential.len())?;
+        let (trie, roots) = LiveTrie::new(dataplane, prefixes, few)?;
         is_whole &= all.next().is_none();
-        let roots = trie.add(hops.essential(essential));
         let has_all_sources = is_whole && has_default && !has_holes;
 
         let hops_written = hops.all.len();
@@ -82,7 +81,7 @@ impl Fib {
             hops,
             hop_array,
             hops_written,
-            essential: roots.expect("the trie has room for them"),
+            essential: roots,
             is_whole,
             own,
             is_outdated: false,

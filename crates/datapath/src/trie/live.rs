@@ -31,26 +31,28 @@ pub(crate) struct LiveTrie {
 }
 
 impl LiveTrie {
-    /// Packets find it empty until it is [shown](Self::show). It has room for `more` prefixes.
+    /// Packets find it empty until it is [shown](Self::show). It also [adds](Self::add) `other`.
     pub fn new(
         dataplane: &Dataplane,
         prefixes: impl IntoIterator<Item = (IpNet, u32)>,
-        more: usize,
-    ) -> Result<Self> {
+        other: impl IntoIterator<Item = (IpNet, u32)>,
+    ) -> Result<(Self, Roots)> {
         let mut builder = Builder::after(0);
         builder.cells.resize(CELLS_PER_SLOT, 0);
         let roots = builder.roots(prefixes, super::one_of_each);
         builder.cells[ROOTS..CELLS_PER_SLOT].copy_from_slice(&roots);
+        let other = builder.roots(other, super::one_of_each);
         let used = builder.cells.len();
-        let spare = (used / 2).max(MIN_SPARE_CELLS) + more * 16 * CELLS_PER_SLOT;
+        let spare = (used / 2).max(MIN_SPARE_CELLS);
         let cells = (used + spare).min(MAX_CELLS);
         let mut slots = dataplane.array::<layout::tp_trie_slot>(cells / CELLS_PER_SLOT)?;
         bytemuck::cast_slice_mut(&mut slots[..])[..used].copy_from_slice(&builder.cells);
-        Ok(Self {
+        let trie = Self {
             array: slots.share(),
             used,
             half_worn: (used + cells) / 2,
-        })
+        };
+        Ok((trie, other))
     }
 
     /// Whether it is time to make another.

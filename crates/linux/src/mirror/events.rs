@@ -1,6 +1,6 @@
 //! What each notification does to the copy.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
 
 use netlink_packet_route::AddressFamily;
@@ -63,9 +63,18 @@ impl Heard {
     }
 }
 
+/// What of a link bears on its routes: whether it is up, its carrier and its MTU.
+type LinkState = (bool, bool, u32);
+
+fn state(link: &Link) -> LinkState {
+    (link.up, link.carrier, link.mtu)
+}
+
 pub(super) struct Replica {
     pub events: Subscription,
     pub links: Links,
+    /// By link, as last announced. `links` may be ahead of the notifications, or behind.
+    states: HashMap<u32, LinkState>,
     pub policy: Vec<String>,
     pub nexthops: Nexthops,
     pub rib: Rib,
@@ -84,6 +93,7 @@ impl Replica {
         Ok(Self {
             events: Subscription::open(&GROUPS)?,
             links: Links::default(),
+            states: HashMap::new(),
             policy: Vec::new(),
             nexthops: Nexthops::default(),
             rib: Rib::default(),
@@ -115,13 +125,13 @@ impl Replica {
                     _ => return,
                 },
                 libc::RTM_NEWLINK => links::parse_link(payload).is_some_and(|new| {
-                    let state = |it: &Link| (it.up, it.carrier, it.mtu);
-                    self.links.get(new.ifindex).map(state) != Some(state(&new))
-                        && is_used(new.ifindex)
+                    let old = self.states.insert(new.ifindex, state(&new));
+                    old != Some(state(&new)) && is_used(new.ifindex)
                 }),
                 libc::RTM_DELLINK => {
-                    heard.removed.extend(links::removed(payload));
-                    links::removed(payload).is_some_and(is_used)
+                    let removed = links::removed(payload).inspect(|it| _ = self.states.remove(it));
+                    heard.removed.extend(removed);
+                    removed.is_some_and(is_used)
                 }
                 libc::RTM_NEWADDR | libc::RTM_DELADDR => {
                     let header = AddressHeader::parse(payload).unwrap_or_default();
@@ -143,12 +153,20 @@ impl Replica {
         if !matches!(lost, Ok(false)) {
             heard.add(Heard::anything());
             self.neighbours_lost = true;
+            self.states.clear();
         }
         self.heard.add(heard.clone());
         if lost? && !std::mem::replace(&mut self.overflowed, true) {
             warn!("netlink overflowed, so the links, routes and neighbours are read afresh");
         }
         Ok(heard)
+    }
+
+    /// For right before the routes are dumped.
+    pub fn assume_states(&mut self, links: &Links) {
+        for link in links.iter() {
+            self.states.entry(link.ifindex).or_insert(state(link));
+        }
     }
 
     pub fn tell(&mut self, listener: &mut impl FnMut(News)) {

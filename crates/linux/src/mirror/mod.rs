@@ -275,7 +275,10 @@ impl Mirror {
             copy.neighbours_lost = false;
         }
         self.copy.heard = match with_routes {
-            true => self.dump_routes(tell)?,
+            true => {
+                copy.assume_states(&links);
+                self.dump_routes(tell)?
+            }
             false => Heard {
                 hops: copy.heard.hops,
                 silence: copy.heard.silence,
