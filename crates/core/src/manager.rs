@@ -30,6 +30,14 @@ pub struct Running<'a> {
     pub config: &'a Config,
     pub functions: &'a Functions,
     pub host: Host<'a>,
+    pub previous: Option<Previous<'a>>,
+}
+
+/// What ran before a reload that waits to be confirmed. XDP goes back to it if the process dies.
+#[derive(Clone, Copy)]
+pub struct Previous<'a> {
+    pub config: &'a Config,
+    pub functions: &'a Functions,
 }
 
 /// A configuration that is about to be compiled.

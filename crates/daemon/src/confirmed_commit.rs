@@ -8,6 +8,7 @@ use tracing::warn;
 use twinpath_core::config::{Config, Placement, Sources};
 use twinpath_core::function::Functions;
 use twinpath_core::loading;
+use twinpath_core::manager::Previous;
 use twinpath_core::status::{Then, Unconfirmed};
 use twinpath_datapath::kernel::Deadline;
 use twinpath_datapath::{Dataplane, now_ns};
@@ -139,6 +140,13 @@ impl ConfirmedCommit {
 
     pub fn pending(&self) -> Option<&Pending> {
         self.pending.as_ref()
+    }
+
+    pub fn previous(&self) -> Option<Previous<'_>> {
+        let Generation {
+            config, functions, ..
+        } = self.pending()?.previous.as_ref()?;
+        Some(Previous { config, functions })
     }
 
     /// Gives the one before.

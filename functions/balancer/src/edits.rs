@@ -202,7 +202,7 @@ impl Edits {
     }
 
     /// The file's `service` as the commands have left it, and why it lacks some added backends.
-    fn edited(&self, service: &Service) -> (Service, Vec<String>) {
+    pub fn edited(&self, service: &Service) -> (Service, Vec<String>) {
         let (mut edited, mut faults) = (service.clone(), Vec::new());
         (edited.backends).retain(|it| !self.is_removed(service, it.address));
         for (address, weight) in self.added_to(service) {

@@ -77,6 +77,7 @@ impl Manager for Balancers {
 
     fn committed(&mut self, now: &Running) {
         self.backends.commit(now.functions);
+        (self.backends.fallback).follow(now.previous, &self.edits, now.functions);
     }
 
     fn reconcile(&mut self, now: &Running) -> Result<()> {
@@ -84,6 +85,7 @@ impl Manager for Balancers {
     }
 
     fn settle(&mut self, now: &Running, is_confirmed: bool) -> Vec<String> {
+        (self.backends.fallback).follow(now.previous, &self.edits, now.functions);
         let sections = &now.config.functions;
         let mut warnings = Vec::from_iter(self.edits.reminder(sections));
         // A rollback may need what this configuration has no use for.

@@ -28,6 +28,7 @@ macro_rules! running {
                 filters: &$instance.host_filters,
                 ports: super::managers::ports(&$instance.ports, &$instance.config),
             },
+            previous: $instance.confirmed_commit.previous(),
         }
     };
 }

@@ -223,5 +223,9 @@ fn choose(entries: &[Arc<Entry>]) -> Option<&Target> {
     // IPv6 (find_rr_leaf) compares preferences among the routes of the lowest
     // metric, and if those are all dead, among all the rest at once.
     let rank = |it: &&Arc<Entry>| (it.metric != entries[0].metric, Reverse(it.preference));
-    live().min_by_key(rank)?.target.as_ref()
+    let best = live().min_by_key(rank)?;
+    // It also stops at a blackhole object among those, wherever that stands.
+    let mut compared = live().filter(|it| rank(it).0 == rank(&best).0);
+    let object = compared.find(|it| it.object.is_some() && it.target == Some(Target::Linux));
+    object.unwrap_or(best).target.as_ref()
 }

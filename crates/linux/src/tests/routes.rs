@@ -297,10 +297,14 @@ fn what_the_fast_path_cannot_do_is_left_to_linux() {
         route add 198.18.2.0/24 tos 0x10 via 10.0.2.2 metric 9
         nexthop add id 1 blackhole
         route add 198.18.3.0/24 nhid 1
+        route add 3fff::/48 via fd00:1::2
         route add local 198.19.0.0/16 dev lo
         route add 198.19.1.0/24 via 10.0.1.2
         route add 224.1.0.0/16 dev e1");
+    let blackhole = "nexthop add id 9 blackhole\nroute append 3fff::/48 nhid 9";
+    assert!(host.try_ip(&["-6"], blackhole).status.success());
     let mut deferred = vec![
+        "3fff::1",
         "198.18.1.1",
         "198.18.2.1",
         "198.18.3.1",

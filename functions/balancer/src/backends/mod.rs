@@ -1,6 +1,7 @@
 //! What becomes of the balancers' backends between reloads: health checks, and draining by command.
 
 mod checker;
+mod fallback;
 mod health;
 mod pinned;
 mod probe;
@@ -19,6 +20,7 @@ use twinpath_core::function::Functions;
 use twinpath_datapath::{now_ns, seconds};
 
 use self::checker::{Checker, Targets};
+use self::fallback::Fallback;
 use self::health::{Health, Target};
 pub(crate) use self::states::BackendStates;
 use crate::function::balancers;
@@ -75,6 +77,7 @@ pub(crate) struct Backends {
     sweep_again: bool,
     /// Those that are about to have the packets.
     next: Option<Functions>,
+    pub fallback: Fallback,
 }
 
 fn members(functions: &Functions) -> impl Iterator<Item = (&Service, &Backend)> {
@@ -105,6 +108,7 @@ impl Backends {
             drained: HashSet::new(),
             sweep_again: false,
             next: None,
+            fallback: Fallback::default(),
         })
     }
 
@@ -215,7 +219,9 @@ impl Backends {
     }
 
     fn apply(&mut self, functions: &Functions) {
-        if self.steer(balancers(functions)) {
+        let must_move = self.steer(balancers(functions));
+        self.fallback.steer(functions);
+        if must_move {
             move_flows(functions);
             self.sweep_again = true;
         }

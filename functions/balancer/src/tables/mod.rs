@@ -239,7 +239,16 @@ impl Balancer {
         let seats = self.services.iter().zip(services).enumerate().map(seat);
         let seats = seats.collect::<Option<_>>()?;
         add_backends(&self.backend_filters, services);
-        Some(Self {
+        Some(self.with(services, seats))
+    }
+
+    /// Another with the same instance and backends.
+    pub(crate) fn twin(&self) -> Self {
+        self.with(&self.services, self.seats.clone())
+    }
+
+    fn with(&self, services: &[Service], seats: Vec<Vec<u16>>) -> Self {
+        Self {
             instance: self.instance.clone(),
             sessions: self.sessions.clone(),
             services: services.to_vec(),
@@ -252,7 +261,7 @@ impl Balancer {
             visits: self.visits.clone(),
             displaced: self.displaced.clone(),
             states: Mutex::new(healthy(services)),
-        })
+        }
     }
 
     pub fn instance(&self) -> &FunctionInstance {
@@ -274,6 +283,13 @@ impl Balancer {
 
     fn states(&self) -> MutexGuard<'_, Vec<Vec<BackendState>>> {
         self.states.lock().expect("no holder panics")
+    }
+
+    /// As it was last steered.
+    pub(crate) fn member_states(&self) -> Vec<(Member, BackendState)> {
+        let members =
+            (self.services.iter()).flat_map(|it| it.backends.iter().map(|b| it.member(b)));
+        members.zip(self.states().concat()).collect()
     }
 
     /// Gives new flows to the backends whose state allows it.

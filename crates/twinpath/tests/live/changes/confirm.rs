@@ -181,7 +181,34 @@ fn after_a_kill_what_ran_before_comes_back(placement: &'static str) -> Result<()
     net.udp(BACKENDS[0][1])?.echo(16).map(drop)
 }
 
-in_both_placements!(after_a_kill_what_ran_before_comes_back);
+fn what_comes_back_has_the_backends_as_they_are_now(placement: &'static str) -> Result<()> {
+    let (net, bpffs) = (Network::new()?, Bpffs::new()?);
+    let mut config = bpffs.pinning(Config::balancer(placement).backends(&[0]), "keep");
+    config.tables = service(SERVICES[0], &[BACKENDS[0][0], "198.51.100.2:1"])
+        + &service(SERVICES[1], &BACKENDS[1]);
+    let mut twinpath = Instance::start(&net.host, &config)?;
+    net.warm()?;
+    twinpath.file.write(&closed(config))?;
+    order(&twinpath, &format!("reload --confirm {}", a_while()))?;
+    order(
+        &twinpath,
+        &format!("backend add {} --service {}", BACKENDS[0][1], SERVICES[0]),
+    )?;
+    order(&twinpath, &format!("backend remove {}", BACKENDS[0][0]))?;
+    order(&twinpath, "backend drain 198.51.100.2:1")?;
+    order(&twinpath, &format!("backend drain {}", BACKENDS[1][0]))?;
+    twinpath.stop(Signal::SIGKILL)?;
+    eventually("the service is back", || net.udp(SERVICES[0])?.answers())?;
+    for service in SERVICES.iter().cycle().take(40) {
+        assert_eq!(net.udp(service)?.echo(16)?, 1, "{service}");
+    }
+    Ok(())
+}
+
+in_both_placements!(
+    after_a_kill_what_ran_before_comes_back,
+    what_comes_back_has_the_backends_as_they_are_now
+);
 
 #[test]
 fn a_killed_run_leaves_the_packets_to_linux_and_the_next_waits_too() -> Result<()> {
