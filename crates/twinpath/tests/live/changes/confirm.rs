@@ -189,13 +189,14 @@ fn what_comes_back_has_the_backends_as_they_are_now(placement: &'static str) -> 
     let mut twinpath = Instance::start(&net.host, &config)?;
     net.warm()?;
     twinpath.file.write(&closed(config))?;
-    order(&twinpath, &format!("reload --confirm {}", a_while()))?;
+    order(&twinpath, "reload --confirm 3600")?;
     order(
         &twinpath,
         &format!("backend add {} --service {}", BACKENDS[0][1], SERVICES[0]),
     )?;
     order(&twinpath, &format!("backend remove {}", BACKENDS[0][0]))?;
     order(&twinpath, "backend drain 198.51.100.2:1")?;
+    order(&twinpath, &format!("reload --confirm {}", a_while()))?;
     order(&twinpath, &format!("backend drain {}", BACKENDS[1][0]))?;
     twinpath.stop(Signal::SIGKILL)?;
     eventually("the service is back", || net.udp(SERVICES[0])?.answers())?;
