@@ -64,6 +64,8 @@ pub struct Link {
     pub up: bool,
     /// Whether it is up and has a carrier.
     pub carrier: bool,
+    /// Whether Linux has acted on that carrier, which may take it a second.
+    pub running: bool,
     /// Whether its frames are Ethernet. The loopback device's do not count.
     pub ethernet: bool,
     /// Whether it sends without resolving neighbours.
@@ -321,6 +323,7 @@ pub(crate) fn parse_link(payload: &[u8]) -> Option<Link> {
         mtu: attrs.u32(libc::IFLA_MTU)?,
         up: header.flags.contains(LinkFlags::Up),
         carrier: header.flags.contains(LinkFlags::LowerUp),
+        running: header.flags.contains(LinkFlags::Running),
         ethernet: header.link_layer_type == LinkLayerType::Ether,
         noarp: header.flags.contains(LinkFlags::Noarp),
         kind,

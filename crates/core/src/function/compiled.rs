@@ -153,12 +153,6 @@ impl Functions {
         self
     }
 
-    /// Whether these functions are the very ones that `old` has.
-    pub fn stays(&self, old: &Self, names: &[String]) -> bool {
-        let stays = |name| Some(Arc::ptr_eq(self.0.get(name)?, old.0.get(name)?));
-        names.iter().all(|name| stays(name) == Some(true))
-    }
-
     /// Whether the programs that were loaded for these functions would do for those of `other`.
     pub fn run_as(&self, other: &Self, names: &[String]) -> bool {
         let is_same = |name| {

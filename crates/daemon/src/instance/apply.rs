@@ -7,6 +7,7 @@
 //! 2. `commit` swaps the programs. On an error it swaps them back.
 //! 3. `reconcile` brings the rest along. The change holds by then, so what fails is tried again.
 
+use std::ptr;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -183,13 +184,8 @@ impl Instance {
         let (built, undoes) = (new.built, !self.dataplane.is_adopting());
         let (old, settings) = (&self.config.dataplane, &built.config.dataplane);
         // At a start, the routes have been loaded for these tunnels.
-        let tunnels = built
-            .functions
-            .iter()
-            .filter(|(_, it)| it.claims.tunnels().is_some());
-        let tunnels = Vec::from_iter(tunnels.map(|(name, _)| name.clone()));
-        let mut needs_routes = (!built.functions.stays(&self.functions, &tunnels)
-            && self.following.started)
+        let tunnels = [&built.functions, &self.functions].map(|it| it.tunnels().map(ptr::from_ref));
+        let mut needs_routes = (tunnels[0] != tunnels[1] && self.following.started)
             || (old.host_filters, old.policy_rules)
                 != (settings.host_filters, settings.policy_rules);
         if built.config.interfaces != self.config.interfaces {

@@ -63,11 +63,11 @@ impl Heard {
     }
 }
 
-/// What of a link bears on its routes: whether it is up, its carrier and its MTU.
-type LinkState = (bool, bool, u32);
+/// What of a link bears on its routes.
+type LinkState = ([bool; 3], u32);
 
 fn state(link: &Link) -> LinkState {
-    (link.up, link.carrier, link.mtu)
+    ([link.up, link.carrier, link.running], link.mtu)
 }
 
 pub(super) struct Replica {

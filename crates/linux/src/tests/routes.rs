@@ -406,14 +406,21 @@ fn without_a_dump_the_routes_are_right_or_left_to_linux() {
         let (mut mirror, mut rng, mut history) = (host.mirror(), Rng::with_seed(seed), Vec::new());
         for round in 0..200 {
             history.push(random_change(&mut rng, &host));
-            let right = host.mirror();
             let mut is_behind = false;
-            (mirror.update_with(false, |news| is_behind = news.is_behind)).unwrap();
-            let addresses = PREFIXES.iter().flatten().map(|(_, address)| *address);
-            for address in addresses.filter(|_| !is_behind) {
-                let [said, real] = [&mirror, &right].map(|it| lookup(it, address));
+            loop {
+                let right = host.mirror();
+                (mirror.update_with(false, |news| is_behind = news.is_behind)).unwrap();
+                let addresses = PREFIXES.iter().flatten().map(|(_, address)| *address);
+                let mut ways = addresses.map(|it| (it, lookup(&mirror, it), lookup(&right, it)));
+                let wrong =
+                    ways.find(|(_, said, real)| said != real && *said != Some(&Target::Linux));
+                let Some((address, said, real)) = wrong.filter(|_| !is_behind) else {
+                    break;
+                };
+                // Linux acts on a lost carrier in its own time, and announces it after.
+                let mut events = [PollFd::new(mirror.events(), PollFlags::POLLIN)];
                 assert!(
-                    said == real || said == Some(&Target::Linux),
+                    poll(&mut events, 3000_u16).unwrap() > 0,
                     "seed {seed}: {address} goes to {real:?}, not {said:?}, after\n{}",
                     history.join("\n"),
                 );
@@ -451,7 +458,7 @@ fn what_a_routing_daemon_does_needs_no_dump() {
         };
         assert!(mirror.update_with(false, tell).unwrap().routes);
         assert_eq!(changed.len(), 1, "{commands}");
-        assert!(!is_readable(&mirror, Duration::ZERO), "{commands}");
+        assert!(!mirror.is_dump_due(), "{commands}");
         let right = host.mirror();
         assert!(
             mirror.routes().iter().eq(right.routes().iter()),
