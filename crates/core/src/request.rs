@@ -16,6 +16,12 @@ pub trait Request: Send {
         false
     }
 
+    /// Whether it is answered then all the same once it has waited, and leaves the rest of its work
+    /// for [afterwards](Daemon::afterwards).
+    fn may_defer(&self) -> bool {
+        false
+    }
+
     /// Whether it walks a table, and so is for [`Self::read`].
     fn only_reads(&self) -> bool {
         false
@@ -40,6 +46,12 @@ pub trait Daemon {
     /// Builds the rebuilt sections of these `names` again, and puts them to work. `done` is for the
     /// log. Gives [labelled](crate::control::labelled) warnings.
     fn apply_again(&mut self, names: &[String], done: &str) -> Result<Vec<String>>;
+
+    /// Whether another change is under way, so that nothing can be applied.
+    fn is_busy(&self) -> bool;
+
+    /// Has `request` answered once that change is over. The log gets its error.
+    fn afterwards(&mut self, request: Box<dyn Request>);
 
     /// Brings what the next process would find up to date.
     fn pin_state(&mut self);

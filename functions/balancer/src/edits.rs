@@ -1,6 +1,6 @@
 //! The backends that commands have added to the file's services, or taken out of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Result, bail, ensure};
@@ -13,7 +13,7 @@ use twinpath_host::store::{Format, Store};
 
 use crate::backends::Which;
 use crate::config::{MAX_BACKENDS, MAX_SERVICE_BACKENDS, Settings};
-use crate::service::{Backend, Mode, Protocol, Service};
+use crate::service::{Backend, Member, Mode, Protocol, Service};
 
 const MAX_WEIGHT: u16 = 1000;
 const DOCUMENT: Format = Format {
@@ -218,6 +218,15 @@ impl Edits {
             }
         }
         (edited, faults)
+    }
+
+    /// The backends of the file's `sections`, as the commands have left them.
+    pub fn members(&self, sections: &Sections) -> HashSet<Member> {
+        let members = |(_, service): (_, &Service)| {
+            let backends = self.edited(service).0.backends;
+            Vec::from_iter(backends.iter().map(|it| service.member(it)))
+        };
+        services_of(sections).flat_map(members).collect()
     }
 
     /// Changes the services of a configuration that has just been read. Gives warnings.

@@ -53,6 +53,10 @@ impl request::Request for Request {
         matches!(self, Self::Drain { .. } | Self::ListBackends { .. })
     }
 
+    fn may_defer(&self) -> bool {
+        matches!(self, Self::AddBackend { .. } | Self::RemoveBackend { .. })
+    }
+
     fn answer(self: Box<Self>, daemon: &mut dyn Daemon) -> Result<Value> {
         match *self {
             Self::AddBackend {
@@ -81,26 +85,60 @@ impl request::Request for Request {
     }
 }
 
-/// Puts the configuration that runs to work again, with the backends as `change` leaves them.
+/// Changes the backends, and gives warnings.
 fn edit(
     daemon: &mut dyn Daemon,
-    change: impl FnOnce(&mut Edits, &Sections) -> Result<Vec<String>>,
+    change: impl Fn(&mut Edits, &Sections) -> Result<Vec<String>>,
 ) -> Result<Vec<String>> {
+    let is_busy = daemon.is_busy();
     let (own, now) = balancers(daemon)?;
     let mut edits = own.edits.clone();
-    let mut warnings = labelled(change(&mut edits, &now.config.functions)?);
+    let mut warnings = change(&mut edits, &now.config.functions)?;
     if !edits.differ(&own.edits) {
-        return Ok(warnings);
+        return Ok(labelled(warnings));
     }
-    own.running_edits = Some(std::mem::replace(&mut own.edits, edits));
+    let before = std::mem::replace(&mut own.edits, edits);
+    let mut applied = Vec::new();
+    if is_busy {
+        // It holds even if the edit that is under way fails.
+        (own.running_edits.iter_mut()).for_each(|it| _ = change(it, &now.config.functions));
+        own.backends.hold_back(&now, &own.edits);
+        daemon.afterwards(Box::new(ApplyEdits));
+        warnings.push(
+            "another change is under way; an added backend gets flows only after it, but a \
+             removed one gets no new flows from now on"
+                .into(),
+        );
+    } else {
+        applied = apply(daemon, before)?;
+    }
+    warnings.extend(balancers(daemon)?.0.edits.save());
+    Ok([labelled(warnings), applied].concat())
+}
+
+/// Puts the configuration that runs to work again. After an error the edits are as `before`.
+fn apply(daemon: &mut dyn Daemon, before: Edits) -> Result<Vec<String>> {
+    let (own, now) = balancers(daemon)?;
+    own.running_edits = Some(before);
     let names = now.functions.of::<Balancer>().map(|(name, _)| name.clone());
     let names = Vec::from_iter(names);
     let applied = daemon.apply_again(&names, "the backends have changed");
-    let (own, _) = balancers(daemon)?;
+    let (own, now) = balancers(daemon)?;
     if let Some(before) = own.running_edits.take().filter(|_| applied.is_err()) {
         own.edits = before;
-    } else {
-        warnings.extend(labelled(Vec::from_iter(own.edits.save())));
     }
-    Ok([warnings, applied?].concat())
+    if own.backends.holds_some_back() {
+        own.backends.hold_back(&now, &own.edits);
+    }
+    applied
+}
+
+/// For edits that were made amid another change.
+struct ApplyEdits;
+
+impl request::Request for ApplyEdits {
+    fn answer(self: Box<Self>, daemon: &mut dyn Daemon) -> Result<Value> {
+        let edits = balancers(daemon)?.0.edits.clone();
+        done(apply(daemon, edits)?)
+    }
 }

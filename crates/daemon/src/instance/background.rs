@@ -6,7 +6,9 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFd, PollFlags, poll};
+use tracing::error;
+use twinpath_core::request;
 
 use super::Instance;
 use crate::control::{Call, Request};
@@ -14,23 +16,39 @@ use crate::control::{Call, Request};
 /// As the main thread has, on which a start compiles.
 const STACK_BYTES: usize = 8 << 20;
 
-/// How long a report waits for a change that is half done. A debug build may run under emulation,
+/// How long a report waits for a change that is half done, and a change that can be deferred for
+/// any other. A debug build may run under emulation,
 /// where all takes a hundred times as long.
 const SETTLING: Duration = Duration::from_millis(if cfg!(debug_assertions) { 5000 } else { 50 });
-/// How often such reports are looked at, in milliseconds.
+/// How often such requests are looked at, in milliseconds.
 const LOOK_AGAIN: u8 = 10;
 
 /// Whether it may be answered meanwhile.
-fn may_overtake(call: &Call, may_report: bool) -> bool {
+fn may_overtake(call: &Call, is_overdue: bool, is_unsettled: bool) -> bool {
     match call {
-        Call::Snapshot | Call::Own(Request::Explain(_)) => may_report,
+        Call::Snapshot | Call::Own(Request::Explain(_)) => is_overdue || !is_unsettled,
         Call::Functions => true,
         Call::Own(_) => false,
-        Call::Function(request) => request.may_overtake(),
+        Call::Function(request) => request.may_overtake() || (is_overdue && request.may_defer()),
     }
 }
 
+#[derive(Default)]
+pub(super) struct Background {
+    pub is_busy: bool,
+    pub deferred: Vec<Box<dyn request::Request>>,
+}
+
 impl Instance {
+    /// Does what requests have left for when nothing runs in the background.
+    pub(super) fn answer_deferred(&mut self) {
+        while let Some(request) = self.background.deferred.pop() {
+            if let Err(cause) = request.answer(self) {
+                error!("a change that had to wait has failed: {cause:#}");
+            }
+        }
+    }
+
     /// Gives the result of `work`. Meanwhile the running functions get routes, health results, bans
     /// and queries, so call it only while those are the ones that have the packets.
     pub(super) fn in_background<T: Send>(
@@ -43,7 +61,8 @@ impl Instance {
         let is_unsettled = self.following.is_unsettled;
         // It is closed when the work ends, even by a panic.
         let (ended, working) = nix::unistd::pipe2(nix::fcntl::OFlag::O_CLOEXEC)?;
-        thread::scope(|scope| {
+        self.background.is_busy = true;
+        let result = thread::scope(|scope| {
             let builder = thread::Builder::new().name("prepare".into());
             let thread = builder.stack_size(STACK_BYTES).spawn_scoped(scope, || {
                 let _working = working;
@@ -58,23 +77,19 @@ impl Instance {
                     .iter_mut()
                     .for_each(|it| it.wake(&self.functions));
                 server.serve(
-                    |it, waited| may_overtake(it, !is_unsettled || waited >= SETTLING),
+                    |it, waited| may_overtake(it, waited >= SETTLING, is_unsettled),
                     |request| self.answer(request),
                 );
                 let fds = [ended.as_fd(), server.fd()].into_iter();
                 let fds = fds.chain(self.routing.events().filter(|_| listens));
                 let fds = fds.chain(self.managers.iter().filter_map(|it| it.fd()));
                 let mut fds = Vec::from_iter(fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
-                if poll(
-                    &mut fds,
-                    PollTimeout::from(is_unsettled.then_some(LOOK_AGAIN)),
-                )
-                .is_ok()
-                    && fds[0].any() == Some(true)
-                {
+                if poll(&mut fds, LOOK_AGAIN).is_ok() && fds[0].any() == Some(true) {
                     return thread.join().unwrap_or_else(|panic| resume_unwind(panic));
                 }
             }
-        })
+        });
+        self.background.is_busy = false;
+        result
     }
 }

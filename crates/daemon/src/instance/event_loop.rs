@@ -168,6 +168,7 @@ pub fn run(
             instance.follow_host_filters();
         }
         server.serve(|_, _| true, |request| instance.answer(request));
+        instance.answer_deferred();
         (last_good.iter_mut()).for_each(|it| it.follow(&instance.config.sources));
         if instance.must_abandon(false) {
             break None;

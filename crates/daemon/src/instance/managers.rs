@@ -7,7 +7,7 @@ use twinpath_core::function::Functions;
 use twinpath_core::host::{self, Host};
 use twinpath_core::kind::{Remarks, kinds};
 use twinpath_core::manager::{Manager, Managers, Next, Running, Start};
-use twinpath_core::request::Daemon;
+use twinpath_core::request::{Daemon, Request};
 use twinpath_datapath::{kernel, now_ns, seconds};
 
 use super::Instance;
@@ -138,6 +138,14 @@ impl Daemon for Instance {
         let applied = self.apply_generation(self.generation(), stay, done);
         self.confirmed_commit.arm(false);
         applied
+    }
+
+    fn is_busy(&self) -> bool {
+        self.background.is_busy
+    }
+
+    fn afterwards(&mut self, request: Box<dyn Request>) {
+        self.background.deferred.push(request);
     }
 
     fn pin_state(&mut self) {

@@ -116,6 +116,7 @@ struct Instance {
     life: pinned::Life,
     following: follow::Following,
     behind: apply::Behind,
+    background: background::Background,
     /// There while requests are taken.
     server: Weak<Server>,
 }

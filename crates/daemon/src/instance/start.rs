@@ -137,6 +137,7 @@ impl Instance {
             life: Default::default(),
             following: Default::default(),
             behind: Default::default(),
+            background: Default::default(),
             server: Weak::new(),
         })
     }

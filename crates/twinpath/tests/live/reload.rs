@@ -17,6 +17,7 @@ in_both_placements!(
     a_step_that_fails_leaves_the_configuration_that_is_reported,
     bans_and_queries_overtake_a_slow_reload,
     bans_and_queries_overtake_a_change_of_the_routes,
+    a_change_of_backends_is_answered_during_a_reload,
     reloads_under_traffic_lose_nothing,
 );
 
@@ -211,6 +212,53 @@ fn bans_and_queries_overtake_a_slow_reload(placement: &'static str) -> Result<()
     assert_eq!(net.udp(SERVICES[0])?.echo(16)?, 1);
     assert!(is_banned()?);
     Ok(())
+}
+
+fn a_change_of_backends_is_answered_during_a_reload(placement: &'static str) -> Result<()> {
+    let net = Network::new()?;
+    let mut config = Config::balancer(placement);
+    config.tables = service(SERVICES[0], &BACKENDS[0]) + &service(SERVICES[1], &[]);
+    let file = ConfigFile::new(&config)?;
+    let mut program = net.host.command(PROGRAM);
+    program.env("TWINPATH_FAIL_POINTS", file.beside(""));
+    let twinpath = Instance::start_with(program, file)?;
+    net.warm()?;
+    twinpath.catch_up()?;
+    let step = twinpath.file.beside("compile");
+    nix::unistd::mkfifo(&step, nix::sys::stat::Mode::S_IRWXU)?;
+    let mut reload = Process::spawn(twinpath.command("reload").stderr(Stdio::null()))?;
+    // It opens once the instance compiles, which goes on until it is closed.
+    let stalling = fs::File::create(&step)?;
+
+    let add = format!("backend add {} --service {}", BACKENDS[1][0], SERVICES[1]);
+    let mut add = Process::spawn(
+        twinpath
+            .command(&add)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null()),
+    )?;
+    let removed = twinpath
+        .command(&format!("backend remove {}", BACKENDS[0][0]))
+        .output()?;
+    assert!(String::from_utf8(removed.stderr)?.contains("another change is under way"));
+    assert!(add.wait_timeout(scaled(PATIENCE))?.success());
+    let uses_the_other =
+        || (0..20).try_for_each(|_| net.udp(SERVICES[0])?.echo(16).map(|it| assert_eq!(it, 1)));
+    uses_the_other()?;
+
+    fs::remove_file(&step)?;
+    drop(stalling);
+    reload.wait_timeout(scaled(PATIENCE))?;
+    twinpath.catch_up()?;
+    assert_eq!(net.udp(SERVICES[1])?.echo(16)?, 0);
+    uses_the_other()?;
+    succeed(&mut twinpath.command(&format!(
+        "backend add {} --service {}",
+        BACKENDS[0][0], SERVICES[0]
+    )))?;
+    eventually("the first is back", || {
+        Ok(net.udp(SERVICES[0])?.echo(16)? == 0)
+    })
 }
 
 fn reloads_under_traffic_lose_nothing(placement: &'static str) -> Result<()> {

@@ -29,7 +29,7 @@ impl Fallback {
             return *self = Self::default();
         };
         let mut known = std::mem::take(&mut self.balancers);
-        self.listed.clear();
+        self.listed = edits.members(&config.functions);
         for (name, first) in functions.of::<Balancer>() {
             let last = known.remove(name);
             let last = last.filter(|it| it.instance().is_same(first.instance()));
@@ -44,9 +44,6 @@ impl Fallback {
             };
             let services = file.flat_map(|it| &it.services).zip(last.services());
             let services = Vec::from_iter(services.map(edited));
-            for service in &services {
-                (self.listed).extend(service.backends.iter().map(|it| service.member(it)));
-            }
             let edited = last.with_backends(&services);
             self.balancers.insert(name.clone(), edited.unwrap_or(last));
         }

@@ -17,12 +17,14 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 use twinpath_core::function::Functions;
+use twinpath_core::manager::Running;
 use twinpath_datapath::{now_ns, seconds};
 
 use self::checker::{Checker, Targets};
 use self::fallback::Fallback;
 use self::health::{Health, Target};
 pub(crate) use self::states::BackendStates;
+use crate::edits::Edits;
 use crate::function::balancers;
 use crate::service::{Backend, Service};
 use crate::tables::{BackendState, Balancer, Member};
@@ -73,6 +75,8 @@ pub(crate) struct Backends {
     checker: Checker,
     health: Targets,
     drained: HashSet<Member>,
+    /// Those that a command has removed, and that the running balancers still have.
+    removed: HashSet<Member>,
     /// A packet may have chosen a backend just before it fell, and opened its session after.
     sweep_again: bool,
     /// Those that are about to have the packets.
@@ -106,6 +110,7 @@ impl Backends {
             checker: Checker::start()?,
             health: Targets::new(),
             drained: HashSet::new(),
+            removed: HashSet::new(),
             sweep_again: false,
             next: None,
             fallback: Fallback::default(),
@@ -174,7 +179,9 @@ impl Backends {
     fn steer<'a>(&self, balancers: impl Iterator<Item = &'a Balancer>) -> bool {
         let state = |service: &Service, backend: &Backend| BackendState {
             down: self.health(service, backend).is_some_and(|it| !it.up),
-            drained: self.drained.contains(&service.member(backend)),
+            drained: [&self.drained, &self.removed]
+                .iter()
+                .any(|it| it.contains(&service.member(backend))),
         };
         let mut must_move = false;
         for balancer in balancers {
@@ -231,6 +238,18 @@ impl Backends {
         if std::mem::take(&mut self.sweep_again) {
             move_flows(functions);
         }
+    }
+
+    /// Gives no new flows to the backends that `edits` leave out, until those are applied.
+    pub fn hold_back(&mut self, now: &Running, edits: &Edits) {
+        let listed = edits.members(&now.config.functions);
+        let running = members(now.functions).map(|(service, it)| service.member(it));
+        self.removed = running.filter(|it| !listed.contains(it)).collect();
+        self.apply(now.functions);
+    }
+
+    pub fn holds_some_back(&self) -> bool {
+        !self.removed.is_empty()
     }
 
     /// Has backends take no new flows, or take them again. Gives warnings.
