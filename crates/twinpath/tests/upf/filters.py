@@ -175,8 +175,9 @@ def nothing_is_forwarded_while_forwarding_is_off():
         for _ in upf.placements():
             bearer.send(server, b"up")
             server.send(UE, b"down")
-            server.expect_nothing()
-            gnb.expect_nothing()
+        until(lambda: upf.status()["events"]["egress.slow_host_filter"] >= 4)
+        server.expect_nothing()
+        gnb.expect_nothing()
         switch.write_text("1")
         settled(upf, "the UPF's packets take the fast path again")
         until(lambda: in_fast_path(bearer, server))

@@ -173,7 +173,7 @@ class Upf:
             self.place(placement)
             before = self.status()["engines"][placement]["packets"]
             yield placement
-            assert self.status()["engines"][placement]["packets"] > before
+            until(lambda: self.status()["engines"][placement]["packets"] > before)
 
     @contextlib.contextmanager
     def dropping(self, count):

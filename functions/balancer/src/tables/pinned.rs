@@ -76,7 +76,8 @@ impl Balancer {
         pinned.put_table(&format!("balancer/{name}/sessions"), &self.sessions);
         pinned.put_note(
             &format!("balancer/{name}"),
-            &(past.flags, past.tunnel_sources),
+            // The flag is for the filters, which a successor does not get.
+            &(past.flags & !layout::BALANCER_DNAT, past.tunnel_sources),
         );
     }
 }
