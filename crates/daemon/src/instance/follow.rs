@@ -95,6 +95,8 @@ impl Instance {
 
     /// Puts what the mirror now has to work: the devices, and then the routes.
     pub(super) fn follow_host(&mut self) -> Result<()> {
+        // Programs take a while to load, and NAT would translate for a new address meanwhile.
+        self.each_manager(|it, now| it.follow_host(now));
         self.settle_devices()?;
         self.each_manager(|it, now| it.follow_host(now));
         self.follow_addresses();

@@ -161,7 +161,7 @@ fn a_forward_over_a_server_of_the_host_draws_a_warning() -> Result<()> {
 fn the_host_keeps_its_own_traffic(placement: &'static str) -> Result<()> {
     require_program!("ping");
     let net = Network::new()?;
-    let _twinpath = Instance::start(&net.host, &config(placement, SHARED, ""))?;
+    let twinpath = Instance::start(&net.host, &config(placement, SHARED, ""))?;
     for port in map(&net, 50)? {
         assert!(matches!(port, 16_384..30_000 | 61_000..), "{port}");
     }
@@ -179,10 +179,11 @@ fn the_host_keeps_its_own_traffic(placement: &'static str) -> Result<()> {
         bind(&net.client, "192.0.2.2:0")?,
         bind(&net.host, "198.19.0.1:0")?,
     );
-    eventually("the client keeps its address", || {
-        let client = bind(&net.client, "192.0.2.2:0")?;
-        Ok(source(&client, own.local_addr()?, &own)? == client.local_addr()?)
-    })?;
+    twinpath.catch_up()?;
+    assert_eq!(
+        source(&client, own.local_addr()?, &own)?,
+        client.local_addr()?
+    );
     assert_eq!(
         source(&own, client.local_addr()?, &client)?,
         own.local_addr()?
