@@ -130,7 +130,7 @@ impl Instance {
 
         self.confirmed_commit.arm(true);
         let (dataplane, old) = (self.dataplane.clone(), self.functions.or(kept));
-        let functions = self.in_background(move || {
+        let functions = self.while_compiling(move || {
             failpoint::pass("compile")?;
             Ok(fitted.compile(&dataplane, &old, built)?.or(kept))
         })?;
@@ -152,7 +152,7 @@ impl Instance {
         super::steering::check_queues(&self.ports, &config.interfaces)?;
         let chains = self.plan_new_chains(config, functions)?;
         let hooks = self.plan_outbound(config, functions, &self.functions)?;
-        let (chains, hooks) = self.in_background(|| {
+        let (chains, hooks) = self.while_compiling(|| {
             let loaded = (super::chains::load(chains)?, hooks.load()?);
             failpoint::pass("load").map(|()| loaded)
         })?;

@@ -24,8 +24,9 @@ const SETTLING: Duration = Duration::from_millis(if cfg!(debug_assertions) { 500
 const LOOK_AGAIN: u8 = 10;
 
 /// Whether it may be answered meanwhile.
-fn may_overtake(call: &Call, is_overdue: bool, is_unsettled: bool) -> bool {
+fn may_overtake(call: &Call, is_overdue: bool, is_unsettled: bool, may_move: bool) -> bool {
     match call {
+        Call::Own(Request::SetPlacement { .. }) => may_move,
         Call::Snapshot | Call::Own(Request::Explain(_)) => is_overdue || !is_unsettled,
         Call::Functions => true,
         Call::Own(_) => false,
@@ -36,6 +37,8 @@ fn may_overtake(call: &Call, is_overdue: bool, is_unsettled: bool) -> bool {
 #[derive(Default)]
 pub(super) struct Background {
     pub is_busy: bool,
+    /// The change takes the placements as it finds them once it has loaded. A rollback has its own.
+    pub may_move: bool,
     pub deferred: Vec<Box<dyn request::Request>>,
 }
 
@@ -54,6 +57,22 @@ impl Instance {
     pub(super) fn in_background<T: Send>(
         &mut self,
         work: impl FnOnce() -> Result<T> + Send,
+    ) -> Result<T> {
+        self.serve_during(work, false)
+    }
+
+    /// Likewise for reading, compiling and loading, which leave the ports as they are.
+    pub(super) fn while_compiling<T: Send>(
+        &mut self,
+        work: impl FnOnce() -> Result<T> + Send,
+    ) -> Result<T> {
+        self.serve_during(work, self.background.may_move)
+    }
+
+    fn serve_during<T: Send>(
+        &mut self,
+        work: impl FnOnce() -> Result<T> + Send,
+        may_move: bool,
     ) -> Result<T> {
         let Some(server) = self.server.upgrade() else {
             return work();
@@ -77,7 +96,7 @@ impl Instance {
                     .iter_mut()
                     .for_each(|it| it.wake(&self.functions));
                 server.serve(
-                    |it, waited| may_overtake(it, waited >= SETTLING, is_unsettled),
+                    |it, waited| may_overtake(it, waited >= SETTLING, is_unsettled, may_move),
                     |request| self.answer(request),
                 );
                 let fds = [ended.as_fd(), server.fd()].into_iter();

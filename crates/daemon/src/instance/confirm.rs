@@ -86,7 +86,10 @@ impl Instance {
         let begun = confirm.map(|seconds| self.confirmed_commit.begin(seconds, running));
         let earlier = begun.transpose()?;
         self.confirmed_commit.arm(true);
+        // A failure puts `earlier` back, whose rollback would undo a move made meanwhile.
+        self.background.may_move = !matches!(earlier, Some(Some(_)));
         let reloaded = self.reload(load);
+        self.background.may_move = false;
         match earlier {
             Some(earlier) if reloaded.is_err() => {
                 self.confirmed_commit.replace(earlier);

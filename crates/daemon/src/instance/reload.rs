@@ -23,7 +23,7 @@ impl Instance {
         let Loaded {
             mut config,
             warnings,
-        } = self.in_background(|| Ok(load(&path)?))?;
+        } = self.while_compiling(|| Ok(load(&path)?))?;
         let changed = self.config.needs_restart(&config);
         if !changed.is_empty() {
             bail!(

@@ -18,6 +18,7 @@ in_both_placements!(
     bans_and_queries_overtake_a_slow_reload,
     bans_and_queries_overtake_a_change_of_the_routes,
     a_change_of_backends_is_answered_during_a_reload,
+    a_move_overtakes_a_reload_and_outlasts_it,
     reloads_under_traffic_lose_nothing,
 );
 
@@ -259,6 +260,39 @@ fn a_change_of_backends_is_answered_during_a_reload(placement: &'static str) -> 
     eventually("the first is back", || {
         Ok(net.udp(SERVICES[0])?.echo(16)? == 0)
     })
+}
+
+fn a_move_overtakes_a_reload_and_outlasts_it(placement: &'static str) -> Result<()> {
+    let net = Network::new()?;
+    let mut config = Config::balancer(placement);
+    let file = ConfigFile::new(&config)?;
+    let mut program = net.host.command(PROGRAM);
+    program.env("TWINPATH_FAIL_POINTS", file.beside(""));
+    let twinpath = Instance::start_with(program, file)?;
+    net.warm()?;
+    let carries = |engine| twinpath.carries(engine, || net.udp(SERVICES[0])?.echo(16).map(drop));
+    let other = if placement == "user" {
+        "kernel"
+    } else {
+        "user"
+    };
+    twinpath.catch_up()?;
+    let step = twinpath.file.beside("load");
+    nix::unistd::mkfifo(&step, nix::sys::stat::Mode::S_IRWXU)?;
+    let mut failing = Process::spawn(twinpath.command("reload").stderr(Stdio::null()))?;
+    let stalling = fs::File::create(&step)?;
+    twinpath.place(other)?;
+    fs::remove_file(&step)?;
+    drop(stalling);
+    assert!(!failing.wait_timeout(scaled(PATIENCE))?.success());
+    carries(other)?;
+
+    twinpath.place(placement)?;
+    config.rules.push("198.18.0.0/24".into());
+    let reload = SlowReload::begin(&twinpath, &config)?;
+    twinpath.place(other)?;
+    reload.finish()?;
+    carries(other)
 }
 
 fn reloads_under_traffic_lose_nothing(placement: &'static str) -> Result<()> {
