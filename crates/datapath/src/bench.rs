@@ -10,7 +10,7 @@ use bytemuck::Pod;
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys as bpf};
 
 use crate::jump::Jump;
-use crate::kernel::Program;
+use crate::kernel::{self, Program};
 use crate::layout::{
     baseline_key, baseline_rule, baseline_service, baseline_session, bench_cursor, bench_fields,
     bench_original, bench_subscriber,
@@ -19,6 +19,9 @@ use crate::{Array, Dataplane, Error, Result, Verdict};
 
 /// The packets that are timed together.
 pub const LAP: usize = crate::layout::BENCH_LAP as usize;
+
+/// How many packets stand for a lap, when each takes a system call.
+pub const SINGLES: usize = 128;
 
 static DRIVER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/driver.bpf.o"));
 static BASELINE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/baseline.bpf.o"));
@@ -115,6 +118,18 @@ impl Driver {
             .collect())
     }
 
+    /// Likewise, but with one packet a test run, so that no cache miss overlaps the next packet's.
+    /// Each lap is reckoned from [`SINGLES`] packets, by the kernel's clock.
+    pub fn time_singly(&self, laps: usize) -> Result<Vec<Duration>> {
+        let mut output = [0; 4096];
+        let mut packet = || self.program.test_run(&self.frame, &mut output, 1);
+        let lap = |_| {
+            let each = (0..SINGLES).map(|_| packet().map(|it| u64::from(it.duration)));
+            Ok(Duration::from_nanos(each.sum::<Result<u64>>()?) * (LAP / SINGLES) as u32)
+        };
+        (0..laps).map(lap).collect()
+    }
+
     /// `entry` is the driver's program, or one that jumps to it.
     fn lap_starts(&self, entry: &Program, laps: usize) -> Result<Vec<u64>> {
         const { assert!(std::mem::offset_of!(bench_cursor, packets) == 0) };
@@ -158,6 +173,20 @@ impl Pair {
     /// nanosecond at which each lap began, and at which the last one ended.
     pub fn lap_starts(&self, driver: usize, laps: usize) -> Result<Vec<u64>> {
         self.drivers[driver].lap_starts(&self.entry, laps)
+    }
+}
+
+/// The program that a device has, which leads to a chain.
+pub struct Attached {
+    pub program: Program,
+    _chain: Jump,
+}
+
+impl Attached {
+    pub fn new(chain: &kernel::Chain) -> Result<Self> {
+        let (program, _chain) = kernel::lasting_program()?;
+        _chain.point_to(chain.head())?;
+        Ok(Self { program, _chain })
     }
 }
 
@@ -208,7 +237,12 @@ pub fn baseline_firewall(flows: &[baseline_key]) -> Result<Program> {
     )
 }
 
-/// The baseline balancer, with one service, and room for `sessions` sessions.
+/// The baseline router, which goes by the routes of the namespace that it is run in.
+pub fn baseline_router() -> Result<Program> {
+    Program::load("baseline", BASELINE, "router", &[], &[])
+}
+
+/// The baseline balancer, which forwards likewise. It has one service, and room for `sessions`.
 pub fn baseline_balancer(
     key: baseline_key,
     service: baseline_service,

@@ -42,15 +42,15 @@ fn every_workload_gives_its_figures() -> Result<()> {
     for workload in ["tcp-balancer", "tcp-dsr", "tcp-nat"] {
         assert_eq!(entries(workload), [1000, 1000, 10_000, 10_000]);
     }
-    for workload in ["firewall-prefixes", "firewall-ranges"] {
-        assert_eq!(entries(workload).len(), 2);
-    }
+    assert_eq!(entries("router"), [1000, 10_000]);
+    assert_eq!(entries("firewall-prefixes"), [10_000; 2]);
+    assert_eq!(entries("firewall-ranges"), [100; 3]);
     for workload in ["upf-uplink", "upf-downlink"] {
         assert_eq!(entries(workload), [1, 8000]);
     }
     for row in rows {
         // These are differences of two times, which a busy machine can take below zero.
-        for column in ["baseline_ns", "kernel_ns", "user_ns"] {
+        for column in ["baseline_ns", "kernel_ns", "user_ns", "single_kernel_ns"] {
             assert!(row[column].is_f64(), "{row}");
         }
     }

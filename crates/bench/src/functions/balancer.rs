@@ -1,6 +1,6 @@
 //! The balancer's workloads. A hit is a client's packet in an open session, and a miss a packet
 //! that is of no session and for no service. Every mode has the same baseline, which translates
-//! the destination.
+//! the destination. The backends are neighbours.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
@@ -16,11 +16,12 @@ use twinpath_datapath::{Dataplane, FunctionInstance, Table, Verdict};
 use super::Bench;
 use super::contest::Traffic;
 use super::moving;
+use super::network::{NEIGHBOURS, neighbour};
+use super::sessions::Opener;
 use super::traffic::{self, Flow, random_endpoint};
 
 pub(super) const SERVICE: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(203, 0, 113, 10), 80);
-const FIRST_BACKEND: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(198, 51, 100, 1), 8080);
-const BACKENDS: u16 = 16;
+const BACKEND_PORT: u16 = 8080;
 /// Enough that the largest table takes an eighth of their ports.
 const SOURCES: u8 = 64;
 /// Makes a frame that is as long as what the drivers put back.
@@ -53,11 +54,8 @@ pub(super) fn clients(count: usize, rng: &mut Rng) -> Vec<Flow> {
 
 /// With [`SERVICE`] for UDP and TCP, and room for `entries` sessions.
 pub(super) fn compile(dataplane: &Dataplane, mode: Mode, entries: usize) -> Result<Balancer> {
-    let first_backend = FIRST_BACKEND.ip().to_bits();
-    let backends = (first_backend..)
-        .take(BACKENDS.into())
-        .map(|address| Backend::new((Ipv4Addr::from(address), FIRST_BACKEND.port()).into()));
-    let sources = (1..=SOURCES).map(|host| Ipv4Addr::new(192, 0, 2, host).into());
+    let backends = (0..NEIGHBOURS).map(|it| Backend::new((neighbour(it), BACKEND_PORT).into()));
+    let sources = (1..=SOURCES).map(|host| Ipv4Addr::new(192, 0, 2, 100 + host).into());
     let service = Service {
         mode,
         sources: sources.filter(|_| mode != Mode::Dnat).collect(),
@@ -74,20 +72,27 @@ pub(super) fn compile(dataplane: &Dataplane, mode: Mode, entries: usize) -> Resu
     )?)
 }
 
-/// Keeps a session for each flow to [`SERVICE`], and translates by it.
-fn baseline(entries: usize) -> Result<Program> {
+/// Has a session for each of `flows` to [`SERVICE`], opened in that order, and translates by it.
+fn baseline(bench: &Bench<'_>, flows: &[Flow]) -> Result<Program> {
     let key = Flow {
         src: SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0),
         dst: SERVICE,
     }
     .baseline_key();
-    let port_be = FIRST_BACKEND.port().to_be();
     let service = baseline_service {
-        first_backend: FIRST_BACKEND.ip().to_bits(),
-        backends: BACKENDS,
-        port_be,
+        first_backend: neighbour(0).to_bits(),
+        backends: NEIGHBOURS as u16,
+        port_be: BACKEND_PORT.to_be(),
     };
-    Ok(bench::baseline_balancer(key, service, entries)?)
+    let program = bench::baseline_balancer(key, service, flows.len())?;
+    let first = (bench.dataplane).array_of(&Vec::from_iter(flows.iter().map(Flow::fields)))?;
+    let driver = Driver::new(&bench.dataplane, &program, &traffic::frame(), &first)?;
+    let last = (bench.network.namespace).run(|| driver.run(flows.len() as u32))?;
+    ensure!(
+        last == Verdict::Redirect,
+        "the baseline gave a wrong verdict"
+    );
+    Ok(program)
 }
 
 /// Against [`baseline`].
@@ -98,12 +103,13 @@ pub(super) fn contest(
     [hits, misses]: [&[Flow]; 2],
 ) -> Result<()> {
     let entries = hits.len();
-    let baseline = baseline(entries)?;
+    let baseline = baseline(bench, hits)?;
+    Opener::new(bench, function)?.exchange(hits)?;
     let traffic = [
         Traffic {
             name: "hits",
             flows: hits,
-            verdict: Verdict::Bounce,
+            verdict: Verdict::Redirect,
         },
         Traffic {
             name: "misses",
@@ -128,19 +134,16 @@ fn wrapping(
     };
     let sequence = traffic::shuffled(flows.len(), packet, &mut Rng::with_seed(2));
     let frame = (&frame[..], BENCH_FIELDS_OFFSET as usize);
-    let yardstick = yardstick(&bench.dataplane, flows)?;
+    let yardstick = yardstick(bench, flows)?;
+    Opener::new(bench, balancer)?.exchange(flows)?;
     let repeats = bench.time_moving(balancer, frame, &sequence, &yardstick)?;
     bench.record(workload, [flows.len(); 2], "hits", repeats)
 }
 
-/// Drivers of [`baseline`], with a session for each of `flows`, and of nothing.
-pub(super) fn yardstick(dataplane: &Dataplane, flows: &[Flow]) -> Result<[Driver; 2]> {
+/// Drivers of [`baseline`], and of nothing.
+pub(super) fn yardstick(bench: &Bench<'_>, flows: &[Flow]) -> Result<[Driver; 2]> {
+    let dataplane = &bench.dataplane;
     let plain = dataplane.array_of(&traffic::sequence(flows, &mut Rng::with_seed(1)))?;
     let drive = |program| Driver::new(dataplane, &program, &traffic::frame(), &plain);
-    let yardstick = [drive(baseline(flows.len())?)?, drive(bench::empty()?)?];
-    ensure!(
-        yardstick[0].run(plain.count() as u32)? == Verdict::Bounce,
-        "the baseline gave a wrong verdict"
-    );
-    Ok(yardstick)
+    Ok([drive(baseline(bench, flows)?)?, drive(bench::empty()?)?])
 }

@@ -148,8 +148,8 @@ fn time(
     let empty = bench::empty()?;
     let kernel = [
         drive(&empty, 0)?,
-        drive(chains[0].kernel.head(), 0)?,
-        drive(chains[1].kernel.head(), 1)?,
+        drive(chains[0].program(), 0)?,
+        drive(chains[1].program(), 1)?,
     ];
     let mut user = sequences.each_ref().map(|sequence| {
         let mut driver = UserDriver::new(CpuSlot::new(dataplane, 0), &frame, sequence);

@@ -1,15 +1,16 @@
 //! Times the baseline and both engines on the same packets, in turns.
 
 use std::hint::black_box;
+use std::slice;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
-use twinpath_datapath::bench::{self, Driver, LAP};
+use twinpath_datapath::bench::{self, Attached, Driver, LAP};
 use twinpath_datapath::kernel::{self, Program};
 use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, bench_fields};
 use twinpath_datapath::user::{self, BATCH, Buffer, CpuSlot};
-use twinpath_datapath::{Engine, FunctionInstance, PortOptions, Verdict, egress, now_ns};
+use twinpath_datapath::{Engine, FunctionInstance, PortOptions, Verdict, now_ns};
 
 use super::Bench;
 use super::traffic::{self, Flow};
@@ -38,11 +39,34 @@ pub(super) struct Traffic<'a> {
     pub verdict: Verdict,
 }
 
-/// A function's chain in each engine. It is as on a live port, but has no routes.
+/// A veth, as that costs each packet a test for a partial checksum, which a NIC's does not.
+fn port() -> PortOptions {
+    PortOptions {
+        veth: true,
+        ..PortOptions::default()
+    }
+}
+
+/// A function's chain in each engine, as on a live port.
 pub(super) struct Chains {
-    pub kernel: kernel::Chain,
     pub user: user::Chain,
-    _ends: (kernel::PortMaps, kernel::Egress),
+    attached: Attached,
+    _kernel: (kernel::Chain, kernel::PortMaps, kernel::Egress),
+}
+
+impl Chains {
+    pub fn program(&self) -> &Program {
+        &self.attached.program
+    }
+}
+
+/// Nanoseconds a packet.
+pub(super) struct Figures {
+    pub baseline: f64,
+    pub kernel: f64,
+    pub user: f64,
+    /// The first two, with one packet a test run.
+    pub single: [f64; 2],
 }
 
 /// Runs the frames that have been written into `memory`, if there is a chain.
@@ -72,7 +96,7 @@ pub(super) struct UserDriver<'a> {
     cpu_slot: CpuSlot,
     memory: Vec<u8>,
     length: usize,
-    sequence: std::iter::Cycle<std::slice::Iter<'a, bench_fields>>,
+    sequence: std::iter::Cycle<slice::Iter<'a, bench_fields>>,
 }
 
 impl<'a> UserDriver<'a> {
@@ -139,35 +163,74 @@ impl Bench<'_> {
         (0..repeats).map(repeat).collect()
     }
 
+    pub(super) fn user_chain(&self, function: &FunctionInstance) -> Result<user::Chain> {
+        let (functions, egress) = (slice::from_ref(function), &self.network.egress);
+        Ok(user::Chain::new(
+            &self.dataplane,
+            port(),
+            functions,
+            egress,
+        )?)
+    }
+
     pub(super) fn chains(&self, function: &FunctionInstance) -> Result<Chains> {
-        let (options, functions) = (PortOptions::default(), [function.clone()]);
-        let egress = egress::offline(&self.dataplane)?;
-        let user = user::Chain::new(&self.dataplane, options, &functions, &egress)?;
-        let port = kernel::PortMaps::new(&self.dataplane)?;
-        let egress = kernel::Egress::new(&self.dataplane, &egress)?;
-        let kernel = kernel::Chain::load(&self.dataplane, &port, options, &functions, &egress)?;
+        let (dataplane, functions) = (&self.dataplane, slice::from_ref(function));
+        let maps = kernel::PortMaps::new(dataplane)?;
+        let egress = kernel::Egress::new(dataplane, &self.network.egress)?;
+        let kernel = kernel::Chain::load(dataplane, &maps, port(), functions, &egress)?;
         Ok(Chains {
-            kernel,
-            user,
-            _ends: (port, egress),
+            user: self.user_chain(function)?,
+            attached: Attached::new(&kernel)?,
+            _kernel: (kernel, maps, egress),
         })
     }
 
     /// Records a row for each of `traffic`.
-    pub(super) fn contest(
+    pub(super) fn contest<'a>(
         &mut self,
         (workload, entries): (&'static str, usize),
         function: &FunctionInstance,
         baseline: &Program,
-        traffic: [Traffic<'_>; 2],
+        traffic: impl IntoIterator<Item = Traffic<'a>>,
     ) -> Result<()> {
-        let Chains { kernel, user, .. } = &self.chains(function)?;
+        let chains = self.chains(function)?;
         for traffic in traffic {
-            let repeats = self.time(baseline, kernel.head(), user, &traffic)?;
+            let repeats = self.time(baseline, &chains, &traffic)?;
             let flows = traffic.flows.len();
             self.record(workload, [entries, flows], traffic.name, repeats)?;
         }
         Ok(())
+    }
+
+    /// Gives turns to the baseline, the kernel engine and `user`. Each of the first two comes with
+    /// the driver whose time is subtracted. Both engines must give `verdict` to every packet.
+    pub(super) fn race(
+        &self,
+        drivers: [[&Driver; 2]; 2],
+        (chain, mut user): (&user::Chain, impl FnMut(Option<&user::Chain>) -> Duration),
+        verdict: Verdict,
+    ) -> Result<Vec<Figures>> {
+        let others = self.others(verdict);
+        let round = |laps| {
+            let mut turns = Vec::new();
+            for driver in drivers.as_flattened() {
+                turns.extend([driver.time(laps)?, driver.time_singly(laps)?]);
+            }
+            turns.extend([Some(chain), None].map(|it| (0..laps).map(|_| user(it)).collect()));
+            Ok(turns.try_into().expect("ten turns"))
+        };
+        let repeats: Vec<[f64; 10]> = self.network.namespace.run(|| self.medians(round))?;
+        ensure!(
+            self.others(verdict) == others,
+            "an engine gave a wrong verdict"
+        );
+        let net = |ns: [f64; 10]| Figures {
+            baseline: ns[0] - ns[2],
+            kernel: ns[4] - ns[6],
+            user: ns[8] - ns[9],
+            single: [ns[1] - ns[3], ns[5] - ns[7]],
+        };
+        Ok(repeats.into_iter().map(net).collect())
     }
 
     /// The packets of both engines that have had another verdict than this.
@@ -176,7 +239,7 @@ impl Bench<'_> {
         let others = totals.iter().map(|t| match verdict {
             Verdict::Drop => t.passed + t.forwarded + t.faults.iter().map(|(_, n)| n).sum::<u64>(),
             Verdict::Linux => t.dropped + t.forwarded,
-            Verdict::Bounce | Verdict::Redirect => t.dropped + t.passed,
+            Verdict::Bounce | Verdict::Redirect => t.dropped + t.passed + t.delivered,
         });
         others.sum()
     }
@@ -184,10 +247,9 @@ impl Bench<'_> {
     fn time(
         &self,
         baseline: &Program,
-        kernel: &Program,
-        user: &user::Chain,
+        chains: &Chains,
         traffic: &Traffic<'_>,
-    ) -> Result<Vec<[f64; 3]>> {
+    ) -> Result<Vec<Figures>> {
         let (frame, sequence) = (
             traffic::frame(),
             traffic::sequence(traffic.flows, &mut Rng::with_seed(1)),
@@ -195,38 +257,20 @@ impl Bench<'_> {
         let shared = self.dataplane.array_of(&sequence)?;
         let drive = |program| Driver::new(&self.dataplane, program, &frame, &shared);
         let empty = bench::empty()?;
-        let (empty, baseline, kernel) = (drive(&empty)?, drive(baseline)?, drive(kernel)?);
+        let (empty, baseline, kernel) =
+            (drive(&empty)?, drive(baseline)?, drive(chains.program())?);
         let mut native = UserDriver::new(CpuSlot::new(&self.dataplane, 0), &frame, &sequence);
-
-        let others = self.others(traffic.verdict);
-        // Every flow once, which opens the sessions of a balancer.
-        baseline.run(sequence.len() as u32)?;
-        kernel.run(sequence.len() as u32)?;
+        native.skip(sequence.len() / 2);
         for _ in 0..BASELINE_SAMPLE {
             ensure!(
-                baseline.run(1)? == traffic.verdict,
+                self.network.namespace.run(|| baseline.run(1))? == traffic.verdict,
                 "the baseline gave a wrong verdict"
             );
         }
-        native.skip(sequence.len() / 2);
-
-        let repeats = self.medians(|laps| {
-            let mut in_user = |chain| (0..laps).map(|_| native.lap(chain)).collect();
-            Ok([
-                empty.time(laps)?,
-                baseline.time(laps)?,
-                kernel.time(laps)?,
-                in_user(None),
-                in_user(Some(user)),
-            ])
-        })?;
-        ensure!(
-            self.others(traffic.verdict) == others,
-            "an engine gave a wrong verdict"
-        );
-        let net = |[empty, baseline, kernel, writing, user]: [f64; 5]| {
-            [baseline - empty, kernel - empty, user - writing]
-        };
-        Ok(repeats.into_iter().map(net).collect())
+        self.race(
+            [[&baseline, &empty], [&kernel, &empty]],
+            (&chains.user, |chain| native.lap(chain)),
+            traffic.verdict,
+        )
     }
 }

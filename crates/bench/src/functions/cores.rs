@@ -122,11 +122,11 @@ pub(super) fn compare(bench: &mut Bench<'_>, function: Shared, entries: usize) -
         Shared::Balancer => {
             let it = balancer::compile(dataplane, Mode::Dnat, entries)?;
             let flows = balancer::clients(entries, rng);
-            of_flows(bench, "balancer", it.instance(), &flows, Verdict::Bounce)?
+            of_flows(bench, "balancer", it.instance(), &flows, Verdict::Redirect)?
         }
         Shared::Nat => {
             let (it, flows) = (nat::compile(dataplane, entries)?, nat::hosts(entries, rng));
-            of_flows(bench, "nat", it.instance(), &flows, Verdict::Bounce)?
+            of_flows(bench, "nat", it.instance(), &flows, Verdict::Redirect)?
         }
         Shared::Upf => {
             let plane = subscribers::plane(dataplane, entries as u32)?;
@@ -203,7 +203,7 @@ fn of_sessions(
         name,
         entries,
         function,
-        verdict: Verdict::Bounce,
+        verdict: Verdict::Redirect,
         kernel: &kernel,
         user,
         packets: sequences[0].len(),
@@ -298,7 +298,7 @@ impl Bench<'_> {
         let (cpus, laps) = ([self.cpus[0], self.cpus[1]], self.effort.laps.max(32));
         let (chains, empty) = (self.chains(work.function)?, bench::empty()?);
         let drivers = |it| anyhow::Ok([(work.kernel)(0, it)?, (work.kernel)(1, it)?]);
-        let (idle, busy) = (drivers(&empty)?, drivers(chains.kernel.head())?);
+        let (idle, busy) = (drivers(&empty)?, drivers(chains.program())?);
         let others = self.others(work.verdict);
         // Every flow once and on its own core, which opens the sessions.
         for (cpu, driver) in cpus.into_iter().zip(&busy) {

@@ -21,6 +21,8 @@ use super::traffic::{Flow, random_endpoint};
 
 /// Of the workloads whose rules are not flows.
 const FLOWS: usize = 1000;
+/// So many that the verdict cache has forgotten each when it comes again.
+const NEW_FLOWS: usize = 1 << 18;
 
 fn dropping(protocol: Protocol, from: Endpoint, to: Endpoint) -> Rule {
     Rule {
@@ -48,35 +50,36 @@ pub(super) fn random_flows(rng: &mut Rng) -> impl Iterator<Item = Flow> {
     std::iter::repeat_with(|| Flow::random(rng))
 }
 
+/// The baseline has an entry for each flow that is dropped.
 fn contest(
     bench: &mut Bench<'_>,
     name: &'static str,
     rules: Vec<Rule>,
-    hits: &[Flow],
-    misses: &[Flow],
+    [hits, misses, new]: [&[Flow]; 3],
 ) -> Result<()> {
     let firewall = compile(&bench.dataplane, Action::Allow, &rules)?;
     drop(rules);
-    let baseline =
-        bench::baseline_firewall(&hits.iter().map(Flow::baseline_key).collect::<Vec<_>>())?;
+    let keys = Vec::from_iter(hits.iter().chain(new).map(Flow::baseline_key));
     let traffic = [
-        Traffic {
-            name: "hits",
-            flows: hits,
-            verdict: Verdict::Drop,
-        },
-        Traffic {
-            name: "misses",
-            flows: misses,
-            verdict: Verdict::Linux,
-        },
+        ("hits", hits, Verdict::Drop, hits.len()),
+        ("misses", misses, Verdict::Linux, hits.len()),
+        ("new", new, Verdict::Drop, keys.len()),
     ];
-    bench.contest(
-        (name, firewall.len()),
-        firewall.instance(),
-        &baseline,
-        traffic,
-    )
+    for (kind, flows, verdict, known) in traffic.into_iter().filter(|it| !it.1.is_empty()) {
+        let baseline = bench::baseline_firewall(&keys[..known])?;
+        let traffic = Traffic {
+            name: kind,
+            flows,
+            verdict,
+        };
+        bench.contest(
+            (name, firewall.len()),
+            firewall.instance(),
+            &baseline,
+            [traffic],
+        )?;
+    }
+    Ok(())
 }
 
 pub(super) fn exact(bench: &mut Bench<'_>, name: &'static str, entries: usize) -> Result<()> {
@@ -84,13 +87,8 @@ pub(super) fn exact(bench: &mut Bench<'_>, name: &'static str, entries: usize) -
         .take(2 * entries)
         .collect();
     let (hits, misses) = flows.split_at(entries);
-    contest(
-        bench,
-        name,
-        hits.iter().map(exact_rule).collect(),
-        hits,
-        misses,
-    )
+    let rules = hits.iter().map(exact_rule).collect();
+    contest(bench, name, rules, [hits, misses, &[]])
 }
 
 /// Drops all that comes from `net`.
@@ -121,7 +119,7 @@ pub(super) fn within(endpoint: &Endpoint, rng: &mut Rng) -> SocketAddrV4 {
 }
 
 /// Flows that each match a random one of `rules`.
-fn aimed_at(rules: &[Rule], rng: &mut Rng) -> Vec<Flow> {
+fn aimed_at(rules: &[Rule], count: usize, rng: &mut Rng) -> Vec<Flow> {
     let reachable = |rule: &&Rule| {
         rule.protocol != Protocol::Number(TCP) && !matches!(rule.from.net, Some(IpNet::V6(_)))
     };
@@ -133,7 +131,7 @@ fn aimed_at(rules: &[Rule], rng: &mut Rng) -> Vec<Flow> {
             dst: within(&rule.to, rng),
         }
     };
-    (0..FLOWS).map(aim).collect()
+    (0..count).map(aim).collect()
 }
 
 /// A block list: mostly hosts and /24s, some of every length from /16, and a tenth IPv6.
@@ -150,7 +148,7 @@ pub(super) fn prefixes(bench: &mut Bench<'_>, name: &'static str, entries: usize
     };
     let nets: Vec<_> = (0..entries).map(|_| net()).collect();
     let rules: Vec<_> = nets.iter().copied().map(blocking).collect();
-    let hits = aimed_at(&rules, rng);
+    let hits = aimed_at(&rules, FLOWS, rng);
     let nets: HashSet<_> = nets.into_iter().collect();
     let listed =
         |address: Ipv4Addr| (16..=32).any(|length| nets.contains(&prefix(address, length)));
@@ -158,7 +156,7 @@ pub(super) fn prefixes(bench: &mut Bench<'_>, name: &'static str, entries: usize
         .filter(|flow| !listed(*flow.src.ip()))
         .take(FLOWS)
         .collect();
-    contest(bench, name, rules, &hits, &misses)
+    contest(bench, name, rules, [&hits, &misses, &[]])
 }
 
 /// An access list: prefixes of many lengths within a few networks, one side often open, and single
@@ -185,19 +183,16 @@ pub(super) fn ranges(bench: &mut Bench<'_>, name: &'static str, entries: usize) 
             ports: (rng.u8(..10) < ports_in_ten).then_some(Ports { first, last }),
         }
     };
-    let mut rule = || {
-        let (open, protocol) = (
-            rng.u8(..5),
-            Protocol::Number(if rng.bool() { TCP } else { UDP }),
-        );
+    let rule = |nth: usize| {
+        let (open, protocol) = (rng.u8(..5), Protocol::Number([UDP, TCP][nth % 2]));
         dropping(
             protocol,
             endpoint(rng, open == 0, 3),
             endpoint(rng, open == 1, 9),
         )
     };
-    let rules: Vec<_> = (0..entries).map(|_| rule()).collect();
-    let hits = aimed_at(&rules, rng);
+    let rules: Vec<_> = (0..entries).map(rule).collect();
+    let hits = aimed_at(&rules, FLOWS, rng);
 
     let holds = |endpoint: &Endpoint, point: SocketAddrV4| {
         endpoint
@@ -217,7 +212,8 @@ pub(super) fn ranges(bench: &mut Bench<'_>, name: &'static str, entries: usize) 
             .any(|r| holds(&r.from, flow.src) && holds(&r.to, flow.dst))
     };
     let misses: Vec<_> = near.filter(unmatched).take(FLOWS).collect();
-    contest(bench, name, rules, &hits, &misses)
+    let new = aimed_at(&rules, NEW_FLOWS, rng);
+    contest(bench, name, rules, [&hits, &misses, &new])
 }
 
 /// Reads, parses and compiles a file of exact rules, and loads the program.

@@ -8,9 +8,12 @@ mod cost;
 mod firewall;
 mod moving;
 mod nat;
+mod network;
 mod outcomes;
 mod plugin;
 mod report;
+mod router;
+mod sessions;
 mod setup;
 mod tcp;
 mod traffic;
@@ -24,9 +27,10 @@ use twinpath_balancer::service::Mode;
 pub use twinpath_cli::bench::{MAX_ENTRIES, WORKLOADS};
 use twinpath_datapath::Dataplane;
 
-use self::contest::Effort;
+use self::contest::{Effort, Figures};
 use self::cores::Shared;
 pub use self::cost::Cost;
+use self::network::Network;
 pub use self::report::Report;
 use self::report::Row;
 use crate::harness::cpu;
@@ -37,6 +41,9 @@ pub const ENTRIES: [usize; 6] = [1, 1000, 10_000, 100_000, 1_000_000, 5_000_000]
 
 /// The UPF's numbers of sessions in a full run.
 const SESSIONS: [usize; 3] = [1, 8000, 1_000_000];
+
+/// Likewise of range rules. Finding flows that miss more than the last would take too long.
+const RANGE_RULES: [usize; 3] = [100, 1000, 10_000];
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -54,6 +61,7 @@ pub struct Options {
 
 struct Bench<'a> {
     dataplane: Dataplane,
+    network: Network,
     effort: Effort,
     report: Report,
     progress: &'a mut dyn Write,
@@ -65,8 +73,10 @@ struct Bench<'a> {
 
 impl<'a> Bench<'a> {
     fn new(effort: Effort, progress: &'a mut dyn Write) -> Result<Self> {
+        let dataplane = Dataplane::new(2, 2)?;
         let bench = Self {
-            dataplane: Dataplane::new(1, 2)?,
+            network: Network::new(&dataplane, &[])?,
+            dataplane,
             effort,
             report: Report::new()?,
             progress,
@@ -81,26 +91,28 @@ impl<'a> Bench<'a> {
         self.interrupt.map_or(Ok(()), Interrupt::check)
     }
 
-    /// Adds a row for each repeat, of which it is given the baseline's figure and the engines'.
+    /// Adds a row for each repeat.
     fn record(
         &mut self,
         workload: &str,
         [entries, flows]: [usize; 2],
         traffic: &str,
-        repeats: Vec<[f64; 3]>,
+        repeats: Vec<Figures>,
     ) -> Result<()> {
         if self.report.rows.is_empty() {
             write!(self.progress, "{}", Row::heading())?;
         }
-        for [baseline_ns, kernel_ns, user_ns] in repeats {
+        for figures in repeats {
             let row = Row {
                 workload: workload.into(),
                 entries,
                 flows,
                 traffic: traffic.into(),
-                baseline_ns,
-                kernel_ns,
-                user_ns,
+                baseline_ns: figures.baseline,
+                kernel_ns: figures.kernel,
+                user_ns: figures.user,
+                single_baseline_ns: Some(figures.single[0]),
+                single_kernel_ns: Some(figures.single[1]),
             };
             writeln!(self.progress, "{row}")?;
             self.report.rows.push(row);
@@ -151,6 +163,7 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         snat,
         dsr,
         nat,
+        router,
         tcp_balancer,
         tcp_dsr,
         tcp_nat,
@@ -169,8 +182,14 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
     if let Some(name) = prefixes {
         firewall::prefixes(&mut bench, name, large)?;
     }
+    let given_or = |usual: &[usize]| match &options.entries[..] {
+        [] => usual.to_vec(),
+        given => given.to_vec(),
+    };
     if let Some(name) = ranges {
-        firewall::ranges(&mut bench, name, large / 100)?;
+        for entries in given_or(&RANGE_RULES[..if options.quick { 1 } else { 3 }]) {
+            firewall::ranges(&mut bench, name, entries.min(RANGE_RULES[2]))?;
+        }
     }
     for (name, mode) in [(balancer, Mode::Dnat), (snat, Mode::Snat), (dsr, Mode::Dsr)] {
         if let Some(name) = name {
@@ -203,6 +222,9 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         [] => &[1000, large],
         given => given,
     };
+    if let Some(name) = router {
+        (flows.iter()).try_for_each(|&it| router::routes(&mut bench, name, it))?;
+    }
     for (name, mode) in [
         (tcp_balancer, Some(Mode::Dnat)),
         (tcp_dsr, Some(Mode::Dsr)),
@@ -218,10 +240,6 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
     if let Some(path) = &options.function {
         plugin::given(&mut bench, path, flows)?;
     }
-    let given_or = |usual: &[usize]| match &options.entries[..] {
-        [] => usual.to_vec(),
-        given => given.to_vec(),
-    };
     if block_list.is_some() {
         write!(bench.progress, "\n{}", block_list::heading())?;
         for entries in given_or(&[large]) {

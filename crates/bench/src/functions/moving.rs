@@ -7,7 +7,7 @@ use std::iter::Cycle;
 use std::slice;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use twinpath_datapath::bench::{self, Driver, LAP};
 use twinpath_datapath::layout::{
     BENCH_HEAD_SIZE, BENCH_SEQUENCE_OFFSET, BENCH_TEID_OFFSET, bench_subscriber,
@@ -16,7 +16,7 @@ use twinpath_datapath::user::{self, BATCH, CpuSlot};
 use twinpath_datapath::{FunctionInstance, Verdict};
 
 use super::Bench;
-use super::contest::{CHUNK, Chains, HEADROOM, run_batch};
+use super::contest::{CHUNK, Figures, HEADROOM, run_batch};
 
 /// The parts of `frame` that a driver writes anew for each packet.
 pub(super) fn varying(frame: &[u8], fields_offset: usize) -> bench_subscriber {
@@ -83,46 +83,30 @@ impl<'a> UserDriver<'a> {
 }
 
 impl Bench<'_> {
-    /// For each repeat, nanoseconds a packet for `baseline` less `empty`, and for each engine. All
-    /// packets must be forwarded.
+    /// Beside `baseline` less `empty`. All packets must be forwarded.
     pub(super) fn time_moving(
         &self,
         function: &FunctionInstance,
         (frame, fields_offset): (&[u8], usize),
         sequence: &[bench_subscriber],
         [baseline, empty]: &[Driver; 2],
-    ) -> Result<Vec<[f64; 3]>> {
+    ) -> Result<Vec<Figures>> {
         let dataplane = &self.dataplane;
-        let Chains { kernel, user, .. } = &self.chains(function)?;
+        let chains = self.chains(function)?;
         let shared = dataplane.array_of(sequence)?;
         let drive = |program| Driver::restoring(dataplane, program, frame, fields_offset, &shared);
         let nothing = bench::empty()?;
-        let (restoring, in_kernel) = (drive(&nothing)?, drive(kernel.head())?);
+        let (restoring, in_kernel) = (drive(&nothing)?, drive(chains.program())?);
         let mut native =
             UserDriver::new(CpuSlot::new(dataplane, 0), (frame, fields_offset), sequence);
 
-        let others = self.others(Verdict::Bounce);
         in_kernel.run(sequence.len() as u32)?;
         // Each reads the sequence at a place of its own, or one would warm the cache for the next.
         native.sequence.nth(sequence.len() / 2);
-        let repeats = self.medians(|laps| {
-            let mut in_user = |chain| (0..laps).map(|_| native.lap(chain)).collect();
-            Ok([
-                empty.time(laps)?,
-                baseline.time(laps)?,
-                restoring.time(laps)?,
-                in_kernel.time(laps)?,
-                in_user(None),
-                in_user(Some(user)),
-            ])
-        })?;
-        ensure!(
-            self.others(Verdict::Bounce) == others,
-            "an engine gave a wrong verdict"
-        );
-        let net = |[empty, baseline, restoring, kernel, writing, user]: [f64; 6]| {
-            [baseline - empty, kernel - restoring, user - writing]
-        };
-        Ok(repeats.into_iter().map(net).collect())
+        self.race(
+            [[baseline, empty], [&in_kernel, &restoring]],
+            (&chains.user, |chain| native.lap(chain)),
+            Verdict::Redirect,
+        )
     }
 }

@@ -22,6 +22,7 @@ pub(super) fn empty(workload: &str) -> Outcome {
         "balancer-snat" => ("the balancer with snat", "sessions"),
         "balancer-dsr" => ("the balancer with dsr", "sessions"),
         "nat" => ("NAT", "sessions"),
+        "router" => ("the router, with a flow for each route", "routes"),
         "tcp-balancer" => ("TCP through the balancer", "sessions"),
         "tcp-dsr" => ("TCP through the balancer with dsr", "sessions"),
         "tcp-nat" => ("TCP through NAT", "sessions"),
@@ -105,12 +106,14 @@ impl Report {
         use Better::{Higher, Lower, Neither};
         let mut all = Outcomes::default();
         for row in &self.rows {
-            for (contender, ns) in [
-                ("kernel", row.kernel_ns),
-                ("user", row.user_ns),
-                (BASELINE, row.baseline_ns),
+            let name = format!("{}_single", row.traffic);
+            for (contender, ns, single) in [
+                ("kernel", row.kernel_ns, row.single_kernel_ns),
+                ("user", row.user_ns, None),
+                (BASELINE, row.baseline_ns, row.single_baseline_ns),
             ] {
-                let figures = [(&row.traffic[..], NS, Lower, Some(ns))];
+                let mut figures = vec![(&row.traffic[..], NS, Lower, Some(ns))];
+                figures.extend(single.map(|_| (&name[..], NS, Lower, single)));
                 all.add(&row.workload, Some(row.entries), contender, &figures);
             }
         }

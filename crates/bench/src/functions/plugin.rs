@@ -111,11 +111,9 @@ fn time(
         twin.map(|it| bench.chains(it)).transpose()?,
     );
     let empty = bench::empty()?;
-    let rival = theirs
-        .as_ref()
-        .map_or(&empty, |chains| chains.kernel.head());
+    let rival = theirs.as_ref().map_or(&empty, |chains| chains.program());
     let drive = |program| Driver::new(&bench.dataplane, program, &frame, &shared);
-    let drivers = [drive(&empty)?, drive(ours.kernel.head())?, drive(rival)?];
+    let drivers = [drive(&empty)?, drive(ours.program())?, drive(rival)?];
     let mut native = UserDriver::new(CpuSlot::new(&bench.dataplane, 0), &frame, &sequence);
 
     let totals = || [Engine::Kernel, Engine::User].map(|engine| bench.dataplane.totals(0, engine));

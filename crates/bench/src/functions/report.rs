@@ -32,6 +32,9 @@ pub(super) struct Row {
     pub baseline_ns: f64,
     pub kernel_ns: f64,
     pub user_ns: f64,
+    /// With one packet a test run.
+    pub single_baseline_ns: Option<f64>,
+    pub single_kernel_ns: Option<f64>,
 }
 
 /// From a rule file to tables that both engines can use.
@@ -76,11 +79,12 @@ impl Report {
 impl Row {
     pub fn heading() -> String {
         format!(
-            "ns per packet on one core, and how many times as fast as the baseline,\n\
-             a plain XDP program on BPF_MAP_TYPE_HASH with an entry for each flow.\n\
-             For upf rows the baseline is that of firewall-exact: hits, at 1,000 entries.\n\n\
-             {:17} {:>9} {:>9} {:7} {:>8} {:>12} {:>12}\n",
-            "workload", "entries", "flows", "traffic", "baseline", "kernel", "user"
+            "ns per packet on one core, and how many times as fast as the baseline, a plain XDP\n\
+             program with a hash map entry for each flow, which forwards by bpf_fib_lookup.\n\
+             For upf rows the baseline is that of firewall-exact: hits, at 1,000 entries.\n\
+             `single` is the kernel engine with one packet a test run, against the baseline likewise.\n\n\
+             {:17} {:>9} {:>9} {:7} {:>8} {:>12} {:>12} {:>12}\n",
+            "workload", "entries", "flows", "traffic", "baseline", "kernel", "user", "single"
         )
     }
 }
@@ -94,11 +98,13 @@ impl Display for Row {
             ..
         } = self;
         let [entries, flows] = [self.entries, self.flows].map(|count| grouped(count as u64));
-        let [kernel, user] =
-            [self.kernel_ns, self.user_ns].map(|ns| format!("{ns:.1} {:5.2}x", baseline_ns / ns));
+        let beside = |(ns, baseline): (f64, f64)| format!("{ns:.1} {:5.2}x", baseline / ns);
+        let [kernel, user] = [self.kernel_ns, self.user_ns].map(|ns| beside((ns, *baseline_ns)));
+        let single = self.single_kernel_ns.zip(self.single_baseline_ns);
+        let single = single.map(beside).unwrap_or_default();
         write!(
             f,
-            "{workload:17} {entries:>9} {flows:>9} {traffic:7} {baseline_ns:8.1} {kernel:>12} {user:>12}"
+            "{workload:17} {entries:>9} {flows:>9} {traffic:7} {baseline_ns:8.1} {kernel:>12} {user:>12} {single:>12}"
         )
     }
 }

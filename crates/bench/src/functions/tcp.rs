@@ -4,18 +4,17 @@
 //! connections without data, each from the port of one that has closed. The baseline is that of the
 //! UDP workloads, which tracks no state.
 
-use std::net::SocketAddrV4;
-
-use anyhow::{Context, Result, ensure};
-use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TcpHeader, TransportSlice};
+use anyhow::Result;
+use etherparse::TcpHeader;
 use fastrand::Rng;
 use twinpath_balancer::service::Mode;
+use twinpath_datapath::FunctionInstance;
 use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, BENCH_HEAD_SIZE, bench_subscriber};
-use twinpath_datapath::user::{self, BATCH, Buffer, CpuSlot};
-use twinpath_datapath::{FunctionInstance, Verdict, now_ns};
+use twinpath_datapath::user::BATCH;
 
-use super::contest::{CHUNK, HEADROOM};
-use super::traffic::{self, Flow, TTL};
+use super::contest::CHUNK;
+use super::sessions::Opener;
+use super::traffic::{self, Flow};
 use super::{Bench, balancer, moving, nat};
 
 /// Each side's first byte of data, which is also what the other acknowledges.
@@ -50,8 +49,7 @@ impl Segment {
             }
         }
         let mut frame = Vec::with_capacity(CHUNK);
-        PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2])
-            .ipv4(flow.src.ip().octets(), flow.dst.ip().octets(), TTL)
+        flow.headers()
             .tcp_header(tcp)
             .write(&mut frame, payload)
             .expect("a small packet, into memory");
@@ -64,44 +62,14 @@ impl Segment {
     }
 }
 
-/// Passes a segment, and gives the flow of its replies. Under direct return there is none.
-fn pass(cpu_slot: &mut CpuSlot, chain: &user::Chain, frame: &[u8]) -> Result<Option<Flow>> {
-    let (mut memory, place) = ([0; CHUNK], HEADROOM..HEADROOM + frame.len());
-    memory[place.clone()].copy_from_slice(frame);
-    let buffer = Buffer {
-        memory: &mut memory,
-        frame: place,
-        missing: 0,
-        now_ns: now_ns(),
-    };
-    let outcome = cpu_slot.run(chain, [buffer]).next();
-    let outcome = outcome.context("the user engine gave no verdict")?;
-    ensure!(
-        outcome.verdict == Verdict::Bounce,
-        "a connection did not open"
-    );
-    let sent = SlicedPacket::from_ethernet(&memory[outcome.frame])?;
-    let (Some(NetSlice::Ipv4(ip)), Some(TransportSlice::Tcp(tcp))) = (sent.net, sent.transport)
-    else {
-        return Ok(None);
-    };
-    Ok(Some(Flow {
-        src: SocketAddrV4::new(ip.header().destination_addr(), tcp.destination_port()),
-        dst: SocketAddrV4::new(ip.header().source_addr(), tcp.source_port()),
-    }))
-}
-
 /// Shakes hands for each of `flows`, and gives it with its replies' flow.
 fn connect(
     bench: &Bench<'_>,
     function: &FunctionInstance,
     flows: &[Flow],
 ) -> Result<Vec<(Flow, Option<Flow>)>> {
-    let (chain, mut cpu_slot) = (
-        bench.chains(function)?.user,
-        CpuSlot::new(&bench.dataplane, 0),
-    );
-    let mut pass = |segment: Segment, flow| pass(&mut cpu_slot, &chain, &segment.frame(flow));
+    let mut opener = Opener::new(bench, function)?;
+    let mut pass = |segment: Segment, flow| opener.pass(&segment.frame(flow));
     let connect = |&flow: &Flow| {
         let reply = pass(Segment::Syn, flow)?;
         if let Some(reply) = reply {
@@ -147,7 +115,7 @@ fn time(
     flows: &[Flow],
 ) -> Result<()> {
     let connections = connect(bench, function, flows)?;
-    let yardstick = balancer::yardstick(&bench.dataplane, flows)?;
+    let yardstick = balancer::yardstick(bench, flows)?;
     let rng = &mut Rng::with_seed(2);
     let streams = traffic::shuffled(flows.len(), |at| flows[at], rng).into_iter();
     let streams = streams.map(|flow| Segment::Data(rng.u32(..SEGMENTS)).varying(flow));

@@ -2,15 +2,17 @@
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use etherparse::{IpNumber, Ipv4Header, PacketBuilder};
+use etherparse::{IpHeaders, IpNumber, Ipv4Header, PacketBuilder, PacketBuilderStep};
 use fastrand::Rng;
 use twinpath_datapath::layout::{baseline_key, bench_fields};
+
+use super::network::MAC;
 
 /// Too long for a branch predictor to learn.
 const LEAST_SEQUENCE: usize = 1 << 16;
 /// Makes a frame of 64 bytes with its check sequence.
 const PAYLOAD: [u8; 18] = [0; 18];
-pub(super) const TTL: u8 = 64;
+const TTL: u8 = 64;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Flow {
@@ -18,8 +20,14 @@ pub(super) struct Flow {
     pub dst: SocketAddrV4,
 }
 
+/// One that a router forwards from and to, and that is not on its own link.
 pub(super) fn random_endpoint(rng: &mut Rng) -> SocketAddrV4 {
-    SocketAddrV4::new(Ipv4Addr::from(rng.u32(1 << 24..224 << 24)), rng.u16(1..))
+    loop {
+        let address = Ipv4Addr::from(rng.u32(1 << 24..224 << 24));
+        if !(address.is_loopback() || address.is_link_local() || address.is_documentation()) {
+            return SocketAddrV4::new(address, rng.u16(1..));
+        }
+    }
 }
 
 /// The frame that each flow's fields are written into. Nothing checks its UDP checksum, which is
@@ -29,16 +37,25 @@ pub(super) fn frame() -> Vec<u8> {
 }
 
 pub(super) fn frame_with(payload: usize) -> Vec<u8> {
-    let builder = PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2]);
-    let mut frame = Vec::new();
-    let builder = builder.ipv4([192, 0, 2, 1], [192, 0, 2, 2], TTL).udp(1, 1);
-    builder
-        .write(&mut frame, &vec![0; payload])
-        .expect("a small packet, into memory");
-    frame
+    let any = SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 2), 1);
+    Flow { src: any, dst: any }.frame(&vec![0; payload])
 }
 
 impl Flow {
+    /// The start of a frame to the first port.
+    pub fn headers(&self) -> PacketBuilderStep<IpHeaders> {
+        let (src, dst) = (self.src.ip().octets(), self.dst.ip().octets());
+        PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], MAC).ipv4(src, dst, TTL)
+    }
+
+    pub fn frame(&self, payload: &[u8]) -> Vec<u8> {
+        let mut frame = Vec::new();
+        (self.headers().udp(self.src.port(), self.dst.port()))
+            .write(&mut frame, payload)
+            .expect("a small packet, into memory");
+        frame
+    }
+
     /// With 96 random bits, two of them are never equal.
     pub fn random(rng: &mut Rng) -> Self {
         Self {

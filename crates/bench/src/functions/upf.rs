@@ -4,9 +4,8 @@ use std::iter::repeat_with;
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use anyhow::{Result, ensure};
-use etherparse::PacketBuilder;
 use fastrand::Rng;
-use twinpath_datapath::bench::{self, Driver, LAP};
+use twinpath_datapath::bench::{self, Driver, LAP, SINGLES};
 use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, bench_subscriber};
 use twinpath_datapath::{Dataplane, Verdict};
 use twinpath_upf::n4::{Count, Seid, UserPlane};
@@ -15,14 +14,14 @@ use twinpath_upf::plane::Plane;
 use super::Bench;
 use super::contest::Effort;
 use super::moving;
-use super::traffic::{self, Flow, TTL};
+use super::traffic::{self, Flow};
 use crate::gtpu;
 use crate::subscribers::{GNB, N3, POOL, QFI, URR, address, plane};
 
 /// Of the subscriber's IP packet.
 const PACKET_BYTES: usize = 512;
 const PAYLOAD: [u8; PACKET_BYTES - 28] = [0; PACKET_BYTES - 28];
-const SERVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(198, 51, 100, 2), 443);
+const SERVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(203, 0, 113, 2), 443);
 const BASELINE_ENTRIES: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -35,13 +34,8 @@ impl Direction {
     /// The frame that each session's fields are written into, and where they go.
     pub fn frame(self) -> (Vec<u8>, usize) {
         let packet = |src: Ipv4Addr, dst: Ipv4Addr, payload: &[u8]| {
-            let mut frame = Vec::new();
-            PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2])
-                .ipv4(src.octets(), dst.octets(), TTL)
-                .udp(gtpu::PORT, gtpu::PORT)
-                .write(&mut frame, payload)
-                .expect("a small packet, into memory");
-            frame
+            let [src, dst] = [src, dst].map(|it| SocketAddrV4::new(it, gtpu::PORT));
+            Flow { src, dst }.frame(payload)
         };
         let plain = packet(*SERVER.ip(), POOL.addr(), &PAYLOAD);
         let frame = match self {
@@ -120,7 +114,7 @@ pub(super) fn sessions(
         &mut plane,
         direction,
         count,
-        sequence.len() + repeats * rounds * (2 * laps * LAP + 1),
+        sequence.len() + repeats * rounds * (laps * (2 * LAP + SINGLES) + 1),
     )?;
     bench.record(workload, [count; 2], "hits", figures)
 }

@@ -15,7 +15,7 @@ pub use self::generate::Generate;
 pub use self::mode::Mode;
 
 /// The workloads' names. A prefix of a name selects it.
-pub const WORKLOADS: [&str; 20] = [
+pub const WORKLOADS: [&str; 21] = [
     "firewall-exact",
     "firewall-prefixes",
     "firewall-ranges",
@@ -24,6 +24,7 @@ pub const WORKLOADS: [&str; 20] = [
     "balancer-snat",
     "balancer-dsr",
     "nat",
+    "router",
     "tcp-balancer",
     "tcp-dsr",
     "tcp-nat",

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
 /*
- * What twinpath is measured against: a firewall and a balancer as plain XDP programs on
- * BPF_MAP_TYPE_HASH. They do the least that the job takes, on IPv4 only, and keep no totals.
+ * What twinpath is measured against: a firewall, a router and a balancer as plain XDP programs on
+ * BPF_MAP_TYPE_HASH and bpf_fib_lookup(). They do the least that the job takes, on IPv4 only, and
+ * keep no totals.
  */
 #include <twinpath/platform/xdp.h>
 #include <twinpath/wire.h>
@@ -11,6 +12,9 @@
 char tp_license[] TP_SECTION("license") = "Dual MIT/GPL";
 
 TP_HELPER(map_update_elem, long, void *map, const void *key, const void *value, u64 flags);
+TP_HELPER(fib_lookup, long, struct xdp_md *md, struct bpf_fib_lookup *query, int size, u32 flags);
+
+#define INET 2
 
 /* The loader replaces these with hash maps. */
 TP_MAP(rules, BPF_MAP_TYPE_HASH, 4);
@@ -18,6 +22,7 @@ TP_MAP(sessions, BPF_MAP_TYPE_HASH, 4);
 TP_MAP(services, BPF_MAP_TYPE_HASH, 4);
 
 struct parsed {
+	struct tp_eth *eth;
 	struct tp_ipv4 *ip;
 	struct tp_udp *l4;
 	void *end;
@@ -56,7 +61,7 @@ tp_inline bool parse(struct xdp_md *md, struct parsed *out)
 	if (ip->protocol != TP_TCP && ip->protocol != TP_UDP)
 		return false;
 	*out = (struct parsed){
-		ip, l4, end, { ip->src_be, ip->dst_be, l4->ports_be, ip->protocol }
+		eth, ip, l4, end, { ip->src_be, ip->dst_be, l4->ports_be, ip->protocol }
 	};
 	return true;
 }
@@ -111,6 +116,31 @@ tp_inline u16 adjust(u16 checksum, u64 change)
 	return ~(sum + (sum >> 16));
 }
 
+tp_inline int forward(struct xdp_md *md, const struct parsed *packet)
+{
+	struct tp_ipv4 *ip = packet->ip;
+	struct bpf_fib_lookup query = { .family = INET,
+					.tot_len = tp_be16(ip->length_be),
+					.ifindex = md->ingress_ifindex,
+					.ipv4_src = ip->src_be,
+					.ipv4_dst = ip->dst_be };
+
+	if (ip->ttl <= 1 || bpf_fib_lookup(md, &query, sizeof(query), 0))
+		return XDP_PASS;
+	ip->ttl--;
+	ip->checksum = adjust(ip->checksum, 0xfffe);
+	packet->eth->dst = *(struct tp_mac *)query.dmac;
+	packet->eth->src = *(struct tp_mac *)query.smac;
+	return bpf_redirect(query.ifindex, 0);
+}
+
+TP_SECTION("xdp") int router(struct xdp_md *md)
+{
+	struct parsed packet;
+
+	return parse(md, &packet) ? forward(md, &packet) : XDP_PASS;
+}
+
 TP_SECTION("xdp") int balancer(struct xdp_md *md)
 {
 	struct baseline_session *to, opened = {};
@@ -145,5 +175,5 @@ TP_SECTION("xdp") int balancer(struct xdp_md *md)
 		packet.l4->checksum = adjust(packet.l4->checksum, change) ?: 0xffff;
 	else if (key.protocol == TP_TCP && (void *)(tcp + 1) <= packet.end)
 		tcp->checksum = adjust(tcp->checksum, change);
-	return XDP_TX;
+	return forward(md, &packet);
 }

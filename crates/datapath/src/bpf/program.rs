@@ -97,6 +97,23 @@ impl Program {
     /// verdict, and leaves in `frame` what the program made of it.
     pub fn run(&self, frame: &mut Vec<u8>, repeat: u32) -> Result<Verdict> {
         let mut output = [0; 4096];
+        let done = self.test_run(frame, &mut output, repeat)?;
+        frame.clear();
+        frame.extend_from_slice(&output[..done.data_size_out as usize]);
+        Ok(match done.retval {
+            bpf::XDP_PASS => Verdict::Linux,
+            bpf::XDP_TX => Verdict::Bounce,
+            bpf::XDP_REDIRECT => Verdict::Redirect,
+            _ => Verdict::Drop,
+        })
+    }
+
+    pub(crate) fn test_run(
+        &self,
+        frame: &[u8],
+        output: &mut [u8],
+        repeat: u32,
+    ) -> Result<bpf::bpf_test_run_opts> {
         let mut options = bpf::bpf_test_run_opts {
             sz: size_of::<bpf::bpf_test_run_opts>() as _,
             data_in: frame.as_ptr().cast(),
@@ -109,13 +126,6 @@ impl Program {
         // SAFETY: both buffers have the sizes given, and outlive the call.
         let result = unsafe { bpf::bpf_prog_test_run_opts(self.0.as_raw_fd(), &mut options) };
         check(result, || "run a BPF program on a frame".into())?;
-        frame.clear();
-        frame.extend_from_slice(&output[..options.data_size_out as usize]);
-        Ok(match options.retval {
-            bpf::XDP_PASS => Verdict::Linux,
-            bpf::XDP_TX => Verdict::Bounce,
-            bpf::XDP_REDIRECT => Verdict::Redirect,
-            _ => Verdict::Drop,
-        })
+        Ok(options)
     }
 }

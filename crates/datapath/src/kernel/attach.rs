@@ -91,7 +91,7 @@ impl XdpLink {
     }
 }
 
-fn lasting_program() -> Result<(Program, Jump)> {
+pub(crate) fn lasting_program() -> Result<(Program, Jump)> {
     let (object, jump) = (
         include_bytes!(concat!(env!("OUT_DIR"), "/port.bpf.o")),
         Jump::new()?,

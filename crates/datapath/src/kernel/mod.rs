@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use libbpf_rs::libbpf_sys as bpf;
 
+pub(crate) use attach::lasting_program;
 pub use attach::{Reinjector, XdpFeatures, XdpLink, is_chain};
 pub use clsact::is_own_filter;
 pub use fallback::Deadline;
