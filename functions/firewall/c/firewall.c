@@ -128,6 +128,8 @@ tp_inline u32 fw_search_trees_inline(struct tp_ctx *ctx, u32 best)
 
 TP_COLD(fw_search_trees, fw_search_trees_inline);
 
+#include "firewall_cache.h"
+
 tp_inline u64 fw_hash(struct tp_ctx *ctx)
 {
 	return tp_hash_flow(&tp_settings(ctx)->seed, tp_flow(ctx));
@@ -225,7 +227,7 @@ tp_inline u32 fw_search_ranked(struct tp_ctx *ctx, u32 best)
 {
 	best = fw_search_list(ctx, fw_source_list(ctx), best);
 	best = fw_search_list(ctx, fw_destination_list(ctx), best);
-	return tp_settings(ctx)->best_tree < best ? (u32)fw_search_trees(ctx, best) : best;
+	return tp_settings(ctx)->best_tree < best ? fw_search_trees_cached(ctx, best) : best;
 }
 
 /* Whether the user engine should tell the control code of a rule that has had so many hits. */

@@ -107,6 +107,28 @@ struct fw_tree {
 	u32 unused;
 };
 
+struct fw_cached {
+	u64 addresses;
+	u64 rest;
+};
+
+struct fw_cache_set {
+	struct fw_cached way[2]; /* the newer first */
+};
+
+/*
+ * A cache only slows a flood of new flows. So a hit makes up for a few misses, and when too many
+ * are left, packets pass it by and count on to the end of the cycle.
+ */
+#define FW_CACHE_HIT_WORTH 4
+#define FW_CACHE_PATIENCE (1 << 14)
+#define FW_CACHE_CYCLE (1 << 19)
+
+struct fw_cache_load {
+	u64 misses;
+	u64 unused[7];
+};
+
 enum fw_tracking {
 	FW_STATELESS,
 	FW_FOLLOWS, /* looks connections up for its own `allow established` */
@@ -130,6 +152,8 @@ struct fw_settings {
 	u32 established; /* the verdict of `allow established`, or FW_NO_MATCH */
 	u32 exact_hits_per_cpu; /* 0 if exact rules count in their entries */
 	u32 is_prefilter; /* it has the hot rules of another firewall, which follows it */
+	u32 cache_sets; /* for each CPU slot, or 0 */
+	u32 unused;
 	struct session_timeouts timeouts;
 	/* In the order of `best`. */
 	struct fw_tree trees4[FW_MAX_TREES];

@@ -3,6 +3,7 @@
 //! `functions/firewall/README.md` describes the structures and their bounds.
 
 pub mod added;
+mod cache;
 mod exact;
 mod forest;
 mod hot;
@@ -266,6 +267,8 @@ fn build(
     )?;
     let exact = Exact::compile(&mut tables, rules, &members.exact4, &members.exact6)?;
     let searched_bytes = tables.arrays.iter().map(|(_, array)| array.bytes()).sum();
+    // A prefilter is there for floods.
+    cache::compile(&mut tables, trees > 0 && !is_prefilter)?;
     let ranked = Ranked::compile(&mut tables, rules, &members.ranked)?;
     let offloading = Offloading::new(&mut tables, rules)?;
     tracking::compile(&mut tables, tracking.as_ref(), members.established)?;

@@ -231,3 +231,35 @@ fn exact_rules_among_those_that_overlap_them_agree_with_the_model() {
         check("mixed", Action::Drop, &rules, &cases(&rules, &packets));
     }
 }
+
+/// The verdict cache fills, evicts, gives up under new flows, and takes up again.
+#[test]
+fn flows_that_differ_in_one_field_keep_their_verdicts_as_they_come_again() {
+    let rules = [
+        "allow udp from 192.0.2.1 to port 1-2",
+        "drop tcp from port 2-3",
+        "192.0.2.4/31",
+        "drop udp to 192.0.2.2/31",
+        "drop icmp from 192.0.2.0/30",
+        "allow from port 30000-40000",
+    ];
+    let rules = rules.map(|it| it.parse::<Rule>().unwrap());
+    let mut rng = Rng::with_seed(7);
+    let mut flow = |ports: u16| {
+        let header = Header::Ports(rng.u16(..ports), rng.u16(..4));
+        let (protocol, header) =
+            [(TCP, header), (UDP, header), (ICMPV4, Header::Icmp(0))][rng.usize(..3)];
+        let [source, destination] = [(); 2].map(|()| [192, 0, 2, rng.u8(..6)].into());
+        Packet {
+            source,
+            destination,
+            protocol,
+            header,
+        }
+    };
+    let cycle = twinpath_datapath::layout::FW_CACHE_CYCLE as usize;
+    let phases = [(4, 5000), (500, 50_000), (u16::MAX, cycle), (4, 20_000)];
+    let ports = phases.map(|(ports, count)| std::iter::repeat_n(ports, sized(count)));
+    let packets = Vec::from_iter(ports.into_iter().flatten().map(&mut flow));
+    check("cache", Action::Drop, &rules, &cases(&rules, &packets));
+}

@@ -40,6 +40,23 @@ tp_inline u64 tp_hash_word(const u64 *key, u64 word)
 	return (key[0] + (u32)word) * (key[1] + (word >> 32));
 }
 
+tp_inline u64 tp_hash_spread(u64 hash)
+{
+	hash = (hash ^ hash >> 32) * 0x9e3779b97f4a7c15;
+	return hash ^ hash >> 32;
+}
+
+tp_inline u64 tp_hash_pair4(const u64 *key, const struct tp_flow *flow)
+{
+	return (key[2] + flow->src.word[0]) * (key[3] + flow->dst.word[0]);
+}
+
+/* tp_hash_flow() of a flow that is known to be IPv4. */
+tp_inline u64 tp_hash_ipv4(const struct tp_seed *seed, const struct tp_flow *flow)
+{
+	return tp_hash_spread(tp_hash_word(seed->key, flow->word) + tp_hash_pair4(seed->key, flow));
+}
+
 /*
  * Pair-multiply hashing: one independent multiplication for eight bytes, none wider than BPF's 64
  * bits. It is universal, so a sender who does not know the seed cannot aim at a bucket. The last
@@ -53,14 +70,13 @@ tp_inline u64 tp_hash_flow(const struct tp_seed *seed, const struct tp_flow *flo
 	u64 hash = tp_hash_word(key, flow->word);
 
 	if (flow->family == 4)
-		hash += (key[2] + flow->src.word[0]) * (key[3] + flow->dst.word[0]);
+		hash += tp_hash_pair4(key, flow);
 	else
 		hash += tp_hash_word(key + 2, flow->src.word[0]) +
 			tp_hash_word(key + 4, flow->src.word[1]) +
 			tp_hash_word(key + 6, flow->dst.word[0]) +
 			tp_hash_word(key + 8, flow->dst.word[1]);
-	hash = (hash ^ hash >> 32) * 0x9e3779b97f4a7c15;
-	return hash ^ hash >> 32;
+	return tp_hash_spread(hash);
 }
 
 /* Maps the high half of a hash onto 0..count, with no division. */
