@@ -102,7 +102,7 @@ tp_inline enum tp_verdict wrap_fast(struct tp_ctx *ctx, u64 backend)
 	word[SESSION_BACKEND] = backend;
 	word[SESSION_CLIENT + 1] = word[SESSION_BACKEND + 1] = 0;
 	word[SESSION_PORTS] = (u32)tp_flow(ctx)->word;
-	return wrap_apart(ctx, 0) == TP_NEXT ? TP_NEXT : TP_DROP;
+	return wrap(ctx);
 }
 
 /* For a packet that has hit a direct session. */

@@ -467,4 +467,22 @@ tp_inline enum tp_verdict egress_act(struct tp_ctx *ctx)
 	return verdict;
 }
 
-TP_FUNCTION(.act = egress_act);
+/* Each round walks one step further, and fetches the next. */
+tp_inline void egress_ahead(struct tp_ctx *ctx, u32 round)
+{
+	const struct tp_flow *flow = tp_flow(ctx);
+	struct tp_trie_walk walk = tp_trie_start(ctx, routes_at, &flow->dst, flow->family);
+
+	for (u32 step = 0; step < round && tp_trie_width(&walk); step++)
+		tp_trie_step(ctx, routes_at, &walk);
+	if (tp_trie_width(&walk))
+		tp_prefetch(tp_trie_next(ctx, routes_at, &walk));
+}
+
+tp_inline bool egress_needs_round(struct tp_ctx *ctx, u32 round)
+{
+	return tp_settings(ctx)->has_many_routes;
+}
+
+TP_FUNCTION(.ahead = egress_ahead, .rounds = 3, .needs_round = egress_needs_round,
+	    .act = egress_act);

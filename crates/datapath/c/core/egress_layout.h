@@ -44,6 +44,7 @@ struct egress_settings {
 	struct tp_address_filter own; /* the host's IPv4 addresses */
 	u64 tun_ifindex; /* where subscribers' packets are routed to, or zero */
 	u64 feeds_linux; /* with `offline`: whoever runs the chain gives Linux what it sends */
+	u64 has_many_routes; /* more than a core's cache holds */
 };
 
 /* A route with several next hops has a row of these, in proportion to their weights. */

@@ -49,8 +49,11 @@ tp_inline u16 tp_checksum_adjust(u16 checksum, u64 change)
 
 tp_inline u64 tp_sum_pseudo_header(const struct tp_flow *flow, u16 length)
 {
-	return tp_sum_addr(&flow->src) + tp_sum_addr(&flow->dst) + tp_be16(flow->protocol) +
-	       tp_be16(length);
+	u64 sum = tp_be16(flow->protocol) + tp_be16(length);
+
+	if (flow->family == 4)
+		return sum + flow->src.word[0] + flow->dst.word[0];
+	return sum + tp_sum_addr(&flow->src) + tp_sum_addr(&flow->dst);
 }
 
 /* Where a TCP or UDP packet keeps its checksum. */

@@ -58,16 +58,21 @@ tp_inline const struct tp_trie_slot *tp_trie_next(struct tp_ctx *ctx, tp_trie *t
 
 tp_inline void tp_trie_step(struct tp_ctx *ctx, tp_trie *trie, struct tp_trie_walk *walk)
 {
-	const struct tp_trie_slot *slot = tp_trie_next(ctx, trie, walk);
-	u32 width = tp_trie_width(walk);
+	u32 width = tp_trie_width(walk), first = walk->cell >> TP_TRIE_SLOT_SHIFT;
 	u64 bits = walk->high >> (64 - width);
+	const struct tp_trie_slot *slot;
 
-	if (tp_unlikely(!slot))
-		walk->cell = 0;
-	else if (walk->cell & TP_TRIE_GUARD)
-		walk->cell = bits == slot->guard.bits ? slot->guard.inside : slot->guard.outside;
-	else
-		walk->cell = slot->cell[bits % 4];
+	if (walk->cell & TP_TRIE_GUARD) {
+		slot = trie(ctx, first);
+		if (tp_unlikely(!slot))
+			walk->cell = 0;
+		else
+			walk->cell =
+				bits == slot->guard.bits ? slot->guard.inside : slot->guard.outside;
+	} else {
+		slot = trie(ctx, first + bits / 4);
+		walk->cell = tp_likely(slot) ? slot->cell[bits % 4] : 0;
+	}
 	walk->high = walk->high << width | walk->low >> (64 - width);
 	walk->low <<= width;
 }
