@@ -225,9 +225,10 @@ fn hash_map<V: Pod>(capacity: usize, keys: &[baseline_key], value: V) -> Result<
     })
 }
 
-/// The baseline firewall, which drops these flows.
-pub fn baseline_firewall(flows: &[baseline_key]) -> Result<Program> {
-    let rules = hash_map(flows.len(), flows, baseline_rule { hits: 0, drops: 1 })?;
+/// The baseline firewall, which gives these flows `verdict`, and others to Linux.
+pub fn baseline_firewall(flows: &[baseline_key], verdict: Verdict) -> Result<Program> {
+    let drops = (verdict == Verdict::Drop).into();
+    let rules = hash_map(flows.len(), flows, baseline_rule { hits: 0, drops })?;
     Program::load(
         "baseline",
         BASELINE,

@@ -42,7 +42,9 @@ fn every_workload_gives_its_figures() -> Result<()> {
     for workload in ["tcp-balancer", "tcp-dsr", "tcp-nat"] {
         assert_eq!(entries(workload), [1000, 1000, 10_000, 10_000]);
     }
-    assert_eq!(entries("router"), [1000, 10_000]);
+    for workload in ["router", "firewall-tracked"] {
+        assert_eq!(entries(workload), [1000, 10_000]);
+    }
     assert_eq!(entries("firewall-prefixes"), [10_000; 2]);
     assert_eq!(entries("firewall-ranges"), [100; 3]);
     for workload in ["upf-uplink", "upf-downlink"] {

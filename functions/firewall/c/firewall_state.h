@@ -2,6 +2,8 @@
 /* The connections behind `allow established`. All firewalls share one table of them. */
 #pragma once
 
+#include "conntrack/session_fast_path.h"
+
 SESSION_TABLE(fw_connections, session_key_narrow, SESSION_BY_SERVICE_AND_HOST);
 SESSION_TCP(fw_connections, false);
 
@@ -21,6 +23,12 @@ tp_inline void fw_prepare_connection(struct tp_ctx *ctx)
 		tp_scratch(ctx)->session.place = (struct tp_place){ .bucket = ~0u };
 }
 
+tp_inline enum fw_flow_state fw_state_of(const struct tp_hit *hit)
+{
+	return hit->side || tp_control_state(hit->record.control) & SESSION_REPLIED ? FW_ESTABLISHED
+										    : FW_UNANSWERED;
+}
+
 /* Notes a packet in its connection, if it has one. */
 tp_inline int fw_follow_body(struct tp_ctx *ctx, u64 unused)
 {
@@ -34,10 +42,31 @@ tp_inline int fw_follow_body(struct tp_ctx *ctx, u64 unused)
 		session_prepare(ctx, &fw_connections, key);
 	if (!session_follow(ctx, &fw_connections, key, &tp_settings(ctx)->timeouts, NULL))
 		return FW_UNTRACKED;
-	return hit->side || tp_control_state(hit->record.control) & SESSION_REPLIED ? FW_ESTABLISHED
-										    : FW_UNANSWERED;
+	return fw_state_of(hit);
 }
 TP_COLD(fw_follow, fw_follow_body);
+
+/* Likewise, by the short cut if it can. */
+tp_inline int fw_follow_fast(struct tp_ctx *ctx)
+{
+	const struct tp_hit *hit = &tp_scratch(ctx)->session.hit;
+	struct session_fast fast = {};
+	struct tp_bucket *bucket;
+
+	if (!session_has_ports(tp_flow(ctx)))
+		return fw_follow(ctx, 0);
+	if (!TP_PREFETCHES)
+		session_prepare(ctx, &fw_connections, tp_flow(ctx));
+	bucket = session_bucket(ctx, &fw_connections);
+	if (!bucket)
+		return FW_UNTRACKED;
+	if (!session_follow_fast(ctx, &fw_connections, bucket, &tp_settings(ctx)->timeouts,
+				 TP_FOREVER, false, false, &fast))
+		return fw_follow(ctx, 0);
+	if (tp_unlikely(fast.before))
+		return fw_state_of(hit);
+	return fast.flags & (TP_REPLY | TP_TRACKED) ? FW_ESTABLISHED : FW_UNANSWERED;
+}
 
 tp_inline int fw_is_related_body(struct tp_ctx *ctx, u64 unused)
 {
@@ -49,7 +78,7 @@ tp_inline bool fw_is_established(struct tp_ctx *ctx)
 {
 	if (tp_unlikely(tp_is_icmp_error(tp_flow(ctx))))
 		return fw_is_related(ctx, 0) == true;
-	return fw_follow(ctx, 0) == FW_ESTABLISHED;
+	return fw_follow_fast(ctx) == FW_ESTABLISHED;
 }
 
 /* No answer comes to a reset or to the reply of a query, and none from a group's address. */

@@ -41,14 +41,13 @@ tp_inline int nat_way_body(struct tp_ctx *ctx, u64 unused)
 TP_COLD(nat_way, nat_way_body);
 
 /* A quick test, true of what is neither from the inside nor for the pool. */
-tp_inline int nat_is_foreign_body(struct tp_ctx *ctx, u64 unused)
+tp_inline bool nat_is_foreign(struct tp_ctx *ctx)
 {
 	const struct tp_flow *flow = tp_flow(ctx);
 
 	return tp_trie_lookup(ctx, realms_at, &flow->src, 4) != NAT_INSIDE &&
 	       tp_trie_lookup(ctx, realms_at, &flow->dst, 4) != NAT_POOL;
 }
-TP_COLD(nat_is_foreign, nat_is_foreign_body);
 
 tp_inline bool nat_came_from_outside(struct tp_ctx *ctx)
 {
@@ -450,7 +449,7 @@ tp_inline enum tp_verdict nat_act(struct tp_ctx *ctx)
 
 	if (tp_likely(nat_has_ports(flow))) {
 		bucket = session_bucket(ctx, &sessions);
-		if (!bucket && nat_is_foreign(ctx, 0) == true)
+		if (!bucket && nat_is_foreign(ctx))
 			return TP_NEXT;
 	} else if (flow->family != 4) {
 		return TP_NEXT;

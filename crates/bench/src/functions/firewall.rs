@@ -1,4 +1,4 @@
-//! The firewall's workloads. Every rule drops, so a hit is a drop and a miss goes to Linux.
+//! The firewall's workloads. Stateless rules drop, so a hit is a drop and a miss goes to Linux.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -10,13 +10,15 @@ use anyhow::{Context, Result, bail};
 use fastrand::Rng;
 use ipnet::{IpNet, Ipv4Net};
 use twinpath_core::loading;
-use twinpath_datapath::{Dataplane, Engine, Offline, Verdict, bench};
-use twinpath_firewall::tables::compile;
+use twinpath_datapath::{Dataplane, Engine, Offline, Table, Timeouts, Verdict, bench};
+use twinpath_firewall::tables::{Tracking, compile, compile_with};
 use twinpath_rules::rule::{Action, Endpoint, Ports, Protocol, Rule, TCP, UDP};
 
 use super::Bench;
+use super::balancer::clients;
 use super::contest::Traffic;
 use super::report::Loading;
+use super::sessions::Opener;
 use super::traffic::{Flow, random_endpoint};
 
 /// Of the workloads whose rules are not flows.
@@ -66,7 +68,7 @@ fn contest(
         ("new", new, Verdict::Drop, keys.len()),
     ];
     for (kind, flows, verdict, known) in traffic.into_iter().filter(|it| !it.1.is_empty()) {
-        let baseline = bench::baseline_firewall(&keys[..known])?;
+        let baseline = bench::baseline_firewall(&keys[..known], Verdict::Drop)?;
         let traffic = Traffic {
             name: kind,
             flows,
@@ -214,6 +216,28 @@ pub(super) fn ranges(bench: &mut Bench<'_>, name: &'static str, entries: usize) 
     let misses: Vec<_> = near.filter(unmatched).take(FLOWS).collect();
     let new = aimed_at(&rules, NEW_FLOWS, rng);
     contest(bench, name, rules, [&hits, &misses, &new])
+}
+
+/// Connections that a later rule has allowed, and that have been answered.
+pub(super) fn established(bench: &mut Bench<'_>, name: &'static str, entries: usize) -> Result<()> {
+    let flows = clients(entries, &mut Rng::with_seed(11));
+    let rules = ["allow established", "allow udp to port 80"].map(str::parse::<Rule>);
+    let tracking = Tracking {
+        connections: (bench.dataplane).session_table(Table::capacity_for(entries as u32))?,
+        opens: true,
+        timeouts: Timeouts { tcp: 600, udp: 600 },
+    };
+    let rules = rules.map(|it| it.expect("a rule"));
+    let firewall = compile_with(&bench.dataplane, Action::Drop, &rules, Some(tracking))?;
+    Opener::new(bench, firewall.instance())?.exchange(&flows)?;
+    let keys = Vec::from_iter(flows.iter().map(Flow::baseline_key));
+    let baseline = bench::baseline_firewall(&keys, Verdict::Linux)?;
+    let traffic = Traffic {
+        name: "hits",
+        flows: &flows,
+        verdict: Verdict::Linux,
+    };
+    bench.contest((name, entries), firewall.instance(), &baseline, [traffic])
 }
 
 /// Reads, parses and compiles a file of exact rules, and loads the program.

@@ -158,6 +158,7 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         exact,
         prefixes,
         ranges,
+        established,
         load,
         balancer,
         snat,
@@ -222,6 +223,9 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         [] => &[1000, large],
         given => given,
     };
+    if let Some(name) = established {
+        (flows.iter()).try_for_each(|&it| firewall::established(&mut bench, name, it))?;
+    }
     if let Some(name) = router {
         (flows.iter()).try_for_each(|&it| router::routes(&mut bench, name, it))?;
     }

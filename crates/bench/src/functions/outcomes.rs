@@ -18,6 +18,7 @@ pub(super) fn empty(workload: &str) -> Outcome {
         "firewall-exact" => ("exact rules, with a flow for each", "rules"),
         "firewall-prefixes" => ("prefixes, with 1,000 flows", "rules"),
         "firewall-ranges" => ("port ranges, with 1,000 flows", "rules"),
+        "firewall-tracked" => ("`allow established`", "sessions"),
         "balancer" => ("the balancer", "sessions"),
         "balancer-snat" => ("the balancer with snat", "sessions"),
         "balancer-dsr" => ("the balancer with dsr", "sessions"),

@@ -34,10 +34,7 @@ impl Opener {
         };
         let outcome = self.0.run(&self.1, [buffer]).next();
         let outcome = outcome.context("the user engine gave no verdict")?;
-        ensure!(
-            outcome.verdict == Verdict::Redirect,
-            "a session did not open"
-        );
+        ensure!(outcome.verdict != Verdict::Drop, "a session did not open");
         let sent = SlicedPacket::from_ethernet(&memory[outcome.frame])?;
         let ports = match sent.transport {
             Some(TransportSlice::Tcp(it)) => [it.source_port(), it.destination_port()],

@@ -78,7 +78,7 @@ fn yardstick(dataplane: &Dataplane) -> Result<[Driver; 2]> {
     let keys: Vec<_> = flows.iter().map(Flow::baseline_key).collect();
     let sequence = dataplane.array_of(&traffic::sequence(&flows, &mut Rng::with_seed(1)))?;
     let drive = |program| Driver::new(dataplane, &program, &traffic::frame(), &sequence);
-    let baseline = drive(bench::baseline_firewall(&keys)?)?;
+    let baseline = drive(bench::baseline_firewall(&keys, Verdict::Drop)?)?;
     ensure!(
         baseline.run(1)? == Verdict::Drop,
         "the baseline gave a wrong verdict"

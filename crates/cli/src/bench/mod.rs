@@ -15,10 +15,11 @@ pub use self::generate::Generate;
 pub use self::mode::Mode;
 
 /// The workloads' names. A prefix of a name selects it.
-pub const WORKLOADS: [&str; 21] = [
+pub const WORKLOADS: [&str; 22] = [
     "firewall-exact",
     "firewall-prefixes",
     "firewall-ranges",
+    "firewall-tracked",
     "firewall-load",
     "balancer",
     "balancer-snat",
