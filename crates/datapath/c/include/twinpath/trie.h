@@ -81,8 +81,11 @@ tp_inline void tp_trie_step(struct tp_ctx *ctx, tp_trie *trie, struct tp_trie_wa
 tp_inline u32 tp_trie_finish(struct tp_ctx *ctx, tp_trie *trie, struct tp_trie_walk walk)
 {
 #pragma nounroll
-	for (u32 i = 0; i < TP_TRIE_MAX_STEPS && tp_trie_width(&walk); i++)
+	for (u64 i = 0; i < TP_TRIE_MAX_STEPS && tp_trie_width(&walk); i++) {
+		/* Keeps it 64 bits wide. Linux 6.1 loses track of a narrower one on the stack. */
+		tp_opaque(i);
 		tp_trie_step(ctx, trie, &walk);
+	}
 	return tp_trie_value(&walk);
 }
 
