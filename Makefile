@@ -30,6 +30,7 @@
 #                     measure what a stop and the next start cost traffic, with and without zero-copy
 #   make bench-changes
 #                     measure what changes of routes and backends cost, beside the last release
+#   make bench-dpdk   time the firewall beside DPDK's rte_hash, rte_fib and rte_acl
 #   make bench-placement
 #                     measure each placement's CPU time on veths, over a run whose mix changes
 
@@ -57,7 +58,7 @@ IDLE_LOG := target/idle-work.log
 test_under = $(CARGO) test --locked --workspace --no-fail-fast \
 	--config 'target."cfg(unix)".runner = "$(1)"'
 
-.PHONY: build demo soak bench bench-sockets bench-restarts bench-changes bench-placement
+.PHONY: build demo soak bench bench-sockets bench-restarts bench-changes bench-dpdk bench-placement
 .PHONY: lint check golden test test-sanitize test-vm test-vm-bonds test-guest
 .PHONY: deb image test-boot test-node build-rust-example test-rust-example
 .PHONY: deps-build deps-deb deps-image deps-lint deps-test
@@ -178,6 +179,11 @@ bench-changes: deps-test build
 	old=$$(scripts/old-release); TWINPATH_OLD_PROGRAM=$$old TWINPATH_PROGRAM=$(CURDIR)/$(TWINPATH) \
 		$(call test_under,scripts/as-root) --test live -- \
 		--ignored --nocapture --test-threads=1 changes::timing:: | grep -o 'cost: .*'
+
+bench-dpdk: deps-test build
+	scripts/build-dpdk-tables target/dpdk-tables
+	scripts/as-root env TWINPATH_DPDK_TABLES=target/dpdk-tables $(TWINPATH) bench functions \
+		--only firewall-exact,firewall-prefixes,firewall-ranges --entries 100,1000,10000,1000000
 
 bench-placement: deps-test
 	$(call test_under,scripts/as-root) --test live -- --ignored --nocapture cost:: | grep '^cost:'

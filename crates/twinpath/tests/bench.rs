@@ -45,7 +45,7 @@ fn every_workload_gives_its_figures() -> Result<()> {
     for workload in ["router", "firewall-tracked"] {
         assert_eq!(entries(workload), [1000, 10_000]);
     }
-    assert_eq!(entries("firewall-prefixes"), [10_000; 2]);
+    assert_eq!(entries("firewall-prefixes"), [10_000; 3]);
     assert_eq!(entries("firewall-ranges"), [100; 3]);
     for workload in ["upf-uplink", "upf-downlink"] {
         assert_eq!(entries(workload), [1, 8000]);

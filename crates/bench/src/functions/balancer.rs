@@ -110,11 +110,13 @@ pub(super) fn contest(
             name: "hits",
             flows: hits,
             verdict: Verdict::Redirect,
+            dpdk: None,
         },
         Traffic {
             name: "misses",
             flows: misses,
             verdict: Verdict::Linux,
+            dpdk: None,
         },
     ];
     bench.contest((name, entries), function, &baseline, traffic)

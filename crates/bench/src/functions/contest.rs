@@ -13,6 +13,7 @@ use twinpath_datapath::user::{self, BATCH, Buffer, CpuSlot};
 use twinpath_datapath::{Engine, FunctionInstance, PortOptions, Verdict, now_ns};
 
 use super::Bench;
+use super::dpdk::{Dpdk, DpdkRules};
 use super::traffic::{self, Flow};
 
 /// Frames lie as they do in a UMEM, where they compete for the same few cache sets.
@@ -37,6 +38,7 @@ pub(super) struct Traffic<'a> {
     pub name: &'static str,
     pub flows: &'a [Flow],
     pub verdict: Verdict,
+    pub dpdk: Option<&'a DpdkRules>,
 }
 
 /// A veth, as that costs each packet a test for a partial checksum, which a NIC's does not.
@@ -67,6 +69,8 @@ pub(super) struct Figures {
     pub user: f64,
     /// The first two, with one packet a test run.
     pub single: [f64; 2],
+    /// With the name of its table.
+    pub dpdk: Option<(&'static str, f64)>,
 }
 
 /// Runs the frames that have been written into `memory`, if there is a chain.
@@ -202,12 +206,13 @@ impl Bench<'_> {
         Ok(())
     }
 
-    /// Gives turns to the baseline, the kernel engine and `user`. Each of the first two comes with
+    /// Gives turns to the baseline, the kernel engine, `user` and `dpdk`. Each of the first two comes with
     /// the driver whose time is subtracted. Both engines must give `verdict` to every packet.
     pub(super) fn race(
         &self,
         drivers: [[&Driver; 2]; 2],
         (chain, mut user): (&user::Chain, impl FnMut(Option<&user::Chain>) -> Duration),
+        mut dpdk: Option<Dpdk>,
         verdict: Verdict,
     ) -> Result<Vec<Figures>> {
         let others = self.others(verdict);
@@ -217,18 +222,23 @@ impl Bench<'_> {
                 turns.extend([driver.time(laps)?, driver.time_singly(laps)?]);
             }
             turns.extend([Some(chain), None].map(|it| (0..laps).map(|_| user(it)).collect()));
-            Ok(turns.try_into().expect("ten turns"))
+            turns.extend(match &mut dpdk {
+                Some(dpdk) => dpdk.turn(laps, verdict)?,
+                None => [(); 2].map(|()| vec![Duration::ZERO; laps]),
+            });
+            Ok(turns.try_into().expect("twelve turns"))
         };
-        let repeats: Vec<[f64; 10]> = self.network.namespace.run(|| self.medians(round))?;
+        let repeats: Vec<[f64; 12]> = self.network.namespace.run(|| self.medians(round))?;
         ensure!(
             self.others(verdict) == others,
             "an engine gave a wrong verdict"
         );
-        let net = |ns: [f64; 10]| Figures {
+        let net = |ns: [f64; 12]| Figures {
             baseline: ns[0] - ns[2],
             kernel: ns[4] - ns[6],
             user: ns[8] - ns[9],
             single: [ns[1] - ns[3], ns[5] - ns[7]],
+            dpdk: dpdk.as_ref().map(|it| (it.table, ns[10] - ns[11])),
         };
         Ok(repeats.into_iter().map(net).collect())
     }
@@ -267,9 +277,11 @@ impl Bench<'_> {
                 "the baseline gave a wrong verdict"
             );
         }
+        let dpdk = traffic.dpdk.map(|it| it.start(&frame, &sequence));
         self.race(
             [[&baseline, &empty], [&kernel, &empty]],
             (&chains.user, |chain| native.lap(chain)),
+            dpdk.transpose()?.flatten(),
             traffic.verdict,
         )
     }

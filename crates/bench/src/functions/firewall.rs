@@ -17,6 +17,7 @@ use twinpath_rules::rule::{Action, Endpoint, Ports, Protocol, Rule, TCP, UDP};
 use super::Bench;
 use super::balancer::clients;
 use super::contest::Traffic;
+use super::dpdk::DpdkRules;
 use super::report::Loading;
 use super::sessions::Opener;
 use super::traffic::{Flow, random_endpoint};
@@ -24,7 +25,7 @@ use super::traffic::{Flow, random_endpoint};
 /// Of the workloads whose rules are not flows.
 const FLOWS: usize = 1000;
 /// So many that the verdict cache has forgotten each when it comes again.
-const NEW_FLOWS: usize = 1 << 18;
+const MANY_FLOWS: usize = 1 << 18;
 
 fn dropping(protocol: Protocol, from: Endpoint, to: Endpoint) -> Rule {
     Rule {
@@ -56,16 +57,17 @@ pub(super) fn random_flows(rng: &mut Rng) -> impl Iterator<Item = Flow> {
 fn contest(
     bench: &mut Bench<'_>,
     name: &'static str,
-    rules: Vec<Rule>,
-    [hits, misses, new]: [&[Flow]; 3],
+    (rules, dpdk_table): (Vec<Rule>, &'static str),
+    [hits, misses, many]: [&[Flow]; 3],
 ) -> Result<()> {
     let firewall = compile(&bench.dataplane, Action::Allow, &rules)?;
+    let dpdk = DpdkRules::new(dpdk_table, &rules);
     drop(rules);
-    let keys = Vec::from_iter(hits.iter().chain(new).map(Flow::baseline_key));
+    let keys = Vec::from_iter(hits.iter().chain(many).map(Flow::baseline_key));
     let traffic = [
         ("hits", hits, Verdict::Drop, hits.len()),
         ("misses", misses, Verdict::Linux, hits.len()),
-        ("new", new, Verdict::Drop, keys.len()),
+        ("many", many, Verdict::Drop, keys.len()),
     ];
     for (kind, flows, verdict, known) in traffic.into_iter().filter(|it| !it.1.is_empty()) {
         let baseline = bench::baseline_firewall(&keys[..known], Verdict::Drop)?;
@@ -73,6 +75,7 @@ fn contest(
             name: kind,
             flows,
             verdict,
+            dpdk: Some(&dpdk),
         };
         bench.contest(
             (name, firewall.len()),
@@ -90,7 +93,7 @@ pub(super) fn exact(bench: &mut Bench<'_>, name: &'static str, entries: usize) -
         .collect();
     let (hits, misses) = flows.split_at(entries);
     let rules = hits.iter().map(exact_rule).collect();
-    contest(bench, name, rules, [hits, misses, &[]])
+    contest(bench, name, (rules, "rte_hash"), [hits, misses, &[]])
 }
 
 /// Drops all that comes from `net`.
@@ -158,7 +161,8 @@ pub(super) fn prefixes(bench: &mut Bench<'_>, name: &'static str, entries: usize
         .filter(|flow| !listed(*flow.src.ip()))
         .take(FLOWS)
         .collect();
-    contest(bench, name, rules, [&hits, &misses, &[]])
+    let many = aimed_at(&rules, entries, rng);
+    contest(bench, name, (rules, "rte_fib"), [&hits, &misses, &many])
 }
 
 /// An access list: prefixes of many lengths within a few networks, one side often open, and single
@@ -214,8 +218,8 @@ pub(super) fn ranges(bench: &mut Bench<'_>, name: &'static str, entries: usize) 
             .any(|r| holds(&r.from, flow.src) && holds(&r.to, flow.dst))
     };
     let misses: Vec<_> = near.filter(unmatched).take(FLOWS).collect();
-    let new = aimed_at(&rules, NEW_FLOWS, rng);
-    contest(bench, name, rules, [&hits, &misses, &new])
+    let many = aimed_at(&rules, MANY_FLOWS, rng);
+    contest(bench, name, (rules, "rte_acl"), [&hits, &misses, &many])
 }
 
 /// Connections that a later rule has allowed, and that have been answered.
@@ -236,6 +240,7 @@ pub(super) fn established(bench: &mut Bench<'_>, name: &'static str, entries: us
         name: "hits",
         flows: &flows,
         verdict: Verdict::Linux,
+        dpdk: None,
     };
     bench.contest((name, entries), firewall.instance(), &baseline, [traffic])
 }

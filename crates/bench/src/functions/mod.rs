@@ -5,6 +5,7 @@ mod block_list;
 mod contest;
 mod cores;
 mod cost;
+mod dpdk;
 mod firewall;
 mod moving;
 mod nat;
@@ -113,6 +114,8 @@ impl<'a> Bench<'a> {
                 user_ns: figures.user,
                 single_baseline_ns: Some(figures.single[0]),
                 single_kernel_ns: Some(figures.single[1]),
+                dpdk_table: figures.dpdk.map(|it| it.0.into()),
+                dpdk_ns: figures.dpdk.map(|it| it.1),
             };
             writeln!(self.progress, "{row}")?;
             self.report.rows.push(row);
@@ -188,8 +191,13 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         given => given.to_vec(),
     };
     if let Some(name) = ranges {
-        for entries in given_or(&RANGE_RULES[..if options.quick { 1 } else { 3 }]) {
-            firewall::ranges(&mut bench, name, entries.min(RANGE_RULES[2]))?;
+        let mut sizes = given_or(&RANGE_RULES[..if options.quick { 1 } else { 3 }]);
+        sizes
+            .iter_mut()
+            .for_each(|it| *it = RANGE_RULES[2].min(*it));
+        sizes.dedup();
+        for entries in sizes {
+            firewall::ranges(&mut bench, name, entries)?;
         }
     }
     for (name, mode) in [(balancer, Mode::Dnat), (snat, Mode::Snat), (dsr, Mode::Dsr)] {

@@ -106,6 +106,7 @@ impl Bench<'_> {
         self.race(
             [[baseline, empty], [&in_kernel, &restoring]],
             (&chains.user, |chain| native.lap(chain)),
+            None,
             Verdict::Redirect,
         )
     }

@@ -16,8 +16,8 @@ fn name_of(workload: &str) -> String {
 pub(super) fn empty(workload: &str) -> Outcome {
     let (title, parameter) = match workload {
         "firewall-exact" => ("exact rules, with a flow for each", "rules"),
-        "firewall-prefixes" => ("prefixes, with 1,000 flows", "rules"),
-        "firewall-ranges" => ("port ranges, with 1,000 flows", "rules"),
+        "firewall-prefixes" => ("prefixes", "rules"),
+        "firewall-ranges" => ("port ranges", "rules"),
         "firewall-tracked" => ("`allow established`", "sessions"),
         "balancer" => ("the balancer", "sessions"),
         "balancer-snat" => ("the balancer with snat", "sessions"),
@@ -77,7 +77,7 @@ impl Outcomes {
     fn add(&mut self, workload: &str, at: Option<usize>, contender: &str, figures: &[Figure]) {
         let (name, at) = (name_of(workload), at.map(|at| at as f64));
         let outcome = entry(&mut self.0, |it| it.name == name, || empty(workload));
-        let mode = match contender.ends_with("user") {
+        let mode = match contender.ends_with("user") || contender.starts_with("rte_") {
             true => "batches in memory",
             false => "BPF_PROG_TEST_RUN",
         };
@@ -116,6 +116,10 @@ impl Report {
                 let mut figures = vec![(&row.traffic[..], NS, Lower, Some(ns))];
                 figures.extend(single.map(|_| (&name[..], NS, Lower, single)));
                 all.add(&row.workload, Some(row.entries), contender, &figures);
+            }
+            if let Some(table) = &row.dpdk_table {
+                let figures = [(&row.traffic[..], NS, Lower, row.dpdk_ns)];
+                all.add(&row.workload, Some(row.entries), table, &figures);
             }
         }
         for it in &self.block_list {

@@ -35,6 +35,8 @@ pub(super) struct Row {
     /// With one packet a test run.
     pub single_baseline_ns: Option<f64>,
     pub single_kernel_ns: Option<f64>,
+    pub dpdk_table: Option<String>,
+    pub dpdk_ns: Option<f64>,
 }
 
 /// From a rule file to tables that both engines can use.
@@ -105,7 +107,11 @@ impl Display for Row {
         write!(
             f,
             "{workload:17} {entries:>9} {flows:>9} {traffic:7} {baseline_ns:8.1} {kernel:>12} {user:>12} {single:>12}"
-        )
+        )?;
+        match self.dpdk_table.as_ref().zip(self.dpdk_ns) {
+            Some((table, ns)) => write!(f, "\n{table:>45} {ns:8.1} {:24.2}x", ns / self.user_ns),
+            None => Ok(()),
+        }
     }
 }
 

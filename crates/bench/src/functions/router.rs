@@ -32,6 +32,7 @@ pub(super) fn routes(bench: &mut Bench<'_>, name: &'static str, entries: usize) 
         name: "hits",
         flows: &flows,
         verdict: Verdict::Redirect,
+        dpdk: None,
     };
     let network = Network::new(&bench.dataplane, &prefixes)?;
     let usual = std::mem::replace(&mut bench.network, network);
