@@ -305,14 +305,14 @@ tp_inline u32 fw_search_before(struct tp_ctx *ctx, u32 best)
 
 /* A packet that an earlier rule drops is spared the lookup, and one that hits the later rules. */
 tp_inline enum tp_verdict fw_act_with_state(struct tp_ctx *ctx, struct fw_tally *exact, u32 to_beat,
-					    enum fw_content content)
+					    enum fw_content content, bool is_inner)
 {
 	u32 established = tp_settings(ctx)->established;
 	u32 best = fw_search_before(ctx, established < to_beat ? established : to_beat);
 	enum tp_verdict verdict;
 
 	if (established != FW_NO_MATCH && best == established) {
-		if (fw_is_established(ctx)) {
+		if (fw_is_established(ctx, is_inner)) {
 			fw_count_ranked(ctx, established);
 			return TP_NEXT;
 		}
@@ -344,14 +344,14 @@ tp_inline enum tp_verdict fw_judge_inner(struct tp_ctx *ctx, enum fw_content con
 					  : fw_search_exact(ctx, true);
 	to_beat = exact ? exact->verdict : FW_NO_MATCH;
 	if (tp_settings(ctx)->tracking)
-		return fw_act_with_state(ctx, exact, to_beat, content);
+		return fw_act_with_state(ctx, exact, to_beat, content, true);
 	return fw_decide(ctx, exact, to_beat, fw_search_before(ctx, to_beat), content);
 }
 
 tp_inline int fw_act_inside_body(struct tp_ctx *ctx, u64 unused)
 {
 	const struct fw_settings *settings = tp_settings(ctx);
-	struct fw_outer outer = fw_outer_of(tp_headers(ctx));
+	u64 outer = fw_outer_of(tp_headers(ctx));
 	enum fw_content content = fw_unwrap(ctx);
 	enum tp_verdict verdict = TP_NEXT;
 
@@ -384,7 +384,7 @@ tp_inline enum tp_verdict fw_act(struct tp_ctx *ctx)
 
 	to_beat = exact ? exact->verdict : FW_NO_MATCH;
 	if (tp_unlikely(tp_settings(ctx)->tracking))
-		return fw_act_with_state(ctx, exact, to_beat, FW_BARE_IP);
+		return fw_act_with_state(ctx, exact, to_beat, FW_BARE_IP, false);
 	if (tp_settings(ctx)->best_ranked == FW_NO_MATCH)
 		return fw_decide(ctx, exact, to_beat, to_beat, FW_BARE_IP);
 	return fw_decide(ctx, exact, to_beat, fw_search_ranked(ctx, to_beat), FW_BARE_IP);
@@ -392,7 +392,7 @@ tp_inline enum tp_verdict fw_act(struct tp_ctx *ctx)
 
 tp_inline int fw_track_inside_body(struct tp_ctx *ctx, u64 is_from_host)
 {
-	struct fw_outer outer = fw_outer_of(tp_headers(ctx));
+	u64 outer = fw_outer_of(tp_headers(ctx));
 
 	if (fw_unwrap(ctx) < FW_NO_TRAFFIC)
 		fw_track(ctx, is_from_host);

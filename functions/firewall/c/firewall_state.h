@@ -74,11 +74,12 @@ tp_inline int fw_is_related_body(struct tp_ctx *ctx, u64 unused)
 }
 TP_COLD(fw_is_related, fw_is_related_body);
 
-tp_inline bool fw_is_established(struct tp_ctx *ctx)
+/* The short cut takes no packet that `is_inner`, and there it would only use up the stack. */
+tp_inline bool fw_is_established(struct tp_ctx *ctx, bool is_inner)
 {
 	if (tp_unlikely(tp_is_icmp_error(tp_flow(ctx))))
 		return fw_is_related(ctx, 0) == true;
-	return fw_follow_fast(ctx) == FW_ESTABLISHED;
+	return (is_inner ? fw_follow(ctx, 0) : fw_follow_fast(ctx)) == FW_ESTABLISHED;
 }
 
 /* No answer comes to a reset or to the reply of a query, and none from a group's address. */

@@ -113,22 +113,19 @@ tp_inline enum fw_content fw_unwrap(struct tp_ctx *ctx)
 		       : FW_UNREADABLE;
 }
 
-/* What fw_unwrap() overwrites. */
-struct fw_outer {
-	u32 l3;
-	u32 flags;
-	u32 end;
-};
-
-tp_inline struct fw_outer fw_outer_of(const struct tp_headers *headers)
+/* What fw_unwrap() overwrites, in one word for want of stack. */
+tp_inline u64 fw_outer_of(const struct tp_headers *headers)
 {
-	return (struct fw_outer){ headers->l3, headers->flags, headers->end };
+	u64 outer = (u64)headers->flags << 32 | headers->end << 8 | headers->l3;
+
+	tp_opaque(outer);
+	return outer;
 }
 
-tp_inline void fw_rewrap(struct tp_headers *headers, struct fw_outer outer)
+tp_inline void fw_rewrap(struct tp_headers *headers, u64 outer)
 {
 	headers->flow.word = 0;
-	headers->l3 = outer.l3;
-	headers->flags = outer.flags;
-	headers->end = outer.end;
+	headers->l3 = (u8)outer;
+	headers->end = (u32)outer >> 8;
+	headers->flags = outer >> 32;
 }
