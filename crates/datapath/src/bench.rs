@@ -7,13 +7,14 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytemuck::Pod;
+use ipnet::Ipv6Net;
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys as bpf};
 
 use crate::jump::Jump;
 use crate::kernel::{self, Program};
 use crate::layout::{
-    baseline_key, baseline_rule, baseline_service, baseline_session, bench_cursor, bench_fields,
-    bench_original, bench_subscriber,
+    baseline_key, baseline_prefix, baseline_rule, baseline_service, baseline_session, bench_cursor,
+    bench_fields, bench_original, bench_subscriber,
 };
 use crate::{Array, Dataplane, Error, Result, Verdict};
 
@@ -197,21 +198,24 @@ pub fn empty() -> Result<Program> {
 
 /// A preallocated hash map with room for `capacity` entries, which holds `value` under each key.
 fn hash_map<V: Pod>(capacity: usize, keys: &[baseline_key], value: V) -> Result<MapHandle> {
+    filled_map((MapType::Hash, 0), capacity, keys, value)
+}
+
+fn filled_map<K: Pod, V: Pod>(
+    (kind, map_flags): (MapType, u32),
+    capacity: usize,
+    keys: &[K],
+    value: V,
+) -> Result<MapHandle> {
     let options = bpf::bpf_map_create_opts {
         sz: size_of::<bpf::bpf_map_create_opts>() as _,
+        map_flags,
         ..Default::default()
     };
-    let (key_size, value_size) = (size_of::<baseline_key>() as u32, size_of::<V>() as u32);
+    let (key_size, value_size) = (size_of::<K>() as u32, size_of::<V>() as u32);
     let fill = || {
         let name = Some("tp_baseline");
-        let map = MapHandle::create(
-            MapType::Hash,
-            name,
-            key_size,
-            value_size,
-            capacity as u32,
-            &options,
-        )?;
+        let map = MapHandle::create(kind, name, key_size, value_size, capacity as u32, &options)?;
         if !keys.is_empty() {
             let (count, values) = (keys.len() as u32, vec![value; keys.len()]);
             let (keys, values) = (bytemuck::cast_slice(keys), bytemuck::cast_slice(&values));
@@ -220,7 +224,7 @@ fn hash_map<V: Pod>(capacity: usize, keys: &[baseline_key], value: V) -> Result<
         Ok(map)
     };
     fill().map_err(|error: libbpf_rs::Error| Error::System {
-        what: "fill the baseline's hash map".into(),
+        what: "fill the baseline's map".into(),
         cause: std::io::Error::other(error),
     })
 }
@@ -233,6 +237,26 @@ pub fn baseline_firewall(flows: &[baseline_key], verdict: Verdict) -> Result<Pro
         "baseline",
         BASELINE,
         "firewall",
+        &[],
+        &[("rules", rules.as_fd())],
+    )
+}
+
+/// The baseline block list, which drops these sources.
+pub fn baseline_block_list(prefixes: &[Ipv6Net]) -> Result<Program> {
+    let keys = Vec::from_iter(prefixes.iter().map(|it| baseline_prefix {
+        length: it.prefix_len().into(),
+        address: it.addr().octets(),
+    }));
+    let (kind, rule) = (
+        (MapType::LpmTrie, bpf::BPF_F_NO_PREALLOC),
+        baseline_rule { hits: 0, drops: 1 },
+    );
+    let rules = filled_map(kind, keys.len(), &keys, rule)?;
+    Program::load(
+        "baseline",
+        BASELINE,
+        "block_list",
         &[],
         &[("rules", rules.as_fd())],
     )

@@ -42,7 +42,12 @@ fn every_workload_gives_its_figures() -> Result<()> {
     for workload in ["tcp-balancer", "tcp-dsr", "tcp-nat"] {
         assert_eq!(entries(workload), [1000, 1000, 10_000, 10_000]);
     }
-    for workload in ["router", "firewall-tracked"] {
+    for workload in [
+        "router",
+        "firewall-tracked",
+        "ipv6-prefixes",
+        "ipv6-balancer",
+    ] {
         assert_eq!(entries(workload), [1000, 10_000]);
     }
     assert_eq!(entries("firewall-prefixes"), [10_000; 3]);

@@ -35,8 +35,9 @@ TP_ARRAY(fw_hits, u64);
 TP_ARRAY(fw_exact_hits, u64);
 TP_ARRAY(fw_noticed, u64);
 
-/* Most walks in a large trie are a wide branch, then a narrow one or a guard, then a guard. */
-#define FW_ROUNDS 3
+/* Most IPv4 walks in a large trie are a wide branch, then a narrow one or a guard, then a guard. */
+#define FW_ROUNDS_IPV4 3
+#define FW_ROUNDS 7
 
 /* The first three are the work that the user engine has done ahead. */
 struct fw_scratch {
@@ -206,6 +207,9 @@ tp_inline bool fw_needs_round(struct tp_ctx *ctx, u32 round)
 {
 	const struct fw_settings *settings = tp_settings(ctx);
 
+	/* The batch's first packet stands for all. */
+	if (round >= FW_ROUNDS_IPV4 && tp_flow(ctx)->family != 6)
+		return false;
 	return (!round &&
 		(settings->exact4.slots || settings->exact6.slots || settings->tracking)) ||
 	       settings->best_source != FW_NO_MATCH || settings->best_destination != FW_NO_MATCH;

@@ -65,10 +65,18 @@ pub(super) fn compile(dataplane: &Dataplane, mode: Mode, entries: usize) -> Resu
         protocol,
         ..service.clone()
     });
+    of_services(dataplane, &services, entries)
+}
+
+pub(super) fn of_services(
+    dataplane: &Dataplane,
+    services: &[Service],
+    entries: usize,
+) -> Result<Balancer> {
     let sessions = dataplane.session_table(Table::capacity_for(entries as u32))?;
     let (timeouts, ports) = (Timeouts { tcp: 600, udp: 600 }, 1024..=u16::MAX);
     Ok(Balancer::compile_after(
-        dataplane, &services, timeouts, ports, sessions, None,
+        dataplane, services, timeouts, ports, sessions, None,
     )?)
 }
 

@@ -199,7 +199,9 @@ impl Bench<'_> {
     ) -> Result<()> {
         let chains = self.chains(function)?;
         for traffic in traffic {
-            let repeats = self.time(baseline, &chains, &traffic)?;
+            let sequence = traffic::sequence(traffic.flows, &mut Rng::with_seed(1));
+            let packets = (&traffic::frame()[..], &sequence[..]);
+            let repeats = self.time(baseline, &chains, packets, traffic.verdict, traffic.dpdk)?;
             let flows = traffic.flows.len();
             self.record(workload, [entries, flows], traffic.name, repeats)?;
         }
@@ -254,35 +256,33 @@ impl Bench<'_> {
         others.sum()
     }
 
-    fn time(
+    pub(super) fn time(
         &self,
         baseline: &Program,
         chains: &Chains,
-        traffic: &Traffic<'_>,
+        (frame, sequence): (&[u8], &[bench_fields]),
+        verdict: Verdict,
+        dpdk: Option<&DpdkRules>,
     ) -> Result<Vec<Figures>> {
-        let (frame, sequence) = (
-            traffic::frame(),
-            traffic::sequence(traffic.flows, &mut Rng::with_seed(1)),
-        );
-        let shared = self.dataplane.array_of(&sequence)?;
-        let drive = |program| Driver::new(&self.dataplane, program, &frame, &shared);
+        let shared = self.dataplane.array_of(sequence)?;
+        let drive = |program| Driver::new(&self.dataplane, program, frame, &shared);
         let empty = bench::empty()?;
         let (empty, baseline, kernel) =
             (drive(&empty)?, drive(baseline)?, drive(chains.program())?);
-        let mut native = UserDriver::new(CpuSlot::new(&self.dataplane, 0), &frame, &sequence);
+        let mut native = UserDriver::new(CpuSlot::new(&self.dataplane, 0), frame, sequence);
         native.skip(sequence.len() / 2);
         for _ in 0..BASELINE_SAMPLE {
             ensure!(
-                self.network.namespace.run(|| baseline.run(1))? == traffic.verdict,
+                self.network.namespace.run(|| baseline.run(1))? == verdict,
                 "the baseline gave a wrong verdict"
             );
         }
-        let dpdk = traffic.dpdk.map(|it| it.start(&frame, &sequence));
+        let dpdk = dpdk.map(|it| it.start(frame, sequence));
         self.race(
             [[&baseline, &empty], [&kernel, &empty]],
             (&chains.user, |chain| native.lap(chain)),
             dpdk.transpose()?.flatten(),
-            traffic.verdict,
+            verdict,
         )
     }
 }

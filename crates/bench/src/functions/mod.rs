@@ -7,6 +7,7 @@ mod cores;
 mod cost;
 mod dpdk;
 mod firewall;
+mod ipv6;
 mod moving;
 mod nat;
 mod network;
@@ -168,6 +169,8 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         dsr,
         nat,
         router,
+        ipv6_prefixes,
+        ipv6_balancer,
         tcp_balancer,
         tcp_dsr,
         tcp_nat,
@@ -231,11 +234,16 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         [] => &[1000, large],
         given => given,
     };
-    if let Some(name) = established {
-        (flows.iter()).try_for_each(|&it| firewall::established(&mut bench, name, it))?;
-    }
-    if let Some(name) = router {
-        (flows.iter()).try_for_each(|&it| router::routes(&mut bench, name, it))?;
+    type Workload = fn(&mut Bench<'_>, &'static str, usize) -> Result<()>;
+    for (name, workload) in [
+        (established, firewall::established as Workload),
+        (router, router::routes),
+        (ipv6_prefixes, ipv6::prefixes),
+        (ipv6_balancer, ipv6::sessions),
+    ] {
+        if let Some(name) = name {
+            (flows.iter()).try_for_each(|&it| workload(&mut bench, name, it))?;
+        }
     }
     for (name, mode) in [
         (tcp_balancer, Some(Mode::Dnat)),

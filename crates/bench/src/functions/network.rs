@@ -1,10 +1,10 @@
 //! The routes and neighbours that forwarded packets go by: Linux's for the baseline, and the same
 //! in an egress stage. Packets arrive at port 0, and leave by port 1.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::Result;
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use twinpath_datapath::egress::{self, Device, EgressPort, Hop, Host, Neighbours, Target};
 use twinpath_datapath::{Dataplane, FunctionInstance};
 use twinpath_lab::{Namespace, Veth};
@@ -20,6 +20,11 @@ const MTU: u32 = 9000;
 
 pub(super) fn neighbour(number: u32) -> Ipv4Addr {
     Ipv4Addr::from_bits(LINK.addr().to_bits() + 1 + number)
+}
+
+/// The same in IPv6, which only the egress stage knows.
+pub(super) fn neighbour6(number: u32) -> Ipv6Addr {
+    Ipv6Addr::new(0x2001, 0xdb8, 1, 0, 0, 0, 0, 1 + number as u16)
 }
 
 pub(super) struct Network {
@@ -43,6 +48,10 @@ impl Network {
             neighbours.set(out.index(), address.into(), Some(MAC));
         }
 
+        for address in (0..NEIGHBOURS).map(neighbour6) {
+            neighbours.set(out.index(), address.into(), Some(MAC));
+        }
+
         let via = |gateway: Option<IpAddr>| {
             Target::Via(vec![Hop {
                 ifindex: out.index(),
@@ -55,6 +64,10 @@ impl Network {
         let local = [LINK.addr(), N3].map(|it| (IpAddr::from(it).into(), Target::Local));
         let mut routes = Vec::from(local);
         routes.push((LINK.trunc().into(), via(None)));
+        routes.push((
+            Ipv6Net::new_assert(neighbour6(0), 64).trunc().into(),
+            via(None),
+        ));
         let gateways = (0..NEIGHBOURS).cycle().map(neighbour);
         for (&prefix, gateway) in [Ipv4Net::default()].iter().chain(prefixes).zip(gateways) {
             namespace.add_route(&prefix.to_string(), &gateway.to_string())?;

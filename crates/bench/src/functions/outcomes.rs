@@ -24,6 +24,8 @@ pub(super) fn empty(workload: &str) -> Outcome {
         "balancer-dsr" => ("the balancer with dsr", "sessions"),
         "nat" => ("NAT", "sessions"),
         "router" => ("the router, with a flow for each route", "routes"),
+        "ipv6-prefixes" => ("IPv6 prefixes, with a flow for each", "rules"),
+        "ipv6-balancer" => ("the balancer in IPv6", "sessions"),
         "tcp-balancer" => ("TCP through the balancer", "sessions"),
         "tcp-dsr" => ("TCP through the balancer with dsr", "sessions"),
         "tcp-nat" => ("TCP through NAT", "sessions"),
@@ -38,6 +40,8 @@ pub(super) fn empty(workload: &str) -> Outcome {
         "upf-uplink" | "upf-downlink" => {
             Some("the baseline is a yardstick and not the same job: a firewall of 1,000 rules")
         }
+        "ipv6-prefixes" => Some("the baseline's map is an LPM trie"),
+        "router" => Some("the baseline has no map, and asks bpf_fib_lookup"),
         "cores" => Some("unshared is the speedup of a loop that shares nothing"),
         _ => None,
     };

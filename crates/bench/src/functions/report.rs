@@ -84,6 +84,7 @@ impl Row {
             "ns per packet on one core, and how many times as fast as the baseline, a plain XDP\n\
              program with a hash map entry for each flow, which forwards by bpf_fib_lookup.\n\
              For upf rows the baseline is that of firewall-exact: hits, at 1,000 entries.\n\
+             For ipv6-prefixes it is an LPM trie.\n\
              `single` is the kernel engine with one packet a test run, against the baseline likewise.\n\n\
              {:17} {:>9} {:>9} {:7} {:>8} {:>12} {:>12} {:>12}\n",
             "workload", "entries", "flows", "traffic", "baseline", "kernel", "user", "single"

@@ -15,7 +15,7 @@ pub use self::generate::Generate;
 pub use self::mode::Mode;
 
 /// The workloads' names. A prefix of a name selects it.
-pub const WORKLOADS: [&str; 22] = [
+pub const WORKLOADS: [&str; 24] = [
     "firewall-exact",
     "firewall-prefixes",
     "firewall-ranges",
@@ -26,6 +26,8 @@ pub const WORKLOADS: [&str; 22] = [
     "balancer-dsr",
     "nat",
     "router",
+    "ipv6-prefixes",
+    "ipv6-balancer",
     "tcp-balancer",
     "tcp-dsr",
     "tcp-nat",

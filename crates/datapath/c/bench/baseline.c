@@ -2,7 +2,7 @@
 /*
  * What twinpath is measured against: a firewall, a router and a balancer as plain XDP programs on
  * BPF_MAP_TYPE_HASH and bpf_fib_lookup(). They do the least that the job takes, on IPv4 only, and
- * keep no totals.
+ * keep no totals. The block list is on BPF_MAP_TYPE_LPM_TRIE, and for IPv6.
  */
 #include <twinpath/platform/xdp.h>
 #include <twinpath/wire.h>
@@ -16,7 +16,7 @@ TP_HELPER(fib_lookup, long, struct xdp_md *md, struct bpf_fib_lookup *query, int
 
 #define INET 2
 
-/* The loader replaces these with hash maps. */
+/* The loader replaces these with maps of its own. */
 TP_MAP(rules, BPF_MAP_TYPE_HASH, 4);
 TP_MAP(sessions, BPF_MAP_TYPE_HASH, 4);
 TP_MAP(services, BPF_MAP_TYPE_HASH, 4);
@@ -80,6 +80,24 @@ TP_SECTION("xdp") int firewall(struct xdp_md *md)
 		return XDP_PASS;
 	tp_add(&rule->hits, 1);
 	return rule->drops ? XDP_DROP : XDP_PASS;
+}
+
+TP_SECTION("xdp") int block_list(struct xdp_md *md)
+{
+	struct tp_eth *eth = (void *)(long)md->data;
+	struct baseline_prefix key = { .length = 128 };
+	u8 *ip = (u8 *)(eth + 1);
+	struct baseline_rule *rule;
+
+	if (ip + sizeof(struct tp_ipv6) > (u8 *)(long)md->data_end ||
+	    eth->type_be != tp_be16(TP_ETH_IPV6))
+		return XDP_PASS;
+	__builtin_memcpy(key.address, ((struct tp_ipv6 *)ip)->src_be, sizeof(key.address));
+	rule = bpf_map_lookup_elem(&rules, &key);
+	if (!rule)
+		return XDP_PASS;
+	tp_add(&rule->hits, 1);
+	return XDP_DROP;
 }
 
 tp_inline u32 swap_ports(u32 ports)

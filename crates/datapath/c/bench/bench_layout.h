@@ -4,7 +4,8 @@
 
 #include <twinpath/types.h>
 
-/* All that differs between the benchmark's packets: these bytes, from BENCH_FIELDS_OFFSET on. */
+/* All that differs between the benchmark's packets: these bytes, from BENCH_FIELDS_OFFSET on.
+ * In IPv6 they are the source. */
 #define BENCH_FIELDS_OFFSET 22
 
 struct bench_fields {
@@ -58,6 +59,11 @@ struct baseline_key {
 	u32 dst_be;
 	u32 ports_be;
 	u32 protocol;
+};
+
+struct baseline_prefix {
+	u32 length;
+	u8 address[16];
 };
 
 struct baseline_rule {
