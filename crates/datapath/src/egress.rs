@@ -25,8 +25,6 @@ use crate::{Array, Dataplane, FunctionInstance, Inserted, Result, Table, raw_add
 
 /// Neighbours beyond these are reached through Linux.
 const MAX_NEIGHBOURS: u32 = 65_536;
-/// Beyond this, the user engine fetches routes ahead.
-const CACHED_ROUTE_BYTES: usize = 1 << 20;
 
 /// An interface that chains run on.
 #[derive(Clone, Copy, Debug, Default)]
@@ -261,7 +259,7 @@ fn assemble(
         }
     };
     let ports: Vec<_> = (0..).zip(ports).map(raw).collect();
-    settings.has_many_routes = (routes.trie.bytes() > CACHED_ROUTE_BYTES).into();
+    settings.has_many_routes = (routes.trie.bytes() > crate::trie::CACHED_BYTES).into();
     settings.stacked = dataplane.lowers().is_some().into();
 
     let exits = match dataplane.lowers() {

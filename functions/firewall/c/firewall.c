@@ -208,7 +208,7 @@ tp_inline bool fw_needs_round(struct tp_ctx *ctx, u32 round)
 	const struct fw_settings *settings = tp_settings(ctx);
 
 	/* The batch's first packet stands for all. */
-	if (round >= FW_ROUNDS_IPV4 && tp_flow(ctx)->family != 6)
+	if (round >= FW_ROUNDS_IPV4 && (!settings->has_long_lists || tp_flow(ctx)->family != 6))
 		return false;
 	return (!round &&
 		(settings->exact4.slots || settings->exact6.slots || settings->tracking)) ||

@@ -153,7 +153,7 @@ struct fw_settings {
 	u32 exact_hits_per_cpu; /* 0 if exact rules count in their entries */
 	u32 is_prefilter; /* it has the hot rules of another firewall, which follows it */
 	u32 cache_sets; /* for each CPU slot, or 0 */
-	u32 unused;
+	u32 has_long_lists; /* longer than a core's cache holds */
 	struct session_timeouts timeouts;
 	/* In the order of `best`. */
 	struct fw_tree trees4[FW_MAX_TREES];

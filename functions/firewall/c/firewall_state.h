@@ -30,7 +30,7 @@ tp_inline enum fw_flow_state fw_state_of(const struct tp_hit *hit)
 }
 
 /* Notes a packet in its connection, if it has one. */
-tp_inline int fw_follow_body(struct tp_ctx *ctx, u64 unused)
+tp_inline int fw_follow_body(struct tp_ctx *ctx, u64 is_prepared)
 {
 	const struct tp_hit *hit = &tp_scratch(ctx)->session.hit;
 	struct tp_flow *key = &tp_scratch(ctx)->session.other;
@@ -38,7 +38,7 @@ tp_inline int fw_follow_body(struct tp_ctx *ctx, u64 unused)
 	if (!session_key_of(tp_flow(ctx), key))
 		return FW_UNTRACKED;
 	tp_barrier();
-	if (!TP_PREFETCHES)
+	if (!TP_PREFETCHES && !is_prepared)
 		session_prepare(ctx, &fw_connections, key);
 	if (!session_follow(ctx, &fw_connections, key, &tp_settings(ctx)->timeouts, NULL))
 		return FW_UNTRACKED;
@@ -53,8 +53,8 @@ tp_inline int fw_follow_fast(struct tp_ctx *ctx)
 	struct session_fast fast = {};
 	struct tp_bucket *bucket;
 
-	if (!session_has_ports(tp_flow(ctx)))
-		return fw_follow(ctx, 0);
+	if (tp_flow(ctx)->family != 4 || !session_has_ports(tp_flow(ctx)))
+		return fw_follow(ctx, false);
 	if (!TP_PREFETCHES)
 		session_prepare(ctx, &fw_connections, tp_flow(ctx));
 	bucket = session_bucket(ctx, &fw_connections);
@@ -62,7 +62,7 @@ tp_inline int fw_follow_fast(struct tp_ctx *ctx)
 		return FW_UNTRACKED;
 	if (!session_follow_fast(ctx, &fw_connections, bucket, &tp_settings(ctx)->timeouts,
 				 TP_FOREVER, false, false, &fast))
-		return fw_follow(ctx, 0);
+		return fw_follow(ctx, true);
 	if (tp_unlikely(fast.before))
 		return fw_state_of(hit);
 	return fast.flags & (TP_REPLY | TP_TRACKED) ? FW_ESTABLISHED : FW_UNANSWERED;
@@ -79,7 +79,7 @@ tp_inline bool fw_is_established(struct tp_ctx *ctx, bool is_inner)
 {
 	if (tp_unlikely(tp_is_icmp_error(tp_flow(ctx))))
 		return fw_is_related(ctx, 0) == true;
-	return (is_inner ? fw_follow(ctx, 0) : fw_follow_fast(ctx)) == FW_ESTABLISHED;
+	return (is_inner ? fw_follow(ctx, false) : fw_follow_fast(ctx)) == FW_ESTABLISHED;
 }
 
 /* No answer comes to a reset or to the reply of a query, and none from a group's address. */
@@ -120,6 +120,6 @@ TP_COLD(fw_open, fw_open_body);
 /* For a packet that goes on its way. */
 tp_inline void fw_track(struct tp_ctx *ctx, bool is_from_host)
 {
-	if (fw_follow(ctx, 0) == FW_UNTRACKED)
+	if (fw_follow(ctx, false) == FW_UNTRACKED)
 		fw_open(ctx, is_from_host);
 }

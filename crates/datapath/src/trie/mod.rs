@@ -15,6 +15,9 @@ pub const MAX_PREFIXES: usize = 4_000_000;
 /// The greatest value that a prefix can have.
 pub const MAX_VALUE: u32 = u32::MAX >> layout::TP_TRIE_WIDTH_BITS;
 
+/// A larger trie outgrows a core's cache, so that the user engine gains by fetching ahead.
+pub const CACHED_BYTES: usize = 1 << 20;
+
 const CELLS_PER_SLOT: usize = 4;
 const MIN_WIDTH: u32 = layout::TP_TRIE_MIN_WIDTH;
 const MAX_BRANCH_WIDTH: u32 = 22;

@@ -260,11 +260,14 @@ fn build(
 
     // The trees come first, as only they can still refuse.
     let trees = forest::compile(&mut tables, rules, &members.ranges)?;
-    tables.add("fw_sources", &lists::compile(rules, &members.sources))?;
-    tables.add(
-        "fw_destinations",
-        &lists::compile(rules, &members.destinations),
-    )?;
+    for (name, members) in [
+        ("fw_sources", &members.sources),
+        ("fw_destinations", &members.destinations),
+    ] {
+        let list = lists::compile(rules, members);
+        tables.settings.has_long_lists |= u32::from(size_of_val(&*list) > trie::CACHED_BYTES);
+        tables.add(name, &list)?;
+    }
     let exact = Exact::compile(&mut tables, rules, &members.exact4, &members.exact6)?;
     let searched_bytes = tables.arrays.iter().map(|(_, array)| array.bytes()).sum();
     // A prefilter is there for floods.

@@ -161,7 +161,7 @@ fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
         established: 402,
         is_prefilter: 0,
         cache_sets: 8192,
-        unused: 0,
+        has_long_lists: 1,
         timeouts: layout::session_timeouts::new(1000, 100),
         trees4: trees,
         trees6: trees,
