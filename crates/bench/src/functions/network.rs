@@ -44,7 +44,7 @@ impl Network {
         out.add_address(&LINK.to_string())?;
         let neighbours = Neighbours::new(dataplane)?;
         for address in (0..NEIGHBOURS).map(neighbour) {
-            out.add_neighbour(&address.to_string(), MAC.into())?;
+            out.add_neighbour(&address.to_string(), MAC)?;
             neighbours.set(out.index(), address.into(), Some(MAC));
         }
 
