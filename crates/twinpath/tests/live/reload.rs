@@ -193,11 +193,7 @@ fn bans_and_queries_overtake_a_slow_reload(placement: &'static str) -> Result<()
     let twinpath = Instance::start(&net.host, &config)?;
     net.warm()?;
     let reload = SlowReload::begin(&twinpath, &config.backends(&[1]))?;
-    let mut change = Process::spawn(
-        twinpath
-            .command("placement set kernel")
-            .stdout(Stdio::null()),
-    )?;
+    let mut change = Process::spawn(twinpath.command("confirm").stderr(Stdio::null()))?;
     succeed(&mut twinpath.command("rule add 2001:db8:1::2"))?;
     let is_banned = || anyhow::Ok(!net.udp(SERVICES[1])?.answers()?);
     assert!(is_banned()?);
@@ -209,7 +205,8 @@ fn bans_and_queries_overtake_a_slow_reload(placement: &'static str) -> Result<()
     assert!(change.try_wait()?.is_none());
 
     reload.finish()?;
-    assert!(change.wait_timeout(scaled(PATIENCE))?.success());
+    // Nothing waits to be confirmed.
+    assert_eq!(change.wait_timeout(scaled(PATIENCE))?.code(), Some(1));
     assert_eq!(net.udp(SERVICES[0])?.echo(16)?, 1);
     assert!(is_banned()?);
     Ok(())
