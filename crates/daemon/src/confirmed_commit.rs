@@ -63,9 +63,19 @@ pub(crate) struct Pending {
     retry_ns: Option<u64>,
 }
 
+/// A `reload --confirm` whose chains do not have the packets yet.
+struct Staged {
+    /// The wait of the configuration that does.
+    earlier: Option<Pending>,
+    running: Generation,
+}
+
 pub(crate) struct ConfirmedCommit {
     store: Store,
     pending: Option<Pending>,
+    staged: Option<Staged>,
+    /// How many configurations have been.
+    pub confirmed: u64,
     /// The mark or the previous configuration may be stored.
     stored: bool,
     previous: Journal,
@@ -130,6 +140,8 @@ impl ConfirmedCommit {
         Self {
             store: store.clone(),
             pending,
+            staged: None,
+            confirmed: 0,
             stored,
             previous: store.journal(PREVIOUS, None),
             failure: None,
@@ -147,6 +159,10 @@ impl ConfirmedCommit {
             config, functions, ..
         } = self.pending()?.previous.as_ref()?;
         Some(Previous { config, functions })
+    }
+
+    pub fn rolling_back_to(&self) -> Option<&Generation> {
+        (self.pending()?.previous.as_ref()).filter(|_| self.rolling_back)
     }
 
     /// Gives the one before.
@@ -184,7 +200,13 @@ impl ConfirmedCommit {
 
     /// A placement that is set by command outlasts a rollback.
     pub fn keep_placement(&mut self, port: usize, placement: Placement) {
-        if let Some(previous) = self.pending.as_mut().and_then(|it| it.previous.as_mut()) {
+        let staged = self
+            .staged
+            .as_mut()
+            .map(|it| (it.earlier.as_mut(), &mut it.running));
+        let (earlier, running) = staged.unzip();
+        let waits = self.pending.iter_mut().chain(earlier.flatten());
+        for previous in waits.filter_map(|it| it.previous.as_mut()).chain(running) {
             // It lacks the interfaces that have been added since.
             let had = previous.config.interfaces.get(port);
             if had.is_some_and(|it| !it.is_vacant()) {
@@ -198,21 +220,62 @@ impl ConfirmedCommit {
         (self.pending, self.stored) = (None, false);
     }
 
-    /// Begins one for a reload. If one is under way, its previous generation stays. Gives the one
-    /// that was under way.
-    pub fn begin(&mut self, seconds: u32, running: Generation) -> Result<Option<Pending>> {
+    /// Begins one for a reload. If one is under way, its previous generation stays.
+    /// [`Self::commit`] or [`Self::withdraw`] must follow.
+    pub fn begin(&mut self, seconds: u32, running: Generation) -> Result<()> {
         ensure!(
             (1..=MAX_CONFIRM_SECONDS).contains(&seconds),
             "the time to confirm is from 1 to {MAX_CONFIRM_SECONDS} seconds"
         );
         let earlier = self.pending.as_ref();
-        Ok(self.replace(Some(Pending {
+        let earlier = self.replace(Some(Pending {
             seconds,
             deadline_ns: now_ns() + u64::from(seconds) * SECOND_NS,
-            previous: earlier.map_or(Some(running), |it| it.previous.clone()),
+            previous: earlier.map_or(Some(running.clone()), |it| it.previous.clone()),
             inherited: earlier.is_some_and(|it| it.inherited),
             retry_ns: None,
-        })))
+        }));
+        self.staged = Some(Staged { earlier, running });
+        Ok(())
+    }
+
+    /// For when a change has the packets.
+    pub fn commit(&mut self) {
+        self.staged = None;
+    }
+
+    /// For when a reload has failed.
+    pub fn withdraw(&mut self) {
+        if let Some(staged) = self.staged.take() {
+            self.replace(staged.earlier);
+        }
+    }
+
+    /// Ends the wait of the configuration that has the packets. A staged one now falls back to that.
+    pub fn confirm(&mut self) -> Result<()> {
+        ensure!(
+            !self.rolling_back,
+            "it is too late: the configuration is being rolled back\n\
+             help: `twinpath reload --confirm SECONDS` loads it again"
+        );
+        if let Some((staged, pending)) = self.staged.as_mut().zip(self.pending.as_mut()) {
+            ensure!(
+                staged.earlier.take().is_some(),
+                "nothing waits to be confirmed yet, as the reload is still under way\n\
+                 help: confirm once `twinpath reload` has returned"
+            );
+            (pending.previous, pending.inherited) = (Some(staged.running.clone()), false);
+            let sources = staged.running.config.sources.clone();
+            self.store_previous(&sources);
+        } else {
+            ensure!(
+                self.replace(None).is_some(),
+                "nothing waits to be confirmed\n\
+                 help: if something did, it has been confirmed or rolled back, as the log says"
+            );
+        }
+        self.confirmed += 1;
+        Ok(())
     }
 
     /// Gives the configuration, which now holds, its whole time.

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use anyhow::{Context, Result, anyhow, ensure};
 use twinpath_core::config::{self, Placement};
 use twinpath_datapath::PortOptions;
-use twinpath_datapath::kernel::{self, Dispatch, XdpFeatures};
+use twinpath_datapath::kernel::{self, Dispatch, Front, FrontKind, XdpFeatures};
 use twinpath_host::{Link, LinkKind, Links};
 
 pub(crate) use self::device::{Attached, Handover, News};
@@ -132,6 +132,15 @@ impl Port {
         self.run(chain)?;
         std::mem::swap(&mut self.chain, chain);
         Ok(())
+    }
+
+    /// Likewise for a front of the chain that runs.
+    pub fn swap_front(&mut self, kind: FrontKind, front: &mut Option<Front>) -> Result<()> {
+        let mut exchange = || {
+            (self.chain.iter_mut()).try_for_each(|it| it.swap_front(kind, front))?;
+            self.run(&self.chain)
+        };
+        exchange().inspect_err(|_| drop(exchange()))
     }
 
     fn run(&self, chain: &Option<kernel::Chain>) -> Result<()> {

@@ -72,33 +72,24 @@ impl Instance {
         stay: Functions,
         done: &str,
     ) -> Result<Vec<String>> {
-        let ports = self.ports.len();
-        (ran.config.interfaces).resize(ports, Interface::vacant());
-        ran.placements.resize(ports, Placement::Kernel);
+        (ran.config.interfaces).resize(self.ports.len(), Interface::vacant());
         let earlier = ran.functions;
-        self.apply(
-            ran.config,
-            Kept { earlier, stay },
-            Some(ran.placements),
-            done,
-        )
+        self.apply(ran.config, Kept { earlier, stay }, true, done)
     }
 
     /// Returns once no packet meets the old configuration, with the warnings for the caller. After
     /// an error the old one runs on.
-    ///
-    /// `placements` overrule those of `config`.
     pub(super) fn apply(
         &mut self,
         config: Config,
         kept: Kept,
-        placements: Option<Vec<Placement>>,
+        has_run: bool,
         done: &str,
     ) -> Result<Vec<String>> {
         let before = self.config.interfaces.clone();
-        let prepared = (self.stage_interfaces(&config, placements.is_some()))
+        let prepared = (self.stage_interfaces(&config, has_run))
             .and_then(|()| self.build(config, kept))
-            .and_then(|built| self.prepare(built, placements));
+            .and_then(|built| self.prepare(built));
         let result = match prepared.and_then(|it| self.commit(it)) {
             Ok(warnings) => {
                 self.review_tags();
@@ -130,7 +121,7 @@ impl Instance {
 
         self.confirmed_commit.arm(true);
         let (dataplane, old) = (self.dataplane.clone(), self.functions.or(kept));
-        let functions = self.while_compiling(move || {
+        let functions = self.in_background(move || {
             failpoint::pass("compile")?;
             Ok(fitted.compile(&dataplane, &old, built)?.or(kept))
         })?;
@@ -143,26 +134,22 @@ impl Instance {
     }
 
     /// Each interface of `built` must have its port.
-    pub(super) fn prepare(
-        &mut self,
-        built: Built,
-        placements: Option<Vec<Placement>>,
-    ) -> Result<Prepared> {
+    pub(super) fn prepare(&mut self, built: Built) -> Result<Prepared> {
         let (config, functions) = (&built.config, &built.functions);
         super::steering::check_queues(&self.ports, &config.interfaces)?;
-        let chains = self.plan_new_chains(config, functions)?;
         let hooks = self.plan_outbound(config, functions, &self.functions)?;
-        let (chains, hooks) = self.while_compiling(|| {
-            let loaded = (super::chains::load(chains)?, hooks.load()?);
-            failpoint::pass("load").map(|()| loaded)
+        let hooks = self.in_background(|| {
+            let hooks = hooks.load()?;
+            failpoint::pass("load").map(|()| hooks)
         })?;
+        let chains = self.load_new_chains(config, functions)?;
 
         // From here on no ban or health result comes in, which the new functions would miss.
         self.confirmed_commit.arm(true);
         let now = running!(self);
         (self.managers.iter_mut()).try_for_each(|it| it.arm(&now, functions))?;
         self.pin_state_with(config, functions)?;
-        let placements = placements.unwrap_or_else(|| self.placements_under(config));
+        let placements = self.placements_under(config);
         self.prepare_placements(&placements)?;
         // No packet may meet the old firewall in XDP, and the rest of the new chain in a worker.
         self.set_skips(&vec![false; self.ports.len()])?;
@@ -219,6 +206,7 @@ impl Instance {
             port.placement = placement;
         }
         self.addresses = built.addresses;
+        self.confirmed_commit.commit();
         Ok([warnings, built.warnings].concat())
     }
 
@@ -276,6 +264,11 @@ impl Instance {
 
     /// A placement that was set by command holds until the file's changes.
     fn placements_under(&self, config: &Config) -> Vec<Placement> {
+        if let Some(previous) = self.confirmed_commit.rolling_back_to() {
+            let mut placements = previous.placements.clone();
+            placements.resize(self.ports.len(), Placement::Kernel);
+            return placements;
+        }
         let files = self.config.interfaces.iter().zip(&config.interfaces);
         let choose = |(port, (old, new)): (&Port, (&Interface, &Interface))| {
             if old.placement == new.placement {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, poll};
-use tracing::error;
+use tracing::{error, warn};
 use twinpath_core::request;
 
 use super::Instance;
@@ -16,20 +16,18 @@ use crate::control::{Call, Request};
 /// As the main thread has, on which a start compiles.
 const STACK_BYTES: usize = 8 << 20;
 
-/// How long a report waits for a change that is half done, and a change that can be deferred for
-/// any other. A debug build may run under emulation,
-/// where all takes a hundred times as long.
+/// How long a request waits for a change that is half done, and one that can be deferred for any
+/// other. A debug build may run under emulation, where all takes a hundred times as long.
 const SETTLING: Duration = Duration::from_millis(if cfg!(debug_assertions) { 5000 } else { 50 });
 /// How often such requests are looked at, in milliseconds.
 const LOOK_AGAIN: u8 = 10;
 
-/// Whether it may be answered meanwhile.
-fn may_overtake(call: &Call, is_overdue: bool, is_unsettled: bool, may_move: bool) -> bool {
+/// Whether it may be answered meanwhile. No such answer does work in the background itself.
+fn may_overtake(call: &Call, is_overdue: bool, is_unsettled: bool) -> bool {
     match call {
-        Call::Own(Request::SetPlacement { .. }) => may_move,
-        Call::Snapshot | Call::Own(Request::Explain(_)) => is_overdue || !is_unsettled,
+        Call::Own(Request::Reload { .. }) => false,
+        Call::Own(_) | Call::Snapshot => is_overdue || !is_unsettled,
         Call::Functions => true,
-        Call::Own(_) => false,
         Call::Function(request) => request.may_overtake() || (is_overdue && request.may_defer()),
     }
 }
@@ -37,14 +35,17 @@ fn may_overtake(call: &Call, is_overdue: bool, is_unsettled: bool, may_move: boo
 #[derive(Default)]
 pub(super) struct Background {
     pub is_busy: bool,
-    /// The change takes the placements as it finds them once it has loaded. A rollback has its own.
-    pub may_move: bool,
     pub deferred: Vec<Box<dyn request::Request>>,
+    /// A `confirm` has left the rest of its work.
+    pub has_confirmed: bool,
 }
 
 impl Instance {
     /// Does what requests have left for when nothing runs in the background.
     pub(super) fn answer_deferred(&mut self) {
+        if std::mem::take(&mut self.background.has_confirmed) {
+            self.follow_confirm().iter().for_each(|it| warn!("{it}"));
+        }
         while let Some(request) = self.background.deferred.pop() {
             if let Err(cause) = request.answer(self) {
                 error!("a change that had to wait has failed: {cause:#}");
@@ -52,27 +53,11 @@ impl Instance {
         }
     }
 
-    /// Gives the result of `work`. Meanwhile the running functions get routes, health results, bans
-    /// and queries, so call it only while those are the ones that have the packets.
+    /// Gives the result of `work`. Meanwhile the running functions get routes, health results and
+    /// every request but a reload, so call it only while those are the ones that have the packets.
     pub(super) fn in_background<T: Send>(
         &mut self,
         work: impl FnOnce() -> Result<T> + Send,
-    ) -> Result<T> {
-        self.serve_during(work, false)
-    }
-
-    /// Likewise for reading, compiling and loading, which leave the ports as they are.
-    pub(super) fn while_compiling<T: Send>(
-        &mut self,
-        work: impl FnOnce() -> Result<T> + Send,
-    ) -> Result<T> {
-        self.serve_during(work, self.background.may_move)
-    }
-
-    fn serve_during<T: Send>(
-        &mut self,
-        work: impl FnOnce() -> Result<T> + Send,
-        may_move: bool,
     ) -> Result<T> {
         let Some(server) = self.server.upgrade() else {
             return work();
@@ -96,7 +81,7 @@ impl Instance {
                     .iter_mut()
                     .for_each(|it| it.wake(&self.functions));
                 server.serve(
-                    |it, waited| may_overtake(it, waited >= SETTLING, is_unsettled, may_move),
+                    |it, waited| may_overtake(it, waited >= SETTLING, is_unsettled),
                     |request| self.answer(request),
                 );
                 let fds = [ended.as_fd(), server.fd()].into_iter();

@@ -4,6 +4,8 @@ use std::sync::Weak;
 
 use anyhow::{Result, ensure};
 use tracing::info;
+use twinpath_datapath::PortOptions;
+use twinpath_datapath::kernel::{Front, FrontKind};
 use twinpath_datapath::tap::Tap;
 
 use super::Instance;
@@ -40,7 +42,7 @@ impl Instance {
             feed: feed.life(),
         });
         info!("a capture has begun");
-        self.renew_chains()?;
+        self.follow_capture()?;
         Ok(feed)
     }
 
@@ -48,6 +50,16 @@ impl Instance {
         let capture = self.capture.as_ref()?;
         let is_known = *capture.names.get(port)? == self.config.interfaces[port].name;
         (is_known && capture.port.is_none_or(|only| only == port)).then(|| capture.tap.clone())
+    }
+
+    pub(super) fn tap_front(&self, port: PortOptions) -> Result<Option<Front>> {
+        let load = |tap| Front::tap(&self.dataplane, port, &tap);
+        Ok(self.tap_of(port.index.into()).map(load).transpose()?)
+    }
+
+    fn follow_capture(&mut self) -> Result<()> {
+        self.swap_fronts(FrontKind::Tap, Self::tap_front)?;
+        self.renew_user_chains()
     }
 
     /// Takes the tap out if its client has gone.
@@ -65,7 +77,7 @@ impl Instance {
             return Ok(());
         }
         // After a failure it is tried again.
-        (self.renew_chains()).inspect_err(|_| self.capture = capture)?;
+        (self.follow_capture()).inspect_err(|_| self.capture = capture)?;
         info!("the capture has ended");
         Ok(())
     }

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use twinpath_core::config::Config;
 use twinpath_core::function::Functions;
-use twinpath_datapath::kernel::{self, Chain, Deadline};
-use twinpath_datapath::tap::Tap;
+use twinpath_datapath::kernel::{self, Chain, Deadline, Front, FrontKind};
 use twinpath_datapath::{self as datapath, Dataplane, PortOptions};
 
 use super::Instance;
@@ -14,14 +13,13 @@ use crate::failpoint;
 use crate::ports::Port;
 
 /// All that loading one port's chain takes, so that any thread can do it.
-pub(super) struct ChainPlan {
+struct ChainPlan {
     dataplane: Arc<Dataplane>,
     egress: Arc<kernel::Egress>,
     maps: Arc<kernel::PortMaps>,
     options: PortOptions,
     functions: Vec<datapath::FunctionInstance>,
     fallback: Option<ChainFallback>,
-    tap: Option<Tap>,
 }
 
 /// What a chain gives way to, unless it is confirmed in time.
@@ -39,10 +37,8 @@ impl ChainPlan {
         let mut chain = load(&self.functions)?;
         if let Some(fallback) = &self.fallback {
             let previous = fallback.functions.as_deref().map(load).transpose()?;
-            chain.fall_back(dataplane, &fallback.deadline, previous)?;
-        }
-        if let Some(tap) = &self.tap {
-            chain.tap(dataplane, options, tap)?;
+            let front = Front::fallback(dataplane, &fallback.deadline, previous)?;
+            chain.swap_front(FrontKind::Fallback, &mut Some(front))?;
         }
         Ok(chain)
     }
@@ -50,7 +46,52 @@ impl ChainPlan {
 
 impl Instance {
     /// By port. `None` for one whose loaded chain will do.
-    pub(super) fn plan_new_chains(
+    pub(super) fn load_new_chains(
+        &mut self,
+        config: &Config,
+        functions: &Functions,
+    ) -> Result<Vec<Option<Chain>>> {
+        self.load_chains(|it| it.plan_new_chains(config, functions))
+    }
+
+    /// Loads what `plan` gives, in the background. A capture may begin or end meanwhile, and a
+    /// `confirm` changes what the chains are to fall back to.
+    fn load_chains(
+        &mut self,
+        plan: impl Fn(&Self) -> Result<Vec<Option<ChainPlan>>>,
+    ) -> Result<Vec<Option<Chain>>> {
+        let (options, mut chains) = loop {
+            let (confirmed, plans) = (self.confirmed_commit.confirmed, plan(self)?);
+            let options = Vec::from_iter(plans.iter().flatten().map(|it| it.options));
+            let each = plans
+                .into_iter()
+                .map(|it| it.map(ChainPlan::load).transpose());
+            let chains: Vec<_> = self.in_background(|| each.collect())?;
+            if confirmed == self.confirmed_commit.confirmed {
+                break (options, chains);
+            }
+        };
+        for (chain, options) in chains.iter_mut().flatten().zip(options) {
+            chain.swap_front(FrontKind::Tap, &mut self.tap_front(options)?)?;
+        }
+        Ok(chains)
+    }
+
+    /// Gives each running chain the front of this kind that `make` gives it, or none.
+    pub(super) fn swap_fronts(
+        &mut self,
+        kind: FrontKind,
+        make: impl Fn(&Self, PortOptions) -> Result<Option<Front>>,
+    ) -> Result<()> {
+        let fronts = self.ports.iter().map(|port| make(self, port.options));
+        let mut fronts = fronts.collect::<Result<Vec<_>>>()?;
+        let mut each = self.ports.iter_mut().zip(&mut fronts);
+        let swapped = each.try_for_each(|(port, front)| port.swap_front(kind, front));
+        kernel::wait_for_programs()?;
+        swapped
+    }
+
+    fn plan_new_chains(
         &self,
         config: &Config,
         functions: &Functions,
@@ -83,7 +124,6 @@ impl Instance {
             options,
             functions: functions.chain(&config.interfaces[at].chain),
             fallback: self.chain_fallback(at)?,
-            tap: self.tap_of(at),
         })
     }
 
@@ -93,37 +133,31 @@ impl Instance {
         if !self.following.started && !options.stacked {
             return Ok(Chain::passing(&self.dataplane)?);
         }
-        let plan = self.plan_chain(at, options, &self.config, &self.functions)?;
-        self.in_background(|| plan.load())
+        let plan = |it: &Self| it.plan_chain(at, options, &it.config, &it.functions);
+        let mut chains = self.load_chains(|it| Ok(vec![Some(plan(it)?)]))?;
+        Ok(chains.pop().flatten().expect("one was planned"))
     }
 
     /// Loads the running chains again, and puts them to work in both engines.
     pub(super) fn renew_chains(&mut self) -> Result<()> {
-        let plan = |(at, port): (usize, &Port)| {
-            (self.plan_chain(at, port.options, &self.config, &self.functions)).map(Some)
-        };
-        let plans = self
-            .ports
-            .iter()
-            .enumerate()
-            .map(plan)
-            .collect::<Result<_>>()?;
-        let mut chains = self.in_background(|| load(plans))?;
+        let mut chains = self.load_chains(|it| {
+            let plan = |(at, port): (usize, &Port)| {
+                (it.plan_chain(at, port.options, &it.config, &it.functions)).map(Some)
+            };
+            it.ports.iter().enumerate().map(plan).collect()
+        })?;
         let swapped = swap(&mut self.ports, &mut chains, true);
         kernel::wait_for_programs()?;
         swapped?;
+        self.renew_user_chains()
+    }
+
+    pub(super) fn renew_user_chains(&mut self) -> Result<()> {
         if let Some(workers) = &self.workers {
             workers.set_chains(self.user_chains(&self.config, &self.functions)?);
         }
         self.follow_fragments()
     }
-}
-
-pub(super) fn load(plans: Vec<Option<ChainPlan>>) -> Result<Vec<Option<Chain>>> {
-    (plans
-        .into_iter()
-        .map(|it| it.map(ChainPlan::load).transpose()))
-    .collect()
 }
 
 /// Gives each port its new chain, if any. After an error none has it, if this `undoes` itself. `chains`

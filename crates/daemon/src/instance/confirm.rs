@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use tracing::{error, info, warn};
 use twinpath_core::config::Placement;
 use twinpath_core::control::{Ssh, labelled};
 use twinpath_core::loading;
+use twinpath_datapath::kernel::FrontKind;
 
 use super::Instance;
 use super::chains::ChainFallback;
@@ -35,13 +36,6 @@ impl Instance {
             functions: (pending.previous.as_ref())
                 .and_then(|it| Some(it.functions.chain(&self.interface_before(at)?.chain))),
         }))
-    }
-
-    /// For when a wait has begun or ended without a reload.
-    fn renew_fallbacks(&mut self) {
-        if let Err(cause) = self.renew_chains() {
-            error!("cannot tell XDP whether a configuration waits: {cause:#}");
-        }
     }
 
     /// For the end of the start, of a reload and of a confirmed commit. Gives warnings.
@@ -83,19 +77,15 @@ impl Instance {
         confirm: Option<u32>,
     ) -> Result<Vec<String>> {
         let running = self.generation();
-        let begun = confirm.map(|seconds| self.confirmed_commit.begin(seconds, running));
-        let earlier = begun.transpose()?;
+        if let Some(seconds) = confirm {
+            self.confirmed_commit.begin(seconds, running)?;
+        }
         self.confirmed_commit.arm(true);
-        // A failure puts `earlier` back, whose rollback would undo a move made meanwhile.
-        self.background.may_move = !matches!(earlier, Some(Some(_)));
         let reloaded = self.reload(load);
-        self.background.may_move = false;
-        match earlier {
-            Some(earlier) if reloaded.is_err() => {
-                self.confirmed_commit.replace(earlier);
-            }
-            Some(_) => self.confirmed_commit.wind(),
-            None => {}
+        match reloaded {
+            Ok(_) if confirm.is_some() => self.confirmed_commit.wind(),
+            Ok(_) => {}
+            Err(_) => self.confirmed_commit.withdraw(),
         }
         self.reloads_failed += u64::from(reloaded.is_err());
         let mut warnings = self.settle();
@@ -108,18 +98,28 @@ impl Instance {
         Ok(all)
     }
 
+    /// Confirms the configuration that has the packets, and never one that is still being loaded.
     pub(super) fn confirm(&mut self) -> Result<Vec<String>> {
-        ensure!(
-            self.confirmed_commit.replace(None).is_some(),
-            "nothing waits to be confirmed\n\
-             help: if something did, it has been confirmed or rolled back, as the log says"
-        );
+        self.confirmed_commit.confirm()?;
         info!("the configuration is confirmed");
-        let mut warnings = self.settle();
-        self.renew_fallbacks();
-        self.release_removed();
+        self.confirmed_commit.arm(self.background.is_busy);
+        if let Err(cause) = self.swap_fronts(FrontKind::Fallback, |_, _| Ok(None)) {
+            error!("cannot tell XDP that the configuration is confirmed: {cause:#}");
+        }
+        let mut warnings = Vec::new();
+        match self.background.is_busy {
+            true => self.background.has_confirmed = true,
+            false => warnings = self.follow_confirm(),
+        }
         warnings.extend(self.confirmed_commit.warnings());
         Ok(labelled(warnings))
+    }
+
+    /// Lets go of what a rollback would have needed. Gives warnings.
+    pub(super) fn follow_confirm(&mut self) -> Vec<String> {
+        let warnings = self.settle();
+        self.release_removed();
+        warnings
     }
 
     /// Rolls back if the time is up, or if the process is `stopping`. True if there is nothing to

@@ -225,10 +225,13 @@ impl Instance {
         } else if let Some(lowers) = self.dataplane.lowers() {
             lowers.clear_exit(at as u16);
         }
-        // The sockets that it may have are bound to the last device.
-        self.ports[at].dispatch = Dispatch::Kernel;
-        self.ports[at].maps.dispatch(Dispatch::Kernel);
-        let load = |options| self.kernel_chain(at, options);
+        let load = |options| {
+            let chain = self.kernel_chain(at, options)?;
+            // The sockets that it may have are bound to the last device.
+            self.ports[at].dispatch = Dispatch::Kernel;
+            self.ports[at].maps.dispatch(Dispatch::Kernel);
+            Ok(chain)
+        };
         let attached = Attached::new(link, options, load)?;
         self.ports[at].take(link, attached);
         self.following.refusals.remove(&at);

@@ -148,9 +148,10 @@ impl Instance {
                 stacked,
                 ..port.options
             };
-            self.close_sockets()?;
-            self.steer[at] = Default::default();
             let chain = self.kernel_chain(at, options)?;
+            self.close_sockets()?;
+            self.following.due.close_sockets = true;
+            self.steer[at] = Default::default();
             let handover = self.ports[at].hand_over(chain)?;
             (self.lowers.handovers).extend(handover.map(|it| (ifindex, it)));
         }

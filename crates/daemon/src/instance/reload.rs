@@ -23,7 +23,7 @@ impl Instance {
         let Loaded {
             mut config,
             warnings,
-        } = self.while_compiling(|| Ok(load(&path)?))?;
+        } = self.in_background(|| Ok(load(&path)?))?;
         let changed = self.config.needs_restart(&config);
         if !changed.is_empty() {
             bail!(
@@ -33,7 +33,7 @@ impl Instance {
             );
         }
         self.number_interfaces(&mut config)?;
-        let more = self.apply(config, Kept::default(), None, "reloaded")?;
+        let more = self.apply(config, Kept::default(), false, "reloaded")?;
         Ok((warnings.iter().map(ToString::to_string).chain(more)).collect())
     }
 

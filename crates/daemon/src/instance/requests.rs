@@ -57,6 +57,10 @@ impl Instance {
         let placements: Vec<_> = (named.iter().zip(&self.ports))
             .map(|(&named, port)| if named { placement } else { port.placement })
             .collect();
+        // It has overtaken a change of the devices.
+        if self.following.due.close_sockets {
+            self.close_sockets()?;
+        }
         self.prepare_placements(&placements)?;
         for port in (0..named.len()).filter(|&port| named[port]) {
             self.confirmed_commit.keep_placement(port, placement);

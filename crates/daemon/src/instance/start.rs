@@ -39,7 +39,7 @@ impl Instance {
         // Attaching resets some NICs, so a configuration that does not compile fails first.
         let built = instance.build(whole, Kept::default())?;
         instance.stage_start(&built)?;
-        let prepared = instance.prepare(built, None)?;
+        let prepared = instance.prepare(built)?;
         let warnings = instance.take_over(prepared)?;
 
         instance.check_tags();

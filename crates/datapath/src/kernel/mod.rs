@@ -2,7 +2,7 @@
 
 mod attach;
 mod clsact;
-mod fallback;
+mod front;
 mod load;
 mod outbound;
 mod port;
@@ -17,7 +17,7 @@ use libbpf_rs::libbpf_sys as bpf;
 pub(crate) use attach::lasting_program;
 pub use attach::{Reinjector, XdpFeatures, XdpLink, is_chain};
 pub use clsact::is_own_filter;
-pub use fallback::Deadline;
+pub use front::{Deadline, Front, FrontKind};
 pub use outbound::{Outbound, uplink_bypass};
 pub use port::{Dispatch, MAX_QUEUES, PortMaps, Progress, QUEUE_FRAMES, Selector, Takeovers};
 pub use tc::{TcHook, TcPlace, remove_links};
@@ -27,7 +27,6 @@ pub use crate::bpf::{Program, XdpMode, has_metadata, wait_for_programs};
 use crate::function::NOTHING;
 use crate::jump::Jump;
 use crate::pins;
-use crate::tap::Tap;
 use crate::{Dataplane, FunctionInstance, PortOptions, Result};
 
 /// Frames that can wait in the CPU map.
@@ -103,6 +102,8 @@ pub struct Chain {
     /// From the last to the head.
     programs: Vec<Program>,
     jumps: Vec<Jump>,
+    /// By [`FrontKind`].
+    fronts: [Option<Front>; 2],
     /// For its link.
     pins: Option<Arc<pins::Pins>>,
     /// Of a bond or a VLAN: where the lower devices look for its head.
@@ -156,6 +157,7 @@ impl Chain {
             pins: dataplane.pins().cloned(),
             programs,
             jumps,
+            fronts: Default::default(),
             entrance: lowers.map(|lowers| (lowers.chains.clone(), options.index)),
         })
     }
@@ -167,6 +169,7 @@ impl Chain {
             pins: dataplane.pins().cloned(),
             programs: vec![Program::load("pass", object, "tp_pass", &[], &[])?],
             jumps: Vec::new(),
+            fronts: Default::default(),
             entrance: None,
         })
     }
@@ -191,21 +194,19 @@ impl Chain {
             pins: dataplane.pins().cloned(),
             programs: vec![lowers.program(dataplane, options)?],
             jumps: Vec::new(),
+            fronts: Default::default(),
             entrance: None,
         })
     }
 
-    /// Gives it a new head, which copies the packets that the chain decides to `tap`.
-    pub fn tap(&mut self, dataplane: &Dataplane, options: PortOptions, tap: &Tap) -> Result<()> {
-        let jump = Jump::new()?.lasting(dataplane.pins())?;
-        jump.point_to(self.head())?;
-        self.programs.push(tap.program(dataplane, options, &jump)?);
-        self.jumps.push(jump);
-        Ok(())
-    }
-
     /// The program to attach.
     pub fn head(&self) -> &Program {
+        let front = self.fronts.iter().flatten().last();
+        front.map_or(self.first(), |it| &it.program)
+    }
+
+    /// That of its first function.
+    fn first(&self) -> &Program {
         self.programs.last().expect("an empty chain has a stand-in")
     }
 

@@ -65,6 +65,7 @@ fn packets_are_as_they_arrived_with_their_verdicts(placement: &'static str) -> R
     let twinpath = Instance::start(&net.host, &config)?;
     net.warm()?;
     let _sink = net.host.run(|| std::net::UdpSocket::bind("192.0.2.1:7"))?;
+    let reload = SlowReload::begin(&twinpath, &config)?;
     let capture = Capture::start(&twinpath, "-w out.pcapng -c 4 udp", Stdio::null())?;
     let second = twinpath.command("capture -w /dev/null").output()?;
     assert_fails(&second, &["another capture is running"]);
@@ -72,7 +73,7 @@ fn packets_are_as_they_arrived_with_their_verdicts(placement: &'static str) -> R
     net.tcp(SERVICES[0])?.backend()?;
     net.send_blocked(1)?;
     twinpath.wait_for_count("firewall.rule", 1)?;
-    twinpath.reload(&config)?;
+    reload.finish()?;
     net.udp(SERVICES[0])?.echo(1000)?;
     net.udp("192.0.2.1:7")?.send(b"local")?;
     assert!(capture.wait(0)?.contains("captured: 4, missed: 0"));

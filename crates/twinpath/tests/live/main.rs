@@ -46,6 +46,7 @@ mod modes;
 mod named_addresses;
 mod nat;
 mod nat_tunnels;
+mod overtaking;
 mod placement;
 mod reload;
 mod restarts;

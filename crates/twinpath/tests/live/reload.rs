@@ -1,11 +1,10 @@
 //! A reload holds when it returns, or has changed nothing.
 
 use std::fs;
-use std::process::Stdio;
 
 use twinpath_balancer::status::BalancerStatus;
 use twinpath_firewall::status::FirewallStatus;
-use twinpath_lab::{Process, Signal, scaled};
+use twinpath_lab::Signal;
 
 use crate::fixture::*;
 
@@ -15,10 +14,6 @@ in_both_placements!(
     chains_change,
     a_refused_reload_changes_nothing,
     a_step_that_fails_leaves_the_configuration_that_is_reported,
-    bans_and_queries_overtake_a_slow_reload,
-    bans_and_queries_overtake_a_change_of_the_routes,
-    a_change_of_backends_is_answered_during_a_reload,
-    a_move_overtakes_a_reload_and_outlasts_it,
     reloads_under_traffic_lose_nothing,
 );
 
@@ -187,111 +182,6 @@ fn a_step_that_fails_leaves_the_configuration_that_is_reported(
     Ok(())
 }
 
-fn bans_and_queries_overtake_a_slow_reload(placement: &'static str) -> Result<()> {
-    let net = Network::new()?;
-    let config = Config::balancer(placement).backends(&[0]);
-    let twinpath = Instance::start(&net.host, &config)?;
-    net.warm()?;
-    let reload = SlowReload::begin(&twinpath, &config.backends(&[1]))?;
-    let mut change = Process::spawn(twinpath.command("confirm").stderr(Stdio::null()))?;
-    succeed(&mut twinpath.command("rule add 2001:db8:1::2"))?;
-    let is_banned = || anyhow::Ok(!net.udp(SERVICES[1])?.answers()?);
-    assert!(is_banned()?);
-    assert_eq!(net.udp(SERVICES[0])?.echo(16)?, 0);
-    assert_eq!(twinpath.status()?.interfaces[0].placed.active, placement);
-    for listing in ["backend list", "sessions"] {
-        assert!(succeed(&mut twinpath.command(listing))?.contains(BACKENDS[0][0]));
-    }
-    assert!(change.try_wait()?.is_none());
-
-    reload.finish()?;
-    // Nothing waits to be confirmed.
-    assert_eq!(change.wait_timeout(scaled(PATIENCE))?.code(), Some(1));
-    assert_eq!(net.udp(SERVICES[0])?.echo(16)?, 1);
-    assert!(is_banned()?);
-    Ok(())
-}
-
-fn a_change_of_backends_is_answered_during_a_reload(placement: &'static str) -> Result<()> {
-    let net = Network::new()?;
-    let mut config = Config::balancer(placement);
-    config.tables = service(SERVICES[0], &BACKENDS[0]) + &service(SERVICES[1], &[]);
-    let file = ConfigFile::new(&config)?;
-    let mut program = net.host.command(PROGRAM);
-    program.env("TWINPATH_FAIL_POINTS", file.beside(""));
-    let twinpath = Instance::start_with(program, file)?;
-    net.warm()?;
-    twinpath.catch_up()?;
-    let step = twinpath.file.beside("compile");
-    nix::unistd::mkfifo(&step, nix::sys::stat::Mode::S_IRWXU)?;
-    let mut reload = Process::spawn(twinpath.command("reload").stderr(Stdio::null()))?;
-    // It opens once the instance compiles, which goes on until it is closed.
-    let stalling = fs::File::create(&step)?;
-
-    let add = format!("backend add {} --service {}", BACKENDS[1][0], SERVICES[1]);
-    let mut add = Process::spawn(
-        twinpath
-            .command(&add)
-            .stdout(Stdio::null())
-            .stderr(Stdio::null()),
-    )?;
-    let removed = twinpath
-        .command(&format!("backend remove {}", BACKENDS[0][0]))
-        .output()?;
-    assert!(String::from_utf8(removed.stderr)?.contains("another change is under way"));
-    assert!(add.wait_timeout(scaled(PATIENCE))?.success());
-    let uses_the_other =
-        || (0..20).try_for_each(|_| net.udp(SERVICES[0])?.echo(16).map(|it| assert_eq!(it, 1)));
-    uses_the_other()?;
-
-    fs::remove_file(&step)?;
-    drop(stalling);
-    reload.wait_timeout(scaled(PATIENCE))?;
-    twinpath.catch_up()?;
-    assert_eq!(net.udp(SERVICES[1])?.echo(16)?, 0);
-    uses_the_other()?;
-    succeed(&mut twinpath.command(&format!(
-        "backend add {} --service {}",
-        BACKENDS[0][0], SERVICES[0]
-    )))?;
-    eventually("the first is back", || {
-        Ok(net.udp(SERVICES[0])?.echo(16)? == 0)
-    })
-}
-
-fn a_move_overtakes_a_reload_and_outlasts_it(placement: &'static str) -> Result<()> {
-    let net = Network::new()?;
-    let mut config = Config::balancer(placement);
-    let file = ConfigFile::new(&config)?;
-    let mut program = net.host.command(PROGRAM);
-    program.env("TWINPATH_FAIL_POINTS", file.beside(""));
-    let twinpath = Instance::start_with(program, file)?;
-    net.warm()?;
-    let carries = |engine| twinpath.carries(engine, || net.udp(SERVICES[0])?.echo(16).map(drop));
-    let other = if placement == "user" {
-        "kernel"
-    } else {
-        "user"
-    };
-    twinpath.catch_up()?;
-    let step = twinpath.file.beside("load");
-    nix::unistd::mkfifo(&step, nix::sys::stat::Mode::S_IRWXU)?;
-    let mut failing = Process::spawn(twinpath.command("reload").stderr(Stdio::null()))?;
-    let stalling = fs::File::create(&step)?;
-    twinpath.place(other)?;
-    fs::remove_file(&step)?;
-    drop(stalling);
-    assert!(!failing.wait_timeout(scaled(PATIENCE))?.success());
-    carries(other)?;
-
-    twinpath.place(placement)?;
-    config.rules.push("198.18.0.0/24".into());
-    let reload = SlowReload::begin(&twinpath, &config)?;
-    twinpath.place(other)?;
-    reload.finish()?;
-    carries(other)
-}
-
 fn reloads_under_traffic_lose_nothing(placement: &'static str) -> Result<()> {
     let net = Network::new()?;
     let mut config = Config::balancer(placement);
@@ -316,32 +206,5 @@ fn reloads_under_traffic_lose_nothing(placement: &'static str) -> Result<()> {
         details.functions.each::<FirewallStatus>()?["firewall"].rules,
         7
     );
-    Ok(())
-}
-
-fn bans_and_queries_overtake_a_change_of_the_routes(placement: &'static str) -> Result<()> {
-    let net = Network::new()?;
-    let file = ConfigFile::new(&Config::balancer(placement))?;
-    let mut program = net.host.command(PROGRAM);
-    program.env("TWINPATH_FAIL_POINTS", file.beside(""));
-    let twinpath = Instance::start_with(program, file)?;
-    twinpath.catch_up()?;
-    let step = twinpath.file.beside("egress");
-    nix::unistd::mkfifo(&step, nix::sys::stat::Mode::S_IRWXU)?;
-    run(&net.host, "ip address add 198.18.7.1/32 dev lo")?;
-    // It opens once the instance is making the next stage, which goes on until it is closed.
-    let stalling = fs::File::create(&step)?;
-
-    net.udp(SERVICES[1])?.echo(16)?;
-    succeed(&mut twinpath.command("rule add 2001:db8:1::2"))?;
-    assert!(!net.udp(SERVICES[1])?.answers()?);
-    assert!(succeed(&mut twinpath.command("sessions"))?.contains(SERVICES[1]));
-    let is_settling =
-        || anyhow::Ok(succeed(&mut twinpath.command("status"))?.contains("being applied"));
-    assert!(is_settling()?);
-    fs::remove_file(&step)?;
-    drop(stalling);
-    twinpath.catch_up()?;
-    assert!(!is_settling()?);
     Ok(())
 }
