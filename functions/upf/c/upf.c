@@ -311,7 +311,7 @@ tp_inline enum tp_verdict upf_to_network(struct tp_ctx *ctx, const struct upf_ru
 		return tp_drop(ctx, NO_ROOM);
 	if (tp_unlikely(rule->flags & UPF_SETS_DSCP))
 		upf_set_dscp(ctx, rule->tos);
-	upf_direct(ctx, rule, on_offer);
+	upf_direct(ctx, rule, tp_flow(ctx), on_offer);
 	tp_headers(ctx)->flags |= tp_scratch(ctx)->sender;
 	upf_tell(ctx, rule, on_offer ? UPF_NOTE_ALLOWED : UPF_NOTE_UNWRAPPED);
 	return TP_NEXT;

@@ -159,7 +159,7 @@ tp_inline int upf_fast_unwrap(struct tp_ctx *ctx, const struct upf_rule *rule, u
 	headers->flow = *flow;
 	tp_fast_offsets(headers, UPF_ETH + ip_size, end - size);
 	headers->flags = TP_HAS_SENDER;
-	upf_direct(ctx, rule, false);
+	upf_direct(ctx, rule, flow, false);
 	upf_pick_tx_queue(ctx, rule, qfi);
 	upf_clamp_syn(ctx);
 	return TP_NEXT;

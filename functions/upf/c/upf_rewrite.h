@@ -130,15 +130,16 @@ tp_inline bool upf_unwrap(struct tp_ctx *ctx)
 	return true;
 }
 
-/* Marks an unwrapped packet for the egress stage. */
-tp_inline void upf_direct(struct tp_ctx *ctx, const struct upf_rule *rule, bool on_offer)
+/* Marks an unwrapped packet for the egress stage. To read `flow` back from its headers would stall. */
+tp_inline void upf_direct(struct tp_ctx *ctx, const struct upf_rule *rule,
+			  const struct tp_flow *flow, bool on_offer)
 {
 	struct tp_headers *headers = tp_headers(ctx);
 	const struct upf_network *network;
 	const struct tp_addr *gateway;
 
 	headers->flags |= TP_REWRITTEN | TP_TUNNELLED | (on_offer ? 0 : TP_GUARDED);
-	ctx->packet->arrived = headers->flow;
+	ctx->packet->arrived = *flow;
 	if (tp_likely(!tp_settings(ctx)->has_gateways) || on_offer)
 		return;
 	network = upf_networks_at(ctx, rule->network);
