@@ -43,6 +43,7 @@ impl session_timeouts {
             tcp_closed: tcp.min(CLOSED_SECONDS),
             icmp: ICMP_SECONDS,
             other: udp,
+            ..bytemuck::Zeroable::zeroed()
         }
     }
 }

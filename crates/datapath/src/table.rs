@@ -1,5 +1,6 @@
 //! The control code's hold on a table that packets write too. The protocol is in `table.h`.
 
+mod lines;
 mod pinned;
 mod sequences;
 mod values;
@@ -29,6 +30,8 @@ pub struct Table {
     holds_sessions: bool,
     /// TCP's sequence numbers, once a function tracks connections in it.
     sequences: Arc<OnceLock<Array>>,
+    /// Likewise.
+    lines: Arc<OnceLock<lines::Lines>>,
 }
 
 /// A copy of a live record.
@@ -135,6 +138,7 @@ impl Table {
             arrays: [head.share(), index.share(), records],
             holds_sessions,
             sequences: Arc::default(),
+            lines: Arc::default(),
         })
     }
 
@@ -233,19 +237,25 @@ impl Table {
     /// Removes a record. False if it has gone already.
     pub fn remove(&self, entry: &Entry) -> bool {
         // SAFETY: the handle is valid, and the C checks the record's number.
-        unsafe { entry::tp_control_remove(&self.handle(), &entry.0) }
+        let removed = unsafe { entry::tp_control_remove(&self.handle(), &entry.0) };
+        self.end_actions(entry);
+        removed
     }
 
     /// Frees a session's forward key for a new session. Replies still find the old one, until it
     /// expires. False if the key was free already.
     pub fn release_key(&self, entry: &Entry) -> bool {
         // SAFETY: as in `remove`.
-        unsafe { entry::tp_control_release_key(&self.handle(), &entry.0) }
+        let released = unsafe { entry::tp_control_release_key(&self.handle(), &entry.0) };
+        self.end_actions(entry);
+        released
     }
 
     pub(crate) fn set_state(&self, entry: &Entry, state: u32) -> bool {
         // SAFETY: as in `remove`.
-        unsafe { entry::tp_control_set_state(&self.handle(), &entry.0, state) }
+        let is_set = unsafe { entry::tp_control_set_state(&self.handle(), &entry.0, state) };
+        self.end_actions(entry);
+        is_set
     }
 
     /// Frees the locks and records that a process held when it died, and counts them.

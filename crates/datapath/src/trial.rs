@@ -42,7 +42,8 @@ impl Copies {
                 continue;
             }
             let private = Array::zeroed(Memory::Private, array.element_size(), array.count())?;
-            if slot > 0 && *name != "tp_punt_slots" && !self.blank.contains(name) {
+            let is_blank = *name == "tp_punt_slots" || name.ends_with("_lines");
+            if slot > 0 && !is_blank && !self.blank.contains(name) {
                 // A page that is not written takes no memory.
                 for (to, from) in private.words().iter().zip(array.words()) {
                     match from.load(Relaxed) {

@@ -5,18 +5,22 @@
 
 use std::sync::atomic::Ordering;
 
+use crate::layout::SESSION_GRAIN;
 use crate::{Array, FunctionInstance};
 
 const SAMPLES: usize = 1024;
 const LINE_WORDS: usize = 8;
 /// A busy session's expiry changes once a second.
 const MEMORY_SECONDS: f64 = 1.2;
+/// Or, in a table with action lines, once a grain.
+const GRAIN_SECONDS: f64 = SESSION_GRAIN as f64 + MEMORY_SECONDS;
 
 struct Line {
     array: Array,
     first_word: usize,
     sum: u64,
-    /// Since it last changed.
+    /// For how long a change counts, and how much of that is left.
+    memory: f64,
     seconds: f64,
 }
 
@@ -41,11 +45,23 @@ pub struct WorkingSet {
 impl WorkingSet {
     pub fn of(instance: &FunctionInstance) -> Self {
         // The first has the counters.
-        let arrays = || instance.arrays.iter().skip(1).map(|(_, array)| array);
-        let words: usize = arrays().map(|array| array.words().len()).sum();
+        let all = || instance.arrays.iter().skip(1);
+        let arrays = || all().filter(|(name, _)| !name.ends_with("_lines"));
+        let has_grain = |name: &str| {
+            let lines = name
+                .strip_suffix("_records")
+                .map(|it| format!("{it}_lines"));
+            all().any(|(name, array)| lines.as_deref() == Some(name) && array.count() > 1)
+        };
+        let words: usize = arrays().map(|(_, array)| array.words().len()).sum();
         let stride = words.div_ceil(SAMPLES * LINE_WORDS).max(1);
         let mut lines = Vec::new();
-        for array in arrays() {
+        for (name, array) in arrays() {
+            let memory = if has_grain(name) {
+                GRAIN_SECONDS
+            } else {
+                MEMORY_SECONDS
+            };
             let words = array.words().len();
             let strata = (0..words.div_ceil(LINE_WORDS)).step_by(stride);
             let chosen = strata.map(|first| (first + fastrand::usize(..stride)) * LINE_WORDS);
@@ -54,7 +70,8 @@ impl WorkingSet {
                     array: array.clone(),
                     first_word,
                     sum: 0,
-                    seconds: MEMORY_SECONDS,
+                    memory,
+                    seconds: 0.0,
                 };
                 line.sum = line.sum();
                 lines.push(line);
@@ -66,15 +83,19 @@ impl WorkingSet {
         }
     }
 
-    /// The bytes that were written in about the last second. `seconds` have passed since the last
+    /// The bytes that were written of late. `seconds` have passed since the last
     /// look.
     pub fn look(&mut self, seconds: f64) -> usize {
         let mut touched = 0;
         for line in &mut self.lines {
             let sum = line.sum();
             let changed = std::mem::replace(&mut line.sum, sum) != sum;
-            line.seconds = if changed { 0.0 } else { line.seconds + seconds };
-            touched += usize::from(line.seconds < MEMORY_SECONDS);
+            line.seconds = if changed {
+                line.memory
+            } else {
+                line.seconds - seconds
+            };
+            touched += usize::from(line.seconds > 0.0);
         }
         touched * self.bytes
     }

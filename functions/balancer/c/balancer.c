@@ -227,7 +227,8 @@ tp_inline void balancer_ahead(struct tp_ctx *ctx, u32 round)
 tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 {
 	const struct tp_flow *flow = tp_flow(ctx);
-	struct tp_bucket *bucket;
+	struct session_fast local = {}, *fast;
+	enum session_outcome outcome;
 
 	if (tp_unlikely(!session_has_ports(flow))) {
 		if (!(tp_headers(ctx)->flags & TP_LATER_FRAGMENT)) {
@@ -242,23 +243,22 @@ tp_inline enum tp_verdict balancer_act(struct tp_ctx *ctx)
 	}
 	if (may_be_displaced(ctx) && follow_displaced(ctx, 0) == true)
 		return wrap_apart(ctx, 0) == TP_NEXT ? TP_NEXT : TP_DROP;
-	bucket = session_bucket(ctx, &sessions);
-	if (bucket) {
-		struct session_fast fast = {};
-		int verdict;
+	/* Unless the short cut checks a segment, there is no reply to note. */
+	if (uses(ctx, BALANCER_SNAT))
+		tp_scratch(ctx)->session.hit.side = 0;
+	fast = session_fast_room(ctx, &sessions, &local);
+	outcome = session_follow_fast(ctx, &sessions, &tp_settings(ctx)->timeouts, TP_FOREVER,
+				      false, uses(ctx, BALANCER_DSR), fast);
+	if (outcome == SESSION_FOLLOWED) {
+		if (uses(ctx, BALANCER_DSR) && !fast->to.dport_be)
+			return wrap_fast(ctx, fast->to.dst.word[0]);
+		session_rewrite_fast(ctx, fast);
+		note_reply(ctx, &sessions);
+		return TP_NEXT;
+	}
+	if (outcome == SESSION_DECLINED) {
+		int verdict = follow(ctx, 0);
 
-		/* Unless the short cut checks a segment, there is no reply to note. */
-		if (uses(ctx, BALANCER_SNAT))
-			tp_scratch(ctx)->session.hit.side = 0;
-		if (session_follow_fast(ctx, &sessions, bucket, &tp_settings(ctx)->timeouts,
-					TP_FOREVER, false, uses(ctx, BALANCER_DSR), &fast)) {
-			if (uses(ctx, BALANCER_DSR) && !fast.to.dport_be)
-				return wrap_fast(ctx, fast.to.dst.word[0]);
-			session_rewrite_fast(ctx, &fast);
-			note_reply(ctx, &sessions);
-			return TP_NEXT;
-		}
-		verdict = follow(ctx, 0);
 		if (verdict != NO_SESSION)
 			return verdict == TP_NEXT ? TP_NEXT : TP_DROP;
 	}

@@ -50,22 +50,21 @@ TP_COLD(fw_follow, fw_follow_body);
 tp_inline int fw_follow_fast(struct tp_ctx *ctx)
 {
 	const struct tp_hit *hit = &tp_scratch(ctx)->session.hit;
-	struct session_fast fast = {};
-	struct tp_bucket *bucket;
+	struct session_fast local = {}, *fast;
+	enum session_outcome outcome;
 
 	if (tp_flow(ctx)->family != 4 || !session_has_ports(tp_flow(ctx)))
 		return fw_follow(ctx, false);
 	if (!TP_PREFETCHES)
 		session_prepare(ctx, &fw_connections, tp_flow(ctx));
-	bucket = session_bucket(ctx, &fw_connections);
-	if (!bucket)
-		return FW_UNTRACKED;
-	if (!session_follow_fast(ctx, &fw_connections, bucket, &tp_settings(ctx)->timeouts,
-				 TP_FOREVER, false, false, &fast))
-		return fw_follow(ctx, true);
-	if (tp_unlikely(fast.before))
+	fast = session_fast_room(ctx, &fw_connections, &local);
+	outcome = session_follow_fast(ctx, &fw_connections, &tp_settings(ctx)->timeouts, TP_FOREVER,
+				      false, false, fast);
+	if (outcome != SESSION_FOLLOWED)
+		return outcome == SESSION_ABSENT ? FW_UNTRACKED : fw_follow(ctx, true);
+	if (tp_unlikely(fast->before))
 		return fw_state_of(hit);
-	return fast.flags & (TP_REPLY | TP_TRACKED) ? FW_ESTABLISHED : FW_UNANSWERED;
+	return fast->flags & (TP_REPLY | TP_TRACKED) ? FW_ESTABLISHED : FW_UNANSWERED;
 }
 
 tp_inline int fw_is_related_body(struct tp_ctx *ctx, u64 unused)

@@ -443,30 +443,31 @@ tp_inline enum tp_verdict nat_act(struct tp_ctx *ctx)
 {
 	const struct nat_settings *settings = tp_settings(ctx);
 	const struct tp_flow *flow = tp_flow(ctx);
-	struct session_fast fast = {};
-	struct tp_bucket *bucket = NULL;
+	struct session_fast local = {}, *fast;
+	enum session_outcome session = SESSION_ABSENT;
 	int outcome;
 
 	if (tp_likely(nat_has_ports(flow))) {
-		bucket = session_bucket(ctx, &sessions);
-		if (!bucket && nat_is_foreign(ctx))
+		fast = session_fast_room(ctx, &sessions, &local);
+		session = session_follow_fast(ctx, &sessions, &settings->timeouts,
+					      settings->lease_mask, nat_came_from_outside(ctx),
+					      false, fast);
+		if (session == SESSION_ABSENT && nat_is_foreign(ctx))
 			return TP_NEXT;
 	} else if (flow->family != 4) {
 		return TP_NEXT;
 	}
-	if (tp_likely(bucket && session_follow_fast(ctx, &sessions, bucket, &settings->timeouts,
-						    settings->lease_mask,
-						    nat_came_from_outside(ctx), false, &fast))) {
-		session_rewrite_fast(ctx, &fast);
-		if (tp_unlikely(fast.before)) {
-			tp_scratch(ctx)->before = (u32)fast.before;
+	if (tp_likely(session == SESSION_FOLLOWED)) {
+		session_rewrite_fast(ctx, fast);
+		if (tp_unlikely(fast->before)) {
+			tp_scratch(ctx)->before = (u32)fast->before;
 			tp_scratch(ctx)->now = tp_now_seconds(ctx);
 			nat_follow_lease(ctx);
 		}
 		return TP_NEXT;
 	}
 	tp_scratch(ctx)->before = 0;
-	outcome = nat_any(ctx, bucket && nat_follow_ports(ctx, 0) == true);
+	outcome = nat_any(ctx, session == SESSION_DECLINED && nat_follow_ports(ctx, 0) == true);
 	return outcome == NAT_DROPPED ? TP_DROP : TP_NEXT;
 }
 

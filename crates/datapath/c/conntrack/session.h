@@ -86,7 +86,7 @@ tp_inline void session_end(struct tp_ctx *ctx, const struct session_table *sessi
 {
 	struct session_work *work = sessions->work(ctx);
 
-	tp_table_touch(ctx, &sessions->table, &work->hit, 0, SESSION_LONG_AGO);
+	session_set(ctx, sessions, 0, SESSION_LONG_AGO);
 	work->insert.index = work->hit.index;
 }
 
@@ -124,6 +124,11 @@ tp_inline bool session_follow(struct tp_ctx *ctx, const struct session_table *se
 	}
 	if (before)
 		*before = old;
+	tp_barrier();
+	if (session_has_lines(timeouts, tp_flow(ctx)->protocol) &&
+	    session_is_plain(tp_headers(ctx)) &&
+	    tp_control_state(work->hit.record.control) == SESSION_ESTABLISHED)
+		session_write_line(ctx, work->hit.index << 1 | work->hit.side);
 	tp_barrier();
 	return true;
 }

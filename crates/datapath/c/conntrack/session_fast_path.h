@@ -8,13 +8,6 @@
 
 #include "session.h"
 
-#define SESSION_FAST_L3 sizeof(struct tp_eth)
-#define SESSION_FAST_L4 (SESSION_FAST_L3 + sizeof(struct tp_ipv4))
-#define SESSION_FAST_HEADERS                                                   \
-	{                                                                      \
-		.flow.family = 4, .l3 = SESSION_FAST_L3, .l4 = SESSION_FAST_L4 \
-	}
-
 /* Whether session_prefetch() has found an entry. It may be stale, which the record then shows. */
 tp_inline bool session_is_aimed(const struct session_work *work)
 {
@@ -49,12 +42,16 @@ tp_inline u32 session_likeliest(struct tp_bucket *bucket, const struct session_w
 	return TP_NO_ENTRY;
 }
 
-/* What the short cut has found. */
-struct session_fast {
-	struct tp_flow to; /* of a session whose packets are wrapped, the destination has no port */
-	u32 flags; /* for the packet's headers */
-	int before; /* from session_check_tcp(), if it was called. `hit` then has the session */
-};
+/* Where the short cut is to leave what it finds. BPF has neither the registers nor the stack. */
+tp_inline struct session_fast *session_fast_room(struct tp_ctx *ctx,
+						 const struct session_table *sessions,
+						 struct session_fast *local)
+{
+	struct session_fast *found = TP_PREFETCHES ? local : &sessions->work(ctx)->fast;
+
+	found->before = 0;
+	return found;
+}
 
 /* Whether a record has the packet's flow on this side. If so, `to` gets its translation. */
 tp_inline bool session_fast_match(const struct tp_flow *flow, struct tp_record *record, u32 kind,
@@ -84,7 +81,44 @@ tp_inline bool session_fast_match(const struct tp_flow *flow, struct tp_record *
 		reply = ports >> 32;
 	}
 	to->word = flow->word >> 32 << 32 | (u32)(reply << 16 | reply >> 16);
-	return !differences && ((u16)(ports >> 32) || (may_wrap && !side));
+	return !differences &&
+	       (side ? (u16)(ports >> 32) && to->dport_be : may_wrap || to->dport_be);
+}
+
+tp_inline bool session_is_of(u64 control, u8 protocol)
+{
+	return !((control & TP_BUSY) |
+		 ((tp_control_kind(control) & ~SESSION_OWN_SOURCE) ^ protocol));
+}
+
+/* The body of session_write_line(), for a plain packet that has been noted in the session `entry`. */
+tp_inline int session_write_action(struct tp_ctx *ctx, const struct session_table *sessions,
+				   const struct session_timeouts *timeouts, u32 entry)
+{
+	const struct tp_flow *flow = tp_flow(ctx);
+	struct tp_record *record;
+	struct tp_bucket *bucket;
+	struct tp_flow to;
+	u64 tag, control;
+
+	if (!session_has_lines(timeouts, flow->protocol))
+		return 0;
+	tag = session_tag(ctx, sessions, session_stamp(ctx, timeouts, flow->protocol), entry);
+	bucket = sessions->table.bucket(ctx, sessions->work(ctx)->place.bucket);
+	if (!tag || !bucket || session_likeliest(bucket, sessions->work(ctx)) != entry)
+		return 0;
+	record = sessions->table.record(ctx, entry >> 1);
+	if (!record)
+		return 0;
+	control = tp_load_ordered(&record->control);
+	if (session_is_of(control, flow->protocol) &&
+	    (u32)control == tp_control(0, SESSION_ESTABLISHED,
+				       (tag >> SESSION_STAMP_SHIFT) / 2 * (SESSION_GRAIN + 1) +
+					       SESSION_GRAIN) &&
+	    session_fast_match(flow, record, tp_control_kind(control), entry & 1, true, &to) &&
+	    tp_load_ordered(&record->control) == control)
+		session_put_action(ctx, sessions, timeouts, tag, &to);
+	return 0;
 }
 
 /* Checks a segment that has matched the record with this `control`. */
@@ -102,18 +136,42 @@ tp_inline bool session_check_fast(struct tp_ctx *ctx, const struct session_table
 	return found->before != SESSION_SUPERSEDED && found->before != SESSION_OVERTAKEN;
 }
 
-/*
- * True if it has noted a TCP or UDP packet in its session. `renewable` has the low bits in which the
- * expiry may change. `only_replies` leaves out the side that began it, and `may_wrap` lets in the
- * sessions of direct return.
- */
-tp_inline bool session_follow_fast(struct tp_ctx *ctx, const struct session_table *sessions,
-				   struct tp_bucket *bucket,
-				   const struct session_timeouts *timeouts, u32 renewable,
-				   bool only_replies, bool may_wrap, struct session_fast *found)
+/* The arguments and the result of these two are as for session_follow_fast(). */
+tp_inline bool session_follow_line(struct tp_ctx *ctx, const struct session_table *sessions,
+				   const struct session_timeouts *timeouts, bool only_replies,
+				   bool may_wrap, struct session_fast *found)
 {
-	struct tp_headers *headers = tp_headers(ctx);
-	const struct tp_flow *flow = &headers->flow;
+	const struct tp_headers plain = SESSION_FAST_HEADERS;
+	struct tcp_glance glance = {};
+	u32 entry;
+
+	if (!session_expects_line(ctx, timeouts))
+		return false;
+	if (tp_flow(ctx)->protocol == TP_TCP) {
+		const struct tp_tcp *tcp = tcp_header(ctx, &plain);
+
+		if (tp_unlikely(!tcp))
+			return false;
+		glance = tcp_glance(ctx, tcp);
+		if (tp_unlikely(tcp_asks_for_check(glance)))
+			return false;
+	}
+	entry = session_read_action(ctx, sessions, timeouts, &found->to);
+	if (entry == TP_NO_ENTRY || (only_replies && !(entry & 1)) ||
+	    !(may_wrap || found->to.dport_be))
+		return false;
+	session_note_push(ctx, sessions, glance, entry >> 1, entry);
+	found->flags = TP_REWRITTEN | (entry & 1) * TP_REPLY | TP_TRACKED;
+	session_note_absence(ctx, timeouts, false);
+	return true;
+}
+
+tp_inline bool session_follow_record(struct tp_ctx *ctx, const struct session_table *sessions,
+				     struct tp_bucket *bucket,
+				     const struct session_timeouts *timeouts, u32 renewable,
+				     bool only_replies, bool may_wrap, struct session_fast *found)
+{
+	const struct tp_flow *flow = tp_flow(ctx);
 	const struct tp_headers plain = SESSION_FAST_HEADERS;
 	struct tp_record *record;
 	u32 entry, now, state, renewed;
@@ -121,11 +179,12 @@ tp_inline bool session_follow_fast(struct tp_ctx *ctx, const struct session_tabl
 	u8 protocol;
 	u64 control;
 
-	/* `l3`, `l4` and `flags` in one load. With these, it is IPv4. */
-	if ((*(const u64 *)&headers->l3 & ~((u64)(TP_UNSERVED | TP_LOOKALIKE) << 32)) !=
-	    *(const u64 *)&plain.l3)
+	if (!session_is_plain(tp_headers(ctx)))
 		return false;
 	entry = session_likeliest(bucket, sessions->work(ctx));
+	/* For want of stack. */
+	if (!TP_PREFETCHES)
+		sessions->work(ctx)->aimed = entry;
 	record = sessions->table.record(ctx, entry >> 1);
 	if (!record || (only_replies && !(entry & 1)))
 		return false;
@@ -151,7 +210,7 @@ tp_inline bool session_follow_fast(struct tp_ctx *ctx, const struct session_tabl
 		}
 	}
 	state = tp_control_state(control);
-	if ((control & TP_BUSY) | ((tp_control_kind(control) & ~SESSION_OWN_SOURCE) ^ protocol) ||
+	if (!session_is_of(control, protocol) ||
 	    !session_fast_match(flow, record, tp_control_kind(control), entry & 1,
 				may_wrap && (state == SESSION_ESTABLISHED || protocol == TP_TCP),
 				&found->to))
@@ -184,11 +243,47 @@ tp_inline bool session_follow_fast(struct tp_ctx *ctx, const struct session_tabl
 	if (renewed == (u32)control) {
 		if (tp_load_ordered(&record->control) != control)
 			return false;
-	} else if ((renewed ^ (u32)control) > renewable ||
+	} else if ((renewed ^ (u32)control) > renewable || renewed < (u32)control ||
 		   tp_cas(&record->control, control, control >> 32 << 32 | renewed) != control) {
 		return false;
 	}
+	tp_barrier();
+	if (session_has_lines(timeouts, tp_flow(ctx)->protocol) && found->flags & TP_TRACKED)
+		session_write_line(ctx, sessions->work(ctx)->aimed);
 	return true;
+}
+
+enum session_outcome {
+	SESSION_ABSENT, /* the table has no such key */
+	SESSION_DECLINED,
+	SESSION_FOLLOWED,
+};
+
+/*
+ * Notes a TCP or UDP packet, whose key was prepared, in its session. `renewable` has the low bits in
+ * which the expiry may change. `only_replies` leaves out the side that began it, and `may_wrap` lets
+ * in the sessions of direct return.
+ */
+tp_inline enum session_outcome session_follow_fast(struct tp_ctx *ctx,
+						   const struct session_table *sessions,
+						   const struct session_timeouts *timeouts,
+						   u32 renewable, bool only_replies, bool may_wrap,
+						   struct session_fast *found)
+{
+	struct tp_bucket *bucket;
+
+	if (session_follow_line(ctx, sessions, timeouts, only_replies, may_wrap, found))
+		return SESSION_FOLLOWED;
+	bucket = session_bucket(ctx, sessions);
+	if (!bucket) {
+		session_note_absence(ctx, timeouts, true);
+		return SESSION_ABSENT;
+	}
+	session_note_absence(ctx, timeouts, false);
+	return session_follow_record(ctx, sessions, bucket, timeouts, renewable, only_replies,
+				     may_wrap, found)
+		       ? SESSION_FOLLOWED
+		       : SESSION_DECLINED;
 }
 
 /* Then rewrites it. */

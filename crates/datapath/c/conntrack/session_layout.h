@@ -27,4 +27,37 @@ struct session_timeouts {
 	u32 tcp_closed;
 	u32 icmp;
 	u32 other;
+	/* SESSION_GRAIN or zero: the low bits that are set in an established session's expiry. */
+	u16 tcp_grain;
+	u16 udp_grain;
+	/* Action lines for each slot of the index, in 65536ths. Only a protocol with a grain has any. */
+	u32 line_scale;
+};
+
+#define SESSION_GRAIN 15
+
+/* What one direction of an established IPv4 session does: see session_line.h. */
+struct session_action {
+	u64 tag;
+	u64 addresses; /* the source, and above it the destination */
+	u64 to_addresses;
+	u32 ports_be;
+	u32 to_ports_be;
+};
+
+struct session_line {
+	struct session_action way[2];
+};
+
+/* Each is of two records, and rises whenever their actions cease to hold. */
+struct session_epochs {
+	u32 of_pair[2];
+};
+
+/* Of the last packets on a CPU, how many in a row had no session. More CPUs than this share. */
+#define SESSION_RUNS 256
+
+struct session_run {
+	u64 absent;
+	u64 unused[7];
 };

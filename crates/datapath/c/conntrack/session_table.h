@@ -4,6 +4,13 @@
 
 #include "session_timeouts.h"
 
+/* What session_fast_path.h has found. */
+struct session_fast {
+	struct tp_flow to; /* of a session whose packets are wrapped, the destination has no port */
+	u32 flags; /* for the packet's headers */
+	int before; /* from session_check_tcp(), if it was called. `hit` then has the session */
+};
+
 struct session_work {
 	struct tp_place place;
 	union {
@@ -18,6 +25,7 @@ struct session_work {
 	union {
 		struct tp_insert insert;
 		struct tp_headers quoted;
+		struct session_fast fast;
 		struct {
 			/* An insert works out its keys only once a record has been picked. */
 			u8 draft_and_victim[offsetof(struct tp_insert, key)];

@@ -36,11 +36,21 @@ tp_inline u32 session_timeout(const struct session_timeouts *timeouts, u32 state
 	return state & SESSION_REPLIED ? timeouts->other : timeouts->udp_opening;
 }
 
+tp_inline u32 session_grain(const struct session_timeouts *timeouts, u32 state, u8 protocol)
+{
+	if (state != SESSION_ESTABLISHED)
+		return 0;
+	return protocol == TP_TCP   ? timeouts->tcp_grain
+	       : protocol == TP_UDP ? timeouts->udp_grain
+				    : 0;
+}
+
 /* One second is added, as `now` may be nearly over. */
 tp_inline u32 session_expiry(const struct session_timeouts *timeouts, u32 state, u8 protocol,
 			     u32 now)
 {
-	return now + 1 + session_timeout(timeouts, state, protocol);
+	return (now + 1 + session_timeout(timeouts, state, protocol)) |
+	       session_grain(timeouts, state, protocol);
 }
 
 /* One that is closed counts as old at once. */

@@ -2,7 +2,7 @@
 /* Notes a packet in the session that it has hit: its state, its expiry, and TCP's numbers. */
 #pragma once
 
-#include "session_table.h"
+#include "session_line.h"
 
 #define SESSION_TOUCH_TRIES 3
 
@@ -23,6 +23,7 @@ tp_inline struct tcp_sequences *session_sequences(struct tp_ctx *ctx,
 	{                                                                                     \
 		return table == &name ? name##_tcp_at(ctx, index) : NULL;                     \
 	}                                                                                     \
+	SESSION_LINES(name);                                                                  \
 	tp_inline bool session_is_one_way(struct tp_ctx *ctx, const struct tp_record *record) \
 	{                                                                                     \
 		return one_way;                                                               \
@@ -58,7 +59,7 @@ tp_inline u64 session_touch(struct tp_ctx *ctx, const struct session_table *sess
 		if (protocol != TP_TCP && hit->side && tp_control_state(old) & SESSION_REPLIED &&
 		    expiry == tp_control_expiry(old))
 			break;
-		if (tp_table_touch(ctx, &sessions->table, hit, state, expiry)) {
+		if (session_set(ctx, sessions, state, expiry)) {
 			hit->record.control = old >> 32 << 32 | low;
 			return old;
 		}
@@ -76,7 +77,8 @@ tp_inline u32 session_after(const struct session_timeouts *timeouts, u64 control
 	u32 timeout = one_way && state == SESSION_REPLIED
 			      ? timeouts->tcp_half_closed
 			      : session_timeout(timeouts, state, TP_TCP);
-	u32 renewed = now + 1 + timeout, last_period = (renewed & ~tcp_period_mask(timeout)) - 1;
+	u32 renewed = (now + 1 + timeout) | session_grain(timeouts, state, TP_TCP);
+	u32 last_period = (renewed & ~tcp_period_mask(timeout)) - 1;
 	u32 expiry = effect & TCP_RENEWS ? renewed : tp_control_expiry(control);
 
 	return tp_control(0, state,
@@ -122,7 +124,7 @@ tp_inline int session_touch_checked(struct tp_ctx *ctx, const struct session_tab
 	low = session_after(timeouts, old, effect, check.one_way, tp_now_seconds(ctx));
 	if (low == (u32)old)
 		return 0;
-	if (!tp_table_touch(ctx, &sessions->table, hit, tp_control_state(low), low))
+	if (!session_set(ctx, sessions, tp_control_state(low), low))
 		return SESSION_OVERTAKEN;
 	hit->record.control = old >> 32 << 32 | low;
 	return old;
@@ -169,7 +171,8 @@ tp_inline u32 session_touch_tcp(struct tp_ctx *ctx, const struct session_table *
 	struct tp_hit *hit = &sessions->work(ctx)->hit;
 	u64 old = hit->record.control;
 	u32 state = tp_control_state(old), timeout = session_timeout(timeouts, state, TP_TCP);
-	u32 expiry = now + 1 + timeout, change = expiry ^ tp_control_expiry(old);
+	u32 expiry = session_expiry(timeouts, state, TP_TCP, now);
+	u32 change = expiry ^ tp_control_expiry(old);
 
 	if (!tcp)
 		return 0;
@@ -177,8 +180,7 @@ tp_inline u32 session_touch_tcp(struct tp_ctx *ctx, const struct session_table *
 		      tcp_may_skip_check(state, hit->side, session_is_one_way(ctx, &hit->record)) &&
 		      change <= tcp_period_mask(timeout))) {
 		session_note_push(ctx, sessions, tcp_glance(ctx, tcp), hit->index, hit->side);
-		if (tp_likely(!change) ||
-		    !tp_table_touch(ctx, &sessions->table, hit, state, expiry))
+		if (tp_likely(!change) || !session_set(ctx, sessions, state, expiry))
 			return 0;
 		hit->record.control = old ^ change;
 		return old;

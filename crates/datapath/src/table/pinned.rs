@@ -39,6 +39,7 @@ impl Table {
             arrays,
             holds_sessions,
             sequences: Arc::default(),
+            lines: Arc::default(),
         })
     }
 

@@ -26,7 +26,8 @@ impl Table {
             }
         };
         let sequences = (format!("{name}_tcp"), sequences.clone());
-        Ok(self.arrays(name).chain([sequences]).collect())
+        let all = self.arrays(name).chain([sequences]);
+        Ok(all.chain(self.line_arrays(name)?).collect())
     }
 
     pub(crate) fn sequences(&self) -> Option<&Array> {

@@ -102,6 +102,7 @@ fn every_program_takes_less_than_half_of_the_verifier_s_budget() {
         let twin = Plan {
             chain: chain.into(),
             veth: true,
+            action_lines: 64,
             ..longest()
         }
         .start();

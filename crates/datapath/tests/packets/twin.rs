@@ -39,6 +39,8 @@ pub enum Stage {
 pub struct Plan {
     pub chain: Vec<Stage>,
     pub max_sessions: u32,
+    /// With any, the timeouts are the default ones, which are long enough for them.
+    pub action_lines: usize,
     pub source_ports: RangeInclusive<u16>,
     /// Gives the chain the routes of [`network`], after this change to the port that it runs on.
     pub routes: Option<fn(&mut EgressPort)>,
@@ -53,6 +55,7 @@ impl Plan {
         Self {
             chain: chain.into(),
             max_sessions: 4096,
+            action_lines: 0,
             source_ports: SOURCE_PORTS,
             routes: None,
             host: |_| (),
@@ -121,8 +124,12 @@ fn compile(
                 false => dataplane.session_table(sessions.capacity() as u32).unwrap(),
             };
             let (ports, old) = (plan.source_ports.clone(), old.get(balancers.len()));
+            let timeouts = match plan.action_lines {
+                0 => TIMEOUTS,
+                _ => Timeouts::default(),
+            };
             let balancer =
-                Balancer::compile_after(dataplane, services, TIMEOUTS, ports, sessions, old)
+                Balancer::compile_after(dataplane, services, timeouts, ports, sessions, old)
                     .unwrap();
             let instance = balancer.instance().clone();
             balancers.push(balancer);
@@ -154,6 +161,7 @@ impl Side {
     fn new(engine: Engine, plan: &Plan) -> Self {
         let dataplane = engines::dataplane(&[engine], network::PORTS.into(), 1);
         let sessions = dataplane.session_table(plan.max_sessions).unwrap();
+        let sessions = sessions.with_action_lines(plan.action_lines).unwrap();
         let (egress, neighbours) = plan
             .routes
             .map(|adjust| network::routed(&dataplane, adjust, plan.host))

@@ -128,7 +128,7 @@ impl Balancer {
             maglev_seed: MAGLEV_SEED,
             pool_seed: dataplane.seed(),
             visit_seed: visits.seed,
-            timeouts: session_timeouts::new(timeouts.tcp, timeouts.udp),
+            timeouts: sessions.fit(session_timeouts::new(timeouts.tcp, timeouts.udp))?,
             first_port: (*source_ports.start()).into(),
             ports: source_ports.len() as u32,
             flags: past.flags,

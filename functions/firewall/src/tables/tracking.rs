@@ -25,7 +25,6 @@ pub(super) fn compile(
     let settings = &mut tables.settings;
     settings.established = rule.map_or(layout::FW_NO_MATCH, |rule| rule.verdict);
     let Timeouts { tcp, udp } = tracking.map(|it| it.timeouts).unwrap_or_default();
-    settings.timeouts = session_timeouts::new(tcp, udp);
     settings.tracking = match tracking {
         Some(tracking) if tracking.opens => layout::FW_OPENS,
         Some(_) if rule.is_some() => layout::FW_FOLLOWS,
@@ -35,6 +34,7 @@ pub(super) fn compile(
         Some(tracking) => tracking.connections.clone(),
         None => tables.dataplane.session_table(1)?,
     };
+    tables.settings.timeouts = connections.fit(session_timeouts::new(tcp, udp))?;
     let arrays = connections.arrays_with_tcp("fw_connections")?;
     tables.shared.extend(arrays);
     Ok(())

@@ -144,6 +144,7 @@ fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
         }
     });
     let dataplane = Dataplane::offline(Engine::Kernel).unwrap();
+    let connections = dataplane.session_table(100_000).unwrap();
     let settings = fw_settings {
         seed: dataplane.seed(),
         exact4: table,
@@ -162,7 +163,9 @@ fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
         is_prefilter: 0,
         cache_sets: 8192,
         has_long_lists: 1,
-        timeouts: layout::session_timeouts::new(1000, 100),
+        timeouts: connections
+            .fit(layout::session_timeouts::new(7440, 120))
+            .unwrap(),
         trees4: trees,
         trees6: trees,
     };
@@ -185,7 +188,6 @@ fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
         ("fw_exact_hits", array::<u64>(&dataplane)),
         ("fw_noticed", array::<u64>(&dataplane)),
     ];
-    let connections = dataplane.session_table(1000).unwrap();
     let own = arrays.into_iter().map(|(name, array)| (name.into(), array));
     let added = twinpath_firewall::tables::added::Added::new(&dataplane).unwrap();
     let connections = connections.arrays_with_tcp("fw_connections");

@@ -210,7 +210,8 @@ impl Nat {
             ("realms".into(), dataplane.array_of(&realms)?),
             ("pool".into(), dataplane.array_of(&Vec::from_iter(pool))?),
         ]);
-        let raw = raw_settings(dataplane, &settings, interfaces);
+        let mut raw = raw_settings(dataplane, &settings, interfaces);
+        raw.timeouts = tables.sessions.fit(raw.timeouts)?;
         let nat = Self {
             instance: FunctionInstance::new(dataplane, &NAT, &raw, arrays)?,
             settings,
@@ -358,14 +359,12 @@ fn raw_settings(dataplane: &Dataplane, settings: &Settings, interfaces: &[&str])
     nat_settings {
         seed: dataplane.seed(),
         timeouts: session_timeouts {
-            tcp,
-            udp,
             tcp_opening: tcp_transitory,
             udp_opening: udp,
             tcp_half_closed: tcp,
             tcp_closed: tcp_transitory,
             icmp,
-            other: udp,
+            ..session_timeouts::new(tcp, udp)
         },
         outside_ports,
         strides: STRIDES,

@@ -238,6 +238,7 @@ fn with_every_option_it_takes_less_than_half_of_the_verifier_s_budget() {
     require_root!();
     let plan = Plan {
         veth: true,
+        max_sessions: 1 << 16,
         ..Plan::of([])
     };
     let rig = Rig::on(

@@ -1,5 +1,6 @@
 //! TCP's sequence numbers, in every function that tracks connections.
 
+mod action_lines;
 mod direct_return;
 
 use std::collections::BTreeSet;
@@ -33,15 +34,28 @@ enum Tracker {
 
 impl Tracker {
     fn start(self) -> Twin {
+        self.start_with_lines(0)
+    }
+
+    fn start_with_lines(self, action_lines: usize) -> Twin {
+        let start = |chain: Vec<Stage>| {
+            Plan {
+                action_lines,
+                ..Plan::of(chain)
+            }
+            .start()
+        };
         match self {
-            Self::Balancer(mode) => Plan::of([Stage::Balancer(services_in(mode, &[1]))]).start(),
+            Self::Balancer(mode) => start(vec![Stage::Balancer(services_in(mode, &[1]))]),
             Self::Firewall => {
                 let clients = VERSIONS.map(|v| format!("allow from {}", v.network(CLIENTS)));
                 let lines = ["allow established", &clients[0], &clients[1], "drop"];
-                Plan::of([Stage::Firewall(lines.map(|it| it.parse().unwrap()).into())]).start()
+                start(vec![Stage::Firewall(
+                    lines.map(|it| it.parse().unwrap()).into(),
+                )])
             }
             Self::Nat => {
-                let mut twin = Plan::of([]).start();
+                let mut twin = start(Vec::new());
                 twin.set_chain(|side| {
                     let mut tables = Tables::new(&side.dataplane, 4096).unwrap();
                     tables.sessions = side.sessions.clone();

@@ -44,3 +44,16 @@ fn the_short_cut_leaves_packets_and_sessions_as_the_whole_way_does() {
         }
     }
 }
+
+#[test]
+fn a_reply_to_port_zero_is_not_taken_for_direct_return() {
+    let mut services = services_in(Mode::Dsr, &[2]);
+    services.iter_mut().for_each(|it| it.address.set_port(81));
+    services.extend(services_in(Mode::Dnat, &[1]));
+    let mut twin = plan(services).start();
+    let (request, inside) = (V4.request(UDP, 0), V4.to_backend(V4.request(UDP, 0), 1));
+    for _ in 0..3 {
+        twin.translates(&data(request), &data(inside));
+        twin.translates(&data(inside.reverse()), &data(request.reverse()));
+    }
+}

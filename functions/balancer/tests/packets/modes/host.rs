@@ -461,14 +461,20 @@ fn the_programs_at_tc_take_less_than_half_of_the_verifier_s_budget() {
     let ipsec = |host: &mut Host| {
         host.policies = lasting(IpsecPolicy::catch_all(Direction::Out, "").into())
     };
-    let twin = on_host(balancer(Mode::Snat, 1), filtered, ipsec);
+    let plan = Plan {
+        routes: Some(filtered),
+        host: ipsec,
+        action_lines: 64,
+        ..Plan::of(balancer(Mode::Snat, 1))
+    };
+    let twin = plan.start();
     let Side {
         dataplane,
         egress,
         functions,
         ..
     } = &twin.sides[0];
-    let tables = Tables::restore(dataplane, "nat", 16).unwrap();
+    let tables = Tables::restore(dataplane, "nat", 1 << 16).unwrap();
     let nat = Nat::compile(dataplane, crate::nat::settings(), &["eth0"], tables).unwrap();
     let functions = [nat.instance().clone(), functions[0].clone()];
     let stage = kernel::Egress::new(dataplane, egress).unwrap();

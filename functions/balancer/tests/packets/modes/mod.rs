@@ -58,6 +58,7 @@ fn all_modes_together_take_less_than_half_of_the_verifier_s_budget() {
     let [plain, all] = [services(&[1]), all].map(|services| {
         let twin = Plan {
             veth: true,
+            action_lines: 64,
             ..plan(services).routed()
         }
         .start();
