@@ -59,6 +59,7 @@ fn main() {
         host(&out, name, source)
     };
     jobs.push(native("chain", "engines/chain.c"));
+    jobs.push(native("merge", "engines/merge.c"));
     jobs.push(native("control", "engines/control.c"));
     let functions = function_folders()
         .into_iter()

@@ -1,10 +1,12 @@
 //! The user engine: a chain's native build, run over batches.
 
 mod lower;
+mod merge;
 
 use std::alloc::{Layout, alloc_zeroed, handle_alloc_error};
 use std::ops::Range;
 
+pub use self::merge::merge;
 pub use crate::BATCH;
 use crate::entry::{self, tp_batch, tp_frame, tp_instance};
 use crate::grace::Reading;

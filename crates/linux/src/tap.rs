@@ -15,6 +15,7 @@ use crate::{Family, Link, ethtool, sysctl};
 const STEM: &str = "twinpath";
 /// The most that the driver allows: 65535 less an Ethernet header.
 const MTU: u32 = 65521;
+const VNET_HEADER: usize = 10;
 const IFLA_INET6_ADDR_GEN_MODE: u16 = 8;
 const IN6_ADDR_GEN_MODE_NONE: u8 = 1;
 const IFLA_XDP_PROG_ID: u16 = 4;
@@ -50,7 +51,7 @@ impl Tap {
 
     /// Makes the device, named `twinpath` and the first free number, and brings it up.
     pub fn new() -> Result<Self> {
-        let (file, name, ifindex) = create(STEM, libc::IFF_TAP)?;
+        let (file, name, ifindex) = create(STEM, libc::IFF_TAP | libc::IFF_VNET_HDR)?;
         // Only this stops a router's MLD reports, but /proc/sys is often read-only in a
         // container. Then it is enough to have no address.
         let _ = sysctl::write(&sysctl::key(Family::V6, &name, "disable_ipv6"), 1);
@@ -117,9 +118,12 @@ impl Tap {
     /// Has Linux receive `frame` and `trailer` as one Ethernet frame, whole or
     /// not at all. Never waits.
     pub fn write(&self, frame: &[u8], trailer: &[u8]) -> io::Result<()> {
-        (&self.file)
-            .write_vectored(&[IoSlice::new(frame), IoSlice::new(trailer)])
-            .map(drop)
+        self.write_offloaded(&[&[0; VNET_HEADER], frame, trailer].map(IoSlice::new))
+    }
+
+    /// Likewise, for `parts` that begin with a `virtio_net_hdr`.
+    pub fn write_offloaded(&self, parts: &[IoSlice]) -> io::Result<()> {
+        (&self.file).write_vectored(parts).map(drop)
     }
 }
 

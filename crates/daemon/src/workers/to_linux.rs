@@ -1,11 +1,11 @@
 //! A port's way from the workers to Linux: a TAP device, and the program on it.
 
-use std::io;
 use std::sync::Mutex;
 
 use anyhow::Result;
 use tracing::{info, warn};
 use twinpath_datapath::kernel::Reinjector;
+use twinpath_datapath::user;
 use twinpath_host::{Tap, TapFault};
 
 use super::lock;
@@ -46,9 +46,20 @@ impl ToLinux {
         Ok(Self { tap, state })
     }
 
-    #[inline]
-    pub fn write(&self, frame: &[u8], trailer: &[u8]) -> io::Result<()> {
-        self.tap.write(frame, trailer)
+    /// Gives how many of up to a batch of `frames` were lost. With a `trailer`, generic XDP meets
+    /// them again, and so none are merged.
+    pub fn write(&self, frames: &[&[u8]], trailer: &[u8]) -> usize {
+        if !trailer.is_empty() {
+            return (frames
+                .iter()
+                .filter(|it| self.tap.write(it, trailer).is_err()))
+            .count();
+        }
+        let mut lost = 0;
+        user::merge(frames, |parts, count| {
+            lost += self.tap.write_offloaded(parts).map_or(count, |()| 0);
+        });
+        lost
     }
 
     /// Undoes whatever somebody has done to the device, while the workers go on writing.

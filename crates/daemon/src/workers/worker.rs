@@ -55,6 +55,7 @@ pub(super) struct Worker<'a> {
     /// The exits that have frames, here or in a Tx ring and not yet taken.
     unsent: Vec<usize>,
     batch: Vec<Frame>,
+    for_linux: Vec<Frame>,
     free: Vec<Frame>,
 }
 
@@ -78,6 +79,7 @@ impl<'a> Worker<'a> {
             exits,
             choices,
             batch: Vec::with_capacity(BATCH),
+            for_linux: Vec::with_capacity(BATCH),
             free: Vec::with_capacity(pool::MOST_KEPT + BATCH + ports * TX_RING as usize),
             shared,
             cpu_slot,
@@ -165,13 +167,7 @@ impl<'a> Worker<'a> {
                 Verdict::Bounce => *port,
                 Verdict::Redirect => outcome.out_port,
                 Verdict::Linux => {
-                    let outlet = &self.shared.outlets[usize::from(*port)];
-                    if (outlet.tap.as_ref())
-                        .is_none_or(|tap| tap.write(umem.packet(&frame), &outlet.trailer).is_err())
-                    {
-                        outlet.reinject_failed.fetch_add(1, Ordering::Relaxed);
-                    }
-                    self.free.push(frame);
+                    self.for_linux.push(frame);
                     continue;
                 }
                 Verdict::Drop => {
@@ -196,7 +192,28 @@ impl<'a> Worker<'a> {
             }
             exit.frames.push(frame);
         }
+        if !self.for_linux.is_empty() {
+            let port = *port;
+            self.reinject(port);
+        }
         count
+    }
+
+    fn reinject(&mut self, port: u16) {
+        let (outlet, umem) = (&self.shared.outlets[usize::from(port)], &self.shared.umem);
+        let mut frames = [&[][..]; BATCH];
+        for (bytes, frame) in frames.iter_mut().zip(&self.for_linux) {
+            *bytes = umem.packet(frame);
+        }
+        let frames = &frames[..self.for_linux.len()];
+        let lost =
+            (outlet.tap.as_ref()).map_or(frames.len(), |it| it.write(frames, &outlet.trailer));
+        if lost > 0 {
+            outlet
+                .reinject_failed
+                .fetch_add(lost as u64, Ordering::Relaxed);
+        }
+        self.free.append(&mut self.for_linux);
     }
 
     /// Sends what waits. What a full Tx ring does not take is lost, as at any congested port.

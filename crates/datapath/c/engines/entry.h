@@ -20,6 +20,29 @@ void tp_leave_lower(struct tp_batch *batch, u32 count, const struct tp_arrival *
 /* Of a frame that has been through it: an enum tp_fate. */
 u32 tp_fate_of(const struct tp_frame *frame);
 
+struct tp_bytes {
+	const u8 *start;
+	u32 length;
+};
+
+/* As struct virtio_net_hdr. */
+struct tp_offload {
+	u8 flags;
+	u8 gso_type;
+	u16 header_length;
+	u16 gso_size;
+	u16 checksum_start;
+	u16 checksum_offset;
+};
+
+struct tp_merged {
+	struct tp_offload offload;
+	u8 headers[14 + 40 + 60]; /* Ethernet, IPv6, and TCP with the most options */
+};
+
+/* How many frames from the first on can be one. If several, their payloads follow `merged`. */
+u32 tp_merge(const struct tp_bytes *frames, u32 count, struct tp_merged *merged);
+
 u32 tp_control_seconds(u64 ns);
 u64 tp_control_hash(const struct tp_seed *seed, const struct tp_flow *flow);
 

@@ -7,6 +7,7 @@ mod egress;
 mod fairness;
 mod fib;
 mod lower;
+mod merge;
 mod network;
 mod parser;
 mod pinned;

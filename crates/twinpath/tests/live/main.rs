@@ -42,6 +42,7 @@ mod lifecycle;
 mod local;
 mod longest;
 mod manual;
+mod merging;
 mod modes;
 mod named_addresses;
 mod nat;

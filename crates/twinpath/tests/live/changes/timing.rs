@@ -1,7 +1,8 @@
 //! What changes of routes and backends cost, beside the last release: `make bench-changes`.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::io::{self, BufReader};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -243,6 +244,44 @@ fn what_backends_cost() -> Result<()> {
             let (add, drain, memory) = (spread(add), spread(drain), twinpath.usage()?.1[0]);
             println!("starts in {start:.1?}; add {add}; drain in all {drain}; {memory} MiB");
         }
+    }
+    Ok(())
+}
+
+/// Gbit/s of TCP from the client to a socket of the host.
+fn local_bulk(net: &Network) -> Result<f64> {
+    let listener = net.host.run(|| TcpListener::bind("192.0.2.1:0"))?;
+    let address = listener.local_addr()?;
+    let mut sender = net.client.run(|| TcpStream::connect(address))?;
+    let (receiver, began) = (listener.accept()?.0, Instant::now());
+    let sending = thread::spawn(move || {
+        let chunk = vec![7; 1 << 18];
+        while began.elapsed() < Duration::from_secs(1) && sender.write_all(&chunk).is_ok() {}
+    });
+    let bytes = io::copy(
+        &mut BufReader::with_capacity(1 << 18, receiver),
+        &mut io::sink(),
+    )?;
+    sending.join().expect("it does not panic");
+    Ok(bytes as f64 * 8e-9 / began.elapsed().as_secs_f64())
+}
+
+#[test]
+#[ignore = "it measures: `make bench-changes`"]
+fn bulk_for_the_host_through_a_worker() -> Result<()> {
+    let (programs, config) = (programs()?, Config::chain("user", &["firewall"]));
+    let mut rates = [Vec::new(), Vec::new()];
+    for _ in 0..REPEATS {
+        for ((_, program), rates) in programs.iter().zip(&mut rates) {
+            let net = Network::new()?;
+            let _running = Running::start(program, &net, &config)?;
+            rates.push(local_bulk(&net)?);
+        }
+    }
+    for ((release, _), mut rates) in programs.iter().zip(rates) {
+        rates.sort_by(f64::total_cmp);
+        let [least, median, most] = [0, REPEATS / 2, REPEATS - 1].map(|at| rates[at]);
+        println!("cost: {release}: local TCP {median:.1} Gbit/s ({least:.1} to {most:.1})");
     }
     Ok(())
 }

@@ -1,0 +1,90 @@
+//! TCP segments that a worker merges for Linux arrive as they were sent.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::thread;
+
+use twinpath_lab::{Namespace, require_root, scaled};
+use twinpath_testkit::engines::sized;
+
+use crate::fixture::*;
+
+/// The frames that the workers have written.
+fn writes(net: &Network) -> Result<u64> {
+    let text = succeed(net.host.command("cat").arg("/proc/net/dev"))?;
+    let taps = text
+        .lines()
+        .filter(|it| it.trim_start().starts_with("twinpath"));
+    taps.map(|it| {
+        Ok(it
+            .split_whitespace()
+            .nth(2)
+            .unwrap_or_default()
+            .parse::<u64>()?)
+    })
+    .sum()
+}
+
+fn upload(
+    net: &Network,
+    twinpath: &Instance,
+    to: &str,
+    (server, at): (&Namespace, &str),
+) -> Result<()> {
+    let counts = || {
+        let verdicts = twinpath.status()?.engines.user.verdicts;
+        anyhow::Ok((verdicts.passed + verdicts.via_linux, writes(net)?))
+    };
+    let mut sent = vec![0; sized(8 << 20)];
+    fastrand::Rng::with_seed(1).fill(&mut sent);
+    let (listener, before) = (server.run(|| TcpListener::bind(at))?, counts()?);
+    let mut sender = net.client.run(|| TcpStream::connect(to))?;
+    let (mut receiver, mut received) = (listener.accept()?.0, Vec::new());
+    receiver.set_read_timeout(Some(scaled(PATIENCE)))?;
+    thread::scope(|scope| {
+        let sent = &sent;
+        scope.spawn(move || sender.write_all(sent));
+        receiver.read_to_end(&mut received)
+    })?;
+    assert!(received == sent, "{to}");
+    let after = counts()?;
+    assert!(
+        after.1 - before.1 < after.0 - before.0,
+        "{to}: {before:?}, {after:?}"
+    );
+    Ok(())
+}
+
+#[test]
+fn an_upload_reaches_the_host_and_goes_through_its_rules() -> Result<()> {
+    require_root!();
+    let net = Network::new()?;
+    let backends = ["198.51.100.2:7000", "[2001:db8:2::2]:7000"];
+    let mut config = Config::balancer("user");
+    config.tables = service(SERVICES[0], &backends[..1]) + &service(SERVICES[1], &backends[1..]);
+    run(&net.host, "nft add table inet own")?;
+    let chain = "add chain inet own on { type filter hook forward priority 0; policy drop; }";
+    succeed(net.host.command("nft").arg(chain))?;
+    run(
+        &net.host,
+        "nft add rule inet own on meta l4proto tcp accept",
+    )?;
+    let twinpath = Instance::start(&net.host, &config)?;
+    for own in ["192.0.2.1:7000", "[2001:db8:1::1]:7000"] {
+        upload(&net, &twinpath, own, (&net.host, own))?;
+    }
+    for (service, backend) in SERVICES.into_iter().zip(backends) {
+        upload(&net, &twinpath, service, (&net.servers, backend))?;
+    }
+    // TCP would send a segment again that a wrong merge has spoilt.
+    for receiver in [&net.host, &net.servers] {
+        let counters = succeed(receiver.command("nstat").args([
+            "-as",
+            "*CsumErrors",
+            "*TooBigs",
+            "*FragFails",
+        ]))?;
+        assert_eq!(counters.lines().count(), 1, "{counters}");
+    }
+    Ok(())
+}
