@@ -68,7 +68,7 @@ pub enum Target {
 }
 
 /// The MAC addresses of the neighbours, which change while packets read them.
-pub struct Neighbours(Table, Lease);
+pub struct Neighbours(Table, Lease, Array);
 
 fn neighbour_key(ifindex: u32, address: IpAddr) -> tp_flow {
     let [a, b, c, d] = ifindex.to_ne_bytes();
@@ -85,7 +85,12 @@ impl Neighbours {
     }
 
     fn with_room(dataplane: &Dataplane, room: u32) -> Result<Self> {
-        Ok(Self(dataplane.plain_table(room)?, Lease::new(dataplane)?))
+        let hints = dataplane.array::<u64>(layout::EGRESS_NEIGHBOUR_HINTS.min(room) as usize)?;
+        Ok(Self(
+            dataplane.plain_table(room)?,
+            Lease::new(dataplane)?,
+            hints.share(),
+        ))
     }
 
     /// For how long they hold, and the routes that lead to them.
@@ -268,6 +273,7 @@ fn assemble(
     };
     let own = [
         ("mirror_lease", neighbours.lease().0.clone()),
+        ("neighbour_hints", neighbours.2.clone()),
         ("routes", routes.trie),
         ("hops", routes.hops),
         ("ports", dataplane.array_of(&ports)?),

@@ -19,6 +19,8 @@
 /* The first word of deferred_stand_in() for IPv6: 100:0:0:1::/64, the dummy prefix of RFC 9780. */
 #define EGRESS_STAND_IN_PREFIX 0x0100000000000001ull
 
+#define EGRESS_NEIGHBOUR_HINTS 65536
+
 /* In a neighbour's state: a packet went to it since the control code last looked. */
 #define EGRESS_NEIGHBOUR_USED 2
 
