@@ -14,6 +14,8 @@
 
 /* In the place of a bucket, with UPF_NO_KEY. Any other value is the reason for a drop. */
 #define UPF_NOT_OURS TP_MAX_COUNTERS
+/* In the place of a verdict: it is now in a tunnel to ourselves, and has that one's key. */
+#define UPF_LOOPED (TP_PUNTED + 1)
 
 tp_inline bool upf_is_nth(const struct tp_flow *flow, const struct upf_addresses *ours, u32 nth)
 {
@@ -207,6 +209,20 @@ tp_inline bool upf_open_tunnel(struct tp_ctx *ctx, struct upf_scratch *s)
 	return true;
 }
 
+/* Whether its rule's tunnel ends in this UPF, as from an SGW-U to a PGW-U, and it may go there at once. */
+tp_inline int upf_may_loop_body(struct tp_ctx *ctx, u64 unused)
+{
+	const struct upf_settings *settings = tp_settings(ctx);
+	const struct upf_rule_rest *rest = upf_rest(ctx);
+	const struct upf_rule *rule = upf_rule(ctx);
+
+	return rule && rest && rule->action == UPF_WRAP && settings->has_slow_path &&
+	       !settings->is_slow_path && !tp_scratch(ctx)->has_looped &&
+	       (!upf_is_tunnelled(ctx) || upf_port(ctx)->flags & UPF_PORT_STRICTEST) &&
+	       tp_addr_equal(&rest->peer, upf_source(ctx, rule));
+}
+TP_COLD(upf_may_loop, upf_may_loop_body);
+
 /* Whether the packet is to leave by Linux, which can fragment it, and reach this host. */
 tp_inline bool upf_needs_socket_path(struct tp_ctx *ctx, const struct upf_rule *rule)
 {
@@ -243,7 +259,7 @@ tp_inline void upf_write_note(struct tp_ctx *ctx, struct upf_note *note,
 
 /*
  * Gives the packet to the slow path if it must wait, follow others or leave by a socket; else
- * TP_NEXT. It pays its bit rates now: a buffer is emptied faster than they allow.
+ * TP_NEXT or UPF_LOOPED. It pays its bit rates now: a buffer is emptied faster than they allow.
  */
 tp_inline int upf_divert_body(struct tp_ctx *ctx, u64 unused)
 {
@@ -272,6 +288,8 @@ tp_inline int upf_divert_body(struct tp_ctx *ctx, u64 unused)
 			return tp_drop(ctx, NO_ROOM);
 	} else if (!upf_needs_socket_path(ctx, rule)) {
 		return TP_NEXT;
+	} else if (upf_may_loop(ctx, 0) == true) {
+		return UPF_LOOPED;
 	}
 	if (!request && (u32)word >= UPF_MAX_IN_TRANSIT)
 		return tp_drop(ctx, NO_ROOM);
@@ -317,11 +335,16 @@ tp_inline enum tp_verdict upf_to_network(struct tp_ctx *ctx, const struct upf_ru
 	return TP_NEXT;
 }
 
-tp_inline enum tp_verdict upf_obey(struct tp_ctx *ctx, const struct upf_rule *rule)
+tp_inline int upf_obey(struct tp_ctx *ctx, const struct upf_rule *rule)
 {
 	enum upf_destination destination = UPF_ELSEWHERE;
+	int verdict = TP_NEXT;
 
 	if (rule->action == UPF_UNWRAP) {
+		/* No way leads from a data network back into one, past the functions for subscribers. */
+		if (tp_unlikely(tp_scratch(ctx)->has_looped &&
+				!(upf_port(ctx)->flags & UPF_PORT_STRICTEST)))
+			return tp_drop(ctx, FORBIDDEN);
 		if (tp_unlikely(!tp_flow(ctx)->family))
 			return tp_drop(ctx, BAD_PAYLOAD);
 		destination = upf_judge(ctx, 0);
@@ -338,9 +361,8 @@ tp_inline enum tp_verdict upf_obey(struct tp_ctx *ctx, const struct upf_rule *ru
 	tp_barrier();
 	if (rule->flags & (UPF_QUEUED | UPF_SOCKET_PATH | UPF_PEER_IPV6) ||
 	    upf_may_outgrow_gateway(ctx, upf_payload_length(ctx))) {
-		int verdict = upf_divert(ctx, 0);
-
-		if (verdict != TP_NEXT)
+		verdict = upf_divert(ctx, 0);
+		if (verdict != TP_NEXT && verdict != UPF_LOOPED)
 			return verdict == TP_PUNTED ? TP_PUNTED : TP_DROP;
 	}
 	tp_barrier();
@@ -355,7 +377,14 @@ tp_inline enum tp_verdict upf_obey(struct tp_ctx *ctx, const struct upf_rule *ru
 		return tp_drop(ctx, NO_ROOM);
 	tp_headers(ctx)->flags |= tp_scratch(ctx)->sender;
 	upf_tell(ctx, rule, UPF_NOTE_WRAPPED);
-	return TP_NEXT;
+	if (tp_unlikely(verdict == UPF_LOOPED)) {
+		struct upf_scratch *s = tp_scratch(ctx);
+
+		upf_set_key(ctx, UPF_TEID, tp_be32(rule->teid_be));
+		if (TP_PREFETCHES)
+			s->rule = upf_follow(ctx, upf_head(ctx, s->bucket), s->space, s->key);
+	}
+	return verdict;
 }
 
 /*
@@ -368,8 +397,8 @@ tp_inline enum tp_verdict upf_step_aside(struct tp_ctx *ctx)
 	return TP_BOUNCE;
 }
 
-/* Any packet that has a key. Gives a verdict. */
-tp_inline int upf_any_body(struct tp_ctx *ctx, u64 unused)
+/* Any packet that has a key. Gives a verdict, or unless it `has_looped` UPF_LOOPED. */
+tp_inline int upf_any_body(struct tp_ctx *ctx, u64 has_looped)
 {
 	struct tp_headers *headers = tp_headers(ctx);
 	struct upf_scratch *s = tp_scratch(ctx);
@@ -379,8 +408,9 @@ tp_inline int upf_any_body(struct tp_ctx *ctx, u64 unused)
 	s->outer = headers->l3;
 	s->outer_end = headers->end;
 	s->sender = tp_keep_sender(ctx);
+	s->has_looped = has_looped;
 	if (s->space == UPF_TEID) {
-		if (upf_is_aside(ctx) && !tp_settings(ctx)->is_slow_path)
+		if (!has_looped && upf_is_aside(ctx) && !tp_settings(ctx)->is_slow_path)
 			return upf_step_aside(ctx);
 		if (!upf_open_tunnel(ctx, s))
 			return TP_DROP;
@@ -418,7 +448,9 @@ tp_inline enum tp_verdict upf_act(struct tp_ctx *ctx)
 	verdict = upf_fast(ctx);
 	if (tp_likely(verdict != UPF_NOT_FAST))
 		return verdict;
-	verdict = upf_any(ctx, 0);
+	verdict = upf_any(ctx, false);
+	if (tp_unlikely(verdict == UPF_LOOPED))
+		verdict = upf_any(ctx, true);
 	return verdict == TP_NEXT || verdict == TP_PUNTED || verdict == TP_BOUNCE ? verdict
 										  : TP_DROP;
 }

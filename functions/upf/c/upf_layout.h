@@ -44,6 +44,8 @@ enum upf_space {
 enum upf_port_flag {
 	UPF_PORT_N3 = 1 << 0,
 	UPF_PORT_N4 = 1 << 1,
+	UPF_PORT_STRICTEST =
+		1 << 2, /* its functions after `upf` are for tunnels from this host too */
 };
 
 struct upf_port {

@@ -61,6 +61,7 @@ struct upf_scratch {
 	u32 cursor; /* a loop's, where the verifier does not tell its values apart */
 	u32 next_type;
 	u32 sender; /* what tp_keep_sender() gave */
+	u64 has_looped; /* it has come out of a tunnel from this UPF to itself */
 	union {
 		struct upf_note note;
 		u64 note_words[2];

@@ -152,7 +152,7 @@ def admits_only_replies_and_turns_a_hairpin():
 
 
 def is_its_own_sgw_u():
-    """As in a 4G core on one server. Each packet passes the UPF twice, and once by the slow path."""
+    """As in a 4G core on one server. Each packet passes the UPF twice."""
     be_strict()
     with Site(PUBLIC) as site:
         smf, enb = site.smf, Gnb("192.0.2.3")
@@ -168,6 +168,7 @@ def is_its_own_sgw_u():
                 same((data, public[0]), (payload, PUBLIC))
                 server.sendto(payload, public)
                 enb.expect(0x30, 1, payload)
+        assert "upf.to_slow_path" not in site.status()["events"]
 
 
 def works_under_the_hosts_rules():

@@ -29,6 +29,7 @@ use twinpath_datapath::layout::{tp_punt_ring, tp_punt_slot, upf_slow_request, up
 use twinpath_datapath::user::CpuSlot;
 use twinpath_datapath::{Array, Dataplane, FunctionInstance, Punts, Result};
 
+pub(crate) use self::settings::strictest_port;
 use crate::n4::{Buffered, Count, Event, NoResources, Seid, Usage, UserPlane, Watch};
 use crate::rules::{NetworkIndex, Rules, Tunnel};
 use pinned::Source;

@@ -122,6 +122,8 @@ pub struct PortRole {
     pub n3: bool,
     /// PFCP for our addresses may arrive here.
     pub n4: bool,
+    /// The functions after `upf` are those that a tunnel from this host itself must pass.
+    pub is_strictest: bool,
     /// The data network that plain packets come from. With `None`, the pools tell, but a network
     /// that some port names is then out of reach.
     pub network: Option<NetworkIndex>,
@@ -132,9 +134,20 @@ impl Default for PortRole {
         Self {
             n3: true,
             n4: true,
+            is_strictest: true,
             network: None,
         }
     }
+}
+
+/// Of the ports for N3, or of all if there is none, the first with the most functions after `upf`.
+/// A tunnel that came by no port, as from an SGW-U on this host, must not escape them.
+/// `ports` has, for each, whether it is for N3 and the number of those functions.
+pub(crate) fn strictest_port(ports: impl Iterator<Item = (bool, usize)>) -> Option<usize> {
+    let first = ports
+        .enumerate()
+        .min_by_key(|&(_, rank)| std::cmp::Reverse(rank));
+    first.map(|(at, _)| at)
 }
 
 pub(super) const ANY_NETWORK: u16 = layout::UPF_ANY_NETWORK as u16;
@@ -160,8 +173,9 @@ impl Settings {
         assert!((1..=MAX_NETWORKS).contains(&self.networks.len()));
         let port = |at| {
             let port: PortRole = ports.get(at).copied().unwrap_or_default();
-            let flags =
-                u32::from(port.n3) * layout::UPF_PORT_N3 + u32::from(port.n4) * layout::UPF_PORT_N4;
+            let flags = u32::from(port.n3) * layout::UPF_PORT_N3
+                + u32::from(port.n4) * layout::UPF_PORT_N4
+                + u32::from(port.is_strictest) * layout::UPF_PORT_STRICTEST;
             upf_port {
                 flags: flags as u16,
                 network: port.network.unwrap_or(ANY_NETWORK),

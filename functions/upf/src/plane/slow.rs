@@ -10,7 +10,7 @@ use twinpath_datapath::layout::{self, upf_note};
 use super::buffers::{Buffers, Waiting};
 use super::gtpu::{self, Outer};
 use super::runner::SlowRequest;
-use super::settings::ANY_NETWORK;
+use super::settings::{ANY_NETWORK, strictest_port};
 use super::{Plane, Wire};
 use crate::n4::{Buffered, Event, Seid};
 use crate::rules::NetworkIndex;
@@ -138,9 +138,16 @@ impl Plane {
             // Its TEID or address may be another subscriber's by now.
             _ if self.tables.session(seid).is_none() => self.stats.buffer_drops += 1,
             _ => {
+                let is_ours = |it: Outer| self.settings.n3.contains(&it.source);
+                let has_looped =
+                    note.network == ANY_NETWORK && Outer::of(&punt.packet).is_some_and(is_ours);
                 let request = SlowRequest {
                     packet: punt.packet,
-                    port: Some(punt.port),
+                    port: if has_looped {
+                        self.strictest_port()
+                    } else {
+                        Some(punt.port)
+                    },
                     network: note.network,
                     policed: true,
                 };
@@ -194,15 +201,10 @@ impl Plane {
         self.run_fresh(request, now_ns, wire);
     }
 
-    /// Of the ports for N3, or of all if there is none, the first with the most functions after
-    /// `upf`. A tunnel that came by no port, as from an SGW-U on this host, must not escape them.
     fn strictest_port(&self) -> Option<u16> {
         let followers = self.runner.as_ref()?.chains.followers.iter().enumerate();
         let is_n3 = |at: usize| self.settings.ports.get(at).is_none_or(|port| port.n3);
-        let strictest = followers
-            .rev()
-            .max_by_key(|(at, it)| (is_n3(*at), it.len()));
-        strictest.map(|(at, _)| at as u16)
+        strictest_port(followers.map(|(at, it)| (is_n3(at), it.len()))).map(|at| at as u16)
     }
 
     /// Sends, buffers or drops a packet. True if it was sent.

@@ -246,13 +246,24 @@ impl Sides {
             Some(sources) => !sources.is_empty(),
             None => sides.open_elsewhere,
         };
+        let is_n3 = |at: usize| n3[at] && interfaces[at].has(UPF);
+        let after_upf = |at: usize| {
+            interfaces[at]
+                .chain
+                .iter()
+                .skip_while(|it| *it != UPF)
+                .skip(1)
+        };
+        let ranks = (0..interfaces.len()).map(|at| (is_n3(at), after_upf(at).count()));
+        let strictest = plane::strictest_port(ranks);
         let ports = interfaces.iter().enumerate().map(|(at, interface)| {
             let mut above = host
                 .links
                 .iter()
                 .filter(|it| devices[at].is_some_and(|port| carries(port, it)));
             plane::PortRole {
-                n3: n3[at] && interface.has(UPF),
+                n3: is_n3(at),
+                is_strictest: strictest.is_some_and(|it| after_upf(it).eq(after_upf(at))),
                 n4: n4[at] && above.any(takes_pfcp),
                 network: network_of(interface),
             }

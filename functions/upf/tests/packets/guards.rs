@@ -333,6 +333,7 @@ fn linux_fragments_a_tunnel_and_answers_for_an_expired_ttl() {
 #[test]
 fn gtpu_and_pfcp_are_not_taken_from_a_data_network() {
     let n6 = PortRole {
+        is_strictest: false,
         n3: false,
         n4: false,
         network: None,

@@ -8,6 +8,7 @@ mod captures;
 mod cores;
 mod detection;
 mod guards;
+mod loops;
 mod meters;
 mod rig;
 mod signalling;
