@@ -25,15 +25,29 @@ struct upf_fast_tunnel {
 #define UPF_BARE ((u32)offsetof(struct upf_fast_tunnel, options))
 #define UPF_CONTAINED ((u32)sizeof(struct upf_fast_tunnel))
 
+/* With it the kernel engine waits for the meters while it waits for the rule, and not afterwards. */
+tp_inline struct upf_hint *upf_fast_hint(struct tp_ctx *ctx)
+{
+	return !TP_PREFETCHES && tp_settings(ctx)->has_hints
+		       ? upf_hints_at(ctx, tp_scratch(ctx)->bucket)
+		       : NULL;
+}
+
 /* The scratch's key's first rule, or the empty one at place 0. */
 tp_inline const struct upf_rule *upf_fast_first_rule(struct tp_ctx *ctx)
 {
 	const struct upf_scratch *s = tp_scratch(ctx);
+	const struct upf_hint *hint;
 	const struct upf_rule *rule;
 
 	if (TP_PREFETCHES)
 		return upf_rule(ctx);
 	rule = upf_rules_at(ctx, upf_head(ctx, s->bucket));
+	hint = upf_fast_hint(ctx);
+	if (hint) {
+		tp_fetch_early(upf_buckets_at(ctx, tp_load(&hint->bucket)));
+		tp_fetch_early(upf_usages_at(ctx, tp_load(&hint->usage)));
+	}
 	if (tp_likely(!rule || (rule->key == s->key && rule->space == s->space)))
 		return rule;
 	return upf_rules_at(ctx, upf_follow(ctx, tp_load(&rule->chain), s->space, s->key));
@@ -66,7 +80,10 @@ tp_inline int upf_fast_admit(struct tp_ctx *ctx, const struct upf_rule *rule, u3
 	const u32 *indices = rule->first_usages;
 	struct upf_usage *first = NULL, *second = NULL;
 	struct upf_bucket *bucket = upf_buckets_at(ctx, rule->first_bucket);
+	struct upf_hint *hint = upf_fast_hint(ctx);
 
+	if (hint && tp_unlikely((hint->bucket ^ rule->first_bucket) | (hint->usage ^ indices[0])))
+		*hint = (struct upf_hint){ rule->first_bucket, indices[0] };
 	/* BPF cannot prefetch, but a load lets this miss overlap with the URR's. */
 	if (!TP_PREFETCHES && bucket)
 		(void)tp_load(&bucket->due);

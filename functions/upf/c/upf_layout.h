@@ -71,7 +71,8 @@ struct upf_settings {
 	u8 has_networks; /* more than one */
 	u8 has_gateways;
 	u16 gateway_mtu; /* the least of the links to gateways; zero for none */
-	u16 unused[3];
+	u16 has_hints;
+	u16 unused[2];
 	struct upf_addresses n3;
 	struct upf_addresses n4;
 	u64 has_tx_queues;
@@ -82,6 +83,12 @@ struct upf_settings {
 /* Rules, filters and the rest are named by their place in their array. Place 0 means none. */
 struct upf_heads {
 	u32 rule[2];
+};
+
+/* Of a bucket of the index: the meters that its last packet had. They may be anybody's by now. */
+struct upf_hint {
+	u32 bucket;
+	u32 usage;
 };
 
 enum upf_action {

@@ -72,6 +72,7 @@ TP_SCRATCH(struct upf_scratch);
 TP_SETTINGS(struct upf_settings);
 TP_PUNT_RING(tp_punt);
 TP_ARRAY(upf_index, struct upf_heads);
+TP_ARRAY(upf_hints, struct upf_hint);
 TP_ARRAY(upf_rules, struct upf_rule);
 TP_ARRAY(upf_rule_rests, struct upf_rule_rest);
 TP_ARRAY(upf_filters, struct upf_filter);

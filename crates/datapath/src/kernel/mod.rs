@@ -103,7 +103,7 @@ pub struct Chain {
     programs: Vec<Program>,
     jumps: Vec<Jump>,
     /// By [`FrontKind`].
-    fronts: [Option<Front>; 2],
+    fronts: Box<[Option<Front>; 2]>,
     /// For its link.
     pins: Option<Arc<pins::Pins>>,
     /// Of a bond or a VLAN: where the lower devices look for its head.

@@ -17,6 +17,8 @@ use crate::rules::NetworkIndex;
 /// A session has two or three keys, so most chains have one.
 const BUCKETS_PER_SESSION: u32 = 8;
 const MIN_BUCKETS: u32 = 1 << 18;
+/// The rules and meters of fewer sessions are mostly in a cache, and hints would only cost time.
+const MIN_HINTED_SESSIONS: u32 = 200_000;
 const RUN: u32 = 1 << layout::UPF_RUN_BITS;
 const GUARD_BUCKETS: u32 = 1 << layout::UPF_GUARD_BITS;
 
@@ -75,6 +77,8 @@ impl Link<'_> {
 }
 
 pub(super) struct Index {
+    /// Packets write them, so they are not pinned.
+    pub hints: Array,
     pub heads: Array,
     rules: Array,
     pub seed: [u64; 2],
@@ -86,7 +90,13 @@ impl Index {
         let runs = (sessions * BUCKETS_PER_SESSION).max(MIN_BUCKETS);
         let buckets = (GUARD_BUCKETS + runs + RUN) as usize;
         let [a, b, ..] = source.dataplane.seed().key;
+        let hints = if sessions >= MIN_HINTED_SESSIONS {
+            buckets
+        } else {
+            0
+        };
         Ok(Self {
+            hints: source.dataplane.array::<layout::upf_hint>(hints)?.share(),
             heads: source.array::<upf_heads>("upf_index", buckets.div_ceil(2))?,
             rules,
             seed: source.pinned.map_or([a | 1, b | 1], |pinned| pinned.seed),

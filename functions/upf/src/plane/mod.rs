@@ -123,6 +123,7 @@ impl Prepared {
             ),
             ("upf_pools", dataplane.array_of(&settings.pools())?),
             ("upf_limits", dataplane.array_of(&settings.limits())?),
+            ("upf_hints", parts.tables.index.hints.clone()),
             ("upf_suspects", parts.tables.suspects.words.clone()),
         ];
         let arrays = own.into_iter().chain(parts.tables.arrays());

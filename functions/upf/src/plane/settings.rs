@@ -184,6 +184,7 @@ impl Settings {
         upf_settings {
             seed: index.seed,
             runs: index.runs,
+            has_hints: (index.hints.count() > 1).into(),
             burst: (self.burst.as_nanos() as u64) << layout::UPF_TICK_BITS,
             n3_mtu: self.n3_mtu.into(),
             n4_port_be: self.n4_port.to_be(),

@@ -1,6 +1,7 @@
 //! Wrapping, unwrapping and relaying.
 
 use std::net::IpAddr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use etherparse::{IpDscp, TcpOptionElement, TcpOptions};
 use twinpath_datapath::{Engine, Offline};
@@ -316,10 +317,38 @@ fn a_checksum_that_was_left_to_a_nic_is_done_before_wrapping() {
 }
 
 #[test]
+fn large_tables_have_hints_that_follow_the_meters() {
+    twinpath_lab::require_root!();
+    let settings = Settings {
+        max_sessions: 200_000,
+        ..settings()
+    };
+    let (mut rig, packet) = (
+        Rig::new(&[Engine::Kernel], &settings, true),
+        data(UE, SERVER),
+    );
+    let mut rules = session();
+    rules.qers[0].uplink_kbps = 1000;
+    rig.install(&rules);
+    let hints = rig.plane.instance().array("upf_hints").clone();
+    let hints = || hints.words().iter().map(|it| it.load(Relaxed));
+    assert!(hints().all(|it| it == 0));
+    assert_eq!(rig.up(&packet), Plain(packet.clone()));
+    let at = hints().position(|it| it != 0).unwrap();
+    let right = hints().nth(at);
+
+    // One beyond both arrays.
+    rig.plane.instance().array("upf_hints").words()[at].store(u64::MAX, Relaxed);
+    assert_eq!(rig.up(&packet), Plain(packet));
+    assert_eq!(hints().nth(at), right);
+}
+
+#[test]
 fn each_program_takes_less_than_half_of_the_verifiers_budget() {
     twinpath_lab::require_root!();
     let mut settings = Settings {
         clamp_mtu: Some(1400),
+        max_sessions: 200_000,
         ..settings()
     };
     settings.n3 = (1..=8)
