@@ -109,3 +109,34 @@ fn sessions_are_listed_filtered_paged_and_flushed() -> Result<()> {
     }
     Ok(())
 }
+
+fn changes_act_on_the_next_packet_despite_action_lines(placement: &'static str) -> Result<()> {
+    let (net, bpffs) = (Network::new()?, Bpffs::new()?);
+    let mut config = bpffs.pinning(Config::balancer(placement).backends(&[0]), "keep");
+    config.dataplane += "\nmax_sessions = 65_536";
+    let mut twinpath = Instance::start(&net.host, &config)?;
+    net.warm()?;
+    let (mut tcp, udp) = (net.tcp(SERVICES[0])?, net.udp(SERVICES[0])?);
+    let goes_to = |backend| (0..4).try_for_each(|_| udp.echo(16).map(|it| assert_eq!(it, backend)));
+    goes_to(0)?;
+    order(&twinpath, "sessions flush --protocol udp")?;
+    let opened = twinpath.count("balancer.sessions_opened")?;
+    goes_to(0)?;
+    assert_eq!(twinpath.count("balancer.sessions_opened")?, opened + 1);
+
+    twinpath.stop(Signal::SIGKILL)?;
+    goes_to(0)?;
+    twinpath.restart(&net.host)?;
+    goes_to(0)?;
+    order(
+        &twinpath,
+        &format!("backend add {} --service {}", BACKENDS[0][1], SERVICES[0]),
+    )?;
+    goes_to(0)?;
+    order(&twinpath, &format!("backend remove {}", BACKENDS[0][0]))?;
+    goes_to(1)?;
+    assert_eq!(tcp.backend()?, 0);
+    Ok(())
+}
+
+in_both_placements!(changes_act_on_the_next_packet_despite_action_lines);
