@@ -1,18 +1,23 @@
 //! A port's way from the workers to Linux: a TAP device, and the program on it.
 
+use std::os::unix::net::UnixDatagram;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::Result;
 use tracing::{info, warn};
 use twinpath_datapath::kernel::Reinjector;
 use twinpath_datapath::user;
 use twinpath_host::{Tap, TapFault};
+use twinpath_linux::ethtool::{self, Offload};
 
 use super::lock;
 use crate::ports::Port;
 
 pub(super) struct ToLinux {
     tap: Tap,
+    /// The port has GRO on, so that the host's rules expect merged segments.
+    merges: AtomicBool,
     /// The workers never take this lock.
     state: Mutex<State>,
 }
@@ -39,17 +44,23 @@ fn make(port: &Port) -> Result<(Tap, State)> {
     Ok((tap, state))
 }
 
+fn has_gro(port: &Port) -> bool {
+    let ask = |socket| ethtool::offload(socket, &port.name, Offload::Gro);
+    UnixDatagram::unbound().and_then(ask).unwrap_or(false)
+}
+
 impl ToLinux {
     pub fn new(port: &Port) -> Result<Self> {
         let (tap, state) = make(port)?;
         let state = Mutex::new(state);
-        Ok(Self { tap, state })
+        let merges = has_gro(port).into();
+        Ok(Self { tap, merges, state })
     }
 
     /// Gives how many of up to a batch of `frames` were lost. With a `trailer`, generic XDP meets
     /// them again, and so none are merged.
     pub fn write(&self, frames: &[&[u8]], trailer: &[u8]) -> usize {
-        if !trailer.is_empty() {
+        if !trailer.is_empty() || !self.merges.load(Relaxed) {
             return (frames
                 .iter()
                 .filter(|it| self.tap.write(it, trailer).is_err()))
@@ -62,8 +73,10 @@ impl ToLinux {
         lost
     }
 
-    /// Undoes whatever somebody has done to the device, while the workers go on writing.
+    /// Undoes whatever somebody has done to the device, while the workers go on writing. It also
+    /// follows the port's GRO.
     pub fn mend(&self, port: &Port) {
+        self.merges.store(has_gro(port), Relaxed);
         let mut state = lock(&self.state);
         let unhooked = || (!state.reinjector.is_attached()).then_some("has lost its program");
         let fault = Tap::fault(state.ifindex).or_else(|| unhooked().map(TapFault::Lost));

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::thread;
 
-use twinpath_lab::{Namespace, require_root, scaled};
+use twinpath_lab::{Namespace, Offload, require_root, scaled};
 use twinpath_testkit::engines::sized;
 
 use crate::fixture::*;
@@ -25,12 +25,13 @@ fn writes(net: &Network) -> Result<u64> {
     .sum()
 }
 
+/// Gives whether any segments were merged.
 fn upload(
     net: &Network,
     twinpath: &Instance,
     to: &str,
     (server, at): (&Namespace, &str),
-) -> Result<()> {
+) -> Result<bool> {
     let counts = || {
         let verdicts = twinpath.status()?.engines.user.verdicts;
         anyhow::Ok((verdicts.passed + verdicts.via_linux, writes(net)?))
@@ -48,11 +49,7 @@ fn upload(
     })?;
     assert!(received == sent, "{to}");
     let after = counts()?;
-    assert!(
-        after.1 - before.1 < after.0 - before.0,
-        "{to}: {before:?}, {after:?}"
-    );
-    Ok(())
+    Ok(after.1 - before.1 < (after.0 - before.0) * 9 / 10)
 }
 
 #[test]
@@ -69,12 +66,16 @@ fn an_upload_reaches_the_host_and_goes_through_its_rules() -> Result<()> {
         &net.host,
         "nft add rule inet own on meta l4proto tcp accept",
     )?;
+    net.in0.set_offload(Offload::Gro, true)?;
     let twinpath = Instance::start(&net.host, &config)?;
     for own in ["192.0.2.1:7000", "[2001:db8:1::1]:7000"] {
-        upload(&net, &twinpath, own, (&net.host, own))?;
+        assert!(upload(&net, &twinpath, own, (&net.host, own))?, "{own}");
     }
     for (service, backend) in SERVICES.into_iter().zip(backends) {
-        upload(&net, &twinpath, service, (&net.servers, backend))?;
+        assert!(
+            upload(&net, &twinpath, service, (&net.servers, backend))?,
+            "{service}"
+        );
     }
     // TCP would send a segment again that a wrong merge has spoilt.
     for receiver in [&net.host, &net.servers] {
@@ -87,4 +88,25 @@ fn an_upload_reaches_the_host_and_goes_through_its_rules() -> Result<()> {
         assert_eq!(counters.lines().count(), 1, "{counters}");
     }
     Ok(())
+}
+
+#[test]
+fn without_gro_the_host_s_rules_see_each_segment() -> Result<()> {
+    require_root!();
+    let (net, own) = (Network::new()?, "192.0.2.1:7000");
+    let twinpath = Instance::start(&net.host, &Config::chain("user", &["firewall"]))?;
+    for gro in [true, false] {
+        net.in0.set_offload(Offload::Gro, gro)?;
+        eventually("the workers follow the port", || {
+            Ok(upload(&net, &twinpath, own, (&net.host, own))? == gro)
+        })?;
+    }
+    run(&net.host, "nft add table inet own")?;
+    let chain = "add chain inet own local { type filter hook input priority 0; }";
+    succeed(net.host.command("nft").arg(chain))?;
+    run(
+        &net.host,
+        "nft add rule inet own local meta length gt 1500 drop",
+    )?;
+    upload(&net, &twinpath, own, (&net.host, own)).map(drop)
 }

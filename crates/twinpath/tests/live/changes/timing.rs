@@ -274,6 +274,7 @@ fn bulk_for_the_host_through_a_worker() -> Result<()> {
     for _ in 0..REPEATS {
         for ((_, program), rates) in programs.iter().zip(&mut rates) {
             let net = Network::new()?;
+            net.in0.set_offload(twinpath_lab::Offload::Gro, true)?;
             let _running = Running::start(program, &net, &config)?;
             rates.push(local_bulk(&net)?);
         }
