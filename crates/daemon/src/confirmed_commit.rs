@@ -161,6 +161,11 @@ impl ConfirmedCommit {
         Some(Previous { config, functions })
     }
 
+    /// Whether the change under way leaves what the chains fall back to as it is.
+    pub fn keeps_fallbacks(&self) -> bool {
+        self.staged.is_none() && !self.rolling_back
+    }
+
     pub fn rolling_back_to(&self) -> Option<&Generation> {
         (self.pending()?.previous.as_ref()).filter(|_| self.rolling_back)
     }
@@ -336,7 +341,8 @@ impl ConfirmedCommit {
             };
             format!("{harm}; `twinpath status` says why")
         });
-        let waits = self.status().map(|it| it.to_string());
+        // That of a staged reload is for its own caller to hear of.
+        let waits = (self.status().filter(|_| self.staged.is_none())).map(|it| it.to_string());
         let uncopied = self.failure.as_ref().map(|cause| {
             format!("the configuration from before cannot be stored, so the next `run` could not roll back to it: {cause}")
         });

@@ -106,7 +106,7 @@ fn edit(
         daemon.afterwards(Box::new(ApplyEdits));
         warnings.push(
             "another change is under way; an added backend gets flows only after it, but a \
-             removed one gets no new flows from now on"
+             removed one is out from now on"
                 .into(),
         );
     } else {

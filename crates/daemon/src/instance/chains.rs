@@ -97,7 +97,7 @@ impl Instance {
         functions: &Functions,
     ) -> Result<Vec<Option<ChainPlan>>> {
         // A chain holds the one that it may fall back to.
-        let may_stay = self.following.started && self.confirmed_commit.pending().is_none();
+        let may_stay = self.following.started && self.confirmed_commit.keeps_fallbacks();
         let plan = |(at, port): (usize, &Port)| {
             let names = &config.interfaces[at].chain;
             let stays = may_stay

@@ -88,6 +88,11 @@ fn a_change_of_backends_is_answered_during_a_reload(placement: &'static str) -> 
     let mut config = Config::balancer(placement);
     config.tables = service(SERVICES[0], &BACKENDS[0]) + &service(SERVICES[1], &[]);
     let twinpath = start(&net, &config)?;
+    let running = (0..100).map(|_| net.udp(SERVICES[0]));
+    let running = running
+        .flatten()
+        .find(|it| it.echo(16).is_ok_and(|it| it == 0));
+    let running = running.expect("a flow of the first backend");
     let mut stall = Stall::at(&twinpath, "compile")?;
     let mut reload = Process::spawn(twinpath.command("reload").stderr(Stdio::null()))?;
     stall.wait()?;
@@ -104,6 +109,7 @@ fn a_change_of_backends_is_answered_during_a_reload(placement: &'static str) -> 
         .output()?;
     assert!(String::from_utf8(removed.stderr)?.contains("another change is under way"));
     assert!(add.wait_timeout(scaled(PATIENCE))?.success());
+    assert_eq!(running.echo(16)?, 1);
     let uses_the_other =
         || (0..20).try_for_each(|_| net.udp(SERVICES[0])?.echo(16).map(|it| assert_eq!(it, 1)));
     uses_the_other()?;
@@ -191,7 +197,12 @@ fn a_confirm_amid_a_reload_is_for_what_runs(placement: &'static str) -> Result<(
     closed.rules.push("drop udp from 192.0.2.2".into());
     let seconds = scaled(Duration::from_secs(3)).as_secs();
     reload_around(&closed, seconds, &|| {
-        succeed(&mut twinpath.command("confirm")).map(drop)
+        let output = twinpath.command("confirm").output()?;
+        assert!(
+            output.status.success() && output.stderr.is_empty(),
+            "{output:?}"
+        );
+        Ok(())
     })?;
 
     // XDP and the next process both go back to the one that was confirmed.
@@ -211,6 +222,15 @@ fn a_move_overtakes_a_rollback_and_a_confirm_comes_too_late(placement: &'static 
     let carries = |engine| twinpath.carries(engine, || net.udp(SERVICES[0])?.echo(16).map(drop));
     twinpath.file.write(&config.backends(&[1]))?;
     twinpath.command("reload --confirm 3600").output()?;
+
+    // A change of backends loads no program.
+    fs::write(twinpath.file.beside("verify"), "")?;
+    succeed(&mut twinpath.command(&format!(
+        "backend add 198.51.100.9:1 --service {}",
+        SERVICES[0]
+    )))?;
+    succeed(&mut twinpath.command("backend remove 198.51.100.9:1"))?;
+    fs::remove_file(twinpath.file.beside("verify"))?;
 
     // The first wait comes back, and must not undo the move.
     let mut stall = Stall::at(&twinpath, "compile")?;

@@ -178,7 +178,8 @@ impl Backends {
     /// Gives whether some flows may have to move.
     fn steer<'a>(&self, balancers: impl Iterator<Item = &'a Balancer>) -> bool {
         let state = |service: &Service, backend: &Backend| BackendState {
-            down: self.health(service, backend).is_some_and(|it| !it.up),
+            down: self.health(service, backend).is_some_and(|it| !it.up)
+                || self.removed.contains(&service.member(backend)),
             drained: [&self.drained, &self.removed]
                 .iter()
                 .any(|it| it.contains(&service.member(backend))),
@@ -240,7 +241,7 @@ impl Backends {
         }
     }
 
-    /// Gives no new flows to the backends that `edits` leave out, until those are applied.
+    /// Treats the backends that `edits` leave out as drained and down, until those are applied.
     pub fn hold_back(&mut self, now: &Running, edits: &Edits) {
         let listed = edits.members(&now.config.functions);
         let running = members(now.functions).map(|(service, it)| service.member(it));
