@@ -74,7 +74,13 @@ pub(super) fn of_services(
     entries: usize,
 ) -> Result<Balancer> {
     let sessions = dataplane.session_table(Table::capacity_for(entries as u32))?;
-    let (timeouts, ports) = (Timeouts { tcp: 600, udp: 600 }, 1024..=u16::MAX);
+    let (timeouts, ports) = (
+        Timeouts {
+            udp: 600,
+            ..Timeouts::default()
+        },
+        1024..=u16::MAX,
+    );
     Ok(Balancer::compile_after(
         dataplane, services, timeouts, ports, sessions, None,
     )?)

@@ -229,7 +229,10 @@ pub(super) fn established(bench: &mut Bench<'_>, name: &'static str, entries: us
     let tracking = Tracking {
         connections: (bench.dataplane).session_table(Table::capacity_for(entries as u32))?,
         opens: true,
-        timeouts: Timeouts { tcp: 600, udp: 600 },
+        timeouts: Timeouts {
+            udp: 600,
+            ..Timeouts::default()
+        },
     };
     let rules = rules.map(|it| it.expect("a rule"));
     let firewall = compile_with(&bench.dataplane, Action::Drop, &rules, Some(tracking))?;

@@ -5,7 +5,7 @@
 
 use std::net::SocketAddrV4;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use twinpath_datapath::user::{self, Buffer, CpuSlot};
 use twinpath_datapath::{FunctionInstance, Verdict, now_ns};
@@ -14,12 +14,16 @@ use super::Bench;
 use super::contest::{CHUNK, HEADROOM};
 use super::traffic::Flow;
 
-pub(super) struct Opener(CpuSlot, user::Chain);
+pub(super) struct Opener(CpuSlot, user::Chain, FunctionInstance);
 
 impl Opener {
     pub fn new(bench: &Bench<'_>, function: &FunctionInstance) -> Result<Self> {
         let chain = bench.user_chain(function)?;
-        Ok(Self(CpuSlot::new(&bench.dataplane, 0), chain))
+        Ok(Self(
+            CpuSlot::new(&bench.dataplane, 0),
+            chain,
+            function.clone(),
+        ))
     }
 
     /// Passes a packet, and gives the flow of its replies. Under direct return there is none.
@@ -34,7 +38,14 @@ impl Opener {
         };
         let outcome = self.0.run(&self.1, [buffer]).next();
         let outcome = outcome.context("the user engine gave no verdict")?;
-        ensure!(outcome.verdict != Verdict::Drop, "a session did not open");
+        if outcome.verdict == Verdict::Drop {
+            let mut counters = self.2.counters(0).into_iter();
+            let reason = counters.find(|it| it.drops && it.value > 0);
+            bail!(
+                "a session did not open: {}",
+                reason.map_or("egress", |it| it.name)
+            );
+        }
         let sent = SlicedPacket::from_ethernet(&memory[outcome.frame])?;
         let ports = match sent.transport {
             Some(TransportSlice::Tcp(it)) => [it.source_port(), it.destination_port()],
