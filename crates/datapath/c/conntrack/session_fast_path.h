@@ -103,6 +103,7 @@ tp_inline int session_write_action(struct tp_ctx *ctx, const struct session_tabl
 
 	if (!session_has_lines(timeouts, flow->protocol))
 		return 0;
+	session_end_run(ctx);
 	tag = session_tag(ctx, sessions, session_stamp(ctx, timeouts, flow->protocol), entry);
 	bucket = sessions->table.bucket(ctx, sessions->work(ctx)->place.bucket);
 	if (!tag || !bucket || session_likeliest(bucket, sessions->work(ctx)) != entry)
@@ -162,7 +163,7 @@ tp_inline bool session_follow_line(struct tp_ctx *ctx, const struct session_tabl
 		return false;
 	session_note_push(ctx, sessions, glance, entry >> 1, entry);
 	found->flags = TP_REWRITTEN | (entry & 1) * TP_REPLY | TP_TRACKED;
-	session_note_absence(ctx, timeouts, false);
+	session_end_run(ctx);
 	return true;
 }
 
@@ -275,11 +276,8 @@ tp_inline enum session_outcome session_follow_fast(struct tp_ctx *ctx,
 	if (session_follow_line(ctx, sessions, timeouts, only_replies, may_wrap, found))
 		return SESSION_FOLLOWED;
 	bucket = session_bucket(ctx, sessions);
-	if (!bucket) {
-		session_note_absence(ctx, timeouts, true);
+	if (!bucket)
 		return SESSION_ABSENT;
-	}
-	session_note_absence(ctx, timeouts, false);
 	return session_follow_record(ctx, sessions, bucket, timeouts, renewable, only_replies,
 				     may_wrap, found)
 		       ? SESSION_FOLLOWED

@@ -54,10 +54,10 @@ struct session_epochs {
 	u32 of_pair[2];
 };
 
-/* Of the last packets on a CPU, how many in a row had no session. More CPUs than this share. */
+/* Of the last packets on a CPU, how many in a row could have no action. More CPUs than this share. */
 #define SESSION_RUNS 256
 
 struct session_run {
-	u64 absent;
+	u64 packets;
 	u64 unused[7];
 };

@@ -27,8 +27,8 @@
 #define SESSION_STAMP_SHIFT 39
 #define SESSION_WRITING 1 /* in the place of a tag */
 
-/* After so many packets in a row without a session, a CPU expects another, and leaves the line. */
-#define SESSION_ABSENT_RUN 2
+/* After so many packets in a row that could have no action, a CPU expects another, and reads no line. */
+#define SESSION_RUN_LIMIT 2
 
 tp_inline struct session_line *session_line_at(struct tp_ctx *ctx, u32 index);
 tp_inline struct session_run *session_run(struct tp_ctx *ctx);
@@ -106,24 +106,24 @@ tp_inline bool session_has_lines(const struct session_timeouts *timeouts, u8 pro
 	       session_grain(timeouts, SESSION_ESTABLISHED, protocol);
 }
 
+/* Counts the packet into its CPU's run, until session_end_run(). */
 tp_inline bool session_expects_line(struct tp_ctx *ctx, const struct session_timeouts *timeouts)
 {
-	const struct session_run *run;
+	struct session_run *run;
 
 	if (!session_has_lines(timeouts, tp_flow(ctx)->protocol) ||
 	    !session_is_plain(tp_headers(ctx)))
 		return false;
 	run = session_run(ctx);
-	return run && run->absent < SESSION_ABSENT_RUN;
+	return run && run->packets++ < SESSION_RUN_LIMIT;
 }
 
-tp_inline void session_note_absence(struct tp_ctx *ctx, const struct session_timeouts *timeouts,
-				    bool is_absent)
+tp_inline void session_end_run(struct tp_ctx *ctx)
 {
-	struct session_run *run = !TP_PREFETCHES && timeouts->line_scale ? session_run(ctx) : NULL;
+	struct session_run *run = session_run(ctx);
 
 	if (run)
-		run->absent = is_absent ? run->absent + 1 : 0;
+		run->packets = 0;
 }
 
 /* Of a key that was prepared. */
