@@ -74,7 +74,7 @@ pub(crate) struct ConfirmedCommit {
     store: Store,
     pending: Option<Pending>,
     staged: Option<Staged>,
-    /// How many configurations have been.
+    /// How many configurations have been confirmed.
     pub confirmed: u64,
     /// The mark or the previous configuration may be stored.
     stored: bool,

@@ -30,7 +30,6 @@
 #define TCP_SYN_TICKS 3
 
 #define TCP_CONTROLS (TP_TCP_SYN | TP_TCP_FIN | TP_TCP_RST)
-#define TCP_PUSH 0x08
 #define TCP_CLAIM_BY 0x40
 #define TCP_STATE 0xf
 #define TCP_KNOWN 0x10
@@ -53,7 +52,7 @@ struct tcp_segment {
 /* All that matters of the usual segment. */
 struct tcp_glance {
 	u32 end; /* of its data */
-	u32 signs; /* TCP_CONTROLS and TCP_PUSH; and high bits, if it reaches into the next block */
+	u32 signs; /* TCP_CONTROLS and TP_TCP_PSH; and high bits, if it reaches into the next block */
 };
 
 /* A segment, and the session that it has hit. */
@@ -102,14 +101,14 @@ tp_inline struct tcp_glance tcp_glance(struct tp_ctx *ctx, const struct tp_tcp *
 {
 	u32 first = tp_be32(tcp->sequence_be), end = first + tcp_data_length(ctx, tcp);
 
-	return (struct tcp_glance){ end, (tcp->flags & (TCP_CONTROLS | TCP_PUSH)) |
+	return (struct tcp_glance){ end, (tcp->flags & (TCP_CONTROLS | TP_TCP_PSH)) |
 						 ((first ^ end) & -TCP_BLOCK) };
 }
 
 /* Whether a segment is checked whatever its session's state. */
 tp_inline bool tcp_asks_for_check(struct tcp_glance glance)
 {
-	return glance.signs & ~TCP_PUSH;
+	return glance.signs & ~TP_TCP_PSH;
 }
 
 /*

@@ -157,7 +157,7 @@ tp_inline void session_note_push(struct tp_ctx *ctx, const struct session_table 
 	tp_barrier();
 	own = &known->side[side & 1];
 	if (TP_PREFETCHES)
-		tp_store(tcp_is_next(own, glance.end) & push / TCP_PUSH ? &own->end : &nowhere,
+		tp_store(tcp_is_next(own, glance.end) & push / TP_TCP_PSH ? &own->end : &nowhere,
 			 glance.end);
 	else if (tcp_is_next(own, glance.end))
 		own->end = glance.end;

@@ -4,11 +4,10 @@
  * would give the same ones back. The kernel engine has Linux's own GRO for this.
  */
 #include <twinpath/checksum.h>
+#include <twinpath/parse.h>
 
 #include "entry.h"
 
-#define PUSH 0x08
-#define MAX_IP_LENGTH 0xffff
 #define MAX_HEADERS sizeof((struct tp_merged){}.headers)
 /* Of struct virtio_net_hdr. */
 #define NEEDS_CHECKSUM 1
@@ -73,7 +72,8 @@ static bool parse(struct tp_bytes frame, struct segment *segment)
 	segment->payload = segment->l4 + (tcp_of(segment)->data_offset >> 4) * 4;
 	segment->length = frame.length - segment->payload;
 	return segment->payload >= segment->l4 + sizeof(struct tp_tcp) &&
-	       segment->payload < frame.length && (tcp_of(segment)->flags & ~PUSH) == TP_TCP_ACK;
+	       segment->payload < frame.length &&
+	       (tcp_of(segment)->flags & ~TP_TCP_PSH) == TP_TCP_ACK;
 }
 
 static u64 sum_pseudo_header(const struct segment *segment)
@@ -124,7 +124,7 @@ static bool follows(const struct segment *first, u32 nth, const struct segment *
 
 	if (next->payload != first->payload || next->length > first->length ||
 	    tcp_of(next)->ports_be != tcp_of(first)->ports_be ||
-	    first->payload - L3 + nth * first->length + next->length > MAX_IP_LENGTH)
+	    first->payload - L3 + nth * first->length + next->length > TP_MAX_IP_LENGTH)
 		return false;
 	expected = rewrite(expected_bytes, first, 0);
 	seen = rewrite(seen_bytes, next, 0);
@@ -132,7 +132,7 @@ static bool follows(const struct segment *first, u32 nth, const struct segment *
 		ipv4_of(&expected)->id_be = tp_be16(tp_be16(ipv4_of(first)->id_be) + nth);
 	tcp_of(&expected)->sequence_be =
 		tp_be32(tp_be32(tcp_of(first)->sequence_be) + nth * first->length);
-	tcp_of(&seen)->flags &= ~PUSH;
+	tcp_of(&seen)->flags &= ~TP_TCP_PSH;
 	return !__builtin_memcmp(expected_bytes, seen_bytes, first->payload);
 }
 
@@ -144,7 +144,7 @@ u32 tp_merge(const struct tp_bytes *frames, u32 count, struct tp_merged *merged)
 	if (count < 2 || !parse(frames[0], &first))
 		return 1;
 	for (last = first; taken < count; taken++, last = next)
-		if (last.length != first.length || tcp_of(&last)->flags & PUSH ||
+		if (last.length != first.length || tcp_of(&last)->flags & TP_TCP_PSH ||
 		    !parse(frames[taken], &next) || !follows(&first, taken, &next) ||
 		    !is_sound(&next))
 			break;

@@ -25,6 +25,16 @@ fn writes(net: &Network) -> Result<u64> {
     .sum()
 }
 
+fn filter(net: &Network, hook: &str, rules: &str) -> Result<()> {
+    let chain = format!("chain on {{ type filter hook {hook} priority 0; {rules}; }}");
+    succeed(
+        net.host
+            .command("nft")
+            .arg(format!("table inet own {{ {chain}; }}")),
+    )
+    .map(drop)
+}
+
 /// Gives whether any segments were merged.
 fn upload(
     net: &Network,
@@ -59,13 +69,7 @@ fn an_upload_reaches_the_host_and_goes_through_its_rules() -> Result<()> {
     let backends = ["198.51.100.2:7000", "[2001:db8:2::2]:7000"];
     let mut config = Config::balancer("user");
     config.tables = service(SERVICES[0], &backends[..1]) + &service(SERVICES[1], &backends[1..]);
-    run(&net.host, "nft add table inet own")?;
-    let chain = "add chain inet own on { type filter hook forward priority 0; policy drop; }";
-    succeed(net.host.command("nft").arg(chain))?;
-    run(
-        &net.host,
-        "nft add rule inet own on meta l4proto tcp accept",
-    )?;
+    filter(&net, "forward", "policy drop; meta l4proto tcp accept")?;
     net.in0.set_offload(Offload::Gro, true)?;
     let twinpath = Instance::start(&net.host, &config)?;
     for own in ["192.0.2.1:7000", "[2001:db8:1::1]:7000"] {
@@ -101,12 +105,6 @@ fn without_gro_the_host_s_rules_see_each_segment() -> Result<()> {
             Ok(upload(&net, &twinpath, own, (&net.host, own))? == gro)
         })?;
     }
-    run(&net.host, "nft add table inet own")?;
-    let chain = "add chain inet own local { type filter hook input priority 0; }";
-    succeed(net.host.command("nft").arg(chain))?;
-    run(
-        &net.host,
-        "nft add rule inet own local meta length gt 1500 drop",
-    )?;
+    filter(&net, "input", "meta length gt 1500 drop")?;
     upload(&net, &twinpath, own, (&net.host, own)).map(drop)
 }

@@ -83,6 +83,7 @@ struct tp_ipv6_extension {
 #define TP_TCP_FIN 0x01
 #define TP_TCP_SYN 0x02
 #define TP_TCP_RST 0x04
+#define TP_TCP_PSH 0x08
 #define TP_TCP_ACK 0x10
 
 struct tp_tcp {
