@@ -110,6 +110,16 @@ tp_inline int defer_answers_body(struct tp_ctx *ctx, u64 unused)
 }
 TP_COLD(defer_answers, defer_answers_body);
 
+/* Removes the record of `seen`, if it has one. `own` is DEFERRED_OWN or zero. */
+tp_inline void forget_deferred(struct tp_ctx *ctx, u32 own)
+{
+	struct deferred_work *work = deferred_work(ctx);
+
+	deferred_draft(ctx, &work->seen, own);
+	if (deferred_find(ctx, 0) == true)
+		tp_table_remove(ctx, &deferred, &work->insert.other);
+}
+
 /*
  * Gives a rewritten packet the source that it arrived with. Gives 0 if it could not then get the
  * new one as it leaves.
@@ -145,6 +155,9 @@ tp_inline int defer_source_body(struct tp_ctx *ctx, u64 has_hook)
 			return false;
 		work->sent = *seen;
 		deferred_rewrite(ctx, is_error);
+	} else {
+		/* The same ports may just have been used with another translation. */
+		forget_deferred(ctx, 0);
 	}
 	if (!is_error &&
 	    (!tp_addr_equal(&seen->dst, &arrived->dst) || (u32)(seen->word ^ arrived->word)))
@@ -204,9 +217,7 @@ tp_inline int cancel_deferred_body(struct tp_ctx *ctx, u64 unused)
 	work->seen = *tp_flow(ctx);
 #pragma nounroll
 	for (u32 own = 0; own <= DEFERRED_OWN; own += DEFERRED_OWN) {
-		deferred_draft(ctx, &work->seen, own);
-		if (deferred_find(ctx, 0) == true)
-			tp_table_remove(ctx, &deferred, &work->insert.other);
+		forget_deferred(ctx, own);
 		work->seen = tp_flow_reverse(tp_flow(ctx));
 	}
 	return 0;

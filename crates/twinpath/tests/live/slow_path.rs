@@ -21,6 +21,7 @@ in_both_placements!(
     direct_return_to_the_other_ip_version_meets_the_rules,
     linux_redirects_nobody_to_a_backend,
     a_direct_flow_is_not_taken_for_a_service_s,
+    a_reused_port_does_not_get_its_former_translation,
     ignored_rules_stop_nothing_that_the_fast_path_cannot_send,
     a_source_is_translated_on_any_way_out,
     nat_takes_what_linux_routes_from_other_devices,
@@ -120,9 +121,11 @@ fn the_rules_see_inside_addresses_and_every_translation_works(
     ping(&net.client, "-s 3000 198.51.100.2")?;
     let refusal = net.udp("198.51.100.2:1")?.error()?;
     assert_eq!(refusal, ErrorKind::ConnectionRefused);
-    assert_eq!(twinpath.slow()?, twinpath.count("egress.slow_host_filter")?);
+    let details = twinpath.status()?.details;
+    let reasons = details.events.keys().filter(|name| name.contains(".slow_"));
+    assert_eq!(Vec::from_iter(reasons), ["egress.slow_host_filter"]);
     // A hairpin leaves by the link that it came by, for which Linux makes redirects.
-    let mut drops = twinpath.status()?.details.drops;
+    let mut drops = details.drops;
     drops.remove("egress.icmp_redirect");
     assert!(drops.is_empty(), "{drops:?}");
     Ok(())
@@ -368,6 +371,24 @@ fn a_direct_flow_is_not_taken_for_a_service_s(placement: &'static str) -> Result
     assert_eq!(end.next("203.0.113.10:8080")?, b"wrapped");
     udp.0.connect(direct)?;
     udp.echo(100).map(drop)
+}
+
+/// Linux sees the same flow each time, and in each step one direction keeps its source.
+fn a_reused_port_does_not_get_its_former_translation(placement: &'static str) -> Result<()> {
+    require_program!("nft");
+    let net = network()?;
+    forward_chain(&net.host, "accept", "counter")?;
+    let twinpath = Instance::start(&net.host, &balancing(placement, first_backends()))?;
+    let sockets = [net.udp(FRONTS[0])?, net.udp(FRONTS[1])?];
+    for (at, udp) in sockets.iter().enumerate() {
+        for address in [SNAT_FRONTS[at], FRONTS[at], SNAT_FRONTS[at], FRONTS[at]] {
+            udp.0.connect(address)?;
+            udp.echo(100)?;
+        }
+    }
+    twinpath.reload(&translating(placement))?;
+    sockets[0].0.connect(SERVER)?;
+    sockets[0].echo(100).map(drop)
 }
 
 fn ignored_rules_stop_nothing_that_the_fast_path_cannot_send(
