@@ -227,11 +227,7 @@ impl ConfirmedCommit {
 
     /// Begins one for a reload. If one is under way, its previous generation stays.
     /// [`Self::commit`] or [`Self::withdraw`] must follow.
-    pub fn begin(&mut self, seconds: u32, running: Generation) -> Result<()> {
-        ensure!(
-            (1..=MAX_CONFIRM_SECONDS).contains(&seconds),
-            "the time to confirm is from 1 to {MAX_CONFIRM_SECONDS} seconds"
-        );
+    pub fn begin(&mut self, seconds: u32, running: Generation) {
         let earlier = self.pending.as_ref();
         let earlier = self.replace(Some(Pending {
             seconds,
@@ -241,7 +237,6 @@ impl ConfirmedCommit {
             retry_ns: None,
         }));
         self.staged = Some(Staged { earlier, running });
-        Ok(())
     }
 
     /// For when a change has the packets.
@@ -257,18 +252,21 @@ impl ConfirmedCommit {
     }
 
     /// Ends the wait of the configuration that has the packets. A staged one now falls back to that.
-    pub fn confirm(&mut self) -> Result<()> {
+    /// Another wait `is_coming` if a `reload --confirm` is under way.
+    pub fn confirm(&mut self, is_coming: bool) -> Result<()> {
         ensure!(
             !self.rolling_back,
             "it is too late: the configuration is being rolled back\n\
              help: `twinpath reload --confirm SECONDS` loads it again"
         );
+        let waits = (self.staged.as_ref()).map_or(&self.pending, |it| &it.earlier);
+        ensure!(
+            waits.is_some() || !is_coming,
+            "nothing waits to be confirmed yet, as the reload is still under way\n\
+             help: confirm once `twinpath reload` has returned"
+        );
         if let Some((staged, pending)) = self.staged.as_mut().zip(self.pending.as_mut()) {
-            ensure!(
-                staged.earlier.take().is_some(),
-                "nothing waits to be confirmed yet, as the reload is still under way\n\
-                 help: confirm once `twinpath reload` has returned"
-            );
+            staged.earlier = None;
             (pending.previous, pending.inherited) = (Some(staged.running.clone()), false);
             let sources = staged.running.config.sources.clone();
             self.store_previous(&sources);

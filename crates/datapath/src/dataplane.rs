@@ -79,8 +79,10 @@ const FAULTS: [(layout::tp_fault, &str); layout::TP_FAULTS as usize - 1] = [
 /// The CPU slots, the table of fragments, and the source of seeds.
 ///
 /// A CPU slot is a CPU in the kernel engine or a worker in the user engine. The CPUs come first.
+/// A clone has the same arrays.
+#[derive(Clone)]
 pub struct Dataplane {
-    allocator: Allocator,
+    allocator: Arc<Allocator>,
     ports: usize,
     cpus: usize,
     reinject_mark: u64,
@@ -88,11 +90,11 @@ pub struct Dataplane {
     pub(crate) fragments: Table,
     pub(crate) deferred: Table,
     host_conntrack: HostConntrack,
-    pub(crate) early: Option<Writer>,
-    pub(crate) headroom: Option<Headroom>,
+    pub(crate) early: Option<Arc<Writer>>,
+    pub(crate) headroom: Option<Arc<Headroom>>,
     pins: Option<Arc<Pins>>,
     restored: PinnedState,
-    lowers: Option<LowerTables>,
+    lowers: Option<Arc<LowerTables>>,
 }
 
 impl Dataplane {
@@ -145,7 +147,7 @@ impl Dataplane {
             pins: None,
             restored: PinnedState::default(),
             lowers: None,
-            allocator,
+            allocator: allocator.into(),
             ports,
             cpus,
         })
@@ -156,7 +158,7 @@ impl Dataplane {
     /// programs that are loaded from now on.
     pub fn set_headroom_on(&mut self, ifindexes: &[u32]) -> Result<()> {
         if !ifindexes.is_empty() {
-            self.headroom = Some(Headroom::new(ifindexes)?);
+            self.headroom = Some(Headroom::new(ifindexes)?.into());
         }
         Ok(())
     }
@@ -164,14 +166,14 @@ impl Dataplane {
     /// Makes room for bonds and VLANs, unless it has that. Only what is made from now on knows of it.
     pub fn add_lowers(&mut self) -> Result<()> {
         if self.lowers.is_none() {
-            self.lowers = Some(LowerTables::new(self.memory(), self.ports, self.pins())?);
+            self.lowers = Some(LowerTables::new(self.memory(), self.ports, self.pins())?.into());
         }
         Ok(())
     }
 
     /// That room.
     pub fn lowers(&self) -> Option<&LowerTables> {
-        self.lowers.as_ref()
+        self.lowers.as_deref()
     }
 
     /// Allocates `len` elements of zeroes; one if `len` is 0.

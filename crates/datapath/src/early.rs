@@ -47,10 +47,10 @@ impl EarlyFragments {
         let ring = punts.ring();
         let arrays = ring.arrays("tp_early").into_iter();
         let arrays = arrays.chain([(LEASES.into(), leases.clone())]).collect();
-        dataplane.early = Some(Writer {
+        dataplane.early = Some(std::sync::Arc::new(Writer {
             doorbell: ring.doorbell,
             arrays,
-        });
+        }));
         Ok(Self {
             punts,
             leases,

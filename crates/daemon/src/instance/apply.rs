@@ -23,6 +23,7 @@ use twinpath_linux::process::release_memory;
 use super::Instance;
 use super::managers::{self, running};
 use super::outbound::Plans;
+use super::reload::Step;
 use crate::confirmed_commit::Generation;
 use crate::failpoint;
 use crate::ports::Port;
@@ -88,8 +89,12 @@ impl Instance {
     ) -> Result<Vec<String>> {
         let before = self.config.interfaces.clone();
         let prepared = (self.stage_interfaces(&config, has_run))
-            .and_then(|()| self.build(config, kept))
+            .and_then(|()| {
+                self.reloads.enter(Step::Compiling(before.clone()));
+                self.build(config, kept)
+            })
             .and_then(|built| self.prepare(built));
+        self.reloads.enter(Step::Changing);
         let result = match prepared.and_then(|it| self.commit(it)) {
             Ok(warnings) => {
                 self.review_tags();
@@ -98,14 +103,21 @@ impl Instance {
                 Ok(labelled([own, warnings, self.missing_chains()].concat()))
             }
             Err(cause) => {
-                self.withdraw(before);
-                (self.each_manager(|it, now| it.withdraw(now)).into_iter()).for_each(log);
+                if !self.reloads.is_overtaken() {
+                    self.withdraw(before);
+                }
                 Err(cause)
             }
         };
         self.pin_state();
         release_memory();
         result
+    }
+
+    /// Undoes what a change has done before its commit. The interfaces were as `before`.
+    pub(super) fn withdraw(&mut self, before: Vec<Interface>) {
+        self.withdraw_interfaces(before);
+        (self.each_manager(|it, now| it.withdraw(now)).into_iter()).for_each(log);
     }
 
     pub(super) fn build(&mut self, whole: Config, kept: Kept) -> Result<Built> {

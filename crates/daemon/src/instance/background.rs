@@ -5,7 +5,7 @@ use std::panic::resume_unwind;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::poll::{PollFd, PollFlags, poll};
 use tracing::{error, warn};
 use twinpath_core::request;
@@ -22,10 +22,10 @@ const SETTLING: Duration = Duration::from_millis(if cfg!(debug_assertions) { 500
 /// How often such requests are looked at, in milliseconds.
 const LOOK_AGAIN: u8 = 10;
 
-/// Whether it may be answered meanwhile. No such answer does work in the background itself.
-fn may_overtake(call: &Call, is_overdue: bool, is_unsettled: bool) -> bool {
+/// Whether it may be answered meanwhile. Of such answers, only a reload's works in the background.
+fn may_overtake(call: &Call, is_overdue: bool, is_unsettled: bool, may_reload: bool) -> bool {
     match call {
-        Call::Own(Request::Reload { .. }) => false,
+        Call::Own(Request::Reload { .. }) => may_reload,
         Call::Own(_) | Call::Snapshot => is_overdue || !is_unsettled,
         Call::Functions => true,
         Call::Function(request) => request.may_overtake() || (is_overdue && request.may_defer()),
@@ -54,7 +54,8 @@ impl Instance {
     }
 
     /// Gives the result of `work`. Meanwhile the running functions get routes, health results and
-    /// every request but a reload, so call it only while those are the ones that have the packets.
+    /// requests, so call it only while those are the ones that have the packets. It fails if the
+    /// work is for a reload, and another has overtaken that.
     pub(super) fn in_background<T: Send>(
         &mut self,
         work: impl FnOnce() -> Result<T> + Send,
@@ -65,7 +66,8 @@ impl Instance {
         let is_unsettled = self.following.is_unsettled;
         // It is closed when the work ends, even by a panic.
         let (ended, working) = nix::unistd::pipe2(nix::fcntl::OFlag::O_CLOEXEC)?;
-        self.background.is_busy = true;
+        let was_busy = std::mem::replace(&mut self.background.is_busy, true);
+        let may_reload = self.reloads.may_be_overtaken();
         let result = thread::scope(|scope| {
             let builder = thread::Builder::new().name("prepare".into());
             let thread = builder.stack_size(STACK_BYTES).spawn_scoped(scope, || {
@@ -81,7 +83,7 @@ impl Instance {
                     .iter_mut()
                     .for_each(|it| it.wake(&self.functions));
                 server.serve(
-                    |it, waited| may_overtake(it, waited >= SETTLING, is_unsettled),
+                    |it, waited| may_overtake(it, waited >= SETTLING, is_unsettled, may_reload),
                     |request| self.answer(request),
                 );
                 let fds = [ended.as_fd(), server.fd()].into_iter();
@@ -93,7 +95,11 @@ impl Instance {
                 }
             }
         });
-        self.background.is_busy = false;
+        self.background.is_busy = was_busy;
+        ensure!(
+            !self.reloads.is_overtaken(),
+            "a later reload has overtaken this one"
+        );
         result
     }
 }

@@ -1,17 +1,13 @@
 //! Undoes a start or a reload that nobody confirms.
 
-use std::path::Path;
-
 use anyhow::{Result, bail};
 use tracing::{error, info, warn};
 use twinpath_core::config::Placement;
 use twinpath_core::control::{Ssh, labelled};
-use twinpath_core::loading;
 use twinpath_datapath::kernel::FrontKind;
 
 use super::Instance;
 use super::chains::ChainFallback;
-use super::reload::Load;
 use crate::confirmed_commit::{self, Generation};
 
 impl Instance {
@@ -39,14 +35,14 @@ impl Instance {
     }
 
     /// For the end of the start, of a reload and of a confirmed commit. Gives warnings.
-    fn settle(&mut self) -> Vec<String> {
+    pub(super) fn settle(&mut self) -> Vec<String> {
         self.confirmed_commit.arm(false);
         let is_confirmed = self.confirmed_commit.status().is_none();
         self.each_manager(|it, now| it.settle(now, is_confirmed))
             .concat()
     }
 
-    fn locked_out(&mut self, caller: Option<Ssh>) -> Vec<String> {
+    pub(super) fn locked_out(&mut self, caller: Option<Ssh>) -> Vec<String> {
         self.each_manager(|it, now| it.lockouts(now, caller))
             .concat()
     }
@@ -60,47 +56,9 @@ impl Instance {
         warnings.iter().for_each(|warning| warn!("{warning}"));
     }
 
-    /// A reload for a caller, who may have so many seconds to confirm it. One that waits for that
-    /// already is not confirmed by it.
-    pub(super) fn reload_for(
-        &mut self,
-        ssh: Option<Ssh>,
-        confirm: Option<u32>,
-    ) -> Result<Vec<String>> {
-        self.reload_by(|path: &Path| loading::load(path), ssh, confirm)
-    }
-
-    pub(super) fn reload_by(
-        &mut self,
-        load: impl Load,
-        ssh: Option<Ssh>,
-        confirm: Option<u32>,
-    ) -> Result<Vec<String>> {
-        let running = self.generation();
-        if let Some(seconds) = confirm {
-            self.confirmed_commit.begin(seconds, running)?;
-        }
-        self.confirmed_commit.arm(true);
-        let reloaded = self.reload(load);
-        match reloaded {
-            Ok(_) if confirm.is_some() => self.confirmed_commit.wind(),
-            Ok(_) => {}
-            Err(_) => self.confirmed_commit.withdraw(),
-        }
-        self.reloads_failed += u64::from(reloaded.is_err());
-        let mut warnings = self.settle();
-        let failed = |cause: &_| warn!("the reload failed, and changed nothing:\n{cause:#}");
-        let mut all = reloaded.inspect_err(failed)?;
-        warnings.extend(self.locked_out(ssh));
-        warnings.extend(self.confirmed_commit.warnings());
-        all.extend(labelled(warnings));
-        (all.iter()).for_each(|it| warn!("{}", it.trim_start_matches("warning: ")));
-        Ok(all)
-    }
-
     /// Confirms the configuration that has the packets, and never one that is still being loaded.
     pub(super) fn confirm(&mut self) -> Result<Vec<String>> {
-        self.confirmed_commit.confirm()?;
+        self.confirmed_commit.confirm(self.reloads.will_wait())?;
         info!("the configuration is confirmed");
         self.confirmed_commit.arm(self.background.is_busy);
         if let Err(cause) = self.swap_fronts(FrontKind::Fallback, |_, _| Ok(None)) {

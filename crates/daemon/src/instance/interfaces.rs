@@ -93,7 +93,7 @@ impl Instance {
     }
 
     /// Attaches the interfaces that `config` adds, with empty chains. Unless the reload then takes
-    /// effect, [`Self::withdraw`] must be called with the interfaces as they were.
+    /// effect, [`Self::withdraw_interfaces`] must be called with the interfaces as they were.
     ///
     /// A configuration that has run must come back even if a device now refuses its program.
     pub(super) fn stage_interfaces(&mut self, config: &Config, has_run: bool) -> Result<()> {
@@ -162,7 +162,7 @@ impl Instance {
     }
 
     /// Undoes [`Self::stage_interfaces`].
-    pub(super) fn withdraw(&mut self, mut before: Vec<Interface>) {
+    pub(super) fn withdraw_interfaces(&mut self, mut before: Vec<Interface>) {
         before.resize(self.ports.len(), Interface::vacant());
         if before != self.config.interfaces {
             self.config.interfaces = before;

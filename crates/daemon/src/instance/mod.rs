@@ -100,7 +100,7 @@ struct Instance {
     store: Store,
     undo_log: UndoLog,
     confirmed_commit: ConfirmedCommit,
-    reloads_failed: u64,
+    reloads: reload::Reloads,
     /// As last loaded, with only its rebuilt sections, and with the interfaces in the order of `ports`.
     config: Config,
     path: PathBuf,
@@ -122,8 +122,9 @@ struct Instance {
 }
 
 impl Instance {
+    /// Only a reload that has been overtaken can be left with an older copy.
     fn dataplane_mut(&mut self) -> &mut Dataplane {
-        Arc::get_mut(&mut self.dataplane).expect("no plan outlives its change")
+        Arc::make_mut(&mut self.dataplane)
     }
 
     /// The user engine's chain for each port.

@@ -119,7 +119,7 @@ impl Instance {
             no_address: self.address_faults().collect(),
             pressure: self.pressure.status(),
             settling: self.following.is_unsettled,
-            reloads_failed: self.reloads_failed,
+            reloads_failed: self.reloads.failed,
             unconfirmed: self.confirmed_commit.status(),
             details,
         }

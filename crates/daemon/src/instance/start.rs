@@ -127,7 +127,7 @@ impl Instance {
             store,
             undo_log,
             confirmed_commit,
-            reloads_failed: config.sources.substituted.into(),
+            reloads: super::reload::Reloads::new(config.sources.substituted.into()),
             config,
             path,
             started: Instant::now(),

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::Write;
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::process::{Child, Output, Stdio};
 use std::time::Duration;
 
 use twinpath_lab::{Process, Signal, scaled};
@@ -18,6 +18,9 @@ in_both_placements!(
     a_confirm_amid_a_reload_is_for_what_runs,
     a_move_overtakes_a_rollback_and_a_confirm_comes_too_late,
     a_move_overtakes_the_chain_of_a_new_device,
+    a_reload_overtakes_one_that_reads_compiles_or_loads,
+    a_reload_that_overtakes_keeps_the_time_to_confirm,
+    broken_files_leave_the_reload_under_way_alone,
 );
 
 fn start(net: &Network, config: &Config) -> Result<Instance> {
@@ -281,4 +284,111 @@ fn a_move_overtakes_the_chain_of_a_new_device(placement: &'static str) -> Result
         Ok(ports.all(|it| it.no_chain.is_none() && it.placed.active == other))
     })?;
     twinpath.carries(other, || net.udp(SERVICES[0])?.echo(16).map(drop))
+}
+
+/// Begins a reload with `config`, and holds it alone up at `step`.
+fn stalled_reload(
+    twinpath: &Instance,
+    (config, command): (&Config, &str),
+    step: &str,
+) -> Result<(fs::File, Child)> {
+    twinpath.file.write(config)?;
+    let mut stall = Stall::at(twinpath, step)?;
+    let mut reload = twinpath.command(command);
+    let reload = reload
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()?;
+    stall.wait()?;
+    let pipe = stall.1.take().expect("it has come there");
+    stall.fail()?;
+    Ok((pipe, reload))
+}
+
+fn resume((mut pipe, reload): (fs::File, Child)) -> Result<Output> {
+    pipe.write_all(b"pass")?;
+    drop(pipe);
+    Ok(reload.wait_with_output()?)
+}
+
+fn a_reload_overtakes_one_that_reads_compiles_or_loads(placement: &'static str) -> Result<()> {
+    let net = Network::new()?;
+    run(&net.host, "ip link add late0 up type veth peer late1")?;
+    let with = |backend| Config::balancer(placement).backends(&[backend]);
+    let twinpath = start(&net, &with(0))?;
+    let runs_whole = |backend| {
+        twinpath.catch_up()?;
+        assert_eq!(twinpath.status()?.interfaces.len(), 2);
+        assert!(!run(&net.host, "ip link show late0")?.contains("xdp"));
+        twinpath.carries(placement, || {
+            let answered = net.udp(SERVICES[0])?.echo(16)?;
+            assert_eq!(answered, backend);
+            Ok(())
+        })
+    };
+    let mut stale = with(0);
+    stale.rules.push("drop udp from 192.0.2.2".into());
+    let mut wider = stale.clone();
+    (wider.interfaces).push(("late0", "chain = ['firewall']".into()));
+
+    let reading = SlowReload::begin(&twinpath, &stale)?;
+    fs::remove_file(twinpath.file.beside("twinpath.toml"))?;
+    twinpath.reload(&with(1))?;
+    reading.finish()?;
+    runs_whole(1)?;
+
+    for (config, step, backend) in [
+        (&wider, "compile", 0),
+        (&wider, "load", 1),
+        (&stale, "verify", 0),
+    ] {
+        let first = stalled_reload(&twinpath, (config, "reload"), step)?;
+        let second = stalled_reload(&twinpath, (&wider, "reload"), "compile")?;
+        twinpath.reload(&with(backend.into()))?;
+        assert_eq!(net.udp(SERVICES[0])?.echo(16)?, backend);
+        for output in [resume(second)?, resume(first)?] {
+            assert!(output.status.success(), "{output:?}");
+            assert!(String::from_utf8(output.stderr)?.contains("a later reload"));
+        }
+        runs_whole(backend)?;
+    }
+
+    let first = stalled_reload(&twinpath, (&wider, "reload"), "compile")?;
+    fs::write(twinpath.file.beside("prepare"), "")?;
+    assert!(twinpath.reload(&with(1)).is_err());
+    assert_fails(&resume(first)?, &["a later reload", "`prepare`"]);
+    runs_whole(0)
+}
+
+fn a_reload_that_overtakes_keeps_the_time_to_confirm(placement: &'static str) -> Result<()> {
+    let net = Network::new()?;
+    let with = |backend| Config::balancer(placement).backends(&[backend]);
+    let twinpath = start(&net, &with(0))?;
+    let command = format!(
+        "reload --confirm {}",
+        scaled(Duration::from_secs(2)).as_secs()
+    );
+    let first = stalled_reload(&twinpath, (&with(1), &command), "compile")?;
+    let second = twinpath.command("reload").output()?;
+    assert!(String::from_utf8(second.stderr)?.contains("is rolled back in"));
+    assert_eq!(net.udp(SERVICES[0])?.echo(16)?, 1);
+    assert!(String::from_utf8(resume(first)?.stderr)?.contains("is rolled back in"));
+    twinpath.wait_for_log("INFO rolled back")?;
+    assert_eq!(net.udp(SERVICES[0])?.echo(16)?, 0);
+    Ok(())
+}
+
+fn broken_files_leave_the_reload_under_way_alone(placement: &'static str) -> Result<()> {
+    let net = Network::new()?;
+    let with = |backend| Config::balancer(placement).backends(&[backend]);
+    let twinpath = start(&net, &with(0))?;
+    let first = stalled_reload(&twinpath, (&with(1), "reload --confirm 3600"), "compile")?;
+    let mut broken = with(0);
+    broken.rules.push("drop nonsense".into());
+    twinpath.file.write(&broken)?;
+    assert_fails(&twinpath.command("reload").output()?, &["nonsense"]);
+    assert!(resume(first)?.status.success());
+    assert_eq!(net.udp(SERVICES[0])?.echo(16)?, 1);
+    assert!(twinpath.status()?.unconfirmed.is_some());
+    Ok(())
 }
