@@ -306,8 +306,10 @@ impl fmt::Display for Unconfirmed {
             Then::RollBack => "the configuration is rolled back",
             Then::Detach => "the instance detaches",
         };
-        let left = self.seconds_left;
-        write!(f, "{then} in {left} s, unless `twinpath confirm` comes")
+        match self.seconds_left {
+            0 => write!(f, "the time to confirm has run out, so {then}"),
+            left => write!(f, "{then} in {left} s, unless `twinpath confirm` comes"),
+        }
     }
 }
 

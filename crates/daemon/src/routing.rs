@@ -15,8 +15,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tracing::{debug, info, warn};
-use twinpath_core::claims::Tunnels;
 use twinpath_core::config::{Config, PolicyRules};
+use twinpath_core::function::Functions;
 use twinpath_datapath::egress::{self, Host, Neighbours};
 use twinpath_datapath::lease::Scope;
 use twinpath_datapath::{Dataplane, FunctionInstance, kernel};
@@ -37,11 +37,13 @@ const ROUTES_REST: Duration = Duration::from_millis(50);
 /// Some walk all of them. So with many, the rest is also this many times as long as that took.
 const REST_FACTOR: u32 = 50;
 const MAX_REST_PER_ROUTE: Duration = Duration::from_micros(5);
+/// While no function forwards, the changes of a large table are read only so often.
+const NAP: Duration = Duration::from_millis(25);
 
 /// What the egress stage goes by, beside the mirror.
 pub(crate) struct Surroundings<'a> {
     pub ports: &'a [Port],
-    pub tunnels: Option<&'a Tunnels>,
+    pub functions: &'a Functions,
     pub filters: &'a HostFilters,
     pub config: &'a Config,
     /// That of a function's slow path.
@@ -57,6 +59,9 @@ pub(crate) struct Routing {
     seen: Snapshot,
     rest_until: Instant,
     has_new_routes: bool,
+    /// Whether the stage was made for a function that does.
+    forwards: bool,
+    nap_until: Instant,
     neighbours: Arc<Neighbours>,
     /// Of the devices that the fast path sends by.
     ifindexes: BTreeSet<u32>,
@@ -93,6 +98,8 @@ impl Routing {
             seen: mirror.snapshot(),
             rest_until: Instant::now(),
             has_new_routes: false,
+            forwards: true,
+            nap_until: Instant::now(),
             feed: Some(Feed::new(mirror)),
             neighbours: neighbours.into(),
             ifindexes: BTreeSet::new(),
@@ -127,6 +134,16 @@ impl Routing {
         self.mirror().as_fd()
     }
 
+    /// For how much longer that descriptor is to be ignored.
+    pub fn nap(&self) -> Option<Duration> {
+        self.nap_until.checked_duration_since(Instant::now())
+    }
+
+    /// Whether the stage has the routes that `functions` need, whatever the table grows to.
+    pub fn suits(&self, functions: &Functions) -> bool {
+        self.forwards == functions.claims().any(|it| it.may_forward())
+    }
+
     fn set_neighbour(&self, (ifindex, address): NeighbourKey, mac: Option<Mac>) {
         if self.ifindexes.contains(&ifindex) && !self.neighbours.set(ifindex, address, mac) {
             debug!("no room for the neighbour {address}: Linux forwards to it");
@@ -150,6 +167,9 @@ impl Routing {
     pub fn listen(&mut self) -> Result<Option<Feed>> {
         let is_near = self.is_quick_to_dump();
         let changes = at_home(self.feed.as_mut()).update(false, is_near)?;
+        if changes.routes && !self.forwards && !is_near && !self.has_heard_of_devices() {
+            self.nap_until = Instant::now() + NAP;
+        }
         self.follow(changes);
         Ok(self.feed.take_if(|it| it.mirror.is_dump_due()))
     }
@@ -239,11 +259,13 @@ impl Routing {
     pub fn plan(&mut self, dataplane: &Arc<Dataplane>, around: Surroundings) -> StagePlan {
         let Surroundings {
             ports,
-            tunnels,
+            functions,
             filters,
             config,
             ..
         } = around;
+        let tunnels = functions.tunnels();
+        self.forwards = functions.claims().any(|it| it.may_forward());
         self.report_policy();
         let devices = Devices {
             links: &self.seen.links,
@@ -278,6 +300,7 @@ impl Routing {
                 devices,
                 gateways: tunnels.map(|it| it.gateways.clone()).unwrap_or_default(),
                 heeds_policy,
+                forwards: self.forwards,
             }),
             ports: described,
             host: Host {

@@ -77,7 +77,7 @@ use std::net::IpAddr;
 pub use links::stacking::{Stack, Stacking, Tag};
 pub use links::{Link, LinkKind, Links, Macvlan, link_name, veth_peer};
 pub use lookup::{Lookup, Way};
-pub use mirror::{Changes, Mirror, News, Snapshot};
+pub use mirror::{Changes, MANY_ROUTES, Mirror, News, Snapshot};
 pub use mount::Mount;
 pub use namespace::NamespaceId;
 pub use neighbours::{Neighbour, NeighbourKey};

@@ -125,6 +125,11 @@ impl Claims {
         matches!(self, Self::Unknown { .. })
     }
 
+    /// Whether it may send packets by the routes.
+    pub fn may_forward(&self) -> bool {
+        !matches!(self, Self::Nothing | Self::Filter(_))
+    }
+
     /// Whether it may rewrite addresses.
     pub fn may_translate(&self) -> bool {
         matches!(

@@ -59,6 +59,12 @@ impl Watcher {
             .ok();
     }
 
+    /// Takes the files as they are now for tried.
+    pub fn pass_over(&mut self) {
+        self.tried = self.tried.now();
+        self.seen = self.tried.clone();
+    }
+
     /// Calls `reload` if that is due, which gives the files that it has read. For several times a
     /// second.
     pub fn tend(&mut self, reload: impl FnOnce(&Inputs) -> Inputs) {

@@ -185,6 +185,7 @@ impl Instance {
         // At a start, the routes have been loaded for these tunnels.
         let tunnels = [&built.functions, &self.functions].map(|it| it.tunnels().map(ptr::from_ref));
         let mut needs_routes = (tunnels[0] != tunnels[1] && self.following.started)
+            || !self.routing.suits(&built.functions)
             || (old.host_filters, old.policy_rules)
                 != (settings.host_filters, settings.policy_rules);
         if built.config.interfaces != self.config.interfaces {

@@ -90,7 +90,9 @@ impl Instance {
         let Some(previous) = pending.previous.clone() else {
             return true;
         };
-        warn!("the reload was not confirmed; the files stay as they are, for the next one to read");
+        warn!(
+            "the reload was not confirmed; the files stay as they are, for the next reload to read"
+        );
         self.confirmed_commit.arm(true);
         self.confirmed_commit.rolling_back = true;
         let applied = self.apply_generation(previous, Default::default(), "rolled back");

@@ -5,18 +5,18 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tracing::{error, info};
+use tracing::{error, info, warn};
 use twinpath_core::config::{Config, Watcher};
 use twinpath_core::control::Claim;
 use twinpath_linux::Signal::{SIGHUP, SIGINT, SIGTERM, SIGUSR2};
 use twinpath_linux::Signals;
 
 use super::Instance;
-use crate::control::Server;
+use crate::control::{Call, Request, Server};
 use crate::last_good::{self, LastGood};
 use crate::metrics::Monitor;
 use crate::systemd;
@@ -24,6 +24,8 @@ use crate::systemd;
 const TICK: Duration = Duration::from_secs(1);
 /// How often the placement follows the traffic.
 const PULSE: Duration = Duration::from_millis(100);
+const TOO_LATE: &str = "nothing was reloaded, as the time to confirm ran out before this reload \
+    had its turn\nhelp: `twinpath reload --confirm SECONDS` loads the files again";
 
 /// Runs the instance that `config`, loaded from `path`, describes, until SIGTERM or SIGINT, or
 /// until SIGUSR2, which leaves the kernel engine forwarding whatever `on_stop` says.
@@ -91,8 +93,15 @@ pub fn run(
         let fds = fds.into_iter().chain(instance.guard.fd());
         let fds = fds.chain(instance.managers.iter().filter_map(|it| it.fd()));
         let mut fds = Vec::from_iter(fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
-        let rest = next_pulse.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
-        match poll(&mut fds, PollTimeout::try_from(rest)?) {
+        let mut rest = next_pulse.saturating_duration_since(Instant::now());
+        if let Some(nap) = instance.routing.nap() {
+            fds[2].set_events(PollFlags::empty());
+            rest = rest.min(nap);
+        }
+        match poll(
+            &mut fds,
+            PollTimeout::try_from(rest + Duration::from_millis(1))?,
+        ) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(cause) => return Err(cause).context("cannot wait for events"),
         }
@@ -170,8 +179,29 @@ pub fn run(
         server.serve(|_, _| true, |request| instance.answer(request));
         instance.answer_deferred();
         (last_good.iter_mut()).for_each(|it| it.follow(&instance.config.sources));
-        if instance.must_abandon(false) {
-            break None;
+        if instance.confirmed_commit.is_due() {
+            // A reload that is still to come would bring the same files back, and for good.
+            watcher.iter_mut().for_each(Watcher::pass_over);
+            server.serve(
+                |call, _| {
+                    matches!(
+                        call,
+                        Call::Own(Request::Reload {
+                            confirm_seconds: None,
+                            ..
+                        })
+                    )
+                },
+                |_| anyhow!(TOO_LATE).into(),
+            );
+            match signals.take()? {
+                Some(SIGHUP) => warn!("{TOO_LATE}"),
+                Some(signal) => break Some(signal),
+                None => {}
+            }
+            if instance.must_abandon(false) {
+                break None;
+            }
         }
     };
     drop(service);

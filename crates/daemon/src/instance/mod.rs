@@ -154,7 +154,7 @@ impl Instance {
         let tun = slow_path.map(|it| it.ifindex);
         let around = Surroundings {
             ports: &self.ports,
-            tunnels: functions.tunnels(),
+            functions,
             filters: &self.host_filters,
             config: &self.config,
             tun,

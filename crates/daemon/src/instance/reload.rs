@@ -109,11 +109,11 @@ impl Instance {
         let Reload { step, .. } = self.reloads.under_way.pop().expect("it is the newest");
         let reloaded = match step {
             Step::Overtaken(None) => Ok(labelled(vec![
-                "a later reload has taken the place of this one, so the files run as it read them"
+                "a later reload has replaced an earlier one; the files that the later one read are running"
                     .into(),
             ])),
             Step::Overtaken(Some(cause)) => Err(anyhow!(
-                "a later reload has taken the place of this one, and failed:\n{cause}"
+                "a later reload has replaced an earlier one, and then failed:\n{cause}"
             )),
             _ => reloaded,
         };

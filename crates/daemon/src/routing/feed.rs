@@ -8,7 +8,7 @@ use anyhow::Result;
 use ipnet::IpNet;
 use twinpath_datapath::egress::{self, Fib, Hop};
 use twinpath_datapath::trie::MAX_PREFIXES;
-use twinpath_linux::{Changes, Mirror, News, NextHop, Route, Routes, Target};
+use twinpath_linux::{Changes, MANY_ROUTES, Mirror, News, NextHop, Route, Routes, Target};
 
 /// A stage takes in so many changes at once. More would hold the control thread up.
 const MAX_CHANGES: usize = 8192;
@@ -79,6 +79,8 @@ pub(super) struct Outlook {
     pub gateways: Vec<IpAddr>,
     /// Linux routes while the host has policy rules.
     pub heeds_policy: bool,
+    /// Some function does. If none does, a large table is not copied for the packets.
+    pub forwards: bool,
 }
 
 impl Outlook {
@@ -132,7 +134,12 @@ pub(crate) struct Follower {
 impl Follower {
     /// Whether a stage that was made now would have all routes.
     pub(super) fn could_route(&self) -> bool {
-        !(self.outlook.heeds_policy && self.has_policy) && self.routes.count() <= MAX_PREFIXES
+        let most = if self.outlook.forwards {
+            MAX_PREFIXES
+        } else {
+            MANY_ROUTES
+        };
+        !(self.outlook.heeds_policy && self.has_policy) && self.routes.count() <= most
     }
 
     pub(super) fn wants_a_successor(&self) -> bool {
@@ -170,7 +177,7 @@ impl Follower {
                 self.essential = essential;
             }
         }
-        if changed.len() > MAX_CHANGES {
+        if changed.len() > MAX_CHANGES || (!outlook.forwards && routes.count() > MANY_ROUTES) {
             fib.give_up();
         }
         for prefix in changed {

@@ -29,7 +29,7 @@ use crate::{Links, Mac, Neighbour, NeighbourKey, Routes, neighbours, policy};
 /// a link that flaps cannot take the whole thread.
 const REST_FACTOR: u32 = 3;
 /// Fewer routes are dumped in a moment, and so always with the devices.
-const MANY_ROUTES: usize = 10_000;
+pub const MANY_ROUTES: usize = 10_000;
 /// Linux announces some removals before it makes them, and dumps routes without
 /// a lock. So a dump that may have missed something is repeated after this long.
 const SETTLE: Duration = Duration::from_millis(100);

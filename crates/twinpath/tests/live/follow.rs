@@ -18,6 +18,7 @@ in_both_placements!(
     queues_are_added,
     macs_change,
     netlink_overflows,
+    a_large_table_is_copied_once_a_function_forwards,
 );
 
 const OTHER_MAC: Mac = [2, 0, 0, 0, 0, 77];
@@ -420,4 +421,29 @@ fn a_tap_is_mended_whatever_is_done_to_it() -> Result<()> {
     let links = run(&net.host, "ip -oneline link")?;
     assert_eq!(links.matches("twinpath").count(), 1, "{links}");
     Ok(())
+}
+
+fn a_large_table_is_copied_once_a_function_forwards(placement: &'static str) -> Result<()> {
+    require_program!("ip");
+    let (net, firewall) = (Network::new()?, Config::chain(placement, &["firewall"]));
+    let twinpath = Instance::start(&net.host, &firewall)?;
+    let batch = twinpath.file.beside("routes");
+    let route = |n: u32| format!("route add blackhole 198.18.{}.{}\n", n / 256, n % 256);
+    for first in (0..12_000).step_by(4000) {
+        fs::write(&batch, String::from_iter((first..first + 4000).map(route)))?;
+        run(&net.host, &format!("ip -batch {}", batch.display()))?;
+        twinpath.catch_up()?;
+    }
+    let [open, closed] = BACKENDS[0];
+    net.udp(open)?.echo(16)?;
+    let (address, _) = closed.split_once(':').unwrap_or_default();
+    run(&net.host, &format!("ip route add blackhole {address}"))?;
+
+    twinpath.reload(&Config::chain(placement, &["router"]))?;
+    twinpath.carries(placement, || net.udp(open)?.echo(16).map(drop))?;
+    assert!(!net.udp(closed)?.answers()?);
+    run(&net.host, &format!("ip route del blackhole {address}"))?;
+    eventually("the route is back", || net.udp(closed)?.answers())?;
+    twinpath.reload(&firewall)?;
+    net.udp(closed)?.echo(16).map(drop)
 }

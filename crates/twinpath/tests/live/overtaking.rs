@@ -20,6 +20,7 @@ in_both_placements!(
     a_move_overtakes_the_chain_of_a_new_device,
     a_reload_overtakes_one_that_reads_compiles_or_loads,
     a_reload_that_overtakes_keeps_the_time_to_confirm,
+    no_waiting_reload_outlasts_a_rollback,
     broken_files_leave_the_reload_under_way_alone,
 );
 
@@ -366,7 +367,7 @@ fn a_reload_that_overtakes_keeps_the_time_to_confirm(placement: &'static str) ->
     let twinpath = start(&net, &with(0))?;
     let command = format!(
         "reload --confirm {}",
-        scaled(Duration::from_secs(2)).as_secs()
+        scaled(Duration::from_secs(4)).as_secs()
     );
     let first = stalled_reload(&twinpath, (&with(1), &command), "compile")?;
     let second = twinpath.command("reload").output()?;
@@ -391,4 +392,38 @@ fn broken_files_leave_the_reload_under_way_alone(placement: &'static str) -> Res
     assert_eq!(net.udp(SERVICES[0])?.echo(16)?, 1);
     assert!(twinpath.status()?.unconfirmed.is_some());
     Ok(())
+}
+
+fn no_waiting_reload_outlasts_a_rollback(placement: &'static str) -> Result<()> {
+    let net = Network::new()?;
+    let with = |backend| Config::balancer(placement).backends(&[backend]);
+    let (file, mut program) = (ConfigFile::new(&with(0))?, net.host.command(PROGRAM));
+    program.env("TWINPATH_FAIL_POINTS", file.beside(""));
+    let process = file.launch(program, &["--watch"])?;
+    let mut twinpath = Instance { process, file };
+    eventually("it runs", || Ok(twinpath.status().is_ok()))?;
+    net.warm()?;
+
+    let seconds = scaled(Duration::from_secs(3)).as_secs();
+    (twinpath.command(&format!("reload --confirm {seconds}"))).output()?;
+    let stalled = (0..3).map(|_| stalled_reload(&twinpath, (&with(1), "reload"), "compile"));
+    let stalled = stalled.collect::<Result<Vec<_>>>()?;
+    let mut fourth = twinpath.command("reload");
+    let fourth = fourth.stdout(Stdio::null()).stderr(Stdio::null());
+    let mut fourth = Process::spawn(fourth)?;
+    twinpath.process.signal(Signal::SIGHUP)?;
+    let left = || anyhow::Ok(twinpath.status()?.unconfirmed.map(|it| it.seconds_left));
+    eventually("the time runs out", || Ok(left()? == Some(0)))?;
+    (stalled.into_iter().rev()).try_for_each(|it| resume(it).map(drop))?;
+    fourth.wait_timeout(scaled(PATIENCE))?;
+
+    twinpath.wait_for_log("INFO rolled back")?;
+    // Longer than files must rest before `--watch` reloads them.
+    std::thread::sleep(Duration::from_millis(1800));
+    twinpath.catch_up()?;
+    assert_eq!(net.udp(SERVICES[0])?.echo(16)?, 0);
+    twinpath.file.write(&with(1))?;
+    eventually("the next change is loaded", || {
+        Ok(net.udp(SERVICES[0])?.echo(16)? == 1)
+    })
 }
