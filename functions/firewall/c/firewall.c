@@ -29,8 +29,6 @@ TP_COUNTERS([FW_BY_RULE] = TP_DROPS("rule"), [FW_BY_DEFAULT] = TP_DROPS("default
 	    [FW_NOT_TRACKED] = TP_COUNTS("connections_not_tracked"),
 	    [FW_NOT_READ] = TP_DROPS("unreadable"));
 
-TP_ARRAY(fw_sources, struct tp_trie_slot);
-TP_ARRAY(fw_destinations, struct tp_trie_slot);
 TP_ARRAY(fw_hits, u64);
 TP_ARRAY(fw_exact_hits, u64);
 TP_ARRAY(fw_noticed, u64);
@@ -41,7 +39,10 @@ TP_ARRAY(fw_noticed, u64);
 
 /* The first three are the work that the user engine has done ahead. */
 struct fw_scratch {
-	u64 hash;
+	union {
+		u64 hash;
+		u64 listed; /* later: a verdict, above the entry of `fw_lines` that has it */
+	};
 	union {
 		const u64 *pilot;
 		void *entry;
@@ -65,58 +66,7 @@ tp_inline u64 *fw_counter(struct tp_ctx *ctx, u32 verdict)
 	return fw_hits_at(ctx, row + (verdict >> FW_RANK_SHIFT));
 }
 
-/* One of the two prefix lists. */
-struct fw_list {
-	tp_trie *trie;
-	const struct tp_addr *address;
-	struct tp_trie_walk *walk;
-	u32 best;
-};
-
-tp_inline struct fw_list fw_source_list(struct tp_ctx *ctx)
-{
-	return (struct fw_list){ fw_sources_at, &tp_flow(ctx)->src, &tp_scratch(ctx)->walk[0],
-				 tp_settings(ctx)->best_source };
-}
-
-tp_inline struct fw_list fw_destination_list(struct tp_ctx *ctx)
-{
-	return (struct fw_list){ fw_destinations_at, &tp_flow(ctx)->dst, &tp_scratch(ctx)->walk[1],
-				 tp_settings(ctx)->best_destination };
-}
-
-tp_inline struct tp_trie_walk fw_list_start(struct tp_ctx *ctx, struct fw_list list)
-{
-	return tp_trie_start(ctx, list.trie, list.address, tp_flow(ctx)->family);
-}
-
-/* Starts the walk or takes a step, and prefetches the next slot, or at the end the counter. */
-tp_inline void fw_list_ahead(struct tp_ctx *ctx, struct fw_list list, bool start)
-{
-	if (list.best == FW_NO_MATCH)
-		return;
-	if (start)
-		*list.walk = fw_list_start(ctx, list);
-	else if (tp_trie_width(list.walk))
-		tp_trie_step(ctx, list.trie, list.walk);
-	else
-		return;
-	if (tp_trie_width(list.walk))
-		tp_prefetch(tp_trie_next(ctx, list.trie, list.walk));
-	else
-		tp_prefetch(fw_counter(ctx, tp_trie_value(list.walk)));
-}
-
-tp_inline u32 fw_search_list(struct tp_ctx *ctx, struct fw_list list, u32 best)
-{
-	u32 verdict;
-
-	if (list.best >= best)
-		return best;
-	verdict = tp_trie_finish(ctx, list.trie,
-				 TP_PREFETCHES ? *list.walk : fw_list_start(ctx, list));
-	return verdict && verdict < best ? verdict : best;
-}
+#include "firewall_lists.h"
 
 tp_inline u32 fw_search_trees_inline(struct tp_ctx *ctx, u32 best)
 {
@@ -185,8 +135,8 @@ tp_inline void fw_find(struct tp_ctx *ctx)
 		fw_find_pilot(ctx, false);
 	else
 		fw_find_pilot(ctx, true);
-	fw_list_ahead(ctx, fw_source_list(ctx), true);
-	fw_list_ahead(ctx, fw_destination_list(ctx), true);
+	fw_list_find(ctx, fw_list(ctx, false));
+	fw_list_find(ctx, fw_list(ctx, true));
 	if (tp_unlikely(tp_settings(ctx)->tracking))
 		fw_prepare_connection(ctx);
 }
@@ -197,8 +147,8 @@ tp_inline void fw_ahead(struct tp_ctx *ctx, u32 round)
 		fw_find_entry(ctx, false);
 	else if (!round)
 		fw_find_entry(ctx, true);
-	fw_list_ahead(ctx, fw_source_list(ctx), false);
-	fw_list_ahead(ctx, fw_destination_list(ctx), false);
+	fw_list_ahead(ctx, fw_list(ctx, false), round);
+	fw_list_ahead(ctx, fw_list(ctx, true), round);
 	if (!round && tp_unlikely(tp_settings(ctx)->tracking))
 		session_prefetch(ctx, &fw_connections);
 }
@@ -229,8 +179,10 @@ tp_inline enum tp_verdict fw_obey(struct tp_ctx *ctx, u32 verdict)
 
 tp_inline u32 fw_search_ranked(struct tp_ctx *ctx, u32 best)
 {
-	best = fw_search_list(ctx, fw_source_list(ctx), best);
-	best = fw_search_list(ctx, fw_destination_list(ctx), best);
+	if (tp_settings(ctx)->has_lines)
+		tp_scratch(ctx)->listed = 0;
+	best = fw_search_list(ctx, false, best);
+	best = fw_search_list(ctx, true, best);
 	return tp_settings(ctx)->best_tree < best ? fw_search_trees_cached(ctx, best) : best;
 }
 
@@ -250,10 +202,8 @@ tp_inline void fw_notice(struct tp_ctx *ctx, enum fw_structure structure, u64 pl
 		tp_store(slot, spot);
 }
 
-tp_inline void fw_count_ranked(struct tp_ctx *ctx, u32 verdict)
+tp_inline void fw_count_ranked(struct tp_ctx *ctx, u32 verdict, u64 *hits)
 {
-	u64 *hits = fw_counter(ctx, verdict);
-
 	if (tp_unlikely(!hits))
 		return;
 	if (TP_PREFETCHES && fw_is_due(verdict, tp_load(hits)))
@@ -288,12 +238,14 @@ tp_inline enum tp_verdict fw_obey_exact(struct tp_ctx *ctx, struct fw_tally *exa
 	return fw_obey(ctx, verdict);
 }
 
-/* `best` is what fw_search_ranked() gave. */
+/* `best` is what fw_search_ranked() gave. A packet that `is_inner` has no stack left for lines. */
 tp_inline enum tp_verdict fw_decide(struct tp_ctx *ctx, struct fw_tally *exact, u32 to_beat,
-				    u32 best, enum fw_content content)
+				    u32 best, enum fw_content content, bool is_inner)
 {
 	if (best < to_beat) {
-		fw_count_ranked(ctx, best);
+		fw_count_ranked(ctx, best,
+				!is_inner && fw_is_listed(ctx, best) ? fw_listed_counter(ctx)
+								     : fw_counter(ctx, best));
 		return fw_obey(ctx, best);
 	}
 	return exact ? fw_obey_exact(ctx, exact) : fw_default(ctx, content);
@@ -317,7 +269,7 @@ tp_inline enum tp_verdict fw_act_with_state(struct tp_ctx *ctx, struct fw_tally 
 
 	if (established != FW_NO_MATCH && best == established) {
 		if (fw_is_established(ctx, is_inner)) {
-			fw_count_ranked(ctx, established);
+			fw_count_ranked(ctx, established, fw_counter(ctx, established));
 			return TP_NEXT;
 		}
 		best = fw_search_before(ctx, to_beat);
@@ -325,7 +277,7 @@ tp_inline enum tp_verdict fw_act_with_state(struct tp_ctx *ctx, struct fw_tally 
 	/* What is merely spared begins no connection. */
 	if (tp_settings(ctx)->default_drops && best == FW_NO_MATCH)
 		return fw_default(ctx, content);
-	verdict = fw_decide(ctx, exact, to_beat, best, content);
+	verdict = fw_decide(ctx, exact, to_beat, best, content, is_inner);
 	if (verdict == TP_NEXT && tp_settings(ctx)->tracking == FW_OPENS)
 		fw_track(ctx, false);
 	return verdict;
@@ -349,7 +301,7 @@ tp_inline enum tp_verdict fw_judge_inner(struct tp_ctx *ctx, enum fw_content con
 	to_beat = exact ? exact->verdict : FW_NO_MATCH;
 	if (tp_settings(ctx)->tracking)
 		return fw_act_with_state(ctx, exact, to_beat, content, true);
-	return fw_decide(ctx, exact, to_beat, fw_search_before(ctx, to_beat), content);
+	return fw_decide(ctx, exact, to_beat, fw_search_before(ctx, to_beat), content, true);
 }
 
 tp_inline int fw_act_inside_body(struct tp_ctx *ctx, u64 unused)
@@ -390,8 +342,8 @@ tp_inline enum tp_verdict fw_act(struct tp_ctx *ctx)
 	if (tp_unlikely(tp_settings(ctx)->tracking))
 		return fw_act_with_state(ctx, exact, to_beat, FW_BARE_IP, false);
 	if (tp_settings(ctx)->best_ranked == FW_NO_MATCH)
-		return fw_decide(ctx, exact, to_beat, to_beat, FW_BARE_IP);
-	return fw_decide(ctx, exact, to_beat, fw_search_ranked(ctx, to_beat), FW_BARE_IP);
+		return fw_decide(ctx, exact, to_beat, to_beat, FW_BARE_IP, false);
+	return fw_decide(ctx, exact, to_beat, fw_search_ranked(ctx, to_beat), FW_BARE_IP, false);
 }
 
 tp_inline int fw_track_inside_body(struct tp_ctx *ctx, u64 is_from_host)

@@ -41,6 +41,43 @@ struct fw_exact6 {
 	struct fw_tally tally;
 };
 
+/* In a list's trie, a value with this flag and without FW_RANKED has a line's number for a rank. */
+#define FW_LINE 1
+#define FW_LINE_PREFIXES 4
+/* In the place of a verdict: the trie has this line's prefixes. */
+#define FW_CROWDED 1
+
+/* Above the verdict in fw_listed.rule. An entry with the flag is for all that the line leaves. */
+#define FW_AROUND (1 << 25)
+#define FW_HOST_BITS_SHIFT 26 /* of an IPv4 prefix */
+
+struct fw_listed {
+	union {
+		u32 address; /* IPv4, in host order */
+		/* IPv6, for each half of the address. */
+		struct {
+			u8 host_bits[2];
+			u8 is_compared[2];
+		};
+	};
+	u32 rule;
+	u64 hits;
+};
+
+/* The longest prefix comes first. For IPv6, the next line has the addresses, in host order. */
+struct fw_line {
+	union {
+		struct fw_listed entry[FW_LINE_PREFIXES];
+		struct tp_addr prefix[FW_LINE_PREFIXES];
+	};
+};
+
+/* The lines that the top bits of an IPv4 address name. */
+struct fw_direct {
+	u32 first;
+	u32 bits; /* 0 for none */
+};
+
 /* The user engine notices a drop rule every so many hits, and names it by its structure and place. */
 #define FW_NOTICE_EVERY 32
 #define FW_NOTICED_SLOTS 8192
@@ -153,7 +190,9 @@ struct fw_settings {
 	u32 exact_hits_per_cpu; /* 0 if exact rules count in their entries */
 	u32 is_prefilter; /* it has the hot rules of another firewall, which follows it */
 	u32 cache_sets; /* for each CPU slot, or 0 */
-	u32 has_long_lists; /* longer than a core's cache holds */
+	u16 has_long_lists; /* longer than a core's cache holds */
+	u16 has_lines;
+	struct fw_direct direct[2]; /* sources, and destinations */
 	struct session_timeouts timeouts;
 	/* In the order of `best`. */
 	struct fw_tree trees4[FW_MAX_TREES];

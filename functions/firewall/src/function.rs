@@ -134,7 +134,7 @@ impl Function for Loaded {
     }
 
     fn clear_hits_in(&self, copy: &FunctionInstance) {
-        Firewall::clear_hits_in(copy);
+        self.rules.clear_hits_in(copy);
     }
 
     fn hit_in(&self, copy: &FunctionInstance) -> Option<RuleRef> {

@@ -32,20 +32,34 @@ const MAX_GUARD_WIDTH: u32 = (1 << layout::TP_TRIE_WIDTH_BITS) - 1;
 pub fn longest_prefix(
     prefixes: impl IntoIterator<Item = (IpNet, u32)>,
 ) -> Vec<layout::tp_trie_slot> {
-    build(prefixes, one_of_each)
+    build(prefixes, one_of_each, None)
 }
 
 fn one_of_each(sorted: &mut Vec<Prefix>) {
     sorted.dedup_by_key(|prefix| (prefix.bits, prefix.length));
 }
 
+/// Keeps the last few prefixes of a walk in the trie's place.
+pub trait Buckets {
+    /// First it may take any of the sorted IPv4 prefixes, for addresses that are never to be walked.
+    fn skim(&mut self, ipv4: &mut Vec<Prefix>);
+
+    /// The value that stands for `prefixes`, or `None` if they are too many. An address in none of
+    /// them has the value `outside`. Calls come in the order of the addresses.
+    fn take(&mut self, is_ipv6: bool, prefixes: &[Prefix], outside: u32) -> Option<u32>;
+}
+
 /// A trie that gives an address the lowest value among its prefixes, or 0 if it has none.
+/// In `buckets`, that is the value of the longest.
 ///
 /// # Panics
 /// As [`longest_prefix`] does.
-pub fn lowest_value(prefixes: impl IntoIterator<Item = (IpNet, u32)>) -> Vec<layout::tp_trie_slot> {
+pub fn lowest_value(
+    prefixes: impl IntoIterator<Item = (IpNet, u32)>,
+    buckets: Option<&mut dyn Buckets>,
+) -> Vec<layout::tp_trie_slot> {
     // Without the prefixes that lie in one of a lower value, the longest is the lowest.
-    build(prefixes, |sorted| {
+    let thin_out = |sorted: &mut Vec<Prefix>| {
         let mut around = Vec::<Prefix>::new();
         sorted.retain(|prefix| {
             while around
@@ -58,7 +72,8 @@ pub fn lowest_value(prefixes: impl IntoIterator<Item = (IpNet, u32)>) -> Vec<lay
             around.extend(shows.then_some(*prefix));
             shows
         });
-    })
+    };
+    build(prefixes, thin_out, buckets)
 }
 
 /// Sorted, for each IP version.
@@ -78,9 +93,13 @@ fn families(prefixes: impl IntoIterator<Item = (IpNet, u32)>) -> [Vec<Prefix>; 2
 fn build(
     prefixes: impl IntoIterator<Item = (IpNet, u32)>,
     thin_out: impl Fn(&mut Vec<Prefix>),
+    buckets: Option<&mut dyn Buckets>,
 ) -> Vec<layout::tp_trie_slot> {
     // The first slot holds the roots.
-    let mut builder = Builder::after(0);
+    let mut builder = Builder {
+        buckets,
+        ..Builder::after(0)
+    };
     builder.cells.resize(CELLS_PER_SLOT, 0);
     let roots = builder.roots(prefixes, thin_out);
     builder.cells[..roots.len()].copy_from_slice(&roots);
@@ -92,10 +111,11 @@ fn build(
 
 /// Sorts before the prefixes that it covers.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Prefix {
-    bits: u128,
-    length: u32,
-    value: u32,
+pub struct Prefix {
+    /// From the top bit down.
+    pub bits: u128,
+    pub length: u32,
+    pub value: u32,
 }
 
 impl Prefix {
@@ -116,7 +136,8 @@ impl Prefix {
         )
     }
 
-    fn window(&self, depth: u32, width: u32) -> u64 {
+    /// So many of its bits, after the first `depth`.
+    pub fn window(&self, depth: u32, width: u32) -> u64 {
         (self.bits << depth >> (128 - width)) as u64
     }
 
@@ -129,16 +150,22 @@ impl Prefix {
     }
 }
 
-struct Builder {
+struct Builder<'a> {
     /// Where `cells` will begin in the trie.
     base: usize,
     cells: Vec<u32>,
+    buckets: Option<&'a mut dyn Buckets>,
+    is_ipv6: bool,
 }
 
-impl Builder {
+impl Builder<'_> {
     fn after(base: usize) -> Self {
-        let cells = Vec::new();
-        Self { base, cells }
+        Self {
+            base,
+            cells: Vec::new(),
+            buckets: None,
+            is_ipv6: false,
+        }
     }
 
     /// `thin_out` leaves no prefix twice.
@@ -147,8 +174,13 @@ impl Builder {
         prefixes: impl IntoIterator<Item = (IpNet, u32)>,
         thin_out: impl Fn(&mut Vec<Prefix>),
     ) -> [u32; 2] {
-        families(prefixes).map(|mut sorted| {
+        let [v4, v6] = families(prefixes);
+        [(v4, false), (v6, true)].map(|(mut sorted, is_ipv6)| {
             thin_out(&mut sorted);
+            self.is_ipv6 = is_ipv6;
+            if let Some(buckets) = self.buckets.as_mut().filter(|_| !is_ipv6) {
+                buckets.skim(&mut sorted);
+            }
             self.subtree(&sorted, 0, 0)
         })
     }
@@ -162,11 +194,23 @@ impl Builder {
         if first.length <= depth {
             return self.subtree(&prefixes[1..], depth, first.cell());
         }
+        let around = outside >> layout::TP_TRIE_WIDTH_BITS;
+        let bucket = (self.buckets.as_mut()).and_then(|it| it.take(self.is_ipv6, prefixes, around));
+        if let Some(value) = bucket {
+            return value << layout::TP_TRIE_WIDTH_BITS;
+        }
         let shared = first.bits_shared_with(last).min(first.length) - depth;
         if shared >= MIN_WIDTH || prefixes.len() == 1 {
             self.guard(prefixes, depth, shared.min(MAX_GUARD_WIDTH), outside)
         } else {
-            self.branch(prefixes, depth, branch_width(prefixes, depth), outside)
+            // With buckets, a cell may have several, and fewer cells stay in the cache.
+            let sparseness = if self.buckets.is_some() { 2 } else { 4 };
+            self.branch(
+                prefixes,
+                depth,
+                branch_width(prefixes, depth, sparseness),
+                outside,
+            )
         }
     }
 
@@ -221,8 +265,8 @@ fn link(first_cell: usize, width: u32) -> u32 {
     ((first_cell / CELLS_PER_SLOT) as u32) << layout::TP_TRIE_SLOT_SHIFT | width
 }
 
-/// The widest branch in which a prefix begins in one cell of every four.
-fn branch_width(prefixes: &[Prefix], depth: u32) -> u32 {
+/// The widest branch in which a prefix begins in one cell of every `sparseness`.
+fn branch_width(prefixes: &[Prefix], depth: u32, sparseness: usize) -> u32 {
     let mut partings = [0usize; MAX_BRANCH_WIDTH as usize];
     for pair in prefixes.windows(2) {
         let shared = pair[0].bits_shared_with(&pair[1]);
@@ -233,7 +277,7 @@ fn branch_width(prefixes: &[Prefix], depth: u32) -> u32 {
     let (mut used, mut best) = (1, MIN_WIDTH);
     for (width, partings) in (1..).zip(partings) {
         used += partings;
-        if used * 4 >= 1 << width {
+        if used * sparseness >= 1 << width {
             best = best.max(width);
         }
     }
@@ -263,12 +307,12 @@ mod tests {
         ]);
         assert_eq!(
             cells(&longest_prefix(falling)),
-            cells(&lowest_value(falling))
+            cells(&lowest_value(falling, None))
         );
 
         let rising = nets([("10.0.0.0/8", 2), ("10.1.0.0/16", 5), ("10.0.0.0/8", 3)]);
         assert_eq!(
-            cells(&lowest_value(rising)),
+            cells(&lowest_value(rising, None)),
             cells(&longest_prefix([rising[0]]))
         );
         let value = |value: u32| value << layout::TP_TRIE_WIDTH_BITS;

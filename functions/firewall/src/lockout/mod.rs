@@ -173,7 +173,7 @@ pub(crate) fn warnings(
                 .then(|| "its default".to_owned())
         } else {
             traced += 1;
-            Firewall::clear_hits_in(copy);
+            firewall.clear_hits_in(copy);
             drops(vital)?;
             culprit(firewall, origins, copy, vital)
         };

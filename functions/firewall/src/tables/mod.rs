@@ -7,6 +7,7 @@ mod cache;
 mod exact;
 mod forest;
 mod hot;
+mod lines;
 mod lists;
 mod perfect;
 mod ranked;
@@ -260,19 +261,12 @@ fn build(
 
     // The trees come first, as only they can still refuse.
     let trees = forest::compile(&mut tables, rules, &members.ranges)?;
-    for (name, members) in [
-        ("fw_sources", &members.sources),
-        ("fw_destinations", &members.destinations),
-    ] {
-        let list = lists::compile(rules, members);
-        tables.settings.has_long_lists |= u32::from(size_of_val(&*list) > trie::CACHED_BYTES);
-        tables.add(name, &list)?;
-    }
+    let listed = lists::compile(&mut tables, rules, &members)?;
     let exact = Exact::compile(&mut tables, rules, &members.exact4, &members.exact6)?;
     let searched_bytes = tables.arrays.iter().map(|(_, array)| array.bytes()).sum();
     // A prefilter is there for floods.
     cache::compile(&mut tables, trees > 0 && !is_prefilter)?;
-    let ranked = Ranked::compile(&mut tables, rules, &members.ranked)?;
+    let ranked = Ranked::compile(&mut tables, rules, &members.ranked, listed)?;
     let offloading = Offloading::new(&mut tables, rules)?;
     tracking::compile(&mut tables, tracking.as_ref(), members.established)?;
 

@@ -1,17 +1,23 @@
 //! The counters of the rules that are not exact, and a copy of those rules to report with them.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use ipnet::IpNet;
-use twinpath_datapath::Array;
+use twinpath_datapath::{Array, Dataplane, FunctionInstance};
 use twinpath_rules::rule::{Action, Endpoint, Protocol, Rule};
 
-use super::{Error, Hit, Tables, lists};
+use super::{Error, Hit, Tables, lines, lists};
 
 /// Beyond this, a row of counters for each CPU slot would cost more in cache misses than atomic
 /// additions to one row do.
 pub(super) const MAX_PER_CPU_BYTES: usize = 16 << 20;
 pub(super) const COUNTERS_PER_CACHE_LINE: usize = 8;
+
+/// Whether so many rules have a counter for each CPU slot.
+pub(super) fn counts_by_cpu(dataplane: &Dataplane, rules: usize) -> bool {
+    let row = rules.next_multiple_of(COUNTERS_PER_CACHE_LINE);
+    row * dataplane.cpu_slot_count() * size_of::<u64>() <= MAX_PER_CPU_BYTES
+}
 
 /// A rule of a block list takes a third of the room of a [`Rule`].
 enum Kept {
@@ -53,6 +59,7 @@ pub struct Ranked {
     rules: Vec<Kept>,
     counters: Array,
     row: usize,
+    listed: lines::Counters,
 }
 
 impl Ranked {
@@ -60,10 +67,11 @@ impl Ranked {
         tables: &mut Tables<'_>,
         rules: &[Rule],
         indices: &[u32],
+        listed: lines::Counters,
     ) -> Result<Self, Error> {
         let row = indices.len().next_multiple_of(COUNTERS_PER_CACHE_LINE);
         let cpu_slots = tables.dataplane.cpu_slot_count();
-        let per_cpu = row * cpu_slots * size_of::<u64>() <= MAX_PER_CPU_BYTES;
+        let per_cpu = counts_by_cpu(tables.dataplane, row);
         let counters =
             tables
                 .dataplane
@@ -80,6 +88,7 @@ impl Ranked {
             rules,
             counters,
             row,
+            listed,
         })
     }
 
@@ -90,14 +99,16 @@ impl Ranked {
             .iter()
             .filter(|kept| matches!(kept, Kept::Other(_)))
             .count();
-        size_of_val(&*self.indices) + size_of_val(&*self.rules) + boxed * size_of::<Rule>()
+        self.listed.private_bytes()
+            + size_of_val(&*self.indices)
+            + size_of_val(&*self.rules)
+            + boxed * size_of::<Rule>()
     }
 
     fn packets(&self, rank: usize) -> u64 {
         let cpu_slots = self.counters.words()[rank..].iter().step_by(self.row);
-        cpu_slots
-            .map(|counter| counter.load(Ordering::Relaxed))
-            .sum()
+        let counters = cpu_slots.chain(self.listed.of(rank));
+        counters.map(|it| it.load(Ordering::Relaxed)).sum()
     }
 
     pub fn hit(&self, rank: usize) -> Hit {
@@ -108,9 +119,13 @@ impl Ranked {
         }
     }
 
-    /// The rule of a counter in any CPU slot's row.
-    pub fn hit_by_counter(&self, counter: usize) -> Hit {
-        self.hit(counter % self.row)
+    /// Every counter in a copy of its firewall's instance, with its rule's rank.
+    pub fn counters_in<'a>(
+        &'a self,
+        copy: &'a FunctionInstance,
+    ) -> impl Iterator<Item = (usize, &'a AtomicU64)> {
+        let in_rows = (0..self.row).cycle().zip(copy.array("fw_hits").words());
+        in_rows.chain(self.listed.all_in(copy.array(lines::ARRAY)))
     }
 
     pub fn hits(&self) -> impl Iterator<Item = Hit> {

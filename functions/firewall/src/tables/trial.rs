@@ -10,8 +10,8 @@ use super::{Firewall, Hit};
 
 impl Firewall {
     /// Sets the hits of every rule in `copy` to zero.
-    pub fn clear_hits_in(copy: &FunctionInstance) {
-        let counters = copy.array("fw_hits").words().iter();
+    pub fn clear_hits_in(&self, copy: &FunctionInstance) {
+        let counters = self.ranked.counters_in(copy).map(|it| it.1);
         (counters.filter(|hits| hits.load(Relaxed) != 0)).for_each(|hits| hits.store(0, Relaxed));
         Exact::clear_hits_in(copy);
         Added::clear_hit_in(copy);
@@ -19,9 +19,9 @@ impl Firewall {
 
     /// A rule of its own that has been hit in `copy` since then.
     pub fn hit_in(&self, copy: &FunctionInstance) -> Option<Hit> {
-        let mut counters = copy.array("fw_hits").words().iter();
-        match counters.position(|hits| hits.load(Relaxed) != 0) {
-            Some(counter) => Some(self.ranked.hit_by_counter(counter)),
+        let mut counters = self.ranked.counters_in(copy);
+        match counters.find(|it| it.1.load(Relaxed) != 0) {
+            Some((rank, _)) => Some(self.ranked.hit(rank)),
             None => self.exact.in_copy(copy).hits().next(),
         }
     }

@@ -51,6 +51,7 @@ fn a_million_prefixes() {
     let packets = generate::packets(&mut rng, &rules, 500);
     let firewall = check("block list", Action::Drop, &rules, &cases(&rules, &packets));
     assert_eq!(firewall.counts().prefixes, rules.len());
+    println!("{} bytes a prefix", firewall.bytes() / rules.len());
     assert!(
         firewall.bytes() < 100 * rules.len(),
         "{} bytes",
@@ -126,6 +127,10 @@ fn the_first_rule_beyond_a_limit_is_named() {
 #[test]
 fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
     twinpath_lab::require_root!();
+    [0, 1].into_iter().for_each(load_the_worst_settings);
+}
+
+fn load_the_worst_settings(has_lines: u16) {
     let table = fw_exact_table {
         pilots: 1 << 20,
         slots: 5 << 20,
@@ -163,6 +168,11 @@ fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
         is_prefilter: 0,
         cache_sets: 8192,
         has_long_lists: 1,
+        has_lines,
+        direct: [layout::fw_direct {
+            first: 8,
+            bits: 20 * u32::from(has_lines),
+        }; 2],
         timeouts: connections
             .fit(layout::session_timeouts::new(7440, 120))
             .unwrap(),
@@ -179,6 +189,7 @@ fn the_worst_settings_take_under_half_of_the_verifiers_budget() {
         ("fw_exact6", array::<layout::fw_exact6>(&dataplane)),
         ("fw_sources", array::<layout::tp_trie_slot>(&dataplane)),
         ("fw_destinations", array::<layout::tp_trie_slot>(&dataplane)),
+        ("fw_lines", array::<layout::fw_line>(&dataplane)),
         ("fw_cells", array::<fw_cell>(&dataplane)),
         ("fw_boxes4", array::<layout::fw_box4>(&dataplane)),
         ("fw_boxes6", array::<layout::fw_box6>(&dataplane)),

@@ -180,6 +180,13 @@ pub fn block_list(rng: &mut Rng, ipv6: bool) -> Rule {
     listed(rng, net, true)
 }
 
+/// Scattered prefixes of either end, of which a few hold many of the others.
+pub fn covered_lists(rng: &mut Rng, ipv6: bool) -> Rule {
+    let lengths = if rng.u8(..20) == 0 { 5..=11 } else { 12..=32 };
+    let (net, source) = (prefix(rng, lengths, ipv6), rng.bool());
+    listed(rng, net, source)
+}
+
 /// Prefixes of either end that cover one another.
 pub fn nested_lists(rng: &mut Rng, ipv6: bool) -> Rule {
     let net = if rng.bool() {

@@ -196,6 +196,54 @@ fn every_prefix_length_ends_where_it_should() {
     let packets = generate::packets(&mut rng, &rules, 5000);
     let firewall = check("lengths", Action::Allow, &rules, &cases(&rules, &packets));
     assert_eq!(firewall.hits().count(), 33 + 129);
+    check(
+        "lengths",
+        Action::Allow,
+        &lengthened(&rules),
+        &cases(&rules, &packets),
+    );
+}
+
+/// With so many copies of the first prefix behind them that the lists end at lines.
+fn lengthened(rules: &[Rule]) -> Vec<Rule> {
+    let is_listed = |it: &&Rule| {
+        **it == Rule {
+            from: Endpoint {
+                ports: None,
+                ..it.from
+            },
+            action: it.action,
+            ..DROP_ALL
+        }
+    };
+    let first = rules
+        .iter()
+        .filter(|it| it.from.net.is_some())
+        .find(is_listed);
+    [rules, &vec![*first.expect("a source prefix"); 1_100_000]].concat()
+}
+
+#[test]
+fn lists_that_end_at_lines_agree_with_the_model() {
+    let mut rng = Rng::with_seed(5);
+    let shapes: [(_, generate::Shape); 4] = [
+        ("block list", generate::block_list),
+        ("covered lists", generate::covered_lists),
+        ("nested lists", generate::nested_lists),
+        ("anything", generate::anything),
+    ];
+    for (name, shape) in shapes {
+        let rules = generate::rules(&mut rng, shape, 1500, 40);
+        let packets = generate::packets(&mut rng, &rules, sized(8000));
+        let firewall = check(
+            name,
+            Action::Drop,
+            &lengthened(&rules),
+            &cases(&rules, &packets),
+        );
+        let lines = firewall.instance().array("fw_lines");
+        assert!(lines.count() > 1, "{name} has no lines");
+    }
 }
 
 #[test]
