@@ -69,6 +69,7 @@ struct fw_line {
 	union {
 		struct fw_listed entry[FW_LINE_PREFIXES];
 		struct tp_addr prefix[FW_LINE_PREFIXES];
+		u64 filter[8];
 	};
 };
 
@@ -77,6 +78,15 @@ struct fw_direct {
 	u32 first;
 	u32 bits; /* 0 for none */
 };
+
+/* The pairs of lines that a hash of the top bits of an IPv6 address names. */
+struct fw_hashed {
+	u32 first; /* the line of a filter of the /32s that they have prefixes in; they follow that */
+	u32 pairs; /* 0 for none */
+	u64 mask; /* of those bits */
+};
+
+#define FW_FILTER_LINES 512
 
 /* The user engine notices a drop rule every so many hits, and names it by its structure and place. */
 #define FW_NOTICE_EVERY 32
@@ -193,6 +203,7 @@ struct fw_settings {
 	u16 has_long_lists; /* longer than a core's cache holds */
 	u16 has_lines;
 	struct fw_direct direct[2]; /* sources, and destinations */
+	struct fw_hashed hashed[2];
 	struct session_timeouts timeouts;
 	/* In the order of `best`. */
 	struct fw_tree trees4[FW_MAX_TREES];

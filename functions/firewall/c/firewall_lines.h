@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR MIT OR Apache-2.0 */
 /*
  * Long prefix lists end at a cache line of up to four prefixes with their counters. The top bits of
- * an IPv4 address name its line, so that a packet waits for memory once. Where that is crowded, and
- * for IPv6, the trie leads to one.
+ * an address name its line, so that a packet waits for memory once. For the prefixes that have found
+ * no room there, the trie leads to one.
  */
 #pragma once
 
@@ -75,6 +75,23 @@ tp_inline u32 fw_search_line(struct tp_ctx *ctx, u32 number, const struct tp_add
 tp_inline u32 fw_direct_line(const struct fw_direct *direct, const struct tp_addr *address)
 {
 	return direct->first + (tp_be32(address->word[0]) >> (32 - direct->bits) % 32);
+}
+
+/* 0 if the filter rules the address out. */
+tp_inline u32 fw_hashed_line(struct tp_ctx *ctx, const struct fw_hashed *hashed,
+			     const struct tp_addr *address)
+{
+	u64 high = __builtin_bswap64(address->word[0]);
+	u64 bit = tp_hash_range((high >> 32) * FW_SLOT_MIXER, FW_FILTER_LINES * 512);
+	const struct fw_line *line =
+		hashed->pairs ? fw_lines_at(ctx, hashed->first + bit / 512) : NULL;
+
+	tp_opaque(bit);
+	if (!line || !(line->filter[bit / 64 % 8] >> bit % 64 & 1))
+		return 0;
+	high &= hashed->mask;
+	return hashed->first + FW_FILTER_LINES +
+	       2 * tp_hash_range((high ^ high >> 32) * FW_SLOT_MIXER, hashed->pairs);
 }
 
 /* After a search that gave `verdict`: whether its counter is in a line. */

@@ -12,6 +12,7 @@ struct fw_list {
 	const struct tp_addr *address;
 	struct tp_trie_walk *walk;
 	const struct fw_direct *direct;
+	const struct fw_hashed *hashed;
 	u32 best;
 };
 
@@ -21,10 +22,14 @@ tp_inline struct fw_list fw_list(struct tp_ctx *ctx, bool of_destinations)
 	struct tp_trie_walk *walk = tp_scratch(ctx)->walk;
 
 	if (of_destinations)
-		return (struct fw_list){ fw_destinations_at, &tp_flow(ctx)->dst, &walk[1],
-					 &settings->direct[1], settings->best_destination };
-	return (struct fw_list){ fw_sources_at, &tp_flow(ctx)->src, &walk[0], &settings->direct[0],
-				 settings->best_source };
+		return (struct fw_list){
+			fw_destinations_at,   &tp_flow(ctx)->dst,   &walk[1],
+			&settings->direct[1], &settings->hashed[1], settings->best_destination
+		};
+	return (struct fw_list){
+		fw_sources_at,	      &tp_flow(ctx)->src,   &walk[0],
+		&settings->direct[0], &settings->hashed[0], settings->best_source
+	};
 }
 
 tp_inline bool fw_list_is_direct(struct tp_ctx *ctx, struct fw_list list)
@@ -50,8 +55,15 @@ tp_inline void fw_list_prefetch(struct tp_ctx *ctx, struct fw_list list)
 		tp_prefetch(fw_counter(ctx, value));
 }
 
+tp_inline u32 fw_list_hashed_line(struct tp_ctx *ctx, struct fw_list list)
+{
+	return tp_flow(ctx)->family == 6 ? fw_hashed_line(ctx, list.hashed, list.address) : 0;
+}
+
 tp_inline void fw_list_find(struct tp_ctx *ctx, struct fw_list list)
 {
+	u32 pair;
+
 	if (list.best == FW_NO_MATCH)
 		return;
 	if (fw_list_is_direct(ctx, list)) {
@@ -59,29 +71,43 @@ tp_inline void fw_list_find(struct tp_ctx *ctx, struct fw_list list)
 		tp_prefetch(fw_lines_at(ctx, fw_direct_line(list.direct, list.address)));
 		return;
 	}
+	pair = fw_list_hashed_line(ctx, list);
+	if (pair) {
+		list.walk->cell = 0;
+		fw_prefetch_line(ctx, pair);
+		return;
+	}
 	*list.walk = fw_list_start(ctx, list);
 	fw_list_prefetch(ctx, list);
+}
+
+/* Once the line that fw_list_find() has fetched is there: whether the trie must be walked after all. */
+tp_inline bool fw_list_needs_walk(struct tp_ctx *ctx, struct fw_list list)
+{
+	const struct fw_line *line;
+	u32 last;
+
+	if (!fw_list_is_direct(ctx, list)) {
+		u32 pair = fw_list_hashed_line(ctx, list);
+
+		return pair && !fw_search_line(ctx, pair, list.address, true, 0);
+	}
+	line = fw_lines_at(ctx, fw_direct_line(list.direct, list.address));
+	last = line ? line->entry[FW_LINE_PREFIXES - 1].rule : 0;
+	tp_prefetch(fw_counter(ctx, last % FW_AROUND * (last / FW_AROUND % 2)));
+	return tp_unlikely(last % FW_AROUND == FW_CROWDED);
 }
 
 tp_inline void fw_list_ahead(struct tp_ctx *ctx, struct fw_list list, u32 round)
 {
 	if (list.best == FW_NO_MATCH)
 		return;
-	if (!round && fw_list_is_direct(ctx, list)) {
-		const struct fw_line *line =
-			fw_lines_at(ctx, fw_direct_line(list.direct, list.address));
-		u32 last = line ? line->entry[FW_LINE_PREFIXES - 1].rule : 0;
-
-		if (tp_likely(last % FW_AROUND != FW_CROWDED)) {
-			tp_prefetch(fw_counter(ctx, last % FW_AROUND * (last / FW_AROUND % 2)));
-			return;
-		}
-		*list.walk = fw_list_start(ctx, list);
-	} else if (tp_trie_width(list.walk)) {
+	if (tp_trie_width(list.walk))
 		tp_trie_step(ctx, list.trie, list.walk);
-	} else {
+	else if (!round && tp_settings(ctx)->has_lines && fw_list_needs_walk(ctx, list))
+		*list.walk = fw_list_start(ctx, list);
+	else
 		return;
-	}
 	fw_list_prefetch(ctx, list);
 }
 
@@ -93,8 +119,14 @@ tp_inline u32 fw_walk_list(struct tp_ctx *ctx, struct fw_list list)
 
 tp_inline u32 fw_walk_to_line(struct tp_ctx *ctx, struct fw_list list, u32 best)
 {
-	u32 value = fw_walk_list(ctx, list), number = value >> FW_RANK_SHIFT;
+	u32 number = fw_list_hashed_line(ctx, list);
+	u32 value = number ? fw_search_line(ctx, number, list.address, true, best) : 0;
 
+	/* Whatever else holds the address is shorter. */
+	if (value)
+		return value;
+	value = fw_walk_list(ctx, list);
+	number = value >> FW_RANK_SHIFT;
 	if (!fw_is_line(value))
 		return value;
 	return tp_flow(ctx)->family == 4 ? fw_search_line(ctx, number, list.address, false, best)

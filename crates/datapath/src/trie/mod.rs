@@ -41,8 +41,8 @@ fn one_of_each(sorted: &mut Vec<Prefix>) {
 
 /// Keeps the last few prefixes of a walk in the trie's place.
 pub trait Buckets {
-    /// First it may take any of the sorted IPv4 prefixes, for addresses that are never to be walked.
-    fn skim(&mut self, ipv4: &mut Vec<Prefix>);
+    /// First it may take any of an IP version's sorted prefixes, to find them without the trie.
+    fn skim(&mut self, is_ipv6: bool, sorted: &mut Vec<Prefix>);
 
     /// The value that stands for `prefixes`, or `None` if they are too many. An address in none of
     /// them has the value `outside`. Calls come in the order of the addresses.
@@ -178,8 +178,8 @@ impl Builder<'_> {
         [(v4, false), (v6, true)].map(|(mut sorted, is_ipv6)| {
             thin_out(&mut sorted);
             self.is_ipv6 = is_ipv6;
-            if let Some(buckets) = self.buckets.as_mut().filter(|_| !is_ipv6) {
-                buckets.skim(&mut sorted);
+            if let Some(buckets) = &mut self.buckets {
+                buckets.skim(is_ipv6, &mut sorted);
             }
             self.subtree(&sorted, 0, 0)
         })

@@ -33,7 +33,7 @@ pub(super) fn compile(
         let entry = |member: &Member| Some((prefix(member.rule(rules))?, member.verdict));
         let buckets = has_lines.then_some(&mut packer as &mut dyn trie::Buckets);
         let list = trie::lowest_value(members.iter().filter_map(entry), buckets);
-        tables.settings.direct[end] = packer.close();
+        (tables.settings.direct[end], tables.settings.hashed[end]) = packer.close();
         tables.settings.has_long_lists |= u16::from(size_of_val(&*list) > trie::CACHED_BYTES);
         tables.add(name, &list)?;
     }

@@ -119,7 +119,7 @@ fn further_bits(mut attempt: u32) -> u64 {
 }
 
 /// As `tp_hash_range` in C.
-fn scale(hash: u64, count: u32) -> usize {
+pub fn scale(hash: u64, count: u32) -> usize {
     (((hash >> 32) * u64::from(count)) >> 32) as usize
 }
 

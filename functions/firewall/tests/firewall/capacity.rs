@@ -53,7 +53,7 @@ fn a_million_prefixes() {
     assert_eq!(firewall.counts().prefixes, rules.len());
     println!("{} bytes a prefix", firewall.bytes() / rules.len());
     assert!(
-        firewall.bytes() < 100 * rules.len(),
+        firewall.bytes() < 120 * rules.len(),
         "{} bytes",
         firewall.bytes()
     );
@@ -169,6 +169,11 @@ fn load_the_worst_settings(has_lines: u16) {
         cache_sets: 8192,
         has_long_lists: 1,
         has_lines,
+        hashed: [layout::fw_hashed {
+            first: 2,
+            pairs: 1000 * u32::from(has_lines),
+            mask: !0xffff,
+        }; 2],
         direct: [layout::fw_direct {
             first: 8,
             bits: 20 * u32::from(has_lines),
