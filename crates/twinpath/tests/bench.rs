@@ -47,6 +47,11 @@ fn every_workload_gives_its_figures() -> Result<()> {
         "firewall-tracked",
         "ipv6-prefixes",
         "ipv6-balancer",
+        "firewall-added",
+        "vlan-balancer",
+        "new-sessions",
+        "chain-nat",
+        "chain-upf",
     ] {
         assert_eq!(entries(workload), [1000, 10_000]);
     }

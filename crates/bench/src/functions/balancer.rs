@@ -152,7 +152,8 @@ fn wrapping(
     let frame = (&frame[..], BENCH_FIELDS_OFFSET as usize);
     let yardstick = yardstick(bench, flows)?;
     Opener::new(bench, balancer)?.exchange(flows)?;
-    let repeats = bench.time_moving(balancer, frame, &sequence, &yardstick)?;
+    let repeats =
+        bench.time_moving(std::slice::from_ref(balancer), frame, &sequence, &yardstick)?;
     bench.record(workload, [flows.len(); 2], "hits", repeats)
 }
 

@@ -167,8 +167,8 @@ impl Bench<'_> {
         (0..repeats).map(repeat).collect()
     }
 
-    pub(super) fn user_chain(&self, function: &FunctionInstance) -> Result<user::Chain> {
-        let (functions, egress) = (slice::from_ref(function), &self.network.egress);
+    pub(super) fn user_chain(&self, functions: &[FunctionInstance]) -> Result<user::Chain> {
+        let egress = &self.network.egress;
         Ok(user::Chain::new(
             &self.dataplane,
             port(),
@@ -178,12 +178,16 @@ impl Bench<'_> {
     }
 
     pub(super) fn chains(&self, function: &FunctionInstance) -> Result<Chains> {
-        let (dataplane, functions) = (&self.dataplane, slice::from_ref(function));
+        self.chains_of(slice::from_ref(function))
+    }
+
+    pub(super) fn chains_of(&self, functions: &[FunctionInstance]) -> Result<Chains> {
+        let dataplane = &self.dataplane;
         let maps = kernel::PortMaps::new(dataplane)?;
         let egress = kernel::Egress::new(dataplane, &self.network.egress)?;
         let kernel = kernel::Chain::load(dataplane, &maps, port(), functions, &egress)?;
         Ok(Chains {
-            user: self.user_chain(function)?,
+            user: self.user_chain(functions)?,
             attached: Attached::new(&kernel)?,
             _kernel: (kernel, maps, egress),
         })

@@ -11,7 +11,8 @@ use fastrand::Rng;
 use ipnet::{IpNet, Ipv4Net};
 use twinpath_core::loading;
 use twinpath_datapath::{Dataplane, Engine, Offline, Table, Timeouts, Verdict, bench};
-use twinpath_firewall::tables::{Tracking, compile, compile_with};
+use twinpath_firewall::tables::added::{Added, MAX_ADDED, NEVER};
+use twinpath_firewall::tables::{Firewall, Tracking, compile, compile_behind, compile_with};
 use twinpath_rules::rule::{Action, Endpoint, Ports, Protocol, Rule, TCP, UDP};
 
 use super::Bench;
@@ -222,10 +223,9 @@ pub(super) fn ranges(bench: &mut Bench<'_>, name: &'static str, entries: usize) 
     contest(bench, name, (rules, "rte_acl"), [&hits, &misses, &many])
 }
 
-/// Connections that a later rule has allowed, and that have been answered.
-pub(super) fn established(bench: &mut Bench<'_>, name: &'static str, entries: usize) -> Result<()> {
-    let flows = clients(entries, &mut Rng::with_seed(11));
-    let rules = ["allow established", "allow udp to port 80"].map(str::parse::<Rule>);
+/// It allows UDP, and has room for so many of its connections.
+pub(super) fn stateful(bench: &Bench<'_>, entries: usize) -> Result<Firewall> {
+    let rules = ["allow established", "allow udp to port 80-443"].map(str::parse::<Rule>);
     let tracking = Tracking {
         connections: (bench.dataplane).session_table(Table::capacity_for(entries as u32))?,
         opens: true,
@@ -235,7 +235,44 @@ pub(super) fn established(bench: &mut Bench<'_>, name: &'static str, entries: us
         },
     };
     let rules = rules.map(|it| it.expect("a rule"));
-    let firewall = compile_with(&bench.dataplane, Action::Drop, &rules, Some(tracking))?;
+    Ok(compile_with(
+        &bench.dataplane,
+        Action::Drop,
+        &rules,
+        Some(tracking),
+    )?)
+}
+
+/// Hosts that `rule add` has banned, before no other rule.
+pub(super) fn added(bench: &mut Bench<'_>, name: &'static str, entries: usize) -> Result<()> {
+    let (entries, mut seen) = (entries.min(MAX_ADDED), HashSet::new());
+    let rng = &mut Rng::with_seed(14);
+    let flows = random_flows(rng).filter(|it| seen.insert(*it.src.ip()));
+    let flows = Vec::from_iter(flows.take(2 * entries));
+    let (hits, misses) = flows.split_at(entries);
+    let ban = |flow: &Flow| (blocking(prefix(*flow.src.ip(), 32)), NEVER);
+    let added = Added::new(&bench.dataplane)?;
+    added.add(&Vec::from_iter(hits.iter().map(ban)), || ())?;
+    let firewall = compile_behind(&bench.dataplane, Action::Allow, &[], None, &added)?;
+    let keys = Vec::from_iter(hits.iter().map(Flow::baseline_key));
+    let baseline = bench::baseline_firewall(&keys, Verdict::Drop)?;
+    let kinds = [
+        ("hits", hits, Verdict::Drop),
+        ("misses", misses, Verdict::Linux),
+    ];
+    let traffic = kinds.map(|(name, flows, verdict)| Traffic {
+        name,
+        flows,
+        verdict,
+        dpdk: None,
+    });
+    bench.contest((name, entries), firewall.instance(), &baseline, traffic)
+}
+
+/// Connections that a later rule has allowed, and that have been answered.
+pub(super) fn established(bench: &mut Bench<'_>, name: &'static str, entries: usize) -> Result<()> {
+    let flows = clients(entries, &mut Rng::with_seed(11));
+    let firewall = stateful(bench, entries)?;
     Opener::new(bench, firewall.instance())?.exchange(&flows)?;
     let keys = Vec::from_iter(flows.iter().map(Flow::baseline_key));
     let baseline = bench::baseline_firewall(&keys, Verdict::Linux)?;

@@ -93,7 +93,11 @@ pub(super) fn sessions(bench: &mut Bench<'_>, name: &'static str, entries: usize
     };
     let sequence = traffic::shuffled(entries, packet, rng);
     let yardstick = balancer::yardstick(bench, &balancer::clients(entries, rng))?;
-    let repeats =
-        bench.time_moving(balancer.instance(), (&frame, offset), &sequence, &yardstick)?;
+    let repeats = bench.time_moving(
+        std::slice::from_ref(balancer.instance()),
+        (&frame, offset),
+        &sequence,
+        &yardstick,
+    )?;
     bench.record(name, [entries; 2], "hits", repeats)
 }

@@ -2,6 +2,7 @@
 
 mod balancer;
 mod block_list;
+mod chains;
 mod contest;
 mod cores;
 mod cost;
@@ -163,6 +164,7 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         prefixes,
         ranges,
         established,
+        added,
         load,
         balancer,
         snat,
@@ -174,6 +176,10 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
         tcp_balancer,
         tcp_dsr,
         tcp_nat,
+        tagged,
+        flood,
+        nat_chain,
+        upf_chain,
         uplink,
         downlink,
         setup,
@@ -237,6 +243,11 @@ pub fn run(options: &Options, progress: &mut dyn Write) -> Result<Report> {
     type Workload = fn(&mut Bench<'_>, &'static str, usize) -> Result<()>;
     for (name, workload) in [
         (established, firewall::established as Workload),
+        (added, firewall::added),
+        (tagged, chains::tagged),
+        (flood, chains::flood),
+        (nat_chain, chains::of_nat),
+        (upf_chain, chains::of_upf),
         (router, router::routes),
         (ipv6_prefixes, ipv6::prefixes),
         (ipv6_balancer, ipv6::sessions),

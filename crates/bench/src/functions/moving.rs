@@ -86,13 +86,13 @@ impl Bench<'_> {
     /// Beside `baseline` less `empty`. All packets must be forwarded.
     pub(super) fn time_moving(
         &self,
-        function: &FunctionInstance,
+        functions: &[FunctionInstance],
         (frame, fields_offset): (&[u8], usize),
         sequence: &[bench_subscriber],
         [baseline, empty]: &[Driver; 2],
     ) -> Result<Vec<Figures>> {
         let dataplane = &self.dataplane;
-        let chains = self.chains(function)?;
+        let chains = self.chains_of(functions)?;
         let shared = dataplane.array_of(sequence)?;
         let drive = |program| Driver::restoring(dataplane, program, frame, fields_offset, &shared);
         let nothing = bench::empty()?;

@@ -14,16 +14,16 @@ use super::Bench;
 use super::contest::{CHUNK, HEADROOM};
 use super::traffic::Flow;
 
-pub(super) struct Opener(CpuSlot, user::Chain, FunctionInstance);
+pub(super) struct Opener(CpuSlot, user::Chain, Vec<FunctionInstance>);
 
 impl Opener {
     pub fn new(bench: &Bench<'_>, function: &FunctionInstance) -> Result<Self> {
-        let chain = bench.user_chain(function)?;
-        Ok(Self(
-            CpuSlot::new(&bench.dataplane, 0),
-            chain,
-            function.clone(),
-        ))
+        Self::of_chain(bench, vec![function.clone()])
+    }
+
+    pub fn of_chain(bench: &Bench<'_>, functions: Vec<FunctionInstance>) -> Result<Self> {
+        let chain = bench.user_chain(&functions)?;
+        Ok(Self(CpuSlot::new(&bench.dataplane, 0), chain, functions))
     }
 
     /// Passes a packet, and gives the flow of its replies. Under direct return there is none.
@@ -39,7 +39,7 @@ impl Opener {
         let outcome = self.0.run(&self.1, [buffer]).next();
         let outcome = outcome.context("the user engine gave no verdict")?;
         if outcome.verdict == Verdict::Drop {
-            let mut counters = self.2.counters(0).into_iter();
+            let mut counters = self.2.iter().flat_map(|it| it.counters(0));
             let reason = counters.find(|it| it.drops && it.value > 0);
             bail!(
                 "a session did not open: {}",

@@ -124,7 +124,8 @@ fn time(
         ("visits", Segment::Ack, visits(&connections, rng)),
     ] {
         let frame = (&like.frame(flows[0])[..], FIELDS);
-        let repeats = bench.time_moving(function, frame, &sequence, &yardstick)?;
+        let repeats =
+            bench.time_moving(std::slice::from_ref(function), frame, &sequence, &yardstick)?;
         bench.record(workload, [flows.len(); 2], traffic, repeats)?;
     }
     Ok(())

@@ -21,7 +21,7 @@ use crate::subscribers::{GNB, N3, POOL, QFI, URR, address, plane};
 /// Of the subscriber's IP packet.
 const PACKET_BYTES: usize = 512;
 const PAYLOAD: [u8; PACKET_BYTES - 28] = [0; PACKET_BYTES - 28];
-const SERVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(203, 0, 113, 2), 443);
+pub(super) const SERVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(203, 0, 113, 2), 443);
 const BASELINE_ENTRIES: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -99,7 +99,7 @@ pub(super) fn sessions(
     let subscriber = |at| numbered(at as u32 + 1);
     let sequence = traffic::shuffled(count, subscriber, &mut Rng::with_seed(1));
     let figures = bench.time_moving(
-        plane.instance(),
+        std::slice::from_ref(plane.instance()),
         (&frame, fields_offset),
         &sequence,
         &yardstick(dataplane)?,

@@ -15,11 +15,12 @@ pub use self::generate::Generate;
 pub use self::mode::Mode;
 
 /// The workloads' names. A prefix of a name selects it.
-pub const WORKLOADS: [&str; 24] = [
+pub const WORKLOADS: [&str; 29] = [
     "firewall-exact",
     "firewall-prefixes",
     "firewall-ranges",
     "firewall-tracked",
+    "firewall-added",
     "firewall-load",
     "balancer",
     "balancer-snat",
@@ -31,6 +32,10 @@ pub const WORKLOADS: [&str; 24] = [
     "tcp-balancer",
     "tcp-dsr",
     "tcp-nat",
+    "vlan-balancer",
+    "new-sessions",
+    "chain-nat",
+    "chain-upf",
     "upf-uplink",
     "upf-downlink",
     "upf-setup",
