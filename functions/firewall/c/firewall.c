@@ -151,12 +151,16 @@ tp_inline void fw_ahead(struct tp_ctx *ctx, u32 round)
 	fw_list_ahead(ctx, fw_list(ctx, true), round);
 	if (!round && tp_unlikely(tp_settings(ctx)->tracking))
 		session_prefetch(ctx, &fw_connections);
+	if (round < 2 && fw_has_many_added(ctx))
+		fw_added_ahead(ctx, round);
 }
 
 tp_inline bool fw_needs_round(struct tp_ctx *ctx, u32 round)
 {
 	const struct fw_settings *settings = tp_settings(ctx);
 
+	if (round < 2 && fw_has_many_added(ctx))
+		return true;
 	/* The batch's first packet stands for all. */
 	if (round >= FW_ROUNDS_IPV4 && (!settings->has_long_lists || tp_flow(ctx)->family != 6))
 		return false;

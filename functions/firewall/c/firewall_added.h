@@ -33,11 +33,22 @@ tp_inline bool fw_added_matches(const struct fw_added_rule *rule, const struct t
 		 (((lanes - ranges->low) | (ranges->high - lanes)) & FW_BORROWS));
 }
 
-/* Takes the best rule so far, and below it the first of a chain. Gives the best of them all. */
-tp_inline int fw_added_walk_body(struct tp_ctx *ctx, u64 both)
+/* The rule that a link leads to, or 0 if no key with this hash can come from there on. */
+tp_inline u32 fw_added_follow(u64 link, u64 hash)
+{
+	u64 filter = link >> FW_ADDED_FILTER_SHIFT;
+
+	return link & -(filter >> hash % 32 & filter >> hash / 32 % 32 & 1);
+}
+
+/*
+ * Takes the best rule so far, below it the low bits of the key's hash, and in the lower half the
+ * first of a chain. Gives the best of them all.
+ */
+tp_inline int fw_added_walk_body(struct tp_ctx *ctx, u64 request)
 {
 	const struct tp_flow *flow = tp_flow(ctx);
-	u32 best = both >> 32, next = both;
+	u32 best = request >> (32 + FW_ADDED_TAG_BITS), next = request;
 	const struct fw_added_rule *rule = fw_added_rules_at(ctx, best);
 	u64 order, ipv6 = flow->family / 2 % 2, now = tp_now_ns(ctx);
 	struct fw_key key;
@@ -56,7 +67,7 @@ tp_inline int fw_added_walk_body(struct tp_ctx *ctx, u64 both)
 			order = rule->order;
 			best = next;
 		}
-		next = tp_load(&rule->next);
+		next = fw_added_follow(tp_load(&rule->next), request >> 32);
 	}
 	return best;
 }
@@ -76,6 +87,11 @@ tp_inline u64 fw_added_hash(const struct tp_seed *seed, const struct tp_flow *fl
 	return tp_hash_flow(seed, &key);
 }
 
+tp_inline u64 *fw_added_bucket(struct tp_ctx *ctx, u64 hash)
+{
+	return fw_added_index_at(ctx, tp_hash_range(hash, FW_ADDED_BUCKETS));
+}
+
 tp_inline int fw_added_search_body(struct tp_ctx *ctx, u64 unused)
 {
 	struct fw_added_head *head = fw_added_head_at(ctx, 0);
@@ -93,10 +109,11 @@ tp_inline int fw_added_search_body(struct tp_ctx *ctx, u64 unused)
 		if (!(tp_load(&shape->families) >> flow->family % 8 & 1))
 			continue;
 		hash = fw_added_hash(&head->seed, flow, &shape->mask);
-		bucket = fw_added_index_at(ctx, tp_hash_range(hash, FW_ADDED_BUCKETS));
-		first = bucket ? tp_load(bucket) : 0;
+		bucket = fw_added_bucket(ctx, hash);
+		first = bucket ? fw_added_follow(tp_load(bucket), hash) : 0;
+		hash = best << FW_ADDED_TAG_BITS | hash % (1 << FW_ADDED_TAG_BITS);
 		if (first)
-			best = fw_added_walk(ctx, (u64)best << 32 | first);
+			best = fw_added_walk(ctx, hash << 32 | first);
 	}
 	rule = best ? fw_added_rules_at(ctx, best) : NULL;
 	if (!rule)
@@ -116,6 +133,42 @@ tp_inline bool fw_has_added(struct tp_ctx *ctx)
 
 	return head && tp_load(&head->shape_count);
 }
+
+tp_inline bool fw_has_many_added(struct tp_ctx *ctx)
+{
+	const struct fw_added_head *head = fw_added_head_at(ctx, 0);
+
+	return head && tp_unlikely(tp_load(&head->rule_count) >= FW_ADDED_MANY);
+}
+
+/* Fetches the buckets in the first round, and their first rules in the second. */
+tp_inline int fw_added_ahead_body(struct tp_ctx *ctx, u64 round)
+{
+	const struct fw_added_head *head = fw_added_head_at(ctx, 0);
+	const struct tp_flow *flow = tp_flow(ctx);
+
+	for (u32 i = 0;
+	     TP_PREFETCHES && head && i < FW_ADDED_SHAPES && i < tp_load(&head->shape_count); i++) {
+		const struct fw_added_rule *rule;
+		u64 hash, *bucket;
+
+		if (!(tp_load(&head->shapes[i].families) >> flow->family % 8 & 1))
+			continue;
+		hash = fw_added_hash(&head->seed, flow, &head->shapes[i].mask);
+		bucket = fw_added_bucket(ctx, hash);
+		if (!round || !bucket) {
+			tp_prefetch(bucket);
+			continue;
+		}
+		rule = fw_added_rules_at(ctx, fw_added_follow(tp_load(bucket), hash));
+		if (rule) {
+			tp_prefetch(rule);
+			tp_prefetch(&rule->hits);
+		}
+	}
+	return 0;
+}
+TP_COLD(fw_added_ahead, fw_added_ahead_body);
 
 /* True if they decide the packet, and `verdict` is then set. */
 tp_inline bool fw_added_decide(struct tp_ctx *ctx, enum tp_verdict *verdict)

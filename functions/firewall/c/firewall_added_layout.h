@@ -8,6 +8,16 @@
 #define FW_ADDED_BUCKETS 131072
 #define FW_ADDED_CHAIN 64
 
+/*
+ * A bucket, and a rule's `next`, is a link: a rule's number, and above it a Bloom filter of the keys
+ * from that rule on. The low bits of a key's hash name its two bits there.
+ */
+#define FW_ADDED_FILTER_SHIFT 32
+#define FW_ADDED_TAG_BITS 10
+
+/* From so many rules on, the user engine fetches ahead. */
+#define FW_ADDED_MANY 2048
+
 /* Set in the `witness` of a trial's copy of the head. The number of a rule goes below it. */
 #define FW_ADDED_TRIAL 0x80000000
 
@@ -20,6 +30,7 @@ struct fw_added_shape {
 struct fw_added_head {
 	u64 shape_count;
 	u64 witness;
+	u64 rule_count;
 	struct tp_seed seed;
 	struct fw_added_shape shapes[FW_ADDED_SHAPES];
 };

@@ -16,9 +16,15 @@ use crate::tables::{Family, forest};
 
 /// Spare places, so that a full table waits for packets only once in so many changes.
 const SPARE: usize = 4096;
+const FILTER_SHIFT: u32 = layout::FW_ADDED_FILTER_SHIFT;
 
 /// The words of a `tp_flow`.
 type Words = [u64; 5];
+
+/// The place of the rule that a link leads to.
+fn target(link: &AtomicU64) -> usize {
+    link.load(Relaxed) as u32 as usize
+}
 
 /// Where a rule is filed.
 struct Filing {
@@ -66,6 +72,8 @@ pub(super) struct Table {
     shapes: Vec<Shape>,
     /// How many rules each key has.
     alike: HashMap<Words, usize>,
+    /// By place: its key's bits in the filters of the links.
+    tags: Vec<u64>,
     /// The places from here on were never used.
     fresh: usize,
     free: Vec<usize>,
@@ -91,6 +99,7 @@ impl Table {
             seed,
             shapes: Vec::new(),
             alike: HashMap::new(),
+            tags: vec![0; places],
             fresh: 1,
             free: Vec::new(),
             cooling: Vec::new(),
@@ -113,14 +122,26 @@ impl Table {
         &self.rules.words()[(place * size_of::<fw_added_rule>() + offset) / 8]
     }
 
+    fn hash(&self, key: Words) -> u64 {
+        bytemuck::cast::<_, tp_flow>(key).hash(&self.seed)
+    }
+
     /// The words that link the chain of `key`, from its bucket to the one that is zero.
     fn links(&self, key: Words) -> impl Iterator<Item = &AtomicU64> {
-        let hash = bytemuck::cast::<_, tp_flow>(key).hash(&self.seed);
-        let bucket = ((hash >> 32) * u64::from(layout::FW_ADDED_BUCKETS)) >> 32;
+        let bucket = ((self.hash(key) >> 32) * u64::from(layout::FW_ADDED_BUCKETS)) >> 32;
         std::iter::successors(Some(&self.index.words()[bucket as usize]), |link| {
-            let place = link.load(Relaxed) as usize;
+            let place = target(link);
             (place != 0).then(|| self.in_rule(place, offset_of!(fw_added_rule, next)))
         })
+    }
+
+    /// For a rule whose `next` is this.
+    fn link_to(&self, place: usize, next: u64) -> u64 {
+        next >> FILTER_SHIFT << FILTER_SHIFT | self.tags[place] | place as u64
+    }
+
+    fn rule_count(&self) -> &AtomicU64 {
+        self.in_head(offset_of!(fw_added_head, rule_count))
     }
 
     fn shape_of(&self, filing: &Filing) -> Option<usize> {
@@ -162,6 +183,8 @@ impl Table {
         }
 
         let place = self.take_place(wait_for_packets);
+        let hash = self.hash(filing.key);
+        self.tags[place] = (1 << (hash % 32) | 1 << (hash / 32 % 32)) << FILTER_SHIFT;
         let bucket = self.links(filing.key).next().expect("the bucket");
         let ([value @ .., _], [mask @ .., _]) = (filing.key, filing.mask);
         let nothing = fw_ranges { low: 1, high: 0 };
@@ -175,7 +198,8 @@ impl Table {
             hits: 0,
         };
         self.rules.write(place, &entry);
-        bucket.store(place as u64, Release);
+        bucket.store(self.link_to(place, entry.next), Release);
+        self.rule_count().fetch_add(1, Relaxed);
 
         *self.alike.entry(filing.key).or_default() += 1;
         let rules = self.shapes.get(shape).map_or(0, |it| it.rules) + 1;
@@ -185,10 +209,16 @@ impl Table {
 
     pub fn unlink(&mut self, rule: &Rule, place: usize) {
         let filing = Filing::of(rule);
-        let leads_here = |link: &&AtomicU64| link.load(Relaxed) == place as u64;
-        let link = self.links(filing.key).find(leads_here);
-        let next = self.in_rule(place, offset_of!(fw_added_rule, next));
-        (link.expect("it was linked")).store(next.load(Relaxed), Release);
+        let links = Vec::from_iter(self.links(filing.key));
+        let at = links.iter().position(|it| target(it) == place);
+        let at = at.expect("it was linked");
+        let mut rest = links[at + 1].load(Relaxed);
+        links[at].store(rest, Release);
+        for link in links[..at].iter().rev() {
+            rest = self.link_to(target(link), rest);
+            link.store(rest, Release);
+        }
+        self.rule_count().fetch_sub(1, Relaxed);
         self.cooling.push(place);
 
         if let Some(more @ 2..) = self.alike.remove(&filing.key) {
