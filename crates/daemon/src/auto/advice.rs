@@ -17,8 +17,9 @@ pub const FLOOD: Band = (0.75, 0.65);
 /// The share that is not dropped. An open socket makes a drop a fifth faster, and forwarding four
 /// times slower.
 const SURVIVORS: Band = (0.02, 0.01);
-/// The rules in use, in caches. The engines were even where they filled about one.
-const COLD: Band = (1.0, 0.5);
+/// The rules in use, in caches. A drop over AF_XDP took 24 to 32 ns more than in XDP, and twinpath's
+/// workers make that up from about 130,000 rules on, which fill eight caches of 1 MiB.
+const COLD: Band = (8.0, 4.0);
 /// Pass-through packets a second for each core: a split by queue won from 7.5 million on four.
 const HEAVY: Band = (1_875_000.0, 1_500_000.0);
 const MOST_CORES: u32 = 4;

@@ -202,6 +202,29 @@ fn it_picks_the_published_winner_from_any_start() {
     }
 }
 
+/// The published rates of I/O, with the nanoseconds that docs/performance.md gives each engine.
+#[test]
+fn it_tries_only_the_winner_at_twinpath_s_own_costs() {
+    let with = |io: [f64; 2], ns: [f64; 2]| [0, 1].map(|it| 1e3 / (1e3 / io[it] + ns[it]));
+    let dropping = |rules, ns| traffic().dropped(12.0, with(DROP, ns), rules);
+    let balancing = |ns| traffic().through(4.0, with(FORWARD, ns));
+    for (traffic, winner) in [
+        (dropping(1e3, [12.0, 12.0]), KernelWithSockets),
+        (dropping(4e4, [16.0, 16.0]), KernelWithSockets),
+        (dropping(8e4, [29.0, 16.0]), KernelWithSockets),
+        (dropping(32e4, [140.0, 20.0]), User),
+        (balancing([60.0, 40.0]), User),
+        (balancing([313.0, 50.0]), User),
+    ] {
+        let mut run = Run::on(NIC);
+        run.feed(200.0, traffic);
+        let tried = Vec::from_iter(run.moves.iter().map(|it| it.1));
+        assert_eq!(tried, [winner], "{} rules", traffic.rules);
+        let loads = [Kernel, KernelWithSockets, User].map(|it| traffic.load(it));
+        assert!(loads.iter().all(|&it| traffic.load(winner) <= it));
+    }
+}
+
 #[test]
 fn it_does_not_flap_at_a_threshold() {
     let memcached = traffic().local(0.3, MEMCACHED);
@@ -226,7 +249,7 @@ fn it_does_not_flap_at_a_threshold() {
             "rules",
             NIC,
             User,
-            Box::new(move |x| traffic().dropped(5.0, even, 16_384.0 * x)),
+            Box::new(move |x| traffic().dropped(5.0, even, 131_072.0 * x)),
         ),
         (
             "pass-through",

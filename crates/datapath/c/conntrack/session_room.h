@@ -254,6 +254,19 @@ tp_inline bool session_search_reserve(struct tp_ctx *ctx, const struct session_r
 	return false;
 }
 
+/* What a search of a full table is likely to read. In BPF, early loads gain nothing. */
+tp_inline void session_prefetch_candidates(struct tp_ctx *ctx, const struct session_room *room,
+					   const struct tp_table_head *head)
+{
+	u32 index = room->search->cursor;
+
+	for (u32 i = 0; i < SESSION_PLENTY + SESSION_PLENTY / SESSION_RESERVE_SHARE; i++) {
+		index += head->stride;
+		index -= index >= head->records ? head->records : 0;
+		tp_prefetch(room->table->record(ctx, index));
+	}
+}
+
 /*
  * Picks a record for the draft: one that is free, else that of the oldest unassured session.
  * Call it from TP_COLD.
@@ -286,6 +299,8 @@ tp_inline bool session_pick(struct tp_ctx *ctx, const struct session_room *room,
 	if (for_host && session_search_reserve(ctx, room, head, true))
 		return true;
 	search->cursor = tp_hash_range(dice, head->records);
+	if (TP_PREFETCHES && tp_load(&head->full_until) > insert->now)
+		session_prefetch_candidates(ctx, room, head);
 #pragma nounroll
 	for (u32 i = 0; i < TP_CLAIM_TRIES; i++) {
 		tp_barrier();
