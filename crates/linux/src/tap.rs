@@ -121,7 +121,20 @@ impl Tap {
         self.write_offloaded(&[&[0; VNET_HEADER], frame, trailer].map(IoSlice::new))
     }
 
-    /// Likewise, for `parts` that begin with a `virtio_net_hdr`.
+    /// Whether Linux takes merged datagrams here, as it does from 6.2 on.
+    pub fn takes_udp_segments(&self) -> bool {
+        let offloads = libc::TUN_F_CSUM | libc::TUN_F_USO4 | libc::TUN_F_USO6;
+        // SAFETY: the call takes a number. It concerns only what the device sends, which is nothing.
+        unsafe {
+            libc::ioctl(
+                self.file.as_raw_fd(),
+                libc::TUNSETOFFLOAD,
+                libc::c_ulong::from(offloads),
+            ) == 0
+        }
+    }
+
+    /// As [`Self::write`], for `parts` that begin with a `virtio_net_hdr`.
     pub fn write_offloaded(&self, parts: &[IoSlice]) -> io::Result<()> {
         (&self.file).write_vectored(parts).map(drop)
     }

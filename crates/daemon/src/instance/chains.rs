@@ -1,6 +1,7 @@
 //! Loads the ports' chains for the kernel engine, and swaps them in.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::thread;
 
 use anyhow::Result;
 use twinpath_core::config::Config;
@@ -11,6 +12,9 @@ use twinpath_datapath::{self as datapath, Dataplane, PortOptions};
 use super::Instance;
 use crate::failpoint;
 use crate::ports::Port;
+
+/// The verifier may take tens of MiB for each.
+const MAX_LOADERS: usize = 4;
 
 /// All that loading one port's chain takes, so that any thread can do it.
 struct ChainPlan {
@@ -31,7 +35,6 @@ pub(super) struct ChainFallback {
 
 impl ChainPlan {
     fn load(self) -> Result<Chain> {
-        failpoint::pass("verify")?;
         let (dataplane, options) = (&*self.dataplane, self.options);
         let load = |it: &[_]| Chain::load(dataplane, &self.maps, options, it, &self.egress);
         let mut chain = load(&self.functions)?;
@@ -42,6 +45,33 @@ impl ChainPlan {
         }
         Ok(chain)
     }
+}
+
+/// On several CPUs, as the verifier takes tens of milliseconds for each.
+fn load_all(mut plans: Vec<Option<ChainPlan>>) -> Result<Vec<Option<Chain>>> {
+    let cpus = thread::available_parallelism().map_or(1, usize::from);
+    let count = plans.iter().flatten().count();
+    if count > 0 {
+        failpoint::pass("verify")?;
+    }
+    let mut chains = Vec::from_iter(plans.iter().map(|_| Ok(None)));
+    let due = Mutex::new(plans.iter_mut().zip(&mut chains));
+    let next = || due.lock().expect("no holder panics").next();
+    let work = || {
+        while let Some((plan, chain)) = next() {
+            *chain = plan.take().map(ChainPlan::load).transpose();
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 1..cpus.min(count).min(MAX_LOADERS) {
+            // If it does not start, the others do more.
+            let _ = thread::Builder::new()
+                .name("load".into())
+                .spawn_scoped(scope, work);
+        }
+        work();
+    });
+    chains.into_iter().collect()
 }
 
 impl Instance {
@@ -63,10 +93,7 @@ impl Instance {
         let (options, mut chains) = loop {
             let (confirmed, plans) = (self.confirmed_commit.confirmed, plan(self)?);
             let options = Vec::from_iter(plans.iter().flatten().map(|it| it.options));
-            let each = plans
-                .into_iter()
-                .map(|it| it.map(ChainPlan::load).transpose());
-            let chains: Vec<_> = self.in_background(|| each.collect())?;
+            let chains = self.in_background(|| load_all(plans))?;
             if confirmed == self.confirmed_commit.confirmed {
                 break (options, chains);
             }

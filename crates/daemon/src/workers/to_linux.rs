@@ -18,6 +18,8 @@ pub(super) struct ToLinux {
     tap: Tap,
     /// The port has GRO on, so that the host's rules expect merged segments.
     merges: AtomicBool,
+    /// And merged datagrams, by `rx-udp-gro-forwarding`.
+    merges_udp: AtomicBool,
     /// The workers never take this lock.
     state: Mutex<State>,
 }
@@ -44,17 +46,28 @@ fn make(port: &Port) -> Result<(Tap, State)> {
     Ok((tap, state))
 }
 
-fn has_gro(port: &Port) -> bool {
-    let ask = |socket| ethtool::offload(socket, &port.name, Offload::Gro);
-    UnixDatagram::unbound().and_then(ask).unwrap_or(false)
-}
-
 impl ToLinux {
     pub fn new(port: &Port) -> Result<Self> {
         let (tap, state) = make(port)?;
-        let state = Mutex::new(state);
-        let merges = has_gro(port).into();
-        Ok(Self { tap, merges, state })
+        let (state, merges, merges_udp) = (Mutex::new(state), false.into(), false.into());
+        let it = Self {
+            tap,
+            merges,
+            merges_udp,
+            state,
+        };
+        it.follow_gro(port);
+        Ok(it)
+    }
+
+    fn follow_gro(&self, port: &Port) {
+        let ask = |socket: UnixDatagram| {
+            let udp = ethtool::feature(&socket, &port.name, "rx-udp-gro-forwarding")?;
+            Ok((ethtool::offload(&socket, &port.name, Offload::Gro)?, udp.on))
+        };
+        let (gro, udp) = UnixDatagram::unbound().and_then(ask).unwrap_or_default();
+        self.merges.store(gro, Relaxed);
+        (self.merges_udp).store(udp && self.tap.takes_udp_segments(), Relaxed);
     }
 
     /// Gives how many of up to a batch of `frames` were lost. With a `trailer`, generic XDP meets
@@ -67,7 +80,7 @@ impl ToLinux {
             .count();
         }
         let mut lost = 0;
-        user::merge(frames, |parts, count| {
+        user::merge(frames, self.merges_udp.load(Relaxed), |parts, count| {
             lost += self.tap.write_offloaded(parts).map_or(count, |()| 0);
         });
         lost
@@ -76,7 +89,7 @@ impl ToLinux {
     /// Undoes whatever somebody has done to the device, while the workers go on writing. It also
     /// follows the port's GRO.
     pub fn mend(&self, port: &Port) {
-        self.merges.store(has_gro(port), Relaxed);
+        self.follow_gro(port);
         let mut state = lock(&self.state);
         let unhooked = || (!state.reinjector.is_attached()).then_some("has lost its program");
         let fault = Tap::fault(state.ifindex).or_else(|| unhooked().map(TapFault::Lost));

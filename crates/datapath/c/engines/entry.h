@@ -41,7 +41,7 @@ struct tp_merged {
 };
 
 /* How many frames from the first on can be one. If several, their payloads follow `merged`. */
-u32 tp_merge(const struct tp_bytes *frames, u32 count, struct tp_merged *merged);
+u32 tp_merge(const struct tp_bytes *frames, u32 count, bool with_udp, struct tp_merged *merged);
 
 u32 tp_control_seconds(u64 ns);
 u64 tp_control_hash(const struct tp_seed *seed, const struct tp_flow *flow);

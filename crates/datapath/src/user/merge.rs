@@ -11,7 +11,7 @@ use crate::entry::{self, tp_bytes, tp_merged, tp_offload};
 ///
 /// # Panics
 /// If there are more than a batch.
-pub fn merge(frames: &[&[u8]], mut write: impl FnMut(&[IoSlice], usize)) {
+pub fn merge(frames: &[&[u8]], with_udp: bool, mut write: impl FnMut(&[IoSlice], usize)) {
     const OFFLOAD: usize = size_of::<tp_offload>();
     let spans: [_; BATCH] = std::array::from_fn(|at| {
         let frame = frames.get(at).copied().unwrap_or_default();
@@ -23,7 +23,12 @@ pub fn merge(frames: &[&[u8]], mut write: impl FnMut(&[IoSlice], usize)) {
         let (rest, mut merged) = (&spans[at..frames.len()], MaybeUninit::<tp_merged>::zeroed());
         // SAFETY: the spans are those of `frames`, and the C only reads them. `merged` has no padding.
         let (count, merged, bytes) = unsafe {
-            let count = entry::tp_merge(rest.as_ptr(), rest.len() as u32, merged.as_mut_ptr());
+            let count = entry::tp_merge(
+                rest.as_ptr(),
+                rest.len() as u32,
+                with_udp,
+                merged.as_mut_ptr(),
+            );
             let bytes = &*merged.as_ptr().cast::<[u8; size_of::<tp_merged>()]>();
             (count as usize, merged.assume_init_ref(), bytes)
         };

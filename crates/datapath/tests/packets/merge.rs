@@ -19,13 +19,17 @@ fn nth(flow: Flow, nth: usize, flags: u8, length: usize) -> Vec<u8> {
     framed(MACS, 0, &packet)
 }
 
-fn stream(v: Version, count: usize) -> Vec<Vec<u8>> {
-    Vec::from_iter((0..count).map(|at| nth(v.request(TCP, 1000), at, ACK, SIZE)))
+fn stream(v: Version, protocol: u8, count: usize) -> Vec<Vec<u8>> {
+    Vec::from_iter((0..count).map(|at| nth(v.request(protocol, 1000), at, ACK, SIZE)))
+}
+
+fn kinds() -> impl Iterator<Item = (Version, u8)> {
+    VERSIONS.into_iter().flat_map(|v| [(v, TCP), (v, UDP)])
 }
 
 fn writes(frames: &[Vec<u8>]) -> Vec<(usize, Vec<u8>)> {
     let (frames, mut all) = (Vec::from_iter(frames.iter().map(|it| &it[..])), Vec::new());
-    user::merge(&frames, |parts, count| {
+    user::merge(&frames, true, |parts, count| {
         all.push((count, parts.iter().flat_map(|it| it.to_vec()).collect()));
     });
     all
@@ -44,21 +48,34 @@ fn runs(frames: &[Vec<u8>]) -> Vec<usize> {
 
 #[test]
 fn segments_in_a_row_become_one_frame_whose_checksum_is_left_to_do() {
-    for v in VERSIONS {
-        let (flow, mut frames) = (v.request(TCP, 1000), stream(v, 3));
-        frames.push(nth(flow, 3, ACK | PSH, 5));
+    for (v, protocol) in kinds() {
+        let (flow, mut frames) = (v.request(protocol, 1000), stream(v, protocol, 3));
+        frames.push(nth(flow, 3, ACK | PSH, 25));
         let [(4, written)] = &writes(&frames)[..] else {
             panic!("not one")
         };
         let (offload, frame) = written.split_at(10);
         let (kind, l4) = if v == Version::V4 { (1, 34) } else { (4, 54) };
+        let (kind, header, sum_at) = if protocol == TCP {
+            (kind, 20, 16)
+        } else {
+            (5, 8, 6)
+        };
         let [low, high] = (SIZE as u16).to_le_bytes();
-        assert_eq!(offload, [1, kind, l4 + 20, 0, low, high, l4, 0, 16, 0]);
+        assert_eq!(
+            offload,
+            [1, kind, l4 + header, 0, low, high, l4, 0, sum_at, 0]
+        );
 
         let (l4, mut frame) = (usize::from(l4), frame.to_vec());
         let sum = etherparse::checksum::Sum16BitWords::new().add_slice(&frame[l4..]);
-        frame[l4 + 16..][..2].copy_from_slice(&sum.ones_complement().to_ne_bytes());
-        let payload = Vec::from_iter(frames.iter().flat_map(|it| it[l4 + 20..].to_vec()));
+        frame[l4 + usize::from(sum_at)..][..2]
+            .copy_from_slice(&sum.ones_complement().to_ne_bytes());
+        let payload = Vec::from_iter(
+            frames
+                .iter()
+                .flat_map(|it| it[l4 + usize::from(header)..].to_vec()),
+        );
         let mut whole = numbered(flow, ACK | PSH, [u32::MAX, 7], &payload).packet();
         if v == Version::V4 {
             whole = edit(&whole, |ip| ip.identification = u16::MAX);
@@ -69,8 +86,8 @@ fn segments_in_a_row_become_one_frame_whose_checksum_is_left_to_do() {
 
 #[test]
 fn a_frame_with_any_other_bit_stays_alone() {
-    for v in VERSIONS {
-        let frames = stream(v, 5);
+    for (v, protocol) in kinds() {
+        let frames = stream(v, protocol, 5);
         for (at, bit) in (0..frames[2].len()).flat_map(|at| [0, 3, 7].map(|bit| (at, bit))) {
             for (which, expected) in [(0, &[1, 4][..]), (2, &[2, 1, 2])] {
                 let mut frames = frames.clone();
@@ -100,7 +117,7 @@ fn a_run_ends_where_segmentation_would_not_give_it_back() {
             (nth(v.request(TCP, 1001), 1, ACK, SIZE), &[1, 1, 2]),
             (data(v.request(UDP, 1000)).frame(), &[1, 1, 2]),
         ] {
-            let mut frames = stream(v, 4);
+            let mut frames = stream(v, TCP, 4);
             frames[1] = second;
             assert_eq!(runs(&frames), expected);
         }
@@ -111,5 +128,25 @@ fn a_run_ends_where_segmentation_would_not_give_it_back() {
         };
         let frames = Vec::from_iter((0..40).map(|at| framed(MACS, 0, &frame(at))));
         assert_eq!(runs(&frames), [32, 8]);
+    }
+}
+
+#[test]
+fn datagrams_stay_alone_unless_asked_for_and_without_a_checksum() {
+    let mut frames = stream(Version::V4, UDP, 3);
+    let (mut counts, borrowed) = (Vec::new(), Vec::from_iter(frames.iter().map(|it| &it[..])));
+    user::merge(&borrowed, false, |_, count| counts.push(count));
+    assert_eq!(counts, [1; 3]);
+    frames.iter_mut().for_each(|it| it[40..42].fill(0));
+    assert_eq!(runs(&frames), [1; 3]);
+}
+
+#[test]
+fn what_may_need_fragments_stays_alone() {
+    for protocol in [TCP, UDP] {
+        let without_df =
+            |it: &Vec<u8>| framed(MACS, 0, &edit(&it[14..], |ip| ip.dont_fragment = false));
+        let frames = Vec::from_iter(stream(Version::V4, protocol, 3).iter().map(without_df));
+        assert_eq!(runs(&frames), [1; 3]);
     }
 }

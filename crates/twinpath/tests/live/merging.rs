@@ -1,10 +1,10 @@
-//! TCP segments that a worker merges for Linux arrive as they were sent.
+//! The segments and datagrams that a worker merges for Linux arrive as they were sent.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::thread;
 
-use twinpath_lab::{Namespace, Offload, require_root, scaled};
+use twinpath_lab::{Namespace, Offload, require_program, require_root, scaled};
 use twinpath_testkit::engines::sized;
 
 use crate::fixture::*;
@@ -107,4 +107,47 @@ fn without_gro_the_host_s_rules_see_each_segment() -> Result<()> {
     }
     filter(&net, "input", "meta length gt 1500 drop")?;
     upload(&net, &twinpath, own, (&net.host, own)).map(drop)
+}
+
+/// Sends bursts, each of which must arrive whole. Gives whether any datagrams were merged.
+fn burst(net: &Network, to: &str, (server, at): (&Namespace, &str)) -> Result<bool> {
+    const SIZE: usize = 1001;
+    let (receiver, sender) = (server.run(|| UdpSocket::bind(at))?, net.udp(to)?);
+    receiver.set_read_timeout(Some(scaled(PATIENCE)))?;
+    let (mut sent, mut received, before) = ([0; 20 * SIZE - 7], [0; 2 * SIZE], writes(net)?);
+    for seed in 0..20 {
+        fastrand::Rng::with_seed(seed).fill(&mut sent);
+        sent.chunks(SIZE).try_for_each(|it| sender.send(it))?;
+        for datagram in sent.chunks(SIZE) {
+            let length = receiver.recv(&mut received)?;
+            assert_eq!(&received[..length], datagram, "{to}");
+        }
+    }
+    Ok(writes(net)? - before < 20 * 20)
+}
+
+#[test]
+fn datagrams_are_merged_only_where_linux_would_merge_them() -> Result<()> {
+    require_root!();
+    require_program!("ethtool");
+    let (net, own) = (Network::new()?, ["192.0.2.1:7000", "[2001:db8:1::1]:7000"]);
+    if !net.host.run(twinpath_linux::Tap::new)?.takes_udp_segments() {
+        twinpath_lab::skip!("needs Linux 6.2");
+    }
+    let backends = ["198.51.100.2:7000", "[2001:db8:2::2]:7000"];
+    let mut config = Config::balancer("user");
+    config.tables = service(SERVICES[0], &backends[..1]) + &service(SERVICES[1], &backends[1..]);
+    filter(&net, "forward", "policy drop; meta l4proto udp accept")?;
+    net.in0.set_offload(Offload::Gro, true)?;
+    let _twinpath = Instance::start(&net.host, &config)?;
+    assert!(!burst(&net, own[0], (&net.host, own[0]))?);
+
+    run(&net.host, "ethtool -K in0 rx-udp-gro-forwarding on")?;
+    for own in own {
+        eventually(own, || burst(&net, own, (&net.host, own)))?;
+    }
+    for (service, backend) in SERVICES.into_iter().zip(backends) {
+        eventually(service, || burst(&net, service, (&net.servers, backend)))?;
+    }
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, BufReader};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,6 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
+use nix::sys::socket::{setsockopt, sockopt};
 use twinpath_lab::{Namespace, Process};
 
 use super::*;
@@ -266,23 +267,48 @@ fn local_bulk(net: &Network) -> Result<f64> {
     Ok(bytes as f64 * 8e-9 / began.elapsed().as_secs_f64())
 }
 
+/// Likewise of datagrams over IPv6, sent in bursts as QUIC does, with two bursts under way.
+fn local_datagrams(net: &Network) -> Result<f64> {
+    const SIZE: usize = 1400;
+    const BURST: usize = 32;
+    let receiver = net.host.run(|| UdpSocket::bind("[2001:db8:1::1]:0"))?;
+    receiver.set_read_timeout(Some(PATIENCE))?;
+    setsockopt(&receiver, sockopt::RcvBufForce, &(4 << 20))?;
+    let sender = net.udp(&receiver.local_addr()?.to_string())?;
+    setsockopt(&sender.0, sockopt::UdpGsoSegment, &(SIZE as i32))?;
+    let (mut burst, mut bytes, began) = (vec![7; BURST * SIZE], 0, Instant::now());
+    sender.send(&burst)?;
+    while began.elapsed() < Duration::from_secs(1) {
+        sender.send(&burst)?;
+        for _ in 0..BURST {
+            bytes += receiver.recv(&mut burst)?;
+        }
+    }
+    Ok(bytes as f64 * 8e-9 / began.elapsed().as_secs_f64())
+}
+
 #[test]
 #[ignore = "it measures: `make bench-changes`"]
 fn bulk_for_the_host_through_a_worker() -> Result<()> {
     let (programs, config) = (programs()?, Config::chain("user", &["firewall"]));
-    let mut rates = [Vec::new(), Vec::new()];
-    for _ in 0..REPEATS {
-        for ((_, program), rates) in programs.iter().zip(&mut rates) {
-            let net = Network::new()?;
-            net.in0.set_offload(twinpath_lab::Offload::Gro, true)?;
-            let _running = Running::start(program, &net, &config)?;
-            rates.push(local_bulk(&net)?);
+    type Bulk = fn(&Network) -> Result<f64>;
+    for (protocol, bulk) in [("TCP", local_bulk as Bulk), ("UDP", local_datagrams)] {
+        let mut rates = [Vec::new(), Vec::new()];
+        for _ in 0..REPEATS {
+            for ((_, program), rates) in programs.iter().zip(&mut rates) {
+                let net = Network::new()?;
+                run(&net.host, "ethtool -K in0 gro on rx-udp-gro-forwarding on")?;
+                let _running = Running::start(program, &net, &config)?;
+                rates.push(bulk(&net)?);
+            }
         }
-    }
-    for ((release, _), mut rates) in programs.iter().zip(rates) {
-        rates.sort_by(f64::total_cmp);
-        let [least, median, most] = [0, REPEATS / 2, REPEATS - 1].map(|at| rates[at]);
-        println!("cost: {release}: local TCP {median:.1} Gbit/s ({least:.1} to {most:.1})");
+        for ((release, _), mut rates) in programs.iter().zip(rates) {
+            rates.sort_by(f64::total_cmp);
+            let [least, median, most] = [0, REPEATS / 2, REPEATS - 1].map(|at| rates[at]);
+            println!(
+                "cost: {release}: local {protocol} {median:.1} Gbit/s ({least:.1} to {most:.1})"
+            );
+        }
     }
     Ok(())
 }
