@@ -235,14 +235,20 @@ fn lists_that_end_at_lines_agree_with_the_model() {
     for (name, shape) in shapes {
         let rules = generate::rules(&mut rng, shape, 1500, 40);
         let packets = generate::packets(&mut rng, &rules, sized(8000));
-        let firewall = check(
-            name,
-            Action::Drop,
-            &lengthened(&rules),
-            &cases(&rules, &packets),
+        let mut cases = cases(&rules, &packets);
+        // These count beside the lines.
+        cases.extend(packets.iter().take(200).map(|&packet| {
+            let (frame, mpls) = (packet.frame(0), [0x88, 0x47, 0, 1, 1, 64]);
+            Case::new(&rules, packet, [&frame[..12], &mpls, &frame[14..]].concat())
+        }));
+        let firewall = check(name, Action::Drop, &lengthened(&rules), &cases);
+        let instance = firewall.instance();
+        assert!(
+            instance.array("fw_lines").count() > 1,
+            "{name} has no lines"
         );
-        let lines = firewall.instance().array("fw_lines");
-        assert!(lines.count() > 1, "{name} has no lines");
+        firewall.clear_hits_in(instance);
+        assert_eq!(firewall.hits().count(), 0, "{name}");
     }
 }
 
