@@ -39,7 +39,7 @@ fn every_workload_gives_its_figures() -> Result<()> {
         assert_eq!(entries(workload), [1, 1, 1000, 1000, 10_000, 10_000]);
     }
     assert_eq!(entries("balancer-dsr"), [1, 1000, 10_000]);
-    for workload in ["tcp-balancer", "tcp-dsr", "tcp-nat"] {
+    for workload in ["tcp-balancer", "tcp-dsr", "tcp-nat", "firewall-added"] {
         assert_eq!(entries(workload), [1000, 1000, 10_000, 10_000]);
     }
     for workload in [
@@ -47,7 +47,6 @@ fn every_workload_gives_its_figures() -> Result<()> {
         "firewall-tracked",
         "ipv6-prefixes",
         "ipv6-balancer",
-        "firewall-added",
         "vlan-balancer",
         "new-sessions",
         "chain-nat",

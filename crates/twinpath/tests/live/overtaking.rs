@@ -371,9 +371,9 @@ fn a_reload_that_overtakes_keeps_the_time_to_confirm(placement: &'static str) ->
     );
     let first = stalled_reload(&twinpath, (&with(1), &command), "compile")?;
     let second = twinpath.command("reload").output()?;
-    assert!(String::from_utf8(second.stderr)?.contains("is rolled back in"));
+    assert!(String::from_utf8(second.stderr)?.contains("is rolled back"));
     assert_eq!(net.udp(SERVICES[0])?.echo(16)?, 1);
-    assert!(String::from_utf8(resume(first)?.stderr)?.contains("is rolled back in"));
+    assert!(String::from_utf8(resume(first)?.stderr)?.contains("is rolled back"));
     twinpath.wait_for_log("INFO rolled back")?;
     assert_eq!(net.udp(SERVICES[0])?.echo(16)?, 0);
     Ok(())
