@@ -88,6 +88,18 @@ fn parse_list(list: &str) -> Option<Vec<usize>> {
     Some(cpus)
 }
 
+/// Runs `work` here and on other CPUs at once, on up to `most` in all. Each is to take the next part
+/// until none is left, so that a thread which does not start is not missed.
+pub fn share(most: usize, work: impl Fn() + Sync) {
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| {
+        for _ in 1..cpus.min(most) {
+            let _ = std::thread::Builder::new().spawn_scoped(scope, &work);
+        }
+        work();
+    });
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

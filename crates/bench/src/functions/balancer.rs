@@ -10,12 +10,11 @@ use twinpath_balancer::service::{Backend, Mode, Protocol, Service};
 use twinpath_balancer::tables::{Balancer, Timeouts};
 use twinpath_datapath::bench::{self, Driver};
 use twinpath_datapath::kernel::Program;
-use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, baseline_service, bench_subscriber};
+use twinpath_datapath::layout::baseline_service;
 use twinpath_datapath::{Dataplane, FunctionInstance, Table, Verdict};
 
 use super::Bench;
 use super::contest::Traffic;
-use super::moving;
 use super::network::{NEIGHBOURS, neighbour};
 use super::sessions::Opener;
 use super::traffic::{self, Flow, random_endpoint};
@@ -24,8 +23,6 @@ pub(super) const SERVICE: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(203, 0,
 const BACKEND_PORT: u16 = 8080;
 /// Enough that the largest table takes an eighth of their ports.
 const SOURCES: u8 = 64;
-/// Makes a frame that is as long as what the drivers put back.
-const WRAPPED_PAYLOAD: usize = 54;
 
 pub(super) fn sessions(
     bench: &mut Bench<'_>,
@@ -142,18 +139,9 @@ fn wrapping(
     balancer: &FunctionInstance,
     flows: &[Flow],
 ) -> Result<()> {
-    let frame = traffic::frame_with(WRAPPED_PAYLOAD);
-    let plain = moving::varying(&frame, BENCH_FIELDS_OFFSET as usize);
-    let packet = |at: usize| bench_subscriber {
-        fields: flows[at].fields_with(WRAPPED_PAYLOAD),
-        ..plain
-    };
-    let sequence = traffic::shuffled(flows.len(), packet, &mut Rng::with_seed(2));
-    let frame = (&frame[..], BENCH_FIELDS_OFFSET as usize);
     let yardstick = yardstick(bench, flows)?;
     Opener::new(bench, balancer)?.exchange(flows)?;
-    let repeats =
-        bench.time_moving(std::slice::from_ref(balancer), frame, &sequence, &yardstick)?;
+    let repeats = bench.time_flows(std::slice::from_ref(balancer), (flows, &[]), &yardstick)?;
     bench.record(workload, [flows.len(); 2], "hits", repeats)
 }
 

@@ -8,47 +8,19 @@ use fastrand::Rng;
 use twinpath_balancer::service::Mode;
 use twinpath_datapath::FunctionInstance;
 use twinpath_datapath::bench::Driver;
-use twinpath_datapath::layout::{BENCH_FIELDS_OFFSET, bench_subscriber};
 
-use super::contest::Figures;
 use super::sessions::Opener;
 use super::traffic::{self, Flow};
 use super::upf::{Direction, SERVER};
-use super::{Bench, balancer, firewall, moving, nat};
+use super::{Bench, balancer, firewall, nat};
 use crate::subscribers;
 
-/// Makes a frame that is as long as what the drivers put back.
-const PAYLOAD: usize = 54;
 const TAG: [u8; 4] = [0x81, 0, 0, 100];
 /// So many times as many flows as a table holds, so that each has been evicted when it comes again.
 const FLOOD: usize = 4;
 
 fn yardstick(bench: &Bench<'_>, entries: usize) -> Result<[Driver; 2]> {
     balancer::yardstick(bench, &balancer::clients(entries, &mut Rng::with_seed(6)))
-}
-
-/// With `tag` after the MAC addresses.
-fn time_flows(
-    bench: &Bench<'_>,
-    entries: usize,
-    chain: &[FunctionInstance],
-    (flows, tag): (&[Flow], &[u8]),
-) -> Result<Vec<Figures>> {
-    let mut frame = traffic::frame_with(PAYLOAD);
-    frame.splice(12..12, tag.iter().copied());
-    let offset = BENCH_FIELDS_OFFSET as usize + tag.len();
-    let plain = moving::varying(&frame, offset);
-    let packet = |at: usize| bench_subscriber {
-        fields: flows[at].fields_with(PAYLOAD),
-        ..plain
-    };
-    let sequence = traffic::shuffled(flows.len(), packet, &mut Rng::with_seed(2));
-    bench.time_moving(
-        chain,
-        (&frame, offset),
-        &sequence,
-        &yardstick(bench, entries)?,
-    )
 }
 
 /// `firewall` and `nat`, with each of `flows` sent from the inside and answered.
@@ -69,7 +41,11 @@ fn gateway(bench: &Bench<'_>, flows: &[Flow]) -> Result<[FunctionInstance; 2]> {
 
 pub(super) fn of_nat(bench: &mut Bench<'_>, name: &'static str, entries: usize) -> Result<()> {
     let flows = nat::hosts(entries, &mut Rng::with_seed(6));
-    let repeats = time_flows(bench, entries, &gateway(bench, &flows)?, (&flows, &[]))?;
+    let repeats = bench.time_flows(
+        &gateway(bench, &flows)?,
+        (&flows, &[]),
+        &yardstick(bench, entries)?,
+    )?;
     bench.record(name, [entries; 2], "hits", repeats)
 }
 
@@ -99,7 +75,7 @@ pub(super) fn tagged(bench: &mut Bench<'_>, name: &'static str, entries: usize) 
         .instance()
         .clone()];
     Opener::new(bench, &chain[0])?.exchange(&flows)?;
-    let repeats = time_flows(bench, entries, &chain, (&flows, &TAG))?;
+    let repeats = bench.time_flows(&chain, (&flows, &TAG), &yardstick(bench, entries)?)?;
     bench.record(name, [entries; 2], "hits", repeats)
 }
 
@@ -109,6 +85,6 @@ pub(super) fn flood(bench: &mut Bench<'_>, name: &'static str, entries: usize) -
     let chain = [balancer::compile(&bench.dataplane, Mode::Dnat, entries)?
         .instance()
         .clone()];
-    let repeats = time_flows(bench, entries, &chain, (&flows, &[]))?;
+    let repeats = bench.time_flows(&chain, (&flows, &[]), &yardstick(bench, entries)?)?;
     bench.record(name, [entries, flows.len()], "new", repeats)
 }

@@ -10,13 +10,18 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use twinpath_datapath::bench::{self, Driver, LAP};
 use twinpath_datapath::layout::{
-    BENCH_HEAD_SIZE, BENCH_SEQUENCE_OFFSET, BENCH_TEID_OFFSET, bench_subscriber,
+    BENCH_FIELDS_OFFSET, BENCH_HEAD_SIZE, BENCH_SEQUENCE_OFFSET, BENCH_TEID_OFFSET,
+    bench_subscriber,
 };
 use twinpath_datapath::user::{self, BATCH, CpuSlot};
 use twinpath_datapath::{FunctionInstance, Verdict};
 
 use super::Bench;
 use super::contest::{CHUNK, Figures, HEADROOM, run_batch};
+use super::traffic::{self, Flow};
+
+/// Makes a frame that is as long as what the drivers put back.
+const PAYLOAD: usize = 54;
 
 /// The parts of `frame` that a driver writes anew for each packet.
 pub(super) fn varying(frame: &[u8], fields_offset: usize) -> bench_subscriber {
@@ -83,6 +88,25 @@ impl<'a> UserDriver<'a> {
 }
 
 impl Bench<'_> {
+    /// As [`Self::time_moving`], for datagrams of `flows` with `tag` after the MAC addresses.
+    pub(super) fn time_flows(
+        &self,
+        chain: &[FunctionInstance],
+        (flows, tag): (&[Flow], &[u8]),
+        yardstick: &[Driver; 2],
+    ) -> Result<Vec<Figures>> {
+        let mut frame = traffic::frame_with(PAYLOAD);
+        frame.splice(12..12, tag.iter().copied());
+        let offset = BENCH_FIELDS_OFFSET as usize + tag.len();
+        let plain = varying(&frame, offset);
+        let packet = |at: usize| bench_subscriber {
+            fields: flows[at].fields_with(PAYLOAD),
+            ..plain
+        };
+        let sequence = traffic::shuffled(flows.len(), packet, &mut fastrand::Rng::with_seed(2));
+        self.time_moving(chain, (&frame, offset), &sequence, yardstick)
+    }
+
     /// Beside `baseline` less `empty`. All packets must be forwarded.
     pub(super) fn time_moving(
         &self,

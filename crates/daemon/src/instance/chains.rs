@@ -1,7 +1,6 @@
 //! Loads the ports' chains for the kernel engine, and swaps them in.
 
 use std::sync::{Arc, Mutex};
-use std::thread;
 
 use anyhow::Result;
 use twinpath_core::config::Config;
@@ -49,7 +48,6 @@ impl ChainPlan {
 
 /// On several CPUs, as the verifier takes tens of milliseconds for each.
 fn load_all(mut plans: Vec<Option<ChainPlan>>) -> Result<Vec<Option<Chain>>> {
-    let cpus = thread::available_parallelism().map_or(1, usize::from);
     let count = plans.iter().flatten().count();
     if count > 0 {
         failpoint::pass("verify")?;
@@ -57,19 +55,10 @@ fn load_all(mut plans: Vec<Option<ChainPlan>>) -> Result<Vec<Option<Chain>>> {
     let mut chains = Vec::from_iter(plans.iter().map(|_| Ok(None)));
     let due = Mutex::new(plans.iter_mut().zip(&mut chains));
     let next = || due.lock().expect("no holder panics").next();
-    let work = || {
+    twinpath_linux::cpus::share(count.min(MAX_LOADERS), || {
         while let Some((plan, chain)) = next() {
             *chain = plan.take().map(ChainPlan::load).transpose();
         }
-    };
-    thread::scope(|scope| {
-        for _ in 1..cpus.min(count).min(MAX_LOADERS) {
-            // If it does not start, the others do more.
-            let _ = thread::Builder::new()
-                .name("load".into())
-                .spawn_scoped(scope, work);
-        }
-        work();
     });
     chains.into_iter().collect()
 }

@@ -9,6 +9,8 @@ use twinpath_testkit::engines::sized;
 
 use crate::fixture::*;
 
+const SINKS: [&str; 2] = ["198.51.100.2:7000", "[2001:db8:2::2]:7000"];
+
 /// The frames that the workers have written.
 fn writes(net: &Network) -> Result<u64> {
     let text = succeed(net.host.command("cat").arg("/proc/net/dev"))?;
@@ -33,6 +35,19 @@ fn filter(net: &Network, hook: &str, rules: &str) -> Result<()> {
             .arg(format!("table inet own {{ {chain}; }}")),
     )
     .map(drop)
+}
+
+/// A balancer to [`SINKS`], on a host that forwards only `protocol`.
+fn behind_rules(net: &Network, protocol: &str) -> Result<Instance> {
+    let mut config = Config::balancer("user");
+    config.tables = service(SERVICES[0], &SINKS[..1]) + &service(SERVICES[1], &SINKS[1..]);
+    filter(
+        net,
+        "forward",
+        &format!("policy drop; meta l4proto {protocol} accept"),
+    )?;
+    net.in0.set_offload(Offload::Gro, true)?;
+    Instance::start(&net.host, &config)
 }
 
 /// Gives whether any segments were merged.
@@ -66,16 +81,11 @@ fn upload(
 fn an_upload_reaches_the_host_and_goes_through_its_rules() -> Result<()> {
     require_root!();
     let net = Network::new()?;
-    let backends = ["198.51.100.2:7000", "[2001:db8:2::2]:7000"];
-    let mut config = Config::balancer("user");
-    config.tables = service(SERVICES[0], &backends[..1]) + &service(SERVICES[1], &backends[1..]);
-    filter(&net, "forward", "policy drop; meta l4proto tcp accept")?;
-    net.in0.set_offload(Offload::Gro, true)?;
-    let twinpath = Instance::start(&net.host, &config)?;
+    let twinpath = behind_rules(&net, "tcp")?;
     for own in ["192.0.2.1:7000", "[2001:db8:1::1]:7000"] {
         assert!(upload(&net, &twinpath, own, (&net.host, own))?, "{own}");
     }
-    for (service, backend) in SERVICES.into_iter().zip(backends) {
+    for (service, backend) in SERVICES.into_iter().zip(SINKS) {
         assert!(
             upload(&net, &twinpath, service, (&net.servers, backend))?,
             "{service}"
@@ -134,19 +144,14 @@ fn datagrams_are_merged_only_where_linux_would_merge_them() -> Result<()> {
     if !net.host.run(twinpath_linux::Tap::new)?.takes_udp_segments() {
         twinpath_lab::skip!("needs Linux 6.2");
     }
-    let backends = ["198.51.100.2:7000", "[2001:db8:2::2]:7000"];
-    let mut config = Config::balancer("user");
-    config.tables = service(SERVICES[0], &backends[..1]) + &service(SERVICES[1], &backends[1..]);
-    filter(&net, "forward", "policy drop; meta l4proto udp accept")?;
-    net.in0.set_offload(Offload::Gro, true)?;
-    let _twinpath = Instance::start(&net.host, &config)?;
+    let _twinpath = behind_rules(&net, "udp")?;
     assert!(!burst(&net, own[0], (&net.host, own[0]))?);
 
     run(&net.host, "ethtool -K in0 rx-udp-gro-forwarding on")?;
     for own in own {
         eventually(own, || burst(&net, own, (&net.host, own)))?;
     }
-    for (service, backend) in SERVICES.into_iter().zip(backends) {
+    for (service, backend) in SERVICES.into_iter().zip(SINKS) {
         eventually(service, || burst(&net, service, (&net.servers, backend)))?;
     }
     Ok(())

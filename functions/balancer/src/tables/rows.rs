@@ -121,15 +121,8 @@ impl Layout {
             }),
         };
         old.inspect(|old| rows.copy_tables(old));
-        let cpus = thread::available_parallelism().map_or(1, usize::from);
-        let helpers = (cpus - 1).min(rows.state().due.len() / FEW_TABLES);
-        thread::scope(|scope| {
-            for _ in 0..helpers {
-                // If it does not start, the others do more.
-                let _ = thread::Builder::new().spawn_scoped(scope, || while rows.make_next() {});
-            }
-            while rows.make_next() {}
-        });
+        let most = 1 + rows.state().due.len() / FEW_TABLES;
+        twinpath_host::cpus::share(most, || while rows.make_next() {});
         for place in &rows.state().places {
             rows.open(place);
             rows.close(place);
