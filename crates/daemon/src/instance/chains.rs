@@ -14,6 +14,8 @@ use crate::ports::Port;
 
 /// The verifier may take tens of MiB for each.
 const MAX_LOADERS: usize = 4;
+/// Each thread's heap stays with the process, which a few chains are not worth.
+const CHAINS_PER_LOADER: usize = 4;
 
 /// All that loading one port's chain takes, so that any thread can do it.
 struct ChainPlan {
@@ -55,7 +57,7 @@ fn load_all(mut plans: Vec<Option<ChainPlan>>) -> Result<Vec<Option<Chain>>> {
     let mut chains = Vec::from_iter(plans.iter().map(|_| Ok(None)));
     let due = Mutex::new(plans.iter_mut().zip(&mut chains));
     let next = || due.lock().expect("no holder panics").next();
-    twinpath_linux::cpus::share(count.min(MAX_LOADERS), || {
+    twinpath_linux::cpus::share((count / CHAINS_PER_LOADER).min(MAX_LOADERS), || {
         while let Some((plan, chain)) = next() {
             *chain = plan.take().map(ChainPlan::load).transpose();
         }

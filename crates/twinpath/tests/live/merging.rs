@@ -120,9 +120,9 @@ fn without_gro_the_host_s_rules_see_each_segment() -> Result<()> {
 }
 
 /// Sends bursts, each of which must arrive whole. Gives whether any datagrams were merged.
-fn burst(net: &Network, to: &str, (server, at): (&Namespace, &str)) -> Result<bool> {
+fn burst(net: &Network, to: &str, receiver: &UdpSocket) -> Result<bool> {
     const SIZE: usize = 1001;
-    let (receiver, sender) = (server.run(|| UdpSocket::bind(at))?, net.udp(to)?);
+    let sender = net.udp(to)?;
     receiver.set_read_timeout(Some(scaled(PATIENCE)))?;
     let (mut sent, mut received, before) = ([0; 20 * SIZE - 7], [0; 2 * SIZE], writes(net)?);
     for seed in 0..20 {
@@ -145,14 +145,15 @@ fn datagrams_are_merged_only_where_linux_would_merge_them() -> Result<()> {
         twinpath_lab::skip!("needs Linux 6.2");
     }
     let _twinpath = behind_rules(&net, "udp")?;
-    assert!(!burst(&net, own[0], (&net.host, own[0]))?);
+    let bind = |server: &Namespace, at: &str| server.run(|| UdpSocket::bind(at));
+    let receivers = [
+        (own[0], bind(&net.host, own[0])?),
+        (own[1], bind(&net.host, own[1])?),
+        (SERVICES[0], bind(&net.servers, SINKS[0])?),
+        (SERVICES[1], bind(&net.servers, SINKS[1])?),
+    ];
+    assert!(!burst(&net, own[0], &receivers[0].1)?);
 
     run(&net.host, "ethtool -K in0 rx-udp-gro-forwarding on")?;
-    for own in own {
-        eventually(own, || burst(&net, own, (&net.host, own)))?;
-    }
-    for (service, backend) in SERVICES.into_iter().zip(SINKS) {
-        eventually(service, || burst(&net, service, (&net.servers, backend)))?;
-    }
-    Ok(())
+    (receivers.iter()).try_for_each(|(to, receiver)| eventually(to, || burst(&net, to, receiver)))
 }

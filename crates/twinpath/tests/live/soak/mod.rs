@@ -93,7 +93,11 @@ fn everything_at_once() -> Result<()> {
     // The answers to the flood go back to the client, which ignores them.
     add_routes(&net.host, EVERYWHERE, FRONT, 2)?;
     net.servers.set_sysctl("net.ipv4.tcp_syncookies", "1")?;
-    let twinpath = Instance::start(&net.host, &config(&bpffs, false))?;
+    // glibc's heaps for threads take longer to fill than the warm-up lasts, and look like a leak.
+    let mut program = net.host.command(PROGRAM);
+    program.env("MALLOC_ARENA_MAX", "1");
+    let twinpath = Instance::start_with(program, ConfigFile::new(&config(&bpffs, false))?)?;
+    twinpath.check_nics(&net.host)?;
     net.warm()?;
     let mut ledger = Ledger::open(&net, &twinpath)?;
 
